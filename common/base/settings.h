@@ -1,0 +1,67 @@
+/* Every setting, read from the environment through one table. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdio.h>
+
+#include "common/base/log.h"
+#include "common/base/status.h"
+
+enum role {
+    ROLE_WORKER,
+    ROLE_SERVER,
+    ROLE_SCHEDULER,
+};
+
+enum {
+    SETTING_UNSET = -1,
+    SETTING_TEXT_SIZE = 256,
+    MAX_MACHINES = 4096,
+    MAX_SERVERS = 4096,
+    MAX_LOCAL_SIZE = 64,
+    MAX_LANES = 16,
+};
+
+/* Texts are empty when unset. A size or count of 0 means "choose from the measured rate". */
+struct settings {
+    int role;               /* DMLC_ROLE: an enum role, or SETTING_UNSET */
+    int machine_count;      /* DMLC_NUM_WORKER */
+    int server_count;       /* DMLC_NUM_SERVER */
+    int machine;            /* DMLC_WORKER_ID, or SETTING_UNSET for the scheduler to assign one */
+    int local_rank;         /* BYTEPS_LOCAL_RANK */
+    int local_size;         /* BYTEPS_LOCAL_SIZE */
+    int global_rank;        /* BYTEPS_GLOBAL_RANK, or SETTING_UNSET */
+    bool force_distributed; /* BYTEPS_FORCE_DISTRIBUTED */
+
+    char scheduler_host[SETTING_TEXT_SIZE]; /* DMLC_PS_ROOT_URI */
+    int scheduler_port;                     /* DMLC_PS_ROOT_PORT */
+    bool kubernetes;                        /* DMLC_USE_KUBERNETES */
+    char node_host[SETTING_TEXT_SIZE];      /* DMLC_NODE_HOST */
+    char interface[SETTING_TEXT_SIZE];      /* DMLC_INTERFACE */
+    int node_port;                          /* DMLC_PORT; 0 for a free one */
+    char link[SETTING_TEXT_SIZE];           /* GRADSUM_LINK */
+    char machine_key[SETTING_TEXT_SIZE];    /* GRADSUM_MACHINE_KEY */
+
+    double timeout;            /* GRADSUM_TIMEOUT, or PS_HEARTBEAT_TIMEOUT */
+    double heartbeat_interval; /* PS_HEARTBEAT_INTERVAL */
+    double join_timeout;       /* GRADSUM_JOIN_TIMEOUT */
+    double stall_timeout;      /* GRADSUM_STALL_TIMEOUT */
+
+    uint64_t window_bytes;    /* GRADSUM_WINDOW_BYTES */
+    uint64_t chunk_bytes;     /* GRADSUM_CHUNK_BYTES */
+    uint64_t partition_bytes; /* BYTEPS_PARTITION_BYTES */
+    int credit;               /* BYTEPS_SCHEDULING_CREDIT */
+    int lanes;                /* GRADSUM_LANES */
+    int engine_threads;       /* BYTEPS_SERVER_ENGINE_THREAD */
+};
+
+/* Reads `environment`, a list of NAME=value that ends with NULL, for a process of this role, and
+ * configures the log. All mistakes are reported together. */
+enum status settings_read(struct settings *settings, enum role role, char *const *environment,
+                          struct error *error);
+
+/* Whether the job has a scheduler daemon and crosses a network. */
+static inline bool settings_distributed(const struct settings *settings)
+{
+    return settings->machine_count > 1 || settings->force_distributed;
+}

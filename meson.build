@@ -1,0 +1,26 @@
+project('gradsum', 'c',
+  version: '0.1.0',
+  meson_version: '>=1.0',
+  default_options: ['c_std=c11', 'buildtype=debugoptimized', 'warning_level=2'])
+
+cc = meson.get_compiler('c')
+
+# Sums must give the same bits on every CPU, so the compiler may not fuse a multiply and an add.
+add_project_arguments(
+  '-D_GNU_SOURCE', '-DGRADSUM_VERSION_STRING="@0@"'.format(meson.project_version()),
+  '-ffp-contract=off', '-fvisibility=hidden',
+  '-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla',
+  language: 'c')
+
+root_include = include_directories('.')
+threads_dep = dependency('threads')
+math_dep = cc.find_library('m')
+
+subdir('common/base')
+
+subdir('worker')
+
+cmocka_dep = dependency('cmocka', required: get_option('tests'))
+if cmocka_dep.found()
+  subdir('tests')
+endif

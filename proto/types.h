@@ -1,0 +1,49 @@
+/* Element types and reductions. The values cross the wire and are those of gradsum.h: append only.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+enum dtype {
+    DTYPE_F32,
+    DTYPE_F16,
+    DTYPE_BF16,
+    DTYPE_F64,
+    DTYPE_I32,
+    DTYPE_I64,
+    DTYPE_U8,
+    DTYPE_COUNT,
+};
+
+enum reduction {
+    REDUCE_SUM,
+    REDUCE_MEAN,
+    REDUCE_MIN,
+    REDUCE_MAX,
+    REDUCE_AND, /* of bits, on DTYPE_U8; for votes */
+    REDUCE_COUNT,
+};
+
+static inline size_t dtype_size(enum dtype dtype)
+{
+    static const size_t sizes[DTYPE_COUNT] = {4, 2, 2, 8, 4, 8, 1};
+    return sizes[dtype];
+}
+
+static inline const char *dtype_name(enum dtype dtype)
+{
+    static const char *const names[DTYPE_COUNT] = {"f32", "f16", "bf16", "f64", "i32", "i64", "u8"};
+    return names[dtype];
+}
+
+static inline bool dtype_is_integer(enum dtype dtype)
+{
+    return dtype == DTYPE_I32 || dtype == DTYPE_I64 || dtype == DTYPE_U8;
+}
+
+static inline const char *reduction_name(enum reduction reduction)
+{
+    static const char *const names[REDUCE_COUNT] = {"sum", "mean", "min", "max", "and"};
+    return names[reduction];
+}

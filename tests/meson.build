@@ -1,0 +1,1 @@
+# Each folder declares its own test programs.

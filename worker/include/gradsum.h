@@ -1,0 +1,222 @@
+/* gradsum: sums tensors across the processes of a training job, through CPU servers.
+ *
+ *     gradsum_context *job;
+ *     if (gradsum_init(NULL, &job) != GRADSUM_OK ||
+ *         gradsum_allreduce(job, values, values, count, GRADSUM_F32, GRADSUM_MEAN, NULL, NULL) ||
+ *         gradsum_finalize(job))
+ *         fprintf(stderr, "%s\n", gradsum_last_error());
+ *
+ * Any thread may call any function, but gradsum_finalize() must be the last call on a context.
+ * The library never exits and installs no signal handlers. A context belongs to the process that
+ * made it: in a forked child, operations on it are refused.
+ *
+ * This interface only grows. Enumerators keep their values, and option structs gain fields at the
+ * end, whose zero value means the earlier behaviour. */
+#ifndef GRADSUM_H
+#define GRADSUM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define GRADSUM_API __attribute__((visibility("default")))
+
+/* ---- Results ---- */
+
+typedef enum gradsum_status {
+    GRADSUM_OK = 0,
+    GRADSUM_PENDING = 1,           /* not finished yet; not an error */
+    GRADSUM_ERROR_ARGUMENT = 2,    /* the call was refused, and the job goes on */
+    GRADSUM_ERROR_SETTING = 3,     /* a variable is wrong, or conflicts with another node's */
+    GRADSUM_ERROR_MEMORY = 4,      /* memory ran out */
+    GRADSUM_ERROR_SYSTEM = 5,      /* a system call failed */
+    GRADSUM_ERROR_TIMEOUT = 6,     /* the job did not assemble, or an operation stalled */
+    GRADSUM_ERROR_MISMATCH = 7,    /* ranks disagree about an operation */
+    GRADSUM_ERROR_PEER = 8,        /* a node or a link was lost */
+    GRADSUM_ERROR_UNSUPPORTED = 9, /* this version or build cannot do what was asked */
+    GRADSUM_ERROR_ABORTED = 10,    /* a rank called gradsum_abort(), or a node was told to stop */
+    GRADSUM_ERROR_DEVICE = 11      /* there is no GPU, or CUDA or NCCL failed */
+} gradsum_status;
+
+/* The library's version, such as "0.1.0". */
+GRADSUM_API const char *gradsum_version(void);
+
+/* A short fixed name for a status. */
+GRADSUM_API const char *gradsum_status_name(gradsum_status status);
+
+/* The cause of this thread's latest error. The text is valid until the thread's next call. */
+GRADSUM_API const char *gradsum_last_error(void);
+
+/* ---- Joining and leaving ---- */
+
+/* A set of ranks that communicate. Ranks and roots are always relative to the context given. */
+typedef struct gradsum_context gradsum_context;
+
+typedef struct gradsum_init_options {
+    size_t struct_size; /* sizeof(gradsum_init_options) */
+
+    /* "NAME=value" strings, ending with NULL, that take precedence over the environment. */
+    const char *const *settings;
+
+    /* Called about ten times a second while the job assembles. Non-zero gives up. */
+    int (*interrupted)(void *user);
+    void *user;
+} gradsum_init_options;
+
+/* Joins the job that the environment describes, and returns once it has assembled. With no
+ * variables set, the job is this process alone. `options` may be NULL. */
+GRADSUM_API gradsum_status gradsum_init(const gradsum_init_options *options,
+                                        gradsum_context **context);
+
+/* Finishes this rank's operations, waits until every rank has called it too, and frees the context
+ * whatever the result. A process that ends without it counts as lost. */
+GRADSUM_API gradsum_status gradsum_finalize(gradsum_context *context);
+
+/* Ends the job: on every rank, pending and later operations fail with `cause`. Call
+ * gradsum_finalize() afterwards all the same. */
+GRADSUM_API void gradsum_abort(gradsum_context *context, const char *cause);
+
+/* Ranks count processes: rank = machine * local size + local rank. */
+GRADSUM_API int gradsum_rank(const gradsum_context *context);
+GRADSUM_API int gradsum_size(const gradsum_context *context);
+GRADSUM_API int gradsum_local_rank(const gradsum_context *context);
+GRADSUM_API int gradsum_local_size(const gradsum_context *context);
+
+/* ---- Operations ----
+ *
+ * Counts are in elements. Buffers are contiguous and need no alignment in host memory. `options`
+ * may be NULL. With `handle` NULL an operation blocks until it has finished; otherwise it returns
+ * at once, and the buffers belong to the library until the handle has finished.
+ *
+ * An operation refused with GRADSUM_ERROR_ARGUMENT has not happened. An error after it has started
+ * ends the job, with the same cause on every rank. */
+
+typedef enum gradsum_dtype {
+    GRADSUM_F32 = 0,
+    GRADSUM_F16 = 1,
+    GRADSUM_BF16 = 2,
+    GRADSUM_F64 = 3,
+    GRADSUM_I32 = 4,
+    GRADSUM_I64 = 5,
+    GRADSUM_U8 = 6
+} gradsum_dtype;
+
+/* For a given number of machines and processes, results have the same bits on every rank and in
+ * every run. */
+typedef enum gradsum_op {
+    GRADSUM_SUM = 0,  /* integers wrap around */
+    GRADSUM_MEAN = 1, /* integers round down */
+    GRADSUM_MIN = 2,  /* NaN wins */
+    GRADSUM_MAX = 3   /* NaN wins */
+} gradsum_op;
+
+typedef enum gradsum_memory {
+    GRADSUM_MEMORY_HOST = 0,
+    GRADSUM_MEMORY_CUDA = 1 /* a process uses one GPU: that of its first operation */
+} gradsum_memory;
+
+typedef struct gradsum_options {
+    size_t struct_size;    /* sizeof(gradsum_options) */
+    int32_t priority;      /* for gradsum_push_pull(): higher goes first */
+    gradsum_memory memory; /* where the buffers are; the same on every rank */
+    void *stream;          /* for CUDA memory: the cudaStream_t whose work produces the input */
+} gradsum_options;
+
+/* gradsum_options options = GRADSUM_OPTIONS_INIT; */
+/* clang-format off */
+#define GRADSUM_OPTIONS_INIT {sizeof(gradsum_options), 0, GRADSUM_MEMORY_HOST, NULL}
+#define GRADSUM_INIT_OPTIONS_INIT {sizeof(gradsum_init_options), NULL, NULL, NULL}
+/* clang-format on */
+
+typedef struct gradsum_handle gradsum_handle;
+
+/* Reduces the tensor called `name` over all ranks. Ranks may submit names in any order; of those
+ * that are ready everywhere, the highest priority travels first, partition by partition.
+ *
+ * A name's first use fixes its count, type, operation, memory and priority for the rest of the job.
+ * A name has at most 255 bytes, and is in flight once at a time. `output` may be `input`. */
+GRADSUM_API gradsum_status gradsum_push_pull(gradsum_context *context, const char *name,
+                                             const void *input, void *output, uint64_t count,
+                                             gradsum_dtype dtype, gradsum_op op,
+                                             const gradsum_options *options,
+                                             gradsum_handle **handle);
+
+/* The collectives below must be issued by every rank in the same order. They are independent of
+ * gradsum_push_pull(). A buffer that a rank does not use may be NULL. Input and output either do
+ * not overlap, or one is the other (or this rank's block of it). */
+
+/* Every rank's output becomes the reduction of all inputs. */
+GRADSUM_API gradsum_status gradsum_allreduce(gradsum_context *context, const void *input,
+                                             void *output, uint64_t count, gradsum_dtype dtype,
+                                             gradsum_op op, const gradsum_options *options,
+                                             gradsum_handle **handle);
+
+/* The root's output becomes the reduction of all inputs. */
+GRADSUM_API gradsum_status gradsum_reduce(gradsum_context *context, const void *input, void *output,
+                                          uint64_t count, gradsum_dtype dtype, gradsum_op op,
+                                          int root, const gradsum_options *options,
+                                          gradsum_handle **handle);
+
+/* Inputs hold one block of `count` for each rank; rank r's output becomes block r's reduction. */
+GRADSUM_API gradsum_status gradsum_reduce_scatter(gradsum_context *context, const void *input,
+                                                  void *output, uint64_t count, gradsum_dtype dtype,
+                                                  gradsum_op op, const gradsum_options *options,
+                                                  gradsum_handle **handle);
+
+/* Every rank's buffer becomes the root's. */
+GRADSUM_API gradsum_status gradsum_broadcast(gradsum_context *context, void *buffer, uint64_t count,
+                                             gradsum_dtype dtype, int root,
+                                             const gradsum_options *options,
+                                             gradsum_handle **handle);
+
+/* Outputs hold one block of `count` for each rank; block r becomes rank r's input. */
+GRADSUM_API gradsum_status gradsum_allgather(gradsum_context *context, const void *input,
+                                             void *output, uint64_t count, gradsum_dtype dtype,
+                                             const gradsum_options *options,
+                                             gradsum_handle **handle);
+
+/* As gradsum_allgather(), for the root's output alone. */
+GRADSUM_API gradsum_status gradsum_gather(gradsum_context *context, const void *input, void *output,
+                                          uint64_t count, gradsum_dtype dtype, int root,
+                                          const gradsum_options *options, gradsum_handle **handle);
+
+/* The root's input holds one block of `count` for each rank; rank r's output becomes block r. */
+GRADSUM_API gradsum_status gradsum_scatter(gradsum_context *context, const void *input,
+                                           void *output, uint64_t count, gradsum_dtype dtype,
+                                           int root, const gradsum_options *options,
+                                           gradsum_handle **handle);
+
+/* Finishes once every rank has issued it. */
+GRADSUM_API gradsum_status gradsum_barrier(gradsum_context *context, const gradsum_options *options,
+                                           gradsum_handle **handle);
+
+/* ---- Handles ----
+ *
+ * A handle may be tested and waited for any number of times, also after gradsum_finalize(), and is
+ * released once. */
+
+/* GRADSUM_PENDING, or the operation's result. */
+GRADSUM_API gradsum_status gradsum_test(gradsum_handle *handle);
+
+/* Blocks until the operation has finished, and returns its result. A lost node or a stall ends the
+ * wait with an error, after GRADSUM_TIMEOUT or GRADSUM_STALL_TIMEOUT seconds. */
+GRADSUM_API gradsum_status gradsum_wait(gradsum_handle *handle);
+
+/* As gradsum_wait(), but returns GRADSUM_PENDING after `seconds`; the operation goes on. */
+GRADSUM_API gradsum_status gradsum_wait_for(gradsum_handle *handle, double seconds);
+
+/* Makes later work on the cudaStream_t `stream` wait for the operation. It blocks only until the
+ * operation's last step is enqueued on the GPU; for host memory it is gradsum_wait(). */
+GRADSUM_API gradsum_status gradsum_stream_wait(gradsum_handle *handle, void *stream);
+
+/* Frees the handle, which may be NULL. An unfinished operation goes on, and keeps its buffers. */
+GRADSUM_API void gradsum_release(gradsum_handle *handle);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

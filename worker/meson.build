@@ -1,0 +1,2 @@
+public_include = include_directories('include')
+install_headers('include/gradsum.h')
