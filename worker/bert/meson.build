@@ -1,0 +1,12 @@
+openblas_dep = dependency('openblas', required: get_option('bert'))
+utf8proc_dep = dependency('libutf8proc', required: get_option('bert'))
+jansson_dep = dependency('jansson', required: get_option('bert'))
+xxhash_dep = dependency('libxxhash', required: get_option('bert'))
+have_bert = (openblas_dep.found() and utf8proc_dep.found() and jansson_dep.found()
+  and xxhash_dep.found())
+if not have_bert
+  subdir_done()
+endif
+
+# Each folder declares a dependency: bert_model_dep (the model with its back ends), bert_text_dep,
+# bert_data_dep and bert_train_dep.
