@@ -1,0 +1,47 @@
+/* Where a model computes: this process's share of the CPU, or one GPU. One thread uses a back end
+ * and the models on it, and closes it after destroying them. */
+#pragma once
+
+#include "common/base/status.h"
+
+enum bert_device {
+    BERT_DEVICE_AUTO, /* a GPU if there is one, else the CPU */
+    BERT_DEVICE_CPU,
+    BERT_DEVICE_CUDA,
+};
+
+/* The type of activations and of the weights in matrix products. Master weights, gradients and
+ * optimizer state are always fp32. */
+enum bert_precision {
+    BERT_PRECISION_AUTO, /* fp32 on the CPU; bf16 on a GPU that has it, else fp16 */
+    BERT_PRECISION_FP32,
+    BERT_PRECISION_BF16,
+    BERT_PRECISION_FP16, /* with dynamic loss scaling */
+};
+
+/* Indexed by the enums above, and ending with NULL. */
+extern const char *const bert_device_names[];
+extern const char *const bert_precision_names[];
+
+struct bert_backend_options {
+    enum bert_device device;
+    enum bert_precision precision;
+    int local_rank; /* picks the GPU, modulo their number */
+    int local_size; /* ranks that share this machine's cores; 0 counts as 1 */
+};
+
+/* Read only. */
+struct bert_backend {
+    const struct bert_ops *ops;
+    enum bert_device device;       /* never AUTO; also the kind of memory that gradients are in */
+    enum bert_precision precision; /* never AUTO */
+    void *stream;                  /* the cudaStream_t of all its work; NULL on the CPU */
+    char description[320];         /* such as "GPU 0 (NVIDIA H100 80GB HBM3), bf16" */
+};
+
+/* On a GPU, this also makes it the calling thread's current device. */
+enum status bert_backend_open(const struct bert_backend_options *options,
+                              struct bert_backend **backend, struct error *error);
+
+/* `backend` may be NULL. */
+void bert_backend_close(struct bert_backend *backend);

@@ -1,0 +1,33 @@
+/* The shape of a BERT. Fields are named as in Hugging Face's config.json. */
+#pragma once
+
+#include "common/base/status.h"
+
+enum bert_size {
+    BERT_TINY,
+    BERT_MINI,
+    BERT_BASE,
+    BERT_LARGE,
+};
+
+/* Indexed by enum bert_size, and ends with NULL. */
+extern const char *const bert_size_names[];
+
+struct bert_config {
+    int vocab_size;
+    int hidden_size;
+    int num_hidden_layers;
+    int num_attention_heads;
+    int intermediate_size;
+    int max_position_embeddings;
+    int type_vocab_size;
+    double hidden_dropout_prob;
+    double attention_probs_dropout_prob;
+    double layer_norm_eps;
+    double initializer_range;
+};
+
+/* Google's published shape of that size, with 512 positions and dropout of 0.1. */
+struct bert_config bert_config_of_size(enum bert_size size, int vocab_size);
+
+enum status bert_config_check(const struct bert_config *config, struct error *error);
