@@ -1,1 +1,2 @@
 # Each folder declares its own test programs.
+subdir('settings')

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
-#include <stdio.h>
+#include <stdint.h>
 
 #include "common/base/log.h"
 #include "common/base/status.h"
@@ -16,6 +16,7 @@ enum role {
 enum {
     SETTING_UNSET = -1,
     SETTING_TEXT_SIZE = 256,
+    SETTING_LIST_SIZE = 2048,
     MAX_MACHINES = 4096,
     MAX_SERVERS = 4096,
     MAX_LOCAL_SIZE = 64,
@@ -53,12 +54,26 @@ struct settings {
     int credit;               /* BYTEPS_SCHEDULING_CREDIT */
     int lanes;                /* GRADSUM_LANES */
     int engine_threads;       /* BYTEPS_SERVER_ENGINE_THREAD */
+
+    int log_level;  /* BYTEPS_LOG_LEVEL: an enum log_level */
+    bool hide_time; /* BYTEPS_LOG_HIDE_TIME */
+    int verbosity;  /* PS_VERBOSE */
+
+    bool pin;                              /* BYTEPS_NUMA_ON */
+    char cores_by_rank[SETTING_LIST_SIZE]; /* BYTEPS_VISIBLE_CPU_CORES */
+    char avoided_cores[SETTING_LIST_SIZE]; /* BYTEPS_CPU_BLACKLIST */
 };
 
 /* Reads `environment`, a list of NAME=value that ends with NULL, for a process of this role, and
- * configures the log. All mistakes are reported together. */
+ * configures the log. The first entry for a name wins, and an empty value is unset. All mistakes
+ * are reported together. */
 enum status settings_read(struct settings *settings, enum role role, char *const *environment,
                           struct error *error);
+
+/* As settings_read(), for the program that starts a machine's workers. It leaves notices to them,
+ * and `local_size` is SETTING_UNSET unless it was given. */
+enum status settings_read_for_launcher(struct settings *settings, char *const *environment,
+                                       struct error *error);
 
 /* Whether the job has a scheduler daemon and crosses a network. */
 static inline bool settings_distributed(const struct settings *settings)

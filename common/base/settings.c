@@ -1,0 +1,373 @@
+#include "common/base/settings.h"
+
+#include <ctype.h>
+#include <fnmatch.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/parse.h"
+#include "common/base/settings_table.h"
+
+enum {
+    MAX_CORE = 65535,
+    LINE_SIZE = 300,
+};
+
+struct reader {
+    struct settings *settings;
+    char *const *environment;
+    enum role role;
+    bool for_launcher;
+    struct error *error;
+    int mistakes;
+    int unlisted; /* mistakes for which the message had no room */
+};
+
+/* ---- Collecting mistakes ---- */
+
+static void append(char *text, size_t size, const char *joint, const char *tail)
+{
+    size_t used = strlen(text);
+    snprintf(text + used, size - used, "%s%s", used ? joint : "", tail);
+}
+
+PRINTF_LIKE(2) static void mistake(struct reader *reader, const char *format, ...)
+{
+    const size_t room_for_counts = 64;
+    char line[LINE_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+
+    struct error *error = reader->error;
+    if (reader->mistakes++ == 0)
+        error->message[0] = '\0';
+    if (strlen(error->message) + strlen(line) + room_for_counts < sizeof error->message)
+        append(error->message, sizeof error->message, "\n  ", line);
+    else
+        reader->unlisted++;
+}
+
+static enum status verdict(const struct reader *reader)
+{
+    struct error *error = reader->error;
+    if (reader->mistakes == 0)
+        return STATUS_OK;
+    if (reader->mistakes > 1)
+        error_prefix(error, "%d settings are wrong:\n  ", reader->mistakes);
+    if (reader->unlisted)
+        error_set(error, STATUS_SETTING, "%s\n  and %d more", error->message, reader->unlisted);
+    error->status = STATUS_SETTING;
+    return STATUS_SETTING;
+}
+
+/* ---- One setting at a time ---- */
+
+static const char *lookup(const struct reader *reader, const char *name)
+{
+    size_t length = strlen(name);
+    for (char *const *entry = reader->environment; entry && *entry; entry++) {
+        if (strncmp(*entry, name, length) == 0 && (*entry)[length] == '=')
+            return (*entry)[length + 1] ? *entry + length + 1 : NULL;
+    }
+    return NULL;
+}
+
+static bool parse_flag(const char *text, bool *value)
+{
+    static const char *const words[] = {"0", "1", "false", "true", "no", "yes", "off", "on", NULL};
+    int index = 0;
+    bool known = parse_choice(text, words, &index);
+    *value = index % 2;
+    return known;
+}
+
+/* Returns what follows the core's number, or NULL. */
+static const char *take_core(const char *text, long *core)
+{
+    char *end = NULL;
+    *core = strtol(text, &end, 10);
+    return isdigit((unsigned char)*text) && *core <= MAX_CORE ? end : NULL;
+}
+
+static bool are_core_lists(const char *text, int most_lists)
+{
+    for (int lists = 1; lists <= most_lists; lists += *text++ == ':') {
+        long first = 0;
+        text = take_core(text, &first);
+        long last = first;
+        if (text && *text == '-')
+            text = take_core(text + 1, &last);
+        if (!text || last < first || !strchr(",:", *text))
+            return false;
+        if (*text == '\0')
+            return true;
+    }
+    return false;
+}
+
+static bool in_range(const struct setting *setting, double value)
+{
+    return value >= setting->min && value <= setting->max;
+}
+
+static bool store_text(const struct setting *setting, const char *text, char *field)
+{
+    return (size_t)snprintf(field, setting->size, "%s", text) < setting->size;
+}
+
+static bool store(const struct setting *setting, const char *text, void *field)
+{
+    int64_t integer = 0;
+    int index = 0;
+    switch (setting->kind) {
+    case SETTING_FLAG:
+        return parse_flag(text, field);
+    case SETTING_INTEGER:
+        if (!parse_integer(text, &integer) || !in_range(setting, (double)integer))
+            return false;
+        *(int *)field = (int)integer;
+        return true;
+    case SETTING_SECONDS:
+        return parse_number(text, field) && in_range(setting, *(double *)field);
+    case SETTING_BYTES:
+        return parse_size(text, field) && in_range(setting, (double)*(uint64_t *)field);
+    case SETTING_CHOICE:
+        return parse_choice(text, setting->choices, field);
+    case SETTING_TEXT:
+        return store_text(setting, text, field);
+    case SETTING_CORES:
+        return are_core_lists(text, (int)setting->max) && store_text(setting, text, field);
+    case SETTING_REFUSED:
+        return parse_choice(text, setting->choices, &index);
+    case SETTING_ACCEPTED:
+        break;
+    }
+    return true;
+}
+
+static void reject(struct reader *reader, const struct setting *setting, const char *name,
+                   const char *text)
+{
+    char values[128];
+    setting_describe(setting, values, sizeof values);
+    if (setting->secret)
+        mistake(reader, "%s is refused: %s", name, setting->help);
+    else if (setting->kind == SETTING_REFUSED)
+        mistake(reader, "%s=%.40s is refused: %s", name, text, setting->help);
+    else
+        mistake(reader, "%s takes %s, not '%.40s'", name, values, text);
+}
+
+static void *field_of(struct settings *settings, const struct setting *setting)
+{
+    return (char *)settings + setting->offset;
+}
+
+/* A wrong value is left as SETTING_UNSET or zero, which keeps it out of the checks between
+ * settings: one mistake gets one line. */
+static void clear(struct settings *settings, const struct setting *setting, bool unset)
+{
+    memset(field_of(settings, setting), 0, setting->size);
+    if (unset && (setting->kind == SETTING_INTEGER || setting->kind == SETTING_CHOICE))
+        *(int *)field_of(settings, setting) = SETTING_UNSET;
+}
+
+static void read_setting(struct reader *reader, const struct setting *setting)
+{
+    const char *name = setting->name;
+    const char *text = lookup(reader, name);
+    if (!text && setting->alias) {
+        name = setting->alias;
+        text = lookup(reader, name);
+        /* BytePS's way to turn heartbeats off; ours stay on. */
+        if (text && strcmp(text, "0") == 0)
+            text = NULL;
+    }
+    if (!text || (setting->workers_only && reader->role != ROLE_WORKER))
+        text = setting->fallback;
+
+    if (!text) {
+        clear(reader->settings, setting, setting->may_be_unset);
+    } else if (!store(setting, text, field_of(reader->settings, setting))) {
+        reject(reader, setting, name, text);
+        clear(reader->settings, setting, true);
+    }
+}
+
+/* ---- Settings against each other ---- */
+
+static void require(struct reader *reader, const char *name, const char *reason)
+{
+    if (!lookup(reader, name))
+        mistake(reader, "%s is not set; %s", name, reason);
+}
+
+static void check_role(struct reader *reader)
+{
+    static const char *const names[] = {"a worker", "a server", "the scheduler"};
+    int role = reader->settings->role;
+    if (role != SETTING_UNSET && role != (int)reader->role)
+        mistake(reader, "DMLC_ROLE is '%s', but this program is %s", lookup(reader, "DMLC_ROLE"),
+                names[reader->role]);
+}
+
+static void check_job(struct reader *reader)
+{
+    const struct settings *settings = reader->settings;
+    bool distributed = settings_distributed(settings);
+    bool awaits_job = reader->role != ROLE_WORKER || lookup(reader, "DMLC_PS_ROOT_URI") ||
+                      lookup(reader, "DMLC_PS_ROOT_PORT");
+    bool count_missing = awaits_job && !lookup(reader, "DMLC_NUM_WORKER");
+    if (count_missing)
+        mistake(reader, "DMLC_NUM_WORKER is not set; it is the number of worker machines");
+    if (distributed || count_missing) {
+        require(reader, "DMLC_PS_ROOT_URI", "it is the scheduler's name or address");
+        require(reader, "DMLC_PS_ROOT_PORT", "it is the scheduler's port");
+    }
+
+    if (settings->server_count != 0)
+        return;
+    if (reader->role == ROLE_SERVER && (distributed || count_missing))
+        mistake(reader, "DMLC_NUM_SERVER is 0 or not set, but this program is a server");
+    else if (settings->force_distributed && settings->machine_count == 1 && !count_missing)
+        mistake(reader, "BYTEPS_FORCE_DISTRIBUTED with one machine needs a server, but "
+                        "DMLC_NUM_SERVER is 0 or not set");
+}
+
+static void check_index(struct reader *reader, const char *name, int index, const char *count_name,
+                        int count)
+{
+    if (count > 0 && index >= count)
+        mistake(reader, "%s is %d, but it counts from 0 and %s is %d", name, index, count_name,
+                count);
+}
+
+static void check_ranks(struct reader *reader)
+{
+    const struct settings *settings = reader->settings;
+    check_index(reader, "DMLC_WORKER_ID", settings->machine, "DMLC_NUM_WORKER",
+                settings->machine_count);
+    if (reader->for_launcher)
+        return;
+    check_index(reader, "BYTEPS_LOCAL_RANK", settings->local_rank, "BYTEPS_LOCAL_SIZE",
+                settings->local_size);
+    if (settings->local_size > 1)
+        require(reader, "BYTEPS_LOCAL_RANK",
+                "with BYTEPS_LOCAL_SIZE above 1, start the program through gradsum-worker");
+    if (settings->machine_count > 0)
+        check_index(reader, "BYTEPS_GLOBAL_RANK", settings->global_rank, "the number of processes",
+                    settings->machine_count * settings->local_size);
+}
+
+static void check_tuning(struct reader *reader)
+{
+    const struct settings *settings = reader->settings;
+    if (settings->timeout > 0 && settings->heartbeat_interval >= settings->timeout)
+        mistake(reader, "PS_HEARTBEAT_INTERVAL (%g s) must be shorter than GRADSUM_TIMEOUT (%g s)",
+                settings->heartbeat_interval, settings->timeout);
+    if (settings->window_bytes > 0 && settings->chunk_bytes > settings->window_bytes)
+        mistake(reader, "GRADSUM_CHUNK_BYTES (%s) must not exceed GRADSUM_WINDOW_BYTES (%s)",
+                lookup(reader, "GRADSUM_CHUNK_BYTES"), lookup(reader, "GRADSUM_WINDOW_BYTES"));
+}
+
+/* ---- Variables that are not in the table ---- */
+
+static bool matches(const char *name, const char *const *patterns)
+{
+    while (*patterns && fnmatch(*patterns, name, 0) != 0)
+        patterns++;
+    return *patterns != NULL;
+}
+
+static bool is_known(const char *name)
+{
+    static const char *const for_builds_and_tests[] = {"BYTEPS_WITH*", "BYTEPS_*_HOME",
+                                                       "GRADSUM_BUILD", "GRADSUM_TEST_*", NULL};
+    for (const struct setting *setting = settings_table; setting->name; setting++) {
+        if (strcmp(name, setting->name) == 0 ||
+            (setting->alias && strcmp(name, setting->alias) == 0))
+            return true;
+    }
+    return matches(name, for_builds_and_tests);
+}
+
+static void notice_unknown(const struct reader *reader, const char *const *patterns,
+                           const char *notice)
+{
+    char names[1024] = "";
+    for (char *const *entry = reader->environment; entry && *entry; entry++) {
+        char name[SETTING_TEXT_SIZE];
+        int length = snprintf(name, sizeof name, "%.*s", (int)strcspn(*entry, "="), *entry);
+        if (matches(name, patterns) && !is_known(name) &&
+            lookup(reader, name) == *entry + length + 1)
+            append(names, sizeof names, ", ", name);
+    }
+    if (names[0])
+        log_warning("%s: %s", notice, names);
+}
+
+static void give_notices(const struct reader *reader)
+{
+    static const char *const theirs[] = {"BYTEPS_*", "DMLC_*", "PS_*", NULL};
+    static const char *const ours[] = {"GRADSUM_*", NULL};
+    notice_unknown(reader, theirs, "these BytePS settings have no effect here");
+    notice_unknown(reader, ours, "these are not settings of this version; check their spelling");
+}
+
+/* ---- The whole ---- */
+
+static void derive_defaults(struct settings *settings)
+{
+    if (settings->heartbeat_interval == 0)
+        settings->heartbeat_interval = fmin(1, settings->timeout / 4);
+    if (settings->verbosity > 0 && settings->log_level > LOG_WARNING - settings->verbosity)
+        settings->log_level = LOG_WARNING - settings->verbosity;
+}
+
+static enum status read_all(struct reader *reader)
+{
+    struct settings *settings = reader->settings;
+    *settings = (struct settings){0};
+    for (const struct setting *setting = settings_table; setting->name; setting++)
+        read_setting(reader, setting);
+    check_role(reader);
+    check_job(reader);
+    check_ranks(reader);
+    check_tuning(reader);
+    TRY(verdict(reader));
+
+    derive_defaults(settings);
+    if (reader->role == ROLE_WORKER && settings->machine_count == 1)
+        settings->machine = 0;
+    log_configure((enum log_level)settings->log_level, !settings->hide_time);
+    return STATUS_OK;
+}
+
+enum status settings_read(struct settings *settings, enum role role, char *const *environment,
+                          struct error *error)
+{
+    struct reader reader = {settings, environment, role, .error = error};
+    enum status status = read_all(&reader);
+    /* Also after a mistake: a misspelt name is the likeliest reason for a missing one. */
+    if (settings->local_rank <= 0)
+        give_notices(&reader);
+    return status;
+}
+
+enum status settings_read_for_launcher(struct settings *settings, char *const *environment,
+                                       struct error *error)
+{
+    struct reader reader = {settings, environment, ROLE_WORKER, .for_launcher = true,
+                            .error = error};
+    enum status status = read_all(&reader);
+    if (status != STATUS_OK)
+        give_notices(&reader);
+    if (!lookup(&reader, "BYTEPS_LOCAL_SIZE"))
+        settings->local_size = SETTING_UNSET;
+    return status;
+}

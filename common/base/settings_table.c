@@ -1,0 +1,174 @@
+#include "common/base/settings_table.h"
+
+#include <stdio.h>
+
+#include "common/base/settings.h"
+
+#define FIELD(type, member)                                      \
+    .kind = (type), .offset = offsetof(struct settings, member), \
+    .size = sizeof(((struct settings *)0)->member)
+#define RANGE(low, high) .min = (low), .max = (high)
+
+enum {
+    MAX_PORT = 65535,
+    MAX_SECONDS = 30 * 24 * 3600,
+};
+
+static const char *const roles[] = {"worker", "server", "scheduler", NULL};
+static const char *const levels[] = {"trace", "debug", "info", "warning", "error", "fatal", NULL};
+static const char *const off[] = {"0", "false", "no", "off", NULL};
+static const char *const tcp[] = {"0", "zmq", NULL};
+static const char *const one[] = {"1", NULL};
+static const char *const nothing[] = {NULL};
+
+const struct setting settings_table[] = {
+    {"DMLC_ROLE", "What `gradsum launch` becomes. It must not contradict the program.",
+     FIELD(SETTING_CHOICE, role), .choices = roles, .may_be_unset = true, .section = "The job"},
+    {"DMLC_NUM_WORKER",
+     "Worker machines, not GPUs. Every role of a job that has a scheduler needs it.",
+     FIELD(SETTING_INTEGER, machine_count), RANGE(1, MAX_MACHINES), .fallback = "1"},
+    {"DMLC_NUM_SERVER", "Server processes, those on workers' machines included.",
+     FIELD(SETTING_INTEGER, server_count), RANGE(0, MAX_SERVERS), .fallback = "0"},
+    {"DMLC_WORKER_ID", "This machine's index. Without it, the scheduler assigns one.",
+     FIELD(SETTING_INTEGER, machine), RANGE(0, MAX_MACHINES - 1), .may_be_unset = true,
+     .workers_only = true},
+    {"BYTEPS_LOCAL_SIZE", "Processes on each machine. `gradsum-worker`'s default is one per GPU.",
+     FIELD(SETTING_INTEGER, local_size), RANGE(1, MAX_LOCAL_SIZE), .fallback = "1",
+     .workers_only = true},
+    {"BYTEPS_LOCAL_RANK", "This process's index on its machine. `gradsum-worker` sets it.",
+     FIELD(SETTING_INTEGER, local_rank), RANGE(0, MAX_LOCAL_SIZE - 1), .fallback = "0",
+     .workers_only = true},
+    {"BYTEPS_GLOBAL_RANK", "Overrides the rank, which is machine × local size + local rank.",
+     FIELD(SETTING_INTEGER, global_rank), RANGE(0, (MAX_MACHINES * MAX_LOCAL_SIZE) - 1),
+     .may_be_unset = true, .workers_only = true},
+    {"BYTEPS_FORCE_DISTRIBUTED",
+     "Sends a job of one machine through its servers. Set it for every role.",
+     FIELD(SETTING_FLAG, force_distributed), .fallback = "0"},
+    {"GRADSUM_MACHINE_KEY",
+     "A token by which a machine's processes find each other. `gradsum-worker` sets it.",
+     FIELD(SETTING_TEXT, machine_key), .workers_only = true},
+
+    {"DMLC_PS_ROOT_URI", "The scheduler's name or address.", FIELD(SETTING_TEXT, scheduler_host),
+     .section = "Addresses"},
+    {"DMLC_PS_ROOT_PORT", "The scheduler's port.", FIELD(SETTING_INTEGER, scheduler_port),
+     RANGE(1, MAX_PORT)},
+    {"DMLC_USE_KUBERNETES", "The scheduler's name is a service, not an address of its own.",
+     FIELD(SETTING_FLAG, kubernetes), .fallback = "0"},
+    {"DMLC_NODE_HOST", "The address to advertise. By default, the one that reached the scheduler.",
+     FIELD(SETTING_TEXT, node_host)},
+    {"DMLC_INTERFACE", "The interface whose address to advertise, unless `DMLC_NODE_HOST` is set.",
+     FIELD(SETTING_TEXT, interface)},
+    {"DMLC_PORT", "The port on which this node listens for data; 0 for a free one.",
+     FIELD(SETTING_INTEGER, node_port), RANGE(0, MAX_PORT), .fallback = "0"},
+    {"GRADSUM_LINK",
+     "Names this node's network link: nodes with equal names share its bandwidth. By default, "
+     "nodes with the same boot id and network namespace do.",
+     FIELD(SETTING_TEXT, link)},
+
+    {"GRADSUM_TIMEOUT", "Silence after which a node counts as dead.",
+     FIELD(SETTING_SECONDS, timeout), RANGE(0.01, MAX_SECONDS), .fallback = "30",
+     .alias = "PS_HEARTBEAT_TIMEOUT", .section = "Deadlines"},
+    {"PS_HEARTBEAT_INTERVAL",
+     "Time between heartbeats; 0 for a quarter of the timeout, up to one second.",
+     FIELD(SETTING_SECONDS, heartbeat_interval), RANGE(0, MAX_SECONDS), .fallback = "0"},
+    {"GRADSUM_JOIN_TIMEOUT", "How long to wait for the job to assemble.",
+     FIELD(SETTING_SECONDS, join_timeout), RANGE(0.01, MAX_SECONDS), .fallback = "600"},
+    {"GRADSUM_STALL_TIMEOUT", "How long a pending operation may go without progress.",
+     FIELD(SETTING_SECONDS, stall_timeout), RANGE(0.01, MAX_SECONDS), .fallback = "1800"},
+
+    {"GRADSUM_WINDOW_BYTES",
+     "How far a machine may send past its oldest unanswered chunk. By default it follows the "
+     "link's measured rate.",
+     FIELD(SETTING_BYTES, window_bytes), RANGE(16 * KIB, 256 * MIB), .section = "Tuning"},
+    {"GRADSUM_CHUNK_BYTES", "The piece that one server sums. By default it follows the window.",
+     FIELD(SETTING_BYTES, chunk_bytes), RANGE(KIB, 4 * MIB)},
+    {"BYTEPS_PARTITION_BYTES",
+     "The piece of a tensor that is scheduled as a whole. By default it follows the window.",
+     FIELD(SETTING_BYTES, partition_bytes), RANGE(4 * KIB, 256 * MIB)},
+    {"BYTEPS_SCHEDULING_CREDIT",
+     "Partitions of named tensors in flight; 0 lets gradsum choose. Priority is always on.",
+     FIELD(SETTING_INTEGER, credit), RANGE(0, 64), .fallback = "0"},
+    {"GRADSUM_LANES", "Parallel streams of each process; 0 to follow the link's measured rate.",
+     FIELD(SETTING_INTEGER, lanes), RANGE(0, MAX_LANES), .fallback = "0"},
+    {"BYTEPS_SERVER_ENGINE_THREAD", "The most threads that a server sums with.",
+     FIELD(SETTING_INTEGER, engine_threads), RANGE(1, 256), .fallback = "4"},
+    {"BYTEPS_ENABLE_IPC", "Not needed: a server on a worker's machine is recognised.",
+     .kind = SETTING_ACCEPTED},
+    {"BYTEPS_ENABLE_MIXED_MODE", "Not needed: shares always follow the job's shape.",
+     .kind = SETTING_ACCEPTED},
+
+    {"NVIDIA_VISIBLE_DEVICES",
+     "The GPUs for which `gradsum-worker` starts a process each: a list, `all` or `none`.",
+     .kind = SETTING_ACCEPTED, .section = "GPUs and cores"},
+    {"CUDA_VISIBLE_DEVICES", "The same, and it takes precedence.", .kind = SETTING_ACCEPTED},
+    {"GRADSUM_MODULE_PATH", "Where to look first for the GPU modules.", .kind = SETTING_ACCEPTED},
+    {"BYTEPS_NUMA_ON", "Whether `gradsum-worker` pins processes to cores.",
+     FIELD(SETTING_FLAG, pin), .fallback = "1", .workers_only = true},
+    {"BYTEPS_VISIBLE_CPU_CORES",
+     "The cores of each local rank. By default, a share of those nearest to its GPU.",
+     FIELD(SETTING_CORES, cores_by_rank), RANGE(1, MAX_LOCAL_SIZE), .workers_only = true},
+    {"BYTEPS_CPU_BLACKLIST", "Cores to which no process is pinned.",
+     FIELD(SETTING_CORES, avoided_cores), RANGE(1, 1), .workers_only = true},
+
+    {"BYTEPS_LOG_LEVEL", "The least severe lines to print.", FIELD(SETTING_CHOICE, log_level),
+     .choices = levels, .fallback = "warning", .section = "The log"},
+    {"BYTEPS_LOG_HIDE_TIME", "Leaves the time out of each line.", FIELD(SETTING_FLAG, hide_time),
+     .fallback = "0"},
+    {"PS_VERBOSE", "1 prints `info` lines too, and 2 also `debug` lines.",
+     FIELD(SETTING_INTEGER, verbosity), RANGE(0, 2), .fallback = "0"},
+
+    {"DMLC_ENABLE_RDMA", "RDMA is not supported yet; unset it to use TCP.", .kind = SETTING_REFUSED,
+     .choices = tcp, .section = "Refused"},
+    {"DMLC_ENABLE_UCX", "UCX is not supported; unset it to use TCP.", .kind = SETTING_REFUSED,
+     .choices = off},
+    {"BYTEPS_ENABLE_ASYNC", "Asynchronous training is not supported.", .kind = SETTING_REFUSED,
+     .choices = off},
+    {"DMLC_GROUP_SIZE", "Groups of instances are not supported.", .kind = SETTING_REFUSED,
+     .choices = one},
+    {"GRADSUM_SECRET", "Authentication is not supported yet, so the job would be unprotected.",
+     .kind = SETTING_REFUSED, .choices = nothing, .secret = true},
+    {0},
+};
+
+static void describe_choices(const char *const *choices, char *text, size_t size)
+{
+    snprintf(text, size, "no value");
+    size_t used = 0;
+    for (int i = 0; choices[i] && used < size; i++) {
+        const char *joint = choices[i + 1] ? ", " : " or ";
+        used += (size_t)snprintf(text + used, size - used, "%s%s", i ? joint : "", choices[i]);
+    }
+}
+
+void setting_describe(const struct setting *setting, char *text, size_t size)
+{
+    switch (setting->kind) {
+    case SETTING_FLAG:
+        snprintf(text, size, "0 or 1");
+        break;
+    case SETTING_INTEGER:
+        snprintf(text, size, "a whole number from %.0f to %.0f", setting->min, setting->max);
+        break;
+    case SETTING_SECONDS:
+        snprintf(text, size, "seconds, from %g to %.0f", setting->min, setting->max);
+        break;
+    case SETTING_BYTES:
+        snprintf(text, size, "a size from %.0fK to %.0fM", setting->min / KIB, setting->max / MIB);
+        break;
+    case SETTING_TEXT:
+        snprintf(text, size, "text of up to %zu bytes", setting->size - 1);
+        break;
+    case SETTING_CORES:
+        snprintf(text, size, "%s",
+                 setting->max > 1 ? "lists of cores such as 0-3,8:4-7,9"
+                                  : "a list of cores such as 0-3,8");
+        break;
+    case SETTING_CHOICE:
+    case SETTING_REFUSED:
+        describe_choices(setting->choices, text, size);
+        break;
+    case SETTING_ACCEPTED:
+        snprintf(text, size, "text");
+        break;
+    }
+}
