@@ -15,10 +15,14 @@ add_project_arguments(
 root_include = include_directories('.')
 threads_dep = dependency('threads')
 math_dep = cc.find_library('m')
+dl_dep = cc.find_library('dl')
 
 subdir('common/base')
 
+# Folders under worker/ add their GPU modules to this, and worker/cuda builds them all.
+cuda_modules = {}
 subdir('worker')
+subdir('worker/cuda')
 
 cmocka_dep = dependency('cmocka', required: get_option('tests'))
 if cmocka_dep.found()
