@@ -44,3 +44,11 @@ def shared_data() -> Path:
     if not folder.is_dir():
         pytest.skip(f"there are no corpora in {folder}; GRADSUM_TEST_DATA can name another folder")
     return folder
+
+
+@pytest.fixture
+def gpu_doubles(build: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Programs started by this test load GPU modules that run on the CPU (see gpu/README.md)."""
+    if not (build / "tests/gpu/libgpu_doubles.so").exists():
+        pytest.skip("the build found no CUDA toolkit, whose headers the GPU doubles need")
+    monkeypatch.setenv("GRADSUM_MODULE_PATH", str(build / "tests/gpu/modules"))

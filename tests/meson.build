@@ -1,2 +1,3 @@
 # Each folder declares its own test programs.
 subdir('settings')
+subdir('gpu')

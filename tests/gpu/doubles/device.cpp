@@ -1,0 +1,304 @@
+#include "tests/gpu/doubles/device.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <csignal>
+#include <cstdarg>
+#include <cstdio>
+#include <list>
+#include <string>
+#include <thread>
+
+struct CUstream_st {
+    int device;
+    bool legacy;   /* the device's default stream */
+    bool blocking; /* takes turns with the default stream */
+    bool destroyed;
+    std::deque<doubles::WorkRef> queue;
+};
+
+namespace doubles
+{
+namespace
+{
+
+/* Work that nobody asks for runs after this many seconds, since a real GPU would get to it. */
+constexpr double PATIENCE = 0.25;
+
+struct State {
+    std::mutex mutex;
+    std::condition_variable_any work_wanted, work_done;
+    std::list<CUstream_st> streams;
+    uint64_t enqueued = 0;
+    bool started = false;
+};
+
+/* Never destroyed, because the device's thread runs until the process ends. */
+State &state()
+{
+    static auto *state = new State;
+    return *state;
+}
+
+thread_local bool on_device_thread;
+
+double now()
+{
+    auto time = std::chrono::steady_clock::now().time_since_epoch();
+    return std::chrono::duration<double>(time).count();
+}
+
+int open_trace()
+{
+    const char *folder = getenv("GPU_DOUBLE_TRACE");
+    if (!folder)
+        return -1;
+    std::string path = std::string(folder) + "/" + std::to_string(getpid()) + ".trace";
+    int file = open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0644);
+    if (file < 0)
+        misuse("cannot write %s", path.c_str());
+    return file;
+}
+
+CUstream_st &resolve(cudaStream_t handle)
+{
+    bool legacy = !handle || handle == cudaStreamLegacy;
+    for (CUstream_st &stream : state().streams)
+        if (legacy ? stream.legacy && stream.device == current_device()
+                   : &stream == handle && !stream.destroyed)
+            return stream;
+    if (!legacy)
+        misuse("%p is not a stream, or was destroyed", static_cast<void *>(handle));
+    return state().streams.emplace_back(CUstream_st{current_device(), true, true, false, {}});
+}
+
+void want(const WorkRef &first)
+{
+    std::vector<Work *> open{first.get()};
+    while (!open.empty()) {
+        Work *work = open.back();
+        open.pop_back();
+        if (work->wanted)
+            continue;
+        work->wanted = true;
+        for (const WorkRef &earlier : work->after)
+            open.push_back(earlier.get());
+    }
+}
+
+/* Returns how long the device may sleep without missing a reason to want more. */
+double want_what_is_due()
+{
+    double sleep = 3600;
+    bool overdue = false;
+    for (CUstream_st &stream : state().streams) {
+        for (const WorkRef &work : stream.queue) {
+            if (work->wanted_by_peer && work->wanted_by_peer())
+                want(work);
+            overdue |= !work->wanted && now() > work->enqueued_at + PATIENCE;
+            sleep = std::min(sleep, work->wanted_by_peer ? 0.001 : PATIENCE / 4);
+        }
+    }
+    for (CUstream_st &stream : state().streams)
+        if (overdue && !stream.queue.empty())
+            want(stream.queue.back());
+    return sleep;
+}
+
+bool attempt(Work &work)
+{
+    if (!work.run)
+        return true;
+    expose_memory(!work.on_host);
+    if (!work.on_host)
+        return work.run();
+    state().work_done.notify_all();
+    state().mutex.unlock();
+    bool finished = work.run();
+    state().mutex.lock();
+    return finished;
+}
+
+bool may_run(const Work &work)
+{
+    return work.wanted && std::all_of(work.after.begin(), work.after.end(),
+                                      [](const WorkRef &earlier) { return earlier->done; });
+}
+
+bool run_newest()
+{
+    std::vector<CUstream_st *> ready;
+    for (CUstream_st &stream : state().streams)
+        if (!stream.queue.empty() && may_run(*stream.queue.front()))
+            ready.push_back(&stream);
+    std::sort(ready.begin(), ready.end(), [](const CUstream_st *a, const CUstream_st *b) {
+        return a->queue.front()->number > b->queue.front()->number;
+    });
+    for (CUstream_st *stream : ready) {
+        WorkRef work = stream->queue.front();
+        if (!attempt(*work))
+            continue;
+        *work = Work{};
+        work->wanted = work->done = true;
+        work->done_at = now();
+        stream->queue.pop_front();
+        return true;
+    }
+    return false;
+}
+
+void device_main()
+{
+    on_device_thread = true;
+    state().mutex.lock();
+    for (;;) {
+        double sleep = want_what_is_due();
+        bool ran = false;
+        while (run_newest())
+            ran = true;
+        expose_memory(false);
+        if (ran)
+            state().work_done.notify_all();
+        else
+            state().work_wanted.wait_for(state().mutex, std::chrono::duration<double>(sleep));
+    }
+}
+
+/* The thread takes no signals, as the driver's threads take none. */
+void start_device()
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    sigdelset(&all, SIGSEGV);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    std::thread(device_main).detach();
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    state().started = true;
+}
+
+} // namespace
+
+void misuse(const char *format, ...)
+{
+    char text[512];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "GPU double: %s\n", text);
+    abort();
+}
+
+size_t setting(const char *name, size_t fallback)
+{
+    const char *text = getenv(name);
+    return text ? std::stoull(text) : fallback;
+}
+
+Call::Call(size_t bytes, const char *name)
+{
+    if (on_device_thread)
+        misuse("%s was called from a host function", name);
+    lock = std::unique_lock(state().mutex);
+    static const int trace = open_trace();
+    if (trace >= 0)
+        dprintf(trace, "%s %zu\n", name, bytes);
+}
+
+int device_count()
+{
+    return int(setting("GPU_DOUBLE_DEVICES", 1));
+}
+
+int &current_device()
+{
+    thread_local int device;
+    return device;
+}
+
+int architecture()
+{
+    return int(setting("GPU_DOUBLE_ARCHITECTURE", 90));
+}
+
+Work simple_work(std::function<void()> run)
+{
+    Work work;
+    work.run = [run = std::move(run)] {
+        run();
+        return true;
+    };
+    return work;
+}
+
+cudaStream_t create_stream(bool blocking)
+{
+    return &state().streams.emplace_back(CUstream_st{current_device(), false, blocking, false, {}});
+}
+
+void destroy_stream(cudaStream_t stream)
+{
+    resolve(stream).destroyed = true;
+}
+
+int stream_device(cudaStream_t stream)
+{
+    return resolve(stream).device;
+}
+
+WorkRef enqueue(cudaStream_t handle, Work work)
+{
+    if (!state().started)
+        start_device();
+    CUstream_st &stream = resolve(handle);
+    for (const CUstream_st &other : state().streams) {
+        bool take_turns = other.device == stream.device && other.blocking && stream.blocking &&
+                          (other.legacy || stream.legacy);
+        if ((&other == &stream || take_turns) && !other.queue.empty())
+            work.after.push_back(other.queue.back());
+    }
+    work.number = ++state().enqueued;
+    work.enqueued_at = now();
+    if (stream.queue.empty() || work.wanted_by_peer)
+        state().work_wanted.notify_one();
+    return stream.queue.emplace_back(std::make_shared<Work>(std::move(work)));
+}
+
+WorkRef last_work(cudaStream_t handle)
+{
+    const CUstream_st &stream = resolve(handle);
+    return stream.queue.empty() ? nullptr : stream.queue.back();
+}
+
+bool poll(const WorkRef &work)
+{
+    if (work && !work->wanted) {
+        want(work);
+        state().work_wanted.notify_one();
+    }
+    return !work || work->done;
+}
+
+void wait(const WorkRef &work)
+{
+    while (!poll(work))
+        state().work_done.wait(state().mutex);
+}
+
+void wait_for_device()
+{
+    std::vector<WorkRef> last;
+    for (const CUstream_st &stream : state().streams)
+        if (stream.device == current_device() && !stream.queue.empty())
+            last.push_back(stream.queue.back());
+    for (const WorkRef &work : last)
+        poll(work);
+    for (const WorkRef &work : last)
+        wait(work);
+}
+
+} // namespace doubles

@@ -1,0 +1,85 @@
+/* The simulated GPUs of one process, on which the doubles of the runtime, cuBLASLt and NCCL stand.
+ *
+ * One thread does all enqueued work, as late and as far out of order as CUDA's rules allow: work
+ * waits until something asks for it, and of the work that may run, the newest goes first. So a
+ * missing wait gives wrong data every time. Everything here needs a Call to be alive, or is called
+ * from enqueued work. */
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+namespace doubles
+{
+
+/* Ends the process, for mistakes to which the real libraries would answer with undefined results.
+ */
+[[noreturn]] __attribute__((format(printf, 1, 2))) void misuse(const char *format, ...);
+
+/* A number from the environment. */
+size_t setting(const char *name, size_t fallback);
+
+/* Held by every entry point: takes the one lock, and writes the trace. */
+class Call
+{
+  public:
+    explicit Call(size_t bytes = 0, const char *name = __builtin_FUNCTION());
+
+  private:
+    std::unique_lock<std::mutex> lock;
+};
+
+/* Returns `error`, and keeps it for cudaGetLastError(). */
+cudaError_t fail(cudaError_t error);
+
+int device_count();
+int &current_device();
+
+/* 75 for sm_75. */
+int architecture();
+
+/* ---- Work ---- */
+
+struct Work {
+    std::function<bool()> run;            /* false: try again later */
+    std::function<bool()> wanted_by_peer; /* may be empty */
+    bool on_host = false;                 /* runs without the lock, and sees no device memory */
+
+    std::vector<std::shared_ptr<Work>> after;
+    bool wanted = false, done = false;
+    uint64_t number = 0;
+    double enqueued_at = 0, done_at = 0;
+};
+using WorkRef = std::shared_ptr<Work>;
+
+/* Work that always finishes at its first attempt. */
+Work simple_work(std::function<void()> run);
+
+cudaStream_t create_stream(bool blocking);
+void destroy_stream(cudaStream_t stream);
+int stream_device(cudaStream_t stream);
+
+WorkRef enqueue(cudaStream_t stream, Work work);
+
+/* The stream's last unfinished work, or null. */
+WorkRef last_work(cudaStream_t stream);
+
+/* Whether `work`, which may be null, is done. Asking makes it run soon. */
+bool poll(const WorkRef &work);
+void wait(const WorkRef &work);
+void wait_for_device();
+
+/* ---- Memory ---- */
+
+/* Device memory can be touched only while work runs. */
+void expose_memory(bool exposed);
+
+/* Checks that the current device can reach these bytes, which `what` names. */
+void require_reachable(const void *pointer, size_t bytes, const char *what);
+
+} // namespace doubles

@@ -1,0 +1,447 @@
+/* NCCL's collectives between real processes, through a memfd that the unique id names.
+ *
+ * It keeps NCCL's awkward habits. A call on a non-blocking communicator reaches its stream only
+ * once ncclCommGetAsyncError() says so, and the first call of each kind waits for all ranks to make
+ * it. 16-bit floats are summed in 16 bits, min and max drop NaN, and the order of a sum depends on
+ * where an element lies in the call. A dead peer is never noticed. */
+#include <fcntl.h>
+#include <nccl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
+#include <cstring>
+#include <set>
+#include <string>
+
+#include "tests/gpu/doubles/device.h"
+
+using namespace doubles;
+
+namespace
+{
+
+constexpr int MAX_RANKS = 64;
+constexpr size_t MAILBOX_BYTES = size_t(1) << 30; /* of address space; it fills as it is used */
+
+enum class Kind {
+    ALL_REDUCE,
+    REDUCE,
+    REDUCE_SCATTER,
+    ALL_GATHER,
+    BROADCAST,
+};
+
+struct Collective {
+    Kind kind;
+    size_t count;
+    ncclDataType_t type;
+    ncclRedOp_t op;
+    int root;
+    const void *input;
+    void *output;
+    cudaStream_t stream;
+};
+
+/* The counters are of calls, which every rank numbers from 1. */
+struct Seat {
+    std::atomic<bool> joined;
+    std::atomic<uint64_t> called, posted, finished;
+    char gpu[128];
+    char description[128]; /* of the call posted */
+    alignas(64) char mailbox[MAILBOX_BYTES];
+};
+
+/* Outlives its communicator while work is enqueued. */
+struct Table {
+    Seat *seats;
+    int size, rank;
+    bool aborted;
+};
+
+} // namespace
+
+struct ncclComm {
+    std::shared_ptr<Table> table;
+    int device;
+    bool blocking;
+    ncclResult_t state;
+    uint64_t calls;
+    std::set<Kind> connected;
+    std::vector<Collective> held; /* called, but not yet on a stream */
+    WorkRef last;
+};
+
+namespace
+{
+
+thread_local int group_depth;
+thread_local ncclComm *grouped;
+
+template <typename Test> int count_seats(const Table &table, Test test)
+{
+    int count = 0;
+    for (int rank = 0; rank < table.size; rank++)
+        count += test(table.seats[rank]);
+    return count;
+}
+
+template <typename Test> bool all_seats(const Table &table, Test test)
+{
+    return count_seats(table, test) == table.size;
+}
+
+/* Calls `visit` with a value of the element type. */
+template <typename Visit> void with_type(ncclDataType_t type, Visit visit)
+{
+    switch (type) {
+    case ncclUint8:
+        return visit(uint8_t{});
+    case ncclInt32:
+        return visit(int32_t{});
+    case ncclUint32:
+        return visit(uint32_t{});
+    case ncclInt64:
+        return visit(int64_t{});
+    case ncclUint64:
+        return visit(uint64_t{});
+    case ncclFloat16:
+        return visit(__half{});
+    case ncclBfloat16:
+        return visit(__nv_bfloat16{});
+    case ncclFloat32:
+        return visit(float{});
+    case ncclFloat64:
+        return visit(double{});
+    default:
+        misuse("NCCL type %d is not simulated", type);
+    }
+}
+
+size_t block_bytes(const Collective &call)
+{
+    size_t size = 0;
+    with_type(call.type, [&](auto element) { size = sizeof element; });
+    return call.count * size;
+}
+
+size_t input_bytes(const Collective &call, const Table &table)
+{
+    if (call.kind == Kind::BROADCAST && table.rank != call.root)
+        return 0;
+    return block_bytes(call) * (call.kind == Kind::REDUCE_SCATTER ? table.size : 1);
+}
+
+size_t output_bytes(const Collective &call, const Table &table)
+{
+    if (call.kind == Kind::REDUCE && table.rank != call.root)
+        return 0;
+    return block_bytes(call) * (call.kind == Kind::ALL_GATHER ? table.size : 1);
+}
+
+template <typename T> T combine(T a, T b, ncclRedOp_t op)
+{
+    if (op == ncclMin)
+        return b < a || a != a ? b : a; /* NOLINT(misc-redundant-expression): a test for NaN */
+    if (op == ncclMax)
+        return b > a || a != a ? b : a; /* NOLINT(misc-redundant-expression) */
+    if constexpr (std::is_integral_v<T>)
+        return T(uint64_t(a) + uint64_t(b));
+    else
+        return a + b;
+}
+
+template <typename T> void reduce(const Collective &call, const Table &table)
+{
+    bool scatter = call.kind == Kind::REDUCE_SCATTER;
+    size_t first = scatter ? table.rank * call.count : 0;
+    for (size_t i = 0; i < call.count; i++) {
+        size_t last_rank = scatter ? table.rank : i * table.size / call.count;
+        auto input = [&](int step) {
+            const Seat &seat = table.seats[(last_rank + step) % table.size];
+            return reinterpret_cast<const T *>(seat.mailbox)[first + i];
+        };
+        T value = input(1);
+        for (int step = 2; step <= table.size; step++)
+            value = combine(value, input(step), call.op);
+        static_cast<T *>(call.output)[i] = call.op == ncclAvg ? T(value / T(table.size)) : value;
+    }
+}
+
+void write_output(const Collective &call, const Table &table)
+{
+    size_t bytes = block_bytes(call);
+    if (output_bytes(call, table) == 0)
+        return;
+    if (call.kind == Kind::BROADCAST)
+        memcpy(call.output, table.seats[call.root].mailbox, bytes);
+    else if (call.kind == Kind::ALL_GATHER)
+        for (int rank = 0; rank < table.size; rank++)
+            memcpy(static_cast<char *>(call.output) + rank * bytes, table.seats[rank].mailbox,
+                   bytes);
+    else
+        with_type(call.type, [&](auto element) { reduce<decltype(element)>(call, table); });
+}
+
+void post(const Collective &call, const Table &table, uint64_t number)
+{
+    static const char *const names[] = {"ncclAllReduce", "ncclReduce", "ncclReduceScatter",
+                                        "ncclAllGather", "ncclBroadcast"};
+    Seat &own = table.seats[table.rank];
+    snprintf(own.description, sizeof own.description, "%s(count %zu, type %d, op %d, root %d)",
+             names[int(call.kind)], call.count, call.type, call.op, call.root);
+    if (input_bytes(call, table) > 0)
+        memcpy(own.mailbox, call.input, input_bytes(call, table));
+    own.posted = number;
+}
+
+bool advance(const Collective &call, const Table &table, uint64_t number)
+{
+    if (table.aborted)
+        return true;
+    Seat &own = table.seats[table.rank];
+    if (!all_seats(table, [&](const Seat &seat) { return seat.finished >= number - 1; }))
+        return false;
+    if (own.posted < number)
+        post(call, table, number);
+    if (!all_seats(table, [&](const Seat &seat) { return seat.posted >= number; }))
+        return false;
+    for (int rank = 0; rank < table.size; rank++)
+        if (strcmp(table.seats[rank].description, own.description) != 0)
+            misuse("ranks issued NCCL calls in different orders: %s on rank %d met %s on rank %d",
+                   own.description, table.rank, table.seats[rank].description, rank);
+    write_output(call, table);
+    own.finished = number;
+    return true;
+}
+
+void enqueue_collective(ncclComm &comm, const Collective &call, uint64_t number)
+{
+    Work work;
+    work.run = [call, table = comm.table, number] { return advance(call, *table, number); };
+    work.wanted_by_peer = [table = comm.table, number] {
+        return count_seats(*table, [&](const Seat &seat) { return seat.posted >= number; }) > 0;
+    };
+    if (comm.last)
+        work.after.push_back(comm.last);
+    comm.last = enqueue(call.stream, std::move(work));
+    comm.connected.insert(call.kind);
+}
+
+ncclResult_t finish_joining(const Table &table)
+{
+    if (!all_seats(table, [](const Seat &seat) { return seat.joined.load(); }))
+        return ncclInProgress;
+    std::set<std::string> gpus;
+    for (int rank = 0; rank < table.size; rank++)
+        gpus.insert(table.seats[rank].gpu);
+    return int(gpus.size()) == table.size ? ncclSuccess : ncclInvalidUsage;
+}
+
+ncclResult_t finish_calls(ncclComm &comm)
+{
+    for (const Collective &call : comm.held)
+        if (!comm.connected.count(call.kind) &&
+            !all_seats(*comm.table, [&](const Seat &seat) { return seat.called >= comm.calls; }))
+            return ncclInProgress;
+    uint64_t number = comm.calls - comm.held.size();
+    for (const Collective &call : comm.held)
+        enqueue_collective(comm, call, ++number);
+    comm.held.clear();
+    return ncclSuccess;
+}
+
+/* What a call returns once it has left its communicator with something to finish. */
+ncclResult_t start(ncclComm *comm)
+{
+    ncclResult_t state = comm->state = ncclInProgress;
+    while (comm->blocking && ncclCommGetAsyncError(comm, &state) == ncclSuccess &&
+           state == ncclInProgress)
+        usleep(1000);
+    return state;
+}
+
+void check_buffers(const Collective &call, const Table &table, const char *name)
+{
+    size_t in = input_bytes(call, table), out = output_bytes(call, table);
+    if (in > MAILBOX_BYTES)
+        misuse("%s of %zu bytes is more than the double can carry", name, in);
+    if (in > 0)
+        require_reachable(call.input, in, name);
+    if (out > 0)
+        require_reachable(call.output, out, name);
+    const char *input = static_cast<const char *>(call.input);
+    const char *output = static_cast<const char *>(call.output);
+    size_t own = table.rank * block_bytes(call);
+    bool in_place = input + (call.kind == Kind::REDUCE_SCATTER ? own : 0) ==
+                    output + (call.kind == Kind::ALL_GATHER ? own : 0);
+    if (in > 0 && out > 0 && !in_place && input < output + out && output < input + in)
+        misuse("%s: the buffers overlap, but not as for a call in place", name);
+}
+
+ncclResult_t issue(ncclComm *comm, const Collective &call, const char *name = __builtin_FUNCTION())
+{
+    {
+        Call lock(block_bytes(call), name);
+        if (comm->state != ncclSuccess)
+            misuse("%s came before ncclCommGetAsyncError reported success", name);
+        if (comm->device != current_device() || stream_device(call.stream) != comm->device)
+            misuse("%s: the communicator is on another device", name);
+        if (call.root < 0 || call.root >= comm->table->size || call.op == ncclProd)
+            return ncclInvalidArgument;
+        check_buffers(call, *comm->table, name);
+        comm->held.push_back(call);
+        comm->table->seats[comm->table->rank].called = ++comm->calls;
+    }
+    if (group_depth == 0)
+        return start(comm);
+    if (grouped && grouped != comm)
+        misuse("a group over several communicators is not simulated");
+    grouped = comm;
+    return ncclSuccess;
+}
+
+Seat *map_seats(const ncclUniqueId &id, int size)
+{
+    int file = open(id.internal, O_RDWR | O_CLOEXEC);
+    if (file < 0)
+        return nullptr;
+    void *seats = mmap(nullptr, size * sizeof(Seat), PROT_READ | PROT_WRITE,
+                       MAP_SHARED | MAP_NORESERVE, file, 0);
+    close(file);
+    if (seats == MAP_FAILED)
+        return nullptr;
+    madvise(seats, size * sizeof(Seat), MADV_DONTDUMP);
+    return static_cast<Seat *>(seats);
+}
+
+} // namespace
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
+{
+    Call call;
+    int file = memfd_create("nccl-double", MFD_CLOEXEC);
+    if (file < 0 || ftruncate(file, MAX_RANKS * sizeof(Seat)) != 0)
+        return ncclSystemError;
+    *uniqueId = {};
+    snprintf(uniqueId->internal, sizeof uniqueId->internal, "/proc/%d/fd/%d", getpid(), file);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
+                                    ncclConfig_t *config)
+{
+    {
+        Call call;
+        if (nranks > MAX_RANKS || rank < 0 || rank >= nranks)
+            return ncclInvalidArgument;
+        Seat *seats = map_seats(commId, nranks);
+        if (!seats)
+            return ncclSystemError;
+        const char *host = getenv("NCCL_HOSTID");
+        snprintf(seats[rank].gpu, sizeof seats[rank].gpu, "%d on %s", current_device(),
+                 host ? host : "");
+        if (seats[rank].joined.exchange(true))
+            misuse("two processes joined a communicator as rank %d", rank);
+        *comm = new ncclComm{};
+        (*comm)->table = std::make_shared<Table>(Table{seats, nranks, rank, false});
+        (*comm)->device = current_device();
+        (*comm)->blocking = !config || config->blocking != 0;
+    }
+    return start(*comm);
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
+{
+    Call call;
+    if (comm->state == ncclInProgress)
+        comm->state = comm->calls == 0 ? finish_joining(*comm->table) : finish_calls(*comm);
+    *asyncError = comm->state;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm)
+{
+    Call call;
+    if (comm->state == ncclInProgress)
+        misuse("ncclCommDestroy came while a call was in progress");
+    wait(comm->last);
+    delete comm;
+    return ncclSuccess;
+}
+
+/* Enqueued collectives end without writing their outputs. */
+ncclResult_t ncclCommAbort(ncclComm_t comm)
+{
+    while (setting("GPU_DOUBLE_ABORT_HANGS", 0))
+        pause();
+    Call call;
+    comm->table->aborted = true;
+    delete comm;
+    return ncclSuccess;
+}
+
+const char *ncclGetErrorString(ncclResult_t result)
+{
+    if (result == ncclInvalidUsage)
+        return "invalid usage";
+    return result == ncclInvalidArgument ? "invalid argument" : "unhandled system error";
+}
+
+const char *ncclGetLastError(ncclComm_t comm)
+{
+    return comm && comm->state == ncclInvalidUsage ? "Duplicate GPU detected" : "";
+}
+
+ncclResult_t ncclGroupStart()
+{
+    group_depth++;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd()
+{
+    if (group_depth == 0)
+        return ncclInvalidUsage;
+    if (--group_depth > 0 || !grouped)
+        return ncclSuccess;
+    ncclComm *comm = grouped;
+    grouped = nullptr;
+    return start(comm);
+}
+
+ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count,
+                           ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                           cudaStream_t stream)
+{
+    return issue(comm, {Kind::ALL_REDUCE, count, datatype, op, 0, sendbuff, recvbuff, stream});
+}
+
+ncclResult_t ncclReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream)
+{
+    return issue(comm, {Kind::REDUCE, count, datatype, op, root, sendbuff, recvbuff, stream});
+}
+
+ncclResult_t ncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recvcount,
+                               ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                               cudaStream_t stream)
+{
+    return issue(comm,
+                 {Kind::REDUCE_SCATTER, recvcount, datatype, op, 0, sendbuff, recvbuff, stream});
+}
+
+ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount,
+                           ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream)
+{
+    return issue(comm,
+                 {Kind::ALL_GATHER, sendcount, datatype, ncclSum, 0, sendbuff, recvbuff, stream});
+}
+
+ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count,
+                           ncclDataType_t datatype, int root, ncclComm_t comm, cudaStream_t stream)
+{
+    return issue(comm,
+                 {Kind::BROADCAST, count, datatype, ncclSum, root, sendbuff, recvbuff, stream});
+}

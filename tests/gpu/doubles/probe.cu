@@ -1,0 +1,151 @@
+/* Right and wrong CUDA programs, which show that the shim and the doubles tell them apart.
+ * Usage: doubles-probe CASE. The exit status is 0 if the case's result was right, and 1 if not. */
+#include <cublasLt.h>
+#include <nccl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "worker/cuda/launch.cuh"
+
+namespace
+{
+
+constexpr int THREADS = 96;
+using Values = std::vector<float>;
+
+float *upload(const Values &values)
+{
+    float *device;
+    cudaMalloc(&device, values.size() * sizeof(float));
+    cudaMemcpy(device, values.data(), values.size() * sizeof(float), cudaMemcpyHostToDevice);
+    return device;
+}
+
+bool holds(const float *device, const Values &expected, cudaStream_t stream = nullptr)
+{
+    Values values(expected.size());
+    cudaMemcpyAsync(values.data(), device, values.size() * sizeof(float), cudaMemcpyDeviceToHost,
+                    stream);
+    return values == expected;
+}
+
+__global__ void sum_thread_numbers(float *sums, bool barrier)
+{
+    float *partial = dynamic_shared<float>();
+    auto value = float(threadIdx.x + blockIdx.x);
+    for (int offset = 16; offset > 0; offset /= 2)
+        value += __shfl_xor_sync(~0U, value, offset);
+    if (threadIdx.x % 32 == 0)
+        partial[threadIdx.x / 32] = value;
+    if (barrier)
+        __syncthreads();
+    if (threadIdx.x == 0)
+        sums[blockIdx.x] = partial[0] + partial[1] + partial[2];
+}
+
+__global__ void store_four(float *values)
+{
+    *reinterpret_cast<float4 *>(values) = make_float4(1, 2, 3, 4);
+}
+
+bool block_sum(bool barrier)
+{
+    float *sums = upload({0, 0});
+    launch(sum_thread_numbers, 2, THREADS, 3 * sizeof(float), nullptr, sums, barrier);
+    return holds(sums, {4560, 4656});
+}
+
+bool vector_store(size_t allocated, int offset)
+{
+    float *values = upload(Values(allocated));
+    launch(store_four, 1, 1, 0, nullptr, values + offset);
+    return cudaFree(values) == cudaSuccess;
+}
+
+bool two_streams(bool wait)
+{
+    float *values = upload(Values(4));
+    cudaDeviceSynchronize();
+    cudaStream_t producer, consumer;
+    cudaStreamCreateWithFlags(&producer, cudaStreamNonBlocking);
+    cudaStreamCreateWithFlags(&consumer, cudaStreamNonBlocking);
+    cudaEvent_t produced;
+    cudaEventCreate(&produced);
+    launch(store_four, 1, 1, 0, producer, values);
+    cudaEventRecord(produced, producer);
+    if (wait)
+        cudaStreamWaitEvent(consumer, produced);
+    return holds(values, {1, 2, 3, 4}, consumer);
+}
+
+/* (2 x 3) times (3 x 1), plus a bias. */
+bool matrix_product(int leading)
+{
+    cublasLtHandle_t handle;
+    cublasLtCreate(&handle);
+    cublasLtMatmulDescOpaque_t product;
+    cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    float *bias = upload({100, 200}), *output = upload({0, 0}), one = 1, zero = 0;
+    cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_BIAS;
+    cublasLtMatmulDescSetAttribute(&product, CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue, 4);
+    cublasLtMatmulDescSetAttribute(&product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &bias, 8);
+    cublasLtMatrixLayoutOpaque_t a, b, d;
+    cublasLtMatrixLayoutInit(&a, CUDA_R_32F, 2, 3, leading);
+    cublasLtMatrixLayoutInit(&b, CUDA_R_32F, 3, 1, 3);
+    cublasLtMatrixLayoutInit(&d, CUDA_R_32F, 2, 1, 2);
+    cublasLtMatmul(handle, &product, &one, upload({1, 2, 3, 4, 5, 6}), &a, upload({1, 0, 2}), &b,
+                   &zero, output, &d, output, &d, nullptr, nullptr, 0, nullptr);
+    cublasLtDestroy(handle);
+    return holds(output, {111, 214});
+}
+
+bool two_ranks(bool same_order)
+{
+    ncclUniqueId id;
+    ncclGetUniqueId(&id);
+    int rank = fork() == 0;
+    alarm(20); /* a rank whose peer was stopped for its mistake would wait for ever */
+    cudaSetDevice(rank);
+    ncclComm_t comm;
+    ncclCommInitRankConfig(&comm, 2, id, rank, nullptr);
+    float *values = upload({1.0F + rank, 10.0F + rank});
+    for (int step = 0; step < 2; step++) {
+        if (step == (same_order ? 0 : rank))
+            ncclAllReduce(values, values, 1, ncclFloat, ncclSum, comm, nullptr);
+        else
+            ncclBroadcast(values + 1, values + 1, 1, ncclFloat, 1, comm, nullptr);
+    }
+    bool right = holds(values, {3, 11});
+    ncclCommDestroy(comm);
+    int child = 0;
+    return right && (rank == 1 || (wait(&child) > 0 && child == 0));
+}
+
+} // namespace
+
+int main(int argc, char **argv)
+{
+    const std::map<std::string, std::function<bool()>> cases = {
+        {"barrier", [] { return block_sum(true); }},
+        {"no-barrier", [] { return block_sum(false); }},
+        {"vector-store", [] { return vector_store(8, 4); }},
+        {"misaligned", [] { return vector_store(8, 1); }},
+        {"past-the-end", [] { return vector_store(7, 4); }},
+        {"stream-wait", [] { return two_streams(true); }},
+        {"no-stream-wait", [] { return two_streams(false); }},
+        {"host-reads-device", [] { return *upload({1}) == 1; }},
+        {"matrix-product", [] { return matrix_product(2); }},
+        {"short-columns", [] { return matrix_product(1); }},
+        {"row-major", [] { return matrix_product(3); }},
+        {"same-order", [] { return two_ranks(true); }},
+        {"different-orders", [] { return two_ranks(false); }},
+    };
+    if (argc != 2 || !cases.count(argv[1]))
+        return 2;
+    return cases.at(argv[1])() ? 0 : 1;
+}

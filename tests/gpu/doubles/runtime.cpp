@@ -1,0 +1,290 @@
+/* The runtime's calls for devices, streams, events and kernels. */
+#include <cstdio>
+#include <map>
+#include <utility>
+
+#include "tests/gpu/doubles/device.h"
+#include "tests/gpu/shim/block.h"
+
+using namespace doubles;
+
+struct CUevent_st {
+    int device;
+    bool timed;
+    WorkRef work; /* null until recorded */
+};
+
+namespace
+{
+
+constexpr size_t DEFAULT_SHARED = 48 << 10;
+constexpr int MULTIPROCESSORS = 4;
+
+thread_local cudaError_t last_error;
+
+size_t most_shared()
+{
+    if (architecture() >= 90)
+        return shim::MAX_DYNAMIC_SHARED;
+    return size_t(architecture() == 80 ? 163 : architecture() == 75 ? 64 : 96) << 10;
+}
+
+/* What cudaFuncSetAttribute() has allowed, for each device and kernel. */
+size_t &shared_limit(const void *kernel)
+{
+    static auto *limits = new std::map<std::pair<int, const void *>, size_t>;
+    return limits->try_emplace({current_device(), kernel}, DEFAULT_SHARED).first->second;
+}
+
+cudaError_t check_device(int device)
+{
+    if (device_count() == 0)
+        return fail(cudaErrorNoDevice);
+    return device >= 0 && device < device_count() ? cudaSuccess : fail(cudaErrorInvalidDevice);
+}
+
+bool shape_fits(dim3 grid, dim3 block)
+{
+    size_t threads = size_t(block.x) * block.y * block.z;
+    return threads >= 1 && threads <= 1024 && block.z <= 64 && grid.x >= 1 && grid.y >= 1 &&
+           grid.z >= 1 && grid.x <= 0x7fffffff && grid.y <= 65535 && grid.z <= 65535;
+}
+
+} // namespace
+
+cudaError_t doubles::fail(cudaError_t error)
+{
+    return last_error = error;
+}
+
+cudaError_t cudaGetLastError()
+{
+    return std::exchange(last_error, cudaSuccess);
+}
+
+const char *cudaGetErrorString(cudaError_t error)
+{
+    switch (error) {
+    case cudaSuccess:
+        return "no error";
+    case cudaErrorMemoryAllocation:
+        return "out of memory";
+    case cudaErrorNoDevice:
+        return "no CUDA-capable device is detected";
+    case cudaErrorInvalidDevice:
+        return "invalid device ordinal";
+    case cudaErrorInvalidConfiguration:
+        return "invalid configuration argument";
+    case cudaErrorInvalidResourceHandle:
+        return "invalid resource handle";
+    default:
+        return "invalid argument";
+    }
+}
+
+/* ---- Devices ---- */
+
+cudaError_t cudaGetDeviceCount(int *count)
+{
+    *count = device_count();
+    return check_device(0);
+}
+
+cudaError_t cudaSetDevice(int device)
+{
+    cudaError_t error = check_device(device);
+    if (error == cudaSuccess)
+        current_device() = device;
+    return error;
+}
+
+cudaError_t cudaGetDevice(int *device)
+{
+    *device = current_device();
+    return check_device(*device);
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *prop, int device)
+{
+    *prop = {};
+    snprintf(prop->name, sizeof prop->name, "simulated GPU");
+    prop->major = architecture() / 10;
+    prop->minor = architecture() % 10;
+    prop->multiProcessorCount = MULTIPROCESSORS;
+    prop->warpSize = shim::WARP_SIZE;
+    prop->maxThreadsPerBlock = 1024;
+    prop->sharedMemPerBlock = DEFAULT_SHARED;
+    prop->sharedMemPerBlockOptin = most_shared();
+    size_t unused;
+    cudaMemGetInfo(&unused, &prop->totalGlobalMem);
+    return check_device(device);
+}
+
+cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attr, int device)
+{
+    const std::map<cudaDeviceAttr, int> values = {
+        {cudaDevAttrComputeCapabilityMajor, architecture() / 10},
+        {cudaDevAttrComputeCapabilityMinor, architecture() % 10},
+        {cudaDevAttrMultiProcessorCount, MULTIPROCESSORS},
+        {cudaDevAttrMaxSharedMemoryPerBlockOptin, int(most_shared())},
+    };
+    if (!values.count(attr))
+        misuse("device attribute %d is not simulated", attr);
+    *value = values.at(attr);
+    return check_device(device);
+}
+
+cudaError_t cudaDeviceSynchronize()
+{
+    Call call;
+    wait_for_device();
+    return check_device(current_device());
+}
+
+/* ---- Streams ---- */
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned flags)
+{
+    Call call;
+    *pStream = create_stream(!(flags & cudaStreamNonBlocking));
+    return check_device(current_device());
+}
+
+cudaError_t cudaStreamCreate(cudaStream_t *pStream)
+{
+    return cudaStreamCreateWithFlags(pStream, cudaStreamDefault);
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, int /*priority*/)
+{
+    return cudaStreamCreateWithFlags(pStream, flags);
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int *leastPriority, int *greatestPriority)
+{
+    *leastPriority = 0;
+    *greatestPriority = -5;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream)
+{
+    Call call;
+    destroy_stream(stream);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream)
+{
+    Call call;
+    wait(last_work(stream));
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream)
+{
+    Call call;
+    return poll(last_work(stream)) ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/)
+{
+    Call call;
+    Work work;
+    if (event->work)
+        work.after.push_back(event->work);
+    enqueue(stream, std::move(work));
+    return cudaSuccess;
+}
+
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t fn, void *userData)
+{
+    Call call;
+    Work work = simple_work([=] { fn(userData); });
+    work.on_host = true;
+    poll(enqueue(stream, std::move(work)));
+    return cudaSuccess;
+}
+
+/* ---- Events ---- */
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags)
+{
+    Call call;
+    *event = new CUevent_st{current_device(), !(flags & cudaEventDisableTiming), nullptr};
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventCreate(cudaEvent_t *event)
+{
+    return cudaEventCreateWithFlags(event, cudaEventDefault);
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event)
+{
+    Call call;
+    delete event;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
+{
+    Call call;
+    if (event->device != stream_device(stream))
+        return fail(cudaErrorInvalidResourceHandle);
+    event->work = enqueue(stream, {});
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event)
+{
+    Call call;
+    return poll(event->work) ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event)
+{
+    Call call;
+    wait(WorkRef(event->work));
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end)
+{
+    Call call;
+    if (!start->timed || !end->timed || !start->work || !end->work)
+        return fail(cudaErrorInvalidResourceHandle);
+    if (!start->work->done || !end->work->done)
+        return cudaErrorNotReady;
+    *ms = float(1e3 * (end->work->done_at - start->work->done_at));
+    return cudaSuccess;
+}
+
+/* ---- Kernels ---- */
+
+cudaError_t cudaFuncSetAttribute(const void *func, cudaFuncAttribute attr, int value)
+{
+    Call call;
+    if (attr != cudaFuncAttributeMaxDynamicSharedMemorySize)
+        return cudaSuccess;
+    if (size_t(value) > most_shared())
+        return fail(cudaErrorInvalidValue);
+    shared_limit(func) = value;
+    return cudaSuccess;
+}
+
+cudaError_t shim::enqueue_kernel(Launch launch, cudaStream_t stream)
+{
+    Call call(0, "cudaLaunchKernel");
+    if (!shape_fits(launch.grid, launch.block))
+        return cudaErrorInvalidConfiguration;
+    if (launch.shared_bytes > shared_limit(launch.kernel))
+        return cudaErrorInvalidValue;
+    if (stream_device(stream) != current_device())
+        return cudaErrorInvalidResourceHandle;
+    for (const void *pointer : launch.pointers)
+        if (pointer)
+            require_reachable(pointer, 0, "a kernel's argument");
+    enqueue(stream, simple_work([launch = std::move(launch)] { run_grid(launch); }));
+    return cudaGetLastError();
+}

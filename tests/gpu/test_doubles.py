@@ -1,0 +1,45 @@
+"""The shim and the doubles accept right CUDA programs and catch wrong ones."""
+
+import os
+import subprocess
+
+import pytest
+
+pytestmark = pytest.mark.usefixtures("gpu_doubles")
+
+
+def probe(case):
+    environment = os.environ | {"GPU_DOUBLE_DEVICES": "2"}
+    command = ["doubles-probe", case]
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=60, check=False
+    )
+
+
+@pytest.mark.parametrize(
+    "case", ["barrier", "vector-store", "stream-wait", "matrix-product", "same-order"]
+)
+def test_right_program_passes(case):
+    result = probe(case)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("case", ["no-barrier", "no-stream-wait", "short-columns"])
+def test_mistake_gives_wrong_data(case):
+    assert probe(case).returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("misaligned", ""),
+        ("host-reads-device", ""),
+        ("past-the-end", "wrote outside an allocation of 28 bytes"),
+        ("row-major", "cublasLtMatmul's A: 32 bytes"),
+        ("different-orders", "ranks issued NCCL calls in different orders"),
+    ],
+)
+def test_mistake_ends_the_process(case, message):
+    result = probe(case)
+    assert result.returncode < 0
+    assert message in result.stderr
