@@ -18,6 +18,7 @@ math_dep = cc.find_library('m')
 dl_dep = cc.find_library('dl')
 
 subdir('common/base')
+subdir('common/sum')
 
 # Folders under worker/ add their GPU modules to this, and worker/cuda builds them all.
 cuda_modules = {}

@@ -1,3 +1,4 @@
 # Each folder declares its own test programs.
 subdir('settings')
 subdir('gpu')
+subdir('sum')

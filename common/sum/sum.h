@@ -6,6 +6,7 @@
  * - Integer sums wrap around. Subnormals are kept, whatever the thread's floating-point mode.
  * - Min and max keep NaN, and order -0 before +0. Every NaN result is the one canonical NaN.
  *
+ * Integer means cost a division for each element; everything else runs at the speed of memory.
  * Buffers need no alignment. Any thread may call. */
 #pragma once
 

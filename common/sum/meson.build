@@ -1,0 +1,16 @@
+# Only these files are built for more than the baseline; sum.c calls one if the CPU can run it.
+sum_kernel_flags = {
+  'x86_64': {'avx2': ['-mavx2', '-mf16c'], 'avx512': ['-mavx512f', '-mavx512bw', '-mavx512dq']},
+  'aarch64': {'neon': []},
+}
+sum_kernel_objects = []
+foreach name, flags : sum_kernel_flags.get(host_machine.cpu_family(), {})
+  sum_kernel_objects += static_library('sum-' + name, name + '.c', c_args: flags,
+    include_directories: root_include).extract_all_objects(recursive: false)
+endforeach
+
+sum_portable_sources = files('scalar.c', 'sum.c')
+sum_lib = static_library('sum', sum_portable_sources, objects: sum_kernel_objects,
+  include_directories: root_include)
+sum_dep = declare_dependency(link_with: sum_lib, include_directories: root_include,
+  dependencies: math_dep)
