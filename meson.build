@@ -23,6 +23,7 @@ subdir('common/sum')
 # Folders under worker/ add their GPU modules to this, and worker/cuda builds them all.
 cuda_modules = {}
 subdir('worker')
+subdir('deploy')
 subdir('worker/cuda')
 
 cmocka_dep = dependency('cmocka', required: get_option('tests'))

@@ -2,3 +2,4 @@
 subdir('settings')
 subdir('gpu')
 subdir('sum')
+subdir('launch')

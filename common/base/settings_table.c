@@ -98,9 +98,10 @@ const struct setting settings_table[] = {
      .kind = SETTING_ACCEPTED},
 
     {"NVIDIA_VISIBLE_DEVICES",
-     "The GPUs for which `gradsum-worker` starts a process each: a list, `all` or `none`.",
+     "If it is a list, `gradsum-worker` starts no more processes than it has items.",
      .kind = SETTING_ACCEPTED, .section = "GPUs and cores"},
-    {"CUDA_VISIBLE_DEVICES", "The same, and it takes precedence.", .kind = SETTING_ACCEPTED},
+    {"CUDA_VISIBLE_DEVICES", "The GPUs for which `gradsum-worker` starts a process each.",
+     .kind = SETTING_ACCEPTED},
     {"GRADSUM_MODULE_PATH", "Where to look first for the GPU modules.", .kind = SETTING_ACCEPTED},
     {"BYTEPS_NUMA_ON", "Whether `gradsum-worker` pins processes to cores.",
      FIELD(SETTING_FLAG, pin), .fallback = "1", .workers_only = true},

@@ -1,0 +1,29 @@
+/* gradsum: starts jobs. */
+#include <string.h>
+
+#include "common/base/cli.h"
+#include "deploy/commands.h"
+
+static const struct cli_command command = {
+    .name = "gradsum",
+    .usage = "COMMAND [ARGUMENT...]",
+    .summary = "Starts training jobs that sum their gradients through CPU servers.\n"
+               "\n"
+               "Commands, each with a --help of its own:\n"
+               "  run      Run a whole job on this machine\n"
+               "  launch   Become a worker, a server or the scheduler, as DMLC_ROLE says",
+    .example = "gradsum run --workers 4 --servers 2 -- gradsum-bench --bytes 64M",
+    .takes_words = true,
+};
+
+int main(int argc, char **argv)
+{
+    int at = cli_parse(&command, argc, argv);
+    if (at == argc)
+        cli_refuse(&command, "give a command: run or launch");
+    if (strcmp(argv[at], "run") == 0)
+        return run_main(argc - at, argv + at);
+    if (strcmp(argv[at], "launch") == 0)
+        return launch_main("gradsum launch", argc - at, argv + at);
+    cli_refuse(&command, "unknown command '%s'; there are run and launch", argv[at]);
+}

@@ -1,0 +1,151 @@
+/* gradsum run: a whole job on this machine. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "common/base/cli.h"
+#include "deploy/commands.h"
+#include "worker/daemon/gpus.h"
+#include "worker/daemon/process.h"
+#include "worker/daemon/supervisor.h"
+
+/* Its children are the workers, then the servers, then the scheduler. */
+struct job {
+    int64_t workers, servers;
+    int64_t procs; /* 0 until it is known */
+    struct gpus gpus;
+    char **words;
+};
+
+static void read_command_line(struct job *job, int argc, char **argv)
+{
+    const struct cli_option options[] = {
+        {"workers", CLI_INTEGER, &job->workers, "N", "Worker machines to play", .required = true,
+         .min = 1, .max = MAX_MACHINES},
+        {"servers", CLI_INTEGER, &job->servers, "K", "Server daemons (default 0)",
+         .max = MAX_SERVERS},
+        {"procs", CLI_INTEGER, &job->procs, "L",
+         "Processes of each worker (default: its share of the GPUs, or 1)", .min = 1,
+         .max = MAX_LOCAL_SIZE},
+        {0},
+    };
+    const struct cli_command command = {
+        .name = "gradsum run",
+        .usage = "--workers N [--servers K] [--procs L] -- COMMAND [ARGUMENT...]",
+        .summary =
+            "Runs a whole job on this machine, over loopback: a scheduler, K servers, and N\n"
+            "workers that each run COMMAND L times. It exits with the first failure's status.",
+        .example = "gradsum run --workers 4 --servers 2 -- gradsum-bench --bytes 64M",
+        .options = options,
+        .takes_words = true,
+    };
+    job->words = argv + cli_parse(&command, argc, argv);
+    if (!job->words[0])
+        cli_refuse(&command, "give the command to run, after '--'");
+}
+
+static bool needs_scheduler(const struct job *job)
+{
+    return job->workers > 1 || job->servers > 0;
+}
+
+static void export_job(const struct job *job)
+{
+    /* These would describe some other job. */
+    static const char *const stale[] = {
+        "DMLC_ROLE",           "DMLC_WORKER_ID",    "DMLC_PORT",          "DMLC_INTERFACE",
+        "DMLC_USE_KUBERNETES", "BYTEPS_LOCAL_RANK", "BYTEPS_GLOBAL_RANK",
+    };
+    for (size_t i = 0; i < COUNT_OF(stale); i++)
+        unsetenv(stale[i]);
+    process_export("DMLC_NUM_WORKER", "%d", (int)job->workers);
+    process_export("DMLC_NUM_SERVER", "%d", (int)job->servers);
+    process_export("BYTEPS_LOCAL_SIZE", "%d", (int)job->procs);
+    process_export("BYTEPS_FORCE_DISTRIBUTED", "%d", job->workers == 1 && job->servers > 0);
+    process_export("DMLC_NODE_HOST", "127.0.0.1");
+    process_export("DMLC_PS_ROOT_URI", "127.0.0.1");
+    process_export("DMLC_PS_ROOT_PORT", "%d", process_reserve_port());
+    process_export("MASTER_ADDR", "127.0.0.1");
+    process_export("MASTER_PORT", "%d", process_reserve_port());
+}
+
+/* Deals the GPUs out in turn: workers divide them if there are enough, and share them if not. */
+static void export_gpus(const struct job *job, int worker)
+{
+    char list[MAX_LOCAL_SIZE * 64] = "";
+    size_t used = 0;
+    for (int i = 0; i < job->procs && i < job->gpus.count; i++) {
+        char name[63];
+        gpus_name((int)((worker * job->procs + i) % job->gpus.count), name, sizeof name);
+        used += (size_t)snprintf(list + used, sizeof list - used, "%s%s", i ? "," : "", name);
+    }
+    process_export("CUDA_VISIBLE_DEVICES", "%s", list);
+}
+
+static enum role role_of(const struct job *job, int index)
+{
+    if (index < job->workers)
+        return ROLE_WORKER;
+    return index < job->workers + job->servers ? ROLE_SERVER : ROLE_SCHEDULER;
+}
+
+static void become_node(const void *user, int index)
+{
+    const struct job *job = user;
+    enum role role = role_of(job, index);
+    if (role == ROLE_WORKER) {
+        process_export("DMLC_WORKER_ID", "%d", index);
+        if (job->gpus.count > 0)
+            export_gpus(job, index);
+    }
+    become_daemon(role, job->words);
+}
+
+static struct child describe_node(const struct job *job, int index)
+{
+    enum role role = role_of(job, index);
+    struct child child = {.name = "the scheduler", .auxiliary = role != ROLE_WORKER};
+    if (role == ROLE_WORKER)
+        snprintf(child.name, sizeof child.name, "worker %d", index);
+    else if (role == ROLE_SERVER)
+        snprintf(child.name, sizeof child.name, "a server");
+    return child;
+}
+
+static int run_job(const struct job *job)
+{
+    int count = (int)(job->workers + job->servers) + needs_scheduler(job);
+    struct child *children = calloc((size_t)count, sizeof *children);
+    if (!children) {
+        log_error("out of memory");
+        return 1;
+    }
+    for (int i = 0; i < count; i++)
+        children[i] = describe_node(job, i);
+    int status = supervise(&(struct family){.children = children,
+                                            .count = count,
+                                            .become = become_node,
+                                            .user = job,
+                                            .children_forward = true});
+    free(children);
+    return status;
+}
+
+int run_main(int argc, char **argv)
+{
+    struct job job = {0};
+    read_command_line(&job, argc, argv);
+    gpus_find(&job.gpus);
+    if (job.procs == 0)
+        job.procs = job.gpus.count > job.workers ? job.gpus.count / job.workers : 1;
+    export_job(&job);
+
+    /* Checked here, so that a mistake is reported once and not by every node. */
+    struct settings settings;
+    struct error error;
+    if (settings_read_for_launcher(&settings, environ, &error) != STATUS_OK) {
+        log_error("%s", error.message);
+        return 1;
+    }
+    return run_job(&job);
+}

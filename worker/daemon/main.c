@@ -1,0 +1,114 @@
+/* gradsum-worker: starts and supervises the processes of one worker machine. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "common/base/cli.h"
+#include "common/base/settings.h"
+#include "worker/daemon/gpus.h"
+#include "worker/daemon/pinning.h"
+#include "worker/daemon/process.h"
+#include "worker/daemon/supervisor.h"
+
+static const int torchrun_port = 29500;
+
+static const struct cli_command command = {
+    .name = "gradsum-worker",
+    .usage = "COMMAND [ARGUMENT...]",
+    .summary = "Runs COMMAND once for each GPU of this machine, or BYTEPS_LOCAL_SIZE times, with\n"
+               "its ranks in the environment. A single quoted string runs through a shell.\n"
+               "When one process fails, the others are ended.",
+    .example = "DMLC_NUM_WORKER=2 DMLC_WORKER_ID=0 DMLC_PS_ROOT_URI=host0 DMLC_PS_ROOT_PORT=9000 "
+               "\\\n    gradsum-worker python3 train.py",
+    .takes_words = true,
+};
+
+struct machine {
+    struct settings settings;
+    struct gpus gpus;
+    char **words;
+};
+
+static enum status read_machine(struct machine *machine, struct error *error)
+{
+    struct settings *settings = &machine->settings;
+    TRY(settings_read_for_launcher(settings, environ, error));
+    if (settings->pin || settings->local_size == SETTING_UNSET)
+        gpus_find(&machine->gpus);
+    if (settings->local_size == SETTING_UNSET)
+        settings->local_size = gpus_process_count(&machine->gpus);
+    if (settings->global_rank != SETTING_UNSET && settings->local_size > 1)
+        return FAIL(error, STATUS_SETTING,
+                    "BYTEPS_GLOBAL_RANK would give all %d processes the same rank; unset it",
+                    settings->local_size);
+    return STATUS_OK;
+}
+
+static enum status export_machine(const struct settings *settings, struct error *error)
+{
+    uint64_t key[2];
+    if (getrandom(key, sizeof key, 0) != sizeof key)
+        return FAIL_ERRNO(error, "cannot get random bytes");
+    process_export("GRADSUM_MACHINE_KEY", "%016" PRIx64 "%016" PRIx64, key[0], key[1]);
+    process_export("DMLC_ROLE", "worker");
+    process_export("BYTEPS_LOCAL_SIZE", "%d", settings->local_size);
+    process_export("LOCAL_WORLD_SIZE", "%d", settings->local_size);
+    process_export("GROUP_WORLD_SIZE", "%d", settings->machine_count);
+    process_export("WORLD_SIZE", "%d", settings->machine_count * settings->local_size);
+
+    bool alone = settings->machine_count == 1;
+    if (!getenv("MASTER_ADDR"))
+        process_export("MASTER_ADDR", "%s", alone ? "127.0.0.1" : settings->scheduler_host);
+    if (!getenv("MASTER_PORT"))
+        process_export("MASTER_PORT", "%d", alone ? process_reserve_port() : torchrun_port);
+    setenv("PYTHONUNBUFFERED", "1", 0);
+    return STATUS_OK;
+}
+
+static void export_ranks(const struct settings *settings, int local_rank)
+{
+    process_export("BYTEPS_LOCAL_RANK", "%d", local_rank);
+    process_export("LOCAL_RANK", "%d", local_rank);
+
+    /* Without a machine index, only the scheduler will know these. */
+    unsetenv("GROUP_RANK");
+    unsetenv("RANK");
+    if (settings->machine != SETTING_UNSET) {
+        process_export("GROUP_RANK", "%d", settings->machine);
+        process_export("RANK", "%d", settings->machine * settings->local_size + local_rank);
+    }
+    if (settings->global_rank != SETTING_UNSET)
+        process_export("RANK", "%d", settings->global_rank);
+}
+
+static void become_rank(const void *user, int local_rank)
+{
+    const struct machine *machine = user;
+    export_ranks(&machine->settings, local_rank);
+    pinning_apply(&machine->settings, &machine->gpus, local_rank);
+    process_exec(machine->words);
+}
+
+int main(int argc, char **argv)
+{
+    struct machine machine = {.words = argv + cli_parse(&command, argc, argv)};
+    if (!machine.words[0])
+        cli_refuse(&command, "give the command to run");
+
+    struct error error;
+    if (read_machine(&machine, &error) != STATUS_OK ||
+        export_machine(&machine.settings, &error) != STATUS_OK) {
+        log_error("%s", error.message);
+        return 1;
+    }
+
+    struct child children[MAX_LOCAL_SIZE] = {0};
+    for (int i = 0; i < machine.settings.local_size; i++)
+        snprintf(children[i].name, sizeof children[i].name, "local rank %d", i);
+    return supervise(&(struct family){.children = children,
+                                      .count = machine.settings.local_size,
+                                      .become = become_rank,
+                                      .user = &machine});
+}

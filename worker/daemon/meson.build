@@ -1,0 +1,9 @@
+# What gradsum-worker shares with the gradsum command.
+launcher_lib = static_library('launcher', 'descendants.c', 'gpus.c', 'process.c', 'supervisor.c',
+  dependencies: base_dep)
+launcher_dep = declare_dependency(link_with: launcher_lib,
+  dependencies: [base_dep, dl_dep])
+
+pinning_dep = declare_dependency(sources: 'pinning.c', dependencies: dependency('hwloc'))
+
+executable('gradsum-worker', 'main.c', dependencies: [launcher_dep, pinning_dep], install: true)

@@ -1,0 +1,58 @@
+#include "worker/daemon/process.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+
+static _Noreturn void give_up(int status, const char *verb, const char *object)
+{
+    log_error("cannot %s %s: %s", verb, object, strerror(errno));
+    _exit(status);
+}
+
+void process_export(const char *name, const char *format, ...)
+{
+    char *value = NULL;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vasprintf(&value, format, arguments);
+    va_end(arguments);
+    if (length < 0 || setenv(name, value, 1) != 0)
+        give_up(1, "set", name);
+    free(value);
+}
+
+int process_reserve_port(void)
+{
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    socklen_t size = sizeof address;
+    const int on = 1;
+    int holder = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (holder < 0 || setsockopt(holder, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+        bind(holder, (struct sockaddr *)&address, size) != 0 ||
+        getsockname(holder, (struct sockaddr *)&address, &size) != 0)
+        give_up(1, "reserve", "a port on 127.0.0.1");
+    return ntohs(address.sin_port);
+}
+
+static bool is_shell_line(char *const *words)
+{
+    return !words[1] && strpbrk(words[0], " \t\n|&;<>()$`\\\"'*?[~=") &&
+           access(words[0], X_OK) != 0;
+}
+
+void process_exec(char *const *words)
+{
+    if (is_shell_line(words))
+        execl("/bin/sh", "sh", "-c", words[0], (char *)NULL);
+    else
+        execvp(words[0], words);
+    give_up(errno == ENOENT ? 127 : 126, "run", words[0]);
+}

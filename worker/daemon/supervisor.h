@@ -1,0 +1,30 @@
+/* Runs a set of child processes as one: passes signals on, ends the others when one fails, and
+ * leaves no process behind, even if it is killed itself. For single-threaded programs. */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+struct child {
+    char name[32];  /* for messages, such as "local rank 3" */
+    bool auxiliary; /* it only serves the others, and is ended if it outlasts them */
+    pid_t pid;      /* the supervisor's own */
+};
+
+struct family {
+    struct child *children;
+    int count;
+
+    /* Called in each new process, to set it up and replace it. It does not return. */
+    void (*become)(const void *user, int index);
+    const void *user;
+
+    /* The children pass signals on themselves. Otherwise their descendants get them from us, as
+     * they would from a terminal: a shell would not pass them on. */
+    bool children_forward;
+};
+
+/* Returns the status to exit with: 0, or that of the first child to fail, with 128 + the number
+ * for a signal. Status 1 gives way to a later, other one, since it is how the survivors report a
+ * failure elsewhere, and they can be quicker to exit than its cause. */
+int supervise(const struct family *family);
