@@ -1,0 +1,110 @@
+#include "worker/bert/text/characters.h"
+
+#include <string.h>
+#include <utf8proc.h>
+
+#include "common/base/util.h"
+
+struct range {
+    int32_t first, last;
+};
+
+static const struct range chinese[] = {
+    {0x3400, 0x4DBF},   {0x4E00, 0x9FFF},   {0xF900, 0xFAFF},   {0x20000, 0x2A6DF},
+    {0x2A700, 0x2B81F}, {0x2B920, 0x2CEAF}, {0x2F800, 0x2FA1F},
+};
+
+/* Hugging Face classifies by Unicode 8, so to it the marks, punctuation and format characters that
+ * were added later are letters. These ranges hold all of those, up to Unicode 15, and letters. */
+static const struct range newer[] = {
+    {0x061D, 0x061D},   {0x07FD, 0x07FD},   {0x0890, 0x08E2},   {0x09FD, 0x09FE},
+    {0x0A76, 0x0A76},   {0x0AFA, 0x0AFF},   {0x0B55, 0x0B55},   {0x0C04, 0x0C3C},
+    {0x0C77, 0x0C77},   {0x0C84, 0x0C84},   {0x0D00, 0x0D00},   {0x0D3B, 0x0D3C},
+    {0x0D81, 0x0D81},   {0x0EBA, 0x0EBA},   {0x0ECE, 0x0ECE},   {0x180F, 0x1886},
+    {0x1ABF, 0x1ACE},   {0x1B7D, 0x1B7E},   {0x1DF6, 0x1DFB},   {0x2E43, 0x2E5D},
+    {0xA82C, 0xA82C},   {0xA8C5, 0xA8C5},   {0xA8FF, 0xA8FF},   {0xA9BD, 0xA9BD},
+    {0x10D24, 0x10F89}, {0x11070, 0x11074}, {0x110C2, 0x110CD}, {0x111CF, 0x111CF},
+    {0x1123E, 0x11241}, {0x1133B, 0x1133B}, {0x11438, 0x1145E}, {0x11660, 0x1166C},
+    {0x116B9, 0x116B9}, {0x1182F, 0x11FFF}, {0x12FF1, 0x13455}, {0x16E97, 0x16F4F},
+    {0x16FE2, 0x16FE4}, {0x1CF00, 0x1CF46}, {0x1E000, 0x1E4EF}, {0x1E944, 0x1E95F},
+};
+
+static bool within(int32_t code, const struct range *ranges, size_t count)
+{
+    for (size_t i = 0; i < count && ranges[i].first <= code; i++) {
+        if (code <= ranges[i].last)
+            return true;
+    }
+    return false;
+}
+
+static bool is_newer(int32_t code)
+{
+    return within(code, newer, COUNT_OF(newer));
+}
+
+static utf8proc_category_t category_in_unicode_8(int32_t code)
+{
+    if (code == 0x166D || code == 0x111C9)
+        return UTF8PROC_CATEGORY_PO;
+    if (code == 0x1734)
+        return UTF8PROC_CATEGORY_MN;
+    return is_newer(code) ? UTF8PROC_CATEGORY_LO : utf8proc_category(code);
+}
+
+static enum character_kind kind_of(int32_t code)
+{
+    if (code == '\t' || code == '\n' || code == '\r')
+        return CHARACTER_SPACE;
+    if (code == 0xFFFD)
+        return CHARACTER_DROPPED;
+    if (within(code, chinese, COUNT_OF(chinese)))
+        return CHARACTER_ALONE;
+
+    utf8proc_category_t category = category_in_unicode_8(code);
+    if (category == UTF8PROC_CATEGORY_CC || category == UTF8PROC_CATEGORY_CF ||
+        category == UTF8PROC_CATEGORY_CO)
+        return CHARACTER_DROPPED;
+    if (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP)
+        return CHARACTER_SPACE;
+    bool punctuation = category >= UTF8PROC_CATEGORY_PC && category <= UTF8PROC_CATEGORY_PO;
+    bool ascii_symbol = code < 0x80 && strchr("$+<=>^`|~", code);
+    return punctuation || ascii_symbol ? CHARACTER_ALONE : CHARACTER_LETTER;
+}
+
+static void append(struct character *character, int32_t code)
+{
+    character->length +=
+        (uint8_t)utf8proc_encode_char(code, (uint8_t *)character->text + character->length);
+    character->count++;
+}
+
+/* Decomposes, drops the marks and lowers the case. What is left is all of one kind. */
+static struct character uncase(int32_t code)
+{
+    int32_t parts[4] = {code};
+    int unused = 0;
+    ssize_t count = is_newer(code) ? 1
+                                   : utf8proc_decompose_char(code, parts, COUNT_OF(parts),
+                                                             UTF8PROC_DECOMPOSE, &unused);
+    struct character character = {.kind = CHARACTER_DROPPED};
+    for (ssize_t i = 0; i < count; i++) {
+        if (category_in_unicode_8(parts[i]) == UTF8PROC_CATEGORY_MN)
+            continue;
+        character.kind = kind_of(parts[i]);
+        append(&character, utf8proc_tolower(parts[i]));
+    }
+    character.altered = count > 1 || character.count == 0;
+    return character;
+}
+
+struct character character_normalise(int32_t code, bool cased)
+{
+    struct character character = {.kind = kind_of(code)};
+    if (character.kind == CHARACTER_DROPPED || character.kind == CHARACTER_SPACE)
+        return character;
+    if (!cased)
+        return uncase(code);
+    append(&character, code);
+    return character;
+}

@@ -1,0 +1,109 @@
+/* `gradsum-bert tokenize`: lines of text on stdin to lines of ids on stdout. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/cli.h"
+#include "worker/bert/commands.h"
+#include "worker/bert/text/vocabulary.h"
+
+/* An id's digits and a space. Copying these is several times as fast as printf(). */
+struct numeral {
+    char text[15];
+    uint8_t length;
+};
+
+struct tokenizer {
+    struct splitter splitter;
+    struct vocabulary vocabulary;
+    struct numeral *numerals;
+    size_t used;
+    char output[64 * 1024];
+};
+
+static enum status make_numerals(struct tokenizer *tokenizer, struct error *error)
+{
+    tokenizer->numerals = calloc(tokenizer->vocabulary.size, sizeof *tokenizer->numerals);
+    if (!tokenizer->numerals)
+        return FAIL_MEMORY(error, "the tokenizer");
+    for (uint32_t id = 0; id < tokenizer->vocabulary.size; id++) {
+        struct numeral *numeral = &tokenizer->numerals[id];
+        numeral->length = (uint8_t)snprintf(numeral->text, sizeof numeral->text, "%u ", id);
+    }
+    return STATUS_OK;
+}
+
+static enum status hand_over(struct tokenizer *tokenizer, struct error *error)
+{
+    size_t size = tokenizer->used;
+    tokenizer->used = 0;
+    if (fwrite(tokenizer->output, 1, size, stdout) != size)
+        return FAIL_ERRNO(error, "cannot write to stdout");
+    return STATUS_OK;
+}
+
+static enum status put_word(struct tokenizer *tokenizer, const struct word *word,
+                            struct error *error)
+{
+    uint32_t ids[WORD_MAX_CHARACTERS];
+    size_t count = vocabulary_encode(&tokenizer->vocabulary, word, ids);
+    if (tokenizer->used + count * sizeof(struct numeral) > sizeof tokenizer->output)
+        TRY(hand_over(tokenizer, error));
+    for (size_t i = 0; i < count; i++) {
+        const struct numeral *numeral = &tokenizer->numerals[ids[i]];
+        memcpy(tokenizer->output + tokenizer->used, numeral, sizeof *numeral);
+        tokenizer->used += numeral->length;
+    }
+    return STATUS_OK;
+}
+
+static enum status put_line(void *user, const struct line *line, struct error *error)
+{
+    struct tokenizer *tokenizer = user;
+    struct word word;
+    splitter_start(&tokenizer->splitter, line);
+    while (splitter_next(&tokenizer->splitter, &word))
+        TRY(put_word(tokenizer, &word, error));
+    /* The line's end takes the place of the last space, if there is one. */
+    tokenizer->used += tokenizer->used == 0;
+    tokenizer->output[tokenizer->used - 1] = '\n';
+    return hand_over(tokenizer, error);
+}
+
+static enum status tokenize(struct tokenizer *tokenizer, const char *path, bool cased,
+                            struct error *error)
+{
+    TRY(vocabulary_read(&tokenizer->vocabulary, path, error));
+    vocabulary_warn(&tokenizer->vocabulary, path, cased);
+    TRY(splitter_init(&tokenizer->splitter, cased, error));
+    TRY(make_numerals(tokenizer, error));
+    TRY(lines_read("-", put_line, tokenizer, error));
+    return fflush(stdout) == 0 ? STATUS_OK : FAIL_ERRNO(error, "cannot write to stdout");
+}
+
+enum status tokenize_command(int argc, char **argv, struct error *error)
+{
+    const char *path = "";
+    bool cased = false;
+    const struct cli_option table[] = {
+        {"vocab", CLI_TEXT, &path, "FILE", "A WordPiece vocabulary, one token a line",
+         .required = true},
+        {"cased", CLI_FLAG, &cased, .help = "Keep capitals and accents"},
+        {0},
+    };
+    const struct cli_command command = {
+        .name = "gradsum-bert tokenize",
+        .usage = "--vocab FILE [--cased]",
+        .summary = "Turns each line of stdin into a line of token ids, and adds no special tokens.",
+        .example = "echo 'Hello, world.' | gradsum-bert tokenize --vocab corpus/vocab.txt",
+        .options = table,
+    };
+    cli_parse(&command, argc, argv);
+
+    struct tokenizer tokenizer = {0};
+    enum status status = tokenize(&tokenizer, path, cased, error);
+    free(tokenizer.numerals);
+    splitter_free(&tokenizer.splitter);
+    vocabulary_free(&tokenizer.vocabulary);
+    return status;
+}

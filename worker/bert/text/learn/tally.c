@@ -1,0 +1,86 @@
+#include "worker/bert/text/learn/tally.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "worker/bert/text/array.h"
+#include "worker/bert/text/hash.h"
+
+/* The string's slot, or the free one where it belongs. */
+static uint32_t *find_slot(const struct tally *tally, const void *text, size_t length)
+{
+    for (uint64_t hash = XXH3_64bits(text, length);; hash++) {
+        uint32_t *slot = &tally->slots[hash & (tally->slot_count - 1)];
+        if (!*slot || (tally->entries[*slot - 1].length == length &&
+                       memcmp(tally_text(tally, *slot - 1), text, length) == 0))
+            return slot;
+    }
+}
+
+static void fill_slots(struct tally *tally)
+{
+    memset(tally->slots, 0, tally->slot_count * sizeof *tally->slots);
+    for (uint32_t i = 0; i < tally->size; i++)
+        *find_slot(tally, tally_text(tally, i), tally->entries[i].length) = i + 1;
+}
+
+static bool grow_slots(struct tally *tally)
+{
+    if (!ARRAY_RESERVE(tally->slots, tally->slot_count, max_u64(2 * tally->slot_count, 1024)))
+        return false;
+    fill_slots(tally);
+    return true;
+}
+
+static bool append_entry(struct tally *tally, const void *text, size_t length)
+{
+    if (tally->text_length + length > UINT32_MAX ||
+        !ARRAY_RESERVE(tally->entries, tally->entry_capacity, tally->size + 1) ||
+        !ARRAY_RESERVE(tally->text, tally->text_capacity, tally->text_length + length))
+        return false;
+    tally->entries[tally->size++] =
+        (struct tally_entry){.start = (uint32_t)tally->text_length, .length = (uint32_t)length};
+    memcpy(tally->text + tally->text_length, text, length);
+    tally->text_length += length;
+    return true;
+}
+
+enum status tally_add(struct tally *tally, const void *text, size_t length, uint64_t count,
+                      uint32_t *number, struct error *error)
+{
+    if (2 * tally->size >= tally->slot_count && !grow_slots(tally))
+        return FAIL_MEMORY(error, "counting words");
+    uint32_t *slot = find_slot(tally, text, length);
+    if (!*slot) {
+        if (!append_entry(tally, text, length))
+            return FAIL_MEMORY(error, "counting words");
+        *slot = (uint32_t)tally->size;
+    }
+    *number = *slot - 1;
+    tally->entries[*number].count += count;
+    return STATUS_OK;
+}
+
+void tally_forget(struct tally *tally, uint64_t count)
+{
+    size_t kept = 0;
+    tally->text_length = 0;
+    for (size_t i = 0; i < tally->size; i++) {
+        struct tally_entry entry = tally->entries[i];
+        if (entry.count <= count)
+            continue;
+        memmove(tally->text + tally->text_length, tally->text + entry.start, entry.length);
+        entry.start = (uint32_t)tally->text_length;
+        tally->text_length += entry.length;
+        tally->entries[kept++] = entry;
+    }
+    tally->size = kept;
+    fill_slots(tally);
+}
+
+void tally_free(struct tally *tally)
+{
+    free(tally->entries);
+    free(tally->text);
+    free(tally->slots);
+}

@@ -1,0 +1,22 @@
+/* The one reader for text that users supply. It yields checked UTF-8 lines from UTF-8, or from
+ * UTF-16 with a byte order mark, whatever the line ends. A reader belongs to one thread. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/base/status.h"
+
+#define LINE_MAX_BYTES (64 * MIB)
+
+/* The text has no line end, is followed by a zero byte, and is valid only during the visit. */
+struct line {
+    const char *text;
+    size_t length;
+    uint64_t number; /* from 1 */
+    uint64_t offset; /* about how many bytes of the file have been read */
+};
+
+typedef enum status (*line_visitor)(void *user, const struct line *line, struct error *error);
+
+/* Calls `visit` for each line, until the file ends or a visit fails. The path "-" is stdin. */
+enum status lines_read(const char *path, line_visitor visit, void *user, struct error *error);
