@@ -1,0 +1,60 @@
+/* The command line of `gradsum-bert prepare`. */
+#include "common/base/cli.h"
+#include "worker/bert/commands.h"
+#include "worker/bert/data/prepare/prepare.h"
+#include "worker/bert/text/learn/learn.h"
+
+static volatile sig_atomic_t stop_asked;
+
+static void ask_to_stop(int signal_number)
+{
+    stop_asked = signal_number;
+}
+
+/* The first signal lets the work clean up, even in the middle of a read; a second ends it. A signal
+ * that is ignored, as under nohup, stays so. */
+static void catch_signal(int signal_number)
+{
+    struct sigaction action = {.sa_handler = ask_to_stop, .sa_flags = SA_RESETHAND}, before;
+    if (sigaction(signal_number, NULL, &before) == 0 && before.sa_handler != SIG_IGN)
+        sigaction(signal_number, &action, NULL);
+}
+
+enum status prepare_command(int argc, char **argv, struct error *error)
+{
+    struct prepare_options options = {.stop = &stop_asked};
+    struct cli_list inputs = {0};
+    int64_t size = 0;
+    const struct cli_option table[] = {
+        {"input", CLI_LIST, &inputs, "FILE...", "Text in UTF-8 or UTF-16; - is stdin",
+         .required = true},
+        {"output", CLI_TEXT, &options.output, "DIR", "Where the corpus goes", .required = true},
+        {"vocab", CLI_TEXT, &options.vocabulary, "FILE", .help = "Use this WordPiece vocabulary"},
+        {"vocab-size", CLI_INTEGER, &size, "N", "Learn a vocabulary of N tokens from the text",
+         .min = LEARN_MIN_SIZE, .max = VOCABULARY_MAX_SIZE},
+        {"cased", CLI_FLAG, &options.cased, .help = "Keep capitals and accents"},
+        {0},
+    };
+    const struct cli_command command = {
+        .name = "gradsum-bert prepare",
+        .usage = "--input FILE... --output DIR (--vocab FILE | --vocab-size N) [--cased]",
+        .summary = "Turns text into a corpus for 'gradsum-bert train'. A line holds a sentence or\n"
+                   "a paragraph. A blank line, or the end of a file, ends a document.",
+        .example = "gradsum-bert prepare --input books/*.txt --output corpus --vocab-size 30000",
+        .options = table,
+    };
+    cli_parse(&command, argc, argv);
+    if (!options.vocabulary == !size)
+        cli_refuse(&command, "give either --vocab or --vocab-size");
+    options.inputs = inputs.items;
+    options.input_count = inputs.count;
+    options.vocabulary_size = (uint32_t)size;
+
+    catch_signal(SIGINT);
+    catch_signal(SIGTERM);
+    catch_signal(SIGHUP);
+    enum status status = prepare_corpus(&options, error);
+    if (status && stop_asked)
+        raise(stop_asked);
+    return status;
+}
