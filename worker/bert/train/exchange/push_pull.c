@@ -1,0 +1,68 @@
+/* Sums each bucket of gradients as a named tensor, through gradsum's servers. */
+#include <stdlib.h>
+
+#include "worker/bert/train/exchange/exchange.h"
+
+struct push_pull {
+    struct exchange public;
+    gradsum_context *context;
+    gradsum_options options;
+    int bucket_count;
+    gradsum_handle *handles[]; /* for each bucket; NULL unless it is in flight */
+};
+
+static enum status push_pull_open(struct job *job, const struct bert_backend *backend,
+                                  int bucket_count, struct exchange **exchange, struct error *error)
+{
+    struct push_pull *self = calloc(1, sizeof *self + bucket_count * sizeof *self->handles);
+    if (!self)
+        return FAIL_MEMORY(error, "the gradient exchange");
+    self->public.ops = &push_pull_exchange;
+    self->context = job->context;
+    self->bucket_count = bucket_count;
+    self->options = (gradsum_options)GRADSUM_OPTIONS_INIT;
+    if (backend->device == BERT_DEVICE_CUDA) {
+        self->options.memory = GRADSUM_MEMORY_CUDA;
+        self->options.stream = backend->stream;
+    }
+    *exchange = &self->public;
+    return STATUS_OK;
+}
+
+/* What the next forward pass needs first goes first. */
+static enum status push_pull_start(struct exchange *exchange, const struct bert_bucket *bucket,
+                                   struct error *error)
+{
+    struct push_pull *self = CONTAINER_OF(exchange, struct push_pull, public);
+    self->options.priority = -bucket->index;
+    return job_check(gradsum_push_pull(self->context, bucket->name, bucket->gradients,
+                                       bucket->gradients, bucket->count, GRADSUM_F32, GRADSUM_SUM,
+                                       &self->options, &self->handles[bucket->index]),
+                     error);
+}
+
+static enum status push_pull_finish(struct exchange *exchange, struct error *error)
+{
+    struct push_pull *self = CONTAINER_OF(exchange, struct push_pull, public);
+    for (int i = 0; i < self->bucket_count; i++) {
+        TRY(job_check(gradsum_stream_wait(self->handles[i], self->options.stream), error));
+        gradsum_release(self->handles[i]);
+        self->handles[i] = NULL;
+    }
+    return STATUS_OK;
+}
+
+static void push_pull_close(struct exchange *exchange)
+{
+    struct push_pull *self = CONTAINER_OF(exchange, struct push_pull, public);
+    for (int i = 0; i < self->bucket_count; i++)
+        gradsum_release(self->handles[i]);
+    free(self);
+}
+
+const struct exchange_ops push_pull_exchange = {
+    .open = push_pull_open,
+    .start = push_pull_start,
+    .finish = push_pull_finish,
+    .close = push_pull_close,
+};

@@ -1,0 +1,129 @@
+#include "worker/bert/train/output/export.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "worker/bert/data/files.h"
+
+#define WEIGHTS_FILE "model.safetensors"
+#define CONFIG_FILE "config.json"
+#define TOKENIZER_FILE "tokenizer_config.json"
+
+enum status export_check_free(const char *folder, const struct corpus *corpus, struct error *error)
+{
+    const char *const names[] = {WEIGHTS_FILE, CONFIG_FILE, TOKENIZER_FILE, CORPUS_VOCABULARY};
+    /* In the corpus's own folder, the vocabulary is already the one to be saved. */
+    size_t count = COUNT_OF(names) - path_same(folder, corpus->folder);
+    for (size_t i = 0; i < count; i++) {
+        char path[PATH_MAX];
+        TRY(path_join(path, folder, names[i], error));
+        if (access(path, F_OK) == 0)
+            return FAIL(error, STATUS_ARGUMENT,
+                        "%s exists; choose another --output, or give --overwrite to replace it",
+                        path);
+    }
+    return STATUS_OK;
+}
+
+static json_t *describe_tensor(const struct bert_parameter *parameter, json_int_t offset)
+{
+    json_t *shape = json_pack(parameter->dimensions == 1 ? "[I]" : "[II]",
+                              (json_int_t)parameter->shape[0], (json_int_t)parameter->shape[1]);
+    return json_pack("{ss so s[II]}", "dtype", "F32", "shape", shape, "data_offsets", offset,
+                     offset + (json_int_t)(parameter->count * sizeof(float)));
+}
+
+/* The header of a safetensors file, for the caller to free; NULL if memory runs out. */
+static char *describe_tensors(const struct bert_model *model)
+{
+    json_t *header = json_pack("{s{ss}}", "__metadata__", "format", "pt");
+    json_int_t offset = 0;
+    int failed = 0;
+    for (int i = 0; i < bert_model_parameter_count(model); i++) {
+        const struct bert_parameter *parameter = bert_model_parameter(model, i);
+        failed |= json_object_set_new(header, parameter->name, describe_tensor(parameter, offset));
+        offset += (json_int_t)(parameter->count * sizeof(float));
+    }
+    char *text = failed ? NULL : json_dumps(header, JSON_COMPACT);
+    json_decref(header);
+    return text;
+}
+
+/* Spaces after the JSON align the tensors for readers that map the file. */
+static enum status write_header(struct new_file *file, const char *header, struct error *error)
+{
+    uint64_t length = strlen(header), padded = round_up(length, 8);
+    TRY(new_file_write(file, &padded, sizeof padded, error));
+    TRY(new_file_write(file, header, length, error));
+    return new_file_write(file, "        ", padded - length, error);
+}
+
+static enum status write_tensor(struct new_file *file, struct bert_model *model,
+                                const struct bert_parameter *parameter, struct error *error)
+{
+    float *values = calloc(parameter->count, sizeof *values);
+    if (!values)
+        return FAIL_MEMORY(error, parameter->name);
+    enum status status =
+        bert_model_read(model, parameter->name, BERT_WEIGHTS, values, parameter->count, error);
+    if (!status)
+        status = new_file_write(file, values, parameter->count * sizeof *values, error);
+    free(values);
+    return status;
+}
+
+static enum status save_weights(const char *folder, struct bert_model *model, struct error *error)
+{
+    struct new_file file;
+    TRY(new_file_open(&file, folder, WEIGHTS_FILE, error));
+    char *header = describe_tensors(model);
+    enum status status =
+        header ? write_header(&file, header, error) : FAIL_MEMORY(error, WEIGHTS_FILE);
+    free(header);
+    for (int i = 0; !status && i < bert_model_parameter_count(model); i++)
+        status = write_tensor(&file, model, bert_model_parameter(model, i), error);
+    return new_file_close(&file, status, error);
+}
+
+static json_t *describe_model(const struct bert_config *config, const struct corpus *corpus)
+{
+    /* clang-format off */
+    return json_pack("{s[s] ss si si si si si ss si si sf sf sf sf si sb ss}",
+        "architectures", "BertForPreTraining",
+        "model_type", "bert",
+        "vocab_size", config->vocab_size,
+        "hidden_size", config->hidden_size,
+        "num_hidden_layers", config->num_hidden_layers,
+        "num_attention_heads", config->num_attention_heads,
+        "intermediate_size", config->intermediate_size,
+        "hidden_act", "gelu",
+        "max_position_embeddings", config->max_position_embeddings,
+        "type_vocab_size", config->type_vocab_size,
+        "hidden_dropout_prob", config->hidden_dropout_prob,
+        "attention_probs_dropout_prob", config->attention_probs_dropout_prob,
+        "layer_norm_eps", config->layer_norm_eps,
+        "initializer_range", config->initializer_range,
+        "pad_token_id", (int)corpus->vocabulary.special[SPECIAL_PAD],
+        "tie_word_embeddings", true,
+        "gradsum_version", GRADSUM_VERSION_STRING);
+    /* clang-format on */
+}
+
+static json_t *describe_tokenizer(const struct bert_config *config, const struct corpus *corpus)
+{
+    return json_pack("{ss sb si}", "tokenizer_class", "BertTokenizer", "do_lower_case",
+                     !corpus->cased, "model_max_length", config->max_position_embeddings);
+}
+
+enum status export_model(const char *folder, struct bert_model *model,
+                         const struct bert_config *config, const struct corpus *corpus,
+                         struct error *error)
+{
+    const struct vocabulary *vocabulary = &corpus->vocabulary;
+    TRY(save_weights(folder, model, error));
+    TRY(file_save_json(folder, CONFIG_FILE, describe_model(config, corpus), error));
+    TRY(file_save_json(folder, TOKENIZER_FILE, describe_tokenizer(config, corpus), error));
+    TRY(file_save(folder, CORPUS_VOCABULARY, vocabulary->text, vocabulary->text_length, error));
+    return folder_sync(folder, error);
+}

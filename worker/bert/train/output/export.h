@@ -1,0 +1,13 @@
+/* Saves a model and its tokenizer as a folder that Hugging Face's from_pretrained() loads. */
+#pragma once
+
+#include "worker/bert/data/corpus.h"
+#include "worker/bert/model/model.h"
+
+/* Fails if saving would replace a file. */
+enum status export_check_free(const char *folder, const struct corpus *corpus, struct error *error);
+
+/* Each file appears whole. The weights come first, so a full disk changes nothing. */
+enum status export_model(const char *folder, struct bert_model *model,
+                         const struct bert_config *config, const struct corpus *corpus,
+                         struct error *error);

@@ -1,0 +1,17 @@
+/* metrics.jsonl: one line of JSON for each step, in the file as soon as the step is known. */
+#pragma once
+
+#include "worker/bert/data/files.h"
+#include "worker/bert/train/output/record.h"
+
+struct metrics {
+    FILE *stream;
+    char path[PATH_MAX];
+};
+
+enum status metrics_open(struct metrics *metrics, const char *folder, struct error *error);
+enum status metrics_write(struct metrics *metrics, const struct record *record,
+                          struct error *error);
+
+/* Also takes zeroed metrics. */
+void metrics_close(struct metrics *metrics);

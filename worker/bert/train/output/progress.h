@@ -1,0 +1,22 @@
+/* The training log on stderr: a line every few seconds, and on a terminal a bar between lines. */
+#pragma once
+
+#include "worker/bert/train/output/record.h"
+
+struct progress {
+    int64_t steps;
+    int ranks;
+    bool terminal, bar_shown;
+    double line_time, bar_time;
+
+    /* Of the steps since the last line. */
+    struct step_sums sums;
+    double seconds;
+    int64_t steps_summed, steps_skipped;
+};
+
+void progress_init(struct progress *progress, int64_t steps, int ranks);
+void progress_add(struct progress *progress, const struct record *record);
+
+/* Wipes the bar, so that other text can follow. Also takes a zeroed progress. */
+void progress_clear(struct progress *progress);
