@@ -1,0 +1,7 @@
+if not have_bert
+  subdir_done()
+endif
+
+executable('dump_batches', 'dump_batches.c', dependencies: [bert_data_dep, bert_model_dep])
+test('shards', executable('test_shards', 'test_shards.c',
+  dependencies: [bert_data_dep, bert_model_dep, cmocka_dep]))
