@@ -1,32 +1,24 @@
 """What all tests share: the build folder, its programs on PATH, and no job in the environment."""
 
+import contextlib
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parent.parent
-BUILD = Path(os.environ.get("GRADSUM_BUILD") or ROOT / "build").resolve()
+from rigs.lab import Lab, why_unavailable
+from rigs.programs import BUILD, ROOT, put_on_path
 
 JOB_PREFIXES = ("DMLC_", "BYTEPS_", "GRADSUM_", "PS_")
 KEPT_PREFIXES = ("GRADSUM_BUILD", "GRADSUM_MODULE_PATH", "GRADSUM_TEST_")
-COMMAND_FOLDERS = ("deploy", "scheduler", "server", "worker/daemon", "worker/bench", "worker/bert")
-
-
-def program_folders() -> list[Path]:
-    """Where the commands and the test programs are. Meson keeps objects in folders named *.p."""
-    tests = [Path(folder) for folder, _, _ in os.walk(BUILD / "tests")]
-    return [BUILD / folder for folder in COMMAND_FOLDERS] + sorted(
-        folder for folder in tests if folder.suffix != ".p"
-    )
 
 
 def pytest_configure() -> None:
     for name in list(os.environ):
         if name.startswith(JOB_PREFIXES) and not name.startswith(KEPT_PREFIXES):
             del os.environ[name]
-    os.environ["GRADSUM_BUILD"] = str(BUILD)
-    os.environ["PATH"] = os.pathsep.join([*map(str, program_folders()), os.environ["PATH"]])
+    put_on_path()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,3 +44,12 @@ def gpu_doubles(build: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     if not (build / "tests/gpu/libgpu_doubles.so").exists():
         pytest.skip("the build found no CUDA toolkit, whose headers the GPU doubles need")
     monkeypatch.setenv("GRADSUM_MODULE_PATH", str(build / "tests/gpu/modules"))
+
+
+@pytest.fixture
+def netlab() -> Iterator[Callable[..., Lab]]:
+    """netlab(hosts=7, rate="400mbit") gives a Lab that lasts until the test ends."""
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    with contextlib.ExitStack() as labs:
+        yield lambda hosts, rate="none": labs.enter_context(Lab(hosts, rate))
