@@ -10,3 +10,5 @@ endif
 
 # Each folder declares a dependency: bert_model_dep (the model with its back ends), bert_text_dep,
 # bert_data_dep and bert_train_dep.
+subdir('cpu')
+subdir('model')

@@ -34,7 +34,7 @@ static enum status check_ranges(const struct bert_config *config, struct error *
         double value, min, max;
     } fields[] = {
         {"vocab_size", config->vocab_size, 2, 1 << 22},
-        {"hidden_size", config->hidden_size, 8, 4096},
+        {"hidden_size", config->hidden_size, 8, BERT_MAX_HIDDEN_SIZE},
         {"num_hidden_layers", config->num_hidden_layers, 1, 1000},
         {"num_attention_heads", config->num_attention_heads, 1, 256},
         {"intermediate_size", config->intermediate_size, 8, 65536},

@@ -13,6 +13,9 @@ enum bert_size {
 /* Indexed by enum bert_size, and ends with NULL. */
 extern const char *const bert_size_names[];
 
+/* A layer norm holds a whole row in one block of GPU threads. */
+#define BERT_MAX_HIDDEN_SIZE 4096
+
 struct bert_config {
     int vocab_size;
     int hidden_size;

@@ -1,0 +1,139 @@
+#include "worker/bert/cpu/cpu.h"
+
+#include <cblas.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "worker/bert/cpu/operations.h"
+
+struct cpu_backend {
+    struct bert_backend public;
+    int local_size;
+};
+
+static void cpu_close(struct bert_backend *backend)
+{
+    free(CONTAINER_OF(backend, struct cpu_backend, public));
+}
+
+static enum status cpu_check(struct bert_backend *backend, struct error *error)
+{
+    (void)backend;
+    (void)error;
+    return STATUS_OK;
+}
+
+/* Linux grants nearly any allocation and kills later, so hold each rank to its share. */
+static uint64_t cpu_available_bytes(struct bert_backend *backend)
+{
+    const struct cpu_backend *cpu = CONTAINER_OF(backend, struct cpu_backend, public);
+    return (uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / cpu->local_size;
+}
+
+static void *cpu_allocate(struct bert_backend *backend, uint64_t bytes)
+{
+    (void)backend;
+    return aligned_alloc(256, round_up(bytes, 256));
+}
+
+static void cpu_release(struct bert_backend *backend, void *memory)
+{
+    (void)backend;
+    free(memory);
+}
+
+static void cpu_zero(struct bert_backend *backend, void *memory, uint64_t bytes)
+{
+    (void)backend;
+    memset(memory, 0, bytes);
+}
+
+static void cpu_upload(struct bert_backend *backend, void *memory, const void *host, uint64_t bytes)
+{
+    (void)backend;
+    memcpy(memory, host, bytes);
+}
+
+static enum status cpu_download(struct bert_backend *backend, void *host, const void *memory,
+                                uint64_t bytes, struct error *error)
+{
+    memcpy(host, memory, bytes);
+    return cpu_check(backend, error);
+}
+
+static void cpu_narrow(struct bert_backend *backend, void *to, const float *from, uint64_t count)
+{
+    if (to != from)
+        cpu_upload(backend, to, from, count * sizeof *from);
+}
+
+static void cpu_matmul(struct bert_backend *backend, const struct matmul_op *op)
+{
+    (void)backend;
+    for (int row = 0; op->bias && row < op->m; row++)
+        memcpy(row_of(op->c, row, op->n), op->bias, op->n * sizeof(float));
+    cblas_sgemm(CblasRowMajor, op->transpose_a ? CblasTrans : CblasNoTrans,
+                op->transpose_b ? CblasTrans : CblasNoTrans, op->m, op->n, op->k, 1, op->a,
+                op->transpose_a ? op->m : op->k, op->b, op->transpose_b ? op->k : op->n,
+                op->accumulate || op->bias ? 1 : 0, op->c, op->n);
+}
+
+static const struct bert_ops cpu_ops = {
+    .close = cpu_close,
+    .check = cpu_check,
+    .available_bytes = cpu_available_bytes,
+    .allocate = cpu_allocate,
+    .release = cpu_release,
+    .zero = cpu_zero,
+    .upload = cpu_upload,
+    .download = cpu_download,
+    .narrow = cpu_narrow,
+    .matmul = cpu_matmul,
+    .add_column_sums = cpu_add_column_sums,
+    .pick_rows = cpu_pick_rows,
+    .pick_rows_backward = cpu_pick_rows_backward,
+    .embed = cpu_embed,
+    .embed_backward = cpu_embed_backward,
+    .dropout = cpu_dropout,
+    .norm = cpu_norm,
+    .norm_backward = cpu_norm_backward,
+    .activation = cpu_activation,
+    .activation_backward = cpu_activation_backward,
+    .attention = cpu_attention,
+    .attention_backward = cpu_attention_backward,
+    .cross_entropy = cpu_cross_entropy,
+    .plan_update = cpu_plan_update,
+    .update = cpu_update,
+};
+
+/* OpenBLAS counts the cores that this process may run on, which pinning has already divided. */
+static int share_cores(int local_size)
+{
+    if (!getenv("OPENBLAS_NUM_THREADS")) {
+        uint64_t share = sysconf(_SC_NPROCESSORS_ONLN) / local_size;
+        openblas_set_num_threads((int)clamp_u64(share, 1, openblas_get_num_procs()));
+    }
+    return openblas_get_num_threads();
+}
+
+enum status cpu_backend_open(const struct bert_backend_options *options,
+                             struct bert_backend **backend, struct error *error)
+{
+    if (options->precision != BERT_PRECISION_AUTO && options->precision != BERT_PRECISION_FP32)
+        return FAIL(error, STATUS_UNSUPPORTED, "%s needs a GPU; the CPU computes in fp32",
+                    bert_precision_names[options->precision]);
+    struct cpu_backend *cpu = calloc(1, sizeof *cpu);
+    if (!cpu)
+        return FAIL_MEMORY(error, "the CPU back end");
+    cpu->local_size = options->local_size > 0 ? options->local_size : 1;
+    cpu->public.ops = &cpu_ops;
+    cpu->public.device = BERT_DEVICE_CPU;
+    cpu->public.precision = BERT_PRECISION_FP32;
+    int threads = share_cores(cpu->local_size);
+    snprintf(cpu->public.description, sizeof cpu->public.description, "the CPU (%d thread%s), fp32",
+             threads, threads == 1 ? "" : "s");
+    *backend = &cpu->public;
+    return STATUS_OK;
+}
