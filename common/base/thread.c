@@ -1,0 +1,61 @@
+#include "common/base/thread.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <string.h>
+
+#include "common/base/clock.h"
+
+enum status thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
+                         struct error *error)
+{
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int failure = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (failure) {
+        errno = failure;
+        return FAIL_ERRNO(error, "cannot start the thread %s", name);
+    }
+    pthread_setname_np(*thread, name);
+    return STATUS_OK;
+}
+
+bool condition_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, double deadline)
+{
+    struct timespec until = clock_timespec(deadline);
+    return pthread_cond_clockwait(condition, mutex, CLOCK_MONOTONIC, &until) != ETIMEDOUT;
+}
+
+static sigset_t stop_signals(void)
+{
+    static const int numbers[] = {SIGINT, SIGTERM, SIGHUP};
+    sigset_t signals;
+    sigemptyset(&signals);
+    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
+        /* A held signal is queued even if it is ignored, which would undo nohup. */
+        struct sigaction action;
+        if (sigaction(numbers[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN)
+            sigaddset(&signals, numbers[i]);
+    }
+    return signals;
+}
+
+static enum status check_signals(void *owner, struct error *error)
+{
+    (void)owner;
+    sigset_t signals = stop_signals();
+    int number = sigtimedwait(&signals, NULL, &(struct timespec){0});
+    if (number < 0)
+        return STATUS_OK;
+    return FAIL(error, STATUS_ABORTED, "was told to stop by SIG%s", sigabbrev_np(number));
+}
+
+struct interrupt interrupt_on_signals(void)
+{
+    sigset_t signals = stop_signals();
+    pthread_sigmask(SIG_BLOCK, &signals, NULL);
+    return (struct interrupt){.check = check_signals};
+}

@@ -1,0 +1,31 @@
+/* Threads and waits as a library must use them: no signals, and no wall clock. */
+#pragma once
+
+#include <pthread.h>
+#include <stdbool.h>
+
+#include "common/base/status.h"
+
+/* Asked about ten times a second during a long wait; anything but STATUS_OK ends the wait. */
+struct interrupt {
+    enum status (*check)(void *owner, struct error *error);
+    void *owner;
+};
+
+#define INTERRUPT_PERIOD 0.1
+
+static inline enum status interrupt_check(struct interrupt interrupt, struct error *error)
+{
+    return interrupt.check ? interrupt.check(interrupt.owner, error) : STATUS_OK;
+}
+
+/* Starts a thread that leaves every signal to the program's own threads. */
+enum status thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
+                         struct error *error);
+
+/* Waits on `condition`; false once clock_now() has passed `deadline`. */
+bool condition_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, double deadline);
+
+/* For daemons: holds SIGINT, SIGTERM and SIGHUP back, and returns an interrupt that reports them.
+ */
+struct interrupt interrupt_on_signals(void);

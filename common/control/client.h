@@ -1,0 +1,58 @@
+/* A node's line to the scheduler, kept by a thread of its own so that heartbeats depend on nothing
+ * else. Any thread may call.
+ *
+ * A node never decides alone why the job has failed. It reports what it saw and waits for the
+ * scheduler's verdict, which is the first report to arrive; so all nodes name the same cause. Only
+ * when the scheduler is lost, or was never reached, is the verdict the node's own. */
+#pragma once
+
+#include "common/base/settings.h"
+#include "common/base/thread.h"
+#include "common/control/message.h"
+#include "common/control/roster.h"
+#include "common/net/conn.h"
+
+struct control;
+
+/* Called on the control thread. Either may be NULL. */
+struct control_hooks {
+    void (*message)(void *owner, const Gs__Envelope *envelope); /* a TensorId or a Leaving */
+    void (*failed)(void *owner, const struct error *verdict);
+    void *owner;
+};
+
+struct control_params {
+    const struct settings *settings; /* borrowed */
+    const char *endpoint;
+    const char *scheduler_label;
+    const char *own_label; /* until a roster gives one */
+    struct control_hooks hooks;
+};
+
+enum status control_open(const struct control_params *params, struct control **control,
+                         struct error *error);
+void control_close(struct control *control);
+
+uint64_t control_token(const struct control *control);
+
+/* Waits until the scheduler has been reached, and gives the address that reached it. */
+enum status control_await_contact(struct control *control, struct interrupt interrupt,
+                                  char address[ADDRESS_SIZE], struct error *error);
+
+/* A Join is sent again on each new connection until the scheduler has answered. */
+void control_send(struct control *control, const Gs__Envelope *envelope);
+
+/* Waits for a new roster (STATUS_PENDING), the job's good end (STATUS_OK), or an error. */
+enum status control_await(struct control *control, struct interrupt interrupt, struct error *error);
+
+/* Hands the new roster over. Close the previous epoch's connections first: from here on, a broken
+ * connection is laid to the new epoch. */
+struct roster *control_take_roster(struct control *control);
+
+struct fault_sink control_fault_sink(struct control *control);
+
+/* Ends a wait when the job has failed. */
+struct interrupt control_interrupt(struct control *control);
+
+/* Reports this node's own failure, worded to follow its label, and replaces it by the verdict. */
+enum status control_fail(struct control *control, struct error *error);

@@ -1,0 +1,202 @@
+#include "common/control/member.h"
+
+#include <math.h>
+#include <sched.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* What tells the scheduler which nodes share a host or a link. */
+struct place {
+    char host[SETTING_TEXT_SIZE];
+    char boot_id[SETTING_TEXT_SIZE];
+    char network[2 * SETTING_TEXT_SIZE];
+};
+
+static void find_place(struct place *place)
+{
+    *place = (struct place){.host = "unknown"};
+    gethostname(place->host, sizeof place->host - 1);
+
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (!file || fscanf(file, "%63s", place->boot_id) != 1)
+        memcpy(place->boot_id, place->host, sizeof place->host);
+    if (file)
+        fclose(file);
+
+    struct stat namespace = {0};
+    stat("/proc/self/ns/net", &namespace);
+    snprintf(place->network, sizeof place->network, "%s/%ju", place->boot_id,
+             (uintmax_t) namespace.st_ino);
+}
+
+static uint32_t count_cpus(void)
+{
+    cpu_set_t cpus;
+    return sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? (uint32_t)CPU_COUNT(&cpus) : 1;
+}
+
+/* Without gradsum-worker's key, the processes of a machine are taken to share a parent. */
+void endpoint_for_machine(char endpoint[ENDPOINT_SIZE], const struct settings *settings)
+{
+    if (settings->machine_key[0])
+        snprintf(endpoint, ENDPOINT_SIZE, "ipc://@gradsum-%.80s", settings->machine_key);
+    else
+        snprintf(endpoint, ENDPOINT_SIZE, "ipc://@gradsum-%d-%d", (int)getuid(), (int)getppid());
+}
+
+static int machine_of(const struct settings *settings)
+{
+    if (settings->global_rank != SETTING_UNSET)
+        return settings->global_rank / settings->local_size;
+    return settings->machine_count == 1 ? 0 : settings->machine;
+}
+
+static enum status open_control(struct member *member, enum role role, struct control_hooks hooks,
+                                const struct place *place, struct error *error)
+{
+    const struct settings *settings = member->settings;
+    char endpoint[ENDPOINT_SIZE];
+    char scheduler[ENDPOINT_SIZE] = "worker 0, which hosts the scheduler,";
+    if (settings_distributed(settings)) {
+        endpoint_for_tcp(endpoint, settings->scheduler_host, settings->scheduler_port);
+        snprintf(scheduler, sizeof scheduler, "the scheduler at %s:%d", settings->scheduler_host,
+                 settings->scheduler_port);
+    } else {
+        endpoint_for_machine(endpoint, settings);
+    }
+
+    char label[LABEL_SIZE];
+    if (role == ROLE_WORKER && machine_of(settings) != SETTING_UNSET)
+        node_label(label, false, machine_of(settings) * settings->local_size + settings->local_rank,
+                   place->host);
+    else
+        snprintf(label, sizeof label, "a %s (host %.80s)",
+                 role == ROLE_WORKER ? "worker" : "server", place->host);
+
+    struct control_params params = {settings, endpoint, scheduler, label, hooks};
+    return control_open(&params, &member->control, error);
+}
+
+/* `address` comes in as the one that reached the scheduler. */
+static enum status listen_for_lanes(struct member *member, char address[ADDRESS_SIZE], int *port,
+                                    struct error *error)
+{
+    const struct settings *settings = member->settings;
+    enum status status = STATUS_OK;
+    if (settings->node_host[0])
+        status = address_of_host(settings->node_host, address, error);
+    else if (settings->interface[0])
+        status = address_of_interface(settings->interface, address, error);
+    if (status != STATUS_OK) {
+        error_prefix(
+            error, "has a bad %s: ", settings->node_host[0] ? "DMLC_NODE_HOST" : "DMLC_INTERFACE");
+        return status;
+    }
+    /* A machine's processes inherit one DMLC_PORT, and take consecutive ports from it. */
+    *port = settings->node_port ? settings->node_port + settings->local_rank : 0;
+    return socket_listen(address, port, &member->listener, error);
+}
+
+static void send_join(const struct member *member, enum role role, struct place *place,
+                      Gs__Node *node)
+{
+    const struct settings *settings = member->settings;
+    Gs__Geometry wishes = message_wishes(settings);
+    Gs__Join join = GS__JOIN__INIT;
+    join.protocol = PROTOCOL_VERSION;
+    join.is_server = role == ROLE_SERVER;
+    join.node = node;
+    join.machine_count = (uint32_t)settings->machine_count;
+    join.server_count = settings_distributed(settings) ? (uint32_t)settings->server_count : 0;
+    join.machine = machine_of(settings);
+    join.machine_key = (char *)settings->machine_key;
+    join.local_rank = (uint32_t)settings->local_rank;
+    join.local_size = (uint32_t)settings->local_size;
+    join.boot_id = place->boot_id;
+    join.network = place->network;
+    join.link = settings->link[0] ? (char *)settings->link : place->network;
+    join.cpu_count = count_cpus();
+    join.timeout = settings->timeout;
+    join.heartbeat_interval = settings->heartbeat_interval;
+    join.wishes = &wishes;
+    control_send(member->control, ENVELOPE(JOIN, join, &join));
+}
+
+enum status member_join(struct member *member, enum role role, struct control_hooks hooks,
+                        struct error *error)
+{
+    struct place place;
+    char address[ADDRESS_SIZE];
+    int port = 0;
+    member->listener = -1;
+    find_place(&place);
+    TRY(open_control(member, role, hooks, &place, error));
+    TRY(control_await_contact(member->control, member->interrupt, address, error));
+
+    /* A node that cannot listen joins all the same, so that the others learn the cause. */
+    enum status status = STATUS_OK;
+    if (settings_distributed(member->settings))
+        status = listen_for_lanes(member, address, &port, error);
+
+    Gs__Node node = GS__NODE__INIT;
+    node.token = control_token(member->control);
+    node.host = place.host;
+    node.address = address;
+    node.port = (uint32_t)port;
+    send_join(member, role, &place, &node);
+    return status;
+}
+
+void member_next_roster(struct member *member)
+{
+    mesh_close(&member->mesh);
+    roster_free(member->roster);
+    member->roster = control_take_roster(member->control);
+}
+
+static enum status check_interrupt(void *owner, struct error *error)
+{
+    struct member *member = owner;
+    if (member->control)
+        TRY(interrupt_check(control_interrupt(member->control), error));
+    return interrupt_check(member->interrupt, error);
+}
+
+struct interrupt member_interrupt(struct member *member)
+{
+    return (struct interrupt){check_interrupt, member};
+}
+
+/* Longer than the scheduler's, since a lost node explains more than a silent path. */
+double member_patience(const struct member *member)
+{
+    return member->settings->timeout + fmax(2 * member->settings->heartbeat_interval, 1);
+}
+
+enum status member_connect(struct member *member, uint32_t loop_count, struct error *error)
+{
+    struct wiring_params wiring = {
+        .roster = member->roster,
+        .listener = member->listener,
+        .timeout = member_patience(member),
+        .interrupt = member_interrupt(member),
+    };
+    return mesh_open(&member->mesh, &wiring, loop_count, control_fault_sink(member->control),
+                     error);
+}
+
+enum status member_fail(struct member *member, struct error *error)
+{
+    return member->control ? control_fail(member->control, error) : error->status;
+}
+
+void member_close(struct member *member)
+{
+    mesh_close(&member->mesh);
+    if (member->control && member->listener >= 0)
+        close(member->listener);
+    control_close(member->control);
+    roster_free(member->roster);
+}

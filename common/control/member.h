@@ -1,0 +1,37 @@
+/* What workers and servers do alike to take part in a job: join it, and wire up each epoch. */
+#pragma once
+
+#include "common/control/client.h"
+#include "common/net/mesh.h"
+
+struct member {
+    const struct settings *settings;
+    struct interrupt interrupt; /* the caller's way to give up */
+    struct control *control;
+    int listener;
+    struct roster *roster;
+    struct mesh mesh;
+};
+
+/* Where the processes of a job on one machine find the scheduler that local rank 0 hosts. */
+void endpoint_for_machine(char endpoint[ENDPOINT_SIZE], const struct settings *settings);
+
+/* Reaches the scheduler and asks to join. On failure too, the caller closes the member. */
+enum status member_join(struct member *member, enum role role, struct control_hooks hooks,
+                        struct error *error);
+
+/* Call when control_await() has announced a roster. Closes the mesh, and takes the new roster. */
+void member_next_roster(struct member *member);
+
+/* The seconds for which a peer may be silent on the data plane. */
+double member_patience(const struct member *member);
+
+enum status member_connect(struct member *member, uint32_t loop_count, struct error *error);
+
+/* Ends a wait when the job has failed or the caller gives up. */
+struct interrupt member_interrupt(struct member *member);
+
+/* Makes this node's failure the job's, and replaces `error` by the verdict. */
+enum status member_fail(struct member *member, struct error *error);
+
+void member_close(struct member *member);

@@ -1,0 +1,195 @@
+#include "common/control/roster.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/base/settings.h"
+#include "proto/frame.h"
+
+#define VOTE_WINDOW_BYTES (32 * KIB)
+#define VOTE_CHUNK_BYTES (8 * KIB)
+
+void node_label(char label[LABEL_SIZE], bool is_server, uint32_t index, const char *host)
+{
+    snprintf(label, LABEL_SIZE, "%s %u (host %.80s)", is_server ? "server" : "worker", index, host);
+}
+
+void roster_free(struct roster *roster)
+{
+    if (!roster)
+        return;
+    free(roster->nodes);
+    free(roster->summers);
+    free(roster);
+}
+
+static enum status roster_allocate(size_t node_count, struct roster **created, struct error *error)
+{
+    struct roster *roster = calloc(1, sizeof *roster);
+    if (roster) {
+        roster->node_count = roster->self = (uint32_t)node_count;
+        roster->nodes = calloc(node_count, sizeof *roster->nodes);
+        roster->summers = calloc(node_count, sizeof *roster->summers);
+    }
+    if (!roster || !roster->nodes || !roster->summers) {
+        roster_free(roster);
+        return FAIL_MEMORY(error, "the roster");
+    }
+    *created = roster;
+    return STATUS_OK;
+}
+
+static bool geometry_is_sound(const Gs__Geometry *geometry)
+{
+    if (!geometry)
+        return false;
+    const uint64_t sizes[] = {geometry->window_bytes, geometry->chunk_bytes,
+                              geometry->partition_bytes, geometry->device_partition_bytes};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        if (sizes[i] == 0 || sizes[i] > GIB || sizes[i] % FRAME_ALIGNMENT != 0)
+            return false;
+    }
+    return geometry->credit >= 1 && geometry->credit <= MIB && geometry->stripes <= MAX_LANES;
+}
+
+static bool message_is_sound(const Gs__Roster *message)
+{
+    uint64_t worker_count = (uint64_t)message->machine_count * message->local_size;
+    return message->machine_count >= 1 && message->machine_count <= MAX_MACHINES &&
+           message->local_size >= 1 && message->local_size <= MAX_LOCAL_SIZE &&
+           message->n_nodes >= worker_count &&
+           message->n_weights == message->machine_count + (message->n_nodes - worker_count) &&
+           geometry_is_sound(message->geometry);
+}
+
+static struct geometry read_geometry(const Gs__Geometry *geometry)
+{
+    return (struct geometry){
+        .window_bytes = geometry->window_bytes,
+        .chunk_bytes = geometry->chunk_bytes,
+        .partition_bytes = geometry->partition_bytes,
+        .device_partition_bytes = geometry->device_partition_bytes,
+        .credit = geometry->credit,
+        .stripes = geometry->stripes,
+    };
+}
+
+static void read_nodes(struct roster *roster, const Gs__Roster *message, uint64_t token)
+{
+    uint32_t worker_count = roster_worker_count(roster);
+    for (uint32_t i = 0; i < roster->node_count; i++) {
+        const Gs__Node *given = message->nodes[i];
+        struct node *node = &roster->nodes[i];
+        bool is_server = i >= worker_count;
+        node_label(node->label, is_server, is_server ? i - worker_count : i, given->host);
+        snprintf(node->address, sizeof node->address, "%s", given->address);
+        node->port = (int)given->port;
+        if (given->token == token)
+            roster->self = i;
+    }
+    for (uint32_t i = 0; i < message->n_weights; i++) {
+        if (message->weights[i] == 0)
+            continue;
+        uint32_t node = i < roster->machine_count ? i * roster->local_size
+                                                  : worker_count + i - roster->machine_count;
+        roster->summers[roster->summer_count++] = (struct summer){node, message->weights[i]};
+        roster->total_weight += message->weights[i];
+    }
+}
+
+enum status roster_read(const Gs__Roster *message, uint64_t token, struct roster **created,
+                        struct error *error)
+{
+    if (!message_is_sound(message))
+        return FAIL(error, STATUS_PEER, "got a malformed roster from the scheduler");
+    struct roster *roster = NULL;
+    TRY(roster_allocate(message->n_nodes, &roster, error));
+
+    roster->job = message->job;
+    roster->epoch = message->epoch;
+    roster->machine_count = message->machine_count;
+    roster->local_size = message->local_size;
+    roster->geometry = read_geometry(message->geometry);
+    read_nodes(roster, message, token);
+    if (roster->self == roster->node_count) {
+        roster_free(roster);
+        return FAIL(error, STATUS_PEER, "is missing from the scheduler's roster");
+    }
+    *created = roster;
+    return STATUS_OK;
+}
+
+enum status roster_of_one(const Gs__Geometry *geometry, struct roster **created,
+                          struct error *error)
+{
+    TRY(roster_allocate(1, created, error));
+    struct roster *roster = *created;
+    roster->self = 0;
+    roster->machine_count = roster->local_size = 1;
+    roster->geometry = read_geometry(geometry);
+    snprintf(roster->nodes[0].label, LABEL_SIZE, "worker 0");
+    return STATUS_OK;
+}
+
+uint32_t roster_vote_lane(const struct roster *roster)
+{
+    return roster->local_size * (uint32_t)roster->geometry.stripes * ORDER_COUNT;
+}
+
+uint32_t roster_lane_count(const struct roster *roster)
+{
+    return roster_has_lanes(roster) ? roster_vote_lane(roster) + 1 : 0;
+}
+
+uint32_t roster_data_lane(const struct roster *roster, uint32_t local_rank, uint32_t stripe,
+                          enum order order)
+{
+    return (local_rank * (uint32_t)roster->geometry.stripes + stripe) * ORDER_COUNT + order;
+}
+
+uint32_t roster_lane_thread(const struct roster *roster, uint32_t lane)
+{
+    return lane == roster_vote_lane(roster) ? 0 : lane / ORDER_COUNT;
+}
+
+static uint32_t lane_local_rank(const struct roster *roster, uint32_t lane)
+{
+    return roster_measures(roster)
+               ? 0
+               : roster_lane_thread(roster, lane) / (uint32_t)roster->geometry.stripes;
+}
+
+uint32_t roster_member(const struct roster *roster, uint32_t lane, uint32_t machine)
+{
+    return machine * roster->local_size + lane_local_rank(roster, lane);
+}
+
+uint32_t roster_server(const struct roster *roster, uint32_t lane, uint32_t summer)
+{
+    uint32_t node = roster->summers[summer].node;
+    return node < roster_worker_count(roster) ? node + lane_local_rank(roster, lane) : node;
+}
+
+uint64_t roster_lane_window(const struct roster *roster, uint32_t lane)
+{
+    const struct geometry *geometry = &roster->geometry;
+    if (roster_measures(roster))
+        return geometry->window_bytes;
+    if (lane == roster_vote_lane(roster))
+        return VOTE_WINDOW_BYTES;
+    return geometry->window_bytes / (roster->local_size * geometry->stripes);
+}
+
+uint64_t roster_lane_chunk(const struct roster *roster, uint32_t lane)
+{
+    bool votes = !roster_measures(roster) && lane == roster_vote_lane(roster);
+    return votes ? VOTE_CHUNK_BYTES : roster->geometry.chunk_bytes;
+}
+
+/* A summer's share of any stretch of the stream is exact to within a chunk at either end. */
+uint64_t roster_ring_bytes(const struct roster *roster, uint32_t lane, uint32_t summer)
+{
+    double share = (double)roster->summers[summer].weight / (double)roster->total_weight;
+    uint64_t bytes = (uint64_t)(share * (double)roster_lane_window(roster, lane));
+    return round_up(bytes, FRAME_ALIGNMENT) + 2 * frame_span(roster_lane_chunk(roster, lane));
+}

@@ -1,0 +1,119 @@
+/* One epoch's membership, and all that follows from it: which lanes exist, who serves them and how
+ * large their rings are. Every node derives the same. A roster does not change once it is read. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/net/socket.h"
+#include "proto/control.pb-c.h"
+
+enum {
+    LABEL_SIZE = 128
+};
+
+/* The two ways in which ranks agree on what travels next. Each has lanes of its own. */
+enum order {
+    ORDER_CALL,
+    ORDER_PRIORITY,
+    ORDER_COUNT,
+};
+
+struct geometry {
+    uint64_t window_bytes; /* for one NIC, shared by the lanes that are active on it */
+    uint64_t chunk_bytes;
+    uint64_t partition_bytes;
+    uint64_t device_partition_bytes;
+    uint64_t credit;
+    uint64_t stripes; /* lanes for each process and order; 0 in an epoch that measures the links */
+};
+
+struct node {
+    char label[LABEL_SIZE]; /* as in "worker 2 (host gpu-03)" */
+    char address[ADDRESS_SIZE];
+    int port;
+};
+
+/* A machine's embedded engines, or a server daemon, with a share of every lane. */
+struct summer {
+    uint32_t node; /* for a machine, its local rank 0 */
+    uint64_t weight;
+};
+
+struct roster {
+    uint64_t job;
+    uint32_t epoch;
+    uint32_t machine_count;
+    uint32_t local_size;
+    struct geometry geometry;
+
+    uint32_t self;
+    uint32_t node_count; /* workers by rank, then servers */
+    struct node *nodes;
+
+    uint32_t summer_count; /* 0 when the job is one machine and needs no lanes */
+    struct summer *summers;
+    uint64_t total_weight;
+};
+
+/* Checks the scheduler's message, and finds this node in it by its token. */
+enum status roster_read(const Gs__Roster *message, uint64_t token, struct roster **roster,
+                        struct error *error);
+
+/* The roster of a process that is the whole job. */
+enum status roster_of_one(const Gs__Geometry *geometry, struct roster **roster,
+                          struct error *error);
+
+void roster_free(struct roster *roster);
+
+void node_label(char label[LABEL_SIZE], bool is_server, uint32_t index, const char *host);
+
+static inline uint32_t roster_worker_count(const struct roster *roster)
+{
+    return roster->machine_count * roster->local_size;
+}
+
+static inline const char *roster_own_label(const struct roster *roster)
+{
+    return roster->nodes[roster->self].label;
+}
+
+/* For a worker. */
+static inline uint32_t roster_own_machine(const struct roster *roster)
+{
+    return roster->self / roster->local_size;
+}
+
+static inline uint32_t roster_own_local_rank(const struct roster *roster)
+{
+    return roster->self % roster->local_size;
+}
+
+static inline bool roster_has_lanes(const struct roster *roster)
+{
+    return roster->summer_count > 0;
+}
+
+static inline bool roster_measures(const struct roster *roster)
+{
+    return roster->geometry.stripes == 0;
+}
+
+/* Local rank j of every machine shares one lane for each order and stripe. One more lane, the last,
+ * joins the ranks with j = 0 and carries their votes; in a measuring epoch it is the only one. */
+uint32_t roster_lane_count(const struct roster *roster);
+uint32_t roster_data_lane(const struct roster *roster, uint32_t local_rank, uint32_t stripe,
+                          enum order order);
+uint32_t roster_vote_lane(const struct roster *roster);
+
+/* Lanes with the same number here belong on the same thread. */
+uint32_t roster_lane_thread(const struct roster *roster, uint32_t lane);
+
+/* The node that is the lane's member on `machine`, and the node that serves it as `summer`. */
+uint32_t roster_member(const struct roster *roster, uint32_t lane, uint32_t machine);
+uint32_t roster_server(const struct roster *roster, uint32_t lane, uint32_t summer);
+
+uint64_t roster_lane_window(const struct roster *roster, uint32_t lane);
+uint64_t roster_lane_chunk(const struct roster *roster, uint32_t lane);
+
+/* The most that a member may leave unanswered with one summer. */
+uint64_t roster_ring_bytes(const struct roster *roster, uint32_t lane, uint32_t summer);

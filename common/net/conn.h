@@ -1,0 +1,65 @@
+/* A connection carries frames in order between one member of a lane and one of its servers. This is
+ * all that lanes and engines know of a transport. Only the connection's own loop may call.
+ *
+ * There are no send completions and no flow control, because the lane's window implies both: a
+ * member keeps at most `ring_bytes` of chunks unanswered on a connection. So the receiving ring
+ * always has room; a chunk's payload is free once its result has arrived; and a result's payload is
+ * free once every member has sent `ring_bytes` of later chunks. */
+#pragma once
+
+#include "common/net/loop.h"
+#include "proto/frame.h"
+
+/* Where the data plane reports what ends the job. Any thread may report; the first cause wins. */
+struct fault_sink {
+    void (*report)(void *owner, const struct error *error);
+    void *owner;
+};
+
+static inline void fault_report(struct fault_sink sink, const struct error *error)
+{
+    sink.report(sink.owner, error);
+}
+
+#define FAULT(sink, status, ...)                   \
+    do {                                           \
+        struct error fault_;                       \
+        error_set(&fault_, (status), __VA_ARGS__); \
+        fault_report((sink), &fault_);             \
+    } while (0)
+
+/* Words that follow "saw its connection". */
+#define CONN_CLOSED "close (it was killed, crashed, or exited without gradsum_finalize)"
+
+struct conn;
+
+struct conn_ops {
+    /* Copies the header and borrows the payload. Frames leave together when the loop is idle. */
+    void (*send)(struct conn *conn, const struct frame *frame, const void *payload);
+
+    /* The oldest whole frame, or NULL. */
+    const struct frame *(*peek)(struct conn *conn, const void **payload);
+
+    /* Moves past that frame. A result's payload stays where it is until `ring_bytes` of later
+     * chunks have been answered. */
+    void (*consume)(struct conn *conn);
+
+    /* The loop must be stopped. */
+    void (*destroy)(struct conn *conn);
+};
+
+struct conn {
+    const struct conn_ops *ops;
+    const char *peer;    /* the other end's label */
+    struct task *reader; /* set by the owner; posted when frames have arrived */
+};
+
+/* What every transport needs to make a connection. The labels are borrowed. */
+struct conn_params {
+    struct loop *loop;
+    struct fault_sink faults;
+    const char *self;
+    const char *peer;
+    uint64_t ring_bytes;
+    uint64_t chunk_bytes;
+};

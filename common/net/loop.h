@@ -1,0 +1,52 @@
+/* An event loop on a thread of its own. Tasks, watches and timers are embedded in their owners, and
+ * their callbacks run on the loop's thread. Any thread may call loop_post(); the other calls are
+ * for the loop's thread, or for any one thread while the loop is not running. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/base/status.h"
+
+struct loop;
+
+struct task {
+    void (*run)(struct task *task);
+    struct task *next;
+    bool posted;
+};
+
+struct watch {
+    void (*ready)(struct watch *watch, uint32_t epoll_events);
+};
+
+struct timer {
+    struct watch watch;
+    void (*expired)(struct timer *timer);
+    int fd;
+    bool armed;
+};
+
+enum status loop_create(struct loop **loop, struct error *error);
+
+/* The loop must be stopped. Tasks that are still posted never run. */
+void loop_destroy(struct loop *loop);
+
+enum status loop_start(struct loop *loop, struct error *error);
+
+/* Runs no callback after the present one. From another thread, it also waits for that one. */
+void loop_stop(struct loop *loop);
+
+/* Runs the task soon, and once, however often it is posted before then. */
+void loop_post(struct loop *loop, struct task *task);
+
+/* Reports when `fd` becomes readable or writable: on the edge, so drain it each time. */
+enum status loop_watch(struct loop *loop, int fd, struct watch *watch, struct error *error);
+
+enum status timer_open(struct timer *timer, struct loop *loop, void (*expired)(struct timer *),
+                       struct error *error);
+
+/* Expires once, after `seconds`. A timer that is already armed keeps its time. */
+void timer_arm(struct timer *timer, double seconds);
+
+/* Harmless on a zeroed timer. */
+void timer_close(struct timer *timer);

@@ -1,0 +1,191 @@
+#include "common/net/socket.h"
+
+#include <arpa/inet.h>
+#include <dirent.h>
+#include <errno.h>
+#include <ifaddrs.h>
+#include <inttypes.h>
+#include <math.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+union address {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+};
+
+static bool address_format(const struct sockaddr *address, char text[ADDRESS_SIZE])
+{
+    if (!address || (address->sa_family != AF_INET && address->sa_family != AF_INET6))
+        return false;
+    socklen_t size =
+        address->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
+    return getnameinfo(address, size, text, ADDRESS_SIZE, NULL, 0, NI_NUMERICHOST) == 0;
+}
+
+static bool address_parse(const char *text, int port, union address *address)
+{
+    *address = (union address){.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(port)}};
+    if (inet_pton(AF_INET6, text, &address->v6.sin6_addr) == 1)
+        return true;
+    address->v4 = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(port)};
+    return inet_pton(AF_INET, text, &address->v4.sin_addr) == 1;
+}
+
+bool address_of_socket(int fd, char address[ADDRESS_SIZE])
+{
+    struct sockaddr_storage own = {0};
+    socklen_t size = sizeof own;
+    return getsockname(fd, (struct sockaddr *)&own, &size) == 0 &&
+           address_format((struct sockaddr *)&own, address);
+}
+
+enum status address_of_host(const char *host, char address[ADDRESS_SIZE], struct error *error)
+{
+    struct addrinfo *found = NULL;
+    int failure = getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+    if (failure)
+        return FAIL(error, STATUS_SETTING, "cannot resolve '%s': %s", host, gai_strerror(failure));
+    const struct addrinfo *best = found;
+    while (best->ai_family != AF_INET && best->ai_next)
+        best = best->ai_next;
+    address_format(best->ai_addr, address);
+    freeaddrinfo(found);
+    return STATUS_OK;
+}
+
+enum status address_of_interface(const char *name, char address[ADDRESS_SIZE], struct error *error)
+{
+    struct ifaddrs *all = NULL;
+    if (getifaddrs(&all) != 0)
+        return FAIL_ERRNO(error, "cannot list the network interfaces");
+    address[0] = '\0';
+    for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
+        char text[ADDRESS_SIZE];
+        /* A link-local address has a scope, and means nothing to another host. */
+        if (strcmp(entry->ifa_name, name) != 0 || !address_format(entry->ifa_addr, text) ||
+            strchr(text, '%'))
+            continue;
+        memcpy(address, text, sizeof text);
+        if (entry->ifa_addr->sa_family == AF_INET)
+            break;
+    }
+    freeifaddrs(all);
+    if (!address[0])
+        return FAIL(error, STATUS_SETTING, "no interface '%s' with an address is here", name);
+    return STATUS_OK;
+}
+
+bool address_is_numeric(const char *host)
+{
+    union address address;
+    return address_parse(host, 0, &address);
+}
+
+bool address_is_loopback(const char *address)
+{
+    return strncmp(address, "127.", 4) == 0 || strcmp(address, "::1") == 0;
+}
+
+static void set_option(int fd, int level, int name, int value)
+{
+    setsockopt(fd, level, name, &value, sizeof value);
+}
+
+static int open_socket(const char *text, int port, union address *address)
+{
+    if (!address_parse(text, port, address)) {
+        errno = EINVAL;
+        return -1;
+    }
+    return socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+}
+
+static int close_keeping_errno(int fd)
+{
+    int cause = errno;
+    close(fd);
+    errno = cause;
+    return -1;
+}
+
+static int listen_at(const char *text, int *port)
+{
+    union address address;
+    socklen_t size = sizeof address;
+    int fd = open_socket(text, *port, &address);
+    if (fd < 0)
+        return -1;
+    set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (bind(fd, &address.any, size) != 0 || listen(fd, SOMAXCONN) != 0 ||
+        getsockname(fd, &address.any, &size) != 0)
+        return close_keeping_errno(fd);
+    *port = ntohs(address.v4.sin_port);
+    return fd;
+}
+
+enum status socket_listen(const char *address, int *port, int *fd, struct error *error)
+{
+    *fd = listen_at(address, port);
+    if (*fd < 0 && errno == EADDRNOTAVAIL)
+        *fd = listen_at(strchr(address, ':') ? "::" : "0.0.0.0", port);
+    if (*fd < 0)
+        return FAIL_ERRNO(error, "cannot listen on %s port %d", address, *port);
+    return STATUS_OK;
+}
+
+int socket_connect(const char *address, int port)
+{
+    union address target;
+    int fd = open_socket(address, port, &target);
+    if (fd >= 0 && connect(fd, &target.any, sizeof target) != 0 && errno != EINPROGRESS)
+        return close_keeping_errno(fd);
+    return fd;
+}
+
+void socket_tune(int fd, double timeout)
+{
+    int probe_seconds = (int)fmin(fmax(timeout / 4, 1), 600);
+    set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, probe_seconds);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, probe_seconds);
+    set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)fmin(timeout * 1e3, 2e9));
+}
+
+static uint64_t count_open_descriptors(void)
+{
+    uint64_t count = 0;
+    DIR *folder = opendir("/proc/self/fd");
+    if (!folder)
+        return 0;
+    while (readdir(folder))
+        count++;
+    closedir(folder);
+    return count;
+}
+
+enum status descriptors_reserve(uint64_t count, struct error *error)
+{
+    enum {
+        SPARE = 16
+    };
+    uint64_t needed = count_open_descriptors() + count + SPARE;
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= needed)
+        return STATUS_OK;
+    if (limit.rlim_max < needed)
+        return FAIL(error, STATUS_SYSTEM,
+                    "needs %" PRIu64 " open files but may have %" PRIu64 "; raise `ulimit -n`",
+                    needed, (uint64_t)limit.rlim_max);
+    limit.rlim_cur = min_u64(limit.rlim_cur + needed, limit.rlim_max);
+    if (setrlimit(RLIMIT_NOFILE, &limit) != 0)
+        return FAIL_ERRNO(error, "cannot raise the limit on open files");
+    return STATUS_OK;
+}

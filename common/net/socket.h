@@ -1,0 +1,34 @@
+/* Addresses and sockets. Every descriptor is non-blocking and closed on exec. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/base/status.h"
+
+enum {
+    ADDRESS_SIZE = 64
+};
+
+/* The numeric address of a connected socket's own end; false if it has none. */
+bool address_of_socket(int fd, char address[ADDRESS_SIZE]);
+
+/* The numeric address of a host name, or of an interface. IPv4 is preferred. */
+enum status address_of_host(const char *host, char address[ADDRESS_SIZE], struct error *error);
+enum status address_of_interface(const char *name, char address[ADDRESS_SIZE], struct error *error);
+
+bool address_is_numeric(const char *host);
+bool address_is_loopback(const char *address);
+
+/* Listens at the numeric `address`, or on every interface if that address is not this host's own
+ * (as behind NAT). A `port` of 0 is replaced by the one chosen. */
+enum status socket_listen(const char *address, int *port, int *fd, struct error *error);
+
+/* Starts to connect. Returns the descriptor, or -1 with errno set. */
+int socket_connect(const char *address, int port);
+
+/* Prepares a socket for frames. The kernel breaks it after `timeout` seconds without an answer. */
+void socket_tune(int fd, double timeout);
+
+/* Makes sure that the process may open `count` more descriptors, raising its soft limit if needed.
+ */
+enum status descriptors_reserve(uint64_t count, struct error *error);

@@ -1,0 +1,213 @@
+#include "common/net/wiring.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "common/base/clock.h"
+#include "proto/frame.h"
+
+/* Room for accepted sockets beyond those expected. When strays fill it, one is dropped. */
+enum {
+    STRAY_ROOM = 16
+};
+
+/* A socket that has yet to hear its hello. */
+struct attempt {
+    struct wire *wire; /* NULL for an accepted socket, whose hello will say which it is */
+    struct hello heard;
+    size_t heard_bytes;
+};
+
+struct wiring {
+    const struct wiring_params *params;
+    const struct roster *roster;
+    struct wire *wires;
+    size_t wire_count;
+    size_t missing_count;
+
+    struct pollfd *polled; /* one for each attempt, then the listener */
+    struct attempt *attempts;
+    size_t attempt_count;
+    size_t next_attempt;
+};
+
+static struct hello hello_for(const struct roster *roster, uint32_t lane, uint32_t from,
+                              uint32_t to)
+{
+    return (struct hello){HELLO_MAGIC, PROTOCOL_VERSION, roster->job, roster->epoch, lane, from,
+                          to};
+}
+
+static bool say_hello(const struct wiring *wiring, int fd, const struct wire *wire)
+{
+    struct hello hello = hello_for(wiring->roster, wire->lane, wiring->roster->self, wire->peer);
+    return send(fd, &hello, sizeof hello, MSG_NOSIGNAL) == sizeof hello;
+}
+
+static bool is_hello_of(const struct wiring *wiring, const struct hello *heard,
+                        const struct wire *wire)
+{
+    struct hello hello = hello_for(wiring->roster, wire->lane, wire->peer, wiring->roster->self);
+    return memcmp(heard, &hello, sizeof hello) == 0;
+}
+
+static enum status fail_to_reach(const struct wiring *wiring, const struct wire *wire,
+                                 struct error *error)
+{
+    const struct node *peer = &wiring->roster->nodes[wire->peer];
+    error_set_errno(error, "cannot reach %s at %s port %d", peer->label, peer->address, peer->port);
+    return error->status = STATUS_PEER;
+}
+
+static void drop(struct pollfd *polled)
+{
+    if (polled->fd >= 0)
+        close(polled->fd);
+    polled->fd = -1;
+}
+
+/* Takes a free slot, or else that of an accepted socket which has been silent for long. */
+static void add_attempt(struct wiring *wiring, int fd, struct wire *wire)
+{
+    size_t slot = wiring->next_attempt;
+    for (size_t tried = 0; wiring->polled[slot].fd >= 0; tried++) {
+        if (tried >= wiring->attempt_count && !wiring->attempts[slot].wire)
+            drop(&wiring->polled[slot]);
+        else
+            slot = (slot + 1) % wiring->attempt_count;
+    }
+    wiring->polled[slot] = (struct pollfd){.fd = fd, .events = wire ? POLLOUT : POLLIN};
+    wiring->attempts[slot] = (struct attempt){.wire = wire};
+    wiring->next_attempt = (slot + 1) % wiring->attempt_count;
+}
+
+static struct wire *find_inbound(const struct wiring *wiring, const struct hello *heard)
+{
+    for (struct wire *wire = wiring->wires; wire < wiring->wires + wiring->wire_count; wire++) {
+        if (!wire->outbound && wire->fd < 0 && is_hello_of(wiring, heard, wire))
+            return wire;
+    }
+    return NULL;
+}
+
+/* Moves an attempt on. False, with errno set, if it has failed. */
+static bool advance(struct wiring *wiring, struct pollfd *polled, struct attempt *attempt)
+{
+    if (polled->events == POLLOUT) {
+        polled->events = POLLIN;
+        return say_hello(wiring, polled->fd, attempt->wire);
+    }
+
+    ssize_t got = recv(polled->fd, (char *)&attempt->heard + attempt->heard_bytes,
+                       sizeof attempt->heard - attempt->heard_bytes, 0);
+    if (got == 0)
+        errno = ECONNRESET;
+    if (got <= 0)
+        return errno == EAGAIN;
+    attempt->heard_bytes += (size_t)got;
+    if (attempt->heard_bytes < sizeof attempt->heard)
+        return true;
+
+    struct wire *wire = attempt->wire ? attempt->wire : find_inbound(wiring, &attempt->heard);
+    errno = EPROTO;
+    if (!wire || !is_hello_of(wiring, &attempt->heard, wire) ||
+        (!wire->outbound && !say_hello(wiring, polled->fd, wire)))
+        return false;
+    wire->fd = polled->fd;
+    polled->fd = -1;
+    wiring->missing_count--;
+    return true;
+}
+
+static enum status poll_once(struct wiring *wiring, struct error *error)
+{
+    if (poll(wiring->polled, wiring->attempt_count + 1, (int)(INTERRUPT_PERIOD * 1e3)) <= 0)
+        return STATUS_OK;
+    for (size_t i = 0; i < wiring->attempt_count; i++) {
+        if (!wiring->polled[i].revents || advance(wiring, &wiring->polled[i], &wiring->attempts[i]))
+            continue;
+        if (wiring->attempts[i].wire)
+            return fail_to_reach(wiring, wiring->attempts[i].wire, error);
+        drop(&wiring->polled[i]);
+    }
+    for (size_t i = 0; i < STRAY_ROOM; i++) {
+        int fd = accept4(wiring->params->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        if (fd < 0)
+            break;
+        add_attempt(wiring, fd, NULL);
+    }
+    return STATUS_OK;
+}
+
+/* The end that connects knows more, so its wires are named first. */
+static enum status fail_on_deadline(const struct wiring *wiring, struct error *error)
+{
+    const struct wire *missing = wiring->wires;
+    for (const struct wire *wire = missing; wire < wiring->wires + wiring->wire_count; wire++) {
+        if (wire->fd < 0 && (missing->fd >= 0 || (wire->outbound && !missing->outbound)))
+            missing = wire;
+    }
+    errno = ETIMEDOUT;
+    if (missing->outbound)
+        return fail_to_reach(wiring, missing, error);
+    const struct node *self = &wiring->roster->nodes[wiring->roster->self];
+    return FAIL(error, STATUS_PEER, "got no connection from %s at %s port %d within %g s",
+                wiring->roster->nodes[missing->peer].label, self->address, self->port,
+                wiring->params->timeout);
+}
+
+static enum status connect_all(struct wiring *wiring, struct error *error)
+{
+    for (struct wire *wire = wiring->wires; wire < wiring->wires + wiring->wire_count; wire++) {
+        if (!wire->outbound)
+            continue;
+        const struct node *peer = &wiring->roster->nodes[wire->peer];
+        int fd = socket_connect(peer->address, peer->port);
+        if (fd < 0)
+            return fail_to_reach(wiring, wire, error);
+        add_attempt(wiring, fd, wire);
+    }
+    double deadline = clock_now() + wiring->params->timeout;
+    while (wiring->missing_count > 0) {
+        if (clock_now() > deadline)
+            return fail_on_deadline(wiring, error);
+        TRY(interrupt_check(wiring->params->interrupt, error));
+        TRY(poll_once(wiring, error));
+    }
+    return STATUS_OK;
+}
+
+enum status wiring_run(const struct wiring_params *params, struct wire *wires, size_t count,
+                       struct error *error)
+{
+    size_t attempt_count = count + STRAY_ROOM;
+    TRY(descriptors_reserve(attempt_count, error));
+    struct wiring wiring = {
+        .params = params,
+        .roster = params->roster,
+        .wires = wires,
+        .wire_count = count,
+        .missing_count = count,
+        .polled = calloc(attempt_count + 1, sizeof(struct pollfd)),
+        .attempts = calloc(attempt_count, sizeof(struct attempt)),
+        .attempt_count = attempt_count,
+    };
+    enum status status = STATUS_OK;
+    if (wiring.polled && wiring.attempts) {
+        for (size_t i = 0; i < attempt_count; i++)
+            wiring.polled[i].fd = -1;
+        wiring.polled[attempt_count] = (struct pollfd){.fd = params->listener, .events = POLLIN};
+        status = connect_all(&wiring, error);
+        for (size_t i = 0; i < attempt_count; i++)
+            drop(&wiring.polled[i]);
+    } else {
+        status = FAIL_MEMORY(error, "connections");
+    }
+    free(wiring.polled);
+    free(wiring.attempts);
+    return status;
+}

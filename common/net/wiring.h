@@ -1,0 +1,23 @@
+/* Makes all of a node's sockets for one epoch at once, on the calling thread. Each is proved by a
+ * hello both ways, so every link has been tried before the first tensor. */
+#pragma once
+
+#include "common/base/thread.h"
+#include "common/control/roster.h"
+
+struct wire {
+    uint32_t lane;
+    uint32_t peer; /* an index into the roster */
+    bool outbound; /* this node is the member, which connects; the server accepts */
+    int fd;        /* -1 beforehand; the caller's afterwards, even on failure */
+};
+
+struct wiring_params {
+    const struct roster *roster;
+    int listener;
+    double timeout;
+    struct interrupt interrupt;
+};
+
+enum status wiring_run(const struct wiring_params *params, struct wire *wires, size_t count,
+                       struct error *error);

@@ -1,0 +1,113 @@
+/* The data plane's whole wire format. A connection opens with a hello each way, and then carries
+ * frames: a 64-byte header and, with FRAME_HAS_PAYLOAD, `bytes` of payload padded to a multiple of
+ * 64. Numbers are little-endian. */
+#pragma once
+
+#include <stdint.h>
+
+#include "proto/types.h"
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "frames and tensors cross the wire as they lie in memory, which must be little-endian"
+#endif
+
+enum {
+    PROTOCOL_VERSION = 1, /* of this file and control.proto together */
+    HELLO_MAGIC = 0x6d757367,
+    FRAME_ALIGNMENT = 64,
+    EVERYONE = 0xffff, /* as a frame's source or target */
+    MAX_NAME_BYTES = 255,
+    MAX_TENSORS = 1 << 20,
+};
+
+struct hello {
+    uint32_t magic;
+    uint32_t version;
+    uint64_t job;
+    uint32_t epoch;
+    uint32_t lane;
+    uint32_t from; /* indices into the roster */
+    uint32_t to;
+};
+
+enum collective {
+    COLLECTIVE_PUSH_PULL,
+    COLLECTIVE_ALLREDUCE,
+    COLLECTIVE_REDUCE,
+    COLLECTIVE_REDUCE_SCATTER,
+    COLLECTIVE_BROADCAST,
+    COLLECTIVE_ALLGATHER,
+    COLLECTIVE_GATHER,
+    COLLECTIVE_SCATTER,
+    COLLECTIVE_BARRIER,
+    COLLECTIVE_VOTE,
+    COLLECTIVE_PROBE,
+    COLLECTIVE_COUNT,
+};
+
+enum memory {
+    MEMORY_HOST,
+    MEMORY_DEVICE,
+    MEMORY_COUNT,
+};
+
+/* What a rank asked for. Ranks agree exactly when their descriptions have the same bytes. */
+struct description {
+    uint64_t count;
+    uint32_t subject;   /* the root rank, or a named tensor's id */
+    uint8_t collective; /* enum collective */
+    uint8_t dtype;      /* enum dtype */
+    uint8_t reduction;  /* enum reduction */
+    uint8_t memory;     /* enum memory */
+};
+
+enum frame_type {
+    FRAME_CHUNK = 1, /* member to server */
+    FRAME_RESULT,    /* server to member, once every member has sent the chunk */
+    FRAME_SUMMONS,   /* server to member: another member is waiting with FRAME_SUMMON */
+};
+
+enum frame_flag {
+    FRAME_HAS_PAYLOAD = 1,
+    FRAME_SUMMON = 2,
+};
+
+struct frame {
+    uint8_t type;
+    uint8_t flags;
+
+    /* From here on, every member's copy of a chunk is the same. */
+    uint8_t dtype; /* of the payload, which a local stage may have widened */
+    uint8_t reduction;
+    uint32_t epoch;
+    uint64_t position; /* counts the lane's chunks */
+    uint64_t sequence; /* counts the operations that the lane carries parts of */
+    struct description description;
+    uint64_t offset; /* of the chunk's first element within the operation */
+    uint32_t bytes;
+    uint32_t divisor; /* for REDUCE_MEAN */
+    uint16_t source;  /* the member that contributes, or EVERYONE */
+    uint16_t target;  /* the member that receives, or EVERYONE */
+    uint32_t reserved;
+};
+
+_Static_assert(sizeof(struct hello) == 32, "the hello has no padding");
+_Static_assert(sizeof(struct description) == 16, "a description has no padding");
+_Static_assert(sizeof(struct frame) == FRAME_ALIGNMENT, "a header keeps its payload aligned");
+
+/* What a chunk of `bytes` takes in a ring and counts against a window. */
+static inline uint64_t frame_span(uint64_t bytes)
+{
+    return sizeof(struct frame) + (bytes + FRAME_ALIGNMENT - 1) / FRAME_ALIGNMENT * FRAME_ALIGNMENT;
+}
+
+static inline uint32_t frame_payload_bytes(const struct frame *frame)
+{
+    return frame->flags & FRAME_HAS_PAYLOAD ? frame->bytes : 0;
+}
+
+/* Whether `party`, a source or a target, includes `member`. */
+static inline bool party_includes(uint32_t party, uint32_t member)
+{
+    return party == EVERYONE || party == member;
+}
