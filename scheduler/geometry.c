@@ -1,0 +1,115 @@
+#include "scheduler/geometry.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "common/base/log.h"
+#include "proto/frame.h"
+
+#define MIN_WINDOW (512 * KIB)
+#define MAX_WINDOW (16 * MIB)
+#define MEASURING_WINDOW (4 * MIB)
+#define WINDOW_PER_SUMMER (128 * KIB)
+#define MIN_CHUNK (8 * KIB)
+#define MAX_CHUNK (256 * KIB)
+#define MAX_PARTITION (4 * MIB)
+#define LOCAL_DEVICE_PARTITION (32 * MIB)
+
+enum {
+    CHUNKS_PER_SUMMER = 4,
+    MAX_CHOSEN_STRIPES = 4,
+
+    /* One window on the wire, and enough behind it to last while two votes go round. */
+    WINDOWS_PER_CREDIT = 4,
+};
+
+/* The window covers a few round trips, and the time for which a busy host leaves a thread waiting.
+ * More than that only lengthens the switch's queues, until they overflow. */
+static const double round_trips_per_window = 4;
+static const double scheduling_delay = 0.005;
+
+/* From here on, one thread is more likely to have been the limit than the link. */
+static const double fast_bytes_per_second = 6e8;
+
+static uint64_t wished_or(uint64_t wished, uint64_t chosen)
+{
+    return wished ? wished : chosen;
+}
+
+static uint64_t choose_stripes(const struct layout *layout, const struct measurement *measurement)
+{
+    if (measurement->bytes_per_second < fast_bytes_per_second)
+        return 1;
+    return clamp_u64(layout->cpus_per_worker / 2, 1,
+                     divide_up(MAX_CHOSEN_STRIPES, layout->local_size));
+}
+
+static uint64_t choose_window(const struct layout *layout, const struct measurement *measurement,
+                              uint64_t stripes)
+{
+    double seconds = round_trips_per_window * measurement->round_trip + scheduling_delay;
+    double in_flight = measurement->bytes_per_second * (double)stripes * seconds;
+    uint64_t window = clamp_u64((uint64_t)fmin(in_flight, MAX_WINDOW), MIN_WINDOW, MAX_WINDOW);
+    return max_u64(window, layout->summer_count * WINDOW_PER_SUMMER);
+}
+
+static uint64_t choose_chunk(const struct layout *layout, uint64_t window, uint64_t stripes)
+{
+    uint64_t lane_window = window / (layout->local_size * stripes);
+    uint64_t wanted = lane_window / (max_u64(layout->summer_count, 1) * CHUNKS_PER_SUMMER);
+    uint64_t chunk = MIN_CHUNK;
+    while (2 * chunk <= min_u64(wanted, MAX_CHUNK))
+        chunk *= 2;
+    return chunk;
+}
+
+static void size_from_window(const struct layout *layout, const Gs__Geometry *wishes,
+                             uint64_t window, uint64_t stripes, Gs__Geometry *geometry)
+{
+    uint64_t chunk = wished_or(wishes->chunk_bytes, choose_chunk(layout, window, stripes));
+    geometry->stripes = stripes;
+    geometry->window_bytes = round_down(window, FRAME_ALIGNMENT);
+    geometry->chunk_bytes = round_down(chunk, FRAME_ALIGNMENT);
+
+    uint64_t whole_chunks =
+        round_up(min_u64(window, MAX_PARTITION), geometry->chunk_bytes * layout->local_size);
+    uint64_t partition = wished_or(wishes->partition_bytes, whole_chunks);
+    geometry->partition_bytes = round_down(partition, FRAME_ALIGNMENT);
+    geometry->credit = wished_or(
+        wishes->credit, max_u64(WINDOWS_PER_CREDIT * window / partition, WINDOWS_PER_CREDIT));
+
+    /* NCCL orders its sums by size, so a GPU tensor's cuts must not follow a measurement. */
+    uint64_t fixed = layout->summer_count ? MAX_PARTITION : LOCAL_DEVICE_PARTITION;
+    geometry->device_partition_bytes =
+        round_down(wished_or(wishes->partition_bytes, fixed), FRAME_ALIGNMENT);
+}
+
+void geometry_choose(const struct layout *layout, const Gs__Geometry *wishes,
+                     const struct measurement *measurement, Gs__Geometry *geometry)
+{
+    if (layout->summer_count == 0) {
+        size_from_window(layout, wishes, MIB, 1, geometry);
+        return;
+    }
+    if (!measurement && !wishes->window_bytes) {
+        struct layout one_lane = {.local_size = 1, .summer_count = layout->summer_count};
+        size_from_window(&one_lane, &(Gs__Geometry)GS__GEOMETRY__INIT, MEASURING_WINDOW, 1,
+                         geometry);
+        geometry->stripes = 0;
+        return;
+    }
+
+    const struct measurement unknown = {0};
+    if (measurement)
+        log_info("the links sum %.1f MB/s with a round trip of %.0f us",
+                 measurement->bytes_per_second / 1e6, measurement->round_trip * 1e6);
+    else
+        measurement = &unknown;
+    uint64_t stripes = wished_or(wishes->stripes, choose_stripes(layout, measurement));
+    uint64_t window = wished_or(wishes->window_bytes, choose_window(layout, measurement, stripes));
+    size_from_window(layout, wishes, window, stripes, geometry);
+    log_info("window %" PRIu64 " bytes, chunks of %" PRIu64 ", partitions of %" PRIu64
+             ", credit %" PRIu64 ", lanes %" PRIu64,
+             geometry->window_bytes, geometry->chunk_bytes, geometry->partition_bytes,
+             geometry->credit, geometry->stripes);
+}

@@ -1,0 +1,286 @@
+#include "scheduler/membership.h"
+
+#include <inttypes.h>
+#include <search.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "proto/frame.h"
+
+/* The settings that shape the data plane, which all nodes that set them must set alike. */
+static const struct {
+    const char *name;
+    size_t offset;
+} wish_fields[] = {
+    {"GRADSUM_WINDOW_BYTES", offsetof(Gs__Geometry, window_bytes)},
+    {"GRADSUM_CHUNK_BYTES", offsetof(Gs__Geometry, chunk_bytes)},
+    {"BYTEPS_PARTITION_BYTES", offsetof(Gs__Geometry, partition_bytes)},
+    {"BYTEPS_SCHEDULING_CREDIT", offsetof(Gs__Geometry, credit)},
+    {"GRADSUM_LANES", offsetof(Gs__Geometry, stripes)},
+};
+
+void membership_init(struct membership *membership, const struct settings *settings)
+{
+    *membership = (struct membership){
+        .settings = settings,
+        .machine_count = (uint32_t)settings->machine_count,
+        .server_count = settings_distributed(settings) ? (uint32_t)settings->server_count : 0,
+        .local_size = 1,
+        .wishes = message_wishes(settings),
+    };
+}
+
+static void free_peer(void *item)
+{
+    struct peer *peer = item;
+    message_free(peer->envelope);
+    free(peer);
+}
+
+void membership_free(struct membership *membership)
+{
+    tdestroy(membership->by_token, free_peer);
+    free(membership->nodes);
+}
+
+static int compare_tokens(const void *one, const void *other)
+{
+    return memcmp(one, other, sizeof(uint64_t));
+}
+
+struct peer *membership_find(const struct membership *membership, uint64_t token)
+{
+    struct peer **found = tfind(&token, &membership->by_token, compare_tokens);
+    return found ? *found : NULL;
+}
+
+static enum status check_equal(const char *who, const char *what, uint64_t its, const char *other,
+                               uint64_t others, struct error *error)
+{
+    if (its == others)
+        return STATUS_OK;
+    return FAIL(error, STATUS_SETTING, "%s has %s=%" PRIu64 ", but %s has %" PRIu64, who, what, its,
+                other, others);
+}
+
+static enum status merge_wishes(Gs__Geometry *merged, const Gs__Geometry *wishes, const char *who,
+                                struct error *error)
+{
+    for (size_t i = 0; i < COUNT_OF(wish_fields); i++) {
+        uint64_t *agreed = (uint64_t *)((char *)merged + wish_fields[i].offset);
+        uint64_t wished = *(const uint64_t *)((const char *)wishes + wish_fields[i].offset);
+        if (wished && *agreed)
+            TRY(check_equal(who, wish_fields[i].name, wished, "another node", *agreed, error));
+        *agreed = max_u64(*agreed, wished);
+    }
+    return STATUS_OK;
+}
+
+static bool worker_is_sound(const Gs__Join *join)
+{
+    return join->local_size >= 1 && join->local_size <= MAX_LOCAL_SIZE &&
+           join->local_rank < join->local_size && join->machine >= SETTING_UNSET &&
+           join->machine < (int64_t)join->machine_count;
+}
+
+static enum status check_join(const struct membership *membership, uint64_t token,
+                              const Gs__Join *join, const char *who, struct error *error)
+{
+    const char *self = "the scheduler";
+    TRY(check_equal(who, "protocol version", join->protocol, self, PROTOCOL_VERSION, error));
+    TRY(check_equal(who, "DMLC_NUM_WORKER", join->machine_count, self, membership->machine_count,
+                    error));
+    TRY(check_equal(who, "DMLC_NUM_SERVER", join->server_count, self, membership->server_count,
+                    error));
+    if (!join->node || join->node->token != token || !join->wishes ||
+        !(join->is_server || worker_is_sound(join)))
+        return FAIL(error, STATUS_SETTING, "%s sent a malformed request to join", who);
+
+    const struct peer *first = membership->first_worker;
+    if (join->is_server || !first)
+        return STATUS_OK;
+    if ((join->machine == SETTING_UNSET) != (first->join->machine == SETTING_UNSET))
+        return FAIL(error, STATUS_SETTING,
+                    "only one of %s and %s has DMLC_WORKER_ID; set it on all machines or on none",
+                    who, first->label);
+    return check_equal(who, "BYTEPS_LOCAL_SIZE", join->local_size, first->label,
+                       membership->local_size, error);
+}
+
+/* Makes the table of nodes, or widens it when the first worker has told the local size. */
+static enum status make_seats(struct membership *membership, uint32_t local_size,
+                              struct error *error)
+{
+    size_t worker_count = (size_t)membership->machine_count * local_size;
+    struct peer **nodes = calloc(worker_count + membership->server_count, sizeof *nodes);
+    if (!nodes)
+        return FAIL_MEMORY(error, "the scheduler's list of nodes");
+    if (membership->nodes)
+        memcpy(nodes + worker_count, membership->nodes + membership->machine_count,
+               membership->server_count * sizeof *nodes);
+    free(membership->nodes);
+    membership->nodes = nodes;
+    membership->local_size = local_size;
+    return STATUS_OK;
+}
+
+static bool share_machine(const Gs__Join *one, const Gs__Join *other)
+{
+    return one->local_size > 1 && strcmp(one->machine_key, other->machine_key) == 0 &&
+           strcmp(one->network, other->network) == 0;
+}
+
+/* The machine where this worker's siblings sit, or else the first empty one. */
+static uint32_t assign_machine(const struct membership *membership, const Gs__Join *join)
+{
+    uint32_t taken = 0;
+    for (uint32_t rank = 0; rank < membership->machine_count * membership->local_size; rank++) {
+        const struct peer *peer = membership->nodes[rank];
+        if (peer && share_machine(peer->join, join))
+            return rank / membership->local_size;
+        if (peer)
+            taken = rank / membership->local_size + 1;
+    }
+    return taken;
+}
+
+static enum status find_seat(const struct membership *membership, const Gs__Join *join,
+                             const char *who, uint32_t *seat, struct error *error)
+{
+    if (join->is_server) {
+        *seat = membership->machine_count * membership->local_size;
+        while (*seat < membership_size(membership) && membership->nodes[*seat])
+            ++*seat;
+        if (*seat == membership_size(membership))
+            return FAIL(error, STATUS_SETTING, "%s is one too many for DMLC_NUM_SERVER=%u", who,
+                        membership->server_count);
+        return STATUS_OK;
+    }
+    uint32_t machine =
+        join->machine == SETTING_UNSET ? assign_machine(membership, join) : (uint32_t)join->machine;
+    if (machine == membership->machine_count)
+        return FAIL(error, STATUS_SETTING, "%s is one too many for DMLC_NUM_WORKER=%u", who,
+                    membership->machine_count);
+    *seat = machine * membership->local_size + join->local_rank;
+    if (membership->nodes[*seat])
+        return FAIL(error, STATUS_SETTING,
+                    "%s and %s both have DMLC_WORKER_ID=%u and local rank %u", who,
+                    membership->nodes[*seat]->label, machine, join->local_rank);
+    return STATUS_OK;
+}
+
+enum status membership_admit(struct membership *membership, uint64_t token, Gs__Envelope *envelope,
+                             double now, struct error *error)
+{
+    const Gs__Join *join = envelope->join;
+    char who[LABEL_SIZE];
+    snprintf(who, sizeof who, "a %s (host %.80s)", join->is_server ? "server" : "worker",
+             join->node ? join->node->host : "unknown");
+
+    uint32_t seat = 0;
+    Gs__Geometry wishes = membership->wishes;
+    TRY(check_join(membership, token, join, who, error));
+    TRY(merge_wishes(&wishes, join->wishes, who, error));
+    bool is_first_worker = !join->is_server && !membership->first_worker;
+    if (!membership->nodes || is_first_worker)
+        TRY(make_seats(membership, is_first_worker ? join->local_size : 1, error));
+    TRY(find_seat(membership, join, who, &seat, error));
+
+    struct peer *peer = malloc(sizeof *peer);
+    if (peer)
+        *peer =
+            (struct peer){token, envelope, join, .older = membership->newest, .last_heard = now};
+    if (!peer || !tsearch(peer, &membership->by_token, compare_tokens)) {
+        free(peer);
+        return FAIL_MEMORY(error, "the scheduler's list of nodes");
+    }
+    uint32_t worker_count = membership->machine_count * membership->local_size;
+    node_label(peer->label, join->is_server, join->is_server ? seat - worker_count : seat,
+               join->node->host);
+    membership->nodes[seat] = membership->newest = peer;
+    membership->peer_count++;
+    membership->wishes = wishes;
+    if (is_first_worker)
+        membership->first_worker = peer;
+    log_info("%s joined from %s", peer->label, join->node->address);
+    return STATUS_OK;
+}
+
+PRINTF_LIKE(2) static void append(char text[MISSING_SIZE], const char *format, ...)
+{
+    size_t used = strlen(text);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text + used, MISSING_SIZE - used, format, arguments);
+    va_end(arguments);
+}
+
+void membership_describe_missing(const struct membership *membership, char text[MISSING_SIZE])
+{
+    enum {
+        MOST_LISTED = 12
+    };
+    uint32_t worker_count = membership->machine_count * membership->local_size;
+    uint32_t workers = 0;
+    uint32_t servers = 0;
+    char ranks[MISSING_SIZE] = "";
+    for (uint32_t seat = 0; seat < membership_size(membership); seat++) {
+        if (membership->nodes && membership->nodes[seat])
+            continue;
+        if (seat >= worker_count)
+            servers++;
+        else if (++workers <= MOST_LISTED)
+            append(ranks, "%s%u", workers > 1 ? ", " : "", seat);
+    }
+
+    const struct settings *settings = membership->settings;
+    text[0] = '\0';
+    if (workers)
+        append(text, "worker%s %s%s (of %u)%s", workers > 1 ? "s" : "", ranks,
+               workers > MOST_LISTED ? ", ..." : "", worker_count, servers ? " and " : "");
+    if (servers)
+        append(text, "%u server%s (of %u)", servers, servers > 1 ? "s" : "",
+               membership->server_count);
+    if (settings_distributed(settings))
+        append(text, "; is %s right, and can they reach %s:%d?",
+               workers ? "DMLC_NUM_WORKER" : "DMLC_NUM_SERVER", settings->scheduler_host,
+               settings->scheduler_port);
+}
+
+enum status membership_check_addresses(const struct membership *membership, struct error *error)
+{
+    for (const struct peer *peer = membership->newest; peer; peer = peer->older) {
+        const char *address = peer->join->node->address;
+        if (!address_is_loopback(address))
+            continue;
+        for (const struct peer *other = membership->newest; other; other = other->older) {
+            if (strcmp(other->join->network, peer->join->network) != 0)
+                return FAIL(error, STATUS_SETTING,
+                            "%s offers the loopback address %s, which %s cannot reach; set "
+                            "DMLC_NODE_HOST or DMLC_INTERFACE on it",
+                            peer->label, address, other->label);
+        }
+    }
+    return STATUS_OK;
+}
+
+struct layout membership_layout(const struct membership *membership, const uint64_t *weights)
+{
+    struct layout layout = {.local_size = membership->local_size, .cpus_per_worker = UINT32_MAX};
+    for (uint32_t i = 0; i < membership->machine_count + membership->server_count; i++)
+        layout.summer_count += weights[i] > 0;
+
+    /* Processes on a host that report equally many CPUs may be sharing them. */
+    for (uint32_t machine = 0; machine < membership->machine_count; machine++) {
+        const Gs__Join *join = membership->nodes[machine * membership->local_size]->join;
+        uint32_t sharers = 1;
+        for (const struct peer *other = membership->newest; other; other = other->older)
+            sharers += other->join != join && other->join->cpu_count == join->cpu_count &&
+                       strcmp(other->join->boot_id, join->boot_id) == 0;
+        layout.cpus_per_worker =
+            (uint32_t)min_u64(layout.cpus_per_worker, join->cpu_count / sharers);
+    }
+    return layout;
+}

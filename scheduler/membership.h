@@ -1,0 +1,62 @@
+/* Who has joined, checked against the job's settings and against each other. */
+#pragma once
+
+#include "common/base/settings.h"
+#include "common/control/message.h"
+#include "common/control/roster.h"
+#include "scheduler/geometry.h"
+
+enum {
+    MISSING_SIZE = 512
+};
+
+struct peer {
+    uint64_t token; /* first, so that a token can stand for a peer in a search */
+    Gs__Envelope *envelope;
+    const Gs__Join *join; /* within the envelope */
+    char label[LABEL_SIZE];
+    struct peer *older;
+
+    double last_heard;
+    bool ready;
+    bool said_goodbye;
+};
+
+struct membership {
+    const struct settings *settings;
+    uint32_t machine_count;
+    uint32_t server_count;
+    uint32_t local_size; /* that of the first worker; 1 until then */
+
+    struct peer **nodes; /* workers by rank, then servers; NULL where one is missing */
+    struct peer *newest;
+    struct peer *first_worker;
+    void *by_token; /* a tsearch() tree */
+    uint32_t peer_count;
+
+    Gs__Geometry wishes; /* what any node has set */
+};
+
+void membership_init(struct membership *membership, const struct settings *settings);
+void membership_free(struct membership *membership);
+
+static inline uint32_t membership_size(const struct membership *membership)
+{
+    return membership->machine_count * membership->local_size + membership->server_count;
+}
+
+/* Takes over the envelope, a Join, if it succeeds. */
+enum status membership_admit(struct membership *membership, uint64_t token, Gs__Envelope *envelope,
+                             double now, struct error *error);
+
+struct peer *membership_find(const struct membership *membership, uint64_t token);
+
+/* Words that follow "waiting for". */
+void membership_describe_missing(const struct membership *membership, char text[MISSING_SIZE]);
+
+/* The two below are for a complete membership. */
+
+/* Refuses a loopback address that other hosts would have to reach. */
+enum status membership_check_addresses(const struct membership *membership, struct error *error);
+
+struct layout membership_layout(const struct membership *membership, const uint64_t *weights);

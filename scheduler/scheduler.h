@@ -1,0 +1,34 @@
+/* The scheduler as a state machine: it is handed the time and each message, and sends through a
+ * postman. It admits nodes, publishes rosters, gives tensors their ids, watches for silence and
+ * decides how the job ends. No tensor data or partition ever passes through it. */
+#pragma once
+
+#include "common/base/settings.h"
+#include "common/control/message.h"
+
+struct scheduler;
+
+struct postman {
+    void (*send)(void *owner, uint64_t token, struct packed packed); /* borrows `packed` */
+    void *owner;
+};
+
+enum status scheduler_create(const struct settings *settings, struct postman postman, double now,
+                             struct scheduler **scheduler, struct error *error);
+void scheduler_destroy(struct scheduler *scheduler);
+
+/* Takes over `envelope`. */
+void scheduler_receive(struct scheduler *scheduler, uint64_t token, Gs__Envelope *envelope,
+                       double now);
+
+/* Checks the deadlines; call it several times a second. */
+void scheduler_tick(struct scheduler *scheduler, double now);
+
+/* Tells every node that the job is over. Only the first verdict counts. */
+void scheduler_end(struct scheduler *scheduler, const struct error *verdict, double now);
+
+/* True, with the verdict, once every node has heard it or has had its chance. */
+bool scheduler_finished(const struct scheduler *scheduler, double now, struct error *verdict);
+
+/* How many nodes the job has, as far as is known yet. */
+uint32_t scheduler_expected_nodes(const struct scheduler *scheduler);

@@ -1,0 +1,16 @@
+/* Runs a scheduler on a ZeroMQ socket and the real clock. For one thread at a time. */
+#pragma once
+
+#include "common/base/settings.h"
+#include "common/base/thread.h"
+#include "common/control/message.h"
+
+struct service;
+
+enum status service_open(const struct settings *settings, const char *endpoint,
+                         struct service **service, struct error *error);
+
+/* Returns the job's verdict, once the nodes have been told. */
+enum status service_run(struct service *service, struct interrupt stop, struct error *error);
+
+void service_close(struct service *service);

@@ -1,0 +1,69 @@
+#include "scheduler/tensors.h"
+
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/control/describe.h"
+
+struct tensor {
+    char name[MAX_NAME_BYTES + 1]; /* first, so that a name can stand for a tensor in a search */
+    uint32_t id;
+    int32_t priority;
+    struct description description;
+    const char *declared_by;
+};
+
+static int compare_names(const void *one, const void *other)
+{
+    return strcmp(one, other);
+}
+
+static enum status add(struct tensors *tensors, const struct tensor *wanted, struct tensor **added,
+                       struct error *error)
+{
+    if (tensors->count == MAX_TENSORS)
+        return FAIL(error, STATUS_UNSUPPORTED,
+                    "%s submitted \"%s\", but a job has at most %d names", wanted->declared_by,
+                    wanted->name, MAX_TENSORS);
+    struct tensor *tensor = malloc(sizeof *tensor);
+    if (tensor)
+        *tensor = *wanted;
+    if (!tensor || !tsearch(tensor, &tensors->by_name, compare_names)) {
+        free(tensor);
+        return FAIL_MEMORY(error, "the scheduler's tensor names");
+    }
+    tensor->id = tensors->count++;
+    *added = tensor;
+    return STATUS_OK;
+}
+
+enum status tensors_declare(struct tensors *tensors, const char *who, const Gs__Declare *declare,
+                            Gs__TensorId *answer, struct error *error)
+{
+    struct tensor wanted = {.priority = declare->priority, .declared_by = who};
+    if (strlen(declare->name) > MAX_NAME_BYTES ||
+        declare->description.len != sizeof wanted.description)
+        return FAIL(error, STATUS_PEER, "%s sent a malformed declaration", who);
+    memcpy(wanted.name, declare->name, strlen(declare->name));
+    memcpy(&wanted.description, declare->description.data, sizeof wanted.description);
+
+    struct tensor **found = tfind(&wanted, &tensors->by_name, compare_names);
+    struct tensor *tensor = found ? *found : NULL;
+    if (!tensor)
+        TRY(add(tensors, &wanted, &tensor, error));
+    if (memcmp(&tensor->description, &wanted.description, sizeof wanted.description) != 0)
+        return FAIL(error, STATUS_MISMATCH, "%s submitted \"%s\" as %s, but %s as %s", who,
+                    tensor->name, describe(&wanted.description).text, tensor->declared_by,
+                    describe(&tensor->description).text);
+
+    answer->name = tensor->name;
+    answer->id = tensor->id;
+    answer->priority = tensor->priority;
+    return STATUS_OK;
+}
+
+void tensors_free(struct tensors *tensors)
+{
+    tdestroy(tensors->by_name, free);
+}

@@ -1,0 +1,216 @@
+#include "server/engine.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/control/describe.h"
+#include "common/sum/sum.h"
+
+struct engine {
+    struct engine_params params;
+    struct task task;
+    bool halted;
+    bool summoned; /* for the chunk now awaited */
+
+    /* Each member's copy of that chunk, or NULL. */
+    const struct frame **frames;
+    const void **payloads;
+
+    /* A member sends a chunk only when it has every result more than `ring_bytes` older, so by the
+     * time a result's place comes round again, everyone has it. */
+    char *results;
+    size_t next_result;
+};
+
+static bool peek_all(struct engine *engine)
+{
+    bool all = true;
+    for (uint32_t i = 0; i < engine->params.member_count; i++) {
+        struct conn *member = engine->params.members[i];
+        engine->frames[i] = member->ops->peek(member, &engine->payloads[i]);
+        all = all && engine->frames[i];
+    }
+    return all;
+}
+
+static void summon_latecomers(struct engine *engine)
+{
+    const struct frame *asking = NULL;
+    for (uint32_t i = 0; !engine->summoned && i < engine->params.member_count; i++) {
+        if (engine->frames[i] && engine->frames[i]->flags & FRAME_SUMMON)
+            asking = engine->frames[i];
+    }
+    if (!asking)
+        return;
+
+    struct frame summons = *asking;
+    summons.type = FRAME_SUMMONS;
+    summons.flags = 0;
+    engine->summoned = true;
+    for (uint32_t i = 0; i < engine->params.member_count; i++) {
+        if (!engine->frames[i])
+            engine->params.members[i]->ops->send(engine->params.members[i], &summons, NULL);
+    }
+}
+
+static bool is_well_formed(const struct engine *engine, const struct frame *frame, uint32_t member)
+{
+    uint32_t count = engine->params.member_count;
+    bool has_payload = frame->flags & FRAME_HAS_PAYLOAD;
+    return frame->type == FRAME_CHUNK && frame->epoch == engine->params.epoch &&
+           frame->dtype < DTYPE_COUNT && frame->reduction < REDUCE_COUNT &&
+           (frame->reduction != REDUCE_AND || frame->dtype == DTYPE_U8) && frame->divisor > 0 &&
+           frame->bytes <= engine->params.chunk_bytes &&
+           frame->bytes % dtype_size(frame->dtype) == 0 &&
+           (frame->source == EVERYONE || frame->source < count) &&
+           has_payload == party_includes(frame->source, member);
+}
+
+static bool copies_agree(const struct frame *one, const struct frame *other)
+{
+    const size_t shared_from = offsetof(struct frame, dtype);
+    return memcmp((const char *)one + shared_from, (const char *)other + shared_from,
+                  sizeof *one - shared_from) == 0;
+}
+
+/* Once members have disagreed, their later chunks go to different servers. Only the server that
+ * sees the same operation described in two ways knows the cause; the others just stop. */
+static bool check_copies(const struct engine *engine)
+{
+    struct conn *const *members = engine->params.members;
+    const struct frame *first = engine->frames[0];
+    bool agree = true;
+    for (uint32_t i = 0; i < engine->params.member_count; i++) {
+        const struct frame *frame = engine->frames[i];
+        if (!is_well_formed(engine, frame, i)) {
+            FAULT(engine->params.faults, STATUS_PEER, "%s sent a malformed frame",
+                  members[i]->peer);
+            return false;
+        }
+        if (frame->sequence == first->sequence &&
+            memcmp(&frame->description, &first->description, sizeof first->description) != 0) {
+            struct error error;
+            describe_mismatch(&error, first->sequence, members[i]->peer, &frame->description,
+                              members[0]->peer, &first->description);
+            fault_report(engine->params.faults, &error);
+            return false;
+        }
+        agree = agree && copies_agree(frame, first);
+    }
+    return agree;
+}
+
+static const void *combine(struct engine *engine, const struct frame *frame)
+{
+    char *result = engine->results + engine->next_result;
+    engine->next_result += round_up(frame->bytes, FRAME_ALIGNMENT);
+    if (engine->next_result >= engine->params.ring_bytes)
+        engine->next_result = 0;
+
+    if (frame->bytes == 0)
+        return result;
+    if (frame->source != EVERYONE)
+        return memcpy(result, engine->payloads[frame->source], frame->bytes);
+    sum_run(&(struct sum_task){
+        .output = result,
+        .inputs = engine->payloads,
+        .input_count = engine->params.member_count,
+        .count = frame->bytes / dtype_size(frame->dtype),
+        .dtype = frame->dtype,
+        .reduction = frame->reduction,
+        .divisor = frame->divisor,
+    });
+    return result;
+}
+
+static void answer(struct engine *engine)
+{
+    struct frame frame = *engine->frames[0];
+    const void *result = combine(engine, &frame);
+    frame.type = FRAME_RESULT;
+    for (uint32_t i = 0; i < engine->params.member_count; i++) {
+        struct conn *member = engine->params.members[i];
+        frame.flags = party_includes(frame.target, i) ? FRAME_HAS_PAYLOAD : 0;
+        member->ops->consume(member);
+        member->ops->send(member, &frame, result);
+    }
+    engine->summoned = false;
+}
+
+static void progress(struct task *task)
+{
+    struct engine *engine = CONTAINER_OF(task, struct engine, task);
+    while (!engine->halted) {
+        if (!peek_all(engine)) {
+            summon_latecomers(engine);
+            return;
+        }
+        engine->halted = !check_copies(engine);
+        if (!engine->halted)
+            answer(engine);
+    }
+}
+
+enum status engine_create(const struct engine_params *params, struct engine **created,
+                          struct error *error)
+{
+    struct engine *engine = malloc(sizeof *engine);
+    if (!engine)
+        return FAIL_MEMORY(error, "a summing engine");
+    size_t result_bytes = round_up(params->ring_bytes + params->chunk_bytes, FRAME_ALIGNMENT);
+    *engine = (struct engine){
+        .params = *params,
+        .task.run = progress,
+        .frames = calloc(params->member_count, sizeof *engine->frames),
+        .payloads = calloc(params->member_count, sizeof *engine->payloads),
+        .results = aligned_alloc(FRAME_ALIGNMENT, result_bytes),
+    };
+    if (!engine->frames || !engine->payloads || !engine->results) {
+        engine_destroy(engine);
+        return FAIL_MEMORY(error, "a summing engine");
+    }
+    for (uint32_t i = 0; i < params->member_count; i++)
+        params->members[i]->reader = &engine->task;
+    *created = engine;
+    return STATUS_OK;
+}
+
+void engine_destroy(struct engine *engine)
+{
+    free(engine->frames);
+    free(engine->payloads);
+    free(engine->results);
+    free(engine);
+}
+
+enum status engines_attach(struct engines *engines, const struct mesh *mesh, struct error *error)
+{
+    const struct roster *roster = mesh->roster;
+    *engines = (struct engines){calloc(roster_lane_count(roster) + 1, sizeof *engines->items), 0};
+    if (!engines->items)
+        return FAIL_MEMORY(error, "summing engines");
+    for (uint32_t id = 0; id < roster_lane_count(roster); id++) {
+        const struct mesh_lane *lane = &mesh->lanes[id];
+        if (!lane->to_members)
+            continue;
+        struct engine_params params = {
+            .members = lane->to_members,
+            .member_count = roster->machine_count,
+            .epoch = roster->epoch,
+            .ring_bytes = roster_ring_bytes(roster, id, lane->summer),
+            .chunk_bytes = roster_lane_chunk(roster, id),
+            .faults = mesh->faults,
+        };
+        TRY(engine_create(&params, &engines->items[engines->count], error));
+        engines->count++;
+    }
+    return STATUS_OK;
+}
+
+void engines_detach(struct engines *engines)
+{
+    for (uint32_t i = 0; i < engines->count; i++)
+        engine_destroy(engines->items[i]);
+    free(engines->items);
+    *engines = (struct engines){0};
+}
