@@ -17,8 +17,12 @@ threads_dep = dependency('threads')
 math_dep = cc.find_library('m')
 dl_dep = cc.find_library('dl')
 
+subdir('proto')
 subdir('common/base')
 subdir('common/sum')
+subdir('common')
+subdir('scheduler')
+subdir('server')
 
 # Folders under worker/ add their GPU modules to this, and worker/cuda builds them all.
 cuda_modules = {}

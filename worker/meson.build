@@ -1,4 +1,5 @@
 public_include = include_directories('include')
 install_headers('include/gradsum.h')
+subdir('lib')
 subdir('bert')
 subdir('daemon')

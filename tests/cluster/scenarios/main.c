@@ -1,0 +1,132 @@
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "scenario.h"
+
+static gradsum_context *job;
+
+void check_failed(const char *condition, const char *file, int line)
+{
+    fprintf(stderr, "%s:%d: check failed: %s\n", file, line, condition);
+    _Exit(3);
+}
+
+void must(gradsum_status status)
+{
+    if (status == GRADSUM_OK)
+        return;
+    fprintf(stderr, "%s: %s\n", gradsum_status_name(status), gradsum_last_error());
+    if (job)
+        CHECK(gradsum_finalize(job) == status);
+    _Exit(1);
+}
+
+void finish(gradsum_handle *handle)
+{
+    must(gradsum_wait(handle));
+    gradsum_release(handle);
+}
+
+void *allocate(size_t bytes)
+{
+    void *memory = calloc(bytes + 1, 1);
+    CHECK(memory);
+    return memory;
+}
+
+uint64_t mix(uint64_t value)
+{
+    for (int round = 0; round < 2; round++)
+        value = (value ^ value >> 31 ^ 0x5bd1e995) * 0x9e3779b97f4a7c15;
+    return value >> 16;
+}
+
+size_t size_of(gradsum_dtype dtype)
+{
+    return (const size_t[]){4, 2, 2, 8, 4, 8, 1}[dtype];
+}
+
+union element {
+    float f32;
+    double f64;
+    int32_t i32;
+    int64_t i64;
+    uint32_t u32;
+    uint16_t u16;
+    uint8_t u8;
+};
+
+void put(void *array, gradsum_dtype dtype, uint64_t index, double value)
+{
+    union element element = {.f32 = (float)value};
+    if (dtype == GRADSUM_F16) {
+        /* Scaling lines the two exponent ranges up, subnormals included. */
+        element.f32 *= 0x1p-112F;
+        element.u16 = (uint16_t)((element.u32 >> 16 & 0x8000) | (element.u32 >> 13 & 0x7fff));
+    } else if (dtype == GRADSUM_BF16) {
+        element.u16 = (uint16_t)(element.u32 >> 16);
+    } else if (dtype == GRADSUM_F64) {
+        element.f64 = value;
+    } else if (dtype != GRADSUM_F32) {
+        element.i64 = (int64_t)value;
+    }
+    memcpy((char *)array + index * size_of(dtype), &element, size_of(dtype));
+}
+
+double get(const void *array, gradsum_dtype dtype, uint64_t index)
+{
+    union element element = {.i64 = 0};
+    memcpy(&element, (const char *)array + index * size_of(dtype), size_of(dtype));
+    switch (dtype) {
+    case GRADSUM_F16:
+        element.u32 = (element.u32 & 0x8000) << 16 | (element.u32 & 0x7fff) << 13;
+        return element.f32 * 0x1p112;
+    case GRADSUM_BF16:
+        element.u32 <<= 16;
+        return element.f32;
+    case GRADSUM_F32:
+        return element.f32;
+    case GRADSUM_F64:
+        return element.f64;
+    case GRADSUM_I32:
+        return element.i32;
+    default:
+        return (double)element.i64;
+    }
+}
+
+int main(int argc, char **argv)
+{
+    static const struct {
+        const char *name;
+        void (*run)(const struct rank *self);
+    } scenarios[] = {
+        {"collectives", run_collectives},
+        {"numerics", run_numerics},
+        {"rank-order", run_rank_order},
+        {"named", run_named},
+        {"overtake", run_overtake},
+        {"refusals", run_refusals},
+        {"forks", run_forks},
+        {"late", run_late},
+        {"disagree", run_disagree},
+        {"endless", run_endless},
+    };
+    CHECK(argc >= 2);
+    size_t chosen = 0;
+    while (strcmp(scenarios[chosen].name, argv[1]) != 0)
+        CHECK(++chosen < sizeof scenarios / sizeof *scenarios);
+
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    must(gradsum_init(NULL, &job));
+    struct rank self = {job, gradsum_rank(job), gradsum_size(job), argc > 2 ? argv[2] : ""};
+    int local_rank = gradsum_local_rank(job);
+    int local_size = gradsum_local_size(job);
+    scenarios[chosen].run(&self);
+    job = NULL;
+    must(gradsum_finalize(self.job));
+    printf("rank %d of %d, local rank %d of %d: ok\n", self.rank, self.size, local_rank,
+           local_size);
+    return 0;
+}

@@ -1,0 +1,147 @@
+/* Scenarios in which a caller misbehaves, or the job is to fail. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "scenario.h"
+
+static gradsum_status sum(const struct rank *self, const char *name, void *values, uint64_t count,
+                          gradsum_dtype dtype, gradsum_handle **handle)
+{
+    gradsum_context *job = self->job;
+    if (name)
+        return gradsum_push_pull(job, name, values, values, count, dtype, GRADSUM_SUM, NULL,
+                                 handle);
+    return gradsum_allreduce(job, values, values, count, dtype, GRADSUM_SUM, NULL, handle);
+}
+
+static void check_job_works(const struct rank *self)
+{
+    int32_t one = 1;
+    must(sum(self, NULL, &one, 1, GRADSUM_I32, NULL));
+    CHECK(one == self->size);
+}
+
+#define REFUSED(call, words) \
+    CHECK((call) == GRADSUM_ERROR_ARGUMENT && strstr(gradsum_last_error(), words))
+
+static void refuse_names(const struct rank *self, float *values)
+{
+    char long_name[300] = {0};
+    memset(long_name, 'x', 256);
+    REFUSED(sum(self, long_name, values, 8, GRADSUM_F32, NULL), "1 to 255 bytes");
+    REFUSED(sum(self, "", values, 8, GRADSUM_F32, NULL), "1 to 255 bytes");
+
+    /* Rank 0's is in flight for as long as the others have not passed the barrier. */
+    gradsum_handle *handle = NULL;
+    if (self->rank == 0) {
+        must(sum(self, "w", values, 8, GRADSUM_F32, &handle));
+        CHECK(gradsum_wait_for(handle, 0.01) == GRADSUM_PENDING);
+        REFUSED(sum(self, "w", values, 8, GRADSUM_F32, NULL), "\"w\" is still in flight");
+    }
+    must(gradsum_barrier(self->job, NULL, NULL));
+    if (self->rank != 0)
+        must(sum(self, "w", values, 8, GRADSUM_F32, &handle));
+    finish(handle);
+    REFUSED(sum(self, "w", values, 7, GRADSUM_F32, NULL), "f32[8], and now as");
+}
+
+/* For two ranks or more. */
+void run_refusals(const struct rank *self)
+{
+    gradsum_context *job = self->job;
+    float values[16] = {0};
+    REFUSED(sum(self, NULL, NULL, 8, GRADSUM_F32, NULL), "the input is NULL");
+    REFUSED(sum(self, NULL, values, 8, 7, NULL), "7 is not a gradsum_dtype");
+    REFUSED(sum(self, NULL, values, UINT64_MAX, GRADSUM_F32, NULL), "more than memory");
+    REFUSED(gradsum_allreduce(job, values, values, 8, GRADSUM_U8, 4, NULL, NULL), "gradsum_op");
+    REFUSED(gradsum_allreduce(job, values, values + 1, 8, GRADSUM_F32, GRADSUM_SUM, NULL, NULL),
+            "overlap");
+    REFUSED(gradsum_broadcast(job, values, 8, GRADSUM_F32, self->size, NULL, NULL), "the root is");
+    REFUSED(gradsum_barrier(job, &(gradsum_options){0}, NULL), "struct_size");
+    REFUSED(gradsum_barrier(NULL, NULL, NULL), "the context is NULL");
+    REFUSED(gradsum_wait(NULL), "the handle is NULL");
+    refuse_names(self, values);
+
+    struct {
+        gradsum_options options;
+        uint64_t later_field;
+    } newer = {{.struct_size = sizeof newer}, 1};
+    CHECK(gradsum_barrier(job, &newer.options, NULL) == GRADSUM_ERROR_UNSUPPORTED);
+    newer.later_field = 0;
+    must(gradsum_barrier(job, &newer.options, NULL));
+    check_job_works(self);
+}
+
+void run_forks(const struct rank *self)
+{
+    for (int i = 0; i < 3; i++) {
+        pid_t child = fork();
+        if (child == 0) {
+            REFUSED(gradsum_barrier(self->job, NULL, NULL), "forked child");
+            REFUSED(gradsum_finalize(self->job), "forked child");
+            _Exit(0);
+        }
+        int status = -1;
+        CHECK(waitpid(child, &status, 0) == child && status == 0);
+        check_job_works(self);
+    }
+}
+
+/* Rank 0 is busy for the word's seconds, twice: before its sum, and when the others have left, with
+ * their own sums still unfinished. */
+void run_late(const struct rank *self)
+{
+    static int32_t one = 1;
+    unsigned pause = self->rank == 0 ? (unsigned)strtoul(self->word, NULL, 10) : 0;
+    sleep(pause);
+    gradsum_handle *handle = NULL;
+    must(sum(self, "late", &one, 1, GRADSUM_I32, &handle));
+    if (self->rank == 0) {
+        must(gradsum_wait(handle));
+        CHECK(one == self->size);
+    }
+    gradsum_release(handle);
+    sleep(pause);
+}
+
+/* The last rank departs from the others in the way that the word names. */
+void run_disagree(const struct rank *self)
+{
+    static float values[4000000];
+    bool odd = self->rank == self->size - 1;
+    const char *name = strncmp(self->word, "named-", 6) == 0 ? "weight" : NULL;
+    const char *way = odd ? self->word + (name ? 6 : 0) : "";
+    uint64_t count = strstr(self->word, "empty") ? sizeof values / sizeof *values : 1000;
+    check_job_works(self);
+
+    if (strcmp(way, "length") == 0)
+        count = 998;
+    else if (strcmp(way, "empty") == 0)
+        count = 0;
+    else if (strcmp(way, "typo") == 0)
+        name = "wieght";
+    else if (strcmp(way, "kind") == 0)
+        must(gradsum_broadcast(self->job, values, count, GRADSUM_F32, 0, NULL, NULL));
+    else if (strcmp(way, "abort") == 0)
+        gradsum_abort(self->job, "the disk is full");
+    else if (strcmp(way, "vanish") == 0)
+        _Exit(0);
+    must(sum(self, name, values, count, strcmp(way, "type") ? GRADSUM_F32 : GRADSUM_I32, NULL));
+    if (strcmp(way, "extra") == 0)
+        must(sum(self, name, values, count, GRADSUM_F32, NULL));
+}
+
+/* Prints its process id, and sums until the job fails. */
+void run_endless(const struct rank *self)
+{
+    static float values[1000000];
+    check_job_works(self);
+    printf("rank %d is running as %d\n", self->rank, (int)getpid());
+    for (int step = 0; step < 100000; step++)
+        must(sum(self, step % 2 ? "w" : NULL, values, sizeof values / sizeof *values, GRADSUM_F32,
+                 NULL));
+    CHECK(!"the job was to fail");
+}

@@ -1,0 +1,40 @@
+/* `scenario NAME [WORD]` is one rank of a job that uses only gradsum.h. It exits with 1 after an
+ * error from the library, which it prints, and with 3 when a check of its own fails. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "gradsum.h"
+
+struct rank {
+    gradsum_context *job;
+    int rank;
+    int size;
+    const char *word;
+};
+
+#define CHECK(condition) ((condition) ? (void)0 : check_failed(#condition, __FILE__, __LINE__))
+_Noreturn void check_failed(const char *condition, const char *file, int line);
+
+void must(gradsum_status status);
+void finish(gradsum_handle *handle);
+void *allocate(size_t bytes);
+uint64_t mix(uint64_t value);
+
+size_t size_of(gradsum_dtype dtype);
+
+/* Small whole numbers, and their halves and quarters, are exact in every floating type. */
+void put(void *array, gradsum_dtype dtype, uint64_t index, double value);
+double get(const void *array, gradsum_dtype dtype, uint64_t index);
+
+void run_collectives(const struct rank *self);
+void run_numerics(const struct rank *self);
+void run_rank_order(const struct rank *self);
+void run_named(const struct rank *self);
+void run_overtake(const struct rank *self);
+void run_refusals(const struct rank *self);
+void run_forks(const struct rank *self);
+void run_late(const struct rank *self);
+void run_disagree(const struct rank *self);
+void run_endless(const struct rank *self);

@@ -1,0 +1,301 @@
+/* The public interface: checks what callers pass, and turns errors into statuses with a message. */
+#include "gradsum.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "worker/lib/context.h"
+#include "worker/lib/operation.h"
+
+#define SAME(public, private) _Static_assert((int)(public) == (int)(private), #public)
+SAME(GRADSUM_PENDING, STATUS_PENDING);
+SAME(GRADSUM_ERROR_MISMATCH, STATUS_MISMATCH);
+SAME(GRADSUM_ERROR_DEVICE, STATUS_DEVICE);
+SAME(GRADSUM_BF16, DTYPE_BF16);
+SAME(GRADSUM_U8, DTYPE_U8);
+SAME(GRADSUM_MAX, REDUCE_MAX);
+SAME(GRADSUM_MEMORY_CUDA, MEMORY_DEVICE);
+
+static _Thread_local struct error last_error;
+
+static gradsum_status publish(enum status status, const struct error *error)
+{
+    if (status != STATUS_OK && status != STATUS_PENDING)
+        last_error = *error;
+    return (gradsum_status)status;
+}
+
+const char *gradsum_version(void)
+{
+    return GRADSUM_VERSION_STRING;
+}
+
+const char *gradsum_status_name(gradsum_status status)
+{
+    static const char *const names[] = {
+        [GRADSUM_OK] = "ok",
+        [GRADSUM_PENDING] = "pending",
+        [GRADSUM_ERROR_ARGUMENT] = "bad argument",
+        [GRADSUM_ERROR_SETTING] = "bad setting",
+        [GRADSUM_ERROR_MEMORY] = "out of memory",
+        [GRADSUM_ERROR_SYSTEM] = "system error",
+        [GRADSUM_ERROR_TIMEOUT] = "timeout",
+        [GRADSUM_ERROR_MISMATCH] = "mismatch",
+        [GRADSUM_ERROR_PEER] = "lost peer",
+        [GRADSUM_ERROR_UNSUPPORTED] = "unsupported",
+        [GRADSUM_ERROR_ABORTED] = "aborted",
+        [GRADSUM_ERROR_DEVICE] = "device error",
+    };
+    return (size_t)status < COUNT_OF(names) ? names[status] : "unknown status";
+}
+
+const char *gradsum_last_error(void)
+{
+    return last_error.message;
+}
+
+/* Copies an option struct of an older or newer program into a zeroed one of ours. */
+static enum status read_options(void *ours, size_t size, const void *given, struct error *error)
+{
+    enum {
+        LARGEST = 4096
+    };
+    if (!given)
+        return STATUS_OK;
+    size_t given_size = *(const size_t *)given;
+    if (given_size < sizeof given_size || given_size > LARGEST)
+        return FAIL(error, STATUS_ARGUMENT, "options must have struct_size set, not %zu",
+                    given_size);
+    for (size_t i = size; i < given_size; i++) {
+        if (((const char *)given)[i])
+            return FAIL(error, STATUS_UNSUPPORTED, "an option is set that gradsum %s does not have",
+                        gradsum_version());
+    }
+    memcpy(ours, given, min_u64(size, given_size));
+    return STATUS_OK;
+}
+
+static enum status check_interrupted(void *owner, struct error *error)
+{
+    const gradsum_init_options *options = owner;
+    if (options->interrupted && options->interrupted(options->user))
+        return FAIL(error, STATUS_ABORTED, "was interrupted while joining the job");
+    return STATUS_OK;
+}
+
+static size_t count_strings(const char *const *strings)
+{
+    size_t count = 0;
+    while (strings && strings[count])
+        count++;
+    return count;
+}
+
+static enum status init(const gradsum_init_options *given, gradsum_context **context,
+                        struct error *error)
+{
+    gradsum_init_options options = {0};
+    if (!context)
+        return FAIL(error, STATUS_ARGUMENT, "gradsum_init() needs a place for the context");
+    *context = NULL;
+    TRY(read_options(&options, sizeof options, given, error));
+
+    size_t own = count_strings(options.settings);
+    size_t inherited = count_strings((const char *const *)environ);
+    char **environment = calloc(own + inherited + 1, sizeof *environment);
+    if (!environment)
+        return FAIL_MEMORY(error, "the settings");
+    for (size_t i = 0; i < own + inherited; i++)
+        environment[i] = i < own ? (char *)options.settings[i] : environ[i - own];
+    enum status status =
+        context_open(environment, (struct interrupt){check_interrupted, &options}, context, error);
+    free(environment);
+    return status;
+}
+
+gradsum_status gradsum_init(const gradsum_init_options *options, gradsum_context **context)
+{
+    struct error error;
+    return publish(init(options, context, &error), &error);
+}
+
+static enum status check_context(const gradsum_context *context, struct error *error)
+{
+    if (!context)
+        return FAIL(error, STATUS_ARGUMENT, "the context is NULL");
+    if (context->process != getpid())
+        return FAIL(error, STATUS_ARGUMENT, "a forked child cannot use its parent's context");
+    return STATUS_OK;
+}
+
+gradsum_status gradsum_finalize(gradsum_context *context)
+{
+    struct error error;
+    enum status status = check_context(context, &error);
+    return publish(status == STATUS_OK ? context_close(context, &error) : status, &error);
+}
+
+void gradsum_abort(gradsum_context *context, const char *cause)
+{
+    struct error error;
+    if (check_context(context, &error) == STATUS_OK)
+        context_abort(context, cause ? cause : "no cause was given");
+}
+
+int gradsum_rank(const gradsum_context *context)
+{
+    return (int)context->member.roster->self;
+}
+
+int gradsum_size(const gradsum_context *context)
+{
+    return (int)roster_worker_count(context->member.roster);
+}
+
+int gradsum_local_rank(const gradsum_context *context)
+{
+    return (int)roster_own_local_rank(context->member.roster);
+}
+
+int gradsum_local_size(const gradsum_context *context)
+{
+    return (int)context->member.roster->local_size;
+}
+
+static enum status start(gradsum_context *context, struct operation *operation,
+                         const gradsum_options *given, struct request **request,
+                         struct error *error)
+{
+    gradsum_options options = {0};
+    TRY(check_context(context, error));
+    TRY(read_options(&options, sizeof options, given, error));
+    operation->priority = options.priority;
+    operation->memory = options.memory;
+    operation->stream = options.stream;
+    return operation_start(context, operation, request, error);
+}
+
+static gradsum_status run(gradsum_context *context, struct operation operation,
+                          const gradsum_options *options, gradsum_handle **handle)
+{
+    struct error error;
+    struct request *request = NULL;
+    enum status status = start(context, &operation, options, &request, &error);
+    if (handle) {
+        *handle = (gradsum_handle *)request;
+    } else if (status == STATUS_OK) {
+        status = request_wait(request, INFINITY, &error);
+        request_release(request);
+    }
+    return publish(status, &error);
+}
+
+gradsum_status gradsum_push_pull(gradsum_context *context, const char *name, const void *input,
+                                 void *output, uint64_t count, gradsum_dtype dtype, gradsum_op op,
+                                 const gradsum_options *options, gradsum_handle **handle)
+{
+    struct operation operation = {COLLECTIVE_PUSH_PULL, input, output, count, dtype, op,
+                                  .name = name};
+    return run(context, operation, options, handle);
+}
+
+gradsum_status gradsum_allreduce(gradsum_context *context, const void *input, void *output,
+                                 uint64_t count, gradsum_dtype dtype, gradsum_op op,
+                                 const gradsum_options *options, gradsum_handle **handle)
+{
+    struct operation operation = {COLLECTIVE_ALLREDUCE, input, output, count, dtype, .op = op};
+    return run(context, operation, options, handle);
+}
+
+gradsum_status gradsum_reduce(gradsum_context *context, const void *input, void *output,
+                              uint64_t count, gradsum_dtype dtype, gradsum_op op, int root,
+                              const gradsum_options *options, gradsum_handle **handle)
+{
+    struct operation operation = {COLLECTIVE_REDUCE, input, output, count, dtype, op, .root = root};
+    return run(context, operation, options, handle);
+}
+
+gradsum_status gradsum_reduce_scatter(gradsum_context *context, const void *input, void *output,
+                                      uint64_t count, gradsum_dtype dtype, gradsum_op op,
+                                      const gradsum_options *options, gradsum_handle **handle)
+{
+    struct operation operation = {COLLECTIVE_REDUCE_SCATTER, input, output, count, dtype, .op = op};
+    return run(context, operation, options, handle);
+}
+
+gradsum_status gradsum_broadcast(gradsum_context *context, void *buffer, uint64_t count,
+                                 gradsum_dtype dtype, int root, const gradsum_options *options,
+                                 gradsum_handle **handle)
+{
+    struct operation operation = {COLLECTIVE_BROADCAST, buffer, buffer, count, dtype, .root = root};
+    return run(context, operation, options, handle);
+}
+
+gradsum_status gradsum_allgather(gradsum_context *context, const void *input, void *output,
+                                 uint64_t count, gradsum_dtype dtype,
+                                 const gradsum_options *options, gradsum_handle **handle)
+{
+    struct operation operation = {COLLECTIVE_ALLGATHER, input, output, count, .dtype = dtype};
+    return run(context, operation, options, handle);
+}
+
+gradsum_status gradsum_gather(gradsum_context *context, const void *input, void *output,
+                              uint64_t count, gradsum_dtype dtype, int root,
+                              const gradsum_options *options, gradsum_handle **handle)
+{
+    struct operation operation = {COLLECTIVE_GATHER, input, output, count, dtype, .root = root};
+    return run(context, operation, options, handle);
+}
+
+gradsum_status gradsum_scatter(gradsum_context *context, const void *input, void *output,
+                               uint64_t count, gradsum_dtype dtype, int root,
+                               const gradsum_options *options, gradsum_handle **handle)
+{
+    struct operation operation = {COLLECTIVE_SCATTER, input, output, count, dtype, .root = root};
+    return run(context, operation, options, handle);
+}
+
+gradsum_status gradsum_barrier(gradsum_context *context, const gradsum_options *options,
+                               gradsum_handle **handle)
+{
+    return run(context, (struct operation){.collective = COLLECTIVE_BARRIER}, options, handle);
+}
+
+static gradsum_status refuse_null_handle(void)
+{
+    return (gradsum_status)FAIL(&last_error, STATUS_ARGUMENT, "the handle is NULL");
+}
+
+gradsum_status gradsum_wait_for(gradsum_handle *handle, double seconds)
+{
+    struct error error;
+    if (!handle)
+        return refuse_null_handle();
+    return publish(request_wait((struct request *)handle, seconds, &error), &error);
+}
+
+gradsum_status gradsum_test(gradsum_handle *handle)
+{
+    return gradsum_wait_for(handle, 0);
+}
+
+gradsum_status gradsum_wait(gradsum_handle *handle)
+{
+    return gradsum_wait_for(handle, INFINITY);
+}
+
+gradsum_status gradsum_stream_wait(gradsum_handle *handle, void *stream)
+{
+    struct error error;
+    if (!handle)
+        return refuse_null_handle();
+    return publish(request_stream_wait((struct request *)handle, stream, &error), &error);
+}
+
+void gradsum_release(gradsum_handle *handle)
+{
+    if (handle)
+        request_release((struct request *)handle);
+}

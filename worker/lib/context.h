@@ -1,0 +1,29 @@
+/* A worker's whole life in a job: joining it, and leaving it. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "scheduler/service.h"
+#include "worker/lib/pipeline.h"
+
+struct gradsum_context {
+    struct settings settings;
+    pid_t process;
+    struct member member;
+    struct lanes lanes;
+    struct intake intake;
+    struct pipeline *pipeline;
+
+    /* A job on one machine has no daemons, so its local rank 0 hosts the scheduler. */
+    struct service *scheduler;
+    pthread_t scheduler_thread;
+    atomic_bool scheduler_dismissed;
+};
+
+enum status context_open(char *const *environment, struct interrupt interrupt,
+                         struct gradsum_context **context, struct error *error);
+
+/* Waits for the whole job to end, and frees the context. */
+enum status context_close(struct gradsum_context *context, struct error *error);
+
+void context_abort(struct gradsum_context *context, const char *cause);

@@ -1,0 +1,347 @@
+#include "worker/lib/intake.h"
+
+#include <inttypes.h>
+#include <search.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/control/describe.h"
+
+enum {
+    REQUEST_TEXT_SIZE = 512
+};
+
+void intake_init(struct intake *intake)
+{
+    *intake =
+        (struct intake){.mutex = PTHREAD_MUTEX_INITIALIZER, .drained = PTHREAD_COND_INITIALIZER};
+}
+
+void intake_free(struct intake *intake)
+{
+    tdestroy(intake->names, free);
+}
+
+static void unlock_with_news(struct intake *intake)
+{
+    if (intake->loop)
+        loop_post(intake->loop, intake->task);
+    pthread_mutex_unlock(&intake->mutex);
+}
+
+void intake_detach(struct intake *intake)
+{
+    pthread_mutex_lock(&intake->mutex);
+    intake->loop = NULL;
+    pthread_mutex_unlock(&intake->mutex);
+}
+
+void intake_attach(struct intake *intake, const struct mesh *mesh, struct control *control,
+                   struct task *task)
+{
+    pthread_mutex_lock(&intake->mutex);
+    intake->roster = mesh->roster;
+    intake->control = control;
+    intake->faults = mesh->faults;
+    intake->loop = mesh->loops[0];
+    intake->task = task;
+    unlock_with_news(intake);
+}
+
+static int compare_names(const void *one, const void *other)
+{
+    return strcmp(one, other);
+}
+
+static struct name *find_name(const struct intake *intake, const char *text)
+{
+    struct name **found = tfind(text, &intake->names, compare_names);
+    return found ? *found : NULL;
+}
+
+static void describe_request(const struct request *request, char *text, size_t size)
+{
+    if (request->name)
+        snprintf(text, size, "the push_pull of \"%s\"", request->name->text);
+    else
+        snprintf(text, size, "collective %" PRIu64 ", %s", request->sequence + 1,
+                 describe(&request->description).text);
+}
+
+/* A rank that has left will never submit this request's counterpart. */
+static enum status check_departures(const struct intake *intake, const struct request *request,
+                                    struct error *error)
+{
+    const struct departure *departure = &intake->departures[request_order(request)];
+    if (!departure->known || request->sequence < departure->submitted)
+        return STATUS_OK;
+    char text[REQUEST_TEXT_SIZE];
+    describe_request(request, text, sizeof text);
+    return FAIL(error, STATUS_MISMATCH,
+                "%s left the job after %" PRIu64 " %s, but %s went on to %s",
+                intake->roster->nodes[departure->rank % intake->roster->node_count].label,
+                departure->submitted, request->name ? "push_pulls" : "collectives",
+                roster_own_label(intake->roster), text);
+}
+
+static void hear_departure(struct intake *intake, const Gs__Leaving *leaving)
+{
+    const uint64_t submitted[ORDER_COUNT] = {
+        [ORDER_CALL] = leaving->collectives, [ORDER_PRIORITY] = leaving->push_pulls};
+    pthread_mutex_lock(&intake->mutex);
+    for (int order = 0; order < ORDER_COUNT; order++) {
+        struct departure *departure = &intake->departures[order];
+        if (!departure->known || submitted[order] < departure->submitted)
+            *departure = (struct departure){true, leaving->rank, submitted[order]};
+    }
+    struct error error;
+    const struct request *stranded = intake->oldest;
+    while (stranded && check_departures(intake, stranded, &error) == STATUS_OK)
+        stranded = stranded->newer;
+    pthread_mutex_unlock(&intake->mutex);
+    if (stranded)
+        fault_report(intake->faults, &error);
+}
+
+static void hear_id(struct intake *intake, const Gs__TensorId *answer)
+{
+    pthread_mutex_lock(&intake->mutex);
+    struct name *name = find_name(intake, answer->name);
+    if (name && !name->has_id && answer->id < MAX_TENSORS) {
+        name->has_id = true;
+        name->id = answer->id;
+        name->priority = answer->priority;
+    }
+    unlock_with_news(intake);
+}
+
+static void hear_message(void *owner, const Gs__Envelope *envelope)
+{
+    if (envelope->body_case == GS__ENVELOPE__BODY_TENSOR_ID)
+        hear_id(owner, envelope->tensor_id);
+    else
+        hear_departure(owner, envelope->leaving);
+}
+
+static void hear_failure(void *owner, const struct error *verdict)
+{
+    struct intake *intake = owner;
+    pthread_mutex_lock(&intake->mutex);
+    if (intake->failure.status == STATUS_OK)
+        intake->failure = *verdict;
+    unlock_with_news(intake);
+}
+
+struct control_hooks intake_hooks(struct intake *intake)
+{
+    return (struct control_hooks){hear_message, hear_failure, intake};
+}
+
+static enum status add_name(struct intake *intake, const struct request *request, const char *text,
+                            int32_t priority, struct name **added, struct error *error)
+{
+    struct name *name = calloc(1, sizeof *name);
+    if (name)
+        memcpy(name->text, text, strlen(text));
+    if (!name || !tsearch(name, &intake->names, compare_names)) {
+        free(name);
+        return FAIL_MEMORY(error, "a tensor's name");
+    }
+    name->description = request->description;
+    name->wished_priority = name->priority = priority;
+    if (!intake->control) {
+        name->has_id = true;
+        name->id = intake->name_count;
+    }
+    intake->name_count++;
+    *added = name;
+    return STATUS_OK;
+}
+
+static enum status check_reuse(struct name *name, const struct request *request, int32_t priority,
+                               struct error *error)
+{
+    if (name->in_flight)
+        return FAIL(error, STATUS_ARGUMENT,
+                    "\"%s\" is still in flight; wait for it before submitting it again",
+                    name->text);
+    if (memcmp(&name->description, &request->description, sizeof name->description) != 0)
+        return FAIL(error, STATUS_ARGUMENT, "\"%s\" was first submitted as %s, and now as %s",
+                    name->text, describe(&name->description).text,
+                    describe(&request->description).text);
+    if (priority != name->wished_priority && !name->warned) {
+        name->warned = true;
+        log_warning("\"%s\" keeps the priority of its first use, %d, instead of %d", name->text,
+                    name->priority, priority);
+    }
+    return STATUS_OK;
+}
+
+/* Gives the request its name. `*is_new` if the scheduler has yet to hear of it. */
+static enum status claim_name(struct intake *intake, struct request *request, const char *text,
+                              int32_t priority, bool *is_new, struct error *error)
+{
+    struct name *name = find_name(intake, text);
+    if (name)
+        TRY(check_reuse(name, request, priority, error));
+    else
+        TRY(add_name(intake, request, text, priority, &name, error));
+    *is_new = !name->has_id;
+    name->in_flight = true;
+    request->name = name;
+    return STATUS_OK;
+}
+
+static void declare(struct control *control, struct name *name)
+{
+    Gs__Declare message = GS__DECLARE__INIT;
+    message.name = name->text;
+    message.description =
+        (ProtobufCBinaryData){sizeof name->description, (uint8_t *)&name->description};
+    message.priority = name->wished_priority;
+    control_send(control, ENVELOPE(DECLARE, declare, &message));
+}
+
+static void enlist(struct intake *intake, struct request *request)
+{
+    request_hold(request);
+    request->sequence = intake->submitted[request_order(request)]++;
+    request->older = intake->newest;
+    *(intake->newest ? &intake->newest->newer : &intake->oldest) = request;
+    intake->newest = request;
+    request_list_add(&intake->unready[request_order(request)], request);
+}
+
+enum status intake_submit(struct intake *intake, struct request *request, const char *name,
+                          int32_t priority, struct error *error)
+{
+    bool is_new = false;
+    pthread_mutex_lock(&intake->mutex);
+    enum status status = intake->failure.status;
+    if (status != STATUS_OK)
+        *error = intake->failure;
+    else if (name)
+        status = claim_name(intake, request, name, priority, &is_new, error);
+    if (status != STATUS_OK) {
+        pthread_mutex_unlock(&intake->mutex);
+        return status;
+    }
+    enlist(intake, request);
+    bool stranded = check_departures(intake, request, error) != STATUS_OK;
+    pthread_mutex_unlock(&intake->mutex);
+
+    /* After the unlock, or the progress thread would wake only to wait for it. */
+    loop_post(intake->loop, intake->task);
+    if (is_new)
+        declare(intake->control, request->name);
+    if (stranded)
+        fault_report(intake->faults, error);
+    return STATUS_OK;
+}
+
+/* Collectives start in call order. A named tensor need not wait for those before it. */
+static enum status take_ready(struct request_list *unready, struct request_list *ready,
+                              struct error *error)
+{
+    enum status overall = STATUS_OK;
+    struct request *before = NULL;
+    for (struct request *request; (request = before ? before->next : unready->first);) {
+        if (request->name && !request->name->has_id) {
+            before = request;
+            continue;
+        }
+        enum status status = STATUS_OK;
+        if (request->ticket)
+            status = request->stage->ops->test_input(request->stage, request->ticket, error);
+        if (status == STATUS_OK) {
+            if (request->name)
+                request->description.subject = request->name->id;
+            request_list_add(ready, request_list_take(unready, before));
+        } else if (status == STATUS_PENDING && request->name) {
+            overall = STATUS_PENDING;
+            before = request;
+        } else {
+            return status;
+        }
+    }
+    return overall;
+}
+
+enum status intake_take_ready(struct intake *intake, struct request_list *ready,
+                              struct error *error)
+{
+    enum status overall = STATUS_OK;
+    pthread_mutex_lock(&intake->mutex);
+    for (int order = 0; order < ORDER_COUNT && overall <= STATUS_PENDING; order++) {
+        enum status status = take_ready(&intake->unready[order], ready, error);
+        if (status != STATUS_OK)
+            overall = status;
+    }
+    pthread_mutex_unlock(&intake->mutex);
+    return overall;
+}
+
+static void retire(struct intake *intake, struct request *request, const struct error *failure)
+{
+    pthread_mutex_lock(&intake->mutex);
+    *(request->older ? &request->older->newer : &intake->oldest) = request->newer;
+    *(request->newer ? &request->newer->older : &intake->newest) = request->older;
+    if (request->name)
+        request->name->in_flight = false;
+    if (!intake->oldest)
+        pthread_cond_broadcast(&intake->drained);
+    pthread_mutex_unlock(&intake->mutex);
+    request_finish(request, failure);
+    request_release(request);
+}
+
+void intake_finish(struct intake *intake, struct request *request)
+{
+    retire(intake, request, NULL);
+}
+
+bool intake_has_failed(struct intake *intake)
+{
+    pthread_mutex_lock(&intake->mutex);
+    bool failed = intake->failure.status != STATUS_OK;
+    pthread_mutex_unlock(&intake->mutex);
+    return failed;
+}
+
+/* Once the failure is set, it does not change and no request is added. */
+void intake_fail_all(struct intake *intake)
+{
+    for (struct request *request = intake->oldest, *newer; request; request = newer) {
+        newer = request->newer;
+        retire(intake, request, &intake->failure);
+    }
+}
+
+bool intake_describe_oldest(struct intake *intake, char *text, size_t size)
+{
+    pthread_mutex_lock(&intake->mutex);
+    bool any = intake->oldest != NULL;
+    if (any)
+        describe_request(intake->oldest, text, size);
+    pthread_mutex_unlock(&intake->mutex);
+    return any;
+}
+
+enum status intake_drain(struct intake *intake, struct error *error)
+{
+    Gs__Leaving leaving = GS__LEAVING__INIT;
+    leaving.rank = intake->roster->self;
+    leaving.collectives = intake->submitted[ORDER_CALL];
+    leaving.push_pulls = intake->submitted[ORDER_PRIORITY];
+    if (intake->control)
+        control_send(intake->control, ENVELOPE(LEAVING, leaving, &leaving));
+
+    /* A request finishes, or fails with the job; at the latest when it has stalled for too long. */
+    pthread_mutex_lock(&intake->mutex);
+    while (intake->oldest)
+        pthread_cond_wait(&intake->drained, &intake->mutex);
+    *error = intake->failure;
+    pthread_mutex_unlock(&intake->mutex);
+    return error->status;
+}

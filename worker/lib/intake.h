@@ -1,0 +1,78 @@
+/* Where the callers' threads and the control thread meet the progress thread. It holds every
+ * unfinished request, the tensor names and the job's failure, under one lock. Any thread may call.
+ */
+#pragma once
+
+#include "common/control/client.h"
+#include "common/net/mesh.h"
+#include "worker/lib/request.h"
+
+struct intake {
+    pthread_mutex_t mutex;
+    pthread_cond_t drained;
+
+    const struct roster *roster; /* these five are set by intake_attach() */
+    struct control *control;     /* NULL in a job of one */
+    struct fault_sink faults;
+    struct loop *loop;
+    struct task *task;
+
+    void *names; /* a tsearch() tree */
+    uint32_t name_count;
+    struct request *oldest;
+    struct request *newest;
+    struct request_list unready[ORDER_COUNT];
+    uint64_t submitted[ORDER_COUNT];
+
+    struct departure {
+        bool known;
+        uint32_t rank;
+        uint64_t submitted;
+    } departures[ORDER_COUNT]; /* of the ranks that have left, the one that had done least */
+
+    struct error failure;
+};
+
+struct name {
+    char text[MAX_NAME_BYTES + 1]; /* first, so that a text can stand for a name in a search */
+    struct description description;
+    int32_t wished_priority;
+    bool warned;
+    bool in_flight;
+
+    bool has_id; /* the scheduler has answered with the two below, which no longer change */
+    uint32_t id;
+    int32_t priority;
+};
+
+void intake_init(struct intake *intake);
+void intake_free(struct intake *intake);
+
+/* From here on, `task` is posted on the mesh's loop 0 whenever there is news. */
+void intake_attach(struct intake *intake, const struct mesh *mesh, struct control *control,
+                   struct task *task);
+void intake_detach(struct intake *intake);
+
+/* For control_open(). */
+struct control_hooks intake_hooks(struct intake *intake);
+
+/* Holds the request until it has finished. `name` is NULL for a collective. */
+enum status intake_submit(struct intake *intake, struct request *request, const char *name,
+                          int32_t priority, struct error *error);
+
+/* Moves to `ready` the requests that can start. STATUS_PENDING if some wait for a GPU. */
+enum status intake_take_ready(struct intake *intake, struct request_list *ready,
+                              struct error *error);
+
+void intake_finish(struct intake *intake, struct request *request);
+
+bool intake_has_failed(struct intake *intake);
+
+/* Ends every request with the job's failure. Nothing may be using their buffers any more. */
+void intake_fail_all(struct intake *intake);
+
+/* Puts the oldest unfinished request in words; false if there is none. */
+bool intake_describe_oldest(struct intake *intake, char *text, size_t size);
+
+/* Tells the job that this rank will submit no more, and waits for what it has submitted. */
+enum status intake_drain(struct intake *intake, struct error *error);

@@ -1,0 +1,52 @@
+/* A lane: one ordered stream that its members fill with the same segments in the same order. It
+ * cuts them into chunks, deals the chunks to the servers by their shares, and keeps one window over
+ * all servers together. It runs on its mesh lane's loop. */
+#pragma once
+
+#include "common/net/mesh.h"
+
+struct lane;
+
+/* The appender owns it, and leaves it and its buffers alone until `done`. */
+struct segment {
+    struct description description;
+    uint64_t sequence;
+    uint64_t offset; /* of its first element within the operation */
+    uint64_t count;  /* may be 0 */
+    enum dtype dtype;
+    enum reduction reduction;
+    uint32_t divisor;
+    uint16_t source; /* a machine, or EVERYONE */
+    uint16_t target;
+    bool summon;       /* asks the server to prompt members that have not sent it yet */
+    const char *input; /* read only if this member contributes */
+    char *output;      /* written only if it receives; may be `input` */
+
+    void (*done)(struct segment *segment); /* on the lane's loop, in stream order */
+    void *owner;
+
+    /* The lane's own. */
+    struct lane *lane;
+    struct task arrival;
+    struct segment *next;
+    uint64_t cut_bytes;
+};
+
+/* Becomes the reader of the mesh lane's connections to servers. */
+enum status lane_create(const struct mesh *mesh, uint32_t id, struct lane **lane,
+                        struct error *error);
+void lane_destroy(struct lane *lane);
+
+/* Two lanes of one loop that take half a window each while both are busy. */
+void lane_share_window(struct lane *one, struct lane *other);
+
+/* Calls back, on the lane's loop, when another member waits for this one's segment `sequence`. */
+void lane_on_summons(struct lane *lane, void (*summoned)(void *owner, uint64_t sequence),
+                     void *owner);
+
+/* From any one thread. */
+void lane_append(struct lane *lane, struct segment *segment);
+
+/* The result of the chunk at `position`, or NULL if this member has not got it. A result stays
+ * here, whatever became of its tensor, for as long as another member can still lack it. */
+const void *lane_retained(const struct lane *lane, uint64_t position, size_t *bytes);

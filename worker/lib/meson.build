@@ -1,0 +1,27 @@
+libgradsum_sources = files(
+  'api.c', 'context.c', 'intake.c', 'operation.c', 'passage.c', 'pipeline.c', 'request.c',
+  'watchdog.c',
+  'lane/lane.c', 'lane/lanes.c', 'lane/probe.c',
+  'order/ballot.c', 'order/cut.c', 'order/local.c', 'order/sequencer.c',
+  'stage/device.c', 'stage/host.c')
+
+libgradsum_static = static_library('gradsum_static', libgradsum_sources,
+  include_directories: public_include,
+  dependencies: [engine_dep, scheduler_dep])
+libgradsum = shared_library('gradsum',
+  link_whole: libgradsum_static,
+  dependencies: [engine_dep, scheduler_dep],
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
+  link_depends: 'exports.map',
+  version: meson.project_version(),
+  soversion: '0',
+  install: true)
+
+libgradsum_dep = declare_dependency(link_with: libgradsum, include_directories: public_include)
+libgradsum_static_dep = declare_dependency(link_with: libgradsum_static,
+  include_directories: public_include)
+
+import('pkgconfig').generate(
+  name: 'gradsum',
+  description: 'Sums tensors across the processes of a training job, through CPU servers',
+  libraries: ['-L${libdir}', '-lgradsum'])

@@ -1,0 +1,99 @@
+#include "worker/lib/operation.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "worker/lib/order/cut.h"
+
+#define MAX_BUFFER_BYTES ((uint64_t)1 << 56)
+
+static enum status check_fields(const struct roster *roster, const struct operation *operation,
+                                struct error *error)
+{
+    if (operation->dtype >= DTYPE_COUNT)
+        return FAIL(error, STATUS_ARGUMENT, "%d is not a gradsum_dtype", (int)operation->dtype);
+    if (operation->op > REDUCE_MAX)
+        return FAIL(error, STATUS_ARGUMENT, "%d is not a gradsum_op", (int)operation->op);
+    if (operation->memory >= MEMORY_COUNT)
+        return FAIL(error, STATUS_ARGUMENT, "%d is not a gradsum_memory", (int)operation->memory);
+    if (operation->root < 0 || (uint32_t)operation->root >= roster_worker_count(roster))
+        return FAIL(error, STATUS_ARGUMENT, "the root is %d, but ranks go from 0 to %u",
+                    operation->root, roster_worker_count(roster) - 1);
+    const char *name = operation->name;
+    if (operation->collective == COLLECTIVE_PUSH_PULL &&
+        (!name || !name[0] || strlen(name) > MAX_NAME_BYTES))
+        return FAIL(error, STATUS_ARGUMENT, "a push_pull needs a name of 1 to %d bytes",
+                    MAX_NAME_BYTES);
+    return STATUS_OK;
+}
+
+/* Results arrive while other parts of the input are still unsent, so a result may overwrite only
+ * the input that it came from. */
+static enum status check_overlap(const struct roster *roster, const struct request *request,
+                                 const struct extent *extent, uint64_t block, struct error *error)
+{
+    uintptr_t input = (uintptr_t)request->input;
+    uintptr_t output = (uintptr_t)request->output;
+    bool apart = input + extent->input_blocks * block <= output ||
+                 output + extent->output_blocks * block <= input;
+    bool in_place = input + roster->self % extent->input_blocks * block ==
+                    output + roster->self % extent->output_blocks * block;
+    if (input && output && !apart && !in_place)
+        return FAIL(
+            error, STATUS_ARGUMENT,
+            "input and output overlap, and neither is the other or this rank's block of it");
+    return STATUS_OK;
+}
+
+static enum status take_buffers(const struct roster *roster, const struct operation *operation,
+                                struct request *request, struct error *error)
+{
+    struct extent extent = cut_extent(roster, &request->description);
+    size_t size = dtype_size(operation->dtype);
+    if (operation->count == 0)
+        return STATUS_OK;
+    if (operation->count > MAX_BUFFER_BYTES / size / (extent.input_blocks * extent.output_blocks))
+        return FAIL(error, STATUS_ARGUMENT, "a count of %" PRIu64 " is more than memory can hold",
+                    operation->count);
+    if ((extent.reads && !operation->input) || (extent.writes && !operation->output))
+        return FAIL(error, STATUS_ARGUMENT, "the %s is NULL, but this rank needs it",
+                    extent.reads && !operation->input ? "input" : "output");
+    request->input = extent.reads ? operation->input : NULL;
+    request->output = extent.writes ? operation->output : NULL;
+    return check_overlap(roster, request, &extent, operation->count * size, error);
+}
+
+static enum status submit(struct gradsum_context *context, const struct operation *operation,
+                          struct request *request, struct error *error)
+{
+    request->description = (struct description){
+        .count = operation->count,
+        .subject = (uint32_t)operation->root,
+        .collective = operation->collective,
+        .dtype = (uint8_t)operation->dtype,
+        .reduction = (uint8_t)operation->op,
+        .memory = (uint8_t)operation->memory,
+    };
+    TRY(take_buffers(context->member.roster, operation, request, error));
+    TRY(pipeline_stage(context->pipeline, operation->memory,
+                       request->input ? request->input : request->output, &request->stage, error));
+    if (request->stage->ops->capture)
+        TRY(request->stage->ops->capture(request->stage, request->input, request->output,
+                                         operation->stream, &request->ticket, error));
+    return intake_submit(&context->intake, request, operation->name, operation->priority, error);
+}
+
+enum status operation_start(struct gradsum_context *context, const struct operation *operation,
+                            struct request **started, struct error *error)
+{
+    TRY(check_fields(context->member.roster, operation, error));
+    struct request *request = request_create();
+    if (!request)
+        return FAIL_MEMORY(error, "an operation");
+    enum status status = submit(context, operation, request, error);
+    if (status == STATUS_OK)
+        *started = request;
+    else
+        request_release(request);
+    return status;
+}

@@ -1,0 +1,22 @@
+/* An operation as the caller gave it: checked, then made a request. On the caller's thread. */
+#pragma once
+
+#include "worker/lib/context.h"
+
+struct operation {
+    enum collective collective;
+    const void *input;
+    void *output;
+    uint64_t count;
+    unsigned dtype;
+    unsigned op;
+    int root;
+    const char *name;
+    int32_t priority;
+    unsigned memory;
+    void *stream;
+};
+
+/* The caller holds `*request`, which is set only on success. */
+enum status operation_start(struct gradsum_context *context, const struct operation *operation,
+                            struct request **request, struct error *error);

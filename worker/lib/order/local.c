@@ -1,0 +1,297 @@
+#include "worker/lib/order/local.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "common/base/clock.h"
+#include "common/base/fifo.h"
+#include "common/base/settings.h"
+
+enum {
+    NOTES_PER_PACKET = 128,
+    RETRY_MS = 2,
+};
+
+struct sibling {
+    struct local *local;
+    int fd;
+    const char *label;
+    bool lost;
+    struct watch watch;
+    struct task flush;
+    struct fifo outbox;
+};
+
+struct local {
+    struct local_params params;
+    const struct roster *roster;
+    double deadline;
+    char *memory;
+    struct sibling siblings[MAX_LOCAL_SIZE]; /* by local rank; fd is -1 where there is no socket */
+};
+
+static void lose(struct sibling *sibling)
+{
+    if (!sibling->lost)
+        FAULT(sibling->local->params.mesh->faults, STATUS_PEER,
+              "%s was lost: %s saw its connection %s", sibling->label,
+              roster_own_label(sibling->local->roster), CONN_CLOSED);
+    sibling->lost = true;
+}
+
+static void flush(struct task *task)
+{
+    struct sibling *sibling = CONTAINER_OF(task, struct sibling, flush);
+    while (sibling->outbox.count > 0 && !sibling->lost) {
+        struct note notes[NOTES_PER_PACKET];
+        size_t count = min_u64(sibling->outbox.count, NOTES_PER_PACKET);
+        for (size_t i = 0; i < count; i++)
+            notes[i] = *(struct note *)fifo_at(&sibling->outbox, i);
+        if (send(sibling->fd, notes, count * sizeof *notes, MSG_NOSIGNAL) < 0) {
+            if (errno != EAGAIN)
+                lose(sibling);
+            return;
+        }
+        while (count--)
+            fifo_pop(&sibling->outbox);
+    }
+}
+
+static void socket_ready(struct watch *watch, uint32_t events)
+{
+    struct sibling *sibling = CONTAINER_OF(watch, struct sibling, watch);
+    struct note_sink arrivals = sibling->local->params.arrivals;
+    while (events != EPOLLOUT && !sibling->lost) {
+        struct note notes[NOTES_PER_PACKET];
+        ssize_t got = recv(sibling->fd, notes, sizeof notes, 0);
+        if (got < 0 && errno == EAGAIN)
+            break;
+        if (got <= 0)
+            lose(sibling);
+        for (ssize_t i = 0; i < got / (ssize_t)sizeof *notes; i++)
+            arrivals.deliver(arrivals.owner, &notes[i]);
+    }
+    flush(&sibling->flush);
+}
+
+void local_send(struct local *local, const struct note *note)
+{
+    const struct mesh *mesh = local->params.mesh;
+    for (uint32_t rank = 0; rank < local->roster->local_size; rank++) {
+        struct sibling *sibling = &local->siblings[rank];
+        if (sibling->fd < 0 || sibling->lost)
+            continue;
+        struct note *queued = fifo_push(&sibling->outbox);
+        sibling->lost = !queued;
+        if (queued)
+            *queued = *note;
+        else
+            FAULT(mesh->faults, STATUS_MEMORY, "%s ran out of memory",
+                  roster_own_label(mesh->roster));
+        loop_post(mesh->loops[0], &sibling->flush);
+    }
+}
+
+static struct sockaddr_un meeting_place(const struct roster *roster)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "gradsum-%016" PRIx64 "-%u",
+             roster->job, roster_own_machine(roster));
+    return address;
+}
+
+static bool is_same_user(int fd)
+{
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+}
+
+/* Waits for input on `fd`, or briefly if it is -1. */
+static enum status await(const struct local *local, int fd, struct error *error)
+{
+    struct pollfd polled = {.fd = fd, .events = POLLIN};
+    do {
+        TRY(interrupt_check(local->params.interrupt, error));
+        if (clock_now() > local->deadline)
+            return FAIL(error, STATUS_SETTING,
+                        "did not meet the other processes of machine %u within %g s; they must run "
+                        "on one host, as one user and in one network namespace",
+                        roster_own_machine(local->roster), local->params.timeout);
+    } while (poll(&polled, 1, fd < 0 ? RETRY_MS : (int)(INTERRUPT_PERIOD * 1e3)) <= 0 && fd >= 0);
+    return STATUS_OK;
+}
+
+/* A one-byte message with a descriptor attached. */
+struct parcel {
+    char byte;
+    struct iovec vector;
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
+    struct msghdr message;
+};
+
+static struct cmsghdr *parcel_init(struct parcel *parcel)
+{
+    *parcel = (struct parcel){.vector = {&parcel->byte, 1}};
+    parcel->message = (struct msghdr){
+        .msg_iov = &parcel->vector,
+        .msg_iovlen = 1,
+        .msg_control = parcel->control,
+        .msg_controllen = sizeof parcel->control,
+    };
+    return (struct cmsghdr *)parcel->control;
+}
+
+/* Anything that is not a missing local rank is dropped. */
+static enum status greet(struct local *local, int fd, int memory_fd, uint32_t *met,
+                         struct error *error)
+{
+    uint8_t rank = 0;
+    struct parcel parcel;
+    struct cmsghdr *header = parcel_init(&parcel);
+    *header = (struct cmsghdr){CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+    memcpy(CMSG_DATA(header), &memory_fd, sizeof memory_fd);
+
+    bool trusted = is_same_user(fd);
+    enum status status = trusted ? await(local, fd, error) : STATUS_OK;
+    if (status == STATUS_OK && trusted && recv(fd, &rank, 1, 0) == 1 && rank > 0 &&
+        rank < local->roster->local_size && local->siblings[rank].fd < 0 &&
+        sendmsg(fd, &parcel.message, MSG_NOSIGNAL) == 1) {
+        local->siblings[rank].fd = fd;
+        ++*met;
+    } else {
+        close(fd);
+    }
+    return status;
+}
+
+static enum status host(struct local *local, int listener, int *memory_fd, struct error *error)
+{
+    struct sockaddr_un address = meeting_place(local->roster);
+    *memory_fd = memfd_create("gradsum", MFD_CLOEXEC);
+    if (*memory_fd < 0 || ftruncate(*memory_fd, (off_t)local->params.shared_bytes) != 0)
+        return FAIL_ERRNO(error, "cannot make %zu bytes of shared memory",
+                          local->params.shared_bytes);
+    if (bind(listener, (struct sockaddr *)&address, sizeof address) != 0 ||
+        listen(listener, MAX_LOCAL_SIZE) != 0)
+        return FAIL_ERRNO(error, "cannot listen for its machine's other processes");
+
+    for (uint32_t met = 1; met < local->roster->local_size;) {
+        TRY(await(local, listener, error));
+        int fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        if (fd >= 0)
+            TRY(greet(local, fd, *memory_fd, &met, error));
+    }
+    return STATUS_OK;
+}
+
+static enum status visit(struct local *local, int fd, int *memory_fd, struct error *error)
+{
+    struct sockaddr_un address = meeting_place(local->roster);
+    while (connect(fd, (struct sockaddr *)&address, sizeof address) != 0)
+        TRY(await(local, -1, error));
+
+    uint8_t rank = (uint8_t)roster_own_local_rank(local->roster);
+    struct parcel parcel;
+    struct cmsghdr *header = parcel_init(&parcel);
+    if (is_same_user(fd) && send(fd, &rank, 1, MSG_NOSIGNAL) == 1) {
+        TRY(await(local, fd, error));
+        if (recvmsg(fd, &parcel.message, MSG_CMSG_CLOEXEC) == 1 &&
+            header->cmsg_type == SCM_RIGHTS) {
+            memcpy(memory_fd, CMSG_DATA(header), sizeof *memory_fd);
+            return STATUS_OK;
+        }
+    }
+    return FAIL(error, STATUS_PEER,
+                "got no shared memory from %s, which has ended or is another user's",
+                local->siblings[0].label);
+}
+
+static enum status meet(struct local *local, int *memory_fd, struct error *error)
+{
+    TRY(descriptors_reserve(local->roster->local_size, error));
+    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return FAIL_ERRNO(error, "cannot make a local socket");
+    if (roster_own_local_rank(local->roster) > 0) {
+        local->siblings[0].fd = fd;
+        return visit(local, fd, memory_fd, error);
+    }
+    enum status status = host(local, fd, memory_fd, error);
+    close(fd);
+    return status;
+}
+
+static enum status attach(struct local *local, int memory_fd, struct error *error)
+{
+    size_t bytes = local->params.shared_bytes;
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory_fd, 0);
+    if (memory == MAP_FAILED)
+        return FAIL_ERRNO(error, "cannot map %zu bytes of shared memory", bytes);
+    local->memory = memory;
+    madvise(memory, bytes, MADV_DONTFORK);
+    for (uint32_t rank = 0; rank < local->roster->local_size; rank++) {
+        struct sibling *sibling = &local->siblings[rank];
+        if (sibling->fd >= 0)
+            TRY(loop_watch(local->params.mesh->loops[0], sibling->fd, &sibling->watch, error));
+    }
+    return STATUS_OK;
+}
+
+enum status local_open(const struct local_params *params, struct local **created,
+                       struct error *error)
+{
+    const struct roster *roster = params->mesh->roster;
+    struct local *local = *created = calloc(1, sizeof *local);
+    if (!local)
+        return FAIL_MEMORY(error, "the local stage");
+    local->params = *params;
+    local->roster = roster;
+    local->deadline = clock_now() + params->timeout;
+    for (uint32_t rank = 0; rank < roster->local_size; rank++) {
+        local->siblings[rank] = (struct sibling){
+            .local = local,
+            .fd = -1,
+            .label = roster->nodes[roster_own_machine(roster) * roster->local_size + rank].label,
+            .watch.ready = socket_ready,
+            .flush.run = flush,
+            .outbox = FIFO_OF(struct note),
+        };
+    }
+
+    int memory_fd = -1;
+    enum status status = meet(local, &memory_fd, error);
+    if (status == STATUS_OK)
+        status = attach(local, memory_fd, error);
+    if (memory_fd >= 0)
+        close(memory_fd);
+    return status;
+}
+
+char *local_memory(const struct local *local)
+{
+    return local->memory;
+}
+
+void local_close(struct local *local)
+{
+    if (!local)
+        return;
+    for (uint32_t rank = 0; rank < local->roster->local_size; rank++) {
+        if (local->siblings[rank].fd >= 0)
+            close(local->siblings[rank].fd);
+        fifo_free(&local->siblings[rank].outbox);
+    }
+    if (local->memory)
+        munmap(local->memory, local->params.shared_bytes);
+    free(local);
+}

@@ -1,0 +1,41 @@
+/* What the processes of a machine tell each other.
+ *
+ * A step takes one partition through three phases. Local rank 0's sequencer starts each phase on
+ * all local ranks with a command, once all of them have reported the phase before. Steps of one
+ * order pass each phase in turn, so a note need not say which step it means. */
+#pragma once
+
+#include "common/control/roster.h"
+#include "proto/frame.h"
+
+enum {
+    MAX_OPEN_STEPS = 1024
+}; /* for each order */
+
+enum phase {
+    PHASE_ENTER,   /* the input goes into the local stage */
+    PHASE_COMBINE, /* each local rank's slice goes through its lane */
+    PHASE_LEAVE,   /* the slices go into the output */
+    PHASE_COUNT,
+};
+
+enum note_type {
+    NOTE_READY,   /* to the sequencer: this operation's input is ready here */
+    NOTE_REPORT,  /* to the sequencer: this phase of a step has finished here */
+    NOTE_COMMAND, /* from the sequencer: start this phase of a step */
+};
+
+struct note {
+    uint8_t type;
+    uint8_t order;
+    uint8_t phase;
+    uint8_t from;                   /* a local rank */
+    int32_t priority;               /* with NOTE_READY */
+    uint64_t staging_offset;        /* with the command to enter */
+    struct description description; /* with either of those two */
+};
+
+struct note_sink {
+    void (*deliver)(void *owner, const struct note *note);
+    void *owner;
+};

@@ -1,0 +1,290 @@
+#include "worker/lib/order/sequencer.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/fifo.h"
+#include "common/base/settings.h"
+#include "common/control/describe.h"
+#include "worker/lib/order/ballot.h"
+
+/* A collective, or one granted partition of a named tensor. */
+struct upcoming {
+    struct grant next;
+    uint32_t ready_ranks;
+    uint32_t first_ready; /* the local rank whose description this is */
+};
+
+struct open_step {
+    struct grant what;
+    uint64_t staging_end;
+    uint32_t reports[PHASE_COUNT];
+};
+
+/* Places are handed out and freed in step order. Both ends count bytes from the start. */
+struct staging_ring {
+    uint64_t size;
+    uint64_t freed;
+    uint64_t taken;
+};
+
+struct queue {
+    struct fifo upcoming;
+    uint64_t upcoming_dropped;
+    struct staging_ring rings[MEMORY_COUNT];
+
+    struct open_step steps[MAX_OPEN_STEPS];
+    uint64_t started[PHASE_COUNT + 1]; /* steps that have reached each phase, or the end */
+    uint64_t reported[MAX_LOCAL_SIZE][PHASE_COUNT];
+};
+
+struct sequencer {
+    struct task task;
+    const struct mesh *mesh;
+    const struct roster *roster;
+    struct note_sink commands;
+    bool halted;
+
+    struct queue queues[ORDER_COUNT];
+    uint64_t collectives_ready[MAX_LOCAL_SIZE];
+
+    struct ballot *ballot;
+    struct lane *vote_lane;
+    struct segment vote;
+};
+
+static void wake(struct sequencer *sequencer)
+{
+    loop_post(sequencer->mesh->loops[0], &sequencer->task);
+}
+
+static void halt_on(struct sequencer *sequencer, enum status status, struct error *error)
+{
+    if (status == STATUS_OK)
+        return;
+    if (status == STATUS_MEMORY)
+        error_prefix(error, "%s is ", roster_own_label(sequencer->roster));
+    sequencer->halted = true;
+    fault_report(sequencer->mesh->faults, error);
+}
+
+static enum status add_upcoming(struct queue *queue, struct upcoming upcoming, struct error *error)
+{
+    struct upcoming *added = fifo_push(&queue->upcoming);
+    if (!added)
+        return FAIL_MEMORY(error, "pending operations");
+    *added = upcoming;
+    return STATUS_OK;
+}
+
+static enum status collective_ready(struct sequencer *sequencer, const struct note *note,
+                                    struct error *error)
+{
+    struct queue *queue = &sequencer->queues[ORDER_CALL];
+    uint64_t sequence = sequencer->collectives_ready[note->from]++;
+    uint64_t index = sequence - queue->upcoming_dropped;
+    if (index == queue->upcoming.count)
+        return add_upcoming(queue, (struct upcoming){{note->description, 0}, 1, note->from}, error);
+
+    struct upcoming *upcoming = fifo_at(&queue->upcoming, index);
+    if (memcmp(&upcoming->next.description, &note->description, sizeof note->description) != 0) {
+        const struct node *local = &sequencer->roster->nodes[sequencer->roster->self];
+        describe_mismatch(error, sequence, local[note->from].label, &note->description,
+                          local[upcoming->first_ready].label, &upcoming->next.description);
+        return error->status;
+    }
+    upcoming->ready_ranks++;
+    return STATUS_OK;
+}
+
+void sequencer_receive(struct sequencer *sequencer, const struct note *note)
+{
+    struct queue *queue = &sequencer->queues[note->order];
+    struct error error;
+    enum status status = STATUS_OK;
+    if (sequencer->halted)
+        return;
+    if (note->type == NOTE_REPORT) {
+        uint64_t step = queue->reported[note->from][note->phase]++;
+        queue->steps[step % MAX_OPEN_STEPS].reports[note->phase]++;
+    } else if (note->order == ORDER_CALL) {
+        status = collective_ready(sequencer, note, &error);
+    } else {
+        status = ballot_note_ready(sequencer->ballot, &note->description, note->priority, &error);
+    }
+    halt_on(sequencer, status, &error);
+    wake(sequencer);
+}
+
+static bool ring_take(struct staging_ring *ring, uint64_t bytes, uint64_t *offset)
+{
+    /* An empty ring starts over, so that light traffic stays within memory that is in the cache. */
+    if (bytes > 0 && ring->freed == ring->taken)
+        ring->freed = ring->taken = round_up(ring->taken, ring->size);
+    uint64_t start = ring->taken;
+    if (start % ring->size + bytes > ring->size)
+        start = round_up(start, ring->size);
+    if (start + bytes - ring->freed > ring->size)
+        return false;
+    *offset = start % ring->size;
+    ring->taken = start + bytes;
+    return true;
+}
+
+static void command(struct sequencer *sequencer, enum order order, enum phase phase,
+                    struct note note)
+{
+    note.type = NOTE_COMMAND;
+    note.order = order;
+    note.phase = phase;
+    sequencer->queues[order].started[phase]++;
+    sequencer->commands.deliver(sequencer->commands.owner, &note);
+}
+
+static bool start_step(struct sequencer *sequencer, enum order order)
+{
+    const struct roster *roster = sequencer->roster;
+    struct queue *queue = &sequencer->queues[order];
+    struct upcoming *upcoming = fifo_front(&queue->upcoming);
+    if (!upcoming || upcoming->ready_ranks < roster->local_size ||
+        queue->started[PHASE_ENTER] - queue->started[PHASE_COUNT] == MAX_OPEN_STEPS)
+        return false;
+
+    struct note note = {.description = upcoming->next.description};
+    struct staging_ring *ring = &queue->rings[note.description.memory];
+    struct partition partition = cut_partition(roster, &note.description, upcoming->next.partition);
+    if (!ring_take(ring, cut_footprint(roster, &note.description, partition.count),
+                   &note.staging_offset))
+        return false;
+
+    queue->steps[queue->started[PHASE_ENTER] % MAX_OPEN_STEPS] =
+        (struct open_step){.what = upcoming->next, .staging_end = ring->taken};
+    upcoming->next.partition++;
+    if (order == ORDER_PRIORITY || partition.is_last) {
+        fifo_pop(&queue->upcoming);
+        queue->upcoming_dropped++;
+    }
+    command(sequencer, order, PHASE_ENTER, note);
+    return true;
+}
+
+/* The next step to pass beyond `phase`, if every local rank has reported it. */
+static const struct open_step *step_through(const struct sequencer *sequencer,
+                                            const struct queue *queue, enum phase phase)
+{
+    uint64_t index = queue->started[phase + 1];
+    const struct open_step *step = &queue->steps[index % MAX_OPEN_STEPS];
+    bool through =
+        index < queue->started[phase] && step->reports[phase] == sequencer->roster->local_size;
+    return through ? step : NULL;
+}
+
+static void advance(struct sequencer *sequencer, enum order order)
+{
+    struct queue *queue = &sequencer->queues[order];
+    while (step_through(sequencer, queue, PHASE_ENTER))
+        command(sequencer, order, PHASE_COMBINE, (struct note){0});
+    while (step_through(sequencer, queue, PHASE_COMBINE))
+        command(sequencer, order, PHASE_LEAVE, (struct note){0});
+    for (const struct open_step *step; (step = step_through(sequencer, queue, PHASE_LEAVE));) {
+        struct staging_ring *ring = &queue->rings[step->what.description.memory];
+        ring->freed = max_u64(ring->freed, step->staging_end);
+        queue->started[PHASE_COUNT]++;
+        if (order == ORDER_PRIORITY)
+            ballot_note_finished(sequencer->ballot, &step->what);
+    }
+    while (start_step(sequencer, order))
+        continue;
+}
+
+static void count_vote(struct segment *vote)
+{
+    struct sequencer *sequencer = vote->owner;
+    struct error error;
+    enum status status = ballot_count(sequencer->ballot, &error);
+    struct upcoming granted = {.ready_ranks = sequencer->roster->local_size};
+    while (status == STATUS_OK && ballot_next_grant(sequencer->ballot, &granted.next))
+        status = add_upcoming(&sequencer->queues[ORDER_PRIORITY], granted, &error);
+    halt_on(sequencer, status, &error);
+    wake(sequencer);
+}
+
+static void cast_vote(struct sequencer *sequencer)
+{
+    struct vote vote;
+    if (!ballot_cast(sequencer->ballot, &vote))
+        return;
+    sequencer->vote = (struct segment){
+        .description = {.collective = COLLECTIVE_VOTE, .count = vote.size, .dtype = DTYPE_U8},
+        .sequence = vote.round,
+        .count = vote.size,
+        .dtype = DTYPE_U8,
+        .reduction = REDUCE_AND,
+        .divisor = 1,
+        .source = EVERYONE,
+        .target = EVERYONE,
+        .summon = vote.summon,
+        .input = vote.bytes,
+        .output = vote.bytes,
+        .done = count_vote,
+        .owner = sequencer,
+    };
+    if (sequencer->vote_lane)
+        lane_append(sequencer->vote_lane, &sequencer->vote);
+    else
+        count_vote(&sequencer->vote);
+}
+
+static void summoned(void *owner, uint64_t round)
+{
+    struct sequencer *sequencer = owner;
+    ballot_note_summons(sequencer->ballot, round);
+    wake(sequencer);
+}
+
+static void progress(struct task *task)
+{
+    struct sequencer *sequencer = CONTAINER_OF(task, struct sequencer, task);
+    if (sequencer->halted)
+        return;
+    advance(sequencer, ORDER_CALL);
+    advance(sequencer, ORDER_PRIORITY);
+    cast_vote(sequencer);
+}
+
+enum status sequencer_create(const struct mesh *mesh, struct lane *vote_lane,
+                             struct note_sink commands, struct sequencer **created,
+                             struct error *error)
+{
+    struct sequencer *sequencer = calloc(1, sizeof *sequencer);
+    if (!sequencer)
+        return FAIL_MEMORY(error, "the sequencer");
+    sequencer->task.run = progress;
+    sequencer->mesh = mesh;
+    sequencer->roster = mesh->roster;
+    sequencer->commands = commands;
+    sequencer->vote_lane = vote_lane;
+    for (int order = 0; order < ORDER_COUNT; order++) {
+        sequencer->queues[order].upcoming = FIFO_OF(struct upcoming);
+        for (int memory = 0; memory < MEMORY_COUNT; memory++)
+            sequencer->queues[order].rings[memory].size = cut_staging_bytes(mesh->roster, memory);
+    }
+    if (ballot_create(mesh->roster, &sequencer->ballot, error) != STATUS_OK) {
+        free(sequencer);
+        return error->status;
+    }
+    if (vote_lane)
+        lane_on_summons(vote_lane, summoned, sequencer);
+    *created = sequencer;
+    return STATUS_OK;
+}
+
+void sequencer_destroy(struct sequencer *sequencer)
+{
+    if (!sequencer)
+        return;
+    for (int order = 0; order < ORDER_COUNT; order++)
+        fifo_free(&sequencer->queues[order].upcoming);
+    ballot_destroy(sequencer->ballot);
+    free(sequencer);
+}

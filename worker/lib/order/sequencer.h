@@ -1,0 +1,18 @@
+/* Local rank 0's job: puts a machine's steps in one order for all of its processes. It starts a
+ * step only when every local rank has its input ready and the descriptions agree, finds it a place
+ * in the staging ring, and votes for the machine. It runs on the mesh's loop 0. */
+#pragma once
+
+#include "worker/lib/lane/lane.h"
+#include "worker/lib/order/note.h"
+
+struct sequencer;
+
+/* `vote_lane` is NULL in a job that has no lanes. Commands go to `commands`, for all local ranks.
+ */
+enum status sequencer_create(const struct mesh *mesh, struct lane *vote_lane,
+                             struct note_sink commands, struct sequencer **sequencer,
+                             struct error *error);
+void sequencer_destroy(struct sequencer *sequencer);
+
+void sequencer_receive(struct sequencer *sequencer, const struct note *note);

@@ -1,0 +1,125 @@
+#include "worker/lib/passage.h"
+
+/* A mean is divided once, by the servers. Only in 16 bits, where a machine's sum could overflow on
+ * the wire, does each machine send its own mean. */
+static uint32_t local_divisor(const struct roster *roster, enum dtype dtype)
+{
+    return !roster_has_lanes(roster) || dtype_size(dtype) == 2 ? roster->local_size : 1;
+}
+
+static enum reduction reduction_for(const struct description *description, uint32_t divisor)
+{
+    bool plain_sum = description->reduction == REDUCE_MEAN && divisor == 1;
+    return plain_sum ? REDUCE_SUM : description->reduction;
+}
+
+static uint16_t machine_of(const struct roster *roster, uint32_t party)
+{
+    return party == ALL_RANKS ? EVERYONE : (uint16_t)(party / roster->local_size);
+}
+
+static int local_source(const struct roster *roster, uint32_t source)
+{
+    if (source == ALL_RANKS)
+        return STEP_ALL;
+    bool here = machine_of(roster, source) == roster_own_machine(roster);
+    return here ? (int)(source % roster->local_size) : STEP_NONE;
+}
+
+static uint64_t slice_start(const struct roster *roster, const struct step *step)
+{
+    return min_u64(roster_own_local_rank(roster) * step->slice_capacity, step->count);
+}
+
+void passage_plan(struct passage *passage, const struct roster *roster, struct request *request,
+                  uint64_t staging_offset)
+{
+    const struct description *description = &request->description;
+    struct partition partition = cut_partition(roster, description, request->next_partition++);
+    size_t size = dtype_size(description->dtype);
+    uint32_t divisor = local_divisor(roster, description->dtype);
+    bool reads =
+        partition.count && (partition.source == ALL_RANKS || partition.source == roster->self);
+    bool writes =
+        partition.count && (partition.target == ALL_RANKS || partition.target == roster->self);
+
+    passage->request = request;
+    passage->partition = partition;
+    struct step *step = &passage->step;
+    *step = (struct step){
+        .count = partition.count,
+        .dtype = description->dtype,
+        .carried = cut_carried_type(roster, description),
+        .input = reads ? request->input + partition.input_at * size : NULL,
+        .output = writes ? request->output + partition.output_at * size : NULL,
+        .source = local_source(roster, partition.source),
+        .machine_receives =
+            party_includes(machine_of(roster, partition.target), roster_own_machine(roster)),
+        .reduction = reduction_for(description, divisor),
+        .divisor = divisor,
+        .slice_capacity = cut_slice_capacity(roster, partition.count),
+        .ring = request_order(request),
+        .staging_offset = staging_offset,
+    };
+    step->slice_count = min_u64(step->slice_capacity, step->count - slice_start(roster, step));
+}
+
+static void segment_done(struct segment *segment)
+{
+    struct passage *passage = segment->owner;
+    if (--passage->open_segments == 0)
+        loop_post(passage->loop, passage->task);
+}
+
+/* `count` elements of this rank's slice, from `at`. */
+static struct segment segment_of(struct passage *passage, const struct roster *roster, uint64_t at,
+                                 uint64_t count)
+{
+    const struct description *description = &passage->request->description;
+    const struct partition *partition = &passage->partition;
+    const struct step *step = &passage->step;
+    uint64_t skipped = at * dtype_size(step->carried);
+    uint32_t divisor = roster_worker_count(roster) / step->divisor;
+    return (struct segment){
+        .description = *description,
+        .offset =
+            max_u64(partition->input_at, partition->output_at) + slice_start(roster, step) + at,
+        .count = count,
+        .dtype = step->carried,
+        .reduction = reduction_for(description, divisor),
+        .divisor = divisor,
+        .source = machine_of(roster, partition->source),
+        .target = machine_of(roster, partition->target),
+        .input = step->lane_input ? (const char *)step->lane_input + skipped : NULL,
+        .output = step->lane_output ? (char *)step->lane_output + skipped : NULL,
+        .done = segment_done,
+        .owner = passage,
+    };
+}
+
+/* Even an empty collective sends a header, and always on local rank 0's first stripe, so that ranks
+ * that disagree meet there. Named tensors are agreed already, and take the stripes in turn. */
+void passage_send(struct passage *passage, const struct roster *roster, const struct lanes *lanes,
+                  uint64_t number)
+{
+    const struct geometry *geometry = &roster->geometry;
+    const struct step *step = &passage->step;
+    if (!roster_has_lanes(roster) || (step->slice_count == 0 && roster_own_local_rank(roster) > 0))
+        return;
+
+    enum order order = request_order(passage->request);
+    uint64_t chunk_count = geometry->chunk_bytes / dtype_size(step->carried);
+    uint64_t part_count =
+        round_up(max_u64(divide_up(step->slice_count, geometry->stripes), 1), chunk_count);
+    uint64_t parts = max_u64(divide_up(step->slice_count, part_count), 1);
+    uint64_t first_stripe = order == ORDER_PRIORITY ? number : 0;
+
+    passage->open_segments = (unsigned)parts;
+    for (uint64_t i = 0; i < parts; i++) {
+        uint64_t at = i * part_count;
+        struct segment *segment = &passage->segments[i];
+        *segment = segment_of(passage, roster, at, min_u64(part_count, step->slice_count - at));
+        segment->sequence = order == ORDER_PRIORITY ? number : passage->request->sequence;
+        lane_append(lanes->data[(first_stripe + i) % geometry->stripes][order], segment);
+    }
+}

@@ -1,0 +1,351 @@
+#include "worker/lib/pipeline.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/fifo.h"
+#include "worker/lib/order/local.h"
+#include "worker/lib/order/sequencer.h"
+#include "worker/lib/passage.h"
+#include "worker/lib/watchdog.h"
+
+/* A GPU cannot wake a thread cheaply, so it is polled for as long as it has work of ours. */
+static const double device_poll_seconds = 20e-6;
+
+/* The open steps of one order. */
+struct flow {
+    struct passage passages[MAX_OPEN_STEPS];
+    struct segment *segments;
+    uint64_t started[PHASE_COUNT];
+    uint64_t reported[PHASE_COUNT];
+};
+
+struct pipeline {
+    struct task task;
+    struct mesh *mesh;
+    const struct roster *roster;
+    const struct lanes *lanes;
+    struct intake *intake;
+    bool halted;
+
+    struct local *local;         /* NULL for a machine's only process */
+    struct sequencer *sequencer; /* NULL but on local rank 0 */
+    struct stage *host_stage;
+    struct stage *device_stage; /* NULL until it is needed */
+    pthread_mutex_t device_mutex;
+
+    /* Requests that have been announced and have partitions left to start. */
+    struct request_list collectives;
+    struct request **tensors; /* by id */
+    size_t tensor_capacity;
+
+    struct fifo commands;
+    struct flow flows[ORDER_COUNT];
+    struct timer poll;
+    struct watchdog watchdog;
+};
+
+static void wake(struct pipeline *pipeline)
+{
+    loop_post(pipeline->mesh->loops[0], &pipeline->task);
+}
+
+static void halt(struct pipeline *pipeline, struct error *error)
+{
+    pipeline->halted = true;
+    error_prefix(error, "%s failed: ", roster_own_label(pipeline->roster));
+    fault_report(pipeline->mesh->faults, error);
+}
+
+static void queue_command(struct pipeline *pipeline, const struct note *note)
+{
+    struct note *queued = fifo_push(&pipeline->commands);
+    if (queued)
+        *queued = *note;
+    else
+        halt(pipeline, &(struct error){STATUS_MEMORY, "out of memory for pending steps"});
+    wake(pipeline);
+}
+
+static void hear_sequencer(void *owner, const struct note *note)
+{
+    struct pipeline *pipeline = owner;
+    if (pipeline->local)
+        local_send(pipeline->local, note);
+    queue_command(pipeline, note);
+}
+
+static void hear_sibling(void *owner, const struct note *note)
+{
+    struct pipeline *pipeline = owner;
+    if (pipeline->sequencer)
+        sequencer_receive(pipeline->sequencer, note);
+    else
+        queue_command(pipeline, note);
+}
+
+static void tell_sequencer(struct pipeline *pipeline, struct note note)
+{
+    note.from = (uint8_t)roster_own_local_rank(pipeline->roster);
+    if (pipeline->sequencer)
+        sequencer_receive(pipeline->sequencer, &note);
+    else
+        local_send(pipeline->local, &note);
+}
+
+static enum status keep_tensor(struct pipeline *pipeline, struct request *request,
+                               struct error *error)
+{
+    size_t id = request->description.subject;
+    if (id >= pipeline->tensor_capacity) {
+        struct request **grown = realloc(pipeline->tensors, 2 * (id + 1) * sizeof *grown);
+        if (!grown)
+            return FAIL_MEMORY(error, "pending tensors");
+        pipeline->tensors = grown;
+        pipeline->tensor_capacity = 2 * (id + 1);
+    }
+    pipeline->tensors[id] = request;
+    return STATUS_OK;
+}
+
+/* This and the two like it below give STATUS_PENDING while they wait for a GPU. */
+static enum status announce_ready(struct pipeline *pipeline, struct error *error)
+{
+    struct request_list ready = {0};
+    enum status status = intake_take_ready(pipeline->intake, &ready, error);
+    for (struct request *request; (request = request_list_take(&ready, NULL));) {
+        if (request->name)
+            TRY(keep_tensor(pipeline, request, error));
+        else
+            request_list_add(&pipeline->collectives, request);
+        tell_sequencer(pipeline, (struct note){
+                                     .type = NOTE_READY,
+                                     .order = request_order(request),
+                                     .priority = request->name ? request->name->priority : 0,
+                                     .description = request->description,
+                                 });
+    }
+    return status;
+}
+
+static void plan_step(struct pipeline *pipeline, struct passage *passage,
+                      const struct note *command)
+{
+    struct request *request = command->order == ORDER_CALL
+                                  ? pipeline->collectives.first
+                                  : pipeline->tensors[command->description.subject];
+    passage_plan(passage, pipeline->roster, request, command->staging_offset);
+    if (command->order == ORDER_CALL && passage->partition.is_last)
+        request_list_take(&pipeline->collectives, NULL);
+}
+
+static enum status carry_out(struct pipeline *pipeline, const struct note *command,
+                             struct error *error)
+{
+    struct flow *flow = &pipeline->flows[command->order];
+    uint64_t number = flow->started[command->phase];
+    struct passage *passage = &flow->passages[number % MAX_OPEN_STEPS];
+    if (!passage->request)
+        plan_step(pipeline, passage, command);
+
+    struct stage *stage = passage->request->stage;
+    if (command->phase == PHASE_ENTER) {
+        TRY(stage->ops->enter(stage, &passage->step, error));
+    } else if (command->phase == PHASE_COMBINE) {
+        TRY(stage->ops->combine(stage, &passage->step, error));
+        passage_send(passage, pipeline->roster, pipeline->lanes, number);
+    } else {
+        TRY(stage->ops->leave(stage, &passage->step, error));
+        if (passage->partition.is_last)
+            TRY(request_seal(passage->request, error));
+    }
+    flow->started[command->phase]++;
+    return STATUS_OK;
+}
+
+static enum status obey_commands(struct pipeline *pipeline, struct error *error)
+{
+    for (struct note *command; (command = fifo_front(&pipeline->commands));) {
+        TRY(carry_out(pipeline, command, error));
+        fifo_pop(&pipeline->commands);
+    }
+    return STATUS_OK;
+}
+
+static enum status report_phase(struct pipeline *pipeline, enum order order, enum phase phase,
+                                struct error *error)
+{
+    struct flow *flow = &pipeline->flows[order];
+    for (; flow->reported[phase] < flow->started[phase]; flow->reported[phase]++) {
+        struct passage *passage = &flow->passages[flow->reported[phase] % MAX_OPEN_STEPS];
+        struct stage *stage = passage->request->stage;
+        if (phase == PHASE_COMBINE && passage->open_segments > 0)
+            break;
+        if (phase != PHASE_COMBINE && stage->ops->test)
+            TRY(stage->ops->test(stage, &passage->step, error));
+
+        tell_sequencer(pipeline,
+                       (struct note){.type = NOTE_REPORT, .order = order, .phase = phase});
+        if (phase != PHASE_LEAVE)
+            continue;
+        if (passage->partition.is_last)
+            intake_finish(pipeline->intake, passage->request);
+        passage->request = NULL;
+        pipeline->watchdog.progressed = true;
+    }
+    return STATUS_OK;
+}
+
+static void act_on(struct pipeline *pipeline, enum status status, struct error *error)
+{
+    if (status == STATUS_PENDING)
+        timer_arm(&pipeline->poll, device_poll_seconds);
+    else if (status != STATUS_OK)
+        halt(pipeline, error);
+}
+
+/* Callers get their buffers back only when neither a thread nor a GPU can touch them. */
+static void wind_down(struct pipeline *pipeline)
+{
+    mesh_stop(pipeline->mesh);
+    pthread_mutex_lock(&pipeline->device_mutex);
+    if (pipeline->device_stage)
+        pipeline->device_stage->ops->abort(pipeline->device_stage);
+    pthread_mutex_unlock(&pipeline->device_mutex);
+    intake_fail_all(pipeline->intake);
+}
+
+static void progress(struct task *task)
+{
+    struct pipeline *pipeline = CONTAINER_OF(task, struct pipeline, task);
+    struct error error;
+    if (intake_has_failed(pipeline->intake)) {
+        wind_down(pipeline);
+        return;
+    }
+    watchdog_wake(&pipeline->watchdog);
+    if (!pipeline->halted)
+        act_on(pipeline, announce_ready(pipeline, &error), &error);
+    if (!pipeline->halted)
+        act_on(pipeline, obey_commands(pipeline, &error), &error);
+    for (int order = 0; order < ORDER_COUNT; order++) {
+        for (int phase = 0; phase < PHASE_COUNT && !pipeline->halted; phase++)
+            act_on(pipeline, report_phase(pipeline, order, phase, &error), &error);
+    }
+}
+
+static void poll_expired(struct timer *timer)
+{
+    wake(CONTAINER_OF(timer, struct pipeline, poll));
+}
+
+static struct stage_params stage_params_for(const struct pipeline *pipeline, enum memory memory)
+{
+    return (struct stage_params){
+        .local_rank = roster_own_local_rank(pipeline->roster),
+        .local_size = pipeline->roster->local_size,
+        .has_lanes = roster_has_lanes(pipeline->roster),
+        .ring_count = ORDER_COUNT,
+        .staging_bytes = cut_staging_bytes(pipeline->roster, memory),
+        .max_open_steps = MAX_OPEN_STEPS,
+        .board = pipeline->local ? local_memory(pipeline->local) : NULL,
+    };
+}
+
+enum status pipeline_stage(struct pipeline *pipeline, enum memory memory, const void *pointer,
+                           struct stage **stage, struct error *error)
+{
+    *stage = pipeline->host_stage;
+    if (memory == MEMORY_HOST)
+        return STATUS_OK;
+
+    enum status status = STATUS_OK;
+    struct stage_params params = stage_params_for(pipeline, memory);
+    pthread_mutex_lock(&pipeline->device_mutex);
+    if (!pipeline->device_stage)
+        status = device_stage_open(&params, pointer, &pipeline->device_stage, error);
+    *stage = pipeline->device_stage;
+    pthread_mutex_unlock(&pipeline->device_mutex);
+    return status;
+}
+
+static enum status open_flow(struct pipeline *pipeline, struct flow *flow, struct error *error)
+{
+    uint64_t stripes = pipeline->roster->geometry.stripes;
+    flow->segments = calloc(MAX_OPEN_STEPS * stripes, sizeof *flow->segments);
+    if (!flow->segments)
+        return FAIL_MEMORY(error, "pending steps");
+    for (size_t i = 0; i < MAX_OPEN_STEPS; i++) {
+        flow->passages[i].segments = &flow->segments[i * stripes];
+        flow->passages[i].loop = pipeline->mesh->loops[0];
+        flow->passages[i].task = &pipeline->task;
+    }
+    return STATUS_OK;
+}
+
+/* The machine's shared memory holds the board, and then the host stage's areas. */
+static enum status open_host_stage(struct pipeline *pipeline, struct member *member,
+                                   struct error *error)
+{
+    struct stage_params params = stage_params_for(pipeline, MEMORY_HOST);
+    if (params.local_size == 1)
+        return host_stage_open(&params, NULL, &pipeline->host_stage, error);
+
+    struct local_params meeting = {
+        .mesh = pipeline->mesh,
+        .shared_bytes = STAGE_BOARD_BYTES + host_stage_shared_bytes(&params),
+        /* The others may spend their whole patience on connecting first. */
+        .timeout = 2 * member_patience(member),
+        .interrupt = member_interrupt(member),
+        .arrivals = {hear_sibling, pipeline},
+    };
+    TRY(local_open(&meeting, &pipeline->local, error));
+    return host_stage_open(&params, local_memory(pipeline->local) + STAGE_BOARD_BYTES,
+                           &pipeline->host_stage, error);
+}
+
+enum status pipeline_open(struct member *member, const struct lanes *lanes, struct intake *intake,
+                          struct pipeline **created, struct error *error)
+{
+    struct mesh *mesh = &member->mesh;
+    struct pipeline *pipeline = *created = calloc(1, sizeof *pipeline);
+    if (!pipeline)
+        return FAIL_MEMORY(error, "pending steps");
+    pipeline->task.run = progress;
+    pipeline->mesh = mesh;
+    pipeline->roster = mesh->roster;
+    pipeline->lanes = lanes;
+    pipeline->intake = intake;
+    pipeline->commands = FIFO_OF(struct note);
+    pthread_mutex_init(&pipeline->device_mutex, NULL);
+
+    for (int order = 0; order < ORDER_COUNT; order++)
+        TRY(open_flow(pipeline, &pipeline->flows[order], error));
+    TRY(open_host_stage(pipeline, member, error));
+    if (roster_own_local_rank(mesh->roster) == 0)
+        TRY(sequencer_create(mesh, lanes->vote, (struct note_sink){hear_sequencer, pipeline},
+                             &pipeline->sequencer, error));
+    TRY(timer_open(&pipeline->poll, mesh->loops[0], poll_expired, error));
+    TRY(watchdog_open(&pipeline->watchdog, intake, mesh, member->settings->stall_timeout, error));
+    intake_attach(intake, mesh, member->control, &pipeline->task);
+    return STATUS_OK;
+}
+
+void pipeline_close(struct pipeline *pipeline)
+{
+    if (!pipeline)
+        return;
+    watchdog_close(&pipeline->watchdog);
+    timer_close(&pipeline->poll);
+    sequencer_destroy(pipeline->sequencer);
+    if (pipeline->device_stage)
+        pipeline->device_stage->ops->destroy(pipeline->device_stage);
+    if (pipeline->host_stage)
+        pipeline->host_stage->ops->destroy(pipeline->host_stage);
+    local_close(pipeline->local);
+    for (int order = 0; order < ORDER_COUNT; order++)
+        free(pipeline->flows[order].segments);
+    fifo_free(&pipeline->commands);
+    free(pipeline->tensors);
+    free(pipeline);
+}

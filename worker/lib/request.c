@@ -1,0 +1,113 @@
+#include "worker/lib/request.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/thread.h"
+
+void request_list_add(struct request_list *list, struct request *request)
+{
+    request->next = NULL;
+    *(list->last ? &list->last->next : &list->first) = request;
+    list->last = request;
+}
+
+struct request *request_list_take(struct request_list *list, struct request *before)
+{
+    struct request **link = before ? &before->next : &list->first;
+    struct request *request = *link;
+    if (!request)
+        return NULL;
+    *link = request->next;
+    if (list->last == request)
+        list->last = before;
+    return request;
+}
+
+struct request *request_create(void)
+{
+    struct request *request = malloc(sizeof *request);
+    if (request)
+        *request = (struct request){
+            .mutex = PTHREAD_MUTEX_INITIALIZER,
+            .changed = PTHREAD_COND_INITIALIZER,
+            .status = STATUS_PENDING,
+            .holders = 1,
+        };
+    return request;
+}
+
+void request_hold(struct request *request)
+{
+    request->holders++;
+}
+
+static void drop_ticket(struct request *request)
+{
+    if (request->ticket)
+        request->stage->ops->release(request->stage, request->ticket);
+    request->ticket = NULL;
+}
+
+void request_release(struct request *request)
+{
+    if (--request->holders > 0)
+        return;
+    drop_ticket(request);
+    free(request->cause);
+    free(request);
+}
+
+enum status request_seal(struct request *request, struct error *error)
+{
+    if (!request->ticket)
+        return STATUS_OK;
+    TRY(request->stage->ops->seal(request->stage, request->ticket, error));
+    pthread_mutex_lock(&request->mutex);
+    request->sealed = true;
+    pthread_mutex_unlock(&request->mutex);
+    pthread_cond_broadcast(&request->changed);
+    return STATUS_OK;
+}
+
+void request_finish(struct request *request, const struct error *failure)
+{
+    pthread_mutex_lock(&request->mutex);
+    drop_ticket(request);
+    request->status = failure ? failure->status : STATUS_OK;
+    request->cause = failure ? strdup(failure->message) : NULL;
+    pthread_mutex_unlock(&request->mutex);
+    pthread_cond_broadcast(&request->changed);
+}
+
+static enum status outcome(const struct request *request, struct error *error)
+{
+    if (request->status != STATUS_OK && request->status != STATUS_PENDING)
+        error_set(error, request->status, "%s", request->cause ? request->cause : "the job failed");
+    return request->status;
+}
+
+enum status request_wait(struct request *request, double seconds, struct error *error)
+{
+    double deadline = clock_now() + seconds;
+    pthread_mutex_lock(&request->mutex);
+    while (request->status == STATUS_PENDING && seconds > 0 &&
+           condition_wait_until(&request->changed, &request->mutex, deadline))
+        continue;
+    enum status status = outcome(request, error);
+    pthread_mutex_unlock(&request->mutex);
+    return status;
+}
+
+enum status request_stream_wait(struct request *request, void *stream, struct error *error)
+{
+    pthread_mutex_lock(&request->mutex);
+    while (request->status == STATUS_PENDING && !request->sealed)
+        pthread_cond_wait(&request->changed, &request->mutex);
+    enum status status = outcome(request, error);
+    if (status == STATUS_PENDING)
+        status = request->stage->ops->stream_wait(request->stage, request->ticket, stream, error);
+    pthread_mutex_unlock(&request->mutex);
+    return status;
+}

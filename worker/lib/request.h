@@ -1,0 +1,69 @@
+/* One submitted operation, which is also the caller's handle. It is freed when the caller has
+ * released it and it has finished, so it may outlive its context. Any thread may call. */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "common/control/roster.h"
+#include "proto/frame.h"
+#include "worker/lib/stage/stage.h"
+
+struct name;
+
+struct request {
+    /* Fixed once it is submitted, but for a named tensor's id. */
+    struct description description;
+    const char *input;
+    char *output;
+    struct stage *stage;
+    struct ticket *ticket;
+    struct name *name; /* NULL for a collective */
+    uint64_t sequence; /* among this rank's operations of its order */
+
+    /* The intake's. */
+    struct request *older;
+    struct request *newer;
+
+    /* The intake's until the input is ready, then the pipeline's. */
+    struct request *next;
+    uint64_t next_partition;
+
+    pthread_mutex_t mutex; /* guards the ticket's life, and what follows */
+    pthread_cond_t changed;
+    bool sealed;
+    enum status status;
+    char *cause;
+    atomic_int holders;
+};
+
+/* A first-in, first-out list through `next`. */
+struct request_list {
+    struct request *first;
+    struct request *last;
+};
+
+void request_list_add(struct request_list *list, struct request *request);
+
+/* Removes the request after `before`, or the first one if that is NULL. */
+struct request *request_list_take(struct request_list *list, struct request *before);
+
+/* Held once, by the caller. */
+struct request *request_create(void);
+void request_hold(struct request *request);
+void request_release(struct request *request);
+
+static inline enum order request_order(const struct request *request)
+{
+    return request->description.collective == COLLECTIVE_PUSH_PULL ? ORDER_PRIORITY : ORDER_CALL;
+}
+
+/* The operation's last step has been handed to the stage. */
+enum status request_seal(struct request *request, struct error *error);
+
+/* `failure` is NULL for success. */
+void request_finish(struct request *request, const struct error *failure);
+
+/* STATUS_PENDING if `seconds` pass first. */
+enum status request_wait(struct request *request, double seconds, struct error *error);
+enum status request_stream_wait(struct request *request, void *stream, struct error *error);

@@ -1,0 +1,122 @@
+/* The local stage: what happens to a partition inside a machine, before and after the lanes.
+ *
+ *   enter    takes in every local rank's input         (on GPUs: reduce-scatter, copy to the host)
+ *   combine  leaves this rank's slice in host memory, and says where the lane reads and writes it
+ *   leave    puts all slices into the outputs          (on GPUs: copy back, all-gather)
+ *
+ * All local ranks get the same calls in the same order, across both orders. A phase starts only
+ * when the one before has finished on every local rank; `enter`, only when every input is ready;
+ * `leave`, only when the lanes have written every slice. Steps of one order pass each phase in
+ * turn.
+ *
+ * The calls come from the progress thread, except where noted, and must not block. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/base/status.h"
+#include "proto/types.h"
+
+enum {
+    STEP_ALL = -1,  /* as a step's source: every local rank contributes */
+    STEP_NONE = -2, /* the data comes from another machine */
+    STAGE_BOARD_BYTES = 4096,
+};
+
+/* One partition, as one rank sees it. */
+struct step {
+    uint64_t count;     /* may be 0 */
+    enum dtype dtype;   /* of `input` and `output` */
+    enum dtype carried; /* of the slices: `dtype`, or DTYPE_I64 for an integer mean */
+    const void *input;  /* NULL if this rank does not contribute */
+    void *output;       /* NULL if it does not receive; may be `input` */
+
+    /* These are the same on all local ranks. */
+    int source; /* a local rank, STEP_ALL or STEP_NONE */
+    bool machine_receives;
+    enum reduction reduction; /* over the local ranks, for STEP_ALL */
+    uint32_t divisor;         /* for REDUCE_MEAN, which is never over integers narrower than i64 */
+    uint64_t slice_capacity;  /* local rank j's slice starts at j times this; a multiple of 64 */
+
+    /* This step alone may use local_size * slice_capacity carried elements from here, in a ring of
+     * `staging_bytes`, until it has left on every local rank. A multiple of 64. */
+    uint32_t ring;
+    uint64_t staging_offset;
+
+    uint64_t slice_count; /* this rank's; short or 0 at the end of a partition */
+
+    /* Set by `combine` in a job with lanes: host memory for the slice. They may be equal. */
+    const void *lane_input;
+    void *lane_output;
+
+    void *marker; /* the stage's own; NULL at first */
+};
+
+struct stage_params {
+    uint32_t local_rank;
+    uint32_t local_size;
+    bool has_lanes; /* false when the machine is the whole job */
+    uint32_t ring_count;
+    uint64_t staging_bytes;  /* of each ring */
+    uint32_t max_open_steps; /* in each ring */
+
+    /* STAGE_BOARD_BYTES of zeroed memory that the local ranks share; NULL for one rank. What a rank
+     * writes there while opening its stage, all can read from their first `enter` on. */
+    void *board;
+};
+
+struct stage;
+
+/* Stands for one operation of the caller's on its stream. */
+struct ticket;
+
+struct stage_ops {
+    /* Each starts its phase. STATUS_PENDING means "not yet": the call is repeated, and no other
+     * phase is started before it has succeeded. */
+    enum status (*enter)(struct stage *stage, struct step *step, struct error *error);
+    enum status (*combine)(struct stage *stage, struct step *step, struct error *error);
+    enum status (*leave)(struct stage *stage, struct step *step, struct error *error);
+
+    /* The progress thread has stopped. */
+    void (*destroy)(struct stage *stage);
+
+    /* The rest is for stages that work in the background, and NULL in the others. */
+
+    /* Polled after `enter` and after `leave`, until it no longer gives STATUS_PENDING. */
+    enum status (*test)(struct stage *stage, struct step *step, struct error *error);
+
+    /* The job has failed: stop using the callers' buffers, within a bounded time. */
+    void (*abort)(struct stage *stage);
+
+    /* On the caller's thread: checks the buffers (either may be NULL; STATUS_ARGUMENT refuses the
+     * operation), and marks the point in `stream` from which the input is valid. */
+    enum status (*capture)(struct stage *stage, const void *input, const void *output, void *stream,
+                           struct ticket **ticket, struct error *error);
+
+    /* Polled until the stream has reached that point. */
+    enum status (*test_input)(struct stage *stage, struct ticket *ticket, struct error *error);
+
+    /* Follows the `leave` of the operation's last step, and marks the point where it is done. */
+    enum status (*seal)(struct stage *stage, struct ticket *ticket, struct error *error);
+
+    /* On the caller's thread: makes `stream` wait for a sealed ticket. */
+    enum status (*stream_wait)(struct stage *stage, struct ticket *ticket, void *stream,
+                               struct error *error);
+
+    /* On any thread, once for each ticket, and before `destroy`. */
+    void (*release)(struct stage *stage, struct ticket *ticket);
+};
+
+struct stage {
+    const struct stage_ops *ops;
+};
+
+/* For host memory. With several local ranks, `shared` is host_stage_shared_bytes() that all map. */
+enum status host_stage_open(const struct stage_params *params, char *shared, struct stage **stage,
+                            struct error *error);
+uint64_t host_stage_shared_bytes(const struct stage_params *params);
+
+/* For GPU memory, on the thread of the first caller to pass some. `pointer` is one of its buffers,
+ * or NULL. */
+enum status device_stage_open(const struct stage_params *params, const void *pointer,
+                              struct stage **stage, struct error *error);

@@ -1,0 +1,57 @@
+#include "worker/lib/watchdog.h"
+
+#include <math.h>
+
+#include "common/base/clock.h"
+
+static const double warn_after = 60;
+
+static void arm(struct watchdog *watchdog)
+{
+    timer_arm(&watchdog->timer, fmin(watchdog->timeout / 4, 1));
+}
+
+static void check(struct timer *timer)
+{
+    struct watchdog *watchdog = CONTAINER_OF(timer, struct watchdog, timer);
+    char what[512];
+    if (!intake_describe_oldest(watchdog->intake, what, sizeof what))
+        return;
+    if (watchdog->progressed) {
+        watchdog->progressed = watchdog->warned = false;
+        watchdog->quiet_since = clock_now();
+    }
+
+    const char *self = roster_own_label(watchdog->mesh->roster);
+    double waited = clock_now() - watchdog->quiet_since;
+    if (waited >= watchdog->timeout) {
+        FAULT(watchdog->mesh->faults, STATUS_TIMEOUT,
+              "%s gave up after %g s (GRADSUM_STALL_TIMEOUT) waiting for %s; has every rank "
+              "submitted it?",
+              self, watchdog->timeout, what);
+    } else if (waited >= warn_after && !watchdog->warned) {
+        watchdog->warned = true;
+        log_warning("%s is still waiting after %.0f s for %s; has every rank submitted it?", self,
+                    waited, what);
+    }
+    arm(watchdog);
+}
+
+void watchdog_wake(struct watchdog *watchdog)
+{
+    if (!watchdog->timer.armed)
+        watchdog->progressed = true;
+    arm(watchdog);
+}
+
+enum status watchdog_open(struct watchdog *watchdog, struct intake *intake, const struct mesh *mesh,
+                          double timeout, struct error *error)
+{
+    *watchdog = (struct watchdog){.intake = intake, .mesh = mesh, .timeout = timeout};
+    return timer_open(&watchdog->timer, mesh->loops[0], check, error);
+}
+
+void watchdog_close(struct watchdog *watchdog)
+{
+    timer_close(&watchdog->timer);
+}

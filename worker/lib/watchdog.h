@@ -1,0 +1,22 @@
+/* The deadline for operations that make no progress although every node is alive, as when a rank
+ * never submits its part. It runs on the progress thread, and only while something is pending. */
+#pragma once
+
+#include "worker/lib/intake.h"
+
+struct watchdog {
+    struct timer timer;
+    struct intake *intake;
+    const struct mesh *mesh;
+    double timeout;
+    bool progressed; /* set by the owner */
+    double quiet_since;
+    bool warned;
+};
+
+enum status watchdog_open(struct watchdog *watchdog, struct intake *intake, const struct mesh *mesh,
+                          double timeout, struct error *error);
+void watchdog_close(struct watchdog *watchdog);
+
+/* Something may be pending. */
+void watchdog_wake(struct watchdog *watchdog);
