@@ -1,0 +1,236 @@
+#!/usr/bin/env python3
+"""Measures gradsum on netlab's emulated links, prints Markdown, and exits 1 if it misses a target.
+
+speed    allreduce and named push_pull as a share of the bound, beside Open MPI's ring
+memory   a server's peak memory with 4 workers, for a small and a huge tensor
+idle     the CPU time of a whole job that has nothing to do
+
+It needs root and a build in $GRADSUM_BUILD or build/. Settings in the environment reach the jobs.
+"""
+
+import argparse
+import json
+import re
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from rigs.lab import Lab, NetlabError, Node, finish, why_unavailable
+from rigs.programs import put_on_path
+
+NAMED_ALLOWANCE = 1.03
+MEMORY_LIMIT_MIB = 64
+IDLE_LIMIT = 0.01
+IDLE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Shape:
+    workers: int
+    servers: int
+    procs: int = 1
+    rate: str = "400mbit"
+    size: str = "64M"
+
+    def __str__(self) -> str:
+        return f"{self.workers}+{self.servers}" + (f"x{self.procs}" if self.procs > 1 else "")
+
+    def lab(self) -> Lab:
+        return Lab(self.workers + self.servers + 1, self.rate)
+
+    @property
+    def bound(self) -> float:
+        """The least possible time in seconds. Servers beyond one for each worker gain nothing."""
+        n, k = self.workers, min(self.servers, self.workers)
+        crossings = 2 * n * (n - 1) / (n * n + k * n - 2 * k) if n > 1 else 1
+        bits_per_second = float(self.rate[:-4]) * {"k": 1e3, "m": 1e6, "g": 1e9}[self.rate[-4]]
+        return crossings * 8 * bytes_of(self.size) / bits_per_second
+
+    @property
+    def target(self) -> float:
+        """The share of the bound that allreduce must reach."""
+        return 0.95 if self.workers <= 4 and self.procs == 1 else 0.92
+
+
+SHAPES = [Shape(4, 4), Shape(4, 2), Shape(4, 0), Shape(4, 4, 2), Shape(8, 8, 1, "200mbit", "32M")]
+
+
+def bytes_of(size: str) -> int:
+    return int(size[:-1]) << 10 * ("KMG".index(size[-1]) + 1) if size[-1] in "KMG" else int(size)
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_head(*titles: str) -> None:
+    print()
+    print_row(*titles)
+    print("|" + "---|" * len(titles))
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "**missed**"
+
+
+def bench(shape: Shape, iterations: int, *flags: str) -> list[str]:
+    program = shutil.which("gradsum-bench") or "gradsum-bench"
+    return [program, "--json", "--bytes", shape.size, "--iters", str(iterations), *flags]
+
+
+def median_of(node: Node) -> float:
+    """A wrong sum has already failed the job, by gradsum-bench's exit status."""
+    return float(json.loads(node.output.splitlines()[-1])["median_s"])
+
+
+def time_sum(lab: Lab, shape: Shape, mode: str, iterations: int) -> float:
+    timeout = 60 + 10 * (iterations + 1) * shape.bound
+    if mode == "mpi":
+        words = bench(shape, iterations, "--comm", "mpi")
+        mpirun = lab.start_mpi_ring(words, shape.workers, shape.procs)
+        finish([mpirun], timeout)
+        return median_of(mpirun)
+    words = bench(shape, iterations, *["--named"] * (mode == "named"))
+    job = lab.start_job(words, shape.workers, shape.servers, shape.procs)
+    job.finish(timeout)
+    return median_of(job.workers[0])
+
+
+def measure_speed(shapes: list[Shape], modes: list[str], iterations: int) -> Iterator[bool]:
+    titles = {"allreduce": "Allreduce", "named": "Named push_pull", "mpi": "Open MPI's ring"}
+    print_head("Workers + spare", "Link", "Size", "Bound", *(titles[m] for m in modes), "Target")
+    for shape in shapes:
+        with shape.lab() as lab:
+            seconds = {mode: time_sum(lab, shape, mode, iterations) for mode in modes}
+        limit = shape.bound / shape.target
+        met = seconds.get("allreduce", 0) <= limit
+        met &= seconds.get("named", 0) <= limit * NAMED_ALLOWANCE
+        cells = [f"{each:.3f} s ({shape.bound / each:.1%})" for each in seconds.values()]
+        target = f"{shape.target:.0%}: {verdict(met)}" if set(modes) != {"mpi"} else "none"
+        print_row(shape, shape.rate, shape.size, f"{shape.bound:.3f} s", *cells, target)
+        yield met
+
+
+def peak_mib(node: Node, timeout: float) -> float:
+    """Follows the kernel's high-water mark until the process ends. That of wait4() would include
+    the memory of this script, from before the exec."""
+    deadline = time.monotonic() + timeout
+    peak = 0.0
+    while node.process.poll() is None and time.monotonic() < deadline:
+        status = Path(f"/proc/{node.process.pid}/status").read_text()
+        if found := re.search(r"^Name:\sgradsum-server$.*^VmHWM:\s+(\d+)", status, re.M | re.S):
+            peak = int(found[1]) / 1024
+        time.sleep(0.02)
+    return peak
+
+
+def measure_memory(sizes: list[str]) -> Iterator[bool]:
+    print_head("Workers + spare", "Link", "Size", "A server's peak memory", "Target")
+    for size in sizes:
+        # Unshaped links give the largest window, and so the most memory.
+        shape = Shape(4, 4, rate="none", size=size)
+        with shape.lab() as lab:
+            job = lab.start_job(bench(shape, 1), shape.workers, shape.servers)
+            peak = peak_mib(job.servers[0], timeout=900)
+            job.finish(timeout=60)
+        met = 0 < peak < MEMORY_LIMIT_MIB
+        target = f"under {MEMORY_LIMIT_MIB} MiB: {verdict(met)}"
+        print_row(shape, "unshaped", size, f"{peak:.1f} MiB", target)
+        yield met
+
+
+def cpu_seconds(pids: list[int]) -> float:
+    """Reads each process's CPU clock, whose id is what clock_getcpuclockid() would give."""
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+
+
+def measure_idle() -> Iterator[bool]:
+    print_head("Workers + spare", "CPU of the whole idle job", "Target")
+    shape = Shape(4, 4)
+    with shape.lab() as lab:
+        job = lab.start_job(["idle-worker", str(IDLE_SECONDS + 5)], shape.workers, shape.servers)
+        deadline = time.monotonic() + 60
+        while not all(worker.output for worker in job.workers):
+            if any(status is not None for status in job.wait(0.1)) or time.monotonic() > deadline:
+                job.finish(timeout=0)
+        pids = lab.pids()
+        before = cpu_seconds(pids)
+        time.sleep(IDLE_SECONDS)
+        share = (cpu_seconds(pids) - before) / IDLE_SECONDS
+        job.finish(timeout=60)
+    met = share < IDLE_LIMIT
+    print_row(shape, f"{share:.2%} of a core", f"under {IDLE_LIMIT:.0%}: {verdict(met)}")
+    yield met
+
+
+def matching(pattern: str, example: str) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise argparse.ArgumentTypeError(f"'{text}' should look like {example}")
+        return text
+
+    return check
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="example: links.py --only speed --shapes 4+2 4+4x2 --rates 1gbit --modes allreduce",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    shape = matching(r"[1-9]\d*\+\d+(x[1-9]\d*)?", "4+2, or 4+4x2 for two processes a worker")
+    rate = matching(r"[1-9]\d*(\.\d+)?[kmg]bit", "400mbit")
+    size = matching(r"[1-9]\d*[KMG]?", "64M")
+    parts, modes = ["speed", "memory", "idle"], ["allreduce", "named", "mpi"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes, help="what to time")
+    parser.add_argument("--shapes", nargs="+", type=shape, help="WORKERS+SERVERS[xPROCESSES]")
+    parser.add_argument("--rates", nargs="+", type=rate, help="instead of each shape's own")
+    parser.add_argument("--sizes", nargs="+", type=size, help="likewise; also for memory")
+    parser.add_argument("--iters", type=int, default=5, help="timed iterations (default 5)")
+    return parser.parse_args()
+
+
+def chosen_shapes(arguments: argparse.Namespace) -> list[Shape]:
+    shapes = {str(shape): shape for shape in SHAPES}
+    names = arguments.shapes or list(shapes)
+    for name in set(names) - set(shapes):
+        workers, servers, procs, *_ = map(int, [*re.split("[+x]", name), "1"])
+        shapes[name] = Shape(workers, servers, procs)
+    return [
+        replace(shapes[name], rate=rate, size=size)
+        for name in names
+        for rate in arguments.rates or [shapes[name].rate]
+        for size in arguments.sizes or [shapes[name].size]
+    ]
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    put_on_path()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if reason := why_unavailable():
+        sys.exit(f"links.py: {reason}")
+    parts = {
+        "speed": measure_speed(chosen_shapes(arguments), arguments.modes, arguments.iters),
+        "memory": measure_memory(arguments.sizes or ["64M", "3G"]),
+        "idle": measure_idle(),
+    }
+    print("Emulated links on one machine; fp32; median times, with their share of the bound.")
+    try:
+        verdicts = [met for name in arguments.only for met in parts[name]]
+    except NetlabError as error:
+        sys.exit(f"links.py: a job failed\n{error}")
+    except KeyboardInterrupt:
+        return 130
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,2 @@
+executable('idle-worker', 'idle.c', include_directories: public_include,
+  dependencies: libgradsum_static_dep)

@@ -1,0 +1,55 @@
+#include "worker/bench/comm.h"
+
+static enum status check(gradsum_status status, struct error *error)
+{
+    if (status == GRADSUM_OK)
+        return STATUS_OK;
+    return FAIL(error, (enum status)status, "%s", gradsum_last_error());
+}
+
+static enum status join(struct comm *comm, struct error *error)
+{
+    gradsum_context *context = NULL;
+    TRY(check(gradsum_init(NULL, &context), error));
+    comm->state = context;
+    comm->rank = gradsum_rank(context);
+    comm->size = gradsum_size(context);
+    comm->local_size = gradsum_local_size(context);
+    return STATUS_OK;
+}
+
+static enum status allreduce(struct comm *comm, const struct tensor *tensor, struct error *error)
+{
+    return check(gradsum_allreduce(comm->state, tensor->data, tensor->data, tensor->count,
+                                   tensor->dtype, GRADSUM_SUM, NULL, NULL),
+                 error);
+}
+
+static enum status push_pull(struct comm *comm, const struct tensor *tensor, struct error *error)
+{
+    return check(gradsum_push_pull(comm->state, "bench", tensor->data, tensor->data, tensor->count,
+                                   tensor->dtype, GRADSUM_SUM, NULL, NULL),
+                 error);
+}
+
+static enum status greatest(struct comm *comm, double *value, struct error *error)
+{
+    return check(
+        gradsum_allreduce(comm->state, value, value, 1, GRADSUM_F64, GRADSUM_MAX, NULL, NULL),
+        error);
+}
+
+static enum status leave(struct comm *comm, const char *cause, struct error *error)
+{
+    if (cause)
+        gradsum_abort(comm->state, cause);
+    return check(gradsum_finalize(comm->state), error);
+}
+
+const struct comm_kind comm_gradsum = {
+    .open = join,
+    .allreduce = allreduce,
+    .push_pull = push_pull,
+    .greatest = greatest,
+    .close = leave,
+};

@@ -1,0 +1,84 @@
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "worker/bench/bench.h"
+#include "worker/bench/pattern.h"
+
+struct run {
+    struct comm *comm;
+    comm_sum *sum;
+    struct tensor tensor;
+    bool wrong; /* this rank has seen a wrong sum */
+};
+
+static enum status time_sum(struct run *run, double *seconds, struct error *error)
+{
+    struct comm *comm = run->comm;
+    double ignored = 0;
+    TRY(comm->kind->greatest(comm, &ignored, error));
+    double start = clock_now();
+    TRY(run->sum(comm, &run->tensor, error));
+    *seconds = clock_now() - start;
+    /* This also keeps a quick rank's checking from taking the CPU of a slow one. */
+    return comm->kind->greatest(comm, seconds, error);
+}
+
+static enum status run_round(struct run *run, int64_t round, double *seconds, struct error *error)
+{
+    const struct comm *comm = run->comm;
+    pattern_fill(&run->tensor, comm->rank, comm->size, round);
+    TRY(time_sum(run, seconds, error));
+    uint64_t index = pattern_check(&run->tensor, comm->size, round);
+    if (index < run->tensor.count && !run->wrong) {
+        run->wrong = true;
+        log_error("rank %d got a wrong sum at element %" PRIu64 " in round %" PRId64, comm->rank,
+                  index, round);
+    }
+    return STATUS_OK;
+}
+
+static int compare_seconds(const void *a, const void *b)
+{
+    double first = *(const double *)a, second = *(const double *)b;
+    return (first > second) - (first < second);
+}
+
+static enum status run_rounds(const struct request *request, struct run *run, double *seconds,
+                              struct result *result, struct error *error)
+{
+    int64_t count = request->iterations;
+    for (int64_t round = 0; round < request->warmups + count; round++)
+        TRY(run_round(run, round, &seconds[round], error));
+    double any_wrong = run->wrong;
+    TRY(run->comm->kind->greatest(run->comm, &any_wrong, error));
+
+    double *timed = seconds + request->warmups;
+    qsort(timed, (size_t)count, sizeof *timed, compare_seconds);
+    *result = (struct result){
+        .median = (timed[(count - 1) / 2] + timed[count / 2]) / 2,
+        .fastest = timed[0],
+        .slowest = timed[count - 1],
+        .verified = !run->wrong && any_wrong == 0,
+    };
+    return STATUS_OK;
+}
+
+enum status bench_measure(const struct request *request, struct comm *comm, struct result *result,
+                          struct error *error)
+{
+    struct run run = {
+        .comm = comm,
+        .sum = request->named ? comm->kind->push_pull : comm->kind->allreduce,
+        .tensor = {malloc(max_u64(request->bytes, 1)),
+                   request->bytes / element_size(request->dtype), request->dtype},
+    };
+    double *seconds = calloc((size_t)(request->warmups + request->iterations), sizeof *seconds);
+    enum status status = run.tensor.data && seconds
+                             ? run_rounds(request, &run, seconds, result, error)
+                             : FAIL_MEMORY(error, "the tensor");
+    free(seconds);
+    free(run.tensor.data);
+    return status;
+}

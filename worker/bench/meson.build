@@ -1,0 +1,13 @@
+bench_sources = ['comm_gradsum.c', 'main.c', 'measure.c', 'pattern.c', 'report.c']
+bench_flags = []
+bench_deps = [base_dep, libgradsum_static_dep, dependency('jansson', version: '>=2.14')]
+
+mpi_dep = dependency('mpi', language: 'c', required: get_option('mpi'), include_type: 'system')
+if mpi_dep.found()
+  bench_sources += 'comm_mpi.c'
+  bench_flags += '-DHAVE_MPI'
+  bench_deps += mpi_dep
+endif
+
+bench_program = executable('gradsum-bench', bench_sources, c_args: bench_flags,
+  include_directories: public_include, dependencies: bench_deps, install: true)
