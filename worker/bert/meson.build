@@ -12,3 +12,8 @@ endif
 # bert_data_dep and bert_train_dep.
 subdir('cpu')
 subdir('model')
+subdir('text')
+subdir('data')
+subdir('train')
+
+executable('gradsum-bert', 'main.c', dependencies: bert_train_dep, install: true)

@@ -1,5 +1,6 @@
 #include "worker/bert/data/sampler.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "worker/bert/model/random.h"
@@ -24,6 +25,7 @@ static struct dice dice_for(const struct sampler *sampler, enum random_purpose p
 
 static uint64_t throw_below(struct dice *dice, uint64_t bound)
 {
+    assert(bound > 0);
     return random_below(random_at(dice->key, dice->thrown++), bound);
 }
 
