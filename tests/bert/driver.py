@@ -4,6 +4,7 @@ import json
 import random
 import struct
 import subprocess
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -153,3 +154,9 @@ def dump_batches(data: Path, length: int, size: int, *options: object) -> list[l
 def epoch_samples(data: Path, length: int) -> int:
     result = succeed("dump_batches", "--data", data, "--seq-len", length)
     return int(json.loads(result.stdout)["epoch_samples"])
+
+
+def read_weights(output: Path) -> Sequence[float]:
+    """Every tensor of the model, end to end."""
+    data = (output / "model.safetensors").read_bytes()
+    return array("f", data[8 + int.from_bytes(data[:8], "little") :])

@@ -1,0 +1,118 @@
+"""`gradsum-bert train` across ranks: any layout trains the same model, or all say why not."""
+
+import math
+import shlex
+
+import pytest
+
+from bert.driver import (
+    attempt,
+    column,
+    prepare,
+    read_weights,
+    succeed,
+    train_command,
+)
+
+COMPARED = ("loss", "mlm_loss", "gradient_norm", "held_out_loss")
+
+
+def job(workers, servers, procs=1):
+    return ["gradsum", "run", "--workers", workers, "--servers", servers, "--procs", procs, "--"]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, corpus, held_out):
+    """Seven sequences a step, with dropout, divide evenly among none of the layouts."""
+
+    def start(launcher, *options):
+        output = tmp_path_factory.mktemp("run")
+        usual = ("--global-batch", 7, "--steps", 6, "--held-out", held_out, "--held-out-every", 3)
+        succeed(*launcher, *train_command(corpus, output, *usual, *options))
+        return output
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def alone(run):
+    return run([])
+
+
+def assert_same_training(output, expected):
+    """The gradient norm would show a wrong divisor, which AdamW hides from the loss."""
+    for name in COMPARED:
+        assert column(output, name) == pytest.approx(column(expected, name), rel=1e-5), name
+    assert math.dist(read_weights(output), read_weights(expected)) < 1e-3
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("launcher", "options"),
+    [
+        pytest.param([], ("--micro-batch", 2), id="accumulated"),
+        pytest.param(job(2, 0), (), id="2+0"),
+        pytest.param(job(3, 1), ("--micro-batch", 2), id="3+1-accumulated"),
+        pytest.param(job(1, 0, procs=2), (), id="one-machine"),
+        pytest.param(job(2, 2, procs=2), (), id="2x2+2"),
+    ],
+)
+def test_every_layout_trains_the_same_model(run, alone, launcher, options):
+    assert_same_training(run(launcher, *options), alone)
+
+
+def test_ranks_without_a_sample_still_take_part(run):
+    small = ("--global-batch", 2, "--held-out-samples", 1)
+    assert_same_training(run(job(3, 1), *small), run([], *small))
+
+
+def test_two_runs_give_the_same_bits_whatever_the_servers(run):
+    first, second = run(job(3, 2)), run(job(3, 0))
+    assert read_weights(first) == read_weights(second)
+    assert column(first, "loss") == column(second, "loss")
+
+
+def causes(tmp_path, corpus, *odd_options, odd_rank=1):
+    """Runs three ranks, one of them with other options. Returns what each said as it failed."""
+    command = shlex.join(map(str, train_command(corpus, tmp_path / "out")))
+    script = f"""
+        [ $DMLC_WORKER_ID = {odd_rank} ] || set --
+        {command} "$@" 2>"{tmp_path}/log.$DMLC_WORKER_ID"
+        echo $? >"{tmp_path}/status.$DMLC_WORKER_ID"
+    """
+    assert attempt(*job(3, 1), "sh", "-c", script, "sh", *odd_options).returncode != 0
+    assert [(tmp_path / f"status.{rank}").read_text() for rank in range(3)] == ["1\n"] * 3
+    assert not (tmp_path / "out/model.safetensors").exists()
+    return [(tmp_path / f"log.{rank}").read_text() for rank in range(3)]
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--seed", 9), "rank 1 has --seed 9, but rank 0 has --seed 0"),
+        (("--steps", 40), "rank 1 has --steps 40, but rank 0 has --steps 4"),
+        (("--learning-rate", 0.01), "rank 1 has --learning-rate 0.01, but"),
+        (("--data", "no-such-folder"), "no-such-folder is not a corpus"),
+    ],
+)
+def test_one_ranks_mistake_is_named_by_every_rank(tmp_path, corpus, options, message):
+    for cause in causes(tmp_path, corpus, *options):
+        assert message in cause
+    assert not (tmp_path / "out").exists()
+
+
+def test_ranks_with_other_text_or_another_vocabulary_are_refused(tmp_path, text, corpus, held_out):
+    for cause in causes(tmp_path, corpus, "--data", held_out):
+        assert "rank 1 has --data of" in cause
+    prepare(text, tmp_path / "other", "--vocab-size", 99)
+    for cause in causes(tmp_path, corpus, "--data", tmp_path / "other"):
+        assert "rank 1 has a vocabulary of 99 uncased tokens" in cause
+
+
+@pytest.mark.sanitize
+def test_rank_0s_failure_to_write_is_named_by_every_rank(tmp_path, corpus):
+    (tmp_path / "full").mkdir()
+    (tmp_path / "full/metrics.jsonl").symlink_to("/dev/full")
+    for cause in causes(tmp_path, corpus, "--output", tmp_path / "full", odd_rank=0):
+        assert "metrics.jsonl: No space left on device" in cause
