@@ -1,0 +1,121 @@
+"""Whatever goes wrong, every surviving node exits with the same named cause."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from launch.launchers import wait_until
+
+HOST = r"\(host [^)]+\)"
+
+
+@pytest.mark.parametrize(
+    ("way", "patterns"),
+    [
+        ("length", ["disagree about collective 2", r"f32\[998\]", r"f32\[1000\]"]),
+        ("type", [r"i32\[1000\]", r"f32\[1000\]"]),
+        ("empty", [r"f32\[0\]", r"f32\[4000000\]"]),
+        ("kind", [r"broadcast of f32\[1000\] with root 0", r"allreduce \(sum\) of f32\[1000\]"]),
+        ("extra", [rf"{HOST} left the job after 2 collectives, but .* went on to collective 3"]),
+        ("named-length", ['submitted "weight" as', r"f32\[998\]", r"f32\[1000\]"]),
+        ("named-type", ['submitted "weight" as', r"i32\[1000\]", r"f32\[1000\]"]),
+        ("named-extra", ['left the job after 1 push_pulls, but .* the push_pull of "weight"']),
+        ("abort", [rf"worker \d {HOST} ended the job: the disk is full"]),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+@pytest.mark.parametrize(
+    ("workers", "procs"),
+    [pytest.param(3, 1, marks=pytest.mark.sanitize), (2, 2)],
+    ids=["3x1", "2x2"],
+)
+def test_disagreement_is_named_by_every_node(new_job, workers, procs, way, patterns):
+    new_job(workers, 2, procs).start_all("disagree", way).fails_with(*patterns)
+
+
+def test_disagreement_on_one_machine_is_named(new_job):
+    job = new_job(1, 0, 3)
+    errors = job.start_worker(0, "disagree", "length").finish().stderr
+    assert errors.count("mismatch: ranks disagree about collective 2") == 3, errors
+
+
+def test_tensor_that_one_rank_never_submits_is_named(new_job):
+    job = new_job(2, 1, GRADSUM_STALL_TIMEOUT=3).start_all("disagree", "named-typo")
+    job.fails_with(r'GRADSUM_STALL_TIMEOUT\) waiting for the push_pull of "w(ei|ie)ght"')
+
+
+def test_exit_without_finalize_is_named(new_job):
+    job = new_job(3, 1).start_all("disagree", "vanish")
+    job.fails_with(rf"worker 2 {HOST} was lost: .*without gradsum_finalize", but=["worker 2"])
+
+
+@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+@pytest.mark.parametrize("victim", ["scheduler", "server 0", "worker 2", "worker 3"])
+def test_lost_node_is_named_by_every_survivor(new_job, victim, sent):
+    # A kill is noticed at once: with this timeout, nothing else would end the job in time.
+    job = new_job(2, 1, 2, GRADSUM_TIMEOUT=600 if sent == signal.SIGKILL else 3)
+    pids = job.start_all("endless").running_ranks()
+    is_worker = victim.startswith("worker")
+    os.kill(pids[int(victim[-1])] if is_worker else job.nodes[victim].pid, sent)
+    job.fails_with(rf"{victim} (at \S+|{HOST}) was lost", but=["worker 1" if is_worker else victim])
+    if is_worker:
+        machine = job.nodes["worker 1"].finish()
+        assert machine.returncode != 0 and "was lost" in machine.stderr
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_killed_process_of_a_lone_machine_is_named(new_job, victim):
+    job = new_job(1, 0, 3, GRADSUM_TIMEOUT=600)
+    machine = job.start_worker(0, "endless")
+    os.kill(job.running_ranks()[victim], signal.SIGKILL)
+    end = machine.finish()
+    assert end.returncode != 0 and end.stderr.count(f"lost peer: worker {victim}") == 2, end.stderr
+
+
+def assert_all_fail_with(job, nodes, *words):
+    job.wait(timeout=40)
+    for node in nodes:
+        assert node.process.poll() == 1 and all(each in node.errors for each in words), node.errors
+
+
+def start_endless(lab):
+    job = lab.start_job(["scenario", "endless"], 2, 1, variables={"GRADSUM_TIMEOUT": 3})
+    wait_until(lambda: all("running" in worker.output for worker in job.workers))
+    return job
+
+
+def block_path(lab, one, other):
+    """Packets from one host to the other go to a link address that nobody has."""
+    neighbour = [lab.address(other), "lladdr", "02:00:00:00:00:01", "dev", "eth0"]
+    subprocess.run(["ip", "-n", f"{lab.name}-{one}", "neigh", "replace", *neighbour], check=True)
+
+
+def test_cut_link_is_named_on_both_sides(netlab):
+    lab = netlab(hosts=4, rate="1gbit")
+    job = start_endless(lab)
+    lab.netlab("cut", 1)
+    others = [node for node in job.nodes if node.host != 1]
+    assert_all_fail_with(job, others, "worker 1 (host host1) was lost: silent for 3 s")
+    assert_all_fail_with(job, [job.workers[1]], "the scheduler at", "was lost")
+
+
+def test_broken_path_between_two_live_nodes_names_both(netlab):
+    lab = netlab(hosts=4, rate="1gbit")
+    job = start_endless(lab)
+    block_path(lab, 1, 2)
+    assert_all_fail_with(job, job.nodes, "worker 1 (host host1)", "server 0 (host host2)", "silent")
+
+
+def test_unreachable_data_port_names_both_ends_before_the_first_tensor(netlab):
+    lab = netlab(hosts=4)
+    block_path(lab, 1, 2)
+    job = lab.start_job(["scenario", "endless"], 2, 1, variables={"GRADSUM_TIMEOUT": 3})
+    assert_all_fail_with(job, job.nodes, "worker 1 (host host1)", "server 0 (host host2)", " port ")
+    assert not any(worker.output for worker in job.workers)
+
+
+def test_loopback_address_offered_to_other_hosts_is_refused(netlab):
+    job = netlab(hosts=3).start_job(["scenario", "endless"], 2, variables={"DMLC_INTERFACE": "lo"})
+    assert_all_fail_with(job, job.nodes, "offers the loopback address", "DMLC_NODE_HOST")
