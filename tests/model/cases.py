@@ -5,9 +5,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import BertConfig
 
 IGNORED = -100
+
+
+@dataclass
+class Shape:
+    """The fields of Hugging Face's BertConfig that a case records."""
+
+    vocab_size: int
+    hidden_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    intermediate_size: int
+    max_position_embeddings: int = 512
 
 
 @dataclass
@@ -55,7 +66,7 @@ def random_batch(lengths: list[int], vocab_size: int, seed: int) -> Batch:
     )
 
 
-def write_case(path: Path, config: BertConfig, batches: list[Batch]) -> None:
+def write_case(path: Path, config: Shape, batches: list[Batch]) -> None:
     header = [
         config.vocab_size,
         config.hidden_size,

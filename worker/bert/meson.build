@@ -11,6 +11,7 @@ endif
 # Each folder declares a dependency: bert_model_dep (the model with its back ends), bert_text_dep,
 # bert_data_dep and bert_train_dep.
 subdir('cpu')
+subdir('cuda')
 subdir('model')
 subdir('text')
 subdir('data')

@@ -115,14 +115,17 @@ void trial_write(struct trial *trial, enum bert_plane plane, const float *values
     }
 }
 
+double distance(const float *a, const float *b, uint64_t count)
+{
+    double squares = 0;
+    for (uint64_t i = 0; i < count; i++) {
+        double gap = (double)a[i] - (b ? b[i] : 0);
+        squares += gap * gap;
+    }
+    return sqrt(squares);
+}
+
 double relative_error(const float *actual, const float *expected, uint64_t count)
 {
-    double difference = 0;
-    double size = 0;
-    for (uint64_t i = 0; i < count; i++) {
-        double gap = (double)actual[i] - expected[i];
-        difference += gap * gap;
-        size += (double)expected[i] * expected[i];
-    }
-    return difference == 0 ? 0 : sqrt(difference / size);
+    return distance(actual, expected, count) / distance(expected, NULL, count);
 }

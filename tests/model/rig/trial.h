@@ -58,5 +58,6 @@ struct bert_report trial_update(struct trial *trial, enum bert_optimizer optimiz
 float *trial_read(struct trial *trial, enum bert_plane plane);
 void trial_write(struct trial *trial, enum bert_plane plane, const float *values);
 
-/* |actual - expected| / |expected|, as Euclidean norms. NaN if either holds one. */
+/* Euclidean, and NaN if either holds one. `b` may be NULL, for the origin. */
+double distance(const float *a, const float *b, uint64_t count);
 double relative_error(const float *actual, const float *expected, uint64_t count);

@@ -127,12 +127,12 @@ enum status cpu_backend_open(const struct bert_backend_options *options,
     struct cpu_backend *cpu = calloc(1, sizeof *cpu);
     if (!cpu)
         return FAIL_MEMORY(error, "the CPU back end");
-    cpu->local_size = options->local_size > 0 ? options->local_size : 1;
+    cpu->local_size = options->local_size;
     cpu->public.ops = &cpu_ops;
     cpu->public.device = BERT_DEVICE_CPU;
     cpu->public.precision = BERT_PRECISION_FP32;
     int threads = share_cores(cpu->local_size);
-    snprintf(cpu->public.description, sizeof cpu->public.description, "the CPU (%d thread%s), fp32",
+    snprintf(cpu->public.description, sizeof cpu->public.description, "the CPU (%d thread%s)",
              threads, threads == 1 ? "" : "s");
     *backend = &cpu->public;
     return STATUS_OK;

@@ -36,7 +36,7 @@ struct bert_backend {
     enum bert_device device;       /* never AUTO; also the kind of memory that gradients are in */
     enum bert_precision precision; /* never AUTO */
     void *stream;                  /* the cudaStream_t of all its work; NULL on the CPU */
-    char description[320];         /* such as "GPU 0 (NVIDIA H100 80GB HBM3), bf16" */
+    char description[320];         /* such as "GPU 0 (NVIDIA H100 80GB HBM3) in bf16" */
 };
 
 /* On a GPU, this also makes it the calling thread's current device. */

@@ -33,7 +33,7 @@ static enum status check_ranges(const struct bert_config *config, struct error *
         const char *name;
         double value, min, max;
     } fields[] = {
-        {"vocab_size", config->vocab_size, 2, 1 << 22},
+        {"vocab_size", config->vocab_size, 2, BERT_MAX_VOCAB_SIZE},
         {"hidden_size", config->hidden_size, 8, BERT_MAX_HIDDEN_SIZE},
         {"num_hidden_layers", config->num_hidden_layers, 1, 1000},
         {"num_attention_heads", config->num_attention_heads, 1, 256},

@@ -15,6 +15,7 @@ extern const char *const bert_size_names[];
 
 /* A layer norm holds a whole row in one block of GPU threads. */
 #define BERT_MAX_HIDDEN_SIZE 4096
+#define BERT_MAX_VOCAB_SIZE (1 << 20)
 
 struct bert_config {
     int vocab_size;

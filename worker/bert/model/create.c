@@ -98,10 +98,10 @@ static enum status refuse_size(struct bert_model *model, uint64_t needed, uint64
     if (fits > 0)
         snprintf(remedy, sizeof remedy, "a micro-batch of %d would fit", fits);
     return FAIL(error, STATUS_MEMORY,
-                "a micro-batch of %d sequences of length %d needs %.2f GiB, but %.2f GiB is "
+                "a micro-batch of %d sequences of length %d needs %.0f MiB, but %.0f MiB is "
                 "available on %s: %s",
-                asked.sequences, asked.sequence_length, (double)needed / GIB,
-                (double)available / GIB, model->net.backend->description, remedy);
+                asked.sequences, asked.sequence_length, (double)needed / MIB,
+                (double)available / MIB, model->net.backend->description, remedy);
 }
 
 static enum status allocate_on_backend(struct bert_model *model, struct error *error)

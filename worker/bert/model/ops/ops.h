@@ -95,7 +95,7 @@ struct attention_op {
 
 static inline uint64_t attention_scratch_count(uint64_t tokens, uint64_t longest, uint64_t heads)
 {
-    return max_u64(tokens * heads, 2 * longest * longest);
+    return max_u64(4 * tokens * heads, 2 * longest * longest);
 }
 
 /* Adds each labelled row to `score`. With a weight, the logits become the gradient of the summed
@@ -171,6 +171,7 @@ static inline size_t backend_element_size(const struct bert_backend *backend)
     return backend->precision == BERT_PRECISION_FP32 ? 4 : 2;
 }
 
-/* How a back end is opened. `options->device` is not looked at. */
+/* How a back end is opened. `options->device` is not looked at, and the local rank is within the
+ * local size. */
 typedef enum status bert_backend_opener(const struct bert_backend_options *options,
                                         struct bert_backend **backend, struct error *error);

@@ -1,0 +1,68 @@
+"""The throughput benchmark, and the PyTorch model that it compares with."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import BertConfig, BertForPreTraining
+
+from benchmarks import bert_throughput
+from benchmarks.bert_pytorch import Bert, Packed
+from model.cases import random_batch
+
+
+def hugging_face_twin(baseline, config):
+    twin = BertForPreTraining(config).eval()
+    embeddings, heads = twin.bert.embeddings, twin.cls
+    pairs = [
+        (embeddings.word_embeddings, baseline.words),
+        (embeddings.position_embeddings, baseline.positions),
+        (embeddings.token_type_embeddings, baseline.types),
+        (heads.predictions.transform.dense, baseline.transform[0]),
+        (twin.bert.pooler.dense, baseline.next[0]),
+        (heads.seq_relationship, baseline.next[2]),
+    ]
+    for theirs, ours in zip(twin.bert.encoder.layer, baseline.layers, strict=True):
+        pairs += [(theirs.attention.output.dense, ours.merge), (theirs.output.dense, ours.shrink)]
+        pairs += [(theirs.intermediate.dense, ours.expand)]
+        for index, name in enumerate(["query", "key", "value"]):
+            state = {key: value.chunk(3)[index] for key, value in ours.qkv.state_dict().items()}
+            getattr(theirs.attention.self, name).load_state_dict(state)
+    for theirs, ours in pairs:
+        theirs.load_state_dict(ours.state_dict())
+    return twin
+
+
+@pytest.mark.parametrize("lengths", [[12, 12], [12, 5, 9]])
+def test_the_baseline_computes_what_hugging_face_does(lengths):
+    config = BertConfig(
+        vocab_size=64,
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=48,
+    )
+    torch.manual_seed(0)
+    baseline = Bert(config, dropout=0)
+    for parameter in baseline.parameters():
+        parameter.data *= 10 if parameter.dim() == 2 else 1
+    batch = random_batch(lengths, config.vocab_size, seed=0)
+    expected = hugging_face_twin(baseline, config)(
+        input_ids=batch.tokens,
+        token_type_ids=batch.types,
+        attention_mask=batch.present,
+        labels=batch.labels,
+        next_sentence_label=batch.next_labels,
+    ).loss
+    assert baseline(Packed(batch, "cpu")).item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_the_benchmark_runs_without_a_gpu(tmp_path):
+    options = "--device cpu --models tiny --lengths 16 --tokens 64 --vocab-size 128 --steps 1"
+    command = [sys.executable, bert_throughput.__file__, *options.split(), "--json", "out.json"]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=300)
+    rows = json.loads((tmp_path / "out.json").read_text())
+    assert [row["layout"] for row in rows] == ["full", "ragged"]
+    assert all(row["gradsum"] > 0 and row["eager"] > 0 for row in rows)
