@@ -6,9 +6,11 @@
 #include "common/base/log.h"
 #include "proto/frame.h"
 
-#define MIN_WINDOW (512 * KIB)
-#define MAX_WINDOW (16 * MIB)
+#define MIN_WINDOW (768 * KIB)
+#define MAX_WINDOW (64 * MIB)
+#define MAX_DELAY_BYTES (8 * MIB)
 #define MEASURING_WINDOW (4 * MIB)
+#define MEASURING_CHUNK (64 * KIB)
 #define WINDOW_PER_SUMMER (128 * KIB)
 #define MIN_CHUNK (8 * KIB)
 #define MAX_CHUNK (256 * KIB)
@@ -24,9 +26,10 @@ enum {
 };
 
 /* The window covers a few round trips, and the time for which a busy host leaves a thread waiting.
- * More than that only lengthens the switch's queues, until they overflow. */
+ * More than that only lengthens the switch's queues, until they overflow. On fast links the
+ * second part is capped, since the servers' memory follows the window. */
 static const double round_trips_per_window = 4;
-static const double scheduling_delay = 0.005;
+static const double scheduling_delay = 0.01;
 
 /* From here on, one thread is more likely to have been the limit than the link. */
 static const double fast_bytes_per_second = 6e8;
@@ -47,9 +50,10 @@ static uint64_t choose_stripes(const struct layout *layout, const struct measure
 static uint64_t choose_window(const struct layout *layout, const struct measurement *measurement,
                               uint64_t stripes)
 {
-    double seconds = round_trips_per_window * measurement->round_trip + scheduling_delay;
-    double in_flight = measurement->bytes_per_second * (double)stripes * seconds;
-    uint64_t window = clamp_u64((uint64_t)fmin(in_flight, MAX_WINDOW), MIN_WINDOW, MAX_WINDOW);
+    double rate = measurement->bytes_per_second * (double)stripes;
+    double in_flight = rate * round_trips_per_window * measurement->round_trip;
+    double wanted = fmax(in_flight, fmin(in_flight + rate * scheduling_delay, MAX_DELAY_BYTES));
+    uint64_t window = (uint64_t)fmax(fmin(wanted, MAX_WINDOW), MIN_WINDOW);
     return max_u64(window, layout->summer_count * WINDOW_PER_SUMMER);
 }
 
@@ -92,9 +96,9 @@ void geometry_choose(const struct layout *layout, const Gs__Geometry *wishes,
         return;
     }
     if (!measurement && !wishes->window_bytes) {
-        struct layout one_lane = {.local_size = 1, .summer_count = layout->summer_count};
-        size_from_window(&one_lane, &(Gs__Geometry)GS__GEOMETRY__INIT, MEASURING_WINDOW, 1,
-                         geometry);
+        Gs__Geometry fixed = GS__GEOMETRY__INIT;
+        fixed.chunk_bytes = MEASURING_CHUNK;
+        size_from_window(layout, &fixed, MEASURING_WINDOW, 1, geometry);
         geometry->stripes = 0;
         return;
     }

@@ -48,12 +48,13 @@ struct settings {
     double join_timeout;       /* GRADSUM_JOIN_TIMEOUT */
     double stall_timeout;      /* GRADSUM_STALL_TIMEOUT */
 
-    uint64_t window_bytes;    /* GRADSUM_WINDOW_BYTES */
-    uint64_t chunk_bytes;     /* GRADSUM_CHUNK_BYTES */
-    uint64_t partition_bytes; /* BYTEPS_PARTITION_BYTES */
-    int credit;               /* BYTEPS_SCHEDULING_CREDIT */
-    int lanes;                /* GRADSUM_LANES */
-    int engine_threads;       /* BYTEPS_SERVER_ENGINE_THREAD */
+    uint64_t window_bytes;              /* GRADSUM_WINDOW_BYTES */
+    uint64_t chunk_bytes;               /* GRADSUM_CHUNK_BYTES */
+    uint64_t partition_bytes;           /* BYTEPS_PARTITION_BYTES */
+    int credit;                         /* BYTEPS_SCHEDULING_CREDIT */
+    int lanes;                          /* GRADSUM_LANES */
+    int engine_threads;                 /* BYTEPS_SERVER_ENGINE_THREAD */
+    char congestion[SETTING_TEXT_SIZE]; /* GRADSUM_TCP_CONGESTION */
 
     int log_level;  /* BYTEPS_LOG_LEVEL: an enum log_level */
     bool hide_time; /* BYTEPS_LOG_HIDE_TIME */

@@ -90,6 +90,10 @@ const struct setting settings_table[] = {
      FIELD(SETTING_INTEGER, credit), RANGE(0, 64), .fallback = "0"},
     {"GRADSUM_LANES", "Parallel streams of each process; 0 to follow the link's measured rate.",
      FIELD(SETTING_INTEGER, lanes), RANGE(0, MAX_LANES), .fallback = "0"},
+    {"GRADSUM_TCP_CONGESTION",
+     "TCP's congestion control for data. By default the system's, but CUBIC or Reno in place of "
+     "BBR.",
+     FIELD(SETTING_TEXT, congestion)},
     {"BYTEPS_SERVER_ENGINE_THREAD", "The most threads that a server sums with.",
      FIELD(SETTING_INTEGER, engine_threads), RANGE(1, 256), .fallback = "4"},
     {"BYTEPS_ENABLE_IPC", "Not needed: a server on a worker's machine is recognised.",

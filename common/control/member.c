@@ -181,6 +181,7 @@ enum status member_connect(struct member *member, uint32_t loop_count, struct er
         .roster = member->roster,
         .listener = member->listener,
         .timeout = member_patience(member),
+        .congestion = member->settings->congestion,
         .interrupt = member_interrupt(member),
     };
     return mesh_open(&member->mesh, &wiring, loop_count, control_fault_sink(member->control),

@@ -124,6 +124,12 @@ static void run_watches(struct loop *loop, bool may_sleep)
     }
 }
 
+void loop_step(struct loop *loop)
+{
+    run_watches(loop, false);
+    run_tasks(loop);
+}
+
 static void *run(void *argument)
 {
     struct loop *loop = argument;

@@ -33,6 +33,9 @@ void loop_destroy(struct loop *loop);
 
 enum status loop_start(struct loop *loop, struct error *error);
 
+/* Runs what is ready on the calling thread, without waiting: a simulation's way to run a loop. */
+void loop_step(struct loop *loop);
+
 /* Runs no callback after the present one. From another thread, it also waits for that one. */
 void loop_stop(struct loop *loop);
 

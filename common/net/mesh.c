@@ -85,6 +85,8 @@ static enum status connect_wires(struct mesh *mesh, const struct wiring_params *
     for (size_t i = 0; i < wires->count; i++) {
         const struct wire *wire = &wires->items[i];
         const struct destination *destination = &wires->destinations[i];
+        if (status == STATUS_OK)
+            status = socket_set_congestion(wire->fd, wiring->congestion, error);
         if (status == STATUS_OK) {
             struct conn_params params =
                 conn_params_for(mesh, wire->lane, destination->summer, wire->peer);

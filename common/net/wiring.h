@@ -16,6 +16,7 @@ struct wiring_params {
     const struct roster *roster;
     int listener;
     double timeout;
+    const char *congestion; /* as for socket_set_congestion() */
     struct interrupt interrupt;
 };
 

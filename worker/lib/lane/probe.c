@@ -6,11 +6,11 @@
 
 #include "common/base/clock.h"
 
-#define FIRST_BYTES (256 * KIB)
 #define MOST_BYTES (16 * MIB)
 
 enum {
-    PINGS = 4
+    PINGS = 4,
+    FIRST_CHUNKS_PER_SUMMER = 2, /* with fewer, a round times a chunk's journey, not the links */
 };
 
 /* Long enough to outlast TCP's slow start and a switch's burst allowance. */
@@ -60,7 +60,8 @@ static enum status time_round(struct probe *probe, uint64_t bytes, double *secon
     return STATUS_OK;
 }
 
-static enum status measure(struct probe *probe, Gs__Ready *figures, struct error *error)
+static enum status measure(struct probe *probe, const struct roster *roster, Gs__Ready *figures,
+                           struct error *error)
 {
     double seconds = 0;
     figures->round_trip = INFINITY;
@@ -69,10 +70,14 @@ static enum status measure(struct probe *probe, Gs__Ready *figures, struct error
         figures->round_trip = fmin(figures->round_trip, seconds);
     }
 
+    uint64_t first = roster->geometry.chunk_bytes * roster->summer_count * FIRST_CHUNKS_PER_SUMMER;
+    uint64_t bytes = min_u64(first, MOST_BYTES);
+    TRY(time_round(probe, bytes, &seconds, error)); /* warms the connections up */
+
     /* The machines must all stop after the same round, so they agree on it in the first byte. */
-    for (uint64_t bytes = FIRST_BYTES; bytes <= MOST_BYTES && !probe->buffer[0]; bytes *= 2) {
+    for (; bytes <= MOST_BYTES && !probe->buffer[0]; bytes *= 2) {
         TRY(time_round(probe, bytes, &seconds, error));
-        figures->bytes_per_second = (double)bytes / seconds;
+        figures->bytes_per_second = fmax(figures->bytes_per_second, (double)bytes / seconds);
         probe->buffer[0] = (char)(seconds > long_enough + 4 * figures->round_trip);
         TRY(time_round(probe, 1, &seconds, error));
     }
@@ -84,8 +89,8 @@ enum status probe_links(struct mesh *mesh, struct lane *lane, struct interrupt i
 {
     struct probe probe = {.lane = lane, .interrupt = interrupt, .buffer = calloc(MOST_BYTES, 1)};
     sem_init(&probe.done, 0, 0);
-    enum status status =
-        probe.buffer ? measure(&probe, figures, error) : FAIL_MEMORY(error, "measuring the links");
+    enum status status = probe.buffer ? measure(&probe, mesh->roster, figures, error)
+                                      : FAIL_MEMORY(error, "measuring the links");
     if (status != STATUS_OK)
         mesh_stop(mesh); /* the lane still holds the segment */
     sem_destroy(&probe.done);
