@@ -10,7 +10,7 @@
 
 struct cpu_backend {
     struct bert_backend public;
-    int local_size;
+    int neighbours;
 };
 
 static void cpu_close(struct bert_backend *backend)
@@ -29,7 +29,7 @@ static enum status cpu_check(struct bert_backend *backend, struct error *error)
 static uint64_t cpu_available_bytes(struct bert_backend *backend)
 {
     const struct cpu_backend *cpu = CONTAINER_OF(backend, struct cpu_backend, public);
-    return (uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / cpu->local_size;
+    return (uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / cpu->neighbours;
 }
 
 static void *cpu_allocate(struct bert_backend *backend, uint64_t bytes)
@@ -109,10 +109,10 @@ static const struct bert_ops cpu_ops = {
 };
 
 /* OpenBLAS counts the cores that this process may run on, which pinning has already divided. */
-static int share_cores(int local_size)
+static int share_cores(int neighbours)
 {
     if (!getenv("OPENBLAS_NUM_THREADS")) {
-        uint64_t share = sysconf(_SC_NPROCESSORS_ONLN) / local_size;
+        uint64_t share = sysconf(_SC_NPROCESSORS_ONLN) / neighbours;
         openblas_set_num_threads((int)clamp_u64(share, 1, openblas_get_num_procs()));
     }
     return openblas_get_num_threads();
@@ -127,11 +127,11 @@ enum status cpu_backend_open(const struct bert_backend_options *options,
     struct cpu_backend *cpu = calloc(1, sizeof *cpu);
     if (!cpu)
         return FAIL_MEMORY(error, "the CPU back end");
-    cpu->local_size = options->local_size;
+    cpu->neighbours = (int)max_u64(options->local_size, options->neighbours);
     cpu->public.ops = &cpu_ops;
     cpu->public.device = BERT_DEVICE_CPU;
     cpu->public.precision = BERT_PRECISION_FP32;
-    int threads = share_cores(cpu->local_size);
+    int threads = share_cores(cpu->neighbours);
     snprintf(cpu->public.description, sizeof cpu->public.description, "the CPU (%d thread%s)",
              threads, threads == 1 ? "" : "s");
     *backend = &cpu->public;

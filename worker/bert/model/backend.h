@@ -27,7 +27,8 @@ struct bert_backend_options {
     enum bert_device device;
     enum bert_precision precision;
     int local_rank; /* picks the GPU, modulo their number */
-    int local_size; /* ranks that share this machine's cores; 0 counts as 1 */
+    int local_size; /* ranks that share this machine's GPUs; 0 counts as 1 */
+    int neighbours; /* ranks that share its cores, if more: one computer can play many machines */
 };
 
 /* Read only. */

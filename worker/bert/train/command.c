@@ -50,8 +50,9 @@ static enum status open_backend(struct trainer *trainer, struct error *error)
         .device = trainer->options.device,
         .precision = trainer->options.precision,
         .local_rank = trainer->job.local_rank,
+        .local_size = trainer->job.local_size,
     };
-    TRY(job_count_neighbours(&trainer->job, &options.local_size, error));
+    TRY(job_count_neighbours(&trainer->job, &options.neighbours, error));
     return bert_backend_open(&options, &trainer->backend, error);
 }
 

@@ -23,6 +23,7 @@ enum status job_join(struct job *job, struct error *error)
     job->rank = gradsum_rank(job->context);
     job->size = gradsum_size(job->context);
     job->local_rank = gradsum_local_rank(job->context);
+    job->local_size = gradsum_local_size(job->context);
     return STATUS_OK;
 }
 

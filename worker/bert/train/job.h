@@ -12,7 +12,7 @@ enum {
 
 struct job {
     gradsum_context *context;
-    int rank, size, local_rank;
+    int rank, size, local_rank, local_size;
     gradsum_handle *sum; /* in flight, or NULL */
 };
 
