@@ -1,6 +1,7 @@
 """`gradsum-bert train` across ranks: any layout trains the same model, or all say why not."""
 
 import math
+import os
 import shlex
 
 import pytest
@@ -70,6 +71,20 @@ def test_two_runs_give_the_same_bits_whatever_the_servers(run):
     first, second = run(job(3, 2)), run(job(3, 0))
     assert read_weights(first) == read_weights(second)
     assert column(first, "loss") == column(second, "loss")
+
+
+def test_only_ranks_that_have_peers_wait_for_communication(run, alone):
+    assert set(column(alone, "wait_share")) == {0}
+    assert all(0 < share < 1 for share in column(run(job(2, 1)), "wait_share"))
+
+
+def test_ranks_on_one_computer_divide_its_cores(tmp_path, corpus):
+    cores = os.cpu_count()
+    if cores > 8:
+        pytest.skip("this takes a worker for each core, and there are too many")
+    command = train_command(corpus, tmp_path)
+    log = succeed("env", "-u", "OPENBLAS_NUM_THREADS", *job(cores, 0), *command).stderr
+    assert "the CPU (1 thread)" in log
 
 
 def causes(tmp_path, corpus, *odd_options, odd_rank=1):

@@ -156,7 +156,7 @@ def test_held_out_text_of_another_vocabulary_is_refused(tmp_path, text, corpus):
         (("--data", "no-such-folder"), "no-such-folder is not a corpus"),
         (("--output", "/dev/null/out"), "cannot make the folder /dev/null/out"),
         (("--precision", "bf16"), "bf16 needs a GPU"),
-        (("--device", "cuda"), "CUDA"),
+        (("--device", "cuda"), "cannot use a GPU"),
         (("--model", "huge"), "tiny|mini|base|large"),
         (("--seq-len", 3), "--seq-len takes a whole number from 8"),
         (("--model", "large", "--global-batch", 65536, "--micro-batch", 65536), "micro-batch"),
@@ -166,3 +166,15 @@ def test_mistakes_are_named_before_anything_is_written(tmp_path, corpus, options
     command = train_command(corpus, tmp_path / "out", *options)
     assert message in refusal("env", "CUDA_VISIBLE_DEVICES=", *command)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.usefixtures("gpu_doubles")
+def test_a_gpu_is_taken_unasked_and_follows_the_cpu(tmp_path, corpus, held_out):
+    small = ("--steps", 2, "--global-batch", 3, "--micro-batch", 2, "--seq-len", 12)
+    options = (*small, "--held-out", held_out, "--held-out-samples", 2, "--precision", "fp32")
+    succeed(*train_command(corpus, tmp_path / "cpu", *options))
+    log = succeed(*train_command(corpus, tmp_path / "gpu", *options, "--device", "auto")).stderr
+    assert "on GPU 0" in log
+    for name in ("loss", "gradient_norm", "held_out_loss"):
+        expected = column(tmp_path / "cpu", name)
+        assert column(tmp_path / "gpu", name) == pytest.approx(expected, rel=1e-4), name

@@ -6,11 +6,13 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/base/clock.h"
 #include "worker/bert/cpu/operations.h"
 
 struct cpu_backend {
     struct bert_backend public;
     int neighbours;
+    double stamps[2];
 };
 
 static void cpu_close(struct bert_backend *backend)
@@ -23,6 +25,17 @@ static enum status cpu_check(struct bert_backend *backend, struct error *error)
     (void)backend;
     (void)error;
     return STATUS_OK;
+}
+
+static void cpu_stamp(struct bert_backend *backend, int which)
+{
+    CONTAINER_OF(backend, struct cpu_backend, public)->stamps[which] = clock_now();
+}
+
+static double cpu_between_stamps(struct bert_backend *backend)
+{
+    const struct cpu_backend *cpu = CONTAINER_OF(backend, struct cpu_backend, public);
+    return cpu->stamps[1] - cpu->stamps[0];
 }
 
 /* Linux grants nearly any allocation and kills later, so hold each rank to its share. */
@@ -83,6 +96,8 @@ static void cpu_matmul(struct bert_backend *backend, const struct matmul_op *op)
 static const struct bert_ops cpu_ops = {
     .close = cpu_close,
     .check = cpu_check,
+    .stamp = cpu_stamp,
+    .between_stamps = cpu_between_stamps,
     .available_bytes = cpu_available_bytes,
     .allocate = cpu_allocate,
     .release = cpu_release,

@@ -35,6 +35,20 @@ static enum status cuda_check(struct bert_backend *backend, struct error *error)
     return failure->status;
 }
 
+static void cuda_stamp(struct bert_backend *backend, int which)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    cuda_note(cuda, cudaEventRecord(cuda->stamps[which], cuda->stream), "recording an event");
+}
+
+static double cuda_between_stamps(struct bert_backend *backend)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    float ms = 0;
+    cuda_note(cuda, cudaEventElapsedTime(&ms, cuda->stamps[0], cuda->stamps[1]), "timing events");
+    return ms / 1e3;
+}
+
 static void cuda_close(struct bert_backend *backend)
 {
     struct cuda_backend *cuda = cuda_of(backend);
@@ -47,6 +61,10 @@ static void cuda_close(struct bert_backend *backend)
             cudaEventDestroy(cuda->slots[i].copied);
         if (cuda->slots[i].memory)
             cudaFreeHost(cuda->slots[i].memory);
+    }
+    for (size_t i = 0; i < COUNT_OF(cuda->stamps); i++) {
+        if (cuda->stamps[i])
+            cudaEventDestroy(cuda->stamps[i]);
     }
     if (cuda->blas)
         cublasLtDestroy(cuda->blas);
@@ -113,6 +131,8 @@ static void acquire(struct cuda_backend *cuda, int device)
         cuda_note(cuda, cudaEventCreateWithFlags(&slot->copied, cudaEventDisableTiming),
                   "making an event");
     }
+    for (size_t i = 0; i < COUNT_OF(cuda->stamps); i++)
+        cuda_note(cuda, cudaEventCreate(&cuda->stamps[i]), "making an event");
     cublasStatus_t status = cublasLtCreate(&cuda->blas);
     if (status != CUBLAS_STATUS_SUCCESS)
         cuda_fail(cuda, "starting cuBLASLt failed: %s", cublasLtGetStatusString(status));
@@ -124,6 +144,8 @@ static void install(struct cuda_backend *cuda)
     cuda->base.ops = &cuda->ops;
     cuda->ops.close = cuda_close;
     cuda->ops.check = cuda_check;
+    cuda->ops.stamp = cuda_stamp;
+    cuda->ops.between_stamps = cuda_between_stamps;
     cuda_install_memory(cuda);
     cuda_install_matmul(cuda);
     cuda_install_rows(cuda);

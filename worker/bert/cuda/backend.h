@@ -34,6 +34,7 @@ struct cuda_backend {
     int multiprocessors;
     int sharers; /* ranks on this GPU */
     cudaStream_t stream;
+    cudaEvent_t stamps[2];
     void *workspace; /* any operation may use all of it */
     uint64_t workspace_bytes;
 

@@ -54,6 +54,21 @@ enum status bert_backend_open(const struct bert_backend_options *options,
     return STATUS_OK;
 }
 
+void bert_stopwatch_start(struct bert_backend *backend)
+{
+    backend->ops->stamp(backend, 0);
+}
+
+void bert_stopwatch_stop(struct bert_backend *backend)
+{
+    backend->ops->stamp(backend, 1);
+}
+
+double bert_stopwatch_read(struct bert_backend *backend)
+{
+    return backend->ops->between_stamps(backend);
+}
+
 void bert_backend_close(struct bert_backend *backend)
 {
     if (backend)

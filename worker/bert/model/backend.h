@@ -44,5 +44,11 @@ struct bert_backend {
 enum status bert_backend_open(const struct bert_backend_options *options,
                               struct bert_backend **backend, struct error *error);
 
+/* A stopwatch that starts and stops in turn with the back end's work, so on a GPU it times the
+ * stream and not the host. Read it, in seconds, only after waiting for that work. */
+void bert_stopwatch_start(struct bert_backend *backend);
+void bert_stopwatch_stop(struct bert_backend *backend);
+double bert_stopwatch_read(struct bert_backend *backend);
+
 /* `backend` may be NULL. */
 void bert_backend_close(struct bert_backend *backend);

@@ -100,14 +100,13 @@ static enum status publish_record(struct trainer *trainer, struct error *error)
                 record->step);
 }
 
-static enum status await_gradients(struct trainer *trainer, struct step_sums *sums,
-                                   struct error *error)
+static enum status await_gradients(struct trainer *trainer, struct error *error)
 {
     if (!trainer->exchange)
         return STATUS_OK;
-    double start = clock_now();
+    bert_stopwatch_start(trainer->backend);
     TRY(trainer->exchange->ops->finish(trainer->exchange, error));
-    sums->waiting_seconds = clock_now() - start;
+    bert_stopwatch_stop(trainer->backend);
     return STATUS_OK;
 }
 
@@ -121,13 +120,14 @@ static enum status run_step(struct trainer *trainer, struct plan *plan, struct e
     TRY(compute_gradients(trainer, plan, &record.sums, error));
     TRY(publish_record(trainer, error));
     TRY(plan_step(trainer, record.step, plan, error));
-    TRY(await_gradients(trainer, &record.sums, error));
+    TRY(await_gradients(trainer, error));
     TRY(bert_model_update(trainer->model, &update, error));
     struct bert_report report;
     TRY(bert_model_report(trainer->model, &report, error));
 
     record.sums.scores = (struct scores){report.masked, report.next};
     record.sums.seconds = record.seconds = clock_now() - start;
+    record.sums.waiting_seconds = trainer->exchange ? bert_stopwatch_read(trainer->backend) : 0;
     record.gradient_norm = report.gradient_norm;
     record.skipped = report.skipped;
     record.epoch = (double)record.step * (double)trainer->options.global_batch /

@@ -114,6 +114,10 @@ struct bert_ops {
     void (*close)(struct bert_backend *backend);
     enum status (*check)(struct bert_backend *backend, struct error *error);
 
+    /* Sets stamp 0 or 1 to the time at which everything before it is done. */
+    void (*stamp)(struct bert_backend *backend, int which);
+    double (*between_stamps)(struct bert_backend *backend);
+
     uint64_t (*available_bytes)(struct bert_backend *backend);
     /* Aligned to 256 bytes; NULL when there is too little. */
     void *(*allocate)(struct bert_backend *backend, uint64_t bytes);
