@@ -1,7 +1,6 @@
 #include "worker/lib/lane/probe.h"
 
 #include <math.h>
-#include <semaphore.h>
 #include <stdlib.h>
 
 #include "common/base/clock.h"
@@ -20,14 +19,29 @@ struct probe {
     struct lane *lane;
     struct interrupt interrupt;
     struct segment segment;
-    sem_t done;
-    uint64_t sequence;
+    pthread_mutex_t mutex;
+    pthread_cond_t returned;
+    uint64_t sequence; /* of the next round to return */
     char *buffer;
 };
 
 static void segment_done(struct segment *segment)
 {
-    sem_post(&((struct probe *)segment->owner)->done);
+    struct probe *probe = segment->owner;
+    pthread_mutex_lock(&probe->mutex);
+    probe->sequence++;
+    pthread_cond_signal(&probe->returned);
+    pthread_mutex_unlock(&probe->mutex);
+}
+
+static bool has_returned(struct probe *probe)
+{
+    pthread_mutex_lock(&probe->mutex);
+    if (probe->sequence == probe->segment.sequence)
+        condition_wait_until(&probe->returned, &probe->mutex, clock_now() + INTERRUPT_PERIOD);
+    bool returned = probe->sequence != probe->segment.sequence;
+    pthread_mutex_unlock(&probe->mutex);
+    return returned;
 }
 
 /* Takes the maximum of the buffer's first `bytes` over all machines. */
@@ -36,7 +50,7 @@ static enum status time_round(struct probe *probe, uint64_t bytes, double *secon
 {
     probe->segment = (struct segment){
         .description = {.collective = COLLECTIVE_PROBE, .count = bytes, .dtype = DTYPE_U8},
-        .sequence = probe->sequence++,
+        .sequence = probe->sequence,
         .count = bytes,
         .dtype = DTYPE_U8,
         .reduction = REDUCE_MAX,
@@ -50,12 +64,8 @@ static enum status time_round(struct probe *probe, uint64_t bytes, double *secon
     };
     double start = clock_now();
     lane_append(probe->lane, &probe->segment);
-    for (;;) {
-        struct timespec until = clock_timespec(clock_now() + INTERRUPT_PERIOD);
-        if (sem_clockwait(&probe->done, CLOCK_MONOTONIC, &until) == 0)
-            break;
+    while (!has_returned(probe))
         TRY(interrupt_check(probe->interrupt, error));
-    }
     *seconds = clock_now() - start;
     return STATUS_OK;
 }
@@ -87,13 +97,17 @@ static enum status measure(struct probe *probe, const struct roster *roster, Gs_
 enum status probe_links(struct mesh *mesh, struct lane *lane, struct interrupt interrupt,
                         Gs__Ready *figures, struct error *error)
 {
-    struct probe probe = {.lane = lane, .interrupt = interrupt, .buffer = calloc(MOST_BYTES, 1)};
-    sem_init(&probe.done, 0, 0);
+    struct probe probe = {
+        .lane = lane,
+        .interrupt = interrupt,
+        .mutex = PTHREAD_MUTEX_INITIALIZER,
+        .returned = PTHREAD_COND_INITIALIZER,
+        .buffer = calloc(MOST_BYTES, 1),
+    };
     enum status status = probe.buffer ? measure(&probe, mesh->roster, figures, error)
                                       : FAIL_MEMORY(error, "measuring the links");
     if (status != STATUS_OK)
         mesh_stop(mesh); /* the lane still holds the segment */
-    sem_destroy(&probe.done);
     free(probe.buffer);
     return status;
 }
