@@ -11,9 +11,10 @@ template <typename T> struct View {
     T *first;
     int stride;
 
+    /* One sequence is small enough for 32-bit arithmetic. */
     __device__ T *row(int index) const
     {
-        return first + size_t(index) * stride;
+        return first + unsigned(index * stride);
     }
 };
 

@@ -52,18 +52,28 @@ template <typename T> DEVICE void start_tile(Tile &tile, View<const T> from, int
     }
 }
 
-template <bool TRANSPOSE> DEVICE Operand load_square(const Tile &tile, int first_row, int part)
+/* A product wants two blocks that follow each other along its sum in neighbouring registers. */
+enum Order {
+    DOWN_FIRST,
+    ACROSS_FIRST,
+    DOWN_FIRST_TRANSPOSED,
+};
+
+/* The 16 x 16 values from `first_row`, a multiple of 16, and column 16 * part. */
+template <Order ORDER> DEVICE Operand load_square(const Tile &tile, int first_row, int part)
 {
-    int lane = lane_index();
-    return load_blocks<TRANSPOSE>(tile.chunks,
-                                  chunk_index(lane % 16, 2 * part + lane / 16) + first_row * 8);
+    int block = lane_index() / 8;
+    int down = ORDER == ACROSS_FIRST ? block / 2 : block % 2;
+    int across = ORDER == ACROSS_FIRST ? block % 2 : block / 2;
+    int chunk = chunk_index(8 * down + lane_index() % 8, 2 * part + across);
+    return load_blocks<ORDER == DOWN_FIRST_TRANSPOSED>(tile.chunks + first_row * 8, chunk);
 }
 
 DEVICE OwnRows load_own(const Tile &tile)
 {
     OwnRows own;
     EACH (part, HEAD_SIZE / 16)
-        own.parts[part] = load_square<false>(tile, warp_index() * WARP_ROWS, part);
+        own.parts[part] = load_square<DOWN_FIRST>(tile, warp_index() * WARP_ROWS, part);
     return own;
 }
 
@@ -74,10 +84,10 @@ DEVICE Strip<COUNT> compare(const OwnRows &own, const Tile &tile, int first_row)
     Strip<COUNT> products = {};
     EACH (part, HEAD_SIZE / 16) {
         EACH (n, COUNT / 16) {
-            Operand other = load_square<false>(tile, first_row + 16 * n, part);
+            Operand other = load_square<ACROSS_FIRST>(tile, first_row + 16 * n, part);
             EACH (half, 2)
-                multiply_add<T>(products.at[2 * n + half], own.parts[part], other.blocks[half],
-                                other.blocks[2 + half]);
+                multiply_add<T>(products.at[2 * n + half], own.parts[part], other.blocks[2 * half],
+                                other.blocks[2 * half + 1]);
         }
     }
     return products;
@@ -95,7 +105,7 @@ DEVICE void mix(Strip<HEAD_SIZE> &sums, const Strip<COUNT> &weights, const Tile 
             rounded.blocks[block] = pack_pair<T>(pair[0], pair[1]);
         }
         EACH (part, HEAD_SIZE / 16) {
-            Operand other = load_square<true>(tile, first_row + 16 * n, part);
+            Operand other = load_square<DOWN_FIRST_TRANSPOSED>(tile, first_row + 16 * n, part);
             EACH (half, 2)
                 multiply_add<T>(sums.at[2 * part + half], rounded, other.blocks[2 * half],
                                 other.blocks[2 * half + 1]);
