@@ -38,9 +38,9 @@ def attend(qkv: Tensor, batch: Packed, dropout: float) -> Tensor:
         return mixed.transpose(1, 2).flatten(0, 1)
 
     if not batch.ragged:
-        return dense(qkv.unflatten(0, (-1, batch.longest)))
+        return dense(qkv.view(-1, batch.longest, *qkv.shape[1:]))
     if not qkv.is_cuda:
-        return torch.cat([dense(sequence[None]) for sequence in qkv.split(batch.lengths)])
+        return torch.cat([dense(sequence[None]) for sequence in torch.split(qkv, batch.lengths)])
     # The kernel that SDPA picks for nested tensors, without their cost on the host.
     bounds = (batch.offsets, batch.offsets, batch.longest, batch.longest)
     flash = torch.ops.aten._flash_attention_forward

@@ -85,7 +85,7 @@ static void test_model_follows_the_cpu_with_dropout_on(void **state)
         struct bert_report expected = trial_update(&cpu, optimizer);
         struct bert_report actual = trial_update(&gpu, optimizer);
         assert_false(actual.skipped);
-        assert_true(fabs(actual.gradient_norm / expected.gradient_norm - 1) < tolerance);
+        assert_true(fabsf(actual.gradient_norm / expected.gradient_norm - 1) < tolerance);
         if (step == 0)
             assert_gradients_close(&gpu, &cpu, actual.optimizer.loss_scale, tolerance);
     }

@@ -95,7 +95,9 @@ static enum status refuse_size(struct bert_model *model, uint64_t needed, uint64
     struct bert_limits asked = model->limits;
     int fits = largest_that_fits(model, available);
     char remedy[80] = "not even one sequence fits; use a smaller model or length";
-    if (fits > 0)
+    if (needed <= available)
+        snprintf(remedy, sizeof remedy, "the system refused it all the same; check ulimit -v");
+    else if (fits > 0)
         snprintf(remedy, sizeof remedy, "a micro-batch of %d would fit", fits);
     return FAIL(error, STATUS_MEMORY,
                 "a micro-batch of %d sequences of length %d needs %.0f MiB, but %.0f MiB is "

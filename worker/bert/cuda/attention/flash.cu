@@ -80,11 +80,10 @@ template <typename T> __global__ void __launch_bounds__(TILE_THREADS, 4) attend(
 {
     __shared__ KeyStage stages[2];
     const Head head(op);
-    int first_own = int(blockIdx.x) * TILE_ROWS;
-    if (first_own >= head.length)
+    if (block_is_idle<T>(head))
         return;
     auto start = [&](int stage, int first) { start_keys<T>(stages[stage], op, head, first); };
-    start_tile(stages[1].keys, head.in_qkv<const T>(op.qkv, QUERIES), first_own, head.length);
+    start_own(stages[1].keys, head.in_qkv<const T>(op.qkv, QUERIES), head);
     start(0, 0);
     const uint32_t keys[2] = {head.dropout_key(op, own_row(0)), head.dropout_key(op, own_row(1))};
     finish_copies();
@@ -136,12 +135,11 @@ __global__ void __launch_bounds__(TILE_THREADS, 4)
 {
     __shared__ KeyStage stages[2];
     const Head head(op);
-    int first_own = int(blockIdx.x) * TILE_ROWS;
-    if (first_own >= head.length)
+    if (block_is_idle<T>(head))
         return;
     auto start = [&](int stage, int first) { start_keys<T>(stages[stage], op, head, first); };
-    start_tile(stages[1].keys, head.in_qkv<const T>(op.qkv, QUERIES), first_own, head.length);
-    start_tile(stages[1].values, head.in_output<const T>(output_gradient), first_own, head.length);
+    start_own(stages[1].keys, head.in_qkv<const T>(op.qkv, QUERIES), head);
+    start_own(stages[1].values, head.in_output<const T>(output_gradient), head);
     start(0, 0);
     const QueryNote notes[2] = {note_query<T>(op, head, output_gradient, own_row(0)),
                                 note_query<T>(op, head, output_gradient, own_row(1))};
@@ -221,14 +219,13 @@ __global__ void __launch_bounds__(TILE_THREADS, 3)
 {
     __shared__ QueryStage stages[2];
     const Head head(op);
-    int first_own = int(blockIdx.x) * TILE_ROWS;
-    if (first_own >= head.length)
+    if (block_is_idle<T>(head))
         return;
     auto start = [&](int stage, int first) {
         start_queries<T>(stages[stage], op, head, output_gradient, first);
     };
-    start_tile(stages[1].queries, head.in_qkv<const T>(op.qkv, KEYS), first_own, head.length);
-    start_tile(stages[1].gradients, head.in_qkv<const T>(op.qkv, VALUES), first_own, head.length);
+    start_own(stages[1].queries, head.in_qkv<const T>(op.qkv, KEYS), head);
+    start_own(stages[1].gradients, head.in_qkv<const T>(op.qkv, VALUES), head);
     start(0, 0);
     finish_copies();
     const OwnRows keys = load_own(stages[1].queries);

@@ -13,7 +13,12 @@
 #define ARCHITECTURE 0
 #endif
 
-/* A 16 x 16 operand: its blocks are top left, bottom left, top right and bottom right. */
+/* bf16 came with sm_80. */
+template <typename T>
+constexpr bool has_products = std::is_same_v<T, __half> || ARCHITECTURE == 0 || ARCHITECTURE >= 800;
+
+/* Four blocks. As a product's left operand they are the top left, bottom left, top right and bottom
+ * right of a 16 x 16 matrix. */
 struct Operand {
     uint32_t blocks[4];
 };
@@ -110,7 +115,6 @@ DEVICE void multiply_add(float (&sums)[4], const Operand &a, uint32_t b_left, ui
         MMA("bf16");
 #undef MMA
 #elif ARCHITECTURE >= 750
-    /* The back end refuses bf16 on this card. */
     EACH (half, 2)
         asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
             "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"

@@ -30,9 +30,20 @@ template <int COLUMNS> struct Strip {
     float at[COLUMNS / 8][4];
 };
 
+DEVICE int first_own_row()
+{
+    return int(blockIdx.x) * TILE_ROWS;
+}
+
+/* The test of the type spares the compiler a kernel that the back end never launches. */
+template <typename T> DEVICE bool block_is_idle(const Head &head)
+{
+    return !has_products<T> || first_own_row() >= head.length;
+}
+
 DEVICE int own_row(int half)
 {
-    return int(blockIdx.x) * TILE_ROWS + warp_index() * WARP_ROWS + lane_index() / 4 + 8 * half;
+    return first_own_row() + warp_index() * WARP_ROWS + lane_index() / 4 + 8 * half;
 }
 
 DEVICE int column_of(int n, int i)
@@ -50,6 +61,11 @@ template <typename T> DEVICE void start_tile(Tile &tile, View<const T> from, int
         start_copy(&tile.chunks[chunk_index(row, chunk)],
                    from.row(inside ? first + row : 0) + 8 * chunk, inside);
     }
+}
+
+template <typename T> DEVICE void start_own(Tile &tile, View<const T> from, const Head &head)
+{
+    start_tile(tile, from, first_own_row(), head.length);
 }
 
 /* A product wants two blocks that follow each other along its sum in neighbouring registers. */
@@ -132,7 +148,7 @@ DEVICE void store_own(View<T> to, int length, const Strip<HEAD_SIZE> &sums, floa
     __syncwarp();
     EACH (i, WARP_ROWS / 4) {
         int row = first + 4 * i + lane / 8;
-        int in_sequence = int(blockIdx.x) * TILE_ROWS + row;
+        int in_sequence = first_own_row() + row;
         if (in_sequence < length)
             reinterpret_cast<uint4 *>(to.row(in_sequence))[lane % 8] =
                 tile.chunks[chunk_index(row, lane % 8)];
@@ -143,7 +159,7 @@ DEVICE void store_own(View<T> to, int length, const Strip<HEAD_SIZE> &sums, floa
  * other of two stages. The caller has started the first tile, in stage 0. */
 template <typename Start, typename Use> DEVICE void stream_tiles(int length, Start start, Use use)
 {
-    bool has_rows = int(blockIdx.x) * TILE_ROWS + warp_index() * WARP_ROWS < length;
+    bool has_rows = first_own_row() + warp_index() * WARP_ROWS < length;
     for (int first = 0, stage = 0; first < length; first += TILE_ROWS, stage ^= 1) {
         finish_copies();
         if (first + TILE_ROWS < length)
