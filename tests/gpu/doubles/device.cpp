@@ -12,6 +12,7 @@
 #include <list>
 #include <string>
 #include <thread>
+#include <utility>
 
 struct CUstream_st {
     int device;
@@ -93,14 +94,14 @@ void want(const WorkRef &first)
 /* Returns how long the device may sleep without missing a reason to want more. */
 double want_what_is_due()
 {
-    double sleep = 3600;
+    double sleep = 3600, long_ago = now() - PATIENCE;
     bool overdue = false;
     for (CUstream_st &stream : state().streams) {
         for (const WorkRef &work : stream.queue) {
-            if (work->wanted_by_peer && work->wanted_by_peer())
+            if (!work->wanted && work->wanted_by_peer && work->wanted_by_peer())
                 want(work);
-            overdue |= !work->wanted && now() > work->enqueued_at + PATIENCE;
-            sleep = std::min(sleep, work->wanted_by_peer ? 0.001 : PATIENCE / 4);
+            overdue |= !work->wanted && work->enqueued_at < long_ago;
+            sleep = PATIENCE / 4;
         }
     }
     for (CUstream_st &stream : state().streams)
@@ -109,46 +110,41 @@ double want_what_is_due()
     return sleep;
 }
 
-bool attempt(Work &work)
+void run(const Work &work)
 {
-    if (!work.run)
-        return true;
     expose_memory(!work.on_host);
     if (!work.on_host)
         return work.run();
     state().work_done.notify_all();
     state().mutex.unlock();
-    bool finished = work.run();
+    work.run();
     state().mutex.lock();
-    return finished;
 }
 
 bool may_run(const Work &work)
 {
-    return work.wanted && std::all_of(work.after.begin(), work.after.end(),
-                                      [](const WorkRef &earlier) { return earlier->done; });
+    auto done = [](const WorkRef &earlier) { return earlier->done; };
+    return work.wanted && std::all_of(work.after.begin(), work.after.end(), done) &&
+           (!work.possible || work.possible());
 }
 
 bool run_newest()
 {
-    std::vector<CUstream_st *> ready;
+    std::deque<WorkRef> *newest = nullptr;
     for (CUstream_st &stream : state().streams)
-        if (!stream.queue.empty() && may_run(*stream.queue.front()))
-            ready.push_back(&stream);
-    std::sort(ready.begin(), ready.end(), [](const CUstream_st *a, const CUstream_st *b) {
-        return a->queue.front()->number > b->queue.front()->number;
-    });
-    for (CUstream_st *stream : ready) {
-        WorkRef work = stream->queue.front();
-        if (!attempt(*work))
-            continue;
-        *work = Work{};
-        work->wanted = work->done = true;
-        work->done_at = now();
-        stream->queue.pop_front();
-        return true;
-    }
-    return false;
+        if (!stream.queue.empty() && may_run(*stream.queue.front()) &&
+            (!newest || stream.queue.front()->number > newest->front()->number))
+            newest = &stream.queue;
+    if (!newest)
+        return false;
+    Work &work = *newest->front();
+    if (work.run)
+        run(work);
+    work = Work{};
+    work.wanted = work.done = true;
+    work.done_at = now();
+    newest->pop_front();
+    return true;
 }
 
 void device_main()
@@ -168,19 +164,17 @@ void device_main()
     }
 }
 
-/* The thread takes no signals, as the driver's threads take none. */
-void start_device()
+} // namespace
+
+void start_thread(std::function<void()> main)
 {
     sigset_t all, before;
     sigfillset(&all);
     sigdelset(&all, SIGSEGV);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    std::thread(device_main).detach();
+    std::thread(std::move(main)).detach();
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    state().started = true;
 }
-
-} // namespace
 
 void misuse(const char *format, ...)
 {
@@ -228,10 +222,7 @@ int architecture()
 Work simple_work(std::function<void()> run)
 {
     Work work;
-    work.run = [run = std::move(run)] {
-        run();
-        return true;
-    };
+    work.run = std::move(run);
     return work;
 }
 
@@ -252,8 +243,8 @@ int stream_device(cudaStream_t stream)
 
 WorkRef enqueue(cudaStream_t handle, Work work)
 {
-    if (!state().started)
-        start_device();
+    if (!std::exchange(state().started, true))
+        start_thread(device_main);
     CUstream_st &stream = resolve(handle);
     for (const CUstream_st &other : state().streams) {
         bool take_turns = other.device == stream.device && other.blocking && stream.blocking &&
@@ -287,6 +278,12 @@ void wait(const WorkRef &work)
 {
     while (!poll(work))
         state().work_done.wait(state().mutex);
+}
+
+void wake_device()
+{
+    std::lock_guard lock(state().mutex);
+    state().work_wanted.notify_one();
 }
 
 void wait_for_device()

@@ -21,6 +21,9 @@ namespace doubles
  */
 [[noreturn]] __attribute__((format(printf, 1, 2))) void misuse(const char *format, ...);
 
+/* The thread lives for good, and takes no signals, as the driver's take none. */
+void start_thread(std::function<void()> main);
+
 /* A number from the environment. */
 size_t setting(const char *name, size_t fallback);
 
@@ -46,9 +49,11 @@ int architecture();
 /* ---- Work ---- */
 
 struct Work {
-    std::function<bool()> run;            /* false: try again later */
-    std::function<bool()> wanted_by_peer; /* may be empty */
-    bool on_host = false;                 /* runs without the lock, and sees no device memory */
+    std::function<void()> run; /* may be empty */
+    bool on_host = false;      /* it runs without the lock, and sees no device memory */
+
+    /* May be empty. Whatever changes their answers is followed by wake_device(). */
+    std::function<bool()> possible, wanted_by_peer;
 
     std::vector<std::shared_ptr<Work>> after;
     bool wanted = false, done = false;
@@ -57,7 +62,6 @@ struct Work {
 };
 using WorkRef = std::shared_ptr<Work>;
 
-/* Work that always finishes at its first attempt. */
 Work simple_work(std::function<void()> run);
 
 cudaStream_t create_stream(bool blocking);
@@ -73,6 +77,9 @@ WorkRef last_work(cudaStream_t stream);
 bool poll(const WorkRef &work);
 void wait(const WorkRef &work);
 void wait_for_device();
+
+/* This one is called without a Call. */
+void wake_device();
 
 /* ---- Memory ---- */
 

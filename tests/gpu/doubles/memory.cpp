@@ -278,7 +278,11 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const vo
 cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, cudaMemcpyKind kind,
                             cudaStream_t stream)
 {
-    Call call(count, kind == cudaMemcpyDeviceToDevice ? "cudaMemcpyAsync(device)" : __func__);
+    static const char *const names[] = {
+        "cudaMemcpyAsync:HostToHost", "cudaMemcpyAsync:HostToDevice",
+        "cudaMemcpyAsync:DeviceToHost", "cudaMemcpyAsync:DeviceToDevice",
+        "cudaMemcpyAsync:Default"};
+    Call call(count, names[kind]);
     copy(dst, src, count, kind, stream);
     return cudaSuccess;
 }

@@ -5,11 +5,14 @@
  * it. 16-bit floats are summed in 16 bits, min and max drop NaN, and the order of a sum depends on
  * where an element lies in the call. A dead peer is never noticed. */
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <nccl.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <csignal>
 #include <cstdio>
 #include <cstring>
 #include <set>
@@ -23,7 +26,7 @@ namespace
 {
 
 constexpr int MAX_RANKS = 64;
-constexpr size_t MAILBOX_BYTES = size_t(1) << 30; /* of address space; it fills as it is used */
+constexpr size_t MAX_INPUT_BYTES = size_t(1) << 30; /* of address space; it fills as it is used */
 
 enum class Kind {
     ALL_REDUCE,
@@ -42,15 +45,22 @@ struct Collective {
     const void *input;
     void *output;
     cudaStream_t stream;
+    uint64_t number = 0;
 };
 
-/* The counters are of calls, which every rank numbers from 1. */
+struct Letter {
+    char description[128];
+    alignas(64) char input[MAX_INPUT_BYTES];
+};
+
+/* The counters are of calls, which every rank numbers from 1. Two letters are enough: a rank posts
+ * the next call only when it has read all ranks' letters for this one. */
 struct Seat {
     std::atomic<bool> joined;
-    std::atomic<uint64_t> called, posted, finished;
+    std::atomic<uint64_t> called, posted;
+    std::atomic<uint32_t> bell; /* a futex; only rank 0's is used */
     char gpu[128];
-    char description[128]; /* of the call posted */
-    alignas(64) char mailbox[MAILBOX_BYTES];
+    Letter letters[2];
 };
 
 /* Outlives its communicator while work is enqueued. */
@@ -69,15 +79,12 @@ struct ncclComm {
     ncclResult_t state;
     uint64_t calls;
     std::set<Kind> connected;
-    std::vector<Collective> held; /* called, but not yet on a stream */
+    Collective held; /* called, but not yet on a stream */
     WorkRef last;
 };
 
 namespace
 {
-
-thread_local int group_depth;
-thread_local ncclComm *grouped;
 
 template <typename Test> int count_seats(const Table &table, Test test)
 {
@@ -90,6 +97,16 @@ template <typename Test> int count_seats(const Table &table, Test test)
 template <typename Test> bool all_seats(const Table &table, Test test)
 {
     return count_seats(table, test) == table.size;
+}
+
+int count_posted(const Collective &call, const Table &table)
+{
+    return count_seats(table, [&](const Seat &seat) { return seat.posted >= call.number; });
+}
+
+Letter &letter_of(const Collective &call, const Table &table, size_t rank)
+{
+    return table.seats[rank].letters[call.number % 2];
 }
 
 /* Calls `visit` with a value of the element type. */
@@ -159,13 +176,13 @@ template <typename T> void reduce(const Collective &call, const Table &table)
     for (size_t i = 0; i < call.count; i++) {
         size_t last_rank = scatter ? table.rank : i * table.size / call.count;
         auto input = [&](int step) {
-            const Seat &seat = table.seats[(last_rank + step) % table.size];
-            return reinterpret_cast<const T *>(seat.mailbox)[first + i];
+            const Letter &letter = letter_of(call, table, (last_rank + step) % table.size);
+            return reinterpret_cast<const T *>(letter.input)[first + i];
         };
         T value = input(1);
         for (int step = 2; step <= table.size; step++)
             value = combine(value, input(step), call.op);
-        static_cast<T *>(call.output)[i] = call.op == ncclAvg ? T(value / T(table.size)) : value;
+        static_cast<T *>(call.output)[i] = value;
     }
 }
 
@@ -175,57 +192,70 @@ void write_output(const Collective &call, const Table &table)
     if (output_bytes(call, table) == 0)
         return;
     if (call.kind == Kind::BROADCAST)
-        memcpy(call.output, table.seats[call.root].mailbox, bytes);
+        memcpy(call.output, letter_of(call, table, call.root).input, bytes);
     else if (call.kind == Kind::ALL_GATHER)
         for (int rank = 0; rank < table.size; rank++)
-            memcpy(static_cast<char *>(call.output) + rank * bytes, table.seats[rank].mailbox,
-                   bytes);
+            memcpy(static_cast<char *>(call.output) + rank * bytes,
+                   letter_of(call, table, rank).input, bytes);
     else
         with_type(call.type, [&](auto element) { reduce<decltype(element)>(call, table); });
 }
 
-void post(const Collective &call, const Table &table, uint64_t number)
+void listen(std::atomic<uint32_t> &bell)
+{
+    for (;;) {
+        uint32_t heard = bell;
+        wake_device();
+        syscall(SYS_futex, &bell, FUTEX_WAIT, heard, nullptr);
+    }
+}
+
+/* The bell rings for the first letter, which makes the others hurry, and for the last. */
+void post(const Collective &call, const Table &table)
 {
     static const char *const names[] = {"ncclAllReduce", "ncclReduce", "ncclReduceScatter",
                                         "ncclAllGather", "ncclBroadcast"};
-    Seat &own = table.seats[table.rank];
+    if (table.aborted)
+        return;
+    Letter &own = letter_of(call, table, table.rank);
     snprintf(own.description, sizeof own.description, "%s(count %zu, type %d, op %d, root %d)",
              names[int(call.kind)], call.count, call.type, call.op, call.root);
     if (input_bytes(call, table) > 0)
-        memcpy(own.mailbox, call.input, input_bytes(call, table));
-    own.posted = number;
+        memcpy(own.input, call.input, input_bytes(call, table));
+    bool first = count_posted(call, table) == 0;
+    table.seats[table.rank].posted = call.number;
+    if (first || count_posted(call, table) == table.size) {
+        table.seats[0].bell++;
+        syscall(SYS_futex, &table.seats[0].bell, FUTEX_WAKE, INT_MAX);
+    }
 }
 
-bool advance(const Collective &call, const Table &table, uint64_t number)
+void collect(const Collective &call, const Table &table)
 {
     if (table.aborted)
-        return true;
-    Seat &own = table.seats[table.rank];
-    if (!all_seats(table, [&](const Seat &seat) { return seat.finished >= number - 1; }))
-        return false;
-    if (own.posted < number)
-        post(call, table, number);
-    if (!all_seats(table, [&](const Seat &seat) { return seat.posted >= number; }))
-        return false;
+        return;
+    const char *own = letter_of(call, table, table.rank).description;
     for (int rank = 0; rank < table.size; rank++)
-        if (strcmp(table.seats[rank].description, own.description) != 0)
+        if (strcmp(letter_of(call, table, rank).description, own) != 0)
             misuse("ranks issued NCCL calls in different orders: %s on rank %d met %s on rank %d",
-                   own.description, table.rank, table.seats[rank].description, rank);
+                   own, table.rank, letter_of(call, table, rank).description, rank);
     write_output(call, table);
-    own.finished = number;
-    return true;
 }
 
-void enqueue_collective(ncclComm &comm, const Collective &call, uint64_t number)
+void enqueue_collective(ncclComm &comm, const Collective &call)
 {
-    Work work;
-    work.run = [call, table = comm.table, number] { return advance(call, *table, number); };
-    work.wanted_by_peer = [table = comm.table, number] {
-        return count_seats(*table, [&](const Seat &seat) { return seat.posted >= number; }) > 0;
-    };
+    std::shared_ptr<Table> table = comm.table;
+    Work posting = simple_work([=] { post(call, *table); });
+    posting.wanted_by_peer = [=] { return count_posted(call, *table) > 0; };
     if (comm.last)
-        work.after.push_back(comm.last);
-    comm.last = enqueue(call.stream, std::move(work));
+        posting.after.push_back(comm.last);
+    enqueue(call.stream, std::move(posting));
+
+    Work collecting = simple_work([=] { collect(call, *table); });
+    collecting.possible = [=] {
+        return table->aborted || count_posted(call, *table) == table->size;
+    };
+    comm.last = enqueue(call.stream, std::move(collecting));
     comm.connected.insert(call.kind);
 }
 
@@ -239,16 +269,12 @@ ncclResult_t finish_joining(const Table &table)
     return int(gpus.size()) == table.size ? ncclSuccess : ncclInvalidUsage;
 }
 
-ncclResult_t finish_calls(ncclComm &comm)
+ncclResult_t finish_call(ncclComm &comm)
 {
-    for (const Collective &call : comm.held)
-        if (!comm.connected.count(call.kind) &&
-            !all_seats(*comm.table, [&](const Seat &seat) { return seat.called >= comm.calls; }))
-            return ncclInProgress;
-    uint64_t number = comm.calls - comm.held.size();
-    for (const Collective &call : comm.held)
-        enqueue_collective(comm, call, ++number);
-    comm.held.clear();
+    if (!comm.connected.count(comm.held.kind) &&
+        !all_seats(*comm.table, [&](const Seat &seat) { return seat.called >= comm.calls; }))
+        return ncclInProgress;
+    enqueue_collective(comm, comm.held);
     return ncclSuccess;
 }
 
@@ -265,7 +291,7 @@ ncclResult_t start(ncclComm *comm)
 void check_buffers(const Collective &call, const Table &table, const char *name)
 {
     size_t in = input_bytes(call, table), out = output_bytes(call, table);
-    if (in > MAILBOX_BYTES)
+    if (in > MAX_INPUT_BYTES)
         misuse("%s of %zu bytes is more than the double can carry", name, in);
     if (in > 0)
         require_reachable(call.input, in, name);
@@ -288,18 +314,18 @@ ncclResult_t issue(ncclComm *comm, const Collective &call, const char *name = __
             misuse("%s came before ncclCommGetAsyncError reported success", name);
         if (comm->device != current_device() || stream_device(call.stream) != comm->device)
             misuse("%s: the communicator is on another device", name);
-        if (call.root < 0 || call.root >= comm->table->size || call.op == ncclProd)
+        if (call.op == ncclProd || call.op == ncclAvg)
+            misuse("NCCL operation %d is not simulated", call.op);
+        if (call.root < 0 || call.root >= comm->table->size)
             return ncclInvalidArgument;
         check_buffers(call, *comm->table, name);
-        comm->held.push_back(call);
-        comm->table->seats[comm->table->rank].called = ++comm->calls;
+        if (comm->calls + 1 == setting("GPU_DOUBLE_DIES_IN_CALL", 0))
+            raise(SIGKILL);
+        comm->held = call;
+        comm->held.number = ++comm->calls;
+        comm->table->seats[comm->table->rank].called = comm->calls;
     }
-    if (group_depth == 0)
-        return start(comm);
-    if (grouped && grouped != comm)
-        misuse("a group over several communicators is not simulated");
-    grouped = comm;
-    return ncclSuccess;
+    return start(comm);
 }
 
 Seat *map_seats(const ncclUniqueId &id, int size)
@@ -344,6 +370,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
                  host ? host : "");
         if (seats[rank].joined.exchange(true))
             misuse("two processes joined a communicator as rank %d", rank);
+        start_thread([seats] { listen(seats[0].bell); });
         *comm = new ncclComm{};
         (*comm)->table = std::make_shared<Table>(Table{seats, nranks, rank, false});
         (*comm)->device = current_device();
@@ -356,7 +383,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
 {
     Call call;
     if (comm->state == ncclInProgress)
-        comm->state = comm->calls == 0 ? finish_joining(*comm->table) : finish_calls(*comm);
+        comm->state = comm->calls == 0 ? finish_joining(*comm->table) : finish_call(*comm);
     *asyncError = comm->state;
     return ncclSuccess;
 }
@@ -374,11 +401,14 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm)
 /* Enqueued collectives end without writing their outputs. */
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
+    {
+        Call call;
+        comm->table->aborted = true;
+        delete comm;
+    }
+    wake_device();
     while (setting("GPU_DOUBLE_ABORT_HANGS", 0))
         pause();
-    Call call;
-    comm->table->aborted = true;
-    delete comm;
     return ncclSuccess;
 }
 
@@ -392,23 +422,6 @@ const char *ncclGetErrorString(ncclResult_t result)
 const char *ncclGetLastError(ncclComm_t comm)
 {
     return comm && comm->state == ncclInvalidUsage ? "Duplicate GPU detected" : "";
-}
-
-ncclResult_t ncclGroupStart()
-{
-    group_depth++;
-    return ncclSuccess;
-}
-
-ncclResult_t ncclGroupEnd()
-{
-    if (group_depth == 0)
-        return ncclInvalidUsage;
-    if (--group_depth > 0 || !grouped)
-        return ncclSuccess;
-    ncclComm *comm = grouped;
-    grouped = nullptr;
-    return start(comm);
 }
 
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count,
