@@ -19,8 +19,11 @@ cuda_major = nvcc_plan.split('__CUDACC_VER_MAJOR__=')[1].split()[0].to_int()
 fs = import('fs')
 cuda_include_args = []
 cuda_library_dirs = []
-foreach root : [cuda_root, cuda_root / 'targets' / host_machine.cpu_family() + '-linux']
-  if fs.exists(root / 'include/cuda_runtime.h')
+# In a conda environment the toolkit is PREFIX/targets/x86_64-linux, and NCCL is in PREFIX.
+foreach root : [cuda_root, cuda_root / 'targets' / host_machine.cpu_family() + '-linux',
+                cuda_root.split('/targets/')[0]]
+  if (root / 'include' not in ['/usr/include'] + cuda_include_args and
+      (fs.exists(root / 'include/cuda_runtime.h') or fs.exists(root / 'include/nccl.h')))
     cuda_include_args += ['-isystem', root / 'include']
     cuda_library_dirs += root / (fs.is_dir(root / 'lib64') ? 'lib64' : 'lib')
   endif
@@ -70,8 +73,11 @@ foreach name, module : cuda_modules
   foreach library : module.get('libraries', [])
     libraries += cuda_libraries[library]
   endforeach
-  shared_library(name, module.get('sources', []),
-    nvcc_compile.process(module.get('kernels', []), preserve_path_from: meson.project_source_root()),
+  kernels = []
+  foreach kernel : module.get('kernels', [])
+    kernels += nvcc_compile.process(kernel, preserve_path_from: meson.project_source_root())
+  endforeach
+  shared_library(name, kernels, module.get('sources', []),
     dependencies: [cudart_dep, libraries, module.get('dependencies', [])],
     name_prefix: '', link_language: 'cpp', gnu_symbol_visibility: 'hidden',
     # Our copy of the runtime must not meet a framework's.

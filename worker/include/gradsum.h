@@ -79,6 +79,10 @@ GRADSUM_API gradsum_status gradsum_finalize(gradsum_context *context);
  * gradsum_finalize() afterwards all the same. */
 GRADSUM_API void gradsum_abort(gradsum_context *context, const char *cause);
 
+/* GRADSUM_OK, or the error that has ended the job. For a program that is waiting for something
+ * else, and should stop if a rank is lost. */
+GRADSUM_API gradsum_status gradsum_check(gradsum_context *context);
+
 /* Ranks count processes: rank = machine * local size + local rank. */
 GRADSUM_API int gradsum_rank(const gradsum_context *context);
 GRADSUM_API int gradsum_size(const gradsum_context *context);
@@ -209,7 +213,9 @@ GRADSUM_API gradsum_status gradsum_wait(gradsum_handle *handle);
 GRADSUM_API gradsum_status gradsum_wait_for(gradsum_handle *handle, double seconds);
 
 /* Makes later work on the cudaStream_t `stream` wait for the operation. It blocks only until the
- * operation's last step is enqueued on the GPU; for host memory it is gradsum_wait(). */
+ * operation's last step is enqueued on the GPU; for host memory it is gradsum_wait(). Its name may
+ * then be submitted again. If the job fails after this call, the stream goes on with a wrong
+ * result, and the handle and gradsum_check() give the error. */
 GRADSUM_API gradsum_status gradsum_stream_wait(gradsum_handle *handle, void *stream);
 
 /* Frees the handle, which may be NULL. An unfinished operation goes on, and keeps its buffers. */

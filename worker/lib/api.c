@@ -144,6 +144,13 @@ void gradsum_abort(gradsum_context *context, const char *cause)
         context_abort(context, cause ? cause : "no cause was given");
 }
 
+gradsum_status gradsum_check(gradsum_context *context)
+{
+    struct error error;
+    enum status status = check_context(context, &error);
+    return publish(status == STATUS_OK ? intake_check(&context->intake, &error) : status, &error);
+}
+
 int gradsum_rank(const gradsum_context *context)
 {
     return (int)context->member.roster->self;

@@ -188,7 +188,7 @@ static enum status claim_name(struct intake *intake, struct request *request, co
     else
         TRY(add_name(intake, request, text, priority, &name, error));
     *is_new = !name->has_id;
-    name->in_flight = true;
+    name->in_flight = request;
     request->name = name;
     return STATUS_OK;
 }
@@ -282,13 +282,28 @@ enum status intake_take_ready(struct intake *intake, struct request_list *ready,
     return overall;
 }
 
+static void free_name(const struct request *request)
+{
+    if (request->name && request->name->in_flight == request)
+        request->name->in_flight = NULL;
+}
+
+enum status intake_seal(struct intake *intake, struct request *request, struct error *error)
+{
+    if (!request->ticket)
+        return STATUS_OK;
+    pthread_mutex_lock(&intake->mutex);
+    free_name(request);
+    pthread_mutex_unlock(&intake->mutex);
+    return request_seal(request, error);
+}
+
 static void retire(struct intake *intake, struct request *request, const struct error *failure)
 {
     pthread_mutex_lock(&intake->mutex);
     *(request->older ? &request->older->newer : &intake->oldest) = request->newer;
     *(request->newer ? &request->newer->older : &intake->newest) = request->older;
-    if (request->name)
-        request->name->in_flight = false;
+    free_name(request);
     if (!intake->oldest)
         pthread_cond_broadcast(&intake->drained);
     pthread_mutex_unlock(&intake->mutex);
@@ -301,12 +316,14 @@ void intake_finish(struct intake *intake, struct request *request)
     retire(intake, request, NULL);
 }
 
-bool intake_has_failed(struct intake *intake)
+enum status intake_check(struct intake *intake, struct error *error)
 {
     pthread_mutex_lock(&intake->mutex);
-    bool failed = intake->failure.status != STATUS_OK;
+    enum status status = intake->failure.status;
+    if (status != STATUS_OK)
+        *error = intake->failure;
     pthread_mutex_unlock(&intake->mutex);
-    return failed;
+    return status;
 }
 
 /* Once the failure is set, it does not change and no request is added. */

@@ -38,7 +38,7 @@ struct name {
     struct description description;
     int32_t wished_priority;
     bool warned;
-    bool in_flight;
+    const struct request *in_flight;
 
     bool has_id; /* the scheduler has answered with the two below, which no longer change */
     uint32_t id;
@@ -64,9 +64,14 @@ enum status intake_submit(struct intake *intake, struct request *request, const 
 enum status intake_take_ready(struct intake *intake, struct request_list *ready,
                               struct error *error);
 
+/* The request's last step has been handed to the stage. A caller whose stream waits for it cannot
+ * tell when we will see it finish, so its name is free from here on. */
+enum status intake_seal(struct intake *intake, struct request *request, struct error *error);
+
 void intake_finish(struct intake *intake, struct request *request);
 
-bool intake_has_failed(struct intake *intake);
+/* The job's failure, or STATUS_OK. */
+enum status intake_check(struct intake *intake, struct error *error);
 
 /* Ends every request with the job's failure. Nothing may be using their buffers any more. */
 void intake_fail_all(struct intake *intake);

@@ -60,6 +60,10 @@ static enum status take_buffers(const struct roster *roster, const struct operat
                     extent.reads && !operation->input ? "input" : "output");
     request->input = extent.reads ? operation->input : NULL;
     request->output = extent.writes ? operation->output : NULL;
+    if (operation->memory == MEMORY_DEVICE &&
+        ((uintptr_t)request->input | (uintptr_t)request->output) % size != 0)
+        return FAIL(error, STATUS_ARGUMENT, "a GPU buffer of %s must be aligned to %zu bytes",
+                    dtype_name(operation->dtype), size);
     return check_overlap(roster, request, &extent, operation->count * size, error);
 }
 

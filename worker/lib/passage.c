@@ -18,12 +18,12 @@ static uint16_t machine_of(const struct roster *roster, uint32_t party)
     return party == ALL_RANKS ? EVERYONE : (uint16_t)(party / roster->local_size);
 }
 
-static int local_source(const struct roster *roster, uint32_t source)
+static int local_party(const struct roster *roster, uint32_t party)
 {
-    if (source == ALL_RANKS)
+    if (party == ALL_RANKS)
         return STEP_ALL;
-    bool here = machine_of(roster, source) == roster_own_machine(roster);
-    return here ? (int)(source % roster->local_size) : STEP_NONE;
+    bool here = machine_of(roster, party) == roster_own_machine(roster);
+    return here ? (int)(party % roster->local_size) : STEP_NONE;
 }
 
 static uint64_t slice_start(const struct roster *roster, const struct step *step)
@@ -52,9 +52,8 @@ void passage_plan(struct passage *passage, const struct roster *roster, struct r
         .carried = cut_carried_type(roster, description),
         .input = reads ? request->input + partition.input_at * size : NULL,
         .output = writes ? request->output + partition.output_at * size : NULL,
-        .source = local_source(roster, partition.source),
-        .machine_receives =
-            party_includes(machine_of(roster, partition.target), roster_own_machine(roster)),
+        .source = local_party(roster, partition.source),
+        .target = local_party(roster, partition.target),
         .reduction = reduction_for(description, divisor),
         .divisor = divisor,
         .slice_capacity = cut_slice_capacity(roster, partition.count),

@@ -1,16 +1,19 @@
 #include "worker/lib/pipeline.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/clock.h"
 #include "common/base/fifo.h"
 #include "worker/lib/order/local.h"
 #include "worker/lib/order/sequencer.h"
 #include "worker/lib/passage.h"
 #include "worker/lib/watchdog.h"
 
-/* A GPU cannot wake a thread cheaply, so it is polled for as long as it has work of ours. */
-static const double device_poll_seconds = 20e-6;
+/* A GPU cannot wake a thread cheaply, so it is polled for as long as it has work of ours. The
+ * period grows with the wait, which it thus lengthens by a few percent at most. */
+static const double shortest_poll = 20e-6, longest_poll = 1e-3, polls_per_wait = 32;
 
 /* The open steps of one order. */
 struct flow {
@@ -42,6 +45,7 @@ struct pipeline {
     struct fifo commands;
     struct flow flows[ORDER_COUNT];
     struct timer poll;
+    double waiting_since; /* for a GPU; 0 after any progress */
     struct watchdog watchdog;
 };
 
@@ -86,6 +90,7 @@ static void hear_sibling(void *owner, const struct note *note)
 
 static void tell_sequencer(struct pipeline *pipeline, struct note note)
 {
+    pipeline->waiting_since = 0;
     note.from = (uint8_t)roster_own_local_rank(pipeline->roster);
     if (pipeline->sequencer)
         sequencer_receive(pipeline->sequencer, &note);
@@ -157,9 +162,10 @@ static enum status carry_out(struct pipeline *pipeline, const struct note *comma
     } else {
         TRY(stage->ops->leave(stage, &passage->step, error));
         if (passage->partition.is_last)
-            TRY(request_seal(passage->request, error));
+            TRY(intake_seal(pipeline->intake, passage->request, error));
     }
     flow->started[command->phase]++;
+    pipeline->waiting_since = 0;
     return STATUS_OK;
 }
 
@@ -196,10 +202,19 @@ static enum status report_phase(struct pipeline *pipeline, enum order order, enu
     return STATUS_OK;
 }
 
+static void poll_later(struct pipeline *pipeline)
+{
+    double now = clock_now();
+    if (pipeline->waiting_since == 0)
+        pipeline->waiting_since = now;
+    double period = (now - pipeline->waiting_since) / polls_per_wait;
+    timer_arm(&pipeline->poll, fmin(fmax(period, shortest_poll), longest_poll));
+}
+
 static void act_on(struct pipeline *pipeline, enum status status, struct error *error)
 {
     if (status == STATUS_PENDING)
-        timer_arm(&pipeline->poll, device_poll_seconds);
+        poll_later(pipeline);
     else if (status != STATUS_OK)
         halt(pipeline, error);
 }
@@ -219,7 +234,7 @@ static void progress(struct task *task)
 {
     struct pipeline *pipeline = CONTAINER_OF(task, struct pipeline, task);
     struct error error;
-    if (intake_has_failed(pipeline->intake)) {
+    if (intake_check(pipeline->intake, &error) != STATUS_OK) {
         wind_down(pipeline);
         return;
     }
@@ -247,7 +262,7 @@ static struct stage_params stage_params_for(const struct pipeline *pipeline, enu
         .has_lanes = roster_has_lanes(pipeline->roster),
         .ring_count = ORDER_COUNT,
         .staging_bytes = cut_staging_bytes(pipeline->roster, memory),
-        .max_open_steps = MAX_OPEN_STEPS,
+        .max_step_bytes = cut_largest_footprint(pipeline->roster, memory),
         .board = pipeline->local ? local_memory(pipeline->local) : NULL,
     };
 }

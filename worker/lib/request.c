@@ -61,8 +61,6 @@ void request_release(struct request *request)
 
 enum status request_seal(struct request *request, struct error *error)
 {
-    if (!request->ticket)
-        return STATUS_OK;
     TRY(request->stage->ops->seal(request->stage, request->ticket, error));
     pthread_mutex_lock(&request->mutex);
     request->sealed = true;

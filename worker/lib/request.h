@@ -58,7 +58,7 @@ static inline enum order request_order(const struct request *request)
     return request->description.collective == COLLECTIVE_PUSH_PULL ? ORDER_PRIORITY : ORDER_CALL;
 }
 
-/* The operation's last step has been handed to the stage. */
+/* The last step of an operation with a ticket has been handed to the stage. */
 enum status request_seal(struct request *request, struct error *error);
 
 /* `failure` is NULL for success. */

@@ -98,13 +98,18 @@ uint64_t cut_footprint(const struct roster *roster, const struct description *de
            dtype_size(cut_carried_type(roster, description));
 }
 
+uint64_t cut_largest_footprint(const struct roster *roster, enum memory memory)
+{
+    uint64_t padding = (uint64_t)roster->local_size * SLICE_GRAIN * dtype_size(DTYPE_I64);
+    return partition_bytes(roster, memory) + padding;
+}
+
 /* A credit's worth, enough for two windows, and a partition to spare where the ring wraps. */
 uint64_t cut_staging_bytes(const struct roster *roster, enum memory memory)
 {
     const struct geometry *geometry = &roster->geometry;
     uint64_t bytes = partition_bytes(roster, memory);
-    uint64_t padding = (uint64_t)roster->local_size * SLICE_GRAIN * dtype_size(DTYPE_I64);
     uint64_t partitions =
         max_u64(geometry->credit, 1 + divide_up(2 * geometry->window_bytes, bytes));
-    return (partitions + 1) * (bytes + padding);
+    return (partitions + 1) * cut_largest_footprint(roster, memory);
 }

@@ -43,6 +43,9 @@ uint64_t cut_partition_capacity(const struct roster *roster, const struct descri
 /* The local stage gives each local rank a slice of this many elements; the last may be short. */
 uint64_t cut_slice_capacity(const struct roster *roster, uint64_t count);
 
+/* The most that a partition takes of a staging ring. */
+uint64_t cut_largest_footprint(const struct roster *roster, enum memory memory);
+
 /* The size of one order's staging ring, and what a partition of `count` elements takes of it. */
 uint64_t cut_staging_bytes(const struct roster *roster, enum memory memory);
 uint64_t cut_footprint(const struct roster *roster, const struct description *description,

@@ -18,8 +18,8 @@
 #include "proto/types.h"
 
 enum {
-    STEP_ALL = -1,  /* as a step's source: every local rank contributes */
-    STEP_NONE = -2, /* the data comes from another machine */
+    STEP_ALL = -1,  /* as a step's source or target: every local rank */
+    STEP_NONE = -2, /* a rank of another machine */
     STAGE_BOARD_BYTES = 4096,
 };
 
@@ -32,14 +32,13 @@ struct step {
     void *output;       /* NULL if it does not receive; may be `input` */
 
     /* These are the same on all local ranks. */
-    int source; /* a local rank, STEP_ALL or STEP_NONE */
-    bool machine_receives;
+    int source, target;       /* a local rank, STEP_ALL or STEP_NONE */
     enum reduction reduction; /* over the local ranks, for STEP_ALL */
     uint32_t divisor;         /* for REDUCE_MEAN, which is never over integers narrower than i64 */
     uint64_t slice_capacity;  /* local rank j's slice starts at j times this; a multiple of 64 */
 
     /* This step alone may use local_size * slice_capacity carried elements from here, in a ring of
-     * `staging_bytes`, until it has left on every local rank. A multiple of 64. */
+     * `staging_bytes`, until it has left on every local rank. A multiple of 64 * local_size. */
     uint32_t ring;
     uint64_t staging_offset;
 
@@ -58,7 +57,7 @@ struct stage_params {
     bool has_lanes; /* false when the machine is the whole job */
     uint32_t ring_count;
     uint64_t staging_bytes;  /* of each ring */
-    uint32_t max_open_steps; /* in each ring */
+    uint64_t max_step_bytes; /* the most that one step takes of a ring */
 
     /* STAGE_BOARD_BYTES of zeroed memory that the local ranks share; NULL for one rank. What a rank
      * writes there while opening its stage, all can read from their first `enter` on. */
@@ -120,3 +119,9 @@ uint64_t host_stage_shared_bytes(const struct stage_params *params);
  * or NULL. */
 enum status device_stage_open(const struct stage_params *params, const void *pointer,
                               struct stage **stage, struct error *error);
+
+/* What the module stage.so offers to device_stage_open(). */
+struct stage_module {
+    enum status (*open)(const struct stage_params *params, const void *pointer,
+                        struct stage **stage, struct error *error);
+};

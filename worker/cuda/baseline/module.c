@@ -1,0 +1,85 @@
+#include "worker/cuda/baseline/module.h"
+
+#include <stdlib.h>
+
+#include "common/base/clock.h"
+#include "common/base/module.h"
+#include "worker/cuda/communicator.h"
+#include "worker/cuda/gpu.h"
+
+struct ring {
+    struct communicator communicator;
+    struct interrupt interrupt;
+    cudaStream_t stream;
+    cudaEvent_t input_ready;
+    bool idle;
+};
+
+static enum status until_accepted(struct ring *ring, struct error *error)
+{
+    double since = clock_now();
+    enum status status;
+    while ((status = communicator_poll(&ring->communicator, error)) == STATUS_PENDING) {
+        TRY(interrupt_check(ring->interrupt, error));
+        gpu_pause(since);
+    }
+    return status;
+}
+
+static enum status ring_open(const struct ring_members *members, struct ring **result,
+                             struct error *error)
+{
+    struct ring *ring = *result = calloc(1, sizeof *ring);
+    if (!ring)
+        return FAIL_MEMORY(error, "the NCCL baseline");
+    ring->interrupt = members->interrupt;
+    TRY(gpu_create_urgent_stream(&ring->stream, error));
+    TRY(gpu_create_event(&ring->input_ready, error));
+    ncclUniqueId id = {0};
+    if (members->rank == 0)
+        TRY(communicator_make_id(&id, error));
+    TRY(members->share(members->interrupt.owner, &id, sizeof id, error));
+    TRY(communicator_join(&ring->communicator, &id, members->rank, members->size, error));
+    TRY(until_accepted(ring, error));
+    ring->idle = true;
+    return STATUS_OK;
+}
+
+static enum status ring_start(struct ring *ring, void *buffer, uint64_t count, enum dtype dtype,
+                              void *stream, struct error *error)
+{
+    ring->idle = false;
+    TRY_GPU(cudaEventRecord(ring->input_ready, stream), error);
+    TRY_GPU(cudaStreamWaitEvent(ring->stream, ring->input_ready, 0), error);
+    struct collective_call call = {CALL_ALLREDUCE, buffer, buffer,
+                                   count,          dtype,  .reduction = REDUCE_SUM};
+    TRY(communicator_call(&ring->communicator, &call, ring->stream, error));
+    return until_accepted(ring, error);
+}
+
+/* The host waits here, since it could not be called back from a wait inside CUDA. */
+static enum status ring_finish(struct ring *ring, struct error *error)
+{
+    double since = clock_now();
+    enum status status;
+    while ((status = GPU_CHECK(cudaStreamQuery(ring->stream), error)) == STATUS_PENDING) {
+        TRY(interrupt_check(ring->interrupt, error));
+        TRY(communicator_check(&ring->communicator, error));
+        gpu_pause(since);
+    }
+    ring->idle = status == STATUS_OK;
+    return status;
+}
+
+static void ring_close(struct ring *ring)
+{
+    communicator_leave(&ring->communicator, ring->idle);
+    if (ring->input_ready)
+        cudaEventDestroy(ring->input_ready);
+    if (ring->stream)
+        cudaStreamDestroy(ring->stream);
+    free(ring);
+}
+
+static const struct baseline_module table = {ring_open, ring_start, ring_finish, ring_close};
+MODULE_EXPORT(table);

@@ -1,0 +1,114 @@
+#include "worker/cuda/communicator.h"
+
+#include <stdlib.h>
+
+#include "common/base/log.h"
+#include "worker/cuda/gpu.h"
+
+static enum status translate(ncclComm_t nccl, ncclResult_t result, struct error *error)
+{
+    if (result == ncclSuccess || result == ncclInProgress)
+        return STATUS_OK;
+    const char *detail = ncclGetLastError(nccl);
+    return FAIL(error, STATUS_DEVICE, "NCCL failed: %s%s%s", ncclGetErrorString(result),
+                *detail ? ": " : "", detail);
+}
+
+enum status communicator_make_id(ncclUniqueId *id, struct error *error)
+{
+    return translate(NULL, ncclGetUniqueId(id), error);
+}
+
+enum status communicator_join(struct communicator *communicator, const ncclUniqueId *id, int rank,
+                              int size, struct error *error)
+{
+    TRY_GPU(cudaGetDevice(&communicator->device), error);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    return translate(NULL, ncclCommInitRankConfig(&communicator->nccl, size, *id, rank, &config),
+                     error);
+}
+
+static ncclResult_t issue(ncclComm_t nccl, const struct collective_call *call, cudaStream_t stream)
+{
+    static const ncclDataType_t types[DTYPE_COUNT] = {
+        [DTYPE_F32] = ncclFloat32, [DTYPE_F16] = ncclFloat16, [DTYPE_BF16] = ncclBfloat16,
+        [DTYPE_F64] = ncclFloat64, [DTYPE_I32] = ncclInt32,   [DTYPE_I64] = ncclInt64,
+        [DTYPE_U8] = ncclUint8,
+    };
+    static const ncclRedOp_t operations[REDUCE_COUNT] = {
+        [REDUCE_SUM] = ncclSum,
+        [REDUCE_MIN] = ncclMin,
+        [REDUCE_MAX] = ncclMax,
+    };
+    ncclDataType_t type = types[call->dtype];
+    ncclRedOp_t op = operations[call->reduction];
+    switch (call->kind) {
+    case CALL_ALLREDUCE:
+        return ncclAllReduce(call->input, call->output, call->count, type, op, nccl, stream);
+    case CALL_REDUCE:
+        return ncclReduce(call->input, call->output, call->count, type, op, call->root, nccl,
+                          stream);
+    case CALL_REDUCE_SCATTER:
+        return ncclReduceScatter(call->input, call->output, call->count, type, op, nccl, stream);
+    case CALL_BROADCAST:
+        return ncclBroadcast(call->input, call->output, call->count, type, call->root, nccl,
+                             stream);
+    default:
+        return ncclAllGather(call->input, call->output, call->count, type, nccl, stream);
+    }
+}
+
+enum status communicator_call(struct communicator *communicator, const struct collective_call *call,
+                              cudaStream_t stream, struct error *error)
+{
+    return translate(communicator->nccl, issue(communicator->nccl, call, stream), error);
+}
+
+enum status communicator_poll(struct communicator *communicator, struct error *error)
+{
+    ncclResult_t state;
+    TRY(translate(communicator->nccl, ncclCommGetAsyncError(communicator->nccl, &state), error));
+    if (state == ncclInProgress)
+        return STATUS_PENDING;
+    enum status status = translate(communicator->nccl, state, error);
+    if (state == ncclInvalidUsage && !communicator->joined)
+        error_prefix(error, "does another rank use GPU %d too? ", communicator->device);
+    communicator->joined |= status == STATUS_OK;
+    return status;
+}
+
+enum status communicator_check(struct communicator *communicator, struct error *error)
+{
+    enum status status = communicator->joined ? communicator_poll(communicator, error) : STATUS_OK;
+    return status == STATUS_PENDING ? STATUS_OK : status;
+}
+
+struct departure {
+    struct communicator communicator;
+    bool idle;
+};
+
+static void *depart(void *argument)
+{
+    struct departure departure = *(struct departure *)argument;
+    free(argument);
+    cudaSetDevice(departure.communicator.device);
+    if (departure.idle)
+        ncclCommDestroy(departure.communicator.nccl);
+    else
+        ncclCommAbort(departure.communicator.nccl);
+    return NULL;
+}
+
+void communicator_leave(struct communicator *communicator, bool idle)
+{
+    if (!communicator->nccl)
+        return;
+    struct departure *departure = malloc(sizeof *departure);
+    if (departure)
+        *departure = (struct departure){*communicator, idle};
+    if (!departure || !gpu_clean_up(depart, departure))
+        log_warning("NCCL did not stop within %g s, and is left as it is", GPU_PATIENCE);
+    *communicator = (struct communicator){0};
+}

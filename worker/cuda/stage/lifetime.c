@@ -1,0 +1,111 @@
+/* Opens the stage, with all the memory that it will ever need, and ends it. */
+#include <stdlib.h>
+
+#include "common/base/clock.h"
+#include "common/base/module.h"
+#include "worker/cuda/gpu.h"
+#include "worker/cuda/stage/gpu_stage.h"
+#include "worker/cuda/stage/hop.h"
+
+static void abort_stage(struct stage *stage)
+{
+    struct gpu_stage *gpu = gpu_stage_of(stage);
+    cudaSetDevice(gpu->device);
+    communicator_leave(&gpu->communicator, false);
+    double since = clock_now();
+    for (int i = 0; i < STREAM_COUNT; i++) {
+        while (cudaStreamQuery(gpu->streams[i]) == cudaErrorNotReady &&
+               clock_now() < since + GPU_PATIENCE)
+            gpu_pause(since);
+    }
+}
+
+/* Freeing waits for all work on the GPU, the program's own too. */
+static void *free_stage(void *argument)
+{
+    struct gpu_stage *gpu = argument;
+    cudaSetDevice(gpu->device);
+    cudaFree(gpu->scratch);
+    cudaFree(gpu->device_slices);
+    cudaFreeHost(gpu->host_slices);
+    tickets_destroy(&gpu->tickets);
+    if (gpu->handover)
+        cudaEventDestroy(gpu->handover);
+    for (int i = 0; i < STREAM_COUNT && gpu->streams[i]; i++)
+        cudaStreamDestroy(gpu->streams[i]);
+    free(gpu);
+    return NULL;
+}
+
+static void destroy_stage(struct stage *stage)
+{
+    struct gpu_stage *gpu = gpu_stage_of(stage);
+    communicator_leave(&gpu->communicator, gpu->communicator.joined);
+    gpu_clean_up(free_stage, gpu);
+}
+
+static const struct stage_ops ops = {
+    .enter = gpu_stage_enter,
+    .combine = gpu_stage_combine,
+    .leave = gpu_stage_leave,
+    .destroy = destroy_stage,
+    .test = gpu_stage_test,
+    .abort = abort_stage,
+    .capture = gpu_stage_capture,
+    .test_input = gpu_stage_test_input,
+    .seal = gpu_stage_seal,
+    .stream_wait = gpu_stage_stream_wait,
+    .release = gpu_stage_release,
+};
+
+static enum status allocate(char **memory, uint64_t bytes, bool on_host, struct error *error)
+{
+    enum status status = on_host ? GPU_CHECK(cudaHostAlloc((void **)memory, bytes, 0), error)
+                                 : GPU_CHECK(cudaMalloc((void **)memory, bytes), error);
+    if (status != STATUS_OK)
+        error_prefix(error, "cannot get %.1f MiB of %s memory for staging: ", (double)bytes / MIB,
+                     on_host ? "pinned host" : "GPU");
+    return status;
+}
+
+static enum status equip(struct gpu_stage *gpu, struct error *error)
+{
+    const struct stage_params *params = &gpu->params;
+    for (int i = 0; i < STREAM_COUNT; i++)
+        TRY(gpu_create_urgent_stream(&gpu->streams[i], error));
+    TRY(gpu_create_event(&gpu->handover, error));
+
+    uint64_t slice_bytes = params->ring_count * gpu_stage_ring_bytes(params);
+    if (params->has_lanes)
+        TRY(allocate(&gpu->host_slices, slice_bytes, true, error));
+    if (params->local_size == 1)
+        return STATUS_OK;
+    if (params->has_lanes)
+        TRY(allocate(&gpu->device_slices, slice_bytes, false, error));
+    TRY(allocate(&gpu->scratch, hop_scratch_bytes(params), false, error));
+    TRY_GPU(convert_load(gpu->streams[STREAM_HOPS]), error);
+    return params->local_rank == 0 ? communicator_make_id(params->board, error) : STATUS_OK;
+}
+
+static enum status open_stage(const struct stage_params *params, const void *pointer,
+                              struct stage **stage, struct error *error)
+{
+    int count, device, before;
+    TRY(gpu_count(&count, error));
+    TRY(pointer ? gpu_holding(pointer, &device, error) : GPU_CHECK(cudaGetDevice(&device), error));
+    TRY(gpu_visit(device, &before, error));
+    struct gpu_stage *gpu = malloc(sizeof *gpu);
+    if (gpu)
+        *gpu =
+            (struct gpu_stage){{&ops}, *params, device, .tickets.mutex = PTHREAD_MUTEX_INITIALIZER};
+    enum status status = gpu ? equip(gpu, error) : FAIL_MEMORY(error, "the GPU stage");
+    gpu_return(device, before);
+    if (status == STATUS_OK)
+        *stage = &gpu->stage;
+    else if (gpu)
+        destroy_stage(&gpu->stage);
+    return status;
+}
+
+static const struct stage_module table = {open_stage};
+MODULE_EXPORT(table);
