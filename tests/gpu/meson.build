@@ -27,3 +27,4 @@ executable('doubles-probe', shim_compile.process('doubles/probe.cu'),
   dependencies: doubles_dep, override_options: doubles_options)
 
 subdir('modules')
+subdir('programs')

@@ -9,7 +9,7 @@ struct request {
     gradsum_dtype dtype;
     uint64_t bytes;
     int64_t iterations, warmups;
-    bool named, json;
+    bool on_gpu, named, json;
 };
 
 /* The same on every rank. An iteration takes as long as its slowest rank. */

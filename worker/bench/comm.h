@@ -12,12 +12,14 @@ struct tensor {
     void *data;
     uint64_t count;
     gradsum_dtype dtype;
+    void *stream; /* for data on a GPU, which is ready; else NULL */
 };
 
 struct comm {
     const struct comm_kind *kind;
     int rank, size, local_size;
-    void *state; /* the kind's own */
+    void *state;               /* the kind's own */
+    struct baseline *baseline; /* also NCCL's own */
 };
 
 typedef enum status comm_sum(struct comm *comm, const struct tensor *tensor, struct error *error);
@@ -25,6 +27,11 @@ typedef enum status comm_sum(struct comm *comm, const struct tensor *tensor, str
 struct comm_kind {
     /* Joins the job, and fills in the ranks. */
     enum status (*open)(struct comm *comm, struct error *error);
+
+    /* May be NULL. The first is called once the rank has its GPU; the second, even if that has
+     * failed, before any memory there is freed. */
+    enum status (*connect_gpus)(struct comm *comm, struct error *error);
+    void (*disconnect_gpus)(struct comm *comm);
 
     /* Each returns once the result is in the tensor. `push_pull` is NULL if there is none. */
     comm_sum *allreduce, *push_pull;
@@ -36,5 +43,5 @@ struct comm_kind {
     enum status (*close)(struct comm *comm, const char *cause, struct error *error);
 };
 
-extern const struct comm_kind comm_gradsum;
+extern const struct comm_kind comm_gradsum, comm_nccl;
 extern const struct comm_kind comm_mpi; /* only in a build with MPI */

@@ -18,17 +18,27 @@ static enum status join(struct comm *comm, struct error *error)
     return STATUS_OK;
 }
 
+static gradsum_options options_for(const struct tensor *tensor)
+{
+    gradsum_options options = GRADSUM_OPTIONS_INIT;
+    options.memory = tensor->stream ? GRADSUM_MEMORY_CUDA : GRADSUM_MEMORY_HOST;
+    options.stream = tensor->stream;
+    return options;
+}
+
 static enum status allreduce(struct comm *comm, const struct tensor *tensor, struct error *error)
 {
+    gradsum_options options = options_for(tensor);
     return check(gradsum_allreduce(comm->state, tensor->data, tensor->data, tensor->count,
-                                   tensor->dtype, GRADSUM_SUM, NULL, NULL),
+                                   tensor->dtype, GRADSUM_SUM, &options, NULL),
                  error);
 }
 
 static enum status push_pull(struct comm *comm, const struct tensor *tensor, struct error *error)
 {
+    gradsum_options options = options_for(tensor);
     return check(gradsum_push_pull(comm->state, "bench", tensor->data, tensor->data, tensor->count,
-                                   tensor->dtype, GRADSUM_SUM, NULL, NULL),
+                                   tensor->dtype, GRADSUM_SUM, &options, NULL),
                  error);
 }
 

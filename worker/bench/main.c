@@ -10,8 +10,15 @@
 #define COMM_MPI NULL
 #endif
 
-static const char *const comm_names[] = {"gradsum", "mpi", NULL};
-static const struct comm_kind *const comm_kinds[] = {&comm_gradsum, COMM_MPI};
+static const char *const comm_names[] = {"gradsum", "mpi", "nccl", NULL};
+static const struct comm_kind *const comm_kinds[] = {&comm_gradsum, COMM_MPI, &comm_nccl};
+
+enum {
+    DEVICE_UNSET = -1,
+    DEVICE_CPU,
+    DEVICE_CUDA,
+};
+static const char *const device_names[] = {"cpu", "cuda", NULL};
 
 /* In the order of gradsum_dtype. */
 static const char *const dtype_names[] = {"f32", "f16", "bf16", "f64", "i32", "i64", "u8", NULL};
@@ -22,6 +29,9 @@ static void check_request(const struct cli_command *command, const struct reques
         cli_refuse(command, "this build has no --comm %s", request->comm_name);
     if (request->named && !request->kind->push_pull)
         cli_refuse(command, "--comm %s has no --named", request->comm_name);
+    if (request->kind != &comm_gradsum && request->on_gpu != (request->kind == &comm_nccl))
+        cli_refuse(command, "--comm %s has no --device %s", request->comm_name,
+                   device_names[request->on_gpu]);
     if (request->bytes % element_size(request->dtype) != 0)
         cli_refuse(command, "--bytes must be a multiple of %zu for %s",
                    element_size(request->dtype), request->dtype_name);
@@ -30,7 +40,7 @@ static void check_request(const struct cli_command *command, const struct reques
 static struct request read_request(int argc, char **argv)
 {
     struct request request = {.bytes = 64 * MIB, .iterations = 5, .warmups = 1};
-    int comm = 0, dtype = GRADSUM_F32;
+    int comm = 0, device = DEVICE_UNSET, dtype = GRADSUM_F32;
     const struct cli_option options[] = {
         {"bytes", CLI_SIZE, &request.bytes, "SIZE",
          .help = "The tensor's size: bytes, or K, M or G (default 64M)"},
@@ -43,6 +53,8 @@ static struct request read_request(int argc, char **argv)
          .max = 1e7},
         {"comm", CLI_CHOICE, &comm, .help = "The library to time; mpi runs under mpirun",
          .choices = comm_names},
+        {"device", CLI_CHOICE, &device, .help = "Where the tensor is (default cpu; cuda for nccl)",
+         .choices = device_names},
         {"json", CLI_FLAG, &request.json, .help = "Print the result as one line of JSON"},
         {0},
     };
@@ -57,6 +69,7 @@ static struct request read_request(int argc, char **argv)
     cli_parse(&command, argc, argv);
     request.kind = comm_kinds[comm];
     request.comm_name = comm_names[comm];
+    request.on_gpu = device == DEVICE_UNSET ? request.kind == &comm_nccl : device == DEVICE_CUDA;
     request.dtype = (gradsum_dtype)dtype;
     request.dtype_name = dtype_names[dtype];
     check_request(&command, &request);

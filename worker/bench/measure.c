@@ -4,13 +4,15 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "worker/bench/bench.h"
+#include "worker/bench/device.h"
 #include "worker/bench/pattern.h"
 
 struct run {
     struct comm *comm;
     comm_sum *sum;
     struct tensor tensor;
-    bool wrong; /* this rank has seen a wrong sum */
+    struct device *device; /* NULL unless the sum is on a GPU */
+    bool wrong;            /* this rank has seen a wrong sum */
 };
 
 static enum status time_sum(struct run *run, double *seconds, struct error *error)
@@ -19,7 +21,7 @@ static enum status time_sum(struct run *run, double *seconds, struct error *erro
     double ignored = 0;
     TRY(comm->kind->greatest(comm, &ignored, error));
     double start = clock_now();
-    TRY(run->sum(comm, &run->tensor, error));
+    TRY(run->sum(comm, run->device ? &run->device->tensor : &run->tensor, error));
     *seconds = clock_now() - start;
     /* This also keeps a quick rank's checking from taking the CPU of a slow one. */
     return comm->kind->greatest(comm, seconds, error);
@@ -29,7 +31,11 @@ static enum status run_round(struct run *run, int64_t round, double *seconds, st
 {
     const struct comm *comm = run->comm;
     pattern_fill(&run->tensor, comm->rank, comm->size, round);
+    if (run->device)
+        TRY(device_copy(run->device, &run->device->tensor, &run->tensor, error));
     TRY(time_sum(run, seconds, error));
+    if (run->device)
+        TRY(device_copy(run->device, &run->tensor, &run->device->tensor, error));
     uint64_t index = pattern_check(&run->tensor, comm->size, round);
     if (index < run->tensor.count && !run->wrong) {
         run->wrong = true;
@@ -48,6 +54,10 @@ static int compare_seconds(const void *a, const void *b)
 static enum status run_rounds(const struct request *request, struct run *run, double *seconds,
                               struct result *result, struct error *error)
 {
+    if (run->device)
+        TRY(device_open(run->device, run->comm, &run->tensor, error));
+    if (run->comm->kind->connect_gpus)
+        TRY(run->comm->kind->connect_gpus(run->comm, error));
     int64_t count = request->iterations;
     for (int64_t round = 0; round < request->warmups + count; round++)
         TRY(run_round(run, round, &seconds[round], error));
@@ -68,16 +78,21 @@ static enum status run_rounds(const struct request *request, struct run *run, do
 enum status bench_measure(const struct request *request, struct comm *comm, struct result *result,
                           struct error *error)
 {
+    struct device device = {0};
     struct run run = {
         .comm = comm,
         .sum = request->named ? comm->kind->push_pull : comm->kind->allreduce,
         .tensor = {malloc(max_u64(request->bytes, 1)),
-                   request->bytes / element_size(request->dtype), request->dtype},
+                   request->bytes / element_size(request->dtype), request->dtype, NULL},
+        .device = request->on_gpu ? &device : NULL,
     };
     double *seconds = calloc((size_t)(request->warmups + request->iterations), sizeof *seconds);
     enum status status = run.tensor.data && seconds
                              ? run_rounds(request, &run, seconds, result, error)
                              : FAIL_MEMORY(error, "the tensor");
+    if (comm->kind->disconnect_gpus)
+        comm->kind->disconnect_gpus(comm);
+    device_close(&device);
     free(seconds);
     free(run.tensor.data);
     return status;

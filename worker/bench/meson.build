@@ -1,6 +1,7 @@
-bench_sources = ['comm_gradsum.c', 'main.c', 'measure.c', 'pattern.c', 'report.c']
+bench_sources = ['comm_gradsum.c', 'comm_nccl.c', 'device.c', 'main.c', 'measure.c', 'pattern.c',
+  'report.c']
 bench_flags = []
-bench_deps = [base_dep, libgradsum_static_dep, dependency('jansson', version: '>=2.14')]
+bench_deps = [base_dep, baseline_dep, libgradsum_static_dep, dependency('jansson', version: '>=2.14')]
 
 mpi_dep = dependency('mpi', language: 'c', required: get_option('mpi'), include_type: 'system')
 if mpi_dep.found()

@@ -13,8 +13,8 @@ static bool starts_with(const char *text, const char *prefix)
 
 static bool is_reported(const char *entry)
 {
-    static const char *const prefixes[] = {"BYTEPS_", "DMLC_", "GRADSUM_", "OMPI_MCA_coll",
-                                           "OMPI_MCA_btl"};
+    static const char *const prefixes[] = {"BYTEPS_", "DMLC_",         "GRADSUM_",
+                                           "NCCL_",   "OMPI_MCA_coll", "OMPI_MCA_btl"};
     if (starts_with(entry, "GRADSUM_SECRET") || starts_with(entry, "GRADSUM_MACHINE_KEY"))
         return false;
     for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
@@ -47,6 +47,7 @@ static void print_json(const struct request *request, const struct comm *comm,
     json_object_set_new(line, "max_s", json_real(result->slowest));
     json_object_set_new(line, "verified", json_boolean(result->verified));
     json_object_set_new(line, "comm", json_string(request->comm_name));
+    json_object_set_new(line, "device", json_string(request->on_gpu ? "cuda" : "cpu"));
     json_object_set_new(line, "named", json_boolean(request->named));
     json_object_set_new(line, "dtype", json_string(request->dtype_name));
     json_object_set_new(line, "bytes", json_integer((json_int_t)request->bytes));
@@ -63,12 +64,12 @@ static void print_json(const struct request *request, const struct comm *comm,
 static void print_text(const struct request *request, const struct comm *comm,
                        const struct result *result)
 {
-    printf("%s %s of %" PRIu64 " bytes of %s on %d rank%s: median %.4g s (%.4g to %.4g in %" PRId64
+    printf("%s %s of %" PRIu64 " bytes of %s on %d %s%s: median %.4g s (%.4g to %.4g in %" PRId64
            " iterations), %.4g MB/s, %s\n",
            request->comm_name, request->named ? "push_pull" : "allreduce", request->bytes,
-           request->dtype_name, comm->size, comm->size == 1 ? "" : "s", result->median,
-           result->fastest, result->slowest, request->iterations,
-           (double)request->bytes / result->median / 1e6,
+           request->dtype_name, comm->size, request->on_gpu ? "GPU rank" : "rank",
+           comm->size == 1 ? "" : "s", result->median, result->fastest, result->slowest,
+           request->iterations, (double)request->bytes / result->median / 1e6,
            result->verified ? "verified" : "WRONG SUMS");
 }
 

@@ -12,7 +12,8 @@ struct exchange {
 };
 
 struct exchange_ops {
-    /* Every rank calls it. The job and the back end outlive the exchange. */
+    /* Every rank calls it. The job and the back end outlive the exchange. If it has set
+     * `exchange`, that must be closed even after a failure. */
     enum status (*open)(struct job *job, const struct bert_backend *backend, int bucket_count,
                         struct exchange **exchange, struct error *error);
 
@@ -31,4 +32,4 @@ struct exchange_ops {
 extern const char *const exchange_names[];
 extern const struct exchange_ops *const exchange_ways[];
 
-extern const struct exchange_ops push_pull_exchange;
+extern const struct exchange_ops push_pull_exchange, nccl_exchange;

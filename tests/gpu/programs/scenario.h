@@ -1,0 +1,37 @@
+/* `gpu-scenario NAME` is one rank of a job whose tensors are on a GPU, real or simulated. It exits
+ * with 1 after an error from the library, which it prints, and with 3 when a check fails. */
+#pragma once
+
+#include <gradsum.h>
+#include <stdbool.h>
+
+#include "worker/cuda/buffers/buffers.h"
+
+struct rank {
+    gradsum_context *job;
+    int rank, size;
+    const struct buffers_module *gpu;
+    void *producer, *consumer; /* two streams */
+    gradsum_options options;   /* GPU memory, from the producer */
+};
+
+PRINTF_LIKE(2) void expect(bool condition, const char *format, ...);
+
+/* Ends the process in good order if the library reports an error. */
+void must(const struct rank *self, gradsum_status status);
+
+void *host_bytes(size_t bytes);
+void *gpu_bytes(const struct rank *self, size_t bytes);
+
+/* Only enqueues, where the GPU allows. */
+void copy(const struct rank *self, void *to, const void *from, size_t bytes, void *stream);
+void synchronize(const struct rank *self, void *stream);
+
+uint64_t mix(uint64_t value);
+
+void run_collectives(struct rank *self);
+void run_some_collectives(struct rank *self);
+void run_chains(struct rank *self);
+void run_digest(struct rank *self);
+void run_refusals(struct rank *self);
+void run_death(struct rank *self);

@@ -1,0 +1,142 @@
+/* Scenarios about order, timing and failure. */
+#include <inttypes.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "tests/gpu/programs/scenario.h"
+
+enum {
+    COUNT = 20011,
+    BYTES = COUNT * 4,
+    NAMES = 4,
+    LINKS = 3,
+};
+
+static void *upload(const struct rank *self, const void *values)
+{
+    void *buffer = gpu_bytes(self, BYTES);
+    copy(self, buffer, values, BYTES, self->producer);
+    return buffer;
+}
+
+static gradsum_handle *start_sum(const struct rank *self, const char *name, void *buffer,
+                                 gradsum_dtype dtype)
+{
+    gradsum_handle *handle;
+    must(self, name ? gradsum_push_pull(self->job, name, buffer, buffer, COUNT, dtype, GRADSUM_SUM,
+                                        &self->options, &handle)
+                    : gradsum_allreduce(self->job, buffer, buffer, COUNT, dtype, GRADSUM_SUM,
+                                        &self->options, &handle));
+    return handle;
+}
+
+static void order_after(const struct rank *self, gradsum_handle *handle, void *stream)
+{
+    must(self, gradsum_stream_wait(handle, stream));
+    gradsum_release(handle);
+}
+
+static void expect_multiples(const struct rank *self, const void *buffer, uint32_t factor)
+{
+    uint32_t values[COUNT];
+    copy(self, values, buffer, BYTES, self->producer);
+    for (uint32_t i = 0; i < COUNT; i++)
+        expect(values[i] == i * factor, "rank %d: element %u is %u, not %u", self->rank, i,
+               values[i], i * factor);
+}
+
+/* Each allreduce takes a copy of the one before's result, made on a stream that only waits for the
+ * handle. Meanwhile named tensors travel, which each rank submits in its own order and time. */
+void run_chains(struct rank *self)
+{
+    uint32_t values[COUNT];
+    for (uint32_t i = 0; i < COUNT; i++)
+        values[i] = i;
+    void *named[NAMES], *chain[LINKS + 1];
+    for (int i = 0; i < NAMES; i++)
+        named[i] = upload(self, values);
+    for (int i = 0; i <= LINKS; i++)
+        chain[i] = upload(self, values);
+
+    uint32_t factor = 1;
+    for (int link = 0; link < LINKS; link++, factor *= self->size) {
+        gradsum_handle *handles[NAMES], *sum = start_sum(self, NULL, chain[link], GRADSUM_I32);
+        for (int i = 0; i < NAMES; i++) {
+            int which = (i + self->rank) % NAMES;
+            usleep(mix(self->rank * 100 + link * 10 + i) % 3000);
+            handles[which] = start_sum(self, &"dcba"[which], named[which], GRADSUM_I32);
+        }
+        order_after(self, sum, self->producer);
+        copy(self, chain[link + 1], chain[link], BYTES, self->producer);
+        for (int i = 0; i < NAMES; i++)
+            order_after(self, handles[i], self->producer);
+    }
+    expect_multiples(self, chain[LINKS], factor);
+    for (int i = 0; i < NAMES; i++)
+        expect_multiples(self, named[i], factor);
+}
+
+/* Prints a digest of sums whose bits depend on the order of their terms. */
+void run_digest(struct rank *self)
+{
+    float values[COUNT];
+    for (int i = 0; i < COUNT; i++)
+        values[i] = 1 / (float)(1 + mix(i * 131 + self->rank) % 1000);
+    void *buffer = upload(self, values);
+    order_after(self, start_sum(self, "digest", buffer, GRADSUM_F32), self->consumer);
+    uint32_t bits[COUNT];
+    copy(self, bits, buffer, BYTES, self->consumer);
+    uint64_t digest = 0;
+    for (int i = 0; i < COUNT; i++)
+        digest = mix(digest ^ bits[i]);
+    printf("digest %016" PRIx64 "\n", digest);
+}
+
+static void expect_refusal(const struct rank *self, const void *input, void *output,
+                           const char *cause)
+{
+    gradsum_status status = gradsum_allreduce(self->job, input, output, 1, GRADSUM_F32, GRADSUM_SUM,
+                                              &self->options, NULL);
+    expect(status == GRADSUM_ERROR_ARGUMENT && strstr(gradsum_last_error(), cause),
+           "expected \"%s\", but got %s: %s", cause, gradsum_status_name(status),
+           gradsum_last_error());
+}
+
+/* Needs two GPUs. The job goes on after each refusal, and the caller's current device may be any.
+ */
+void run_refusals(struct rank *self)
+{
+    float host;
+    char *own = gpu_bytes(self, BYTES);
+    expect_refusal(self, &host, &host, "is in host memory");
+    expect_refusal(self, own + 2, own + 2, "must be aligned to 4 bytes");
+    expect_refusal(self, own, &host, "is in host memory");
+
+    struct error error;
+    void *stream = NULL;
+    expect(self->gpu->open(gradsum_local_rank(self->job) + 1, &stream, &error) == STATUS_OK, "%s",
+           error.message);
+    char *other = gpu_bytes(self, BYTES);
+    expect_refusal(self, other, other, "but this process uses GPU");
+    order_after(self, start_sum(self, NULL, own, GRADSUM_F32), self->consumer);
+    expect_refusal(self, other, own, "but this process uses GPU");
+    copy(self, &host, other, sizeof host, stream);
+}
+
+/* The last rank dies while sums are on their way. */
+void run_death(struct rank *self)
+{
+    void *buffer = gpu_bytes(self, BYTES);
+    for (int round = 0;; round++) {
+        gradsum_handle *handle = start_sum(self, NULL, buffer, GRADSUM_F32);
+        must(self, gradsum_stream_wait(handle, self->producer));
+        if (round == 2 && self->rank == self->size - 1)
+            raise(SIGKILL);
+        synchronize(self, self->producer);
+        must(self, gradsum_wait(handle));
+        gradsum_release(handle);
+    }
+}

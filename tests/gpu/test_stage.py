@@ -1,0 +1,159 @@
+"""Tensors in GPU memory, and --comm nccl in the bench, against the doubles."""
+
+import json
+import os
+import shutil
+import subprocess
+from collections import Counter
+
+import pytest
+
+from gpu.jobs import Layout
+
+pytestmark = pytest.mark.usefixtures("gpu_doubles")
+
+BENCH = ("gradsum-bench", "--bytes", "100000", "--json")
+HOST_COPIES = {"cudaMemcpyAsync:DeviceToHost", "cudaMemcpyAsync:HostToDevice"}
+
+
+@pytest.mark.parametrize(
+    ("layout", "scenario"),
+    [
+        (Layout(1, 1), "collectives"),
+        (Layout(2, 1, servers=1), "collectives"),
+        (Layout(1, 3), "collectives"),
+        (Layout(2, 2, servers=1), "collectives"),
+        (Layout(2, 3), "some-collectives"),
+        (Layout(1, 16), "some-collectives"),
+    ],
+    ids=str,
+)
+def test_every_operation_gives_the_bits_of_the_host_path(layout, scenario):
+    layout.succeed("gpu-scenario", scenario, BYTEPS_PARTITION_BYTES="8K")
+
+
+@pytest.mark.parametrize("layout", [Layout(2, 1), Layout(2, 2, servers=1), Layout(1, 16)], ids=str)
+def test_streams_can_chain_operations_while_named_tensors_travel(layout):
+    layout.succeed("gpu-scenario", "chains", BYTEPS_PARTITION_BYTES="32K")
+
+
+def test_bits_are_the_same_on_every_rank_whatever_the_window_and_servers():
+    lines = Layout(2, 3).succeed("gpu-scenario", "digest", GRADSUM_WINDOW_BYTES="64K")
+    lines += Layout(2, 3, servers=2).succeed("gpu-scenario", "digest")
+    digests = [line.split()[-1] for line in lines.splitlines()]
+    assert digests == digests[:1] * 12
+
+
+def test_one_machine_uses_nccl_and_no_host_copies(tmp_path):
+    for calls in Layout(1, 2).calls(tmp_path, *BENCH, "--device", "cuda"):
+        assert calls["ncclAllReduce"] == 6
+        assert not calls.keys() & (HOST_COPIES | {"cudaHostAlloc"})
+
+
+def test_one_gpu_a_machine_uses_host_copies_and_no_nccl(tmp_path):
+    for calls in Layout(2, 1).calls(tmp_path, *BENCH, "--device", "cuda"):
+        assert [calls[name] for name in HOST_COPIES] == [6, 6]
+        assert not [name for name in calls if name.startswith("nccl")]
+
+
+def test_further_operations_neither_allocate_nor_wait_for_the_whole_gpu(tmp_path):
+    def counts(iterations):
+        command = (*BENCH, "--device", "cuda", "--named", "--iters", iterations)
+        return sum(Layout(2, 2).calls(tmp_path / iterations, *command), start=Counter())
+
+    few, many = counts("2"), counts("12")
+    assert many["ncclReduceScatter"] - few["ncclReduceScatter"] == 40
+    assert many["ncclAllGather"] - few["ncclAllGather"] == 40
+    for name in ("cudaMalloc", "cudaHostAlloc", "cudaFree"):
+        assert many[name] == few[name] > 0, name
+    assert many["cudaEventCreateWithFlags"] <= 4 * 4
+    assert "cudaDeviceSynchronize" not in many
+
+
+@pytest.mark.parametrize("layout", [Layout(2, 2), Layout(1, 16)], ids=str)
+def test_nccl_is_timed_and_verified_in_the_same_way(layout):
+    result = json.loads(layout.succeed(*BENCH, "--comm", "nccl", NCCL_ALGO="Ring"))
+    assert (result["comm"], result["device"], result["verified"]) == ("nccl", "cuda", True)
+    assert (result["ranks"], result["environment"]["NCCL_ALGO"]) == (layout.ranks, "Ring")
+
+
+@pytest.mark.parametrize(
+    ("layout", "comm", "abort_hangs"),
+    [
+        (Layout(1, 3), "gradsum", 0),
+        (Layout(2, 2, servers=1), "gradsum", 0),
+        (Layout(1, 2), "gradsum", 1),
+        (Layout(2, 2), "nccl", 0),
+    ],
+    ids=str,
+)
+def test_rank_that_dies_inside_nccl_is_named_by_the_others(tmp_path, layout, comm, abort_hangs):
+    command = (*BENCH, "--device", "cuda", "--comm", comm)
+    for log in layout.last_words(tmp_path, *command, GPU_DOUBLE_ABORT_HANGS=abort_hangs):
+        assert f"worker {layout.ranks - 1} " in log and "was lost" in log
+        assert ("NCCL did not stop" in log) == bool(abort_hangs)
+
+
+def test_wrong_buffers_are_refused_and_the_job_goes_on():
+    Layout(1, 2).succeed("gpu-scenario", "refusals")
+
+
+@pytest.mark.parametrize(
+    ("command", "variables", "message"),
+    [
+        (("gpu-scenario", "first-use"), {"GPU_DOUBLE_DEVICES": 0}, "there is no usable GPU"),
+        (("gpu-scenario", "first-use"), {}, "is in host memory"),
+        ((*BENCH, "--device", "cuda"), {"GPU_DOUBLE_DEVICES": 1}, "does another rank use GPU 0"),
+        ((*BENCH, "--comm", "nccl"), {"GPU_DOUBLE_DEVICES": 1}, "does another rank use GPU 0"),
+        (
+            (*BENCH, "--device", "cuda"),
+            {"GPU_DOUBLE_MEMORY": 1 << 20},
+            "cannot get 64.0 MiB of GPU memory for staging",
+        ),
+    ],
+)
+def test_unusable_gpu_is_explained(command, variables, message):
+    result = Layout(1, 2).attempt(*command, **variables)
+    assert result.returncode == 1
+    assert message in result.stderr
+
+
+def first_use(program="gpu-scenario", **variables):
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    done = subprocess.run(
+        [program, "first-use"], env=environment, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 1
+    return done.stderr
+
+
+def test_real_module_is_found_in_the_build_tree_and_says_when_there_is_no_gpu():
+    assert "there is no usable GPU" in first_use(GRADSUM_MODULE_PATH="", CUDA_VISIBLE_DEVICES="")
+
+
+def test_moved_program_finds_the_modules_beside_it_and_not_the_build_trees(tmp_path, build):
+    program = shutil.copy(shutil.which("gpu-scenario"), tmp_path)
+    assert f"stage.so is not in {tmp_path}/gradsum, " in first_use(program, GRADSUM_MODULE_PATH="")
+    (tmp_path / "gradsum").symlink_to(build / "tests/gpu/modules")
+    assert "is in host memory" in first_use(program, GRADSUM_MODULE_PATH="")
+
+
+def test_foreign_modules_are_refused(tmp_path, build):
+    module = tmp_path / "stage.so"
+    path = f"{tmp_path}/missing::{tmp_path}"
+    module.write_text("not a library")
+    assert f"cannot load {module}" in first_use(GRADSUM_MODULE_PATH=path)
+
+    module.unlink()
+    module.symlink_to(build / "tests/gpu/libgpu_doubles.so")
+    assert "is not a gradsum module" in first_use(GRADSUM_MODULE_PATH=path)
+
+    module.unlink()
+    module.symlink_to(build / "worker/cuda/buffers.so")
+    assert "is from another build" in first_use(GRADSUM_MODULE_PATH=path)
+
+    version = subprocess.check_output(["gradsum", "--version"]).split()[-1]
+    other = module.read_bytes().replace(version + b"\0", b"9" * len(version) + b"\0")
+    module.unlink()
+    module.write_bytes(other)
+    assert "is from gradsum 99999" in first_use(GRADSUM_MODULE_PATH=path)

@@ -1,0 +1,53 @@
+/* Sums each bucket of gradients with NCCL's allreduce, beside the rest of the backward pass. */
+#include <stdlib.h>
+
+#include "worker/bert/train/exchange/exchange.h"
+#include "worker/cuda/baseline/baseline.h"
+
+struct nccl {
+    struct exchange public;
+    struct baseline *baseline;
+    void *stream;
+};
+
+static enum status nccl_open(struct job *job, const struct bert_backend *backend, int bucket_count,
+                             struct exchange **exchange, struct error *error)
+{
+    (void)bucket_count;
+    if (backend->device != BERT_DEVICE_CUDA)
+        return FAIL(error, STATUS_ARGUMENT, "--comm nccl needs a GPU, but the model is on %s",
+                    backend->description);
+    struct nccl *self = malloc(sizeof *self);
+    if (!self)
+        return FAIL_MEMORY(error, "the gradient exchange");
+    *self = (struct nccl){.public.ops = &nccl_exchange, .stream = backend->stream};
+    *exchange = &self->public;
+    return baseline_open(job->context, &self->baseline, error);
+}
+
+static enum status nccl_start(struct exchange *exchange, const struct bert_bucket *bucket,
+                              struct error *error)
+{
+    struct nccl *self = CONTAINER_OF(exchange, struct nccl, public);
+    return baseline_start(self->baseline, bucket->gradients, bucket->count, GRADSUM_F32,
+                          self->stream, error);
+}
+
+static enum status nccl_finish(struct exchange *exchange, struct error *error)
+{
+    return baseline_finish(CONTAINER_OF(exchange, struct nccl, public)->baseline, error);
+}
+
+static void nccl_close(struct exchange *exchange)
+{
+    struct nccl *self = CONTAINER_OF(exchange, struct nccl, public);
+    baseline_close(self->baseline);
+    free(self);
+}
+
+const struct exchange_ops nccl_exchange = {
+    .open = nccl_open,
+    .start = nccl_start,
+    .finish = nccl_finish,
+    .close = nccl_close,
+};
