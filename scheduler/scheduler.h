@@ -14,7 +14,7 @@ struct postman {
 };
 
 enum status scheduler_create(const struct settings *settings, struct postman postman, double now,
-                             struct scheduler **scheduler, struct error *error);
+                             struct scheduler **created, struct error *error);
 void scheduler_destroy(struct scheduler *scheduler);
 
 /* Takes over `envelope`. */

@@ -8,7 +8,7 @@
 struct service;
 
 enum status service_open(const struct settings *settings, const char *endpoint,
-                         struct service **service, struct error *error);
+                         struct service **created, struct error *error);
 
 /* Returns the job's verdict, once the nodes have been told. */
 enum status service_run(struct service *service, struct interrupt stop, struct error *error);

@@ -17,7 +17,7 @@ struct engine_params {
 };
 
 /* Becomes the reader of the members' connections. */
-enum status engine_create(const struct engine_params *params, struct engine **engine,
+enum status engine_create(const struct engine_params *params, struct engine **created,
                           struct error *error);
 void engine_destroy(struct engine *engine);
 

@@ -21,11 +21,10 @@ void cli_refuse(const struct cli_command *command, const char *format, ...)
 
 static void describe_value(const struct cli_option *option, char *text, size_t size)
 {
-    size_t used =
-        (size_t)snprintf(text, size, "%s", option->placeholder ? option->placeholder : "");
+    snprintf(text, size, "%s", option->placeholder ? option->placeholder : "");
     if (option->kind != CLI_CHOICE)
         return;
-    used = 0;
+    size_t used = 0;
     for (int i = 0; option->choices[i] && used < size; i++)
         used +=
             (size_t)snprintf(text + used, size - used, "%s%s", i ? "|" : "", option->choices[i]);

@@ -6,13 +6,13 @@
 
 #include "common/base/status.h"
 
-/* Asked about ten times a second during a long wait; anything but STATUS_OK ends the wait. */
+/* Asked several times a second during a long wait; anything but STATUS_OK ends the wait. */
 struct interrupt {
     enum status (*check)(void *owner, struct error *error);
     void *owner;
 };
 
-#define INTERRUPT_PERIOD 0.1
+#define INTERRUPT_PERIOD 0.25
 
 static inline enum status interrupt_check(struct interrupt interrupt, struct error *error)
 {

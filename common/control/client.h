@@ -29,7 +29,7 @@ struct control_params {
     struct control_hooks hooks;
 };
 
-enum status control_open(const struct control_params *params, struct control **control,
+enum status control_open(const struct control_params *params, struct control **created,
                          struct error *error);
 void control_close(struct control *control);
 

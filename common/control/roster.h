@@ -56,11 +56,11 @@ struct roster {
 };
 
 /* Checks the scheduler's message, and finds this node in it by its token. */
-enum status roster_read(const Gs__Roster *message, uint64_t token, struct roster **roster,
+enum status roster_read(const Gs__Roster *message, uint64_t token, struct roster **created,
                         struct error *error);
 
 /* The roster of a process that is the whole job. */
-enum status roster_of_one(const Gs__Geometry *geometry, struct roster **roster,
+enum status roster_of_one(const Gs__Geometry *geometry, struct roster **created,
                           struct error *error);
 
 void roster_free(struct roster *roster);

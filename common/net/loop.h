@@ -26,7 +26,7 @@ struct timer {
     bool armed;
 };
 
-enum status loop_create(struct loop **loop, struct error *error);
+enum status loop_create(struct loop **created, struct error *error);
 
 /* The loop must be stopped. Tasks that are still posted never run. */
 void loop_destroy(struct loop *loop);

@@ -61,7 +61,7 @@ typedef struct gradsum_init_options {
     /* "NAME=value" strings, ending with NULL, that take precedence over the environment. */
     const char *const *settings;
 
-    /* Called about ten times a second while the job assembles. Non-zero gives up. */
+    /* Called several times a second while the job assembles. Non-zero gives up. */
     int (*interrupted)(void *user);
     void *user;
 } gradsum_init_options;

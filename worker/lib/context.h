@@ -21,7 +21,7 @@ struct gradsum_context {
 };
 
 enum status context_open(char *const *environment, struct interrupt interrupt,
-                         struct gradsum_context **context, struct error *error);
+                         struct gradsum_context **created, struct error *error);
 
 /* Waits for the whole job to end, and frees the context. */
 enum status context_close(struct gradsum_context *context, struct error *error);

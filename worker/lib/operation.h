@@ -17,6 +17,6 @@ struct operation {
     void *stream;
 };
 
-/* The caller holds `*request`, which is set only on success. */
+/* The caller holds `*started`, which is set only on success. */
 enum status operation_start(struct gradsum_context *context, const struct operation *operation,
-                            struct request **request, struct error *error);
+                            struct request **started, struct error *error);

@@ -10,9 +10,9 @@
 struct pipeline;
 
 /* Meets the machine's other processes; the mesh must not have started. On failure too, the caller
- * closes `*pipeline`. */
+ * closes `*created`. */
 enum status pipeline_open(struct member *member, const struct lanes *lanes, struct intake *intake,
-                          struct pipeline **pipeline, struct error *error);
+                          struct pipeline **created, struct error *error);
 
 /* The mesh must have stopped. */
 void pipeline_close(struct pipeline *pipeline);

@@ -33,7 +33,7 @@ struct segment {
 };
 
 /* Becomes the reader of the mesh lane's connections to servers. */
-enum status lane_create(const struct mesh *mesh, uint32_t id, struct lane **lane,
+enum status lane_create(const struct mesh *mesh, uint32_t id, struct lane **created,
                         struct error *error);
 void lane_destroy(struct lane *lane);
 

@@ -22,7 +22,8 @@ struct grant {
     uint64_t partition;
 };
 
-enum status ballot_create(const struct roster *roster, struct ballot **ballot, struct error *error);
+enum status ballot_create(const struct roster *roster, struct ballot **created,
+                          struct error *error);
 void ballot_destroy(struct ballot *ballot);
 
 /* One more local rank has the tensor ready. Its id is the description's subject. */

@@ -16,8 +16,8 @@ struct local_params {
     struct note_sink arrivals;
 };
 
-/* Waits for all local ranks. On failure too, the caller closes `*local`. */
-enum status local_open(const struct local_params *params, struct local **local,
+/* Waits for all local ranks. On failure too, the caller closes `*created`. */
+enum status local_open(const struct local_params *params, struct local **created,
                        struct error *error);
 void local_close(struct local *local);
 

@@ -11,7 +11,7 @@ struct sequencer;
 /* `vote_lane` is NULL in a job that has no lanes. Commands go to `commands`, for all local ranks.
  */
 enum status sequencer_create(const struct mesh *mesh, struct lane *vote_lane,
-                             struct note_sink commands, struct sequencer **sequencer,
+                             struct note_sink commands, struct sequencer **created,
                              struct error *error);
 void sequencer_destroy(struct sequencer *sequencer);
 
