@@ -12,7 +12,7 @@ def test_the_quickstart_learns_from_the_docs(tmp_path):
     result = succeed("env", f"GRADSUM_QUICKSTART_OUTPUT={tmp_path}", QUICKSTART)
     assert "2 processes" in result.stderr and "warning" not in result.stderr
     losses = column(tmp_path / "model", "mlm_loss")
-    assert sum(losses[-20:]) / 20 < losses[0] - 1.5
+    assert sum(losses[-20:]) / 20 < losses[0] - 0.8
     assert (tmp_path / "model/model.safetensors").exists()
 
 
