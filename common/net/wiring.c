@@ -97,7 +97,7 @@ static struct wire *find_inbound(const struct wiring *wiring, const struct hello
 /* Moves an attempt on. False, with errno set, if it has failed. */
 static bool advance(struct wiring *wiring, struct pollfd *polled, struct attempt *attempt)
 {
-    if (polled->events == POLLOUT) {
+    if (attempt->wire && polled->events == POLLOUT) {
         polled->events = POLLIN;
         return say_hello(wiring, polled->fd, attempt->wire);
     }

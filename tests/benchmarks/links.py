@@ -2,6 +2,7 @@
 """Measures gradsum on netlab's emulated links, prints Markdown, and exits 1 if it misses a target.
 
 speed    allreduce and named push_pull as a share of the bound, beside Open MPI's ring
+priority how much of a 256 MiB tensor arrives while an urgent one is in flight
 memory   a server's peak memory with 4 workers, for a small and a huge tensor
 idle     the CPU time of a whole job that has nothing to do
 
@@ -110,11 +111,29 @@ def measure_speed(shapes: list[Shape], modes: list[str], iterations: int) -> Ite
             seconds = {mode: time_sum(lab, shape, mode, iterations) for mode in modes}
         limit = shape.bound / shape.target
         met = seconds.get("allreduce", 0) <= limit
-        met &= seconds.get("named", 0) <= limit * NAMED_ALLOWANCE
+        met &= seconds.get("named", 0) <= seconds.get("allreduce", limit) * NAMED_ALLOWANCE
         cells = [f"{each:.3f} s ({shape.bound / each:.1%})" for each in seconds.values()]
         target = f"{shape.target:.0%}: {verdict(met)}" if set(modes) != {"mpi"} else "none"
         print_row(shape, shape.rate, shape.size, f"{shape.bound:.3f} s", *cells, target)
         yield met
+
+
+def measure_priority() -> Iterator[bool]:
+    print_head("Workers + spare", "Order of submitting", "Arrived meanwhile", "Target")
+    shape = Shape(4, 4)
+    for order in ("same", "opposite"):
+        with shape.lab() as lab:
+            words = ["scenario", "overtake", order]
+            job = lab.start_job(words, 4, 4, variables={"BYTEPS_LOG_LEVEL": "info"})
+            job.finish(timeout=120)
+            output = "".join(worker.output for worker in job.workers)
+            partition, count = re.findall(r"of (\d+), credit (\d+)", job.scheduler.errors)[0]
+        # Each rank counts from its own submission, so the last one to submit counts least.
+        passed = min(map(int, re.findall(r"passed (\d+)", output))) / 2**20
+        credit = int(partition) * int(count) / 2**20
+        target = f"one credit, {credit:.2f} MiB: {verdict(passed <= credit)}"
+        print_row(shape, order, f"{passed:.2f} MiB", target)
+        yield passed <= credit
 
 
 def peak_mib(node: Node, timeout: float) -> float:
@@ -187,7 +206,7 @@ def parse_arguments() -> argparse.Namespace:
     shape = matching(r"[1-9]\d*\+\d+(x[1-9]\d*)?", "4+2, or 4+4x2 for two processes a worker")
     rate = matching(r"[1-9]\d*(\.\d+)?[kmg]bit", "400mbit")
     size = matching(r"[1-9]\d*[KMG]?", "64M")
-    parts, modes = ["speed", "memory", "idle"], ["allreduce", "named", "mpi"]
+    parts, modes = ["speed", "priority", "memory", "idle"], ["allreduce", "named", "mpi"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes, help="what to time")
     parser.add_argument("--shapes", nargs="+", type=shape, help="WORKERS+SERVERS[xPROCESSES]")
@@ -219,6 +238,7 @@ def main() -> int:
         sys.exit(f"links.py: {reason}")
     parts = {
         "speed": measure_speed(chosen_shapes(arguments), arguments.modes, arguments.iters),
+        "priority": measure_priority(),
         "memory": measure_memory(arguments.sizes or ["64M", "3G"]),
         "idle": measure_idle(),
     }

@@ -143,7 +143,7 @@ static enum status add_name(struct intake *intake, const struct request *request
 {
     struct name *name = calloc(1, sizeof *name);
     if (name)
-        memcpy(name->text, text, strlen(text));
+        memcpy(name->text, text, strlen(text) + 1);
     if (!name || !tsearch(name, &intake->names, compare_names)) {
         free(name);
         return FAIL_MEMORY(error, "a tensor's name");

@@ -1,5 +1,6 @@
 #include "worker/lib/order/local.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <poll.h>
@@ -254,6 +255,7 @@ enum status local_open(const struct local_params *params, struct local **created
     struct local *local = *created = calloc(1, sizeof *local);
     if (!local)
         return FAIL_MEMORY(error, "the local stage");
+    assert(roster->local_size > 1);
     local->params = *params;
     local->roster = roster;
     local->deadline = clock_now() + params->timeout;
