@@ -1,7 +1,18 @@
 zmq_dep = dependency('libzmq')
+
+# Only libibverbs's header is needed: the library is loaded at run time.
+has_verbs = cc.has_header_symbol('infiniband/verbs.h', 'ibv_query_gid_ex',
+  required: get_option('rdma'))
+verbs_sources = not has_verbs ? files('net/verbs/absent.c') : files(
+  'net/verbs/fabric.c', 'net/verbs/library.c', 'net/verbs/poller.c', 'net/verbs/ports.c',
+  'net/verbs/queue_pair.c', 'net/verbs/verbs.c')
+
 common_lib = static_library('common',
   'control/client.c', 'control/describe.c', 'control/member.c', 'control/message.c',
   'control/roster.c',
-  'net/loop.c', 'net/mesh.c', 'net/pipe.c', 'net/socket.c', 'net/tcp.c', 'net/wiring.c',
+  'net/loop.c', 'net/mesh.c', 'net/socket.c', 'net/wiring.c',
+  'net/transport/channel.c', 'net/transport/handshake.c', 'net/transport/pipe.c',
+  'net/transport/shm.c', 'net/transport/tcp.c',
+  'net/verbs/choice.c', verbs_sources,
   dependencies: [base_dep, proto_dep, zmq_dep])
 common_dep = declare_dependency(link_with: common_lib, dependencies: [base_dep, proto_dep, zmq_dep])

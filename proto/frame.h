@@ -1,4 +1,4 @@
-/* The data plane's whole wire format. A connection opens with a hello each way, and then carries
+/* The data plane's wire format. A connection opens with a hello each way, and then carries
  * frames: a 64-byte header and, with FRAME_HAS_PAYLOAD, `bytes` of payload padded to a multiple of
  * 64. Numbers are little-endian. */
 #pragma once
@@ -12,7 +12,7 @@
 #endif
 
 enum {
-    PROTOCOL_VERSION = 1, /* of this file and control.proto together */
+    PROTOCOL_VERSION = 1, /* of this file, offer.h and control.proto together */
     HELLO_MAGIC = 0x6d757367,
     FRAME_ALIGNMENT = 64,
     EVERYONE = 0xffff, /* as a frame's source or target */

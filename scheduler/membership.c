@@ -98,6 +98,13 @@ static enum status check_join(const struct membership *membership, uint64_t toke
         !(join->is_server || worker_is_sound(join)))
         return FAIL(error, STATUS_SETTING, "%s sent a malformed request to join", who);
 
+    const struct peer *other = membership->newest;
+    if (other && other->join->uses_rdma != join->uses_rdma)
+        return FAIL(error, STATUS_SETTING,
+                    "%s uses RDMA, but %s uses TCP; set DMLC_ENABLE_RDMA alike on every worker and "
+                    "server",
+                    join->uses_rdma ? who : other->label, join->uses_rdma ? other->label : who);
+
     const struct peer *first = membership->first_worker;
     if (join->is_server || !first)
         return STATUS_OK;
@@ -264,6 +271,26 @@ enum status membership_check_addresses(const struct membership *membership, stru
         }
     }
     return STATUS_OK;
+}
+
+uint32_t membership_memory_group(const struct membership *membership, uint32_t seat)
+{
+    const Gs__Join *join = membership->nodes[seat]->join;
+    if (!join->shares_memory)
+        return 0;
+    if (!join->is_server)
+        return 1 + seat / membership->local_size;
+
+    uint32_t group = 0;
+    uint32_t machines_on_link = 0;
+    for (uint32_t machine = 0; machine < membership->machine_count; machine++) {
+        const Gs__Join *worker = membership->nodes[machine * membership->local_size]->join;
+        if (strcmp(worker->link, join->link) != 0)
+            continue;
+        machines_on_link++;
+        group = strcmp(worker->network, join->network) == 0 ? 1 + machine : 0;
+    }
+    return machines_on_link == 1 ? group : 0;
 }
 
 struct layout membership_layout(const struct membership *membership, const uint64_t *weights)

@@ -60,3 +60,7 @@ void membership_describe_missing(const struct membership *membership, char text[
 enum status membership_check_addresses(const struct membership *membership, struct error *error);
 
 struct layout membership_layout(const struct membership *membership, const uint64_t *weights);
+
+/* The same number, not 0, for a machine's workers and the server daemons that are colocated with
+ * them and in their network namespace. These reach each other through shared memory. */
+uint32_t membership_memory_group(const struct membership *membership, uint32_t seat);

@@ -103,8 +103,10 @@ static enum status publish_roster(struct scheduler *scheduler, struct error *err
                              ? shares_assign(membership, roster.weights, error)
                              : FAIL_MEMORY(error, "the roster");
     if (status == STATUS_OK) {
-        for (size_t i = 0; i < roster.n_nodes; i++)
+        for (size_t i = 0; i < roster.n_nodes; i++) {
             roster.nodes[i] = membership->nodes[i]->join->node;
+            roster.nodes[i]->memory_group = membership_memory_group(membership, (uint32_t)i);
+        }
         struct layout layout = membership_layout(membership, roster.weights);
         bool measured = scheduler->phase == PHASE_MEASURING;
         geometry_choose(&layout, &membership->wishes, measured ? &scheduler->measurement : NULL,

@@ -3,7 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/pages.h"
 #include "common/control/describe.h"
+#include "common/net/verbs/fabric.h"
 #include "common/sum/sum.h"
 
 struct engine {
@@ -19,6 +21,7 @@ struct engine {
     /* A member sends a chunk only when it has every result more than `ring_bytes` older, so by the
      * time a result's place comes round again, everyone has it. */
     char *results;
+    size_t result_bytes;
     size_t next_result;
 };
 
@@ -163,11 +166,15 @@ enum status engine_create(const struct engine_params *params, struct engine **cr
         .task.run = progress,
         .frames = calloc(params->member_count, sizeof *engine->frames),
         .payloads = calloc(params->member_count, sizeof *engine->payloads),
-        .results = aligned_alloc(FRAME_ALIGNMENT, result_bytes),
+        .results = pages_map(result_bytes),
+        .result_bytes = result_bytes,
     };
-    if (!engine->frames || !engine->payloads || !engine->results) {
+    enum status status = engine->frames && engine->payloads && engine->results
+                             ? fabric_register(params->fabric, engine->results, result_bytes, error)
+                             : FAIL_MEMORY(error, "a summing engine");
+    if (status != STATUS_OK) {
         engine_destroy(engine);
-        return FAIL_MEMORY(error, "a summing engine");
+        return status;
     }
     for (uint32_t i = 0; i < params->member_count; i++)
         params->members[i]->reader = &engine->task;
@@ -179,7 +186,8 @@ void engine_destroy(struct engine *engine)
 {
     free(engine->frames);
     free(engine->payloads);
-    free(engine->results);
+    fabric_withdraw(engine->params.fabric, engine->results);
+    pages_unmap(engine->results, engine->result_bytes);
     free(engine);
 }
 
@@ -200,6 +208,7 @@ enum status engines_attach(struct engines *engines, const struct mesh *mesh, str
             .ring_bytes = roster_ring_bytes(roster, id, lane->summer),
             .chunk_bytes = roster_lane_chunk(roster, id),
             .faults = mesh->faults,
+            .fabric = mesh->fabric,
         };
         TRY(engine_create(&params, &engines->items[engines->count], error));
         engines->count++;

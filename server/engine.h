@@ -14,6 +14,7 @@ struct engine_params {
     uint64_t ring_bytes;
     uint64_t chunk_bytes;
     struct fault_sink faults;
+    struct fabric *fabric; /* results are registered with it */
 };
 
 /* Becomes the reader of the members' connections. */

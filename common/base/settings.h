@@ -21,6 +21,7 @@ enum {
     MAX_SERVERS = 4096,
     MAX_LOCAL_SIZE = 64,
     MAX_LANES = 16,
+    FIRST_RDMA_TRANSPORT = 2, /* the names of TCP come before it */
 };
 
 /* Texts are empty when unset. A size or count of 0 means "choose from the measured rate". */
@@ -56,6 +57,14 @@ struct settings {
     int engine_threads;                 /* BYTEPS_SERVER_ENGINE_THREAD */
     char congestion[SETTING_TEXT_SIZE]; /* GRADSUM_TCP_CONGESTION */
 
+    int transport;                        /* DMLC_ENABLE_RDMA; see settings_use_rdma() */
+    char rdma_devices[SETTING_TEXT_SIZE]; /* GRADSUM_RDMA_DEVICES */
+    int rdma_gid_index;                   /* GRADSUM_RDMA_GID_INDEX, or SETTING_UNSET */
+    int rdma_traffic_class;               /* GRADSUM_RDMA_TRAFFIC_CLASS */
+    int rdma_service_level;               /* GRADSUM_RDMA_SERVICE_LEVEL */
+    double rdma_ack_timeout;              /* GRADSUM_RDMA_ACK_TIMEOUT */
+    bool ipc;                             /* BYTEPS_ENABLE_IPC */
+
     int log_level;  /* BYTEPS_LOG_LEVEL: an enum log_level */
     bool hide_time; /* BYTEPS_LOG_HIDE_TIME */
     int verbosity;  /* PS_VERBOSE */
@@ -80,4 +89,9 @@ enum status settings_read_for_launcher(struct settings *settings, char *const *e
 static inline bool settings_distributed(const struct settings *settings)
 {
     return settings->machine_count > 1 || settings->force_distributed;
+}
+
+static inline bool settings_use_rdma(const struct settings *settings)
+{
+    return settings->transport >= FIRST_RDMA_TRANSPORT && settings_distributed(settings);
 }

@@ -17,7 +17,7 @@ enum {
 static const char *const roles[] = {"worker", "server", "scheduler", NULL};
 static const char *const levels[] = {"trace", "debug", "info", "warning", "error", "fatal", NULL};
 static const char *const off[] = {"0", "false", "no", "off", NULL};
-static const char *const tcp[] = {"0", "zmq", NULL};
+static const char *const transports[] = {"0", "zmq", "1", "ibverbs", NULL};
 static const char *const one[] = {"1", NULL};
 static const char *const nothing[] = {NULL};
 
@@ -65,6 +65,28 @@ const struct setting settings_table[] = {
      "nodes with the same boot id and network namespace do.",
      FIELD(SETTING_TEXT, link)},
 
+    {"DMLC_ENABLE_RDMA",
+     "1 or `ibverbs` sends tensors by [RDMA](rdma.md). Set it alike on every worker and server.",
+     FIELD(SETTING_CHOICE, transport), .choices = transports, .fallback = "0",
+     .section = "Transports"},
+    {"GRADSUM_RDMA_DEVICES",
+     "The devices or ports to use, such as `mlx5_0,mlx5_2:1`. By default, the fastest active ones.",
+     FIELD(SETTING_TEXT, rdma_devices)},
+    {"GRADSUM_RDMA_GID_INDEX",
+     "The GID to use. By default, RoCE takes the v2 GID of the port's IP address.",
+     FIELD(SETTING_INTEGER, rdma_gid_index), RANGE(0, 255), .may_be_unset = true},
+    {"GRADSUM_RDMA_TRAFFIC_CLASS", "The traffic class of RoCE packets: four times the DSCP.",
+     FIELD(SETTING_INTEGER, rdma_traffic_class), RANGE(0, 255), .fallback = "0"},
+    {"GRADSUM_RDMA_SERVICE_LEVEL", "The InfiniBand service level, or RoCE's VLAN priority.",
+     FIELD(SETTING_INTEGER, rdma_service_level), RANGE(0, 15), .fallback = "0"},
+    {"GRADSUM_RDMA_ACK_TIMEOUT",
+     "How long a NIC waits before it sends a packet again. After seven tries the link counts as "
+     "broken.",
+     FIELD(SETTING_SECONDS, rdma_ack_timeout), RANGE(0.001, 60), .fallback = "1"},
+    {"BYTEPS_ENABLE_IPC",
+     "Whether a worker reaches a server on its own machine through shared memory.",
+     FIELD(SETTING_FLAG, ipc), .fallback = "1"},
+
     {"GRADSUM_TIMEOUT", "Silence after which a node counts as dead.",
      FIELD(SETTING_SECONDS, timeout), RANGE(0.01, MAX_SECONDS), .fallback = "30",
      .alias = "PS_HEARTBEAT_TIMEOUT", .section = "Deadlines"},
@@ -96,8 +118,6 @@ const struct setting settings_table[] = {
      FIELD(SETTING_TEXT, congestion)},
     {"BYTEPS_SERVER_ENGINE_THREAD", "The most threads that a server sums with.",
      FIELD(SETTING_INTEGER, engine_threads), RANGE(1, 256), .fallback = "4"},
-    {"BYTEPS_ENABLE_IPC", "Not needed: a server on a worker's machine is recognised.",
-     .kind = SETTING_ACCEPTED},
     {"BYTEPS_ENABLE_MIXED_MODE", "Not needed: shares always follow the job's shape.",
      .kind = SETTING_ACCEPTED},
 
@@ -122,10 +142,8 @@ const struct setting settings_table[] = {
     {"PS_VERBOSE", "1 prints `info` lines too, and 2 also `debug` lines.",
      FIELD(SETTING_INTEGER, verbosity), RANGE(0, 2), .fallback = "0"},
 
-    {"DMLC_ENABLE_RDMA", "RDMA is not supported yet; unset it to use TCP.", .kind = SETTING_REFUSED,
-     .choices = tcp, .section = "Refused"},
-    {"DMLC_ENABLE_UCX", "UCX is not supported; unset it to use TCP.", .kind = SETTING_REFUSED,
-     .choices = off},
+    {"DMLC_ENABLE_UCX", "UCX is not supported; unset it, and set DMLC_ENABLE_RDMA=1 for RDMA.",
+     .kind = SETTING_REFUSED, .choices = off, .section = "Refused"},
     {"BYTEPS_ENABLE_ASYNC", "Asynchronous training is not supported.", .kind = SETTING_REFUSED,
      .choices = off},
     {"DMLC_GROUP_SIZE", "Groups of instances are not supported.", .kind = SETTING_REFUSED,

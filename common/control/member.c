@@ -99,6 +99,14 @@ static enum status listen_for_lanes(struct member *member, char address[ADDRESS_
     return socket_listen(address, port, &member->listener, error);
 }
 
+static enum status open_fabric(struct member *member, const char *address, struct error *error)
+{
+    enum status status = fabric_open(member->settings, address, &member->fabric, error);
+    if (status != STATUS_OK)
+        error_prefix(error, "has DMLC_ENABLE_RDMA set, but ");
+    return status;
+}
+
 static void send_join(const struct member *member, enum role role, struct place *place,
                       Gs__Node *node)
 {
@@ -121,6 +129,8 @@ static void send_join(const struct member *member, enum role role, struct place 
     join.timeout = settings->timeout;
     join.heartbeat_interval = settings->heartbeat_interval;
     join.wishes = &wishes;
+    join.uses_rdma = settings_use_rdma(settings);
+    join.shares_memory = settings->ipc;
     control_send(member->control, ENVELOPE(JOIN, join, &join));
 }
 
@@ -135,10 +145,12 @@ enum status member_join(struct member *member, enum role role, struct control_ho
     TRY(open_control(member, role, hooks, &place, error));
     TRY(control_await_contact(member->control, member->interrupt, address, error));
 
-    /* A node that cannot listen joins all the same, so that the others learn the cause. */
+    /* A node that cannot be reached joins all the same, so that the others learn the cause. */
     enum status status = STATUS_OK;
     if (settings_distributed(member->settings))
         status = listen_for_lanes(member, address, &port, error);
+    if (status == STATUS_OK && settings_use_rdma(member->settings))
+        status = open_fabric(member, address, error);
 
     Gs__Node node = GS__NODE__INIT;
     node.token = control_token(member->control);
@@ -183,6 +195,7 @@ enum status member_connect(struct member *member, uint32_t loop_count, struct er
         .timeout = member_patience(member),
         .congestion = member->settings->congestion,
         .interrupt = member_interrupt(member),
+        .fabric = member->fabric,
     };
     return mesh_open(&member->mesh, &wiring, loop_count, control_fault_sink(member->control),
                      error);
@@ -196,6 +209,7 @@ enum status member_fail(struct member *member, struct error *error)
 void member_close(struct member *member)
 {
     mesh_close(&member->mesh);
+    fabric_close(member->fabric);
     if (member->control && member->listener >= 0)
         close(member->listener);
     control_close(member->control);

@@ -3,12 +3,14 @@
 
 #include "common/control/client.h"
 #include "common/net/mesh.h"
+#include "common/net/verbs/fabric.h"
 
 struct member {
     const struct settings *settings;
     struct interrupt interrupt; /* the caller's way to give up */
     struct control *control;
     int listener;
+    struct fabric *fabric; /* NULL without RDMA */
     struct roster *roster;
     struct mesh mesh;
 };

@@ -84,6 +84,7 @@ static void read_nodes(struct roster *roster, const Gs__Roster *message, uint64_
         node_label(node->label, is_server, is_server ? i - worker_count : i, given->host);
         snprintf(node->address, sizeof node->address, "%s", given->address);
         node->port = (int)given->port;
+        node->memory_group = given->memory_group;
         if (given->token == token)
             roster->self = i;
     }

@@ -31,6 +31,7 @@ struct node {
     char label[LABEL_SIZE]; /* as in "worker 2 (host gpu-03)" */
     char address[ADDRESS_SIZE];
     int port;
+    uint32_t memory_group;
 };
 
 /* A machine's embedded engines, or a server daemon, with a share of every lane. */
@@ -86,6 +87,13 @@ static inline uint32_t roster_own_machine(const struct roster *roster)
 static inline uint32_t roster_own_local_rank(const struct roster *roster)
 {
     return roster->self % roster->local_size;
+}
+
+/* Whether this node reaches `peer` through shared memory. */
+static inline bool roster_shares_memory(const struct roster *roster, uint32_t peer)
+{
+    uint32_t group = roster->nodes[roster->self].memory_group;
+    return group != 0 && group == roster->nodes[peer].memory_group;
 }
 
 static inline bool roster_has_lanes(const struct roster *roster)

@@ -32,6 +32,7 @@ static inline void fault_report(struct fault_sink sink, const struct error *erro
 #define CONN_CLOSED "close (it was killed, crashed, or exited without gradsum_finalize)"
 
 struct conn;
+struct fabric;
 
 struct conn_ops {
     /* Copies the header and borrows the payload. Frames leave together when the loop is idle. */
@@ -43,6 +44,10 @@ struct conn_ops {
     /* Moves past that frame. A result's payload stays where it is until `ring_bytes` of later
      * chunks have been answered. */
     void (*consume)(struct conn *conn);
+
+    /* The loop has stopped, and payloads are about to be reused. NULL unless a device reads them.
+     */
+    void (*halt)(struct conn *conn);
 
     /* The loop must be stopped. */
     void (*destroy)(struct conn *conn);
@@ -62,4 +67,6 @@ struct conn_params {
     const char *peer;
     uint64_t ring_bytes;
     uint64_t chunk_bytes;
+    struct fabric *fabric; /* for verbs */
+    uint32_t rail;         /* which of its NICs to take, modulo their number */
 };

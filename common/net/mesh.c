@@ -3,8 +3,10 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/net/pipe.h"
-#include "common/net/tcp.h"
+#include "common/net/transport/pipe.h"
+#include "common/net/transport/shm.h"
+#include "common/net/transport/tcp.h"
+#include "common/net/verbs/fabric.h"
 
 static struct conn_params conn_params_for(const struct mesh *mesh, uint32_t lane, uint32_t summer,
                                           uint32_t peer)
@@ -16,6 +18,8 @@ static struct conn_params conn_params_for(const struct mesh *mesh, uint32_t lane
         .peer = mesh->roster->nodes[peer].label,
         .ring_bytes = roster_ring_bytes(mesh->roster, lane, summer),
         .chunk_bytes = roster_lane_chunk(mesh->roster, lane),
+        .fabric = mesh->fabric,
+        .rail = roster_lane_thread(mesh->roster, lane),
     };
 }
 
@@ -75,6 +79,23 @@ static void list_wires(const struct mesh *mesh, uint32_t id, struct wires *wires
     }
 }
 
+/* Makes a TCP connection of the wire, or lists it for a handshake. */
+static enum status assign_wire(struct mesh *mesh, const struct wires *wires, size_t index,
+                               struct error *error)
+{
+    const struct wire *wire = &wires->items[index];
+    const struct destination *destination = &wires->destinations[index];
+    struct conn_params params = conn_params_for(mesh, wire->lane, destination->summer, wire->peer);
+    bool is_local = roster_shares_memory(mesh->roster, wire->peer);
+    if (!is_local && !mesh->fabric)
+        return tcp_create(&params, wire->fd, destination->conn, error);
+    if (is_local && wire->outbound && wire->lane == roster_vote_lane(mesh->roster))
+        log_info("%s reaches %s through shared memory", params.self, params.peer);
+    mesh->handshakes[mesh->handshake_count++] = (struct handshake){
+        is_local ? &shm_transport : &verbs_transport, params, wire->fd, destination->conn};
+    return STATUS_OK;
+}
+
 static enum status connect_wires(struct mesh *mesh, const struct wiring_params *wiring,
                                  struct wires *wires, struct error *error)
 {
@@ -83,20 +104,20 @@ static enum status connect_wires(struct mesh *mesh, const struct wiring_params *
     enum status status = wiring_run(wiring, wires->items, wires->count, error);
 
     for (size_t i = 0; i < wires->count; i++) {
-        const struct wire *wire = &wires->items[i];
-        const struct destination *destination = &wires->destinations[i];
+        int fd = wires->items[i].fd;
         if (status == STATUS_OK)
-            status = socket_set_congestion(wire->fd, wiring->congestion, error);
+            status = socket_set_congestion(fd, wiring->congestion, error);
         if (status == STATUS_OK) {
-            struct conn_params params =
-                conn_params_for(mesh, wire->lane, destination->summer, wire->peer);
-            socket_tune(wire->fd, wiring->timeout);
-            status = tcp_create(&params, wire->fd, destination->conn, error);
-        } else if (wire->fd >= 0) {
-            close(wire->fd);
+            socket_tune(fd, wiring->timeout);
+            status = assign_wire(mesh, wires, i, error);
+        } else if (fd >= 0) {
+            close(fd);
         }
     }
-    return status;
+    if (status != STATUS_OK || mesh->handshake_count == 0)
+        return status;
+    return handshakes_run(mesh->handshakes, mesh->handshake_count, wiring->timeout,
+                          wiring->interrupt, error);
 }
 
 static enum status connect_lanes(struct mesh *mesh, const struct wiring_params *wiring,
@@ -113,7 +134,8 @@ static enum status connect_lanes(struct mesh *mesh, const struct wiring_params *
         .items = calloc(most, sizeof *wires.items),
         .destinations = calloc(most, sizeof *wires.destinations),
     };
-    enum status status = wires.items && wires.destinations
+    mesh->handshakes = calloc(most, sizeof *mesh->handshakes);
+    enum status status = wires.items && wires.destinations && mesh->handshakes
                              ? connect_wires(mesh, wiring, &wires, error)
                              : FAIL_MEMORY(error, "connections");
     free(wires.items);
@@ -128,6 +150,7 @@ enum status mesh_open(struct mesh *mesh, const struct wiring_params *wiring, uin
     *mesh = (struct mesh){
         .roster = wiring->roster,
         .faults = faults,
+        .fabric = wiring->fabric,
         .loops = calloc(loop_count, sizeof(struct loop *)),
         .lanes = calloc(lane_count + 1, sizeof(struct mesh_lane)),
     };
@@ -146,10 +169,20 @@ enum status mesh_start(struct mesh *mesh, struct error *error)
     return STATUS_OK;
 }
 
+static void halt_conns(struct conn **conns, uint32_t count)
+{
+    for (uint32_t i = 0; conns && i < count; i++) {
+        if (conns[i] && conns[i]->ops->halt)
+            conns[i]->ops->halt(conns[i]);
+    }
+}
+
 void mesh_stop(struct mesh *mesh)
 {
     for (uint32_t i = 0; i < mesh->loop_count; i++)
         loop_stop(mesh->loops[i]);
+    for (uint32_t id = 0; mesh->lanes && id < roster_lane_count(mesh->roster); id++)
+        halt_conns(mesh->lanes[id].to_servers, mesh->roster->summer_count);
 }
 
 static void destroy_conns(struct conn **conns, uint32_t count)
@@ -164,6 +197,11 @@ static void destroy_conns(struct conn **conns, uint32_t count)
 void mesh_close(struct mesh *mesh)
 {
     mesh_stop(mesh);
+    for (size_t i = 0; i < mesh->handshake_count; i++) {
+        if (!*mesh->handshakes[i].conn)
+            close(mesh->handshakes[i].fd);
+    }
+    free(mesh->handshakes);
     for (uint32_t id = 0; mesh->lanes && id < roster_lane_count(mesh->roster); id++) {
         destroy_conns(mesh->lanes[id].to_servers, mesh->roster->summer_count);
         destroy_conns(mesh->lanes[id].to_members, mesh->roster->machine_count);

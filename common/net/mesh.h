@@ -3,7 +3,7 @@
  * borrows the roster. */
 #pragma once
 
-#include "common/net/conn.h"
+#include "common/net/transport/handshake.h"
 #include "common/net/wiring.h"
 
 struct mesh_lane {
@@ -16,9 +16,15 @@ struct mesh_lane {
 struct mesh {
     const struct roster *roster;
     struct fault_sink faults;
+    struct fabric *fabric; /* borrowed; NULL without RDMA */
     uint32_t loop_count;
     struct loop **loops;
     struct mesh_lane *lanes; /* roster_lane_count() of them */
+
+    /* For the connections that do not stay with TCP. After a failure they keep their sockets, or
+     * the peers would report a closed connection before this node has reported the cause. */
+    struct handshake *handshakes;
+    size_t handshake_count;
 };
 
 /* Connects to every peer. On failure too, the caller closes `mesh`. */

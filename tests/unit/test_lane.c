@@ -4,7 +4,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "common/net/tcp.h"
+#include "common/net/transport/tcp.h"
 #include "server/engine.h"
 #include "unit.h"
 #include "worker/lib/lane/lane.h"
@@ -73,12 +73,14 @@ static void open_node(struct rig *rig, uint32_t self)
 static void open_end(struct node_rig *node, uint32_t slot, uint32_t summer, int fd)
 {
     static const char *const labels[] = {"peer 0", "peer 1", "peer 2"};
-    struct conn_params params = {node->mesh_lane.loop,
-                                 node->mesh.faults,
-                                 "self",
-                                 labels[slot],
-                                 roster_ring_bytes(&node->roster, 0, summer),
-                                 CHUNK};
+    struct conn_params params = {
+        .loop = node->mesh_lane.loop,
+        .faults = node->mesh.faults,
+        .self = "self",
+        .peer = labels[slot],
+        .ring_bytes = roster_ring_bytes(&node->roster, 0, summer),
+        .chunk_bytes = CHUNK,
+    };
     struct error error;
     node->fds[slot] = fd;
     assert_int_equal(tcp_create(&params, fd, &node->conns[slot], &error), 0);

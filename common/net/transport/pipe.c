@@ -1,4 +1,4 @@
-#include "common/net/pipe.h"
+#include "common/net/transport/pipe.h"
 
 #include <stdlib.h>
 

@@ -1,0 +1,109 @@
+#include "common/net/transport/channel.h"
+
+#include <errno.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+enum {
+    RING_SLACK = 4096 /* for summonses, which no window counts */
+};
+
+struct channel channel_make(const struct conn_ops *ops, const struct conn_params *params, int fd)
+{
+    return (struct channel){
+        .conn = {.ops = ops, .peer = params->peer},
+        .params = *params,
+        .fd = fd,
+        .ring.size = round_up(params->ring_bytes, FRAME_ALIGNMENT) + RING_SLACK,
+    };
+}
+
+size_t channel_ring_room(const struct channel *channel)
+{
+    return channel->ring.size + frame_span(channel->params.chunk_bytes);
+}
+
+void channel_break(struct channel *channel, const char *cause)
+{
+    if (!channel->broken)
+        FAULT(channel->params.faults, STATUS_PEER, "%s was lost: %s saw its connection %s",
+              channel->params.peer, channel->params.self, cause);
+    channel->broken = true;
+}
+
+void channel_break_on_errno(struct channel *channel)
+{
+    bool closed = errno == ECONNRESET || errno == EPIPE;
+    channel_break(channel, closed ? CONN_CLOSED : "go silent (the path between the two is broken)");
+}
+
+bool channel_queue(struct channel *channel, struct fifo *outbox, const struct frame *frame,
+                   const void *payload)
+{
+    struct outgoing *out = fifo_push(outbox);
+    if (!out) {
+        FAULT(channel->params.faults, STATUS_MEMORY, "%s ran out of memory", channel->params.self);
+        channel->broken = true;
+        return false;
+    }
+    *out = (struct outgoing){*frame, payload};
+    return true;
+}
+
+static void socket_ended(struct watch *watch, uint32_t events)
+{
+    struct channel *channel = CONTAINER_OF(watch, struct channel, watch);
+    if (!(events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)))
+        return;
+    if (recv(channel->fd, &(char){0}, 1, 0) >= 0)
+        errno = ECONNRESET;
+    channel_break_on_errno(channel);
+}
+
+enum status channel_watch_peer(struct channel *channel, struct error *error)
+{
+    channel->watch.ready = socket_ended;
+    return loop_watch(channel->params.loop, channel->fd, &channel->watch, error);
+}
+
+bool channel_may_send(struct channel *channel, const struct frame *frame)
+{
+    if (frame_payload_bytes(frame) > channel->params.chunk_bytes)
+        channel_break(channel, "carry an oversized frame");
+    return !channel->broken;
+}
+
+void channel_admit(struct channel *channel)
+{
+    struct ring *ring = &channel->ring;
+    const struct frame *frame = ring_frame(ring, ring->partial);
+    bool behind_oldest = ring->whole_count > 0 && ring->oldest >= ring->partial;
+    if (behind_oldest && ring->partial + frame_wire_bytes(frame) > ring->oldest) {
+        ring->whole_count = 0; /* they have been written over */
+        channel_break(channel, "overrun the window");
+    } else if (frame->bytes > channel->params.chunk_bytes) {
+        channel_break(channel, "carry an oversized frame");
+    }
+    if (channel->broken)
+        return;
+    ring->partial = ring_after(ring, ring->partial, frame);
+    ring->whole_count++;
+    loop_post(channel->params.loop, channel->conn.reader);
+}
+
+const struct frame *channel_peek(struct conn *conn, const void **payload)
+{
+    const struct ring *ring = &CONTAINER_OF(conn, struct channel, conn)->ring;
+    if (ring->whole_count == 0)
+        return NULL;
+    const struct frame *frame = ring_frame(ring, ring->oldest);
+    *payload = frame + 1;
+    return frame;
+}
+
+void channel_consume(struct conn *conn)
+{
+    struct ring *ring = &CONTAINER_OF(conn, struct channel, conn)->ring;
+    ring->oldest = ring_after(ring, ring->oldest, ring_frame(ring, ring->oldest));
+    ring->whole_count--;
+}

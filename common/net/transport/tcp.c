@@ -1,0 +1,212 @@
+#include "common/net/transport/tcp.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "common/net/transport/channel.h"
+
+enum {
+    VECTORS_PER_FRAME = 3,
+    MAX_VECTORS = 64 * VECTORS_PER_FRAME,
+};
+
+/* The ring holds the stream as it came off the socket, so one read takes many frames. */
+struct tcp {
+    struct channel channel;
+    size_t fill; /* where the ring's next byte goes */
+
+    struct task flush;
+    struct fifo outbox;
+    size_t front_sent; /* bytes of the outbox's first frame that have left */
+    size_t queued_bytes;
+    bool socket_full;
+};
+
+static struct tcp *tcp_of(struct conn *conn)
+{
+    return CONTAINER_OF(conn, struct tcp, channel.conn);
+}
+
+static bool has_partial_header(const struct tcp *tcp)
+{
+    return tcp->fill - tcp->channel.ring.partial >= sizeof(struct frame);
+}
+
+static size_t ring_room(const struct tcp *tcp)
+{
+    const struct ring *ring = &tcp->channel.ring;
+    if (ring->whole_count > 0 && ring->oldest >= ring->partial)
+        return ring->oldest - tcp->fill;
+    size_t end = ring->size;
+    if (has_partial_header(tcp))
+        end = max_u64(end, ring->partial + frame_wire_bytes(ring_frame(ring, ring->partial)));
+    return end - tcp->fill;
+}
+
+/* Counts the frames that have become whole. False for one that is larger than a chunk. */
+static bool ring_parse(struct tcp *tcp)
+{
+    struct ring *ring = &tcp->channel.ring;
+    while (has_partial_header(tcp)) {
+        const struct frame *frame = ring_frame(ring, ring->partial);
+        if (frame->bytes > tcp->channel.params.chunk_bytes)
+            return false;
+        if (tcp->fill < ring->partial + frame_wire_bytes(frame))
+            break;
+        ring->whole_count++;
+        ring->partial = ring_after(ring, ring->partial, frame);
+        if (ring->partial == 0)
+            tcp->fill = 0;
+    }
+    return true;
+}
+
+/* A short read has emptied the socket, but only a further one sees the end of the stream. */
+static void receive(struct tcp *tcp, bool closing)
+{
+    struct ring *ring = &tcp->channel.ring;
+    while (!tcp->channel.broken) {
+        size_t room = ring_room(tcp);
+        if (room == 0) {
+            channel_break(&tcp->channel, "overrun the window");
+            break;
+        }
+        ssize_t got = recv(tcp->channel.fd, ring->bytes + tcp->fill, room, 0);
+        if (got == 0)
+            errno = ECONNRESET;
+        if (got <= 0) {
+            if (errno != EAGAIN)
+                channel_break_on_errno(&tcp->channel);
+            break;
+        }
+        tcp->fill += (size_t)got;
+        if (!ring_parse(tcp))
+            channel_break(&tcp->channel, "carry an oversized frame");
+        if ((size_t)got < room && !closing)
+            break;
+    }
+    if (ring->whole_count > 0)
+        loop_post(tcp->channel.params.loop, tcp->channel.conn.reader);
+}
+
+/* Describes the outbox's unsent bytes, and returns how many it covers. */
+static size_t gather(const struct tcp *tcp, struct msghdr *message)
+{
+    static const char padding[FRAME_ALIGNMENT];
+    size_t skip = tcp->front_sent;
+    size_t total = 0;
+    size_t frame_count = min_u64(tcp->outbox.count, MAX_VECTORS / VECTORS_PER_FRAME);
+    for (size_t i = 0; i < frame_count; i++) {
+        const struct outgoing *out = fifo_at(&tcp->outbox, i);
+        size_t payload_bytes = frame_payload_bytes(&out->frame);
+        const struct iovec parts[VECTORS_PER_FRAME] = {
+            {(void *)&out->frame, sizeof out->frame},
+            {(void *)out->payload, payload_bytes},
+            {(void *)padding, frame_wire_bytes(&out->frame) - sizeof out->frame - payload_bytes},
+        };
+        for (size_t part = 0; part < VECTORS_PER_FRAME; part++) {
+            size_t skipped = min_u64(skip, parts[part].iov_len);
+            size_t left = parts[part].iov_len - skipped;
+            skip -= skipped;
+            total += left;
+            if (left > 0)
+                message->msg_iov[message->msg_iovlen++] =
+                    (struct iovec){(char *)parts[part].iov_base + skipped, left};
+        }
+    }
+    return total;
+}
+
+static void drop_sent(struct tcp *tcp, size_t bytes)
+{
+    tcp->queued_bytes -= bytes;
+    tcp->front_sent += bytes;
+    for (struct outgoing *out; (out = fifo_front(&tcp->outbox)); fifo_pop(&tcp->outbox)) {
+        if (tcp->front_sent < frame_wire_bytes(&out->frame))
+            break;
+        tcp->front_sent -= frame_wire_bytes(&out->frame);
+    }
+}
+
+static void flush(struct task *task)
+{
+    struct tcp *tcp = CONTAINER_OF(task, struct tcp, flush);
+    while (tcp->outbox.count > 0 && !tcp->socket_full && !tcp->channel.broken) {
+        struct iovec vectors[MAX_VECTORS];
+        struct msghdr message = {.msg_iov = vectors};
+        size_t wanted = gather(tcp, &message);
+        ssize_t sent = sendmsg(tcp->channel.fd, &message, MSG_NOSIGNAL);
+        if (sent > 0)
+            drop_sent(tcp, (size_t)sent);
+        else if (errno != EAGAIN)
+            channel_break_on_errno(&tcp->channel);
+        tcp->socket_full = sent < (ssize_t)wanted;
+    }
+}
+
+static void tcp_send(struct conn *conn, const struct frame *frame, const void *payload)
+{
+    struct tcp *tcp = tcp_of(conn);
+    tcp->queued_bytes += frame_wire_bytes(frame);
+    if (tcp->queued_bytes > tcp->channel.ring.size)
+        channel_break(&tcp->channel, "overrun the window");
+    if (!tcp->channel.broken && channel_queue(&tcp->channel, &tcp->outbox, frame, payload))
+        loop_post(tcp->channel.params.loop, &tcp->flush);
+}
+
+static void socket_ready(struct watch *watch, uint32_t events)
+{
+    struct tcp *tcp = CONTAINER_OF(watch, struct tcp, channel.watch);
+    bool closing = events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR);
+    if (closing || events & EPOLLIN)
+        receive(tcp, closing);
+    if (events & EPOLLOUT && tcp->socket_full) {
+        tcp->socket_full = false;
+        flush(&tcp->flush);
+    }
+}
+
+static void tcp_destroy(struct conn *conn)
+{
+    struct tcp *tcp = tcp_of(conn);
+    close(tcp->channel.fd);
+    fifo_free(&tcp->outbox);
+    free(tcp->channel.ring.bytes);
+    free(tcp);
+}
+
+static const struct conn_ops tcp_ops = {
+    .send = tcp_send,
+    .peek = channel_peek,
+    .consume = channel_consume,
+    .destroy = tcp_destroy,
+};
+
+enum status tcp_create(const struct conn_params *params, int fd, struct conn **conn,
+                       struct error *error)
+{
+    struct tcp *tcp = malloc(sizeof *tcp);
+    if (!tcp) {
+        close(fd);
+        return FAIL_MEMORY(error, "a connection");
+    }
+    *tcp = (struct tcp){
+        .channel = channel_make(&tcp_ops, params, fd),
+        .flush.run = flush,
+        .outbox = FIFO_OF(struct outgoing),
+    };
+    struct channel *channel = &tcp->channel;
+    channel->watch.ready = socket_ready;
+    channel->ring.bytes = aligned_alloc(FRAME_ALIGNMENT, channel_ring_room(channel));
+    enum status status = channel->ring.bytes ? loop_watch(params->loop, fd, &channel->watch, error)
+                                             : FAIL_MEMORY(error, "a connection's ring");
+    if (status != STATUS_OK)
+        tcp_destroy(&tcp->channel.conn);
+    else
+        *conn = &tcp->channel.conn;
+    return status;
+}

@@ -1,0 +1,173 @@
+#include <errno.h>
+#include <inttypes.h>
+#include <search.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#include "common/net/verbs/nic.h"
+
+enum status nic_fail(const struct nic *nic, const char *attempt, struct error *error)
+{
+    struct rlimit limit;
+    bool lacks_memory = errno == ENOMEM || errno == EPERM;
+    if (!lacks_memory || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY)
+        return FAIL_ERRNO(error, "cannot %s on %s", attempt, nic->port->name);
+    return FAIL(error, STATUS_SYSTEM,
+                "cannot %s on %s, as it may lock only %" PRIu64 " KiB of memory; set `ulimit -l "
+                "unlimited` (systemd: LimitMEMLOCK=infinity; Docker: --ulimit memlock=-1)",
+                attempt, nic->port->name, (uint64_t)limit.rlim_cur / KIB);
+}
+
+enum status nic_register(const struct nic *nic, void *memory, size_t bytes, int access,
+                         struct ibv_mr **key, struct error *error)
+{
+    char attempt[64];
+    snprintf(attempt, sizeof attempt, "register %" PRIu64 " KiB", divide_up(bytes, KIB));
+    *key = nic->ibv->ibv_reg_mr(nic->domain, memory, bytes, access);
+    return *key ? STATUS_OK : nic_fail(nic, attempt, error);
+}
+
+/* Ranges that overlap count as equal. */
+static int compare_ranges(const void *one, const void *other)
+{
+    const struct region *a = one, *b = other;
+    if ((uintptr_t)a->start + a->bytes <= (uintptr_t)b->start)
+        return -1;
+    return (uintptr_t)b->start + b->bytes <= (uintptr_t)a->start;
+}
+
+static struct region *region_at(const struct fabric *fabric, const void *byte)
+{
+    struct region wanted; /* the keys are many, and not compared */
+    wanted.start = byte;
+    wanted.bytes = 1;
+    struct region **found = tfind(&wanted, &fabric->regions, compare_ranges);
+    return found ? *found : NULL;
+}
+
+struct region *region_hold(struct fabric *fabric, const void *start, size_t bytes)
+{
+    pthread_rwlock_rdlock(&fabric->lock);
+    struct region *region = region_at(fabric, start);
+    if (region && bytes > region->bytes - (size_t)((const char *)start - region->start))
+        region = NULL;
+    if (region)
+        region->holders++;
+    pthread_rwlock_unlock(&fabric->lock);
+    return region;
+}
+
+void region_release(struct fabric *fabric, struct region *region)
+{
+    if (!region || --region->holders > 0)
+        return;
+    for (uint32_t i = 0; i < fabric->ports.count && region->keys[i]; i++)
+        fabric->ibv.ibv_dereg_mr(region->keys[i]);
+    free(region);
+}
+
+static enum status add_region(struct fabric *fabric, struct region *region, struct error *error)
+{
+    /* Peers get no access. Without the right to write, older kernels would pin the shared page of
+     * zeros in place of each page that has yet to be touched. */
+    for (uint32_t i = 0; i < fabric->ports.count; i++)
+        TRY(nic_register(&fabric->nics[i], (void *)region->start, region->bytes,
+                         IBV_ACCESS_LOCAL_WRITE, &region->keys[i], error));
+    pthread_rwlock_wrlock(&fabric->lock);
+    bool added = tsearch(region, &fabric->regions, compare_ranges);
+    pthread_rwlock_unlock(&fabric->lock);
+    return added ? STATUS_OK : FAIL_MEMORY(error, "registering memory");
+}
+
+enum status fabric_register(struct fabric *fabric, void *memory, size_t bytes, struct error *error)
+{
+    if (!fabric || bytes == 0)
+        return STATUS_OK;
+    struct region *region = malloc(sizeof *region);
+    if (!region)
+        return FAIL_MEMORY(error, "registering memory");
+    *region = (struct region){.start = memory, .bytes = bytes, .holders = 1};
+    enum status status = add_region(fabric, region, error);
+    if (status != STATUS_OK)
+        region_release(fabric, region);
+    return status;
+}
+
+void fabric_withdraw(struct fabric *fabric, void *memory)
+{
+    if (!fabric)
+        return;
+    pthread_rwlock_wrlock(&fabric->lock);
+    struct region *region = region_at(fabric, memory);
+    if (region)
+        tdelete(region, &fabric->regions, compare_ranges);
+    pthread_rwlock_unlock(&fabric->lock);
+    region_release(fabric, region);
+}
+
+static enum status open_nic(struct nic *nic, struct error *error)
+{
+    struct ibv_device **devices = nic->ibv->ibv_get_device_list(NULL);
+    errno = ENODEV;
+    for (size_t i = 0; devices && devices[i]; i++) {
+        if (strcmp(devices[i]->name, nic->port->device) == 0)
+            nic->context = nic->ibv->ibv_open_device(devices[i]);
+    }
+    if (nic->context && nic->ibv->ibv_query_device(nic->context, &nic->limits) == 0)
+        nic->domain = nic->ibv->ibv_alloc_pd(nic->context);
+    enum status status = nic->domain ? STATUS_OK : nic_fail(nic, "start RDMA", error);
+    if (devices)
+        nic->ibv->ibv_free_device_list(devices);
+    return status;
+}
+
+/* Only the hard limit is the administrator's. */
+static void allow_locked_memory(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0)
+        setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+}
+
+enum status fabric_open(const struct settings *settings, const char *address,
+                        struct fabric **created, struct error *error)
+{
+    struct fabric *fabric = *created = calloc(1, sizeof *fabric);
+    if (!fabric)
+        return FAIL_MEMORY(error, "the RDMA devices");
+    fabric->settings = settings;
+    pthread_rwlock_init(&fabric->lock, NULL);
+    allow_locked_memory();
+
+    struct ports all;
+    TRY(ibv_load(&fabric->ibv, error));
+    TRY(ports_find(&all, settings, address, error));
+    TRY(ports_choose(&all, settings, &fabric->ports, error));
+    for (uint32_t i = 0; i < fabric->ports.count; i++) {
+        char words[160];
+        fabric->nics[i] = (struct nic){.ibv = &fabric->ibv, .port = &fabric->ports.items[i]};
+        TRY(open_nic(&fabric->nics[i], error));
+        port_describe(&fabric->ports.items[i], words, sizeof words);
+        log_info("using %s: %s", fabric->ports.items[i].name, words);
+    }
+    return STATUS_OK;
+}
+
+void fabric_close(struct fabric *fabric)
+{
+    if (!fabric)
+        return;
+    for (struct nic *nic = fabric->nics; nic < fabric->nics + fabric->ports.count; nic++) {
+        if (nic->domain) {
+            log_info("%s sent %" PRIu64 " bytes of payload with no copy, and %" PRIu64 " with one",
+                     nic->port->name, nic->direct_bytes, nic->copied_bytes);
+            fabric->ibv.ibv_dealloc_pd(nic->domain);
+        }
+        if (nic->context)
+            fabric->ibv.ibv_close_device(nic->context);
+    }
+    pthread_rwlock_destroy(&fabric->lock);
+    free(fabric);
+}

@@ -1,0 +1,18 @@
+/* A process's RDMA devices, and the memory that they can send from without a copy. It outlives
+ * every connection. A process without RDMA has NULL for its fabric, which every call allows. */
+#pragma once
+
+#include "common/base/settings.h"
+#include "common/net/transport/handshake.h"
+
+/* `address` is this node's. The settings are borrowed. On failure too, the caller closes it. */
+enum status fabric_open(const struct settings *settings, const char *address,
+                        struct fabric **fabric, struct error *error);
+void fabric_close(struct fabric *fabric);
+
+/* From any thread. Payloads in other memory are copied before they are sent. Ranges do not overlap,
+ * and each is withdrawn before it is freed. Withdrawing one that is not registered does nothing. */
+enum status fabric_register(struct fabric *fabric, void *memory, size_t bytes, struct error *error);
+void fabric_withdraw(struct fabric *fabric, void *memory);
+
+extern const struct transport verbs_transport;

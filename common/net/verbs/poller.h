@@ -1,0 +1,23 @@
+/* A completion queue that several connections of one loop and NIC share. It polls while work keeps
+ * completing, and a little longer; then it lets the loop sleep until the NIC interrupts. */
+#pragma once
+
+#include "common/net/verbs/nic.h"
+
+/* Every work request's id is the address of one of these. */
+struct completer {
+    void (*completed)(struct completer *completer, const struct ibv_wc *completion);
+};
+
+struct poller;
+
+/* Finds or makes a poller with room for `entries` more completions. The loop must not be running,
+ * and must not run again once a connection has left. */
+enum status poller_join(struct nic *nic, struct loop *loop, int entries, struct poller **poller,
+                        struct error *error);
+void poller_leave(struct poller *poller, int entries);
+
+struct ibv_cq *poller_queue(const struct poller *poller);
+
+/* Starts polling, since an answer is likely to come soon. */
+void poller_expect(struct poller *poller);
