@@ -75,11 +75,6 @@ def measure(options: argparse.Namespace, size: str, length: int, layout: str) ->
     for name, steps in runs.items():
         row[name] = sequences / statistics.median(step.seconds for step in steps[WARM_UP:])
         row[f"{name}_loss"] = steps[-1].loss
-        # The first weights differ, but a side that skipped work would not learn like the other.
-        if not abs(steps[-1].loss / ours[-1].loss - 1) < 0.1:
-            sys.exit(
-                f"the final loss is {ours[-1].loss} in gradsum, but {steps[-1].loss} in {name}"
-            )
     return row
 
 
@@ -119,6 +114,9 @@ def main() -> None:
         print(describe(rows[-1]), flush=True)
         if options.json:
             options.json.write_text(json.dumps(rows, indent=1) + "\n")
+    # The first weights differ, but a side that skipped work would not learn like the other.
+    if not all(abs(row["gradsum_loss"] / row["eager_loss"] - 1) < 0.1 for row in rows):
+        sys.exit("gradsum and PyTorch ended with losses more than 10% apart")
     if options.device == "cuda" and any(row["gradsum"] < TARGET * row["eager"] for row in rows):
         sys.exit(f"the target of {TARGET} times eager PyTorch is not met")
 

@@ -166,11 +166,13 @@ static int test_precision(struct subject common)
 int main(int argc, char **argv)
 {
     int only = BERT_PRECISION_AUTO;
+    const char *pattern = "*";
     struct subject subject = {0};
     const struct cli_option options[] = {
         {"precision", CLI_CHOICE, &only, "NAME", "test only this one; auto tests all",
          .choices = bert_precision_names},
         {"large", CLI_FLAG, &subject.large, .help = "add sizes that fill a real GPU"},
+        {"only", CLI_TEXT, &pattern, "PATTERN", .help = "run only the tests so named"},
         {0},
     };
     const struct cli_command command = {
@@ -181,6 +183,7 @@ int main(int argc, char **argv)
         .options = options,
     };
     cli_parse(&command, argc, argv);
+    cmocka_set_test_filter(pattern);
 
     struct error error;
     struct bert_backend_options on_cpu = {.device = BERT_DEVICE_CPU};

@@ -104,11 +104,11 @@ DEVICE void multiply_add(float (&sums)[4], const Operand &a, uint32_t b_left, ui
 {
     const uint32_t *r = a.blocks;
 #if ARCHITECTURE >= 800
-#define MMA(type)                                                         \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "    \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
-        : "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(b_left), "r"(b_right))
+#define MMA(type)                                                                  \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "    \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
+                 : "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(b_left), "r"(b_right))
     if (std::is_same_v<T, __half>)
         MMA("f16");
     else
@@ -116,10 +116,10 @@ DEVICE void multiply_add(float (&sums)[4], const Operand &a, uint32_t b_left, ui
 #undef MMA
 #elif ARCHITECTURE >= 750
     EACH (half, 2)
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
-            "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-            : "r"(r[2 * half]), "r"(r[2 * half + 1]), "r"(half ? b_right : b_left));
+        asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+                     "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                     : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                     : "r"(r[2 * half]), "r"(r[2 * half + 1]), "r"(half ? b_right : b_left));
 #else
     int a_lanes = lane_index() / 4 * 4;
     int b_lanes = lane_index() % 4 * 8;
