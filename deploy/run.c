@@ -54,7 +54,7 @@ static void export_job(const struct job *job)
     /* These would describe some other job. */
     static const char *const stale[] = {
         "DMLC_ROLE",           "DMLC_WORKER_ID",    "DMLC_PORT",          "DMLC_INTERFACE",
-        "DMLC_USE_KUBERNETES", "BYTEPS_LOCAL_RANK", "BYTEPS_GLOBAL_RANK",
+        "DMLC_USE_KUBERNETES", "BYTEPS_LOCAL_RANK", "BYTEPS_GLOBAL_RANK", "GRADSUM_HOST_SCHEDULER",
     };
     for (size_t i = 0; i < COUNT_OF(stale); i++)
         unsetenv(stale[i]);

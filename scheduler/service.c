@@ -1,9 +1,11 @@
 #include "scheduler/service.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <zmq.h>
 
 #include "common/base/clock.h"
+#include "common/control/member.h"
 #include "common/net/socket.h"
 #include "scheduler/scheduler.h"
 
@@ -21,9 +23,26 @@ static void send_packed(void *owner, uint64_t token, struct packed packed)
     zmq_send(service->channel.socket, packed.bytes, packed.size, ZMQ_DONTWAIT);
 }
 
-static enum status start(struct service *service, const struct settings *settings,
-                         const char *endpoint, struct error *error)
+static void choose_endpoint(char endpoint[ENDPOINT_SIZE], const struct settings *settings)
 {
+    if (!settings_distributed(settings)) {
+        endpoint_for_machine(endpoint, settings);
+        return;
+    }
+    /* A name may stand for a service in front of this host, or resolve to loopback only here. */
+    const char *host = settings->scheduler_host;
+    if (strcmp(host, "localhost") == 0)
+        host = "127.0.0.1";
+    else if (settings->kubernetes || !address_is_numeric(host))
+        host = strchr(host, ':') ? "::" : "*";
+    endpoint_for_tcp(endpoint, host, settings->scheduler_port);
+}
+
+static enum status start(struct service *service, const struct settings *settings,
+                         struct error *error)
+{
+    char endpoint[ENDPOINT_SIZE];
+    choose_endpoint(endpoint, settings);
     TRY(channel_open(&service->channel, ZMQ_ROUTER, endpoint, MAX_MESSAGE_BYTES, error));
     const int on = 1;
     zmq_setsockopt(service->channel.socket, ZMQ_ROUTER_HANDOVER, &on, sizeof on);
@@ -33,13 +52,13 @@ static enum status start(struct service *service, const struct settings *setting
     return scheduler_create(settings, postman, clock_now(), &service->scheduler, error);
 }
 
-enum status service_open(const struct settings *settings, const char *endpoint,
-                         struct service **created, struct error *error)
+enum status service_open(const struct settings *settings, struct service **created,
+                         struct error *error)
 {
     struct service *service = calloc(1, sizeof *service);
     if (!service)
         return FAIL_MEMORY(error, "the scheduler");
-    enum status status = start(service, settings, endpoint, error);
+    enum status status = start(service, settings, error);
     if (status != STATUS_OK)
         service_close(service);
     else

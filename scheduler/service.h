@@ -7,8 +7,9 @@
 
 struct service;
 
-enum status service_open(const struct settings *settings, const char *endpoint,
-                         struct service **created, struct error *error);
+/* Listens where the job's nodes will look for their scheduler. */
+enum status service_open(const struct settings *settings, struct service **created,
+                         struct error *error);
 
 /* Returns the job's verdict, once the nodes have been told. */
 enum status service_run(struct service *service, struct interrupt stop, struct error *error);

@@ -252,6 +252,9 @@ static void check_ranks(struct reader *reader)
     const struct settings *settings = reader->settings;
     check_index(reader, "DMLC_WORKER_ID", settings->machine, "DMLC_NUM_WORKER",
                 settings->machine_count);
+    if (reader->role == ROLE_WORKER && settings->hosted_scheduler && settings->machine_count > 1 &&
+        settings->global_rank == SETTING_UNSET)
+        require(reader, "DMLC_WORKER_ID", "GRADSUM_HOST_SCHEDULER needs it to tell worker 0");
     if (reader->for_launcher)
         return;
     check_index(reader, "BYTEPS_LOCAL_RANK", settings->local_rank, "BYTEPS_LOCAL_SIZE",

@@ -37,6 +37,7 @@ struct settings {
 
     char scheduler_host[SETTING_TEXT_SIZE]; /* DMLC_PS_ROOT_URI */
     int scheduler_port;                     /* DMLC_PS_ROOT_PORT */
+    bool hosted_scheduler;                  /* GRADSUM_HOST_SCHEDULER */
     bool kubernetes;                        /* DMLC_USE_KUBERNETES */
     char node_host[SETTING_TEXT_SIZE];      /* DMLC_NODE_HOST */
     char interface[SETTING_TEXT_SIZE];      /* DMLC_INTERFACE */
@@ -85,7 +86,7 @@ enum status settings_read(struct settings *settings, enum role role, char *const
 enum status settings_read_for_launcher(struct settings *settings, char *const *environment,
                                        struct error *error);
 
-/* Whether the job has a scheduler daemon and crosses a network. */
+/* Whether the job crosses a network, and so has a scheduler on a TCP port. */
 static inline bool settings_distributed(const struct settings *settings)
 {
     return settings->machine_count > 1 || settings->force_distributed;
@@ -94,4 +95,19 @@ static inline bool settings_distributed(const struct settings *settings)
 static inline bool settings_use_rdma(const struct settings *settings)
 {
     return settings->transport >= FIRST_RDMA_TRANSPORT && settings_distributed(settings);
+}
+
+/* This worker's machine, or SETTING_UNSET if the scheduler is to assign one. */
+static inline int settings_machine(const struct settings *settings)
+{
+    if (settings->global_rank != SETTING_UNSET)
+        return settings->global_rank / settings->local_size;
+    return settings->machine_count == 1 ? 0 : settings->machine;
+}
+
+/* Whether this worker is the one to run the job's scheduler. */
+static inline bool settings_hosts_scheduler(const struct settings *settings)
+{
+    return (settings->hosted_scheduler || !settings_distributed(settings)) &&
+           settings_machine(settings) == 0 && settings->local_rank == 0;
 }

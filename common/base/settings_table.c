@@ -52,6 +52,10 @@ const struct setting settings_table[] = {
      .section = "Addresses"},
     {"DMLC_PS_ROOT_PORT", "The scheduler's port.", FIELD(SETTING_INTEGER, scheduler_port),
      RANGE(1, MAX_PORT)},
+    {"GRADSUM_HOST_SCHEDULER",
+     "Worker 0 hosts the scheduler at that address, in place of a daemon. PyTorch's backend "
+     "decides for itself unless this is set.",
+     FIELD(SETTING_FLAG, hosted_scheduler), .fallback = "0"},
     {"DMLC_USE_KUBERNETES", "The scheduler's name is a service, not an address of its own.",
      FIELD(SETTING_FLAG, kubernetes), .fallback = "0"},
     {"DMLC_NODE_HOST", "The address to advertise. By default, the one that reached the scheduler.",

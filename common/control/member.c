@@ -46,13 +46,6 @@ void endpoint_for_machine(char endpoint[ENDPOINT_SIZE], const struct settings *s
         snprintf(endpoint, ENDPOINT_SIZE, "ipc://@gradsum-%d-%d", (int)getuid(), (int)getppid());
 }
 
-static int machine_of(const struct settings *settings)
-{
-    if (settings->global_rank != SETTING_UNSET)
-        return settings->global_rank / settings->local_size;
-    return settings->machine_count == 1 ? 0 : settings->machine;
-}
-
 static enum status open_control(struct member *member, enum role role, struct control_hooks hooks,
                                 const struct place *place, struct error *error)
 {
@@ -61,15 +54,17 @@ static enum status open_control(struct member *member, enum role role, struct co
     char scheduler[ENDPOINT_SIZE] = "worker 0, which hosts the scheduler,";
     if (settings_distributed(settings)) {
         endpoint_for_tcp(endpoint, settings->scheduler_host, settings->scheduler_port);
-        snprintf(scheduler, sizeof scheduler, "the scheduler at %s:%d", settings->scheduler_host,
+        snprintf(scheduler, sizeof scheduler, "%sthe scheduler at %s:%d",
+                 settings->hosted_scheduler ? "worker 0 with " : "", settings->scheduler_host,
                  settings->scheduler_port);
     } else {
         endpoint_for_machine(endpoint, settings);
     }
 
     char label[LABEL_SIZE];
-    if (role == ROLE_WORKER && machine_of(settings) != SETTING_UNSET)
-        node_label(label, false, machine_of(settings) * settings->local_size + settings->local_rank,
+    if (role == ROLE_WORKER && settings_machine(settings) != SETTING_UNSET)
+        node_label(label, false,
+                   settings_machine(settings) * settings->local_size + settings->local_rank,
                    place->host);
     else
         snprintf(label, sizeof label, "a %s (host %.80s)",
@@ -118,7 +113,7 @@ static void send_join(const struct member *member, enum role role, struct place 
     join.node = node;
     join.machine_count = (uint32_t)settings->machine_count;
     join.server_count = settings_distributed(settings) ? (uint32_t)settings->server_count : 0;
-    join.machine = machine_of(settings);
+    join.machine = settings_machine(settings);
     join.machine_key = (char *)settings->machine_key;
     join.local_rank = (uint32_t)settings->local_rank;
     join.local_size = (uint32_t)settings->local_size;

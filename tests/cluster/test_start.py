@@ -174,3 +174,11 @@ def test_library_exports_only_its_own_names(build):
     )
     names = [line.split()[-1] for line in table.decode().splitlines()]
     assert len(names) > 20 and all(name.lower().startswith("gradsum_") for name in names)
+
+
+def test_worker_0_can_host_the_scheduler(new_job):
+    job = new_job(2, servers=1, procs=2, GRADSUM_HOST_SCHEDULER=1)
+    job.start_servers()
+    for machine in (1, 0):
+        job.start_worker(machine, "rank-order")
+    job.succeeds()

@@ -23,9 +23,7 @@ static void *run_scheduler(void *argument)
 
 static enum status host_scheduler(struct gradsum_context *context, struct error *error)
 {
-    char endpoint[ENDPOINT_SIZE];
-    endpoint_for_machine(endpoint, &context->settings);
-    TRY(service_open(&context->settings, endpoint, &context->scheduler, error));
+    TRY(service_open(&context->settings, &context->scheduler, error));
     enum status status =
         thread_start(&context->scheduler_thread, "gradsum-sched", run_scheduler, context, error);
     if (status != STATUS_OK) {
@@ -51,7 +49,7 @@ static enum status measure_links(struct gradsum_context *context, struct error *
 static enum status join_job(struct gradsum_context *context, struct error *error)
 {
     struct member *member = &context->member;
-    if (!settings_distributed(&context->settings) && context->settings.local_rank == 0)
+    if (settings_hosts_scheduler(&context->settings))
         TRY(host_scheduler(context, error));
     TRY(member_join(member, ROLE_WORKER, intake_hooks(&context->intake), error));
     for (;;) {

@@ -14,7 +14,7 @@ struct gradsum_context {
     struct intake intake;
     struct pipeline *pipeline;
 
-    /* A job on one machine has no daemons, so its local rank 0 hosts the scheduler. */
+    /* On worker 0 of a job that has no scheduler daemon. */
     struct service *scheduler;
     pthread_t scheduler_thread;
     atomic_bool scheduler_dismissed;
