@@ -1,0 +1,143 @@
+"""The torch.distributed backend: its collectives, its groups, and how it finds its job."""
+
+import contextlib
+import os
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import gradsum
+import gradsum.torch as bps
+from cluster.jobs import make_job, reserve_port
+from python import collectives, ranks
+
+LAYOUTS = [(0,), (0, 0), (0, 1), (0, 1, 2), (0, 1, 2, 3), (0, 0, 1, 1)]
+
+
+@pytest.mark.parametrize("machines", LAYOUTS, ids=str)
+def test_collectives_give_gloos_results(machines):
+    ranks.succeed(collectives.check_all, "cpu", machines=machines)
+
+
+def sum_over_2_gib():
+    rank, _ = ranks.join()
+    pattern = torch.arange(1 << 20, dtype=torch.int32)
+    tensor = pattern.repeat(513).view(513, -1)
+    tensor += torch.arange(513, dtype=torch.int32)[:, None] * (rank + 1)
+    assert tensor.nbytes > 2**31
+    dist.all_reduce(tensor)
+    assert all(torch.equal(row, 2 * pattern + 3 * i) for i, row in enumerate(tensor))
+
+
+@pytest.mark.slow
+def test_an_allreduce_may_exceed_2_gib():
+    ranks.succeed(sum_over_2_gib)
+
+
+def total(group=None):
+    dist.all_reduce(tensor := torch.tensor(10 ** dist.get_rank()), group=group)
+    return tensor.item()
+
+
+def use_subgroups():
+    rank, _ = ranks.join()
+    groups = {
+        members: dist.new_group(list(members)) for members in [(0, 1), (1, 2), (2,), (0, 1, 2)]
+    }
+    for members, group in groups.items():
+        if rank in members:
+            assert total(group) == sum(10**member for member in members)
+    gloo = dist.new_group([1, 2], backend="gloo")
+    if rank > 0:
+        collectives.compare(groups[1, 2], gloo, "cpu", [torch.float32])
+    # Members need not destroy a group at the same time, or at all.
+    if rank == 0:
+        dist.destroy_process_group(groups[0, 1])
+    assert total() == 111
+
+
+def test_subgroups_overlap_and_ranks_need_not_form_equal_machines():
+    ranks.succeed(use_subgroups, machines=(0, 0, 1))
+
+
+def be_refused():
+    rank, _ = ranks.join()
+    one, two = torch.ones(2), torch.ones(4)
+    for name, call in {
+        "send": lambda: dist.send(one, 1 - rank),
+        "recv": lambda: dist.recv(one),
+        "all_to_all": lambda: dist.all_to_all([one, one], [one, one]),
+        "all_to_all_single": lambda: dist.all_to_all_single(one, one),
+        "all_reduce_coalesced": lambda: dist.all_reduce_coalesced([one]),
+        "PRODUCT": lambda: dist.all_reduce(one, dist.ReduceOp.PRODUCT),
+        "BAND": lambda: dist.all_reduce(one.int(), dist.ReduceOp.BAND),
+        "sparse_coo": lambda: dist.all_reduce(one.to_sparse()),
+        "float8_e4m3fn": lambda: dist.all_reduce(one.to(torch.float8_e4m3fn)),
+    }.items():
+        with pytest.raises(NotImplementedError, match=f"gradsum.* not support .*{name}"):
+            call()
+    with pytest.raises(ValueError, match="needs 2 elements .* not 4"):
+        dist.all_gather([one, two], one)
+    with pytest.raises(ValueError, match="needs 2 tensors"):
+        dist.all_gather([one], one)
+    with pytest.raises(gradsum.Error, match="the root is 5"):
+        dist.broadcast(one, 5)
+    assert total() == 11
+
+
+def test_other_calls_are_refused_by_name_and_the_job_goes_on():
+    ranks.succeed(be_refused)
+
+
+def join_twice(port):
+    """As under torchrun, whose store outlives a group, and keeps its keys."""
+    rank = int(os.environ.pop("ONLY_RANK"))
+    store = dist.TCPStore("127.0.0.1", port, 2, rank == 0, timedelta(seconds=ranks.PATIENCE))
+    for _ in range(2):
+        dist.init_process_group("gradsum", store=store, rank=rank, world_size=2)
+        bps.init()
+        assert (bps.rank(), bps.local_size(), total()) == (rank, 2, 11)
+        assert bps.push_pull(torch.ones(1), average=False, name="shared job").item() == 2
+        bps.shutdown()
+        dist.destroy_process_group()
+
+
+def test_a_group_needs_no_variables_and_can_be_made_again():
+    with contextlib.ExitStack() as cleanup:
+        variables = [{"ONLY_RANK": rank} for rank in range(2)]
+        ranks.all_well(ranks.run_each(join_twice, [reserve_port(cleanup)], variables))
+
+
+def sum_and_return():
+    _, size = ranks.join()
+    assert total() == int("1" * size)
+    assert total(dist.new_group()) == int("1" * size)
+
+
+@pytest.mark.parametrize("daemon", [False, True], ids=["hosted scheduler", "scheduler daemon"])
+def test_spare_servers_join_and_end_well_without_a_shutdown(daemon):
+    with contextlib.ExitStack() as cleanup:
+        job = make_job(cleanup, workers=2, servers=2, procs=2, BYTEPS_LOG_LEVEL="info")
+        job.start_servers()
+        if daemon:
+            job.start_scheduler()
+        role = {"DMLC_ROLE": "worker"} if daemon else {}
+        ranks.succeed(sum_and_return, machines=(0, 0, 1, 1), **job.variables, **role)
+        for name, end in job.finish().items():
+            assert end.returncode == 0, end.stderr
+            assert ("joined from" if name == "scheduler" else "is serving") in end.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"DMLC_NUM_WORKER": 3}, "DMLC_NUM_WORKER is 3, but the 2 ranks"),
+        ({"DMLC_NUM_SERVER": 1}, "DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT are not"),
+        ({"GRADSUM_WINDOW_BYTES": "lots"}, "GRADSUM_WINDOW_BYTES takes"),
+    ],
+)
+def test_every_rank_hears_of_a_wrong_setting(variables, message):
+    ends = ranks.run(ranks.join, **variables)
+    assert all(end.status == 1 and message in end.log for end in ends), ranks.logs(ends)

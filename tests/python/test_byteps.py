@@ -1,0 +1,184 @@
+"""BytePS's calls, and the defects that they must not have."""
+
+import contextlib
+import copy
+import os
+
+import pytest
+import torch
+from torch import nn
+
+import gradsum
+import gradsum.torch as bps
+from cluster.jobs import make_job
+from python import collectives, ranks, training
+
+
+def check_push_pull(rank, device):
+    x = torch.full((2, 3), rank + 1.0, device=device, requires_grad=True)
+    mean = bps.push_pull(x, name="x")
+    assert mean.eq(1.5).all() and x.eq(rank + 1).all()
+    (mean * (rank + 1)).sum().backward()
+    assert x.grad.eq(1.5).all()
+    assert bps.push_pull(x, average=False).eq(3).all()
+    assert bps.push_pull(torch.tensor(-1 - rank, device=device), name="é" * 200).item() == -2
+    assert bps.push_pull(x * 30000, compression=bps.Compression.fp16).eq(45000 - 8).all()
+    assert bps.push_pull(x[:0], name="empty").shape == (0, 3)
+    strided = collectives.spread(x.detach())
+    assert bps.push_pull_inplace(strided, name="strided") is strided and strided.eq(1.5).all()
+
+    handles = {}
+    for i in range(8)[:: -1 if rank else 1]:
+        bps.declare(f"t{i}")
+        handles[i] = bps.byteps_push_pull(x.new_full([1000], i), False, f"t{i}", priority=i)
+    assert all(bps.synchronize(h).eq(2 * i).all() and bps.poll(h) for i, h in handles.items())
+    with pytest.raises(gradsum.Error, match='"x" was first submitted as'):
+        bps.push_pull(x[0], name="x")
+
+    assert bps.broadcast(x, root_rank=1).eq(2).all()
+    assert bps.allgather(x[: rank + 1, 0]).tolist() == [1, 2, 2]
+    assert bps.broadcast_object({"rank": rank}, root_rank=1) == {"rank": 1}
+
+
+def check_optimizer_state(rank, device):
+    def stepped(steps, lr):
+        torch.manual_seed(0)
+        model = nn.Linear(3, 2, device=device)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=lr, weight_decay=0.5)
+        for _ in range(steps):
+            model(torch.ones(3, device=device)).sum().backward()
+            optimizer.step()
+        return model, optimizer
+
+    for steps in 0, 2:
+        model, optimizer = stepped(steps, 0.1) if rank == 1 else stepped(0, 0.7)
+        optimizer = bps.DistributedOptimizer(optimizer)
+        weights = copy.deepcopy(model.state_dict())
+        bps.broadcast_optimizer_state(optimizer, root_rank=1)
+        got, wanted = optimizer.state_dict(), stepped(steps, 0.1)[1].state_dict()
+        assert got["param_groups"] == wanted["param_groups"]
+        torch.testing.assert_close(got["state"], wanted["state"], rtol=0, atol=0)
+        torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="other parameter names"):
+        bps.broadcast_parameters({f"name {rank}": model.bias}, root_rank=0)
+
+
+def check_clipping_and_new_groups(rank, device):
+    for wrap in lambda _, plain: bps.DistributedOptimizer(plain), bps.cross_barrier.CrossBarrier:
+        model = nn.ParameterList(torch.zeros(1, device=device) for _ in range(2))
+        optimizer = wrap(model, torch.optim.SGD([model[0]], lr=1))
+        optimizer.add_param_group({"params": [model[1]]})
+        (model[0] * 6 * rank + model[1] * 8 * rank).backward()
+        optimizer.synchronize()
+        assert nn.utils.clip_grad_norm_(model.parameters(), 1).item() == 5
+        with optimizer.skip_synchronize():
+            optimizer.step()
+        assert [p.item() for p in model] == pytest.approx([-0.6, -0.8])
+
+
+def check_buffers(rank, device):
+    model = bps.parallel.DistributedDataParallel(nn.BatchNorm1d(1, momentum=0.5, device=device))
+    for value in 8.0 * rank, 0.0:
+        model(torch.full((2, 1), value, device=device)).sum().backward()
+    assert model.module.running_mean.item() == 0
+    if rank == 0:
+        model.eval()(torch.ones(2, 1, device=device))
+    bps.barrier()
+
+
+def use_the_api(device):
+    with pytest.raises(gradsum.Error, match="init"):
+        bps.rank()
+    bps.init()
+    assert bps.is_initialized() and (bps.size(), bps.rank()) == (2, int(os.environ["RANK"]))
+    for check in (
+        check_push_pull,
+        check_optimizer_state,
+        check_clipping_and_new_groups,
+        check_buffers,
+    ):
+        check(bps.rank(), device)
+    bps.shutdown()
+    assert not bps.is_initialized()
+
+
+def test_the_calls_do_what_byteps_users_expect():
+    ranks.succeed(use_the_api, "cpu")
+
+
+def note_priorities():
+    bps.init()
+    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in "abc"})
+    optimizer = bps.DistributedOptimizer(
+        torch.optim.SGD(model.parameters()), model.named_parameters()
+    )
+    priorities, real = {}, bps.ops.push_pull_async_inplace
+
+    def spy(tensor, name, priority, **options):
+        priorities[name[0]] = priority
+        return real(tensor, name=name, priority=priority, **options)
+
+    bps.ops.push_pull_async_inplace = spy
+    model["a"](model["c"](model["b"](torch.ones(2)))).sum().backward()
+    optimizer.step()
+    assert priorities["b"] > priorities["c"] > priorities["a"]
+
+
+def test_priorities_follow_the_forward_pass_also_in_a_job_of_one():
+    ranks.all_well(ranks.run_each(note_priorities, [], [{}]))
+
+
+def cross_the_barrier():
+    """Rank 1 holds its gradients back until rank 0 has returned from step()."""
+    bps.init()
+    rank, recipe = bps.rank(), training.Recipe()
+    alone, model = training.Model(recipe, seed=0), training.Model(recipe, seed=0)
+    optimizer = bps.cross_barrier.CrossBarrier(model, torch.optim.AdamW(model.parameters()))
+    tokens = training.batch(0, 0, 0)[0]
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(tokens, False).square().mean().backward()
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] *= 2
+
+    plain = torch.optim.AdamW(alone.parameters())
+    for _ in range(3):
+        if rank == 1:
+            bps.barrier()
+        step(model, optimizer)
+        if rank == 0:
+            with pytest.raises(gradsum.Error, match='"hidden.bias" was used before its update'):
+                model.hidden.bias.sum().backward()
+            bps.barrier()
+        step(alone, plain)
+    torch.testing.assert_close(model.state_dict(), alone.state_dict())
+
+
+def test_cross_barriers_step_does_not_wait():
+    ranks.succeed(cross_the_barrier)
+
+
+def shrink():
+    bps.init()
+    rank, weight = bps.rank(), nn.Parameter(torch.zeros(1))
+    optimizer = bps.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
+
+    def step():
+        optimizer.zero_grad()
+        (weight * rank).backward()
+        optimizer.step()
+        return weight.item()
+
+    assert step() == -1
+    bps.suspend()
+    if rank > 0:
+        bps.resume(num_workers=2, num_servers=0, global_rank=2 - rank)
+        assert (bps.size(), bps.rank(), step()) == (2, 2 - rank, -2.5)
+
+
+def test_a_job_resumes_with_another_size():
+    with contextlib.ExitStack() as cleanup:
+        common = make_job(cleanup, workers=3, GRADSUM_HOST_SCHEDULER=1).variables
+        variables = [common | {"DMLC_WORKER_ID": i} for i in (0, 1, 2)]
+        ranks.all_well(ranks.run_each(shrink, [], variables))

@@ -1,0 +1,120 @@
+"""gradsum.h through ctypes, which releases the GIL for every call."""
+
+import ctypes
+import enum
+import os
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int32, c_size_t, c_uint64, c_void_p
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+OK, PENDING = 0, 1
+MEMORY_HOST, MEMORY_CUDA = 0, 1
+MAX_NAME_BYTES = 255
+
+
+class Error(RuntimeError):
+    """A call was refused, or the job has failed. The message names the node and the cause."""
+
+    __module__ = "gradsum"
+
+
+class Dtype(enum.IntEnum):
+    F32 = 0
+    F16 = 1
+    BF16 = 2
+    F64 = 3
+    I32 = 4
+    I64 = 5
+    U8 = 6
+
+
+class Op(enum.IntEnum):
+    SUM = 0
+    MEAN = 1
+    MIN = 2
+    MAX = 3
+
+
+Interrupted = ctypes.CFUNCTYPE(c_int, c_void_p)
+
+
+class InitOptions(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("settings", POINTER(c_char_p)),
+        ("interrupted", Interrupted),
+        ("user", c_void_p),
+    )
+
+
+class Options(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("priority", c_int32),
+        ("memory", c_int),
+        ("stream", c_void_p),
+    )
+
+
+def _operation(*parameters: Any) -> tuple[Any, ...]:
+    return (c_int, c_void_p, *parameters, POINTER(Options), POINTER(c_void_p))
+
+
+_BUFFERS = (c_void_p, c_void_p, c_uint64, c_int)  # input, output, count, type
+
+# The result's type, then those of the parameters.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "version": (c_char_p,),
+    "last_error": (c_char_p,),
+    "init": (c_int, POINTER(InitOptions), POINTER(c_void_p)),
+    "finalize": (c_int, c_void_p),
+    "abort": (None, c_void_p, c_char_p),
+    "rank": (c_int, c_void_p),
+    "size": (c_int, c_void_p),
+    "local_rank": (c_int, c_void_p),
+    "local_size": (c_int, c_void_p),
+    "push_pull": _operation(c_char_p, *_BUFFERS, c_int),
+    "allreduce": _operation(*_BUFFERS, c_int),
+    "reduce": _operation(*_BUFFERS, c_int, c_int),
+    "reduce_scatter": _operation(*_BUFFERS, c_int),
+    "broadcast": _operation(*_BUFFERS[1:], c_int),
+    "allgather": _operation(*_BUFFERS),
+    "gather": _operation(*_BUFFERS, c_int),
+    "scatter": _operation(*_BUFFERS, c_int),
+    "barrier": _operation(),
+    "wait_for": (c_int, c_void_p, c_double),
+    "release": (None, c_void_p),
+}
+
+
+def _locate() -> str:
+    """A wheel brings its own library. A checkout uses a build folder's, or the installed one."""
+    own = resources.files("gradsum") / "libgradsum.so"
+    if own.is_file():
+        return str(own)
+    build = os.environ.get("GRADSUM_BUILD")
+    return str(Path(build, "worker/lib/libgradsum.so")) if build else "libgradsum.so.0"
+
+
+def _load() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(_locate())
+    except OSError as error:
+        raise ImportError(
+            f"cannot load libgradsum: {error}; install gradsum with pip, or name a build folder "
+            "in GRADSUM_BUILD"
+        ) from None
+    for name, (result, *parameters) in _SIGNATURES.items():
+        function = getattr(library, f"gradsum_{name}")
+        function.restype, function.argtypes = result, parameters
+    return library
+
+
+lib = _load()
+VERSION: str = lib.gradsum_version().decode()
+
+
+def last_error() -> str:
+    """The cause of this thread's latest error."""
+    return str(lib.gradsum_last_error().decode(errors="replace"))

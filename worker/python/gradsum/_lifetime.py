@@ -1,0 +1,73 @@
+"""Leaves this process's jobs when it ends: in good order, or with the exception that ends it."""
+
+import atexit
+import ctypes
+import multiprocessing
+import multiprocessing.util
+import sys
+import traceback
+
+from gradsum._job import Job, Settings
+from gradsum._library import Error
+
+_jobs: list[Job] = []
+
+
+def join(settings: Settings) -> Job:
+    job = Job(settings)
+    if not any(each.is_ours() for each in _jobs):
+        _arrange_exit()
+    _jobs.append(job)
+    return job
+
+
+def leave(job: Job) -> None:
+    """Begins to leave. From a `finally` clause, the exception on its way up ends the job."""
+    job.leave(_describe(sys.exception()))
+
+
+def _describe(exception: BaseException | None) -> str | None:
+    if isinstance(exception, SystemExit):
+        # torch.multiprocessing turns an exception into an exit status.
+        failed = exception.code not in (None, 0)
+        return (_describe(exception.__context__) or repr(exception)) if failed else None
+    if exception is None or isinstance(exception, StopIteration | GeneratorExit):
+        return None
+    return traceback.format_exception_only(exception)[0].strip()
+
+
+def _arrange_exit() -> None:
+    if multiprocessing.parent_process():
+        # Such a process may end without atexit. Its finalizers run while its exception is known.
+        multiprocessing.util.Finalize(None, _exit_child, exitpriority=-1)
+    else:
+        atexit.register(_exit_script, getattr(sys, "last_value", None))
+
+
+def _leave_all(cause: str | None) -> bool:
+    """All jobs are left at once: a peer may be waiting for this rank in any of them."""
+    for job in _jobs:
+        job.leave(cause)
+    well = True
+    for job in _jobs:
+        try:
+            job.wait_until_left()
+        except Error as error:
+            print(f"gradsum: {error}", file=sys.stderr)
+            well = False
+    return well
+
+
+def _exit_child() -> None:
+    if not _leave_all(_describe(sys.exception())):
+        raise SystemExit(1)
+
+
+def _exit_script(earlier: BaseException | None) -> None:
+    uncaught = getattr(sys, "last_value", None)
+    is_fatal = uncaught is not earlier and not hasattr(sys, "ps1")
+    if not _leave_all(_describe(uncaught) if is_fatal else None):
+        # atexit cannot set the status, and os._exit() here would lose unflushed files. This has
+        # the C library call _exit(1) once Python has finished.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)

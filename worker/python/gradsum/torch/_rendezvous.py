@@ -1,0 +1,234 @@
+"""Turns a group of torch.distributed into a job: its ranks describe themselves in PyTorch's store,
+and the first decides on the machines and on the scheduler's address."""
+
+import contextlib
+import json
+import os
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch.distributed as dist
+
+from gradsum import _lifetime
+from gradsum._job import Job
+from gradsum._library import Error
+
+_MAX_LOCAL_SIZE = 64
+_MAX_SECONDS = 30 * 24 * 3600
+_DEFAULT_SILENCE = 30
+_DAEMON_GRACE = 5
+
+
+class _Card(TypedDict):
+    """What a rank says of itself."""
+
+    ticket: str
+    network: str
+    machine: str | None
+    address: str | None
+
+
+@dataclass(frozen=True)
+class Meeting:
+    store: dist.Store
+    rank: int
+    size: int
+    timeout: float
+
+
+def join(meeting: Meeting, *, is_world: bool) -> Job:
+    """The world's job has machines, and the environment's scheduler and servers. In any other,
+    each rank counts as a machine and they sum among themselves."""
+    card = _describe_self(meeting.store)
+    with contextlib.ExitStack() as held_port:
+        if meeting.rank == 0:
+            plan = _lead(meeting, card, is_world, held_port)
+        else:
+            plan = _follow(meeting, card)
+        if "error" in plan:
+            raise Error(plan["error"])
+        machine, local_rank = divmod(meeting.rank, plan["BYTEPS_LOCAL_SIZE"])
+        seat = {"DMLC_WORKER_ID": machine, "BYTEPS_LOCAL_RANK": local_rank}
+        unset = {"DMLC_ROLE": "", "BYTEPS_GLOBAL_RANK": ""}
+        return _lifetime.join(plan | seat | unset | _deadlines(meeting.timeout))
+
+
+def _deadlines(timeout: float) -> dict[str, float]:
+    """PyTorch leaves its timeout to the backend. The environment's own deadlines come first."""
+    timeout = min(max(timeout, 0.01), _MAX_SECONDS)
+    deadlines = {"GRADSUM_JOIN_TIMEOUT": timeout, "GRADSUM_STALL_TIMEOUT": timeout}
+    if not any(name.startswith("PS_HEARTBEAT_") for name in os.environ):
+        deadlines["GRADSUM_TIMEOUT"] = min(timeout, _DEFAULT_SILENCE)
+    return {name: value for name, value in deadlines.items() if not os.environ.get(name)}
+
+
+# The store may hold keys from an earlier group or attempt. So ranks answer a call that is new each
+# time, and collect the plan with a ticket that is new too.
+
+
+def _lead(
+    meeting: Meeting, own: _Card, is_world: bool, held_port: contextlib.ExitStack
+) -> dict[str, Any]:
+    store, call = meeting.store, own["ticket"]
+    store.set("call", call)
+    keys = {rank: f"{call}/{rank}" for rank in range(1, meeting.size)}
+    for _ in _polls(meeting.timeout):
+        if not keys or store.check(list(keys.values())):
+            break
+    else:
+        missing = ", ".join(str(rank) for rank, key in keys.items() if not store.check([key]))
+        raise Error(f"gave up after {meeting.timeout:g} s waiting for rank {missing} of the group")
+
+    cards: list[_Card] = [own, *(json.loads(store.get(key)) for key in keys.values())]
+    try:
+        plan = _plan(cards, is_world, held_port)
+    except Error as error:
+        plan = {"error": str(error)}
+    for card in cards[1:]:
+        store.set(card["ticket"], json.dumps(plan))
+    return plan
+
+
+def _follow(meeting: Meeting, card: _Card) -> dict[str, Any]:
+    store, answered = meeting.store, None
+    for _ in _polls(meeting.timeout):
+        if store.check([card["ticket"]]):
+            return dict(json.loads(store.get(card["ticket"])))
+        if store.check(["call"]) and (call := store.get("call").decode()) != answered:
+            store.set(f"{call}/{meeting.rank}", json.dumps(card))
+            answered = call
+    raise Error(f"gave up after {meeting.timeout:g} s waiting for the group's other ranks")
+
+
+def _polls(seconds: float) -> Iterator[None]:
+    """The store's own waits do not heed Ctrl-C."""
+    start = time.monotonic()
+    yield
+    while (waited := time.monotonic() - start) < seconds:
+        time.sleep(min(0.002 + waited / 10, 0.2))
+        yield
+
+
+def _describe_self(store: dist.Store) -> _Card:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store  # type: ignore[attr-defined]
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    landmark = store.host if isinstance(store, dist.TCPStore) else socket.gethostname()
+    return {
+        "ticket": secrets.token_hex(16),
+        "network": f"{boot}/{os.stat('/proc/self/ns/net').st_ino}",
+        "machine": os.environ.get("DMLC_WORKER_ID") or os.environ.get("GROUP_RANK"),
+        "address": os.environ.get("DMLC_NODE_HOST") or _address_towards(landmark),
+    }
+
+
+def _plan(cards: list[_Card], is_world: bool, held_port: contextlib.ExitStack) -> dict[str, Any]:
+    local_size = _local_size(cards) if is_world else 1
+    machines = len(cards) // local_size
+    plan: dict[str, Any] = {
+        "DMLC_NUM_WORKER": machines,
+        "BYTEPS_LOCAL_SIZE": local_size,
+        "GRADSUM_MACHINE_KEY": cards[0]["ticket"],
+    }
+    host, port = os.environ.get("DMLC_PS_ROOT_URI"), os.environ.get("DMLC_PS_ROOT_PORT")
+    if is_world and (host or port):
+        hosted = os.environ.get("GRADSUM_HOST_SCHEDULER")
+        if not hosted:
+            uses_port = machines > 1 or os.environ.get("BYTEPS_FORCE_DISTRIBUTED", "0") != "0"
+            hosted = "1" if uses_port and _is_vacant(host or "", port or "") else "0"
+        return plan | {"GRADSUM_HOST_SCHEDULER": hosted}
+
+    if not is_world:
+        plan |= {"DMLC_NUM_SERVER": 0, "BYTEPS_FORCE_DISTRIBUTED": 0, "DMLC_PORT": 0}
+    elif os.environ.get("DMLC_NUM_SERVER", "0") not in ("", "0"):
+        raise Error(
+            "DMLC_NUM_SERVER is set, but DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT are not; they tell "
+            "the servers where rank 0 is to be found"
+        )
+    host = _reachable_address(cards)
+    try:
+        free_port = held_port.enter_context(_bind(host, 0)).getsockname()[1]
+    except OSError as error:
+        raise Error(f"the group's first rank cannot listen at {host}: {error}") from None
+    where = {"DMLC_PS_ROOT_URI": host, "DMLC_PS_ROOT_PORT": free_port, "DMLC_USE_KUBERNETES": 0}
+    return plan | where | {"GRADSUM_HOST_SCHEDULER": 1}
+
+
+def _local_size(cards: list[_Card]) -> int:
+    """Ranks that do not form equal machines in rank order each count as a machine."""
+
+    def forms_blocks(places: list[Any], length: int) -> bool:
+        fits = length <= _MAX_LOCAL_SIZE and len(places) % length == 0
+        return fits and all(place == places[i - i % length] for i, place in enumerate(places))
+
+    stated = os.environ.get("DMLC_NUM_WORKER")
+    if not stated:
+        places = [(card["network"], card["machine"]) for card in cards]
+        length = places.count(places[0])
+        return length if forms_blocks(places, length) else 1
+    machines = int(stated) if stated.isdecimal() else 0
+    if machines and len(cards) % machines == 0:
+        length = len(cards) // machines
+        if forms_blocks([card["network"] for card in cards], length):
+            return length
+    raise Error(
+        f"DMLC_NUM_WORKER is {stated}, but the {len(cards)} ranks do not form that many equal "
+        f"machines in rank order; with DMLC_NUM_WORKER={len(cards)}, each counts as a machine"
+    )
+
+
+def _reachable_address(cards: list[_Card]) -> str:
+    """An address of this rank's for the others: loopback, if that reaches them all."""
+    own = cards[0]
+    remote = [card for card in cards if card["network"] != own["network"]]
+    if not remote:
+        return "127.0.0.1"
+    routes = (_address_towards(card["address"]) for card in remote if card["address"])
+    if address := own["address"] or next(filter(None, routes), None):
+        return address
+    raise Error("the group's first rank knows no address of its own; set DMLC_NODE_HOST on it")
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+    return family, address
+
+
+def _address_towards(host: str) -> str | None:
+    """This host's address on the route to `host`, unless that is loopback. Nothing is sent."""
+    try:
+        family, target = _resolve(host, 1)
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)
+            address: str = probe.getsockname()[0]
+    except OSError:
+        return None
+    return None if address.startswith("127.") or address == "::1" else address
+
+
+@contextlib.contextmanager
+def _bind(host: str, port: int) -> Iterator[socket.socket]:
+    """Holds a port that the kernel then gives to nobody else, but that a listener can take."""
+    family, address = _resolve(host, port)
+    with socket.socket(family) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(address)
+        yield holder
+
+
+def _is_vacant(host: str, port: str) -> bool:
+    """Whether the scheduler's address is this host's, and no daemon has taken it. DMLC_ROLE is the
+    mark of a launch that has daemons, and then one gets some time to appear."""
+    try:
+        for _ in _polls(_DAEMON_GRACE if os.environ.get("DMLC_ROLE") else 0):
+            with _bind(host, int(port)):
+                pass
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True

@@ -1,0 +1,294 @@
+"""The torch.distributed backend "gradsum", and a DDP hook that uses it for gradients alone."""
+
+# DDP compares a hook's annotations with the real types, so they must not be postponed here.
+# PyTorch overloads the methods of a group, but calls each in one way.
+# mypy: disable-error-code="override"
+
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from gradsum import _lifetime
+from gradsum._job import Job
+from gradsum._library import Error, Op
+from gradsum.torch import _backward, _rendezvous, _transfer
+from gradsum.torch._transfer import Transfer
+from gradsum.torch._world import world
+from gradsum.torch.compression import Compression, Compressor
+
+NAME = "gradsum"
+
+_OPS = {"SUM": Op.SUM, "AVG": Op.MEAN, "MIN": Op.MIN, "MAX": Op.MAX}
+
+
+class Work(dist.Work):
+    def __init__(self, job: Job, transfer: Transfer, outputs: list[Tensor], limit: float) -> None:
+        super().__init__()
+        self._job = job
+        self._transfer = transfer
+        self._outputs = outputs
+        self._limit = limit
+        self._future: Future[list[Tensor]] | None = None
+        self._lock = threading.RLock()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        seconds = timeout.total_seconds() if timeout else self._limit
+        if not self._transfer.wait(seconds):
+            raise Error(f"timed out after {seconds:g} s waiting for a {self._transfer.name}")
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def exception(self) -> Error | None:
+        try:
+            self._transfer.wait(0)
+        except Error as error:
+            return error
+        return None
+
+    def is_completed(self) -> bool:
+        try:
+            return self._transfer.wait(0)
+        except Error:
+            return True
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def get_future(self) -> Future[list[Tensor]]:
+        if _backward.is_running():
+            # DDP waits for futures in C++, deaf to Ctrl-C. This wait comes before that one.
+            _backward.at_end(functools.partial(_backward.wait, self._transfer))
+        with self._lock:
+            if self._future is None:
+                device = self._transfer.device
+                source: Future[Any] = Future(devices=[device] if device.type == "cuda" else None)
+                # C++ takes an exception that was set for a value. One raised here is an error.
+                self._future = source.then(lambda done: done.value())
+                self._job.defer(functools.partial(self._complete, source))
+            return self._future
+
+    def _complete(self, future: Future[Any]) -> None:
+        try:
+            self._transfer.wait()
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result(self._outputs)
+
+
+def _only(items: Sequence[Any]) -> Any:
+    if len(items) != 1:
+        raise NotImplementedError(f"gradsum takes one tensor from each process, not {len(items)}")
+    return items[0]
+
+
+def _op(opts: Any) -> Op:
+    """`opts` is a collective's options, or the operation itself."""
+    op = getattr(opts, "reduceOp", opts)
+    name = "SUM" if op is None else getattr(op, "op", op).name
+    if name not in _OPS:
+        raise NotImplementedError(f"gradsum does not support ReduceOp.{name}")
+    return _OPS[name]
+
+
+def _root(opts: Any) -> int:
+    return int(getattr(opts, "rootRank", opts or 0))
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise NotImplementedError(f"the gradsum backend does not support {name}")
+
+    return refuse
+
+
+class ProcessGroup(dist.ProcessGroup):
+    """PyTorch calls these methods from Python and from C++. Each starts a collective."""
+
+    supports_splitting = supports_coalescing = False
+
+    def __init__(self, job: Job, name: str, *, is_default: bool, is_world: bool) -> None:
+        super().__init__(job.rank, job.size)  # type: ignore[call-arg, arg-type]
+        self._job = job
+        self._name = name
+        self._description = "undefined"
+        self._is_default = is_default
+        self._is_world = is_world
+        self._unsettled: dict[Transfer, None] = {}
+
+    def _work(self, transfer: Transfer, outputs: Sequence[Tensor], opts: Any) -> Work:
+        if transfer.needs_wait and getattr(opts, "asyncOp", True):
+            # The results must reach the caller's tensors even if nobody waits for the work.
+            self._unsettled[transfer] = None
+            self._job.defer(functools.partial(self._settle, transfer))
+        timeout = getattr(opts, "timeout", timedelta()).total_seconds()
+        return Work(self._job, transfer, list(outputs), timeout if timeout > 0 else math.inf)
+
+    def _settle(self, transfer: Transfer) -> None:
+        with contextlib.suppress(Error):  # the work reports it, as does every later call
+            transfer.wait()
+        self._unsettled.pop(transfer, None)
+
+    def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Work:
+        tensor = tensors if isinstance(tensors, Tensor) else _only(tensors)
+        return self._work(_transfer.allreduce(self._job, tensor, tensor, _op(opts)), [tensor], opts)
+
+    def reduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
+        transfer = _transfer.reduce(self._job, _only(tensors), _op(opts), _root(opts))
+        return self._work(transfer, tensors, opts)
+
+    def broadcast(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Work:
+        tensor = tensors if isinstance(tensors, Tensor) else _only(tensors)
+        return self._work(_transfer.broadcast(self._job, tensor, _root(opts)), [tensor], opts)
+
+    def allgather(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:
+        if not isinstance(tensors, Tensor):
+            outputs, tensors = _only(outputs), _only(tensors)
+        return self._work(_transfer.allgather(self._job, tensors, outputs), outputs, opts)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        return self._work(_transfer.allgather(self._job, tensor, output), [output], opts)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        transfer = _transfer.reduce_scatter(self._job, _only(inputs), _only(outputs), _op(opts))
+        return self._work(transfer, outputs, opts)
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        transfer = _transfer.reduce_scatter(self._job, tensor, output, _op(opts))
+        return self._work(transfer, [output], opts)
+
+    def gather(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:
+        blocks = _only(outputs) if outputs else []
+        transfer = _transfer.gather(self._job, _only(tensors), blocks, _root(opts))
+        return self._work(transfer, blocks, opts)
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        blocks = _only(inputs) if inputs else []
+        transfer = _transfer.scatter(self._job, blocks, _only(outputs), _root(opts))
+        return self._work(transfer, outputs, opts)
+
+    def barrier(self, opts: Any = None) -> Work:
+        transfer = _transfer.barrier(self._job)
+        transfer.earlier = list(self._unsettled)
+        return self._work(transfer, [], opts)
+
+    # The names that PyTorch used up to 2.12.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+
+    send = _refusal("send")
+    recv = recv_anysource = _refusal("recv")
+    alltoall = _refusal("all_to_all")
+    alltoall_base = all_to_all_single = _refusal("all_to_all_single")
+    allreduce_coalesced = _refusal("all_reduce_coalesced")
+    allgather_coalesced = _refusal("all_gather_coalesced")
+    allgather_into_tensor_coalesced = all_gather_single_coalesced = allgather_coalesced
+    reduce_scatter_tensor_coalesced = _refusal("reduce_scatter_coalesced")
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
+    _start_coalescing = _end_coalescing = _refusal("coalescing")
+    monitored_barrier = _refusal("monitored_barrier")
+    split_group = _refusal("split_group")
+    merge_remote_group = _refusal("merge_remote_group")
+    set_timeout = _refusal("set_timeout")
+
+    def shutdown(self) -> None:
+        """Only the default group, which PyTorch ends last, waits for the other ranks. Waiting in
+        any other could keep this rank from telling a peer elsewhere that it is leaving."""
+        if self._is_world:
+            world.release(NAME)
+        else:
+            _lifetime.leave(self._job)
+        if self._is_default and self._job.is_leaving:
+            self._job.wait_until_left()
+
+    def abort(self) -> None:
+        self._job.leave("its process group was aborted")
+        if self._is_world:
+            world.release(NAME)
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    def _set_group_name(self, name: str) -> None:
+        self._name = name
+
+    def _set_group_desc(self, desc: str) -> None:
+        self._description = desc
+
+    @property
+    def group_name(self) -> Any:
+        return self._name
+
+    @property
+    def group_desc(self) -> str:
+        return self._description
+
+
+def _create(options: Any, _: object) -> ProcessGroup:
+    """The first group that has all ranks gets the environment's job, and with it the servers."""
+    _backward.listen_for_interrupts()
+    ranks = list(options.global_ranks_in_group)
+    has_all = not ranks or ranks == list(range(dist.get_world_size()))
+    is_world = has_all and not world.job_of(NAME)
+    meeting = _rendezvous.Meeting(
+        options.store, options.group_rank, options.group_size, options.timeout.total_seconds()
+    )
+    join = functools.partial(_rendezvous.join, meeting, is_world=is_world)
+    job = world.acquire(NAME, join) if is_world else join()
+    if (job.rank, job.size) != (meeting.rank, meeting.size):
+        world.release(NAME)
+        raise Error(
+            f"this process is rank {meeting.rank} of {meeting.size} to PyTorch, but gradsum's "
+            f"init() made it rank {job.rank} of {job.size}"
+        )
+    return ProcessGroup(job, options.group_id, is_default=not ranks, is_world=is_world)
+
+
+class HookState:
+    """What allreduce_hook() needs. Every rank makes one, after init_process_group().
+
+    `process_group` is the group that DDP was given, of any backend.
+    """
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None = None,
+        compression: Compressor = Compression.none,
+        timeout: timedelta | None = None,
+    ) -> None:
+        ranks = dist.get_process_group_ranks(process_group or dist.group.WORLD)
+        is_part = len(ranks) < dist.get_world_size()
+        self.group: dist.ProcessGroup = dist.new_group(
+            ranks, timeout, NAME, use_local_synchronization=is_part
+        )
+        self.compression = compression
+
+
+def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> Future[Tensor]:
+    """For DDP's register_comm_hook(): averages gradients through gradsum."""
+    sent, context = state.compression.compress(bucket.buffer())
+    work = dist.all_reduce(sent, dist.ReduceOp.AVG, state.group, async_op=True)
+    future: Future[list[Tensor]] = work.get_future()
+    return future.then(lambda done: state.compression.decompress(done.value()[0], context))
+
+
+def register() -> None:
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])

@@ -1,0 +1,213 @@
+"""BytePS's calls for joining a job and for summing tensors, with Horovod's further collectives."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradsum import _lifetime
+from gradsum._job import Job, Settings
+from gradsum._library import Error, Op
+from gradsum.torch import _backward, _rendezvous, _transfer
+from gradsum.torch._world import world
+from gradsum.torch.compression import Compression, Compressor
+
+_USER = "byteps"
+_BYTEPS_MARKS = ("DMLC_ROLE", "DMLC_WORKER_ID", "BYTEPS_LOCAL_RANK")
+
+
+def _join() -> Job:
+    timeout = dist.constants.default_pg_timeout.total_seconds()
+    if any(map(os.environ.get, _BYTEPS_MARKS)):
+        return _lifetime.join({})
+    if dist.is_initialized():
+        store = dist.distributed_c10d._get_default_store()
+        own, count = dist.get_rank(), dist.get_world_size()
+    elif os.environ.get("RANK") and os.environ.get("WORLD_SIZE"):
+        store, own, count = next(dist.rendezvous("env://"))
+    else:
+        return _lifetime.join({})
+    meeting = _rendezvous.Meeting(dist.PrefixStore("gradsum", store), own, count, timeout)
+    return _rendezvous.join(meeting, is_world=True)
+
+
+def init(lazy: bool = True) -> None:
+    """Joins the job that BytePS's variables describe, or else torchrun's. With neither, the job is
+    this process alone. `lazy` has no effect."""
+    _backward.listen_for_interrupts()
+    world.acquire(_USER, _join)
+
+
+def is_initialized() -> bool:
+    return world.job_of(_USER) is not None
+
+
+def current_job() -> Job:
+    job = world.job_of(_USER)
+    if not job:
+        raise Error("this process is in no job; call gradsum.torch.init() first")
+    return job
+
+
+def shutdown() -> None:
+    """Leaves the job, once all ranks do. It also runs at exit."""
+    if job := world.job_of(_USER):
+        world.release(_USER)
+        if job.is_leaving:
+            job.wait_until_left()
+
+
+def suspend() -> None:
+    """Leaves the job. Wrapped models and optimizers go on working after resume()."""
+    shutdown()
+
+
+def resume(num_workers: int, num_servers: int, global_rank: int = -1) -> None:
+    """Joins a new job at the same address, of `num_workers` machines and `num_servers` servers."""
+    if world.is_in_use:
+        raise Error("resume() needs suspend() first, and no process group of gradsum's")
+    settings: Settings = {
+        **world.latest_settings,
+        "DMLC_NUM_WORKER": num_workers,
+        "DMLC_NUM_SERVER": num_servers,
+    }
+    if global_rank >= 0:
+        settings = {**settings, "BYTEPS_GLOBAL_RANK": global_rank, "DMLC_WORKER_ID": ""}
+    world.acquire(_USER, lambda: _lifetime.join(settings))
+
+
+def size() -> int:
+    return current_job().size
+
+
+def rank() -> int:
+    return current_job().rank
+
+
+# Where ranks each count as a machine, only the launcher knows which of them share one.
+
+
+def local_size() -> int:
+    job = current_job()
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or job.local_size)
+
+
+def local_rank() -> int:
+    job = current_job()
+    return int(os.environ.get("LOCAL_RANK") or job.local_rank)
+
+
+def declare(name: str) -> None:
+    """Has no effect: ranks match tensors by their names, whatever the order of first use."""
+
+
+@dataclass(frozen=True, eq=False)
+class Handle:
+    """For poll() and synchronize()."""
+
+    _transfer: _transfer.Transfer
+    _output: Tensor
+
+
+def poll(handle: Handle) -> bool:
+    """Whether synchronize() would return at once."""
+    return handle._transfer.wait(0)
+
+
+def synchronize(handle: Handle) -> Tensor:
+    """Waits for an operation, and returns its output."""
+    _backward.wait(handle._transfer)
+    return handle._output
+
+
+def _start(tensor: Tensor, output: Tensor, average: bool, name: str | None, urgency: int) -> Handle:
+    op = Op.MEAN if average else Op.SUM
+    return Handle(_transfer.allreduce(current_job(), tensor, output, op, name, urgency), output)
+
+
+def push_pull_async(
+    tensor: Tensor,
+    average: bool = True,
+    name: str | None = None,
+    version: int = 0,
+    priority: int = 0,
+) -> Handle:
+    """Starts to sum or average into a new tensor. `tensor` must not change until it has finished.
+
+    Ranks may submit names in any order, and a higher priority goes first. Calls without a name are
+    matched by their order. `version` has no effect.
+    """
+    return _start(tensor, tensor.new_empty(tensor.shape), average, name, priority)
+
+
+def push_pull_async_inplace(
+    tensor: Tensor,
+    average: bool = True,
+    name: str | None = None,
+    version: int = 0,
+    priority: int = 0,
+) -> Handle:
+    return _start(tensor, tensor, average, name, priority)
+
+
+byteps_push_pull = push_pull_async_inplace
+
+
+def push_pull_inplace(
+    tensor: Tensor,
+    average: bool = True,
+    name: str | None = None,
+    version: int = 0,
+    priority: int = 0,
+) -> Tensor:
+    return synchronize(_start(tensor, tensor, average, name, priority))
+
+
+class _PushPull(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, average: bool, name: str | None, priority: int) -> Tensor:
+        ctx.arguments = average, name, priority
+        return synchronize(push_pull_async(tensor, average, name, priority=priority))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _PushPull.apply(gradient, *ctx.arguments), None, None, None  # type: ignore[no-untyped-call]
+
+
+def push_pull(
+    tensor: Tensor,
+    average: bool = True,
+    name: str | None = None,
+    version: int = 0,
+    priority: int = 0,
+    compression: Compressor = Compression.none,
+) -> Tensor:
+    """Returns the mean or the sum over all ranks. It is differentiable."""
+    sent, context = compression.compress(tensor)
+    summed = _PushPull.apply(sent, average, name, priority)  # type: ignore[no-untyped-call]
+    return compression.decompress(summed, context)
+
+
+def broadcast(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor:
+    """Returns a copy of the root's tensor. Like the two below, it is matched by call order."""
+    output = tensor.detach().clone()
+    _transfer.broadcast(current_job(), output, root_rank).wait()
+    return output
+
+
+def allgather(tensor: Tensor, name: str | None = None) -> Tensor:
+    """Joins all ranks' tensors along the first dimension, in which alone they may differ."""
+    job, rows = current_job(), torch.atleast_1d(tensor.detach())  # type: ignore[no-untyped-call]
+    lengths = torch.empty(job.size, dtype=torch.int64, device="cpu")
+    _transfer.allgather(job, lengths.new_tensor(len(rows)), lengths).wait()
+    blocks = rows.new_zeros(job.size, int(lengths.max()), *rows.shape[1:])
+    blocks[job.rank, : len(rows)] = rows
+    _transfer.allgather(job, blocks[job.rank], blocks).wait()
+    return torch.cat([block[:n] for block, n in zip(blocks, lengths.tolist(), strict=True)])
+
+
+def barrier() -> None:
+    _transfer.barrier(current_job()).wait()
