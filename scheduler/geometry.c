@@ -6,12 +6,12 @@
 #include "common/base/log.h"
 #include "proto/frame.h"
 
-#define MIN_WINDOW (768 * KIB)
+#define ROOMY_WINDOW (768 * KIB)
 #define MAX_WINDOW (64 * MIB)
 #define MAX_DELAY_BYTES (8 * MIB)
 #define MEASURING_WINDOW (4 * MIB)
 #define MEASURING_CHUNK (64 * KIB)
-#define WINDOW_PER_SUMMER (128 * KIB)
+#define ROOMY_WINDOW_PER_SUMMER (128 * KIB)
 #define MIN_CHUNK (8 * KIB)
 #define MAX_CHUNK (256 * KIB)
 #define MAX_PARTITION (4 * MIB)
@@ -30,6 +30,9 @@ enum {
  * second part is capped, since the servers' memory follows the window. */
 static const double round_trips_per_window = 4;
 static const double scheduling_delay = 0.01;
+
+/* An operation's first window travels with nothing to overlap it, so slow links get a small one. */
+static const double longest_window_seconds = 0.04;
 
 /* From here on, one thread is more likely to have been the limit than the link. */
 static const double fast_bytes_per_second = 6e8;
@@ -53,8 +56,11 @@ static uint64_t choose_window(const struct layout *layout, const struct measurem
     double rate = measurement->bytes_per_second * (double)stripes;
     double in_flight = rate * round_trips_per_window * measurement->round_trip;
     double wanted = fmax(in_flight, fmin(in_flight + rate * scheduling_delay, MAX_DELAY_BYTES));
-    uint64_t window = (uint64_t)fmax(fmin(wanted, MAX_WINDOW), MIN_WINDOW);
-    return max_u64(window, layout->summer_count * WINDOW_PER_SUMMER);
+    double roomy = (double)max_u64(ROOMY_WINDOW, layout->summer_count * ROOMY_WINDOW_PER_SUMMER);
+    wanted = fmax(wanted, fmin(roomy, rate * longest_window_seconds));
+    uint64_t least =
+        MIN_CHUNK * CHUNKS_PER_SUMMER * max_u64(layout->summer_count, layout->local_size);
+    return max_u64((uint64_t)fmin(wanted, MAX_WINDOW), least);
 }
 
 static uint64_t choose_chunk(const struct layout *layout, uint64_t window, uint64_t stripes)
