@@ -32,7 +32,7 @@ static const double round_trips_per_window = 4;
 static const double scheduling_delay = 0.01;
 
 /* An operation's first window travels with nothing to overlap it, so slow links get a small one. */
-static const double longest_window_seconds = 0.04;
+static const double longest_window_seconds = 0.1;
 
 /* From here on, one thread is more likely to have been the limit than the link. */
 static const double fast_bytes_per_second = 6e8;
