@@ -9,7 +9,7 @@ verbs_sources = not has_verbs ? files('net/verbs/absent.c') : files(
 
 common_lib = static_library('common',
   'control/client.c', 'control/describe.c', 'control/member.c', 'control/message.c',
-  'control/roster.c',
+  'control/daemon.c', 'control/notice.c', 'control/roster.c',
   'net/loop.c', 'net/mesh.c', 'net/socket.c', 'net/wiring.c',
   'net/transport/channel.c', 'net/transport/handshake.c', 'net/transport/pipe.c',
   'net/transport/shm.c', 'net/transport/tcp.c',

@@ -145,7 +145,7 @@ int run_main(int argc, char **argv)
     struct error error;
     if (settings_read_for_launcher(&settings, environ, &error) != STATUS_OK) {
         log_error("%s", error.message);
-        return 1;
+        return 2;
     }
     return run_job(&job);
 }

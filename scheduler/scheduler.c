@@ -11,8 +11,10 @@
 
 static const double notice_period = 30;
 
-/* How long the verdict is kept for nodes that have not confirmed it, or have not even joined. */
+/* How long the verdict is kept for nodes that have not confirmed it, or have not even joined. A
+ * lost node never confirms it, and the job's next attempt may be waiting for the port. */
 static const double farewell_seconds = 3;
+static const double brief_farewell_seconds = 0.5;
 
 enum phase {
     PHASE_ASSEMBLING,
@@ -27,6 +29,8 @@ struct scheduler {
     enum phase phase;
     double started_at;
     double next_notice;
+    double last_tick;
+    double awake_since;
 
     struct membership membership;
     struct tensors tensors;
@@ -34,13 +38,13 @@ struct scheduler {
     struct measurement measurement;
     uint32_t ready_count;
 
-    Gs__Leaving first_to_leave;
-    bool anyone_left;
+    Gs__Leaving least_submitted;
+    uint32_t leaving_count;
     uint32_t goodbye_count;
 
     struct error verdict;
     double farewell_deadline;
-    uint32_t awaited_count;
+    bool awaits_latecomers;
     uint32_t heard_end_count;
 };
 
@@ -72,12 +76,10 @@ void scheduler_end(struct scheduler *scheduler, const struct error *verdict, dou
 {
     if (scheduler->phase == PHASE_ENDED)
         return;
-    scheduler->farewell_deadline = now + farewell_seconds;
-    /* After a conflict, nobody knows how many nodes may yet turn up. */
-    scheduler->awaited_count =
-        verdict->status == STATUS_SETTING ? UINT32_MAX : membership_size(&scheduler->membership);
-    if (verdict->status == STATUS_ABORTED)
-        scheduler->awaited_count = scheduler->membership.peer_count;
+    bool assembled = scheduler->phase != PHASE_ASSEMBLING;
+    bool brief = assembled && verdict->status != STATUS_OK;
+    scheduler->farewell_deadline = now + (brief ? brief_farewell_seconds : farewell_seconds);
+    scheduler->awaits_latecomers = !assembled && verdict->status != STATUS_ABORTED;
     scheduler->phase = PHASE_ENDED;
     scheduler->verdict = *verdict;
     for (struct peer *peer = scheduler->membership.newest; peer; peer = peer->older)
@@ -136,8 +138,8 @@ static void receive_join(struct scheduler *scheduler, uint64_t token, Gs__Envelo
 {
     struct error error;
     if (scheduler->phase == PHASE_ENDED) {
-        /* After a good end the newcomer belongs to the next job, and will try again. */
-        if (scheduler->verdict.status != STATUS_OK)
+        /* Unless it was awaited, the newcomer belongs to the next job, and will try again. */
+        if (scheduler->awaits_latecomers)
             send_end(scheduler, token, &scheduler->verdict);
         message_free(envelope);
         return;
@@ -185,17 +187,21 @@ static enum status receive_declare(struct scheduler *scheduler, const struct pee
 }
 
 /* Workers check their own counts against each one that is passed on; equal counts add nothing. */
-static void receive_leaving(struct scheduler *scheduler, const Gs__Envelope *envelope)
+static enum status receive_leaving(struct scheduler *scheduler, const Gs__Envelope *envelope,
+                                   struct error *error)
 {
     const Gs__Leaving *leaving = envelope->leaving;
-    Gs__Leaving *first = &scheduler->first_to_leave;
-    if (scheduler->anyone_left && leaving->collectives >= first->collectives &&
-        leaving->push_pulls >= first->push_pulls)
-        return;
-    scheduler->anyone_left = true;
-    first->collectives = leaving->collectives;
-    first->push_pulls = leaving->push_pulls;
-    send_to_all(scheduler, envelope);
+    Gs__Leaving *least = &scheduler->least_submitted;
+    if (scheduler->leaving_count++ == 0 || leaving->collectives < least->collectives ||
+        leaving->push_pulls < least->push_pulls) {
+        least->collectives = leaving->collectives;
+        least->push_pulls = leaving->push_pulls;
+        send_to_all(scheduler, envelope);
+    }
+    uint32_t worker_count = scheduler->membership.machine_count * scheduler->membership.local_size;
+    if (scheduler->leaving_count < worker_count)
+        return STATUS_OK;
+    return tensors_check_shared(&scheduler->tensors, worker_count, error);
 }
 
 static void receive_goodbye(struct scheduler *scheduler, struct peer *peer, double now)
@@ -230,8 +236,7 @@ static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
     case GS__ENVELOPE__BODY_DECLARE:
         return receive_declare(scheduler, peer, envelope->declare, error);
     case GS__ENVELOPE__BODY_LEAVING:
-        receive_leaving(scheduler, envelope);
-        return STATUS_OK;
+        return receive_leaving(scheduler, envelope, error);
     case GS__ENVELOPE__BODY_GOODBYE:
         receive_goodbye(scheduler, peer, now);
         return STATUS_OK;
@@ -252,11 +257,15 @@ void scheduler_receive(struct scheduler *scheduler, uint64_t token, Gs__Envelope
     }
     struct error error;
     if (scheduler->phase == PHASE_ENDED) {
-        scheduler->heard_end_count += envelope->body_case == GS__ENVELOPE__BODY_HEARD_END;
+        scheduler->heard_end_count += peer && envelope->body_case == GS__ENVELOPE__BODY_HEARD_END;
     } else if (peer) {
         peer->last_heard = now;
         if (dispatch(scheduler, peer, envelope, now, &error) != STATUS_OK)
             scheduler_end(scheduler, &error, now);
+    } else if (scheduler->phase == PHASE_ASSEMBLING &&
+               envelope->body_case == GS__ENVELOPE__BODY_FAULT &&
+               receive_fault(scheduler, envelope->fault, &error) != STATUS_OK) {
+        scheduler_end(scheduler, &error, now); /* a node that will never join */
     }
     message_free(envelope);
 }
@@ -267,7 +276,7 @@ static enum status check_liveness(const struct scheduler *scheduler, double now,
     for (const struct peer *peer = scheduler->membership.newest; peer; peer = peer->older) {
         double timeout = fmax(fmin(scheduler->settings->timeout, peer->join->timeout),
                               2 * peer->join->heartbeat_interval);
-        if (now - peer->last_heard > timeout)
+        if (now - fmax(peer->last_heard, scheduler->awake_since) > timeout)
             return FAIL(error, STATUS_PEER, "%s was lost: silent for %g s (GRADSUM_TIMEOUT)",
                         peer->label, timeout);
     }
@@ -294,6 +303,10 @@ static enum status check_assembly(struct scheduler *scheduler, double now, struc
 
 void scheduler_tick(struct scheduler *scheduler, double now)
 {
+    if (now - scheduler->last_tick > OVERSLEPT_SECONDS)
+        scheduler->awake_since = now;
+    scheduler->last_tick = now;
+
     struct error error;
     if (check_liveness(scheduler, now, &error) != STATUS_OK ||
         check_assembly(scheduler, now, &error) != STATUS_OK)
@@ -307,7 +320,8 @@ uint32_t scheduler_expected_nodes(const struct scheduler *scheduler)
 
 bool scheduler_finished(const struct scheduler *scheduler, double now, struct error *verdict)
 {
-    bool all_told = scheduler->heard_end_count >= scheduler->awaited_count;
+    bool all_told = !scheduler->awaits_latecomers &&
+                    scheduler->heard_end_count >= scheduler->membership.peer_count;
     if (scheduler->phase != PHASE_ENDED || (!all_told && now < scheduler->farewell_deadline))
         return false;
     *verdict = scheduler->verdict;

@@ -1,5 +1,7 @@
 #include "scheduler/service.h"
 
+#include <errno.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <zmq.h>
@@ -38,6 +40,19 @@ static void choose_endpoint(char endpoint[ENDPOINT_SIZE], const struct settings 
     endpoint_for_tcp(endpoint, host, settings->scheduler_port);
 }
 
+/* The scheduler of the job's previous attempt may still be giving its verdict. */
+static enum status bind_patiently(void *socket, const char *endpoint, struct error *error)
+{
+    const int retry_ms = 50;
+    double deadline = clock_now() + 2;
+    while (zmq_bind(socket, endpoint) != 0) {
+        if (errno != EADDRINUSE || clock_now() > deadline)
+            return FAIL_ERRNO(error, "the scheduler cannot listen at %s", endpoint);
+        poll(NULL, 0, retry_ms);
+    }
+    return STATUS_OK;
+}
+
 static enum status start(struct service *service, const struct settings *settings,
                          struct error *error)
 {
@@ -46,8 +61,7 @@ static enum status start(struct service *service, const struct settings *setting
     TRY(channel_open(&service->channel, ZMQ_ROUTER, endpoint, MAX_MESSAGE_BYTES, error));
     const int on = 1;
     zmq_setsockopt(service->channel.socket, ZMQ_ROUTER_HANDOVER, &on, sizeof on);
-    if (zmq_bind(service->channel.socket, endpoint) != 0)
-        return FAIL_ERRNO(error, "the scheduler cannot listen at %s", endpoint);
+    TRY(bind_patiently(service->channel.socket, endpoint, error));
     struct postman postman = {send_packed, service};
     return scheduler_create(settings, postman, clock_now(), &service->scheduler, error);
 }

@@ -12,6 +12,7 @@ struct tensor {
     int32_t priority;
     struct description description;
     const char *declared_by;
+    uint32_t rank_count;
 };
 
 static int compare_names(const void *one, const void *other)
@@ -57,9 +58,31 @@ enum status tensors_declare(struct tensors *tensors, const char *who, const Gs__
                     tensor->name, describe(&wanted.description).text, tensor->declared_by,
                     describe(&tensor->description).text);
 
+    tensor->rank_count++;
     answer->name = tensor->name;
     answer->id = tensor->id;
     answer->priority = tensor->priority;
+    return STATUS_OK;
+}
+
+static void keep_least_used(const void *node, VISIT visit, void *least_used)
+{
+    (void)visit;
+    const struct tensor *tensor = *(const struct tensor *const *)node;
+    const struct tensor **least = least_used;
+    if (!*least || tensor->rank_count < (*least)->rank_count)
+        *least = tensor;
+}
+
+enum status tensors_check_shared(const struct tensors *tensors, uint32_t rank_count,
+                                 struct error *error)
+{
+    const struct tensor *least = NULL;
+    twalk_r(tensors->by_name, keep_least_used, &least);
+    if (least && least->rank_count < rank_count)
+        return FAIL(error, STATUS_MISMATCH,
+                    "every rank has left, but only %u of %u submitted \"%s\", among them %s",
+                    least->rank_count, rank_count, least->name, least->declared_by);
     return STATUS_OK;
 }
 

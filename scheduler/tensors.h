@@ -13,4 +13,8 @@ struct tensors {
 enum status tensors_declare(struct tensors *tensors, const char *who, const Gs__Declare *declare,
                             Gs__TensorId *answer, struct error *error);
 
+/* For when no more names can come: fails on one that fewer than all ranks have used. */
+enum status tensors_check_shared(const struct tensors *tensors, uint32_t rank_count,
+                                 struct error *error);
+
 void tensors_free(struct tensors *tensors);

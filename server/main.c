@@ -1,5 +1,5 @@
 /* gradsum-server: runs a summing engine for every lane, epoch after epoch, until the job ends. */
-#include "common/base/daemon.h"
+#include "common/control/daemon.h"
 #include "common/control/member.h"
 #include "server/engine.h"
 

@@ -208,6 +208,8 @@ static bool send_outbox(struct control *control)
 static double keep_time(struct control *control)
 {
     double now = clock_now();
+    if (control->answered && now > control->next_heartbeat + OVERSLEPT_SECONDS)
+        control->last_heard = now;
     if (now >= control->next_heartbeat) {
         if (control->answered)
             control_send(control,

@@ -7,6 +7,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/control/notice.h"
+
 /* What tells the scheduler which nodes share a host or a link. */
 struct place {
     char host[SETTING_TEXT_SIZE];
@@ -161,6 +163,8 @@ void member_next_roster(struct member *member)
     mesh_close(&member->mesh);
     roster_free(member->roster);
     member->roster = control_take_roster(member->control);
+    if (member->settings->machine_key[0])
+        assembly_announce(member->settings->machine_key);
 }
 
 static enum status check_interrupt(void *owner, struct error *error)

@@ -163,7 +163,7 @@ static union element from_integer(int64_t value, enum dtype dtype)
     }
 }
 
-static int64_t combine_integers(int64_t a, int64_t b, enum reduction reduction)
+static __int128 combine_integers(__int128 a, int64_t b, enum reduction reduction)
 {
     switch (reduction) {
     case REDUCE_MIN:
@@ -173,21 +173,21 @@ static int64_t combine_integers(int64_t a, int64_t b, enum reduction reduction)
     case REDUCE_AND:
         return a & b;
     default:
-        return (int64_t)((uint64_t)a + (uint64_t)b);
+        return a + b;
     }
 }
 
 static union element reduce_integers(const struct sum_task *task, size_t index)
 {
     enum dtype dtype = task->dtype;
-    int64_t result = to_integer(load(task->inputs[0], dtype, index), dtype);
+    __int128 result = to_integer(load(task->inputs[0], dtype, index), dtype);
     for (uint32_t i = 1; i < task->input_count; i++) {
         int64_t next = to_integer(load(task->inputs[i], dtype, index), dtype);
         result = combine_integers(result, next, task->reduction);
     }
     if (task->reduction == REDUCE_MEAN)
         result = result / task->divisor - (result % task->divisor < 0);
-    return from_integer(result, dtype);
+    return from_integer((int64_t)result, dtype);
 }
 
 void sum_scalar(const struct sum_task *task, size_t first)

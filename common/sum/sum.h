@@ -2,7 +2,7 @@
  *
  * - Inputs are combined in the order given, in one pass; f16 and bf16 in f32.
  * - A mean divides the sum once by `divisor`, and the result is rounded once, to nearest even.
- *   Integer means round down; i32 and u8 are summed in 64 bits for them.
+ *   Integer means round down; their sums do not overflow.
  * - Integer sums wrap around. Subnormals are kept, whatever the thread's floating-point mode.
  * - Min and max keep NaN, and order -0 before +0. Every NaN result is the one canonical NaN.
  *

@@ -265,7 +265,8 @@ ALWAYS_INLINE size_t sum_vectors(const struct sum_task *task)
                     : reduce(task, whole, load_whole, add_i32, min_i32, max_i32, finish_integer,
                              store_whole);
     case DTYPE_I64:
-        return mean ? sweep(task, whole, load_whole, add_i64, divide_i64, store_whole)
+        /* A mean needs 128 bits, which only the scalar kernel has. */
+        return mean ? 0
                     : reduce(task, whole, load_whole, add_i64, min_i64, max_i64, finish_integer,
                              store_whole);
     default:

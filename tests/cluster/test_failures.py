@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -44,6 +45,37 @@ def test_disagreement_on_one_machine_is_named(new_job):
 def test_tensor_that_one_rank_never_submits_is_named(new_job):
     job = new_job(2, 1, GRADSUM_STALL_TIMEOUT=3).start_all("disagree", "named-typo")
     job.fails_with(r'GRADSUM_STALL_TIMEOUT\) waiting for the push_pull of "w(ei|ie)ght"')
+
+
+@pytest.mark.parametrize(
+    ("word", "stall_timeout", "cause"),
+    [
+        ("busy", 2, r'GRADSUM_STALL_TIMEOUT\) waiting for the push_pull of "own.\d"'),
+        ("leaving", 600, r'every rank has left, but only 1 of 2 submitted "own.\d"'),
+    ],
+    ids=["busy", "leaving"],
+)
+def test_name_that_only_one_rank_uses_is_named(new_job, word, stall_timeout, cause):
+    new_job(2, GRADSUM_STALL_TIMEOUT=stall_timeout).start_all("orphans", word).fails_with(cause)
+
+
+def test_job_restarts_at_once_after_a_kill(new_job):
+    first = new_job(2, 1).start_all("endless")
+    os.kill(first.running_ranks()[1], signal.SIGKILL)
+    assert first.nodes["worker 0"].finish().returncode == 1
+    port = first.variables["DMLC_PS_ROOT_PORT"]
+    new_job(2, 1, DMLC_PS_ROOT_PORT=port).start_all("rank-order").succeeds()
+
+
+def test_job_that_is_suspended_as_a_whole_goes_on(new_job):
+    job = new_job(2, 1, GRADSUM_TIMEOUT=3).start_all("endless")
+    pids = job.running_ranks()
+    for sent, seconds in [(signal.SIGSTOP, 4), (signal.SIGCONT, 1)]:
+        for node in job.nodes.values():
+            os.killpg(node.pid, sent)
+        time.sleep(seconds)
+    os.kill(pids[1], signal.SIGKILL)
+    job.fails_with(rf"worker 1 {HOST} was lost: .* saw its connection close", but=["worker 1"])
 
 
 def test_exit_without_finalize_is_named(new_job):

@@ -116,6 +116,24 @@ def test_conflicting_settings_are_named_by_every_node(new_job, variables, cause)
     job.fails_with(cause)
 
 
+@pytest.mark.parametrize(
+    ("role", "words", "variables", "cause"),
+    [
+        ("worker", ["scenario", "named"], {"GRADSUM_LANES": "x"}, "GRADSUM_LANES"),
+        ("server", [], {"GRADSUM_TIMEOUT": "soon"}, "GRADSUM_TIMEOUT"),
+        ("worker", ["exit 3"], {}, r"machine 1's local rank \d exited with status 3"),
+    ],
+    ids=["worker-setting", "server-setting", "early-exit"],
+)
+def test_node_that_fails_before_joining_is_named(new_job, role, words, variables, cause):
+    job = new_job(workers=2, servers=1, procs=2, BYTEPS_LOG_LEVEL="info")
+    scheduler = job.start_scheduler()
+    job.start_worker(0, "rank-order")
+    read_until(scheduler.stderr, "joined", times=2)
+    job.start("culprit", role, *words, DMLC_WORKER_ID=1, **variables)
+    job.fails_with(f"a {role} .* cannot join the job: ", cause, but=["culprit"])
+
+
 def test_latecomer_is_turned_away_and_the_job_goes_on(new_job):
     job = new_job(workers=2, servers=1).start_all("endless")
     pids = job.running_ranks()
@@ -125,7 +143,7 @@ def test_latecomer_is_turned_away_and_the_job_goes_on(new_job):
     job.fails_with(r"worker 1 \(.*\) was lost", but=["extra", "worker 1"])
 
 
-def test_busy_scheduler_port_is_an_immediate_error(new_job):
+def test_busy_scheduler_port_is_named(new_job):
     job = new_job(workers=2)
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         port = squatter.getsockname()[1]

@@ -93,4 +93,4 @@ def test_a_signal_leaves_nothing_of_the_job(number):
         job.wait_for("sleep", 2)
         job.wait_for("gradsum-server", 1)
         job.send_signal(number)
-        assert job.finish().returncode == (-9 if number == signal.SIGKILL else 130)
+        assert job.finish().returncode == -number

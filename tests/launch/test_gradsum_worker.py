@@ -95,8 +95,8 @@ def test_arguments_keep_their_quoting_and_one_string_runs_through_a_shell(tmp_pa
         ([], {}, 2, "give the command"),
         (["no-such-program"], {}, 127, "cannot run no-such-program: No such file"),
         (["kill -KILL $$"], {}, 137, "local rank 0 was ended by signal 9"),
-        (PRINT_ENVIRONMENT, {"DMLC_NUM_WORKER": 2}, 1, "DMLC_PS_ROOT_URI is not set"),
-        (PRINT_ENVIRONMENT, {"BYTEPS_GLOBAL_RANK": 0, "BYTEPS_LOCAL_SIZE": 2}, 1, "same rank"),
+        (PRINT_ENVIRONMENT, {"DMLC_NUM_WORKER": 2}, 2, "DMLC_PS_ROOT_URI is not set"),
+        (PRINT_ENVIRONMENT, {"BYTEPS_GLOBAL_RANK": 0, "BYTEPS_LOCAL_SIZE": 2}, 2, "same rank"),
     ],
 )
 def test_failures_are_named(words, variables, status, message):
@@ -131,7 +131,7 @@ def test_a_signal_leaves_no_process(number):
     with started("gradsum-worker", SPRAWL, BYTEPS_LOCAL_SIZE=2) as worker:
         worker.wait_for("sleep", 4)
         worker.send_signal(number)
-        assert worker.finish().returncode == (-9 if number == signal.SIGKILL else 128 + number)
+        assert worker.finish().returncode == (128 + number if number == signal.SIGTERM else -number)
 
 
 def test_a_killed_keeper_leaves_no_process():

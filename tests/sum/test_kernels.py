@@ -61,7 +61,7 @@ def reduce_integers(inputs, dtype, reduction, divisor):
     combine = {"min": np.minimum, "max": np.maximum, "and": np.bitwise_and}.get(reduction, np.add)
     result = functools.reduce(combine, rows)
     if reduction == "mean":
-        result = ((result + 2**63) % 2**64 - 2**63) // divisor
+        result = result // divisor
     return (result % 256**inputs.itemsize).astype(inputs.dtype)
 
 

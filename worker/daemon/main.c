@@ -7,6 +7,7 @@
 
 #include "common/base/cli.h"
 #include "common/base/settings.h"
+#include "common/control/notice.h"
 #include "worker/daemon/gpus.h"
 #include "worker/daemon/pinning.h"
 #include "worker/daemon/process.h"
@@ -29,6 +30,7 @@ struct machine {
     struct settings settings;
     struct gpus gpus;
     char **words;
+    int assembly_watch;
 };
 
 static enum status read_machine(struct machine *machine, struct error *error)
@@ -91,6 +93,17 @@ static void become_rank(const void *user, int local_rank)
     process_exec(machine->words);
 }
 
+static void tell_job(const void *user, const char *what_happened)
+{
+    const struct machine *machine = user;
+    if (!settings_distributed(&machine->settings) ||
+        assembly_was_announced(machine->assembly_watch))
+        return;
+    struct error cause;
+    error_set(&cause, STATUS_PEER, "%s", what_happened);
+    notice_send(&machine->settings, ROLE_WORKER, &cause);
+}
+
 int main(int argc, char **argv)
 {
     struct machine machine = {.words = argv + cli_parse(&command, argc, argv)};
@@ -101,14 +114,23 @@ int main(int argc, char **argv)
     if (read_machine(&machine, &error) != STATUS_OK ||
         export_machine(&machine.settings, &error) != STATUS_OK) {
         log_error("%s", error.message);
-        return 1;
+        notice_send(&machine.settings, ROLE_WORKER, &error);
+        return error.status == STATUS_SETTING ? 2 : 1;
     }
+    machine.assembly_watch = assembly_watch_open(getenv("GRADSUM_MACHINE_KEY"));
 
     struct child children[MAX_LOCAL_SIZE] = {0};
-    for (int i = 0; i < machine.settings.local_size; i++)
-        snprintf(children[i].name, sizeof children[i].name, "local rank %d", i);
+    for (int i = 0; i < machine.settings.local_size; i++) {
+        struct child *child = &children[i];
+        if (machine.settings.machine == SETTING_UNSET || machine.settings.machine_count == 1)
+            snprintf(child->name, sizeof child->name, "local rank %d", i);
+        else
+            snprintf(child->name, sizeof child->name, "machine %d's local rank %d",
+                     machine.settings.machine, i);
+    }
     return supervise(&(struct family){.children = children,
                                       .count = machine.settings.local_size,
                                       .become = become_rank,
+                                      .failed = tell_job,
                                       .user = &machine});
 }

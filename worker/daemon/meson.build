@@ -6,4 +6,4 @@ launcher_dep = declare_dependency(link_with: launcher_lib,
 
 pinning_dep = declare_dependency(sources: 'pinning.c', dependencies: dependency('hwloc'))
 
-executable('gradsum-worker', 'main.c', dependencies: [launcher_dep, pinning_dep], install: true)
+executable('gradsum-worker', 'main.c', dependencies: [common_dep, launcher_dep, pinning_dep], install: true)

@@ -115,11 +115,15 @@ static void record_failure(struct keeper *keeper, const struct child *child, int
     hasten(keeper, seconds_to_report);
     if (interrupt_is_pending())
         return;
+    char text[128];
     if (WIFSIGNALED(wait_status))
-        log_error("%s was ended by signal %d (%s)", child->name, WTERMSIG(wait_status),
-                  strsignal(WTERMSIG(wait_status)));
+        snprintf(text, sizeof text, "%s was ended by signal %d (%s)", child->name,
+                 WTERMSIG(wait_status), strsignal(WTERMSIG(wait_status)));
     else
-        log_error("%s exited with status %d", child->name, status);
+        snprintf(text, sizeof text, "%s exited with status %d", child->name, status);
+    log_error("%s", text);
+    if (keeper->family->failed)
+        keeper->family->failed(keeper->family->user, text);
 }
 
 static void record_exit(struct keeper *keeper, struct child *child, int wait_status)
@@ -237,11 +241,12 @@ static sigset_t block_signals(void)
 }
 
 /* Returns the keeper's wait status. */
-static int relay_signals(const sigset_t *signals, pid_t keeper, int relay)
+static int relay_signals(const sigset_t *signals, pid_t keeper, int relay, bool *interrupted)
 {
     for (;;) {
         siginfo_t info;
         int number = sigwaitinfo(signals, &info);
+        *interrupted = *interrupted || number == SIGINT;
         int wait_status = 0;
         for (pid_t pid = 0; (pid = waitpid(-1, &wait_status, WNOHANG)) > 0;) {
             if (pid == keeper)
@@ -270,9 +275,14 @@ int supervise(const struct family *family)
     if (keeper == 0)
         _exit(keep(family, relay[0]));
 
-    int wait_status = relay_signals(&signals, keeper, relay[1]);
+    bool interrupted = false;
+    int wait_status = relay_signals(&signals, keeper, relay[1], &interrupted);
     close(relay[1]);
     if (WIFSIGNALED(wait_status))
         descendants_kill();
+    if (interrupted && exit_status(wait_status) == 128 + SIGINT) {
+        raise(SIGINT);
+        sigprocmask(SIG_UNBLOCK, &signals, NULL);
+    }
     return exit_status(wait_status);
 }

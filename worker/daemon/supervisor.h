@@ -6,7 +6,7 @@
 #include <sys/types.h>
 
 struct child {
-    char name[32];  /* for messages, such as "local rank 3" */
+    char name[48];  /* for messages, such as "local rank 3" */
     bool auxiliary; /* it only serves the others, and is ended if it outlasts them */
     pid_t pid;      /* the supervisor's own */
 };
@@ -17,6 +17,7 @@ struct family {
 
     /* Called in each new process, to set it up and replace it. It does not return. */
     void (*become)(const void *user, int index);
+    void (*failed)(const void *user, const char *what_happened); /* may be NULL */
     const void *user;
 
     /* The children pass signals on themselves. Otherwise their descendants get them from us, as
@@ -26,5 +27,6 @@ struct family {
 
 /* Returns the status to exit with: 0, or that of the first child to fail, with 128 + the number
  * for a signal. Status 1 gives way to a later, other one, since it is how the survivors report a
- * failure elsewhere, and they can be quicker to exit than its cause. */
+ * failure elsewhere, and they can be quicker to exit than its cause. After a SIGINT
+ * that ended the children, it dies of that signal instead, so that a calling script stops too. */
 int supervise(const struct family *family);

@@ -67,7 +67,8 @@ typedef struct gradsum_init_options {
 } gradsum_init_options;
 
 /* Joins the job that the environment describes, and returns once it has assembled. With no
- * variables set, the job is this process alone. `options` may be NULL. */
+ * variables set, the job is this process alone. `options` may be NULL. The daemons serve one job:
+ * joining again needs new ones. */
 GRADSUM_API gradsum_status gradsum_init(const gradsum_init_options *options,
                                         gradsum_context **context);
 
@@ -112,7 +113,7 @@ typedef enum gradsum_dtype {
  * every run. */
 typedef enum gradsum_op {
     GRADSUM_SUM = 0,  /* integers wrap around */
-    GRADSUM_MEAN = 1, /* integers round down */
+    GRADSUM_MEAN = 1, /* integers round down; for i64, each machine's sum must fit */
     GRADSUM_MIN = 2,  /* NaN wins */
     GRADSUM_MAX = 3   /* NaN wins */
 } gradsum_op;
@@ -150,7 +151,8 @@ GRADSUM_API gradsum_status gradsum_push_pull(gradsum_context *context, const cha
 
 /* The collectives below must be issued by every rank in the same order. They are independent of
  * gradsum_push_pull(). A buffer that a rank does not use may be NULL. Input and output either do
- * not overlap, or one is the other (or this rank's block of it). */
+ * not overlap, or are equal; where one holds a block for each rank, the other may be this rank's.
+ */
 
 /* Every rank's output becomes the reduction of all inputs. */
 GRADSUM_API gradsum_status gradsum_allreduce(gradsum_context *context, const void *input,

@@ -270,16 +270,20 @@ gradsum_status gradsum_barrier(gradsum_context *context, const gradsum_options *
     return run(context, (struct operation){.collective = COLLECTIVE_BARRIER}, options, handle);
 }
 
-static gradsum_status refuse_null_handle(void)
+static enum status check_handle(const gradsum_handle *handle, struct error *error)
 {
-    return (gradsum_status)FAIL(&last_error, STATUS_ARGUMENT, "the handle is NULL");
+    if (!handle)
+        return FAIL(error, STATUS_ARGUMENT, "the handle is NULL");
+    if (((const struct request *)handle)->process != getpid())
+        return FAIL(error, STATUS_ARGUMENT, "a forked child cannot use its parent's handle");
+    return STATUS_OK;
 }
 
 gradsum_status gradsum_wait_for(gradsum_handle *handle, double seconds)
 {
     struct error error;
-    if (!handle)
-        return refuse_null_handle();
+    if (check_handle(handle, &error) != STATUS_OK)
+        return publish(error.status, &error);
     return publish(request_wait((struct request *)handle, seconds, &error), &error);
 }
 
@@ -296,8 +300,8 @@ gradsum_status gradsum_wait(gradsum_handle *handle)
 gradsum_status gradsum_stream_wait(gradsum_handle *handle, void *stream)
 {
     struct error error;
-    if (!handle)
-        return refuse_null_handle();
+    if (check_handle(handle, &error) != STATUS_OK)
+        return publish(error.status, &error);
     return publish(request_stream_wait((struct request *)handle, stream, &error), &error);
 }
 

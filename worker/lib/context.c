@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/control/notice.h"
 #include "scheduler/geometry.h"
 #include "worker/lib/lane/probe.h"
 
@@ -118,8 +119,10 @@ enum status context_open(char *const *environment, struct interrupt interrupt,
     context->member = (struct member){.settings = &context->settings, .interrupt = interrupt};
     intake_init(&context->intake);
 
-    if (settings_read(&context->settings, ROLE_WORKER, environment, error) != STATUS_OK ||
-        start(context, error) != STATUS_OK) {
+    enum status status = settings_read(&context->settings, ROLE_WORKER, environment, error);
+    if (status != STATUS_OK)
+        notice_send(&context->settings, ROLE_WORKER, error);
+    if (status != STATUS_OK || start(context, error) != STATUS_OK) {
         member_fail(&context->member, error);
         destroy(context);
         return error->status;

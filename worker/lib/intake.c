@@ -335,14 +335,18 @@ void intake_fail_all(struct intake *intake)
     }
 }
 
-bool intake_describe_oldest(struct intake *intake, char *text, size_t size)
+bool intake_describe_oldest(struct intake *intake, struct progress *progress, char *text,
+                            size_t size)
 {
     pthread_mutex_lock(&intake->mutex);
-    bool any = intake->oldest != NULL;
-    if (any)
-        describe_request(intake->oldest, text, size);
+    const struct request *oldest = intake->oldest;
+    if (oldest) {
+        *progress =
+            (struct progress){request_order(oldest), oldest->sequence, oldest->next_partition};
+        describe_request(oldest, text, size);
+    }
     pthread_mutex_unlock(&intake->mutex);
-    return any;
+    return oldest != NULL;
 }
 
 enum status intake_drain(struct intake *intake, struct error *error)

@@ -76,8 +76,16 @@ enum status intake_check(struct intake *intake, struct error *error);
 /* Ends every request with the job's failure. Nothing may be using their buffers any more. */
 void intake_fail_all(struct intake *intake);
 
-/* Puts the oldest unfinished request in words; false if there is none. */
-bool intake_describe_oldest(struct intake *intake, char *text, size_t size);
+/* Which request it is, and how far it has come. */
+struct progress {
+    uint64_t order;
+    uint64_t sequence;
+    uint64_t partitions;
+};
+
+/* For the progress thread: describes the oldest unfinished request; false if there is none. */
+bool intake_describe_oldest(struct intake *intake, struct progress *progress, char *text,
+                            size_t size);
 
 /* Tells the job that this rank will submit no more, and waits for what it has submitted. */
 enum status intake_drain(struct intake *intake, struct error *error);

@@ -39,9 +39,9 @@ static enum status check_overlap(const struct roster *roster, const struct reque
     bool in_place = input + roster->self % extent->input_blocks * block ==
                     output + roster->self % extent->output_blocks * block;
     if (input && output && !apart && !in_place)
-        return FAIL(
-            error, STATUS_ARGUMENT,
-            "input and output overlap, and neither is the other or this rank's block of it");
+        return FAIL(error, STATUS_ARGUMENT,
+                    "input and output overlap; in place, they must be equal, or the smaller must "
+                    "be this rank's block of the larger");
     return STATUS_OK;
 }
 
@@ -70,6 +70,7 @@ static enum status take_buffers(const struct roster *roster, const struct operat
 static enum status submit(struct gradsum_context *context, const struct operation *operation,
                           struct request *request, struct error *error)
 {
+    request->process = context->process;
     request->description = (struct description){
         .count = operation->count,
         .subject = (uint32_t)operation->root,

@@ -197,7 +197,6 @@ static enum status report_phase(struct pipeline *pipeline, enum order order, enu
         if (passage->partition.is_last)
             intake_finish(pipeline->intake, passage->request);
         passage->request = NULL;
-        pipeline->watchdog.progressed = true;
     }
     return STATUS_OK;
 }

@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <sys/types.h>
 
 #include "common/control/roster.h"
 #include "proto/frame.h"
@@ -14,6 +15,7 @@ struct name;
 struct request {
     /* Fixed once it is submitted, but for a named tensor's id. */
     struct description description;
+    pid_t process;
     const char *input;
     char *output;
     struct stage *stage;

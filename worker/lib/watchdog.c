@@ -1,12 +1,13 @@
 #include "worker/lib/watchdog.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "common/base/clock.h"
 
 static const double warn_after = 60;
 
-static void arm(struct watchdog *watchdog)
+void watchdog_wake(struct watchdog *watchdog)
 {
     timer_arm(&watchdog->timer, fmin(watchdog->timeout / 4, 1));
 }
@@ -15,10 +16,12 @@ static void check(struct timer *timer)
 {
     struct watchdog *watchdog = CONTAINER_OF(timer, struct watchdog, timer);
     char what[512];
-    if (!intake_describe_oldest(watchdog->intake, what, sizeof what))
+    struct progress progress;
+    if (!intake_describe_oldest(watchdog->intake, &progress, what, sizeof what))
         return;
-    if (watchdog->progressed) {
-        watchdog->progressed = watchdog->warned = false;
+    if (memcmp(&progress, &watchdog->seen, sizeof progress) != 0) {
+        watchdog->seen = progress;
+        watchdog->warned = false;
         watchdog->quiet_since = clock_now();
     }
 
@@ -34,20 +37,14 @@ static void check(struct timer *timer)
         log_warning("%s is still waiting after %.0f s for %s; has every rank submitted it?", self,
                     waited, what);
     }
-    arm(watchdog);
-}
-
-void watchdog_wake(struct watchdog *watchdog)
-{
-    if (!watchdog->timer.armed)
-        watchdog->progressed = true;
-    arm(watchdog);
+    watchdog_wake(watchdog);
 }
 
 enum status watchdog_open(struct watchdog *watchdog, struct intake *intake, const struct mesh *mesh,
                           double timeout, struct error *error)
 {
-    *watchdog = (struct watchdog){.intake = intake, .mesh = mesh, .timeout = timeout};
+    *watchdog = (struct watchdog){
+        .intake = intake, .mesh = mesh, .timeout = timeout, .seen.order = ORDER_COUNT};
     return timer_open(&watchdog->timer, mesh->loops[0], check, error);
 }
 

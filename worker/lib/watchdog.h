@@ -9,7 +9,7 @@ struct watchdog {
     struct intake *intake;
     const struct mesh *mesh;
     double timeout;
-    bool progressed; /* set by the owner */
+    struct progress seen; /* of the oldest operation */
     double quiet_since;
     bool warned;
 };

@@ -111,6 +111,7 @@ int main(int argc, char **argv)
         {"forks", run_forks},
         {"late", run_late},
         {"disagree", run_disagree},
+        {"orphans", run_orphans},
         {"endless", run_endless},
     };
     CHECK(argc >= 2);

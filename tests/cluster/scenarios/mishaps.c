@@ -78,14 +78,18 @@ void run_refusals(const struct rank *self)
 void run_forks(const struct rank *self)
 {
     for (int i = 0; i < 3; i++) {
+        gradsum_handle *handle = NULL;
+        must(gradsum_barrier(self->job, NULL, &handle));
         pid_t child = fork();
         if (child == 0) {
+            REFUSED(gradsum_wait(handle), "forked child");
             REFUSED(gradsum_barrier(self->job, NULL, NULL), "forked child");
             REFUSED(gradsum_finalize(self->job), "forked child");
             _Exit(0);
         }
         int status = -1;
         CHECK(waitpid(child, &status, 0) == child && status == 0);
+        finish(handle);
         check_job_works(self);
     }
 }
@@ -132,6 +136,22 @@ void run_disagree(const struct rank *self)
     must(sum(self, name, values, count, strcmp(way, "type") ? GRADSUM_F32 : GRADSUM_I32, NULL));
     if (strcmp(way, "extra") == 0)
         must(sum(self, name, values, count, GRADSUM_F32, NULL));
+}
+
+/* Each rank submits a name of its own. With the word "busy" it goes on to other work until the job
+ * fails. */
+void run_orphans(const struct rank *self)
+{
+    static float value;
+    char name[32];
+    snprintf(name, sizeof name, "own.%d", self->rank);
+    gradsum_handle *handle = NULL;
+    must(sum(self, name, &value, 1, GRADSUM_F32, &handle));
+    gradsum_release(handle);
+    while (strcmp(self->word, "busy") == 0) {
+        check_job_works(self);
+        usleep(10000);
+    }
 }
 
 /* Prints its process id, and sums until the job fails. */

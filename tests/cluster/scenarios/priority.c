@@ -95,7 +95,8 @@ void run_overtake(const struct rank *self)
     int32_t *large = allocate(count * sizeof *large);
     for (uint64_t i = 0; i < count; i++)
         large[i] = 1;
-    must(gradsum_barrier(self->job, NULL, NULL));
+    finish(push(self, 0, small, 256, 9)); /* a name's first use also asks the scheduler */
+    small[0] = 1;
 
     gradsum_handle *urgent = opposite && self->rank % 2 ? push(self, 0, small, 256, 9) : NULL;
     gradsum_handle *bulk = push(self, 1, large, count, 0);

@@ -37,4 +37,5 @@ void run_refusals(const struct rank *self);
 void run_forks(const struct rank *self);
 void run_late(const struct rank *self);
 void run_disagree(const struct rank *self);
+void run_orphans(const struct rank *self);
 void run_endless(const struct rank *self);

@@ -181,6 +181,8 @@ void run_numerics(const struct rank *self)
     CHECK(reduce_one(self, GRADSUM_U8, GRADSUM_SUM, 250) == 250 * self->size % 256);
     CHECK(reduce_one(self, GRADSUM_I32, GRADSUM_MEAN, INT32_MAX) == INT32_MAX);
     CHECK(reduce_one(self, GRADSUM_I32, GRADSUM_MEAN, last ? -1 : 0) == -1);
+    if (gradsum_local_size(self->job) <= 2)
+        CHECK(reduce_one(self, GRADSUM_I64, GRADSUM_MEAN, 4e18) == 4e18);
     CHECK(reduce_one(self, GRADSUM_F32, GRADSUM_MEAN, last ? INFINITY : 1) == INFINITY);
     CHECK(isnan(reduce_one(self, GRADSUM_F32, GRADSUM_MIN, last ? NAN : 1)));
     CHECK(isnan(reduce_one(self, GRADSUM_F64, GRADSUM_MAX, last ? 1 : NAN)));

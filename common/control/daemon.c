@@ -1,6 +1,8 @@
-#include "common/base/daemon.h"
+#include "common/control/daemon.h"
 
 #include <unistd.h>
+
+#include "common/control/notice.h"
 
 int daemon_main(const struct cli_command *command, enum role role, daemon_run *run, int argc,
                 char **argv)
@@ -10,6 +12,7 @@ int daemon_main(const struct cli_command *command, enum role role, daemon_run *r
     struct error error;
     if (settings_read(&settings, role, environ, &error) != STATUS_OK) {
         log_line(LOG_FATAL, "%s", error.message);
+        notice_send(&settings, role, &error);
         return 2;
     }
     if (!settings_distributed(&settings)) {

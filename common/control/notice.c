@@ -1,0 +1,79 @@
+#include "common/control/notice.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+#include <zmq.h>
+
+#include "common/control/message.h"
+
+static void deliver(const char *endpoint, struct packed packed)
+{
+    const int patience_ms = 1000;
+    const uint64_t stranger = (uint64_t)getpid() << 8 | 1;
+    struct channel channel = {0};
+    struct error ignored;
+    if (channel_open(&channel, ZMQ_DEALER, endpoint, KIB, &ignored) == STATUS_OK) {
+        zmq_setsockopt(channel.socket, ZMQ_LINGER, &patience_ms, sizeof patience_ms);
+        zmq_setsockopt(channel.socket, ZMQ_ROUTING_ID, &stranger, sizeof stranger);
+        if (zmq_connect(channel.socket, endpoint) == 0)
+            zmq_send(channel.socket, packed.bytes, packed.size, ZMQ_DONTWAIT);
+    }
+    channel_close(&channel);
+}
+
+void notice_send(const struct settings *settings, enum role role, const struct error *cause)
+{
+    if (role == ROLE_SCHEDULER || !settings->scheduler_host[0] || settings->scheduler_port <= 0)
+        return;
+    char host[SETTING_TEXT_SIZE] = "unknown";
+    gethostname(host, sizeof host - 1);
+    struct error told = *cause;
+    error_prefix(&told, "a %s (host %.80s) cannot join the job: ",
+                 role == ROLE_WORKER ? "worker" : "server", host);
+
+    Gs__Fault fault = GS__FAULT__INIT;
+    fault.status = told.status;
+    fault.message = told.message;
+    char endpoint[ENDPOINT_SIZE];
+    endpoint_for_tcp(endpoint, settings->scheduler_host, settings->scheduler_port);
+    struct packed packed = message_pack(ENVELOPE(FAULT, fault, &fault));
+    if (packed.bytes)
+        deliver(endpoint, packed);
+    free(packed.bytes);
+}
+
+static int open_datagram(const char *machine_key, struct sockaddr_un *address)
+{
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    snprintf(address->sun_path + 1, sizeof address->sun_path - 1, "gradsum-assembled-%.80s",
+             machine_key);
+    return socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+}
+
+int assembly_watch_open(const char *machine_key)
+{
+    struct sockaddr_un address;
+    int fd = open_datagram(machine_key, &address);
+    if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof address) == 0)
+        return fd;
+    close(fd);
+    return -1;
+}
+
+bool assembly_was_announced(int watch)
+{
+    return recv(watch, &(char){0}, 1, MSG_PEEK) == 1;
+}
+
+void assembly_announce(const char *machine_key)
+{
+    struct sockaddr_un address;
+    int fd = open_datagram(machine_key, &address);
+    if (fd < 0)
+        return;
+    sendto(fd, "", 1, 0, (struct sockaddr *)&address, sizeof address);
+    close(fd);
+}

@@ -1,0 +1,15 @@
+/* Tells a job that is still assembling about a node that will never join it, so that the others
+ * need not wait out GRADSUM_JOIN_TIMEOUT to learn less. */
+#pragma once
+
+#include "common/base/settings.h"
+
+/* Tries for a second to reach the scheduler, if the settings, which may be faulty, say where it is.
+ */
+void notice_send(const struct settings *settings, enum role role, const struct error *cause);
+
+/* Once a job has assembled it notices failures itself, and a notice might reach the next job. So
+ * workers tell the daemon that started them. The watch is a descriptor, or -1. */
+int assembly_watch_open(const char *machine_key);
+bool assembly_was_announced(int watch);
+void assembly_announce(const char *machine_key);
