@@ -7,3 +7,6 @@ subdir('cuda/buffers')
 subdir('bert')
 subdir('daemon')
 subdir('bench')
+if get_option('wheel')
+  subdir('python')
+endif

@@ -75,8 +75,10 @@ static bool find(struct search *search)
     /* An installed program must not load from a build tree, which others may write by now. */
     if (is_within(own, MODULE_BUILD_ROOT) && look_in(search, "%s/worker/cuda", MODULE_BUILD_ROOT))
         return true;
+    /* The Python package's library is in lib/python3.N/site-packages/gradsum. */
     return look_in(search, "%s/gradsum", own) ||
-           look_in(search, "%s/%s/gradsum", own, MODULE_BINDIR_TO_LIBDIR);
+           look_in(search, "%s/%s/gradsum", own, MODULE_BINDIR_TO_LIBDIR) ||
+           (strstr(own, "-packages/gradsum") && look_in(search, "%s/../../../gradsum", own));
 }
 
 static enum status check(const struct module_export *module, const char *path, size_t table_size,

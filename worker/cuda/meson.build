@@ -68,6 +68,9 @@ endif
 nvcc_compile = generator(nvcc, output: '@PLAINNAME@.o', depfile: '@PLAINNAME@.d',
   arguments: nvcc_args + ['-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'])
 
+# What a wheel holds as data lands in the environment's prefix, beside bin/.
+module_dir = get_option('wheel') ? get_option('datadir') / 'lib/gradsum' : get_option('libdir') / 'gradsum'
+
 foreach name, module : cuda_modules
   libraries = []
   foreach library : module.get('libraries', [])
@@ -83,6 +86,6 @@ foreach name, module : cuda_modules
     # Our copy of the runtime must not meet a framework's.
     link_args: '-Wl,--exclude-libs,ALL',
     override_options: 'cpp_std=c++17',
-    install: true, install_dir: get_option('libdir') / 'gradsum',
+    install: true, install_dir: module_dir,
     install_rpath: ':'.join(cuda_library_dirs))
 endforeach

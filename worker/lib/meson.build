@@ -8,14 +8,16 @@ libgradsum_sources = files(
 libgradsum_static = static_library('gradsum_static', libgradsum_sources,
   include_directories: public_include,
   dependencies: [engine_dep, scheduler_dep])
-libgradsum = shared_library('gradsum',
-  link_whole: libgradsum_static,
-  dependencies: [engine_dep, scheduler_dep],
-  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
-  link_depends: 'exports.map',
+libgradsum_linkage = {
+  'link_whole': libgradsum_static,
+  'dependencies': [engine_dep, scheduler_dep],
+  'link_args': '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
+  'link_depends': files('exports.map'),
+}
+libgradsum = shared_library('gradsum', kwargs: libgradsum_linkage,
   version: meson.project_version(),
   soversion: '0',
-  install: true)
+  install: not get_option('wheel'))
 
 libgradsum_dep = declare_dependency(link_with: libgradsum, include_directories: public_include)
 libgradsum_static_dep = declare_dependency(link_with: libgradsum_static,

@@ -46,10 +46,12 @@ def _arrange_exit() -> None:
 
 def _leave_all(cause: str | None) -> bool:
     """All jobs are left at once: a peer may be waiting for this rank in any of them."""
-    for job in _jobs:
+    # It is too late to abort a job that is being left, and a failing process must not wait for it.
+    jobs = [job for job in _jobs if not (cause and job.is_leaving)]
+    for job in jobs:
         job.leave(cause)
     well = True
-    for job in _jobs:
+    for job in jobs:
         try:
             job.wait_until_left()
         except Error as error:
