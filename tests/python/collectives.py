@@ -5,6 +5,7 @@ import itertools
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
+from torch.utils._pytree import tree_map_only
 
 from python import ranks
 
@@ -30,8 +31,12 @@ def spread(tensor):
     return tensor.new_zeros(*reversed(tensor.shape), 2)[..., 0].t().copy_(tensor)
 
 
+def as_real(tensor):
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 class Case:
-    """One rank's tensors for a collective. Gloo gets them contiguous, and on the CPU."""
+    """One rank's tensors for a collective. Gloo gets them contiguous, real and on the CPU."""
 
     def __init__(self, kind, dtype, group, device=None):
         self.kind, self.dtype, self.group, self.device = kind, dtype, group, device
@@ -41,19 +46,24 @@ class Case:
         self.seeds = itertools.count(100 * self.rank)
 
     def lay_out(self, tensor):
-        return spread(tensor) if self.device and self.kind == "strided" else tensor
+        if not self.device:
+            return as_real(tensor)
+        return spread(tensor) if self.kind == "strided" else tensor
+
+    def values(self):
+        return make(self.kind, self.dtype, self.device, next(self.seeds))
 
     def one(self):
-        return self.lay_out(make(self.kind, self.dtype, self.device, next(self.seeds)))
+        return self.lay_out(self.values())
 
     def many(self):
         return [self.one() for _ in range(self.size)]
 
     def joined(self):
-        return self.lay_out(torch.cat([torch.atleast_1d(tensor) for tensor in self.many()]))
+        return self.lay_out(torch.cat([torch.atleast_1d(self.values()) for _ in range(self.size)]))
 
     def block(self):
-        return torch.atleast_1d(self.one())
+        return self.lay_out(torch.atleast_1d(self.values()))
 
 
 def all_reduce(case, op):
@@ -119,7 +129,9 @@ def calls(dtype):
 def compare(ours, gloo, device, dtypes=DTYPES):
     for dtype, kind in itertools.product(dtypes, SHAPES):
         for function, arguments in calls(dtype):
-            got = function(Case(kind, dtype, ours, device), *arguments)
+            got = tree_map_only(
+                torch.Tensor, as_real, function(Case(kind, dtype, ours, device), *arguments)
+            )
             wanted = function(Case(kind, dtype, gloo), *arguments)
             rounds = arguments in [(ReduceOp.SUM,), (ReduceOp.AVG,)]
             is_float = dtype.is_floating_point or dtype.is_complex

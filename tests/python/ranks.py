@@ -19,7 +19,8 @@ from cluster.jobs import reserve_port
 PATIENCE = 240
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+# Optimizers import Dynamo, which may start CUDA; after that, a forked child could not use it.
+context.set_forkserver_preload(["pytest", "torch" if torch.version.cuda else "torch._dynamo"])
 
 
 @dataclass
@@ -60,7 +61,9 @@ def run_each(function, arguments, variables, abandon=()):
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         processes = []
         for i, own in enumerate(variables):
-            environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+            # NCCL lets ranks share a GPU only if it takes them for different hosts.
+            environment = {**os.environ, "NCCL_HOSTID": str(i), "NCCL_SOCKET_IFNAME": "lo"}
+            environment |= {"GLOO_SOCKET_IFNAME": "lo"}
             environment |= {name: str(value) for name, value in own.items()}
             log = folder / str(i)
             log.touch()

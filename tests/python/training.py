@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -18,12 +19,12 @@ STEPS = 10
 POISONED_STEP = 4
 
 
-@dataclass
+@dataclass(frozen=True)
 class Recipe:
     passes: int = 1
     unused: bool = False
     scaled: bool = False
-    loaders: int = 0
+    forks: bool = False
     checkpoints: bool = False
     optimizer: object = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01)
     error: float = 1e-5
@@ -34,7 +35,7 @@ RECIPES = {
     "accumulation": Recipe(passes=3),
     "unused parameters": Recipe(unused=True, passes=2),
     "GradScaler": Recipe(scaled=True, error=3e-3),
-    "forking loaders": Recipe(loaders=1),
+    "forking loaders": Recipe(forks=True),
 }
 BYTEPS_RECIPES = {
     "reentrant checkpoints": Recipe(checkpoints=True, passes=2),
@@ -77,13 +78,13 @@ def train(model, optimizer, recipe, device, played, no_sync=contextlib.nullconte
     """`played` are the ranks whose batches this process takes."""
     scaler = torch.amp.GradScaler(device, init_scale=1024, enabled=recipe.scaled)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    for step in range(STEPS):
-        turns = [(part, rank) for part in range(recipe.passes) for rank in played]
-        batches = [batch(step, *turn) for turn in turns]
-        loader = DataLoader(batches, None, num_workers=recipe.loaders,
-                            multiprocessing_context="fork" if recipe.loaders else None)  # fmt: skip
+    turns = [(part, rank) for part in range(recipe.passes) for rank in played]
+    batches = [[batch(step, *turn) for turn in turns] for step in range(STEPS)]
+    forking = {"num_workers": 1, "multiprocessing_context": "fork"} if recipe.forks else {}
+    epochs = (DataLoader(half, None, **forking) for half in (batches[:5], batches[5:]))
+    for step, parts in enumerate(itertools.chain.from_iterable(epochs)):
         optimizer.zero_grad()
-        for (part, rank), (tokens, labels) in zip(turns, loader, strict=True):
+        for (part, rank), (tokens, labels) in zip(turns, parts, strict=True):
             with no_sync() if part < recipe.passes - 1 else contextlib.nullcontext():
                 with torch.autocast(device, torch.float16, enabled=recipe.scaled):
                     logits = model(tokens.to(device), rank == 1 and step % 3 == 1)
@@ -132,31 +133,36 @@ def cross_barrier(model, recipe):
     return model, optimizer, contextlib.nullcontext
 
 
+@functools.cache
+def train_alone(recipe, device, size):
+    model = Model(recipe, seed=0).to(device)
+    train(model, recipe.optimizer(model.parameters()), recipe, device, range(size))
+    return model.state_dict()
+
+
 def compare(wrap, recipes, device, rank, size):
     for name, recipe in recipes.items():
-        alone = Model(recipe, seed=0).to(device)
-        train(alone, recipe.optimizer(alone.parameters()), recipe, device, range(size))
+        alone = train_alone(replace(recipe, forks=False), device, size)
         model = Model(recipe, seed=rank).to(device)
         wrapped, optimizer, no_sync = wrap(model, recipe)
         train(wrapped, optimizer, recipe, device, [rank], no_sync)
         torch.testing.assert_close(
-            model.state_dict(), alone.state_dict(), rtol=0, atol=recipe.error,
-            msg=lambda text, name=name: f"{name}: {text}",
+            model.state_dict(), alone, rtol=0, atol=recipe.error,
+            msg=lambda text, name=name: f"{wrap}, {name}: {text}",
         )  # fmt: skip
 
 
-def check_stock_ddp(device):
-    compare(stock_ddp, RECIPES, device, *ranks.join())
+def check_wrappers(device):
+    rank, size = ranks.join()
+    compare(stock_ddp, RECIPES, device, rank, size)
+    bps.init()
+    for wrap in byteps_ddp, distributed_optimizer, cross_barrier:
+        compare(wrap, RECIPES | BYTEPS_RECIPES, device, rank, size)
 
 
-def check_hook(device):
-    rank, size = ranks.join("gloo")
+def check_hook(device, backend="gloo"):
+    rank, size = ranks.join(backend)
     compare(functools.partial(hooked_ddp, bps.HookState()), RECIPES, device, rank, size)
     narrow = bps.HookState(compression=bps.Compression.fp16)
     compare(functools.partial(hooked_ddp, narrow), {"fp16": Recipe(error=3e-3)}, device, rank, size)
     dist.destroy_process_group()
-
-
-def check_byteps(wrap, device):
-    bps.init()
-    compare(wrap, RECIPES | BYTEPS_RECIPES, device, bps.rank(), bps.size())

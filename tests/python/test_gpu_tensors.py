@@ -1,0 +1,69 @@
+"""CUDA tensors, with two ranks on one GPU: as two machines, and as one machine through NCCL."""
+
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from python import collectives, ranks, test_byteps, test_mishaps, training
+
+# The GPU bundle's rehearsal sets this to "cpu".
+DEVICE = os.environ.get("GRADSUM_TEST_DEVICE", "cuda")
+LAYOUTS = pytest.mark.parametrize("machines", [(0, 1), (0, 0)], ids=["machines", "nccl"])
+
+pytestmark = pytest.mark.skipif(
+    DEVICE == "cuda" and not torch.cuda.is_available(), reason="PyTorch finds no GPU"
+)
+
+
+def check_streams(size):
+    """The input is late on a stream of its own, and the result is read on another."""
+    producer, consumer = torch.cuda.Stream(), torch.cuda.Stream()
+    for lay_out in torch.clone, collectives.spread:
+        with torch.cuda.stream(producer):
+            tensor = lay_out(torch.zeros(2000, 1000, device="cuda"))
+            torch.cuda._sleep(200_000_000)
+            work = dist.all_reduce(tensor.fill_(3), async_op=True)
+        with torch.cuda.stream(consumer):
+            assert work.get_future().wait()[0].eq(3 * size).all()
+
+
+def use_collectives():
+    _, size = ranks.join()
+    if DEVICE == "cuda":
+        check_streams(size)
+    collectives.check_async(size, DEVICE)
+    dtypes = [torch.float32, torch.bfloat16, torch.int8, torch.int64, torch.bool]
+    collectives.compare(dist.group.WORLD, dist.new_group(), DEVICE, dtypes)
+
+
+@LAYOUTS
+def test_collectives_give_the_results_of_cpu_tensors(machines):
+    ranks.succeed(use_collectives, machines=machines)
+
+
+@LAYOUTS
+def test_wrappers_train_as_one_process_does(machines):
+    ranks.succeed(training.check_wrappers, DEVICE, machines=machines)
+
+
+def test_the_hook_trains_beside_nccl():
+    ranks.succeed(training.check_hook, DEVICE, "nccl" if DEVICE == "cuda" else "gloo")
+
+
+def test_the_byteps_calls_take_cuda_tensors():
+    ranks.succeed(test_byteps.use_the_api, DEVICE)
+
+
+@LAYOUTS
+def test_a_killed_rank_raises_in_backward(machines):
+    arguments = training.stock_ddp, 1, signal.SIGKILL, DEVICE
+    ranks.all_well(ranks.run(test_mishaps.lose_a_rank, *arguments, machines=machines)[:1])
+
+
+def test_ctrl_c_ends_a_wait_in_backward():
+    arguments = training.stock_ddp, "backward", DEVICE
+    end, _ = ranks.run(test_mishaps.be_interrupted, *arguments, abandon=[1])
+    assert end.status == 1 and "KeyboardInterrupt" in end.log, end.log
