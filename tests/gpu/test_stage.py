@@ -78,20 +78,22 @@ def test_nccl_is_timed_and_verified_in_the_same_way(layout):
 
 
 @pytest.mark.parametrize(
-    ("layout", "comm", "abort_hangs"),
+    ("layout", "comm", "habit"),
     [
-        (Layout(1, 3), "gradsum", 0),
-        (Layout(2, 2, servers=1), "gradsum", 0),
-        (Layout(1, 2), "gradsum", 1),
-        (Layout(2, 2), "nccl", 0),
+        (Layout(1, 3), "gradsum", None),
+        (Layout(2, 2, servers=1), "gradsum", None),
+        (Layout(1, 2), "gradsum", "GPU_DOUBLE_ABORT_HANGS"),
+        (Layout(1, 2), "gradsum", "GPU_DOUBLE_NOTICES_DEATH"),
+        (Layout(2, 2), "nccl", None),
+        (Layout(1, 2), "nccl", "GPU_DOUBLE_NOTICES_DEATH"),
     ],
     ids=str,
 )
-def test_rank_that_dies_inside_nccl_is_named_by_the_others(tmp_path, layout, comm, abort_hangs):
+def test_rank_that_dies_inside_nccl_is_named_by_the_others(tmp_path, layout, comm, habit):
     command = (*BENCH, "--device", "cuda", "--comm", comm)
-    for log in layout.last_words(tmp_path, *command, GPU_DOUBLE_ABORT_HANGS=abort_hangs):
+    for log in layout.last_words(tmp_path, *command, **({habit: 1} if habit else {})):
         assert f"worker {layout.ranks - 1} " in log and "was lost" in log
-        assert ("NCCL did not stop" in log) == bool(abort_hangs)
+        assert ("NCCL did not stop" in log) == (habit == "GPU_DOUBLE_ABORT_HANGS")
 
 
 def test_wrong_buffers_are_refused_and_the_job_goes_on():

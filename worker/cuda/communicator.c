@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "common/base/clock.h"
 #include "common/base/log.h"
 #include "worker/cuda/gpu.h"
 
@@ -59,29 +60,48 @@ static ncclResult_t issue(ncclComm_t nccl, const struct collective_call *call, c
     }
 }
 
-enum status communicator_call(struct communicator *communicator, const struct collective_call *call,
-                              cudaStream_t stream, struct error *error)
+static void note(struct communicator *communicator, ncclResult_t result)
 {
-    return translate(communicator->nccl, issue(communicator->nccl, call, stream), error);
+    if (result == ncclSuccess || result == ncclInProgress || communicator->failure != ncclSuccess)
+        return;
+    communicator->failure = result;
+    communicator->failed_at = clock_now();
+}
+
+void communicator_call(struct communicator *communicator, const struct collective_call *call,
+                       cudaStream_t stream)
+{
+    note(communicator, issue(communicator->nccl, call, stream));
+}
+
+static enum status report(const struct communicator *communicator, struct error *error)
+{
+    ncclResult_t failure = communicator->failure;
+    bool may_be_peer = failure == ncclRemoteError || failure == ncclSystemError;
+    if (may_be_peer && clock_now() < communicator->failed_at + GPU_PATIENCE)
+        return STATUS_PENDING;
+    enum status status = translate(communicator->nccl, failure, error);
+    if (failure == ncclInvalidUsage && !communicator->joined)
+        error_prefix(error, "does another rank use GPU %d too? ", communicator->device);
+    return status;
 }
 
 enum status communicator_poll(struct communicator *communicator, struct error *error)
 {
-    ncclResult_t state;
-    TRY(translate(communicator->nccl, ncclCommGetAsyncError(communicator->nccl, &state), error));
+    ncclResult_t state = ncclSuccess;
+    note(communicator, ncclCommGetAsyncError(communicator->nccl, &state));
+    note(communicator, state);
+    TRY(report(communicator, error));
     if (state == ncclInProgress)
         return STATUS_PENDING;
-    enum status status = translate(communicator->nccl, state, error);
-    if (state == ncclInvalidUsage && !communicator->joined)
-        error_prefix(error, "does another rank use GPU %d too? ", communicator->device);
-    communicator->joined |= status == STATUS_OK;
-    return status;
+    communicator->joined = true;
+    return STATUS_OK;
 }
 
 enum status communicator_check(struct communicator *communicator, struct error *error)
 {
     enum status status = communicator->joined ? communicator_poll(communicator, error) : STATUS_OK;
-    return status == STATUS_PENDING ? STATUS_OK : status;
+    return communicator->failure == ncclSuccess ? STATUS_OK : status;
 }
 
 struct departure {

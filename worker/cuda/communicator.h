@@ -14,6 +14,8 @@ struct communicator {
     ncclComm_t nccl;
     int device;
     bool joined;
+    ncclResult_t failure; /* the first */
+    double failed_at;
 };
 
 enum call_kind {
@@ -41,13 +43,15 @@ enum status communicator_join(struct communicator *communicator, const ncclUniqu
                               int size, struct error *error);
 
 /* All ranks make the same calls in the same order. */
-enum status communicator_call(struct communicator *communicator, const struct collective_call *call,
-                              cudaStream_t stream, struct error *error);
+void communicator_call(struct communicator *communicator, const struct collective_call *call,
+                       cudaStream_t stream);
 
-/* STATUS_PENDING until all ranks have joined, or the latest collective is on its stream. */
+/* STATUS_PENDING until all ranks have joined, or the latest collective is on its stream. Also for a
+ * few seconds after NCCL has lost a peer, so that the job can end first and say which rank it was.
+ */
 enum status communicator_poll(struct communicator *communicator, struct error *error);
 
-/* Fails if NCCL has met an error in enqueued work. It may be called at any time. */
+/* As communicator_poll() once NCCL has met an error, and STATUS_OK before. For any time. */
 enum status communicator_check(struct communicator *communicator, struct error *error);
 
 /* Unless `idle`, this also ends the collectives that are enqueued. */

@@ -3,7 +3,7 @@
  * It keeps NCCL's awkward habits. A call on a non-blocking communicator reaches its stream only
  * once ncclCommGetAsyncError() says so, and the first call of each kind waits for all ranks to make
  * it. 16-bit floats are summed in 16 bits, min and max drop NaN, and the order of a sum depends on
- * where an element lies in the call. A dead peer is never noticed. */
+ * where an element lies in the call. A dead peer is not noticed, unless a test asks for that. */
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <nccl.h>
@@ -56,7 +56,7 @@ struct Letter {
 /* The counters are of calls, which every rank numbers from 1. Two letters are enough: a rank posts
  * the next call only when it has read all ranks' letters for this one. */
 struct Seat {
-    std::atomic<bool> joined;
+    std::atomic<bool> joined, dying;
     std::atomic<uint64_t> called, posted;
     std::atomic<uint32_t> bell; /* a futex; only rank 0's is used */
     char gpu[128];
@@ -306,10 +306,20 @@ void check_buffers(const Collective &call, const Table &table, const char *name)
         misuse("%s: the buffers overlap, but not as for a call in place", name);
 }
 
+/* The pause lets NCCL's news of the death arrive before the job's. */
+void die(const Table &table)
+{
+    table.seats[table.rank].dying = setting("GPU_DOUBLE_NOTICES_DEATH", 0) != 0;
+    usleep(200000);
+    raise(SIGKILL);
+}
+
 ncclResult_t issue(ncclComm *comm, const Collective &call, const char *name = __builtin_FUNCTION())
 {
     {
         Call lock(block_bytes(call), name);
+        if (comm->state == ncclRemoteError)
+            return ncclRemoteError;
         if (comm->state != ncclSuccess)
             misuse("%s came before ncclCommGetAsyncError reported success", name);
         if (comm->device != current_device() || stream_device(call.stream) != comm->device)
@@ -320,7 +330,7 @@ ncclResult_t issue(ncclComm *comm, const Collective &call, const char *name = __
             return ncclInvalidArgument;
         check_buffers(call, *comm->table, name);
         if (comm->calls + 1 == setting("GPU_DOUBLE_DIES_IN_CALL", 0))
-            raise(SIGKILL);
+            die(*comm->table);
         comm->held = call;
         comm->held.number = ++comm->calls;
         comm->table->seats[comm->table->rank].called = comm->calls;
@@ -382,6 +392,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
 {
     Call call;
+    if (count_seats(*comm->table, [](const Seat &seat) { return seat.dying.load(); }) > 0)
+        comm->state = ncclRemoteError;
     if (comm->state == ncclInProgress)
         comm->state = comm->calls == 0 ? finish_joining(*comm->table) : finish_call(*comm);
     *asyncError = comm->state;
@@ -414,6 +426,8 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
 
 const char *ncclGetErrorString(ncclResult_t result)
 {
+    if (result == ncclRemoteError)
+        return "remote process exited or there was a network error";
     if (result == ncclInvalidUsage)
         return "invalid usage";
     return result == ncclInvalidArgument ? "invalid argument" : "unhandled system error";

@@ -60,7 +60,7 @@ static enum status join(struct baseline *baseline, struct error *error)
     return baseline->module->open(&members, &baseline->ring, error);
 }
 
-enum status baseline_open(gradsum_context *job, struct baseline **result, struct error *error)
+enum status baseline_open(gradsum_context *job, struct baseline **created, struct error *error)
 {
     struct baseline *baseline = calloc(1, sizeof *baseline);
     if (!baseline)
@@ -68,7 +68,7 @@ enum status baseline_open(gradsum_context *job, struct baseline **result, struct
     baseline->job = job;
     enum status status = join(baseline, error);
     if (status == STATUS_OK)
-        *result = baseline;
+        *created = baseline;
     else
         baseline_close(baseline);
     return status;

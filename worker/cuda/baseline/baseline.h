@@ -10,7 +10,7 @@
 struct baseline;
 
 /* Every rank calls it. */
-enum status baseline_open(gradsum_context *job, struct baseline **baseline, struct error *error);
+enum status baseline_open(gradsum_context *job, struct baseline **created, struct error *error);
 
 /* Starts summing device memory in place, after the work that is now on `stream`, and beside the
  * work that follows. Every rank starts the same sums in the same order. */

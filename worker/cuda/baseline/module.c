@@ -15,11 +15,25 @@ struct ring {
     bool idle;
 };
 
-static enum status until_accepted(struct ring *ring, struct error *error)
+typedef enum status condition(struct ring *ring, struct error *error);
+
+static enum status accepted(struct ring *ring, struct error *error)
+{
+    return communicator_poll(&ring->communicator, error);
+}
+
+static enum status summed(struct ring *ring, struct error *error)
+{
+    TRY(communicator_check(&ring->communicator, error));
+    return GPU_CHECK(cudaStreamQuery(ring->stream), error);
+}
+
+/* By polling, since nothing could call the host back from a wait inside CUDA or NCCL. */
+static enum status wait_until(condition *reached, struct ring *ring, struct error *error)
 {
     double since = clock_now();
     enum status status;
-    while ((status = communicator_poll(&ring->communicator, error)) == STATUS_PENDING) {
+    while ((status = reached(ring, error)) == STATUS_PENDING) {
         TRY(interrupt_check(ring->interrupt, error));
         gpu_pause(since);
     }
@@ -40,7 +54,7 @@ static enum status ring_open(const struct ring_members *members, struct ring **r
         TRY(communicator_make_id(&id, error));
     TRY(members->share(members->interrupt.owner, &id, sizeof id, error));
     TRY(communicator_join(&ring->communicator, &id, members->rank, members->size, error));
-    TRY(until_accepted(ring, error));
+    TRY(wait_until(accepted, ring, error));
     ring->idle = true;
     return STATUS_OK;
 }
@@ -53,22 +67,15 @@ static enum status ring_start(struct ring *ring, void *buffer, uint64_t count, e
     TRY_GPU(cudaStreamWaitEvent(ring->stream, ring->input_ready, 0), error);
     struct collective_call call = {CALL_ALLREDUCE, buffer, buffer,
                                    count,          dtype,  .reduction = REDUCE_SUM};
-    TRY(communicator_call(&ring->communicator, &call, ring->stream, error));
-    return until_accepted(ring, error);
+    communicator_call(&ring->communicator, &call, ring->stream);
+    return wait_until(accepted, ring, error);
 }
 
-/* The host waits here, since it could not be called back from a wait inside CUDA. */
 static enum status ring_finish(struct ring *ring, struct error *error)
 {
-    double since = clock_now();
-    enum status status;
-    while ((status = GPU_CHECK(cudaStreamQuery(ring->stream), error)) == STATUS_PENDING) {
-        TRY(interrupt_check(ring->interrupt, error));
-        TRY(communicator_check(&ring->communicator, error));
-        gpu_pause(since);
-    }
-    ring->idle = status == STATUS_OK;
-    return status;
+    TRY(wait_until(summed, ring, error));
+    ring->idle = true;
+    return STATUS_OK;
 }
 
 static void ring_close(struct ring *ring)

@@ -64,7 +64,7 @@ static enum status start_hop(struct gpu_stage *gpu, struct hop hop, struct error
     cudaStream_t stream = gpu->streams[STREAM_HOPS];
     if (!gpu->calling) {
         TRY_GPU(convert(&hop.before, stream), error);
-        TRY(communicator_call(&gpu->communicator, &hop.call, stream, error));
+        communicator_call(&gpu->communicator, &hop.call, stream);
         gpu->calling = true;
     }
     TRY(communicator_poll(&gpu->communicator, error));

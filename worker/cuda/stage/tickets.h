@@ -19,7 +19,7 @@ struct tickets {
 };
 
 /* A ticket for the present end of `stream`. */
-enum status tickets_take(struct tickets *tickets, cudaStream_t stream, struct ticket **ticket,
+enum status tickets_take(struct tickets *tickets, cudaStream_t stream, struct ticket **taken,
                          struct error *error);
 void tickets_return(struct tickets *tickets, struct ticket *ticket);
 
