@@ -11,6 +11,7 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.multiprocessing.spawn import spawn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradsum.torch  # noqa: F401 (it registers the backend)
@@ -85,7 +86,7 @@ def main() -> None:
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
-        torch.multiprocessing.spawn(train, (size, holder.getsockname()[1]), nprocs=size)
+        spawn(train, (size, holder.getsockname()[1]), nprocs=size)
 
 
 if __name__ == "__main__":

@@ -166,15 +166,15 @@ def shrink():
 
     def step():
         optimizer.zero_grad()
-        (weight * rank).backward()
+        (weight * 3 * rank**2).backward()
         optimizer.step()
         return weight.item()
 
-    assert step() == -1
+    assert step() == -5
     bps.suspend()
-    if rank > 0:
-        bps.resume(num_workers=2, num_servers=0, global_rank=2 - rank)
-        assert (bps.size(), bps.rank(), step()) == (2, 2 - rank, -2.5)
+    if rank != 1:
+        bps.resume(num_workers=2, num_servers=0, global_rank=rank // 2)
+        assert (bps.size(), bps.rank(), step()) == (2, rank // 2, -11)
 
 
 def test_a_job_resumes_with_another_size():

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -15,6 +16,7 @@ import torch.distributed as dist
 import gradsum
 import gradsum.torch as bps
 from cluster.jobs import make_job
+from gradsum.torch import _backward
 from python import ranks, training
 
 WRAPPERS = [training.stock_ddp, training.distributed_optimizer, training.cross_barrier]
@@ -39,13 +41,13 @@ def wrapped_step(wrap, device="cpu"):
 
 
 def lose_a_rank(wrap, victim, number, device="cpu"):
-    step = wrapped_step(wrap, device)
-    if dist.get_rank() == victim:
-        step(lambda: os.kill(os.getpid(), number))
     with pytest.raises(RuntimeError, match=f"worker {victim} ") as caught:
+        step = wrapped_step(wrap, device)
+        if dist.get_rank() == victim:
+            step(lambda: os.kill(os.getpid(), number))
         step()
         step()  # CrossBarrier waits only now
-    if wrap is training.stock_ddp and number == signal.SIGSTOP:
+    if wrap is not training.cross_barrier:
         assert any(entry.name == "backward" for entry in caught.traceback)
     with pytest.raises(gradsum.Error, match=f"worker {victim} "):
         dist.barrier()
@@ -206,3 +208,23 @@ def be_interrupted(wrap, where, device="cpu"):
 def test_ctrl_c_ends_a_wait_for_another_rank(wrap, where):
     end, _ = ranks.run(be_interrupted, wrap, where, abandon=[1])
     assert end.status == 1 and "KeyboardInterrupt" in end.log and f"in {where}" in end.log, end.log
+
+
+def be_interrupted_on_another_thread():
+    """As on a GPU, where backward() ends on a thread that runs no signal handlers."""
+    step = wrapped_step(training.stock_ddp)
+    if dist.get_rank() == 1:
+        time.sleep(10 * ranks.PATIENCE)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    _backward._interrupts()
+    stepping = ThreadPoolExecutor().submit(step)
+    while not stepping.done():
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        time.sleep(0.2)
+    stepping.result()
+
+
+def test_ctrl_c_reaches_a_backward_pass_on_another_thread():
+    end, _ = ranks.run(be_interrupted_on_another_thread, abandon=[1])
+    assert end.status == 1 and "KeyboardInterrupt" in end.log and "in backward" in end.log, end.log

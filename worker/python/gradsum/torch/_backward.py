@@ -17,12 +17,12 @@ def is_running() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def at_end(callback: Callable[[], object]) -> None:
+def at_end(callback: Callable[[], None]) -> None:
     """Calls back when the running backward pass ends, after the callbacks queued before."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def at_outermost_end(callback: Callable[[], object]) -> None:
+def at_outermost_end(callback: Callable[[], None]) -> None:
     """As at_end(), but past the inner passes that reentrant checkpointing runs."""
     hooks: list[torch.utils.hooks.RemovableHandle] = []
 
@@ -66,7 +66,7 @@ def _on_main_thread() -> bool:
 
 
 def listen_for_interrupts() -> None:
-    if _on_main_thread() and torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+    if _on_main_thread() and torch.backends.cuda.is_built():
         _interrupts()
 
 

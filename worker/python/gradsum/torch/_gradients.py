@@ -25,7 +25,7 @@ _FIRST = 2**31 - 1
 _namesakes: collections.Counter[str] = collections.Counter()
 
 # A parameter reports only to the wrapper that took it last: two must not send one gradient at once.
-_hooks = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+_hooks = WeakTensorKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -105,13 +105,13 @@ class Gradients:
         for parameter, entry in self._entries.items():
             if parameter.requires_grad and not entry.is_hooked:
                 entry.is_hooked = True
-                earlier: list[RemovableHandle] = _hooks.get(parameter, [])  # type: ignore[no-untyped-call]
+                earlier: list[RemovableHandle] = _hooks.get(parameter, [])
                 for hook in earlier:
                     hook.remove()
                 before, after = (_weakly(m, parameter) for m in (self._before, self._after))
                 _hooks[parameter] = [
-                    parameter.register_hook(before),  # type: ignore[no-untyped-call]
-                    parameter.register_post_accumulate_grad_hook(after),  # type: ignore[no-untyped-call]
+                    parameter.register_hook(before),
+                    parameter.register_post_accumulate_grad_hook(after),
                 ]
 
     def _before(self, parameter: Tensor) -> None:

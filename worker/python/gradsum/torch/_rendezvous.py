@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from gradsum import _lifetime
 from gradsum._job import Job
@@ -35,7 +35,7 @@ class _Card(TypedDict):
 
 @dataclass(frozen=True)
 class Meeting:
-    store: dist.Store
+    store: Store
     rank: int
     size: int
     timeout: float
@@ -114,11 +114,11 @@ def _polls(seconds: float) -> Iterator[None]:
         yield
 
 
-def _describe_self(store: dist.Store) -> _Card:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store  # type: ignore[attr-defined]
+def _describe_self(store: Store) -> _Card:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    landmark = store.host if isinstance(store, dist.TCPStore) else socket.gethostname()
+    landmark = store.host if isinstance(store, TCPStore) else socket.gethostname()
     return {
         "ticket": secrets.token_hex(16),
         "network": f"{boot}/{os.stat('/proc/self/ns/net').st_ino}",

@@ -99,9 +99,9 @@ class Transfer:
             transfer.wait()
         with self._lock:
             if self._copy and self._stream:
-                with torch.cuda.stream(self._stream):
+                with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
                     self._copy.write_back()
-                self._copied = self._stream.record_event()
+                    self._copied = self._stream.record_event()
             elif self._copy:
                 self._copy.write_back()
             self._copy = None

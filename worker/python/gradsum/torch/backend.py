@@ -2,7 +2,7 @@
 
 # DDP compares a hook's annotations with the real types, so they must not be postponed here.
 # PyTorch overloads the methods of a group, but calls each in one way.
-# mypy: disable-error-code="override"
+# mypy: disable-error-code="override, assignment"
 
 import contextlib
 import functools
@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 
 from gradsum import _lifetime
@@ -282,7 +283,7 @@ class HookState:
         self.compression = compression
 
 
-def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> Future[Tensor]:
+def allreduce_hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:
     """For DDP's register_comm_hook(): averages gradients through gradsum."""
     sent, context = state.compression.compress(bucket.buffer())
     work = dist.all_reduce(sent, dist.ReduceOp.AVG, state.group, async_op=True)

@@ -60,7 +60,7 @@ class CrossingOptimizer(AveragingOptimizer):
     _called: set[Module]
     _needs: dict[Module, list[Tensor]]
 
-    def step(self, closure: Callable[[], float] | None = None, **options: Any) -> None:
+    def step(self, closure: Callable[[], float] | None = None, **options: Any) -> Any:
         if closure or options:
             raise ValueError("CrossBarrier's step() takes no closure and no options")
         owed = self._gradients.owed
@@ -185,6 +185,6 @@ def CrossBarrier(
     before_access = _ModuleHook(functools.partial(_update_within, extended))
     for module in model.modules():
         module.register_forward_pre_hook(_ModuleHook(extended._before_forward), prepend=True)
-        module.register_state_dict_pre_hook(before_access)  # type: ignore[no-untyped-call]
-        module.register_load_state_dict_pre_hook(before_access)  # type: ignore[no-untyped-call]
+        module.register_state_dict_pre_hook(before_access)
+        module.register_load_state_dict_pre_hook(before_access)
     return extended

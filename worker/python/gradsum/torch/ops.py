@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
 
 from gradsum import _lifetime
 from gradsum._job import Job, Settings
@@ -27,10 +29,10 @@ def _join() -> Job:
         store = dist.distributed_c10d._get_default_store()
         own, count = dist.get_rank(), dist.get_world_size()
     elif os.environ.get("RANK") and os.environ.get("WORLD_SIZE"):
-        store, own, count = next(dist.rendezvous("env://"))
+        store, own, count = next(rendezvous("env://"))
     else:
         return _lifetime.join({})
-    meeting = _rendezvous.Meeting(dist.PrefixStore("gradsum", store), own, count, timeout)
+    meeting = _rendezvous.Meeting(PrefixStore("gradsum", store), own, count, timeout)
     return _rendezvous.join(meeting, is_world=True)
 
 
@@ -200,7 +202,7 @@ def broadcast(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor
 
 def allgather(tensor: Tensor, name: str | None = None) -> Tensor:
     """Joins all ranks' tensors along the first dimension, in which alone they may differ."""
-    job, rows = current_job(), torch.atleast_1d(tensor.detach())  # type: ignore[no-untyped-call]
+    job, rows = current_job(), torch.atleast_1d(tensor.detach())
     lengths = torch.empty(job.size, dtype=torch.int64, device="cpu")
     _transfer.allgather(job, lengths.new_tensor(len(rows)), lengths).wait()
     blocks = rows.new_zeros(job.size, int(lengths.max()), *rows.shape[1:])
