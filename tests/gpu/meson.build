@@ -7,6 +7,8 @@ doubles_options = ['cpp_std=c++17', 'optimization=3']
 
 doubles_lib = shared_library('gpu_doubles', 'shim/block.cpp', 'doubles/cublaslt.cpp',
   'doubles/device.cpp', 'doubles/memory.cpp', 'doubles/nccl.cpp', 'doubles/runtime.cpp',
+  # LeakSanitizer crashes on thread-local memory that is allocated after dlopen().
+  cpp_args: '-ftls-model=initial-exec',
   dependencies: [cuda_headers_dep, threads_dep], override_options: doubles_options)
 
 # A GPU faults on a misaligned access, so the shim must too.
