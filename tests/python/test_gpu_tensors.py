@@ -31,7 +31,10 @@ def check_streams(size):
 
 
 def use_collectives():
-    _, size = ranks.join()
+    dist.init_process_group(
+        "gradsum", device_id=torch.device("cuda", 0) if DEVICE == "cuda" else None
+    )
+    size = dist.get_world_size()
     if DEVICE == "cuda":
         check_streams(size)
     collectives.check_async(size, DEVICE)
