@@ -87,6 +87,8 @@ static void fill(const struct rank *self, const struct trial *trial, uint64_t co
         uint64_t bits = dtype_is_integer(trial->dtype)
                             ? mix(i * 131 + self->rank)
                             : float_bits(trial->dtype, i, self->rank, self->size);
+        if (trial->dtype == DTYPE_I64 && trial->op == GRADSUM_MEAN) /* a machine's sum must fit */
+            bits = (uint64_t)((int64_t)bits / gradsum_local_size(self->job));
         memcpy(trial->host + trial->input_at + i * size, &bits, size);
     }
 }
