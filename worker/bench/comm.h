@@ -33,6 +33,9 @@ struct comm_kind {
     enum status (*connect_gpus)(struct comm *comm, struct error *error);
     void (*disconnect_gpus)(struct comm *comm);
 
+    /* May be NULL. The memory that the library sends best from, which lasts until `close`. */
+    enum status (*allocate)(struct comm *comm, uint64_t bytes, void **memory, struct error *error);
+
     /* Each returns once the result is in the tensor. `push_pull` is NULL if there is none. */
     comm_sum *allreduce, *push_pull;
 

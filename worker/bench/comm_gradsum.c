@@ -18,6 +18,11 @@ static enum status join(struct comm *comm, struct error *error)
     return STATUS_OK;
 }
 
+static enum status allocate(struct comm *comm, uint64_t bytes, void **memory, struct error *error)
+{
+    return check(gradsum_alloc(comm->state, bytes, memory), error);
+}
+
 static gradsum_options options_for(const struct tensor *tensor)
 {
     gradsum_options options = GRADSUM_OPTIONS_INIT;
@@ -58,6 +63,7 @@ static enum status leave(struct comm *comm, const char *cause, struct error *err
 
 const struct comm_kind comm_gradsum = {
     .open = join,
+    .allocate = allocate,
     .allreduce = allreduce,
     .push_pull = push_pull,
     .greatest = greatest,

@@ -78,11 +78,18 @@ static enum status run_rounds(const struct request *request, struct run *run, do
 enum status bench_measure(const struct request *request, struct comm *comm, struct result *result,
                           struct error *error)
 {
+    bool borrows = comm->kind->allocate && !request->on_gpu;
+    void *data = NULL;
+    if (borrows)
+        TRY(comm->kind->allocate(comm, request->bytes, &data, error));
+    else
+        data = malloc(max_u64(request->bytes, 1));
+
     struct device device = {0};
     struct run run = {
         .comm = comm,
         .sum = request->named ? comm->kind->push_pull : comm->kind->allreduce,
-        .tensor = {malloc(max_u64(request->bytes, 1)),
+        .tensor = {data,
                    request->bytes / element_size(request->dtype), request->dtype, NULL},
         .device = request->on_gpu ? &device : NULL,
     };
@@ -94,6 +101,7 @@ enum status bench_measure(const struct request *request, struct comm *comm, stru
         comm->kind->disconnect_gpus(comm);
     device_close(&device);
     free(seconds);
-    free(run.tensor.data);
+    if (!borrows)
+        free(data);
     return status;
 }

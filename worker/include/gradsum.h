@@ -90,6 +90,18 @@ GRADSUM_API int gradsum_size(const gradsum_context *context);
 GRADSUM_API int gradsum_local_rank(const gradsum_context *context);
 GRADSUM_API int gradsum_local_size(const gradsum_context *context);
 
+/* ---- Memory ----
+ *
+ * Operations take any memory. Over RDMA, host memory from here is sent without a copy. Allocating
+ * is slow there, and counts against `ulimit -l`, so make a few large blocks and keep them. */
+
+/* Zeroed host memory, aligned to a page. It lasts until gradsum_free() or gradsum_finalize(), and
+ * is absent from a forked child. After an error `*memory` is NULL, and the job goes on. */
+GRADSUM_API gradsum_status gradsum_alloc(gradsum_context *context, size_t bytes, void **memory);
+
+/* No unfinished operation may be using the memory, which may be NULL. */
+GRADSUM_API gradsum_status gradsum_free(gradsum_context *context, void *memory);
+
 /* ---- Operations ----
  *
  * Counts are in elements. Buffers are contiguous and need no alignment in host memory. `options`

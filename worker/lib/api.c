@@ -171,6 +171,31 @@ int gradsum_local_size(const gradsum_context *context)
     return (int)context->member.roster->local_size;
 }
 
+static enum status allocate(gradsum_context *context, size_t bytes, void **memory,
+                            struct error *error)
+{
+    if (!memory)
+        return FAIL(error, STATUS_ARGUMENT, "gradsum_alloc() needs a place for the address");
+    *memory = NULL;
+    TRY(check_context(context, error));
+    return allocator_take(&context->allocator, context->member.fabric, bytes, memory, error);
+}
+
+gradsum_status gradsum_alloc(gradsum_context *context, size_t bytes, void **memory)
+{
+    struct error error;
+    return publish(allocate(context, bytes, memory, &error), &error);
+}
+
+gradsum_status gradsum_free(gradsum_context *context, void *memory)
+{
+    struct error error;
+    enum status status = check_context(context, &error);
+    if (status == STATUS_OK && memory)
+        status = allocator_give_back(&context->allocator, memory, &error);
+    return publish(status, &error);
+}
+
 static enum status start(gradsum_context *context, struct operation *operation,
                          const gradsum_options *given, struct request **request,
                          struct error *error)

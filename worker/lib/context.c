@@ -99,6 +99,7 @@ static void destroy(struct gradsum_context *context)
     intake_detach(&context->intake);
     pipeline_close(context->pipeline);
     lanes_detach(&context->lanes);
+    allocator_close(&context->allocator);
     member_close(&context->member);
     if (context->scheduler) {
         context->scheduler_dismissed = true;
@@ -117,6 +118,7 @@ enum status context_open(char *const *environment, struct interrupt interrupt,
         return FAIL_MEMORY(error, "the context");
     context->process = getpid();
     context->member = (struct member){.settings = &context->settings, .interrupt = interrupt};
+    context->allocator = ALLOCATOR_INIT;
     intake_init(&context->intake);
 
     enum status status = settings_read(&context->settings, ROLE_WORKER, environment, error);

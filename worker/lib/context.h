@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include "scheduler/service.h"
+#include "worker/lib/lane/allocator.h"
 #include "worker/lib/pipeline.h"
 
 struct gradsum_context {
@@ -13,6 +14,7 @@ struct gradsum_context {
     struct lanes lanes;
     struct intake intake;
     struct pipeline *pipeline;
+    struct allocator allocator;
 
     /* On worker 0 of a job that has no scheduler daemon. */
     struct service *scheduler;

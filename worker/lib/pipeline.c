@@ -6,6 +6,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/fifo.h"
+#include "common/net/verbs/fabric.h"
 #include "worker/lib/order/local.h"
 #include "worker/lib/order/sequencer.h"
 #include "worker/lib/passage.h"
@@ -266,6 +267,34 @@ static struct stage_params stage_params_for(const struct pipeline *pipeline, enu
     };
 }
 
+static enum status register_stage(const struct pipeline *pipeline, const struct stage *stage,
+                                  struct error *error)
+{
+    return fabric_register(pipeline->mesh->fabric, stage->outbound, stage->outbound_bytes, error);
+}
+
+static void close_stage(const struct pipeline *pipeline, struct stage *stage)
+{
+    if (!stage)
+        return;
+    fabric_withdraw(pipeline->mesh->fabric, stage->outbound);
+    stage->ops->destroy(stage);
+}
+
+static enum status open_device_stage(struct pipeline *pipeline, const void *pointer,
+                                     struct error *error)
+{
+    struct stage_params params = stage_params_for(pipeline, MEMORY_DEVICE);
+    struct stage *stage = NULL;
+    TRY(device_stage_open(&params, pointer, &stage, error));
+    enum status status = register_stage(pipeline, stage, error);
+    if (status == STATUS_OK)
+        pipeline->device_stage = stage;
+    else
+        close_stage(pipeline, stage);
+    return status;
+}
+
 enum status pipeline_stage(struct pipeline *pipeline, enum memory memory, const void *pointer,
                            struct stage **stage, struct error *error)
 {
@@ -274,10 +303,9 @@ enum status pipeline_stage(struct pipeline *pipeline, enum memory memory, const 
         return STATUS_OK;
 
     enum status status = STATUS_OK;
-    struct stage_params params = stage_params_for(pipeline, memory);
     pthread_mutex_lock(&pipeline->device_mutex);
     if (!pipeline->device_stage)
-        status = device_stage_open(&params, pointer, &pipeline->device_stage, error);
+        status = open_device_stage(pipeline, pointer, error);
     *stage = pipeline->device_stage;
     pthread_mutex_unlock(&pipeline->device_mutex);
     return status;
@@ -336,6 +364,7 @@ enum status pipeline_open(struct member *member, const struct lanes *lanes, stru
     for (int order = 0; order < ORDER_COUNT; order++)
         TRY(open_flow(pipeline, &pipeline->flows[order], error));
     TRY(open_host_stage(pipeline, member, error));
+    TRY(register_stage(pipeline, pipeline->host_stage, error));
     if (roster_own_local_rank(mesh->roster) == 0)
         TRY(sequencer_create(mesh, lanes->vote, (struct note_sink){hear_sequencer, pipeline},
                              &pipeline->sequencer, error));
@@ -352,10 +381,8 @@ void pipeline_close(struct pipeline *pipeline)
     watchdog_close(&pipeline->watchdog);
     timer_close(&pipeline->poll);
     sequencer_destroy(pipeline->sequencer);
-    if (pipeline->device_stage)
-        pipeline->device_stage->ops->destroy(pipeline->device_stage);
-    if (pipeline->host_stage)
-        pipeline->host_stage->ops->destroy(pipeline->host_stage);
+    close_stage(pipeline, pipeline->device_stage);
+    close_stage(pipeline, pipeline->host_stage);
     local_close(pipeline->local);
     for (int order = 0; order < ORDER_COUNT; order++)
         free(pipeline->flows[order].segments);

@@ -15,8 +15,7 @@ enum status nic_fail(const struct nic *nic, const char *attempt, struct error *e
     if (!lacks_memory || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY)
         return FAIL_ERRNO(error, "cannot %s on %s", attempt, nic->port->name);
     return FAIL(error, STATUS_SYSTEM,
-                "cannot %s on %s, as it may lock only %" PRIu64 " KiB of memory; set `ulimit -l "
-                "unlimited` (systemd: LimitMEMLOCK=infinity; Docker: --ulimit memlock=-1)",
+                "cannot %s on %s, as it may lock only %" PRIu64 " KiB of memory; " MEMLOCK_REMEDY,
                 attempt, nic->port->name, (uint64_t)limit.rlim_cur / KIB);
 }
 

@@ -80,6 +80,7 @@ static void pick_gid(const struct search *search, struct ibv_context *context, i
             continue;
         best = merit(search, &entry);
         port->gid_index = i;
+        port->has_own_address = memcmp(entry.gid.raw, &search->own, sizeof search->own) == 0;
         memcpy(port->gid, entry.gid.raw, sizeof port->gid);
     }
     if (best == 0 && search->gid_index != SETTING_UNSET)
@@ -137,9 +138,13 @@ static void examine_device(const struct search *search, struct ibv_device *devic
         search->ibv.ibv_close_device(context);
 }
 
-static int compare_names(const void *one, const void *other)
+/* By name, so that hosts of one kind put a lane's two ends on the same rail. */
+static int compare_ports(const void *one, const void *other)
 {
-    return strverscmp(((const struct port *)one)->name, ((const struct port *)other)->name);
+    const struct port *a = one, *b = other;
+    if (a->has_own_address != b->has_own_address)
+        return b->has_own_address - a->has_own_address;
+    return strverscmp(a->name, b->name);
 }
 
 enum status ports_find(struct ports *ports, const struct settings *settings, const char *address,
@@ -162,7 +167,6 @@ enum status ports_find(struct ports *ports, const struct settings *settings, con
                     "has no RDMA device; load its driver and ib_uverbs, install "
                     "ibverbs-providers, and pass /dev/infiniband into a container");
 
-    /* Hosts of one kind then put a lane's two ends on the same rail. */
-    qsort(ports->items, ports->count, sizeof *ports->items, compare_names);
+    qsort(ports->items, ports->count, sizeof *ports->items, compare_ports);
     return STATUS_OK;
 }

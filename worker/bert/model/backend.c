@@ -47,6 +47,8 @@ enum status bert_backend_open(const struct bert_backend_options *options,
         return FAIL(error, STATUS_ARGUMENT, "the local rank is %d, but the local size %d",
                     complete.local_rank, complete.local_size);
     TRY(open_any(&complete, backend, error));
+    bool on_cpu = (*backend)->device == BERT_DEVICE_CPU;
+    (*backend)->gradient_lender = on_cpu ? options->gradient_lender : (struct bert_lender){0};
     char *description = (*backend)->description;
     size_t length = strlen(description);
     snprintf(description + length, sizeof(*backend)->description - length, " in %s",

@@ -23,12 +23,19 @@ enum bert_precision {
 extern const char *const bert_device_names[];
 extern const char *const bert_precision_names[];
 
+/* A source of zeroed host memory, which stays the lender's. */
+struct bert_lender {
+    enum status (*lend)(void *owner, uint64_t bytes, void **memory, struct error *error);
+    void *owner;
+};
+
 struct bert_backend_options {
     enum bert_device device;
     enum bert_precision precision;
     int local_rank; /* picks the GPU, modulo their number */
     int local_size; /* ranks that share this machine's GPUs; 0 counts as 1 */
     int neighbours; /* ranks that share its cores, if more: one computer can play many machines */
+    struct bert_lender gradient_lender; /* if given, gradients on the CPU are kept in its memory */
 };
 
 /* Read only. */
@@ -38,6 +45,7 @@ struct bert_backend {
     enum bert_precision precision; /* never AUTO */
     void *stream;                  /* the cudaStream_t of all its work; NULL on the CPU */
     char description[320];         /* such as "GPU 0 (NVIDIA H100 80GB HBM3) in bf16" */
+    struct bert_lender gradient_lender; /* never set on a GPU */
 };
 
 /* On a GPU, this also makes it the calling thread's current device. */

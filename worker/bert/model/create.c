@@ -67,13 +67,15 @@ static uint64_t lay_out(struct bert_model *model, int sequences, void *memory)
     net->store = (struct store){
         .memory = memory,
         .element_size = backend_element_size(net->backend),
+        .gradients_apart = net->backend->gradient_lender.lend,
         .parameters = net->store.parameters,
     };
     declare_layers(model);
     take_shared_buffers(model);
     store_take_planes(&net->store);
     optimizer_declare(model);
-    return net->store.bytes;
+    uint64_t apart = net->store.gradients_apart ? net->store.value_count * sizeof(float) : 0;
+    return net->store.bytes + apart;
 }
 
 static int largest_that_fits(struct bert_model *model, uint64_t bytes)
@@ -106,17 +108,28 @@ static enum status refuse_size(struct bert_model *model, uint64_t needed, uint64
                 (double)available / MIB, model->net.backend->description, remedy);
 }
 
+static enum status borrow_gradients(struct network *net, struct error *error)
+{
+    struct bert_lender lender = net->backend->gradient_lender;
+    void *memory = NULL;
+    TRY(lender.lend(lender.owner, net->store.value_count * sizeof(float), &memory, error));
+    net->store.planes[BERT_GRADIENTS] = memory;
+    return STATUS_OK;
+}
+
 static enum status allocate_on_backend(struct bert_model *model, struct error *error)
 {
     struct network *net = &model->net;
     uint64_t needed = lay_out(model, model->limits.sequences, NULL);
     uint64_t available = net->ops->available_bytes(net->backend);
-    void *memory = needed <= available ? net->ops->allocate(net->backend, needed) : NULL;
+    void *memory = needed <= available ? net->ops->allocate(net->backend, net->store.bytes) : NULL;
     TRY(net->ops->check(net->backend, error));
     if (!memory)
         return refuse_size(model, needed, net->ops->available_bytes(net->backend), error);
 
     lay_out(model, model->limits.sequences, memory);
+    if (net->store.gradients_apart)
+        TRY(borrow_gradients(net, error));
     for (int plane = 0; plane < BERT_PLANE_COUNT; plane++)
         net->ops->zero(net->backend, net->store.planes[plane],
                        net->store.value_count * sizeof(float));

@@ -44,6 +44,12 @@ static enum status open_data(struct trainer *trainer, struct error *error)
                 o->data, o->held_out, o->data, corpus->cased ? " --cased" : "");
 }
 
+/* The library sends its own memory without a copy, and frees it when the rank leaves the job. */
+static enum status lend_gradients(void *context, uint64_t bytes, void **memory, struct error *error)
+{
+    return job_check(gradsum_alloc(context, bytes, memory), error);
+}
+
 static enum status open_backend(struct trainer *trainer, struct error *error)
 {
     struct bert_backend_options options = {
@@ -52,6 +58,8 @@ static enum status open_backend(struct trainer *trainer, struct error *error)
         .local_rank = trainer->job.local_rank,
         .local_size = trainer->job.local_size,
     };
+    if (trainer->job.size > 1)
+        options.gradient_lender = (struct bert_lender){lend_gradients, trainer->job.context};
     TRY(job_count_neighbours(&trainer->job, &options.neighbours, error));
     return bert_backend_open(&options, &trainer->backend, error);
 }

@@ -76,8 +76,11 @@ static enum status equip(struct gpu_stage *gpu, struct error *error)
     TRY(gpu_create_event(&gpu->handover, error));
 
     uint64_t slice_bytes = params->ring_count * gpu_stage_ring_bytes(params);
-    if (params->has_lanes)
+    if (params->has_lanes) {
         TRY(allocate(&gpu->host_slices, slice_bytes, true, error));
+        gpu->stage.outbound = gpu->host_slices;
+        gpu->stage.outbound_bytes = slice_bytes;
+    }
     if (params->local_size == 1)
         return STATUS_OK;
     if (params->has_lanes)
@@ -97,7 +100,7 @@ static enum status open_stage(const struct stage_params *params, const void *poi
     struct gpu_stage *gpu = malloc(sizeof *gpu);
     if (gpu)
         *gpu =
-            (struct gpu_stage){{&ops}, *params, device, .tickets.mutex = PTHREAD_MUTEX_INITIALIZER};
+            (struct gpu_stage){{.ops = &ops}, *params, device, .tickets.mutex = PTHREAD_MUTEX_INITIALIZER};
     enum status status = gpu ? equip(gpu, error) : FAIL_MEMORY(error, "the GPU stage");
     gpu_return(device, before);
     if (status == STATUS_OK)

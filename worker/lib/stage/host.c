@@ -39,7 +39,7 @@ static enum status lend(struct stage *stage, struct step *step, struct error *er
 
 static char *input_area(const struct host_stage *host, const struct step *step, uint32_t rank)
 {
-    uint64_t area = (uint64_t)step->ring * (host->params.local_size + 1) + rank;
+    uint64_t area = (uint64_t)rank * host->params.ring_count + step->ring;
     return host->shared + area * host->params.staging_bytes + step->staging_offset;
 }
 
@@ -145,7 +145,11 @@ enum status host_stage_open(const struct stage_params *params, char *shared, str
     if (!host)
         return FAIL_MEMORY(error, "the local stage");
     *host =
-        (struct host_stage){{params->local_size > 1 ? &shared_ops : &lone_ops}, *params, shared};
+        (struct host_stage){{.ops = params->local_size > 1 ? &shared_ops : &lone_ops}, *params, shared};
+    if (params->local_size > 1) {
+        host->stage.outbound = result_area(host, &(struct step){0});
+        host->stage.outbound_bytes = params->ring_count * params->staging_bytes;
+    }
     *stage = &host->stage;
     return STATUS_OK;
 }

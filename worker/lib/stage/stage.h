@@ -108,6 +108,10 @@ struct stage_ops {
 
 struct stage {
     const struct stage_ops *ops;
+
+    /* Host memory of the stage's own from which lanes send, if it has any. */
+    void *outbound;
+    uint64_t outbound_bytes;
 };
 
 /* For host memory. With several local ranks, `shared` is host_stage_shared_bytes() that all map. */

@@ -42,8 +42,10 @@ void store_pad(struct store *store, uint64_t count)
 
 void store_take_planes(struct store *store)
 {
-    for (int plane = 0; plane < BERT_PLANE_COUNT; plane++)
-        store->planes[plane] = store_take_floats(store, store->value_count);
+    for (int plane = 0; plane < BERT_PLANE_COUNT; plane++) {
+        if (plane != BERT_GRADIENTS || !store->gradients_apart)
+            store->planes[plane] = store_take_floats(store, store->value_count);
+    }
     store->working = store->element_size == sizeof(float)
                          ? store->planes[BERT_WEIGHTS]
                          : store_take_matrix(store, 1, store->value_count);

@@ -20,6 +20,7 @@ struct store {
     char *memory; /* NULL while measuring */
     uint64_t bytes;
     size_t element_size;
+    bool gradients_apart; /* their plane is not taken from here */
 
     struct parameter *parameters;
     int parameter_count;
