@@ -81,16 +81,7 @@ static enum status listen_for_lanes(struct member *member, char address[ADDRESS_
                                     struct error *error)
 {
     const struct settings *settings = member->settings;
-    enum status status = STATUS_OK;
-    if (settings->node_host[0])
-        status = address_of_host(settings->node_host, address, error);
-    else if (settings->interface[0])
-        status = address_of_interface(settings->interface, address, error);
-    if (status != STATUS_OK) {
-        error_prefix(
-            error, "has a bad %s: ", settings->node_host[0] ? "DMLC_NODE_HOST" : "DMLC_INTERFACE");
-        return status;
-    }
+    TRY(address_of_node(settings, address, error));
     /* A machine's processes inherit one DMLC_PORT, and take consecutive ports from it. */
     *port = settings->node_port ? settings->node_port + settings->local_rank : 0;
     return socket_listen(address, port, &member->listener, error);

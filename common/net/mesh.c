@@ -89,8 +89,6 @@ static enum status assign_wire(struct mesh *mesh, const struct wires *wires, siz
     bool is_local = roster_shares_memory(mesh->roster, wire->peer);
     if (!is_local && !mesh->fabric)
         return tcp_create(&params, wire->fd, destination->conn, error);
-    if (is_local && wire->outbound && wire->lane == roster_vote_lane(mesh->roster))
-        log_info("%s reaches %s through shared memory", params.self, params.peer);
     mesh->handshakes[mesh->handshake_count++] = (struct handshake){
         is_local ? &shm_transport : &verbs_transport, params, wire->fd, destination->conn};
     return STATUS_OK;

@@ -82,6 +82,20 @@ enum status address_of_interface(const char *name, char address[ADDRESS_SIZE], s
     return STATUS_OK;
 }
 
+enum status address_of_node(const struct settings *settings, char address[ADDRESS_SIZE],
+                            struct error *error)
+{
+    enum status status = STATUS_OK;
+    if (settings->node_host[0])
+        status = address_of_host(settings->node_host, address, error);
+    else if (settings->interface[0])
+        status = address_of_interface(settings->interface, address, error);
+    if (status != STATUS_OK)
+        error_prefix(
+            error, "has a bad %s: ", settings->node_host[0] ? "DMLC_NODE_HOST" : "DMLC_INTERFACE");
+    return status;
+}
+
 bool address_is_numeric(const char *host)
 {
     union address address;

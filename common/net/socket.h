@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-#include "common/base/status.h"
+#include "common/base/settings.h"
 
 enum {
     ADDRESS_SIZE = 64
@@ -15,6 +15,10 @@ bool address_of_socket(int fd, char address[ADDRESS_SIZE]);
 /* The numeric address of a host name, or of an interface. IPv4 is preferred. */
 enum status address_of_host(const char *host, char address[ADDRESS_SIZE], struct error *error);
 enum status address_of_interface(const char *name, char address[ADDRESS_SIZE], struct error *error);
+
+/* Replaces `address` by the one that the settings tell this node to advertise, if they name any. */
+enum status address_of_node(const struct settings *settings, char address[ADDRESS_SIZE],
+                            struct error *error);
 
 bool address_is_numeric(const char *host);
 bool address_is_loopback(const char *address);

@@ -89,8 +89,7 @@ enum status bench_measure(const struct request *request, struct comm *comm, stru
     struct run run = {
         .comm = comm,
         .sum = request->named ? comm->kind->push_pull : comm->kind->allreduce,
-        .tensor = {data,
-                   request->bytes / element_size(request->dtype), request->dtype, NULL},
+        .tensor = {data, request->bytes / element_size(request->dtype), request->dtype, NULL},
         .device = request->on_gpu ? &device : NULL,
     };
     double *seconds = calloc((size_t)(request->warmups + request->iterations), sizeof *seconds);

@@ -161,6 +161,7 @@ static enum status shm_begin(const struct conn_params *params, int fd, struct co
         .announce.run = announce,
     };
     *conn = &shm->channel.conn;
+    (*conn)->route = "shared memory";
     if (shm->own[RING] < 0 || shm->own[DOORBELL] < 0 ||
         ftruncate(shm->own[RING], (off_t)mapped_bytes(shm)) != 0)
         return FAIL_ERRNO(error, "cannot make %zu bytes of shared memory", mapped_bytes(shm));

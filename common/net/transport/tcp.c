@@ -200,6 +200,7 @@ enum status tcp_create(const struct conn_params *params, int fd, struct conn **c
         .outbox = FIFO_OF(struct outgoing),
     };
     struct channel *channel = &tcp->channel;
+    channel->conn.route = "TCP";
     channel->watch.ready = socket_ready;
     channel->ring.bytes = aligned_alloc(FRAME_ALIGNMENT, channel_ring_room(channel));
     enum status status = channel->ring.bytes ? loop_watch(params->loop, fd, &channel->watch, error)

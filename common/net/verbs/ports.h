@@ -4,7 +4,7 @@
 #include "common/base/settings.h"
 
 #define MEMLOCK_REMEDY \
- "set `ulimit -l unlimited` (systemd: LimitMEMLOCK=infinity; Docker: --ulimit memlock=-1)"
+    "set `ulimit -l unlimited` (systemd: LimitMEMLOCK=infinity; Docker: --ulimit memlock=-1)"
 
 enum {
     MAX_PORTS = 32
@@ -16,7 +16,7 @@ struct port {
     char name[72];     /* such as "mlx5_0:1" */
     char problem[256]; /* why it cannot be used, and the remedy; empty if it can */
     bool is_infiniband;
-    bool is_near; /* to the cores that this process may run on */
+    bool is_near;         /* to the cores that this process may run on */
     bool has_own_address; /* the one that this node advertises */
     double gigabits;
     uint8_t mtu; /* enum ibv_mtu */
@@ -31,8 +31,8 @@ struct ports {
     uint32_t count;
 };
 
-/* Lists every port, the one with `address` first, and picks its GID. `address` may be empty. It is an error if there
- * is no device, or no way to use one. */
+/* Lists every port, the one with `address` first, and picks its GID. `address` may be empty. It is
+ * an error if there is no device, or no way to use one. */
 enum status ports_find(struct ports *ports, const struct settings *settings, const char *address,
                        struct error *error);
 

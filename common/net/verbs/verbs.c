@@ -273,6 +273,7 @@ static enum status verbs_open(const struct conn_params *params, int fd, struct c
         .used = VERBS_RECEIVES,
     };
     *conn = &verbs->channel.conn;
+    (*conn)->route = verbs->nic->port->name;
     return equip(verbs, &own->verbs, error);
 }
 

@@ -99,8 +99,8 @@ static enum status open_stage(const struct stage_params *params, const void *poi
     TRY(gpu_visit(device, &before, error));
     struct gpu_stage *gpu = malloc(sizeof *gpu);
     if (gpu)
-        *gpu =
-            (struct gpu_stage){{.ops = &ops}, *params, device, .tickets.mutex = PTHREAD_MUTEX_INITIALIZER};
+        *gpu = (struct gpu_stage){
+            {.ops = &ops}, *params, device, .tickets.mutex = PTHREAD_MUTEX_INITIALIZER};
     enum status status = gpu ? equip(gpu, error) : FAIL_MEMORY(error, "the GPU stage");
     gpu_return(device, before);
     if (status == STATUS_OK)

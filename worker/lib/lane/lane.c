@@ -242,6 +242,16 @@ void lane_share_window(struct lane *one, struct lane *other)
     other->sibling = one;
 }
 
+void lane_pin(struct lane *lane, const struct conn *conn)
+{
+    for (struct server *each = lane->servers; each < lane->servers + lane->server_count; each++) {
+        each->weight = each->conn == conn ? lane->total_weight : 0;
+        each->owed = 0;
+        if (each->conn == conn)
+            lane->next_server = each;
+    }
+}
+
 void lane_on_summons(struct lane *lane, void (*summoned)(void *owner, uint64_t sequence),
                      void *owner)
 {

@@ -44,6 +44,10 @@ void lane_share_window(struct lane *one, struct lane *other);
 void lane_on_summons(struct lane *lane, void (*summoned)(void *owner, uint64_t sequence),
                      void *owner);
 
+/* Deals every later chunk to the server behind `conn`, so that its link can be timed. All members
+ * call it at the same place in the stream, with no segment open. */
+void lane_pin(struct lane *lane, const struct conn *conn);
+
 /* From any one thread. */
 void lane_append(struct lane *lane, struct segment *segment);
 

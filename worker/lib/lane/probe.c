@@ -9,6 +9,7 @@
 
 enum {
     PINGS = 4,
+    WARM_UP_FRACTION = 8,
     FIRST_CHUNKS_PER_SUMMER = 2, /* with fewer, a round times a chunk's journey, not the links */
 };
 
@@ -23,6 +24,7 @@ struct probe {
     pthread_cond_t returned;
     uint64_t sequence; /* of the next round to return */
     char *buffer;
+    uint16_t party; /* who contributes, and receives */
 };
 
 static void segment_done(struct segment *segment)
@@ -44,7 +46,7 @@ static bool has_returned(struct probe *probe)
     return returned;
 }
 
-/* Takes the maximum of the buffer's first `bytes` over all machines. */
+/* Takes the maximum of the buffer's first `bytes` over the party. */
 static enum status time_round(struct probe *probe, uint64_t bytes, double *seconds,
                               struct error *error)
 {
@@ -55,8 +57,8 @@ static enum status time_round(struct probe *probe, uint64_t bytes, double *secon
         .dtype = DTYPE_U8,
         .reduction = REDUCE_MAX,
         .divisor = 1,
-        .source = EVERYONE,
-        .target = EVERYONE,
+        .source = probe->party,
+        .target = probe->party,
         .input = probe->buffer,
         .output = probe->buffer,
         .done = segment_done,
@@ -94,16 +96,35 @@ static enum status measure(struct probe *probe, const struct roster *roster, Gs_
     return STATUS_OK;
 }
 
-enum status probe_links(struct mesh *mesh, struct lane *lane, struct interrupt interrupt,
-                        Gs__Ready *figures, struct error *error)
+static struct probe probe_on(struct lane *lane, struct interrupt interrupt, void *buffer,
+                             uint32_t party)
 {
-    struct probe probe = {
+    return (struct probe){
         .lane = lane,
         .interrupt = interrupt,
         .mutex = PTHREAD_MUTEX_INITIALIZER,
         .returned = PTHREAD_COND_INITIALIZER,
-        .buffer = calloc(MOST_BYTES, 1),
+        .buffer = buffer,
+        .party = (uint16_t)party,
     };
+}
+
+enum status probe_echo(struct mesh *mesh, struct lane *lane, struct interrupt interrupt,
+                       const struct echo *echo, double *seconds, struct error *error)
+{
+    struct probe probe = probe_on(lane, interrupt, echo->buffer, echo->machine);
+    enum status status = time_round(&probe, echo->bytes / WARM_UP_FRACTION, seconds, error);
+    if (status == STATUS_OK)
+        status = time_round(&probe, echo->bytes, seconds, error);
+    if (status != STATUS_OK)
+        mesh_stop(mesh); /* the lane still holds the segment */
+    return status;
+}
+
+enum status probe_links(struct mesh *mesh, struct lane *lane, struct interrupt interrupt,
+                        Gs__Ready *figures, struct error *error)
+{
+    struct probe probe = probe_on(lane, interrupt, calloc(MOST_BYTES, 1), EVERYONE);
     enum status status = probe.buffer ? measure(&probe, mesh->roster, figures, error)
                                       : FAIL_MEMORY(error, "measuring the links");
     if (status != STATUS_OK)

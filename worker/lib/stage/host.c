@@ -144,8 +144,8 @@ enum status host_stage_open(const struct stage_params *params, char *shared, str
     struct host_stage *host = malloc(sizeof *host);
     if (!host)
         return FAIL_MEMORY(error, "the local stage");
-    *host =
-        (struct host_stage){{.ops = params->local_size > 1 ? &shared_ops : &lone_ops}, *params, shared};
+    *host = (struct host_stage){
+        {.ops = params->local_size > 1 ? &shared_ops : &lone_ops}, *params, shared};
     if (params->local_size > 1) {
         host->stage.outbound = result_area(host, &(struct step){0});
         host->stage.outbound_bytes = params->ring_count * params->staging_bytes;
