@@ -26,7 +26,7 @@ struct verbs_offer {
 };
 
 /* Where to send a datagram that holds `secret`, a memfd with the ring, and an eventfd. The ring is
- * followed by a 64-bit count of the frames written into it. */
+ * followed by a 64-bit count of the bytes written into it. */
 struct shm_offer {
     char mailbox[16]; /* an abstract socket's name, padded with zeros */
     uint8_t secret[16];

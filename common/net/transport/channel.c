@@ -73,7 +73,7 @@ bool channel_may_send(struct channel *channel, const struct frame *frame)
     return !channel->broken;
 }
 
-void channel_admit(struct channel *channel)
+size_t channel_admit(struct channel *channel)
 {
     struct ring *ring = &channel->ring;
     const struct frame *frame = ring_frame(ring, ring->partial);
@@ -85,10 +85,11 @@ void channel_admit(struct channel *channel)
         channel_break(channel, "carry an oversized frame");
     }
     if (channel->broken)
-        return;
+        return 0;
     ring->partial = ring_after(ring, ring->partial, frame);
     ring->whole_count++;
     loop_post(channel->params.loop, channel->conn.reader);
+    return frame_wire_bytes(frame);
 }
 
 const struct frame *channel_peek(struct conn *conn, const void **payload)

@@ -64,8 +64,8 @@ enum status channel_watch_peer(struct channel *channel, struct error *error);
 /* For the same: false, with the channel broken, unless the frame is safe to write. */
 bool channel_may_send(struct channel *channel, const struct frame *frame);
 
-/* For the same: the peer has put one more whole frame into the ring. */
-void channel_admit(struct channel *channel);
+/* For the same: the peer has put one more whole frame into the ring. Returns its bytes. */
+size_t channel_admit(struct channel *channel);
 
 /* For struct conn_ops. */
 const struct frame *channel_peek(struct conn *conn, const void **payload);

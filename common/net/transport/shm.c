@@ -27,12 +27,12 @@ struct shm {
     int mailbox;
     int own[DESCRIPTOR_COUNT];
     struct watch doorbell;
-    uint64_t admitted;
+    uint64_t admitted_bytes;
 
     int peers[DESCRIPTOR_COUNT];
     char *peers_ring;
     size_t next; /* where the next frame goes in it */
-    uint64_t written;
+    uint64_t written_bytes;
     size_t unannounced_bytes;
     struct task announce;
 };
@@ -47,7 +47,7 @@ static size_t mapped_bytes(const struct shm *shm)
     return channel_ring_room(&shm->channel) + sizeof(uint64_t);
 }
 
-static _Atomic uint64_t *frame_count(const struct shm *shm, char *ring)
+static _Atomic uint64_t *byte_count(const struct shm *shm, char *ring)
 {
     return (_Atomic uint64_t *)(ring + channel_ring_room(&shm->channel));
 }
@@ -59,7 +59,8 @@ static void announce(struct task *task)
         return;
     shm->unannounced_bytes = 0;
     /* Whoever reads the count must see the frames. */
-    atomic_store_explicit(frame_count(shm, shm->peers_ring), shm->written, memory_order_release);
+    atomic_store_explicit(byte_count(shm, shm->peers_ring), shm->written_bytes,
+                          memory_order_release);
     eventfd_write(shm->peers[DOORBELL], 1);
 }
 
@@ -72,7 +73,7 @@ static void shm_send(struct conn *conn, const struct frame *frame, const void *p
     if (frame_payload_bytes(frame) > 0)
         memcpy(place + sizeof *frame, payload, frame->bytes);
     shm->next = ring_after(&shm->channel.ring, shm->next, frame);
-    shm->written++;
+    shm->written_bytes += frame_wire_bytes(frame);
     shm->unannounced_bytes += frame_wire_bytes(frame);
     if (shm->unannounced_bytes >= ANNOUNCE_BYTES)
         announce(&shm->announce);
@@ -86,9 +87,11 @@ static void doorbell_rang(struct watch *watch, uint32_t events)
     (void)events;
     struct shm *shm = CONTAINER_OF(watch, struct shm, doorbell);
     uint64_t count =
-        atomic_load_explicit(frame_count(shm, shm->channel.ring.bytes), memory_order_acquire);
-    for (; shm->admitted < count && !shm->channel.broken; shm->admitted++)
-        channel_admit(&shm->channel);
+        atomic_load_explicit(byte_count(shm, shm->channel.ring.bytes), memory_order_acquire);
+    if (count - shm->admitted_bytes > shm->channel.ring.size)
+        channel_break(&shm->channel, "overrun the window");
+    while (shm->admitted_bytes < count && !shm->channel.broken)
+        shm->admitted_bytes += channel_admit(&shm->channel);
 }
 
 static void drop(int *fd)

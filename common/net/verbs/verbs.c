@@ -40,6 +40,7 @@ struct verbs {
 
     struct task flush;
     struct fifo outbox;
+    size_t queued_bytes;
     uint32_t credits; /* the peer's receives that are sure to be posted */
     uint32_t used;    /* our receives that have yet to be posted again */
     uint32_t owed;    /* those posted again that the peer has not heard of */
@@ -103,6 +104,7 @@ static void describe_frame(struct verbs *verbs, const struct outgoing *out,
     char *header = memcpy(verbs->mirror + verbs->next, &out->frame, sizeof out->frame);
     begin_send(verbs, request, VERBS_HAS_FRAME);
     verbs->next = ring_after(&verbs->channel.ring, verbs->next, &out->frame);
+    verbs->queued_bytes -= frame_wire_bytes(&out->frame);
 
     parts[0] = (struct ibv_sge){(uintptr_t)header, sizeof out->frame, verbs->arena->lkey};
     request->sg_list = parts;
@@ -166,6 +168,9 @@ static void flush(struct task *task)
 static void verbs_send(struct conn *conn, const struct frame *frame, const void *payload)
 {
     struct verbs *verbs = verbs_of(conn);
+    verbs->queued_bytes += frame_wire_bytes(frame);
+    if (verbs->queued_bytes > verbs->channel.ring.size)
+        channel_break(&verbs->channel, "overrun the window");
     if (channel_may_send(&verbs->channel, frame) &&
         channel_queue(&verbs->channel, &verbs->outbox, frame, payload))
         loop_post(verbs->channel.params.loop, &verbs->flush);

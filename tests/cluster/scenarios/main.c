@@ -109,6 +109,7 @@ int main(int argc, char **argv)
         {"overtake", run_overtake},
         {"refusals", run_refusals},
         {"forks", run_forks},
+        {"memory", run_memory},
         {"late", run_late},
         {"disagree", run_disagree},
         {"orphans", run_orphans},

@@ -35,6 +35,7 @@ void run_named(const struct rank *self);
 void run_overtake(const struct rank *self);
 void run_refusals(const struct rank *self);
 void run_forks(const struct rank *self);
+void run_memory(const struct rank *self);
 void run_late(const struct rank *self);
 void run_disagree(const struct rank *self);
 void run_orphans(const struct rank *self);

@@ -1,0 +1,3 @@
+from cluster.conftest import new_job
+
+__all__ = ["new_job"]

@@ -1,0 +1,10 @@
+# Its run over verbs needs a device, so test_verbs.py starts that one.
+conformance = executable('conformance', 'conformance.c', dependencies: [common_dep, cmocka_dep])
+foreach transport : ['tcp', 'shm']
+  test('conformance-' + transport, conformance, args: transport)
+endforeach
+
+if has_verbs
+  test('addressing', executable('test-addressing', 'test_addressing.c',
+    link_args: '-Wl,--wrap=ibv_load', dependencies: [common_dep, cmocka_dep]))
+endif

@@ -1,0 +1,174 @@
+"""The verbs transport on the kernel's Soft-RoCE driver. One boot runs all of guest-jobs' cases."""
+
+import json
+import math
+import os
+import platform
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from bert.driver import column, made_up_text, prepare, read_weights, train_command
+from gpu.jobs import Layout
+from rigs.programs import BUILD, ROOT
+
+DEADLINE = 1500
+HOST = r"\(host [^)]+\)"
+DEVICES = Path("/sys/class/infiniband")
+
+HAS_BERT = (BUILD / "worker/bert/gradsum-bert").exists()
+HAS_DOUBLES = HAS_BERT and (BUILD / "tests/gpu/libgpu_doubles.so").exists()
+CASES = [
+    *("conformance", "collectives", "fork", "two_devices", "loss", "doctor"),
+    *("killed", "stopped", "broken_path", "low_memlock", "mixed", "port_down"),
+    *(("bert", "bert_tcp") if HAS_BERT else ()),
+    *(("bert_gpus",) if HAS_DOUBLES else ()),
+]
+
+pytestmark = pytest.mark.skipif(
+    not (BUILD / "tests/transport/test-addressing").exists(),
+    reason="the build left RDMA out; configure it with -Drdma=enabled",
+)
+
+
+@dataclass
+class Case:
+    folder: Path
+
+    def log(self, node):
+        return (self.folder / f"{node}.log").read_text()
+
+    def ends_with(self, status, pattern=""):
+        nodes = [path.stem for path in self.folder.glob("*.status")]
+        logs = "\n".join(f"{node}: {self.log(node)}" for node in nodes)
+        assert nodes
+        for node in nodes:
+            assert int((self.folder / f"{node}.status").read_text()) == status, logs
+            assert re.search(pattern, self.log(node)), logs
+        return self
+
+    def counted(self, counter, device="rxe0"):
+        pattern = rf"{device}/.*/{counter}:(\d+)"
+        after, before = ((self.folder / name).read_text() for name in ("after", "before"))
+        return int(re.search(pattern, after)[1]) - int(re.search(pattern, before)[1])
+
+    def payload(self, node):
+        """The bytes that the node's processes sent without a copy, and with one."""
+        found = re.findall(r"sent (\d+) bytes of payload with no copy, and (\d+)", self.log(node))
+        return tuple(sum(map(int, each)) for each in zip(*found, strict=True))
+
+
+@pytest.fixture(scope="module")
+def guest(tmp_path_factory):
+    """guest(name) gives that case's outcome. GRADSUM_TEST_RDMA_CASES can list the ones to run."""
+    if platform.machine() != "x86_64" or not shutil.which("qemu-system-x86_64"):
+        pytest.skip("Soft-RoCE runs in an x86-64 guest; `deploy/install-deps test` installs QEMU")
+    folder = tmp_path_factory.mktemp("guest")
+    if HAS_BERT:
+        (folder / "text.txt").write_text(made_up_text(seed=1, documents=20))
+        prepare(folder / "text.txt", folder / "corpus", "--vocab-size", 128)
+    cases = os.environ.get("GRADSUM_TEST_RDMA_CASES", "").split() or CASES
+    rig = [ROOT / "tests/rigs/softroce-vm", "-2", "-t", str(DEADLINE), "-w", folder]
+    jobs = ["env", f"GRADSUM_BUILD={BUILD}", ROOT / "tests/transport/guest-jobs", folder, *cases]
+    done = subprocess.run([*rig, *jobs], capture_output=True, text=True, timeout=DEADLINE + 600)
+    (folder / "guest.log").write_text(done.stdout + done.stderr)
+
+    def outcome(name):
+        if name not in cases:
+            pytest.skip(f"the case {name} needs a part that the build lacks, or was not asked for")
+        assert f"{name} took" in done.stdout, done.stdout + done.stderr
+        return Case(folder / name)
+
+    return outcome
+
+
+def test_conformance_on_soft_roce(guest):
+    case = guest("conformance").ends_with(0, r"PASSED  \] 6 test")
+    assert case.counted("rdma_recvs") >= 2 * 1000 + 2 * 1024  # the frames of its first two tests
+    assert case.counted("rcvd_pkts") >= sum(case.payload("suite")) / 4096
+    assert min(case.payload("suite")) > 1e6
+
+
+def test_conformance_on_this_hosts_device():
+    if not any("ACTIVE" in path.read_text() for path in DEVICES.glob("*/ports/*/state")):
+        pytest.skip("this host has no active RDMA port")
+    subprocess.run(["conformance", "verbs"], check=True, timeout=DEADLINE)
+
+
+def test_every_collective_is_right_and_a_receive_is_always_posted(guest):
+    case = guest("collectives").ends_with(0)
+    assert case.counted("rdma_recvs") > 1000
+    assert case.counted("send_rnr_err") == 0
+
+
+def test_registered_memory_outlasts_forks(guest):
+    direct, copied = guest("fork").ends_with(0).payload("worker0")
+    assert direct > 100 * copied
+
+
+def test_lanes_spread_over_two_devices(guest):
+    case = guest("two_devices").ends_with(0)
+    assert json.loads(re.search(r"\{.*\}", case.log("worker0"))[0])["verified"]
+    assert min(case.counted("rcvd_pkts", device) for device in ("rxe0", "rxe1")) > 256
+
+
+def test_sums_are_right_when_packets_are_lost(guest):
+    case = guest("loss").ends_with(0)
+    signs = ("out_of_seq_request", "duplicate_request", "completer_retry_err")
+    assert any(case.counted(sign, device) for sign in signs for device in ("rxe0", "rxe1"))
+
+
+def test_doctor_shows_the_gid_and_times_each_link(guest):
+    log = guest("doctor").ends_with(0).log("worker0")
+    assert re.search(r"ok .* rxe0:1 is active: RoCE, .* GID 1 \(::ffff:192.0.2.1\); chosen", log)
+    for peer in ("worker 1", "server 0"):
+        assert re.search(rf"link .* to {peer} {HOST} over rxe0:1: \S+ Gbit/s", log)
+
+
+@pytest.mark.parametrize(("name", "words"), [("killed", ""), ("stopped", ": silent for 20 s")])
+def test_lost_peer_is_named_within_the_deadline(guest, name, words):
+    case = guest(name).ends_with(1, rf"worker 1 {HOST} was lost{words}")
+    # After a kill the timeout is 300 s, so only a closed socket can end the job this soon.
+    assert int((case.folder / "seconds").read_text()) < 120
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("broken_path", r"was lost: .* fail on rxe\d:1 \(transport retry counter exceeded\)"),
+        ("low_memlock", rf"server.* {HOST} .*may lock only 64 KiB .*`ulimit -l unlimited`"),
+        ("mixed", r"uses RDMA, but .* uses TCP; set DMLC_ENABLE_RDMA alike"),
+        ("port_down", r"DMLC_ENABLE_RDMA set, but .* rxe\d:1: it is down; check its cable"),
+    ],
+    ids=["broken_path", "low_memlock", "mixed", "port_down"],
+)
+def test_every_node_hears_why_rdma_cannot_work(guest, name, pattern):
+    guest(name).ends_with(1, pattern)
+
+
+def test_bert_has_the_same_weights_as_over_tcp(guest):
+    rdma, tcp = guest("bert").ends_with(0), guest("bert_tcp").ends_with(0)
+    weights = read_weights(rdma.folder / "model")
+    assert bytes(weights) == bytes(read_weights(tcp.folder / "model"))
+    assert tcp.counted("rcvd_pkts") == 0
+    assert rdma.counted("rcvd_pkts") > 3 * len(bytes(weights)) / 4096
+    direct, copied = rdma.payload("worker1")
+    assert direct > 100 * copied
+
+
+def test_bert_on_simulated_gpus_sends_its_staging_without_a_copy(guest, gpu_doubles, tmp_path):
+    case = guest("bert_gpus").ends_with(0)
+    direct, copied = case.payload("worker1")
+    assert direct > 100 * copied
+
+    options = ("--device", "cuda", "--precision", "fp32", "--seq-len", 8, "--warmup-steps", 1)
+    command = train_command(case.folder.parent / "corpus", tmp_path, *options)
+    Layout(2, 2, servers=1).succeed(*command, "--global-batch", 4, "--steps", 1)
+    # The guest's CPU is another model, so libm may round differently there.
+    for name in ("loss", "gradient_norm"):
+        assert column(case.folder / "model", name) == pytest.approx(column(tmp_path, name), 1e-5)
+    assert math.dist(read_weights(case.folder / "model"), read_weights(tmp_path)) < 1e-3
