@@ -212,7 +212,8 @@ static void test_roce_finds_the_nodes_v2_gid_wherever_it_lies(void **state)
         assert_int_equal(connect_to("::ffff:10.0.0.9", 0), STATUS_OK);
         assert_true(path->is_global && path->grh.hop_limit > 1 && path->grh.traffic_class == 104);
         assert_int_equal(gids[path->grh.sgid_index].type, IBV_GID_TYPE_ROCE_V2);
-        assert_non_null(strstr(gids[path->grh.sgid_index].address, each[1]));
+        const char *address = gids[path->grh.sgid_index].address;
+        assert_true(address && strstr(address, each[1]));
     }
 }
 

@@ -17,9 +17,9 @@ enum status ports_find(struct ports *ports, const struct settings *settings, con
 }
 
 enum status fabric_open(const struct settings *settings, const char *address,
-                        struct fabric **fabric, struct error *error)
+                        struct fabric **created, struct error *error)
 {
-    (void)settings, (void)address, (void)fabric;
+    (void)settings, (void)address, (void)created;
     return refuse(error);
 }
 

@@ -7,7 +7,7 @@
 
 /* `address` is this node's. The settings are borrowed. On failure too, the caller closes it. */
 enum status fabric_open(const struct settings *settings, const char *address,
-                        struct fabric **fabric, struct error *error);
+                        struct fabric **created, struct error *error);
 void fabric_close(struct fabric *fabric);
 
 /* From any thread. Payloads in other memory are copied before they are sent. Ranges do not overlap,

@@ -13,7 +13,7 @@ struct poller;
 
 /* Finds or makes a poller with room for `entries` more completions. The loop must not be running,
  * and must not run again once a connection has left. */
-enum status poller_join(struct nic *nic, struct loop *loop, int entries, struct poller **poller,
+enum status poller_join(struct nic *nic, struct loop *loop, int entries, struct poller **joined,
                         struct error *error);
 void poller_leave(struct poller *poller, int entries);
 
