@@ -29,9 +29,7 @@ def backend_of(result):
     return json.loads(result.stdout.splitlines()[0])["backend"]
 
 
-@pytest.mark.parametrize(
-    "precision", ["fp32", pytest.param("bf16", marks=pytest.mark.sanitize), "fp16"]
-)
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_every_operation_and_the_whole_model_match_the_cpu(precision):
     command = ["test-bert-cuda", "--precision", precision]
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)
