@@ -1,4 +1,4 @@
-/* A shard: a file of whole documents as packed token ids, mapped into memory. docs/bert.md gives
+/* A shard: a file of whole documents as packed token ids, mapped into memory. docs/data.md gives
  * the format. An open shard does not change, and any thread may read it. */
 #pragma once
 
