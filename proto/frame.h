@@ -76,7 +76,7 @@ struct frame {
     uint8_t type;
     uint8_t flags;
 
-    /* From here on, every member's copy of a chunk is the same. */
+    /* From here to `landing`, every member's copy of a chunk is the same. */
     uint8_t dtype; /* of the payload, which a local stage may have widened */
     uint8_t reduction;
     uint32_t epoch;
@@ -88,7 +88,10 @@ struct frame {
     uint32_t divisor; /* for REDUCE_MEAN */
     uint16_t source;  /* the member that contributes, or EVERYONE */
     uint16_t target;  /* the member that receives, or EVERYONE */
-    uint32_t reserved;
+
+    /* If not 0, where the member wants the result's payload, in its transport's terms. The result
+     * repeats it, and the payload then does not follow the header. */
+    uint32_t landing;
 };
 
 _Static_assert(sizeof(struct hello) == 32, "the hello has no padding");

@@ -25,6 +25,13 @@ struct verbs_offer {
     uint32_t first_packet;
 };
 
+/* A member writes this two rings' room from the start of its server's ring, before the first chunk
+ * that names a landing. A landing is 1 more than an offset from `address`. */
+struct verbs_inbound {
+    uint64_t address;
+    uint64_t key;
+};
+
 /* Where to send a datagram that holds `secret`, a memfd with the ring, and an eventfd. The ring is
  * followed by a 64-bit count of the bytes written into it. */
 struct shm_offer {

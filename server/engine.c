@@ -71,9 +71,8 @@ static bool is_well_formed(const struct engine *engine, const struct frame *fram
 
 static bool copies_agree(const struct frame *one, const struct frame *other)
 {
-    const size_t shared_from = offsetof(struct frame, dtype);
-    return memcmp((const char *)one + shared_from, (const char *)other + shared_from,
-                  sizeof *one - shared_from) == 0;
+    const size_t from = offsetof(struct frame, dtype), to = offsetof(struct frame, landing);
+    return memcmp((const char *)one + from, (const char *)other + from, to - from) == 0;
 }
 
 /* Once members have disagreed, their later chunks go to different servers. Only the server that
@@ -134,6 +133,7 @@ static void answer(struct engine *engine)
     for (uint32_t i = 0; i < engine->params.member_count; i++) {
         struct conn *member = engine->params.members[i];
         frame.flags = party_includes(frame.target, i) ? FRAME_HAS_PAYLOAD : 0;
+        frame.landing = engine->frames[i]->landing;
         member->ops->consume(member);
         member->ops->send(member, &frame, result);
     }

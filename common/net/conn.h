@@ -38,6 +38,10 @@ struct conn_ops {
     /* Copies the header and borrows the payload. Frames leave together when the loop is idle. */
     void (*send)(struct conn *conn, const struct frame *frame, const void *payload);
 
+    /* A chunk's `landing`, so that its result is put straight into `output`; 0 if that cannot be.
+     * NULL in a transport that never can. */
+    uint32_t (*locate)(struct conn *conn, void *output, size_t bytes);
+
     /* The oldest whole frame, or NULL. */
     const struct frame *(*peek)(struct conn *conn, const void **payload);
 

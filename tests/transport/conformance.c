@@ -208,6 +208,46 @@ static void test_frames_arrive_whole_and_in_order_and_results_stay_for_a_window(
     }
 }
 
+/* Only verbs can do this. The chunks are many, so that two writes for each fill its send slots. */
+static void test_results_land_in_exposed_memory_and_nowhere_else(void **state)
+{
+    struct rig *rig = *state;
+    struct conn *member = rig->ends[MEMBER].conn, *server = rig->ends[SERVER].conn;
+    if (rig->transport != &verbs_transport) {
+        assert_null(member->ops->locate);
+        return;
+    }
+    struct error error;
+    char *output = pages_map(SOURCE_BYTES);
+    must(fabric_expose(rig->fabric, output, SOURCE_BYTES, &error), &error);
+    assert_int_equal(member->ops->locate(member, rig->sources[0], CHUNK), 0);
+    assert_int_equal(member->ops->locate(member, output + SOURCE_BYTES - 1, 2), 0);
+
+    uint64_t filled = 0, open = 0;
+    for (uint32_t bytes = 1; filled + bytes < SOURCE_BYTES; filled += bytes++, open++) {
+        struct frame chunk = {.type = FRAME_CHUNK, .offset = filled, .bytes = bytes};
+        chunk.landing = member->ops->locate(member, output + filled, bytes);
+        member->ops->send(member, &chunk, NULL);
+    }
+    for (const void *payload = NULL; open > 0; step(rig)) {
+        must(rig->fault.status, &rig->fault);
+        for (const struct frame *chunk; (chunk = server->ops->peek(server, &payload));) {
+            struct frame result = *chunk;
+            result.type = FRAME_RESULT;
+            result.flags = FRAME_HAS_PAYLOAD;
+            server->ops->consume(server);
+            server->ops->send(server, &result, rig->sources[result.bytes % 2] + result.offset);
+        }
+        for (const struct frame *result; (result = member->ops->peek(member, &payload)); open--) {
+            assert_memory_equal(output, rig->sources[0], result->offset + result->bytes);
+            member->ops->consume(member);
+        }
+    }
+    assert_int_equal(output[filled], 0);
+    fabric_withdraw(rig->fabric, output);
+    pages_unmap(output, SOURCE_BYTES);
+}
+
 /* More frames than verbs has receives or send slots, with no answer to carry credits back. */
 static void test_a_ring_full_of_headers_passes_each_way_at_once(void **state)
 {
@@ -295,6 +335,7 @@ int main(int argc, char **argv)
 #define CASE(test) cmocka_unit_test_prestate_setup_teardown(test, set_up, tear_down, &rig)
     const struct CMUnitTest tests[] = {
         CASE(test_frames_arrive_whole_and_in_order_and_results_stay_for_a_window),
+        CASE(test_results_land_in_exposed_memory_and_nowhere_else),
         CASE(test_a_ring_full_of_headers_passes_each_way_at_once),
         CASE(test_a_reader_is_told_of_a_frame_after_a_quiet_spell),
         CASE(test_an_idle_end_names_a_peer_that_has_gone),

@@ -87,7 +87,7 @@ def guest(tmp_path_factory):
 
 
 def test_conformance_on_soft_roce(guest):
-    case = guest("conformance").ends_with(0, r"PASSED  \] 6 test")
+    case = guest("conformance").ends_with(0, r"PASSED  \] 7 test")
     assert case.counted("rdma_recvs") >= 2 * 1000 + 2 * 1024  # the frames of its first two tests
     assert case.counted("rcvd_pkts") >= sum(case.payload("suite")) / 4096
     assert min(case.payload("suite")) > 1e6
@@ -160,10 +160,13 @@ def test_bert_has_the_same_weights_as_over_tcp(guest):
     assert direct > 100 * copied
 
 
-def test_bert_on_simulated_gpus_sends_its_staging_without_a_copy(guest, gpu_doubles, tmp_path):
+def test_bert_on_simulated_gpus_never_copies_its_staging(guest, gpu_doubles, tmp_path):
     case = guest("bert_gpus").ends_with(0)
     direct, copied = case.payload("worker1")
     assert direct > 100 * copied
+    landed = sum(map(int, re.findall(r"(\d+) landed in GPU staging", case.log("worker1"))))
+    # With one server to two workers, a quarter of the gradients is summed where no NIC is needed.
+    assert landed == pytest.approx(0.75 * len(bytes(read_weights(case.folder / "model"))), 0.1)
 
     options = ("--device", "cuda", "--precision", "fp32", "--seq-len", 8, "--warmup-steps", 1)
     command = train_command(case.folder.parent / "corpus", tmp_path, *options)

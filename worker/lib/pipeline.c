@@ -260,6 +260,7 @@ static struct stage_params stage_params_for(const struct pipeline *pipeline, enu
         .local_rank = roster_own_local_rank(pipeline->roster),
         .local_size = pipeline->roster->local_size,
         .has_lanes = roster_has_lanes(pipeline->roster),
+        .has_rdma = pipeline->mesh->fabric != NULL,
         .ring_count = ORDER_COUNT,
         .staging_bytes = cut_staging_bytes(pipeline->roster, memory),
         .max_step_bytes = cut_largest_footprint(pipeline->roster, memory),
@@ -270,7 +271,9 @@ static struct stage_params stage_params_for(const struct pipeline *pipeline, enu
 static enum status register_stage(const struct pipeline *pipeline, const struct stage *stage,
                                   struct error *error)
 {
-    return fabric_register(pipeline->mesh->fabric, stage->outbound, stage->outbound_bytes, error);
+    struct fabric *fabric = pipeline->mesh->fabric;
+    TRY(fabric_register(fabric, stage->outbound, stage->outbound_bytes, error));
+    return fabric_expose(fabric, stage->inbound, stage->inbound_bytes, error);
 }
 
 static void close_stage(const struct pipeline *pipeline, struct stage *stage)
@@ -278,6 +281,7 @@ static void close_stage(const struct pipeline *pipeline, struct stage *stage)
     if (!stage)
         return;
     fabric_withdraw(pipeline->mesh->fabric, stage->outbound);
+    fabric_withdraw(pipeline->mesh->fabric, stage->inbound);
     stage->ops->destroy(stage);
 }
 

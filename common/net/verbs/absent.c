@@ -34,6 +34,11 @@ enum status fabric_register(struct fabric *fabric, void *memory, size_t bytes, s
     return STATUS_OK;
 }
 
+enum status fabric_expose(struct fabric *fabric, void *memory, size_t bytes, struct error *error)
+{
+    return fabric_register(fabric, memory, bytes, error);
+}
+
 void fabric_withdraw(struct fabric *fabric, void *memory)
 {
     (void)fabric, (void)memory;

@@ -69,29 +69,41 @@ void region_release(struct fabric *fabric, struct region *region)
 
 static enum status add_region(struct fabric *fabric, struct region *region, struct error *error)
 {
-    /* Peers get no access. Without the right to write, older kernels would pin the shared page of
-     * zeros in place of each page that has yet to be touched. */
+    /* Without the right to write, older kernels would pin the shared page of zeros in place of each
+     * page that has yet to be touched. */
+    int access = IBV_ACCESS_LOCAL_WRITE | (region->exposed ? IBV_ACCESS_REMOTE_WRITE : 0);
     for (uint32_t i = 0; i < fabric->ports.count; i++)
-        TRY(nic_register(&fabric->nics[i], (void *)region->start, region->bytes,
-                         IBV_ACCESS_LOCAL_WRITE, &region->keys[i], error));
+        TRY(nic_register(&fabric->nics[i], (void *)region->start, region->bytes, access,
+                         &region->keys[i], error));
     pthread_rwlock_wrlock(&fabric->lock);
     bool added = tsearch(region, &fabric->regions, compare_ranges);
     pthread_rwlock_unlock(&fabric->lock);
     return added ? STATUS_OK : FAIL_MEMORY(error, "registering memory");
 }
 
-enum status fabric_register(struct fabric *fabric, void *memory, size_t bytes, struct error *error)
+static enum status enrol(struct fabric *fabric, void *memory, size_t bytes, bool exposed,
+                         struct error *error)
 {
     if (!fabric || bytes == 0)
         return STATUS_OK;
     struct region *region = malloc(sizeof *region);
     if (!region)
         return FAIL_MEMORY(error, "registering memory");
-    *region = (struct region){.start = memory, .bytes = bytes, .holders = 1};
+    *region = (struct region){.start = memory, .bytes = bytes, .exposed = exposed, .holders = 1};
     enum status status = add_region(fabric, region, error);
     if (status != STATUS_OK)
         region_release(fabric, region);
     return status;
+}
+
+enum status fabric_register(struct fabric *fabric, void *memory, size_t bytes, struct error *error)
+{
+    return enrol(fabric, memory, bytes, false, error);
+}
+
+enum status fabric_expose(struct fabric *fabric, void *memory, size_t bytes, struct error *error)
+{
+    return enrol(fabric, memory, bytes, true, error);
 }
 
 void fabric_withdraw(struct fabric *fabric, void *memory)
@@ -160,8 +172,9 @@ void fabric_close(struct fabric *fabric)
         return;
     for (struct nic *nic = fabric->nics; nic < fabric->nics + fabric->ports.count; nic++) {
         if (nic->domain) {
-            log_info("%s sent %" PRIu64 " bytes of payload with no copy, and %" PRIu64 " with one",
-                     nic->port->name, nic->direct_bytes, nic->copied_bytes);
+            log_info("%s sent %" PRIu64 " bytes of payload with no copy, and %" PRIu64
+                     " with one; %" PRIu64 " landed in GPU staging",
+                     nic->port->name, nic->direct_bytes, nic->copied_bytes, nic->landed_bytes);
             fabric->ibv.ibv_dealloc_pd(nic->domain);
         }
         if (nic->context)

@@ -15,4 +15,8 @@ void fabric_close(struct fabric *fabric);
 enum status fabric_register(struct fabric *fabric, void *memory, size_t bytes, struct error *error);
 void fabric_withdraw(struct fabric *fabric, void *memory);
 
+/* Registers memory that servers may write results into, and that is withdrawn like any other. A
+ * process exposes one range at most while its connections last. */
+enum status fabric_expose(struct fabric *fabric, void *memory, size_t bytes, struct error *error);
+
 extern const struct transport verbs_transport;

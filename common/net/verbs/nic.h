@@ -17,6 +17,7 @@ struct nic {
     struct poller *pollers;
     uint64_t direct_bytes; /* of payload, over the connections that have ended */
     uint64_t copied_bytes;
+    uint64_t landed_bytes; /* received into exposed memory */
 };
 
 /* Memory that is registered with each NIC. When an acknowledgement is lost, a NIC reads a payload
@@ -24,6 +25,7 @@ struct nic {
 struct region {
     const char *start;
     size_t bytes;
+    bool exposed; /* to writes by peers */
     atomic_size_t holders;
     struct ibv_mr *keys[MAX_PORTS]; /* in the order of the NICs */
 };

@@ -1,4 +1,5 @@
-/* The verbs transport. Each frame is one write with immediate, straight into the peer's ring. */
+/* The verbs transport. Each frame is one write with immediate, straight into the peer's ring.
+ * A plain write goes before it where a result lands in the member's exposed memory. */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <stdio.h>
@@ -15,12 +16,19 @@
 enum {
     SENDS_PER_SIGNAL = 16,
     SENDS_PER_POST = 32,
+    SENDS_PER_FRAME = 2,                       /* at most */
     COMPLETIONS = SEND_SLOTS + VERBS_RECEIVES, /* a failure completes unsignalled sends too */
 
     /* Frames leave the last credit alone, so that an end can always give credits back. It does so
      * without a frame only when it owes so many that the peer is bound to be able to answer. */
     KEPT_CREDITS = 1,
     MOST_OWED = VERBS_RECEIVES / 2,
+};
+
+/* What each end has exposed. It lies behind the mirror. */
+struct inbounds {
+    struct verbs_inbound peers;
+    struct verbs_inbound own;
 };
 
 struct verbs {
@@ -35,6 +43,8 @@ struct verbs {
      * written over too early. */
     struct ibv_mr *arena;
     char *mirror;
+    struct inbounds *inbounds;
+    bool told_of_inbound;
     struct verbs_offer peers;
     size_t next; /* the next frame's offset */
 
@@ -49,6 +59,14 @@ struct verbs {
     struct region *held[SEND_SLOTS]; /* by each send between the two */
     uint64_t direct_bytes;
     uint64_t copied_bytes;
+    uint64_t landed_bytes;
+};
+
+/* Writes that are posted by one call. */
+struct batch {
+    struct ibv_send_wr requests[SENDS_PER_POST];
+    struct ibv_sge parts[SENDS_PER_POST][PARTS_PER_SEND];
+    size_t count;
 };
 
 static struct verbs *verbs_of(struct conn *conn)
@@ -79,78 +97,126 @@ static int post_receives(struct verbs *verbs)
     return count ? ibv_post_recv(verbs->pair.qp, requests, &refused) : 0;
 }
 
-/* Takes a credit and a slot for a write that so far only gives credits back. */
-static void begin_send(struct verbs *verbs, struct ibv_send_wr *request, uint32_t flags)
+/* Takes a slot for a write that is empty so far. */
+static struct ibv_send_wr *add_write(struct verbs *verbs, struct batch *batch, uint64_t address,
+                                     uint64_t key)
 {
-    verbs->credits--;
+    struct ibv_send_wr *request = &batch->requests[batch->count];
     verbs->posted++;
     *request = (struct ibv_send_wr){
         .wr_id = (uintptr_t)&verbs->completer,
         .next = request + 1,
-        .opcode = IBV_WR_RDMA_WRITE_WITH_IMM,
+        .sg_list = batch->parts[batch->count++],
+        .opcode = IBV_WR_RDMA_WRITE,
         .send_flags = verbs->posted % SENDS_PER_SIGNAL == 0 ? IBV_SEND_SIGNALED : 0,
-        .imm_data = htonl(verbs->owed | flags),
-        .wr.rdma = {verbs->peers.ring_address + verbs->next, verbs->peers.ring_key},
+        .wr.rdma = {address, (uint32_t)key},
     };
-    verbs->owed = 0;
+    return request;
 }
 
-static void describe_frame(struct verbs *verbs, const struct outgoing *out,
-                           struct ibv_send_wr *request, struct ibv_sge parts[PARTS_PER_SEND])
+/* One that the peer hears of. It takes a credit, and gives back those that are owed. */
+static struct ibv_send_wr *add_notice(struct verbs *verbs, struct batch *batch, uint32_t flags)
 {
-    struct fabric *fabric = verbs->channel.params.fabric;
-    struct region **held = &verbs->held[verbs->posted % SEND_SLOTS];
-    uint32_t bytes = frame_payload_bytes(&out->frame);
-    char *header = memcpy(verbs->mirror + verbs->next, &out->frame, sizeof out->frame);
-    begin_send(verbs, request, VERBS_HAS_FRAME);
-    verbs->next = ring_after(&verbs->channel.ring, verbs->next, &out->frame);
-    verbs->queued_bytes -= frame_wire_bytes(&out->frame);
+    struct ibv_send_wr *request =
+        add_write(verbs, batch, verbs->peers.ring_address + verbs->next, verbs->peers.ring_key);
+    request->opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
+    request->imm_data = htonl(verbs->owed | flags);
+    verbs->credits--;
+    verbs->owed = 0;
+    return request;
+}
 
-    parts[0] = (struct ibv_sge){(uintptr_t)header, sizeof out->frame, verbs->arena->lkey};
-    request->sg_list = parts;
-    request->num_sge = 1;
+static void add_part(struct ibv_send_wr *request, const void *start, size_t bytes, uint32_t key)
+{
+    request->sg_list[request->num_sge++] = (struct ibv_sge){(uintptr_t)start, (uint32_t)bytes, key};
+}
+
+static struct ibv_mr *key_of(const struct verbs *verbs, const struct region *region)
+{
+    return region->keys[verbs->nic - verbs->channel.params.fabric->nics];
+}
+
+/* Adds to the latest write: from where the payload lies, or else by way of `spare`. */
+static void add_payload(struct verbs *verbs, struct ibv_send_wr *request,
+                        const struct outgoing *out, char *spare)
+{
+    uint32_t bytes = frame_payload_bytes(&out->frame);
+    struct region **held = &verbs->held[(verbs->posted - 1) % SEND_SLOTS];
     if (sizeof out->frame + bytes <= verbs->pair.inline_bytes)
         request->send_flags |= IBV_SEND_INLINE;
     else if (bytes > 0)
-        *held = region_hold(fabric, out->payload, bytes);
+        *held = region_hold(verbs->channel.params.fabric, out->payload, bytes);
 
     if (*held) {
-        uint32_t key = (*held)->keys[verbs->nic - fabric->nics]->lkey;
-        parts[request->num_sge++] = (struct ibv_sge){(uintptr_t)out->payload, bytes, key};
+        add_part(request, out->payload, bytes, key_of(verbs, *held)->lkey);
         verbs->direct_bytes += bytes;
     } else if (bytes > 0) {
-        memcpy(header + sizeof out->frame, out->payload, bytes);
-        parts[0].length += bytes;
+        add_part(request, memcpy(spare, out->payload, bytes), bytes, verbs->arena->lkey);
         verbs->copied_bytes += bytes;
     }
 }
 
+static void add_own_inbound(struct verbs *verbs, struct batch *batch)
+{
+    uint64_t offset = (char *)&verbs->inbounds->peers - verbs->channel.ring.bytes;
+    add_part(add_write(verbs, batch, verbs->peers.ring_address + offset, verbs->peers.ring_key),
+             &verbs->inbounds->own, sizeof verbs->inbounds->own, verbs->arena->lkey);
+    verbs->told_of_inbound = true;
+}
+
+static bool lands_elsewhere(const struct frame *frame)
+{
+    return frame->type == FRAME_RESULT && frame->landing && frame_payload_bytes(frame) > 0;
+}
+
+/* A queue pair keeps its order, so a header's arrival vouches for the write before it. */
+static void add_frame(struct verbs *verbs, struct batch *batch, const struct outgoing *out)
+{
+    const struct frame *frame = &out->frame;
+    const struct verbs_inbound *inbound = &verbs->inbounds->peers;
+    char *header = memcpy(verbs->mirror + verbs->next, frame, sizeof *frame);
+    if (lands_elsewhere(frame)) {
+        uint64_t address = inbound->address + frame->landing - 1;
+        add_payload(verbs, add_write(verbs, batch, address, inbound->key), out,
+                    header + sizeof *frame);
+    } else if (verbs->inbounds->own.address && !verbs->told_of_inbound) {
+        add_own_inbound(verbs, batch);
+    }
+
+    struct ibv_send_wr *request = add_notice(verbs, batch, VERBS_HAS_FRAME);
+    add_part(request, header, sizeof *frame, verbs->arena->lkey);
+    if (!lands_elsewhere(frame))
+        add_payload(verbs, request, out, header + sizeof *frame);
+    verbs->next = ring_after(&verbs->channel.ring, verbs->next, frame);
+    verbs->queued_bytes -= frame_wire_bytes(frame);
+}
+
 static bool may_post(const struct verbs *verbs, uint32_t kept_credits)
 {
-    return verbs->credits > kept_credits && verbs->posted - verbs->completed < SEND_SLOTS;
+    return verbs->credits > kept_credits &&
+           verbs->posted - verbs->completed + SENDS_PER_FRAME <= SEND_SLOTS;
 }
 
 /* Returns 0 or an errno. */
 static int post_sends(struct verbs *verbs)
 {
-    struct ibv_send_wr requests[SENDS_PER_POST];
-    struct ibv_sge parts[SENDS_PER_POST][PARTS_PER_SEND];
+    struct batch batch;
     struct ibv_send_wr *refused = NULL;
-    size_t count = 0;
-    for (; count < SENDS_PER_POST && verbs->outbox.count && may_post(verbs, KEPT_CREDITS);
-         count++) {
-        describe_frame(verbs, fifo_front(&verbs->outbox), &requests[count], parts[count]);
+    for (batch.count = 0; verbs->outbox.count && may_post(verbs, KEPT_CREDITS);) {
+        if (batch.count + SENDS_PER_FRAME > SENDS_PER_POST) {
+            loop_post(verbs->channel.params.loop, &verbs->flush);
+            break;
+        }
+        add_frame(verbs, &batch, fifo_front(&verbs->outbox));
         fifo_pop(&verbs->outbox);
     }
     if (verbs->owed >= MOST_OWED && may_post(verbs, 0))
-        begin_send(verbs, &requests[count++], 0);
-    if (count == 0)
+        add_notice(verbs, &batch, 0);
+    if (batch.count == 0)
         return 0;
-    if (count == SENDS_PER_POST)
-        loop_post(verbs->channel.params.loop, &verbs->flush);
-    requests[count - 1].next = NULL;
+    batch.requests[batch.count - 1].next = NULL;
     poller_expect(verbs->poller);
-    return ibv_post_send(verbs->pair.qp, requests, &refused);
+    return ibv_post_send(verbs->pair.qp, batch.requests, &refused);
 }
 
 static void flush(struct task *task)
@@ -176,6 +242,26 @@ static void verbs_send(struct conn *conn, const struct frame *frame, const void 
         loop_post(verbs->channel.params.loop, &verbs->flush);
 }
 
+static uint32_t verbs_locate(struct conn *conn, void *output, size_t bytes)
+{
+    struct verbs *verbs = verbs_of(conn);
+    struct fabric *fabric = verbs->channel.params.fabric;
+    struct region *region = region_hold(fabric, output, bytes);
+    uint64_t landing = region && region->exposed ? (char *)output - region->start + 1 : 0;
+    if (landing && !verbs->inbounds->own.address)
+        verbs->inbounds->own =
+            (struct verbs_inbound){(uintptr_t)region->start, key_of(verbs, region)->rkey};
+    region_release(fabric, region);
+    return landing <= UINT32_MAX ? (uint32_t)landing : 0;
+}
+
+static void admit(struct verbs *verbs)
+{
+    const struct frame *frame = ring_frame(&verbs->channel.ring, verbs->channel.ring.partial);
+    if (channel_admit(&verbs->channel) && lands_elsewhere(frame))
+        verbs->landed_bytes += frame->bytes;
+}
+
 static void retire_sends(struct verbs *verbs, uint64_t count)
 {
     for (; count > 0; count--) {
@@ -197,7 +283,7 @@ static void completed(struct completer *completer, const struct ibv_wc *completi
         verbs->credits += immediate % VERBS_HAS_FRAME;
         verbs->used++;
         if (immediate & VERBS_HAS_FRAME)
-            channel_admit(&verbs->channel);
+            admit(verbs);
     } else {
         retire_sends(verbs, SENDS_PER_SIGNAL);
     }
@@ -211,7 +297,7 @@ static void verbs_halt(struct conn *conn)
 
 static size_t arena_bytes(const struct verbs *verbs)
 {
-    return 2 * channel_ring_room(&verbs->channel);
+    return 2 * channel_ring_room(&verbs->channel) + sizeof *verbs->inbounds;
 }
 
 static void verbs_destroy(struct conn *conn)
@@ -227,12 +313,14 @@ static void verbs_destroy(struct conn *conn)
     pages_unmap(verbs->channel.ring.bytes, arena_bytes(verbs));
     verbs->nic->direct_bytes += verbs->direct_bytes;
     verbs->nic->copied_bytes += verbs->copied_bytes;
+    verbs->nic->landed_bytes += verbs->landed_bytes;
     fifo_free(&verbs->outbox);
     free(verbs);
 }
 
 static const struct conn_ops verbs_ops = {
     .send = verbs_send,
+    .locate = verbs_locate,
     .peek = channel_peek,
     .consume = channel_consume,
     .halt = verbs_halt,
@@ -250,6 +338,7 @@ static enum status equip(struct verbs *verbs, struct verbs_offer *own, struct er
     if (!(channel->ring.bytes = pages_map(arena_bytes(verbs))))
         return FAIL_MEMORY(error, "a connection's ring");
     verbs->mirror = channel->ring.bytes + channel_ring_room(channel);
+    verbs->inbounds = (struct inbounds *)(verbs->mirror + channel_ring_room(channel));
     TRY(nic_register(nic, channel->ring.bytes, arena_bytes(verbs),
                      IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE, &verbs->arena, error));
     TRY(poller_join(nic, channel->params.loop, COMPLETIONS, &verbs->poller, error));

@@ -30,8 +30,9 @@ struct gpu_stage {
     struct communicator communicator;
     bool calling; /* the phase that is being started has made its NCCL call */
 
-    /* Each is NULL where the job's shape needs none. The first two hold this rank's slices only. */
+    /* Each is NULL where the job's shape needs none. The first three hold this rank's slices. */
     char *host_slices;
+    char *host_results; /* without RDMA, results replace the slices */
     char *device_slices;
     char *scratch; /* hops run one after another, so they share it */
 };

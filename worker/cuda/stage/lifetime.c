@@ -28,6 +28,7 @@ static void *free_stage(void *argument)
     cudaFree(gpu->scratch);
     cudaFree(gpu->device_slices);
     cudaFreeHost(gpu->host_slices);
+    cudaFreeHost(gpu->host_results);
     tickets_destroy(&gpu->tickets);
     if (gpu->handover)
         cudaEventDestroy(gpu->handover);
@@ -80,6 +81,11 @@ static enum status equip(struct gpu_stage *gpu, struct error *error)
         TRY(allocate(&gpu->host_slices, slice_bytes, true, error));
         gpu->stage.outbound = gpu->host_slices;
         gpu->stage.outbound_bytes = slice_bytes;
+    }
+    if (params->has_lanes && params->has_rdma) {
+        TRY(allocate(&gpu->host_results, slice_bytes, true, error));
+        gpu->stage.inbound = gpu->host_results;
+        gpu->stage.inbound_bytes = slice_bytes;
     }
     if (params->local_size == 1)
         return STATUS_OK;

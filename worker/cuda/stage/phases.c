@@ -107,7 +107,9 @@ enum status gpu_stage_combine(struct stage *stage, struct step *step, struct err
 {
     (void)error;
     struct gpu_stage *gpu = gpu_stage_of(stage);
-    step->lane_input = step->lane_output = slice_in(gpu->host_slices, gpu, step);
+    char *results = gpu->host_results ? gpu->host_results : gpu->host_slices;
+    step->lane_input = slice_in(gpu->host_slices, gpu, step);
+    step->lane_output = slice_in(results, gpu, step);
     return STATUS_OK;
 }
 

@@ -20,6 +20,7 @@ struct chunk {
     struct segment *segment;
     uint64_t at; /* in the segment's bytes */
     uint32_t bytes;
+    uint32_t landing;
     bool is_last;
     bool answered;
     struct server *server;
@@ -88,6 +89,14 @@ static bool window_admits(const struct lane *lane, uint64_t span)
            server->sent_bytes + span - server->answered_bytes <= server->ring_bytes;
 }
 
+static uint32_t landing_for(const struct lane *lane, const struct segment *segment, uint64_t bytes)
+{
+    struct conn *conn = lane->next_server->conn;
+    if (!conn->ops->locate || bytes == 0 || !party_includes(segment->target, lane->member))
+        return 0;
+    return conn->ops->locate(conn, segment->output + segment->cut_bytes, bytes);
+}
+
 static void send_chunk(struct lane *lane, const struct chunk *chunk)
 {
     const struct segment *segment = chunk->segment;
@@ -106,6 +115,7 @@ static void send_chunk(struct lane *lane, const struct chunk *chunk)
         .divisor = segment->divisor,
         .source = segment->source,
         .target = segment->target,
+        .landing = chunk->landing,
     };
     struct conn *conn = chunk->server->conn;
     conn->ops->send(conn, &frame, contributes && chunk->bytes ? segment->input + chunk->at : NULL);
@@ -125,6 +135,7 @@ static void fill_window(struct lane *lane)
             .segment = segment,
             .at = segment->cut_bytes,
             .bytes = (uint32_t)bytes,
+            .landing = landing_for(lane, segment, bytes),
             .is_last = bytes == left,
             .server = lane->next_server,
             .server_at = lane->next_server->sent_bytes,
@@ -148,7 +159,8 @@ static struct chunk *chunk_answered_by(const struct lane *lane, const struct ser
         frame->position < lane->oldest || frame->position >= lane->next)
         return NULL;
     struct chunk *chunk = chunk_at(lane, frame->position);
-    if (chunk->server != server || chunk->server_at != server->answered_bytes)
+    if (chunk->server != server || chunk->server_at != server->answered_bytes ||
+        chunk->landing != frame->landing)
         return NULL;
     bool receives = party_includes(chunk->segment->target, lane->member);
     return frame_payload_bytes(frame) == (receives ? chunk->bytes : 0) ? chunk : NULL;
@@ -166,7 +178,9 @@ static bool take_frame(struct lane *lane, struct server *server, const struct fr
         return false;
     chunk->answered = true;
     server->answered_bytes += frame_span(chunk->bytes);
-    if (frame_payload_bytes(frame) > 0) {
+    if (chunk->landing) {
+        chunk->result = chunk->segment->output + chunk->at;
+    } else if (frame_payload_bytes(frame) > 0) {
         chunk->result = payload;
         memcpy(chunk->segment->output + chunk->at, payload, chunk->bytes);
     }

@@ -55,6 +55,7 @@ struct stage_params {
     uint32_t local_rank;
     uint32_t local_size;
     bool has_lanes; /* false when the machine is the whole job */
+    bool has_rdma;
     uint32_t ring_count;
     uint64_t staging_bytes;  /* of each ring */
     uint64_t max_step_bytes; /* the most that one step takes of a ring */
@@ -112,6 +113,11 @@ struct stage {
     /* Host memory of the stage's own from which lanes send, if it has any. */
     void *outbound;
     uint64_t outbound_bytes;
+
+    /* The same for memory that servers may write results into by RDMA. It never holds an input,
+     * which a server that dies halfway would spoil. */
+    void *inbound;
+    uint64_t inbound_bytes;
 };
 
 /* For host memory. With several local ranks, `shared` is host_stage_shared_bytes() that all map. */
