@@ -1,7 +1,9 @@
 """Ranks that die, stall, disagree, raise or are interrupted."""
 
 import contextlib
+import multiprocessing.util
 import os
+import re
 import signal
 import sys
 import threading
@@ -120,6 +122,16 @@ def raise_on_rank_1(cleans_up):
             dist.destroy_process_group()
 
 
+def fail_as_python_3_13_does():
+    """It runs a child's finalizers only once multiprocessing has dealt with the exception."""
+    finalize, shut_down = multiprocessing.util._exit_function, threading._shutdown
+    multiprocessing.util._exit_function = lambda: None
+    threading._shutdown = lambda: (shut_down(), finalize())
+    rank, _ = ranks.join()
+    if rank == 1:
+        raise KeyError("no such batch")
+
+
 @pytest.mark.parametrize(
     ("function", "arguments", "words"),
     [
@@ -133,6 +145,12 @@ def test_every_rank_fails_with_the_cause(function, arguments, words):
     ends = ranks.run(function, *arguments)
     for end in ends:
         assert end.status == 1 and all(word in end.log for word in words), ranks.logs(ends)
+
+
+def test_a_child_whose_exception_is_gone_still_fails_the_job():
+    other, raiser = ends = ranks.run(fail_as_python_3_13_does)
+    assert (other.status, raiser.status) == (1, 1), ranks.logs(ends)
+    assert re.search(r"worker 1 .* ended the job: SystemExit\(1\)", other.log)
 
 
 SCRIPT = """

@@ -1,11 +1,18 @@
-"""Leaves this process's jobs when it ends: in good order, or with the exception that ends it."""
+"""Leaves this process's jobs when it ends: in good order, or with the exception that ends it.
+
+Leaving in order waits for the other ranks. A failing process must not do that: they may be waiting
+for it in Gloo or NCCL, and its launcher would not hear of the failure.
+"""
 
 import atexit
 import ctypes
 import multiprocessing
 import multiprocessing.util
+import os
 import sys
+import threading
 import traceback
+from types import FrameType
 
 from gradsum._job import Job, Settings
 from gradsum._library import Error
@@ -38,10 +45,19 @@ def _describe(exception: BaseException | None) -> str | None:
 
 def _arrange_exit() -> None:
     if multiprocessing.parent_process():
-        # Such a process may end without atexit. Its finalizers run while its exception is known.
-        multiprocessing.util.Finalize(None, _exit_child, exitpriority=-1)
+        # Such a process may end without the atexit handlers that it has registered.
+        multiprocessing.util.Finalize(None, _exit_child, [_bootstrap_frame()], exitpriority=-1)
     else:
         atexit.register(_exit_script, getattr(sys, "last_value", None))
+
+
+def _bootstrap_frame() -> FrameType | None:
+    """The frame in which multiprocessing runs a child's function and works out its exit status."""
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    for frame, _ in traceback.walk_stack(innermost):
+        if frame.f_code.co_qualname == "BaseProcess._bootstrap":
+            return frame
+    return None
 
 
 def _leave_all(cause: str | None) -> bool:
@@ -60,16 +76,28 @@ def _leave_all(cause: str | None) -> bool:
     return well
 
 
-def _exit_child() -> None:
-    if not _leave_all(_describe(sys.exception())):
-        raise SystemExit(1)
+def _exit_child(bootstrap: FrameType | None) -> None:
+    # From Python 3.13 on, finalizers run when the exception is gone, and cannot raise SystemExit.
+    status = bootstrap.f_locals.get("exitcode") if bootstrap else None
+    if _leave_all(_describe(sys.exception() or SystemExit(status))):
+        return
+    if multiprocessing.get_start_method() == "spawn":
+        _fail_after_python()
+    else:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)  # as a forked child is about to
 
 
 def _exit_script(earlier: BaseException | None) -> None:
     uncaught = getattr(sys, "last_value", None)
     is_fatal = uncaught is not earlier and not hasattr(sys, "ps1")
     if not _leave_all(_describe(uncaught) if is_fatal else None):
-        # atexit cannot set the status, and os._exit() here would lose unflushed files. This has
-        # the C library call _exit(1) once Python has finished.
-        libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+        _fail_after_python()
+
+
+def _fail_after_python() -> None:
+    """atexit cannot set the status, and os._exit() would lose unflushed files. This has the C
+    library call _exit(1) once Python has finished."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
