@@ -19,6 +19,7 @@ import gradsum
 import gradsum.torch as bps
 from cluster.jobs import make_job
 from gradsum.torch import _backward
+from launch.launchers import run
 from python import ranks, training
 
 WRAPPERS = [training.stock_ddp, training.distributed_optimizer, training.cross_barrier]
@@ -154,7 +155,7 @@ def test_a_child_whose_exception_is_gone_still_fails_the_job():
 
 
 SCRIPT = """
-import os, torch, gradsum.torch as bps
+import os, sys, torch, gradsum.torch as bps
 bps.init()
 if os.fork() == 0:
     raise SystemExit  # through atexit, in a child
@@ -162,24 +163,63 @@ os.wait()
 assert bps.push_pull(torch.ones(1), average=False, name="x").item() == 2
 unflushed = open(os.environ["NOTE"] + str(bps.rank()), "w")
 unflushed.write("kept")
-if bps.rank() == int(os.environ["RAISER"]):
-    raise KeyError("no such batch")
+if bps.rank() == 1:
+    exec(os.environ["END"])
 """
 
 
-@pytest.mark.parametrize("raiser", [-1, 1], ids=["returns", "raises"])
-def test_a_scripts_end_is_every_roles_end(raiser, tmp_path):
+@pytest.mark.parametrize(
+    ("end", "cause"),
+    [
+        ("pass", None),
+        ("raise KeyError('no such batch')", "KeyError: 'no such batch'"),
+        ("sys.exit('no such batch')", "no such batch"),
+    ],
+    ids=["returns", "raises", "exits"],
+)
+def test_a_scripts_end_is_every_roles_end(end, cause, tmp_path):
     with contextlib.ExitStack() as cleanup:
-        job = make_job(cleanup, workers=2, servers=1, RAISER=raiser, NOTE=tmp_path / "note")
+        job = make_job(cleanup, workers=2, servers=1, END=end, NOTE=tmp_path / "note")
         job.start_scheduler()
         job.start_servers()
         for i in range(2):
             job.start(f"worker {i}", "worker", sys.executable, "-c", SCRIPT, DMLC_WORKER_ID=i)
-        if raiser < 0:
-            assert all(end.returncode == 0 for end in job.finish().values())
+        if cause:
+            job.fails_with(cause)
         else:
-            job.fails_with("KeyError: 'no such batch'")
+            assert all(node.returncode == 0 for node in job.finish().values())
     assert (tmp_path / "note1").read_text() == "kept"
+
+
+EXITING_SCRIPT = """
+import sys
+from gradsum import _lifetime
+_lifetime.watch_exits()
+
+def main():
+    job = _lifetime.join({})
+    job.leave = lambda cause, leave=job.leave: (print(cause), leave(cause))
+    try:
+        sys.exit(2)
+    except SystemExit:
+        pass
+    return %s
+
+sys.exit(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("last_words", "status", "cause"),
+    [
+        ("0", 0, "None"),
+        ("3", 3, "SystemExit(3)"),
+        ("exit('no data')", 1, "SystemExit('no data')"),
+    ],
+)
+def test_only_an_uncaught_exit_with_a_failing_status_ends_the_job(last_words, status, cause):
+    end = run(sys.executable, "-c", EXITING_SCRIPT % last_words)
+    assert (end.returncode, end.stdout.strip()) == (status, cause), end.stderr
 
 
 def press_ctrl_c_soon():

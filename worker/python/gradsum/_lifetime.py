@@ -5,19 +5,56 @@ for it in Gloo or NCCL, and its launcher would not hear of the failure.
 """
 
 import atexit
+import builtins
 import ctypes
+import functools
 import multiprocessing
 import multiprocessing.util
 import os
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from types import FrameType
 
 from gradsum._job import Job, Settings
 from gradsum._library import Error
 
 _jobs: list[Job] = []
+
+
+class _Exit:
+    """Travels with the SystemExit of a call to exit(), of which Python tells atexit nothing."""
+
+    fatal_cause: str | None = None
+
+    def __init__(self, cause: str | None) -> None:
+        self._cause = cause
+
+    def __del__(self, own_frame: Callable[[], FrameType] = sys._getframe) -> None:
+        # With no Python code running, nothing has caught the exception: it ends the script.
+        if own_frame().f_back is None:
+            type(self).fatal_cause = self._cause
+
+
+def _watched(leave_python: Callable[..., object]) -> Callable[..., None]:
+    @functools.wraps(leave_python)
+    def call(*arguments: object, **keywords: object) -> None:
+        try:
+            leave_python(*arguments, **keywords)
+        except SystemExit as exception:
+            if threading.current_thread() is threading.main_thread():
+                vars(exception)["_gradsum"] = _Exit(_describe(exception))
+            raise
+
+    return call
+
+
+def watch_exits() -> None:
+    """Joining would be too late for this: `sys.exit(main())` looks the function up first."""
+    for module, name in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
+        if hasattr(module, name) and not hasattr(sys, "ps1"):
+            setattr(module, name, _watched(getattr(module, name)))
 
 
 def join(settings: Settings) -> Job:
@@ -92,7 +129,7 @@ def _exit_child(bootstrap: FrameType | None) -> None:
 def _exit_script(earlier: BaseException | None) -> None:
     uncaught = getattr(sys, "last_value", None)
     is_fatal = uncaught is not earlier and not hasattr(sys, "ps1")
-    if not _leave_all(_describe(uncaught) if is_fatal else None):
+    if not _leave_all(_describe(uncaught) if is_fatal else _Exit.fatal_cause):
         _fail_after_python()
 
 

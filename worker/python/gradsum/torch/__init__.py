@@ -4,6 +4,7 @@ Importing it registers the torch.distributed backend "gradsum". It also offers B
 `import gradsum.torch as bps` can replace `import byteps.torch as bps`.
 """
 
+from gradsum import _lifetime
 from gradsum.torch import backend, cross_barrier, ops, parallel
 from gradsum.torch.backend import HookState, allreduce_hook
 from gradsum.torch.broadcasts import (
@@ -70,3 +71,4 @@ __all__ = [
 ]
 
 backend.register()
+_lifetime.watch_exits()
