@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import warnings
 
 import pytest
 import torch
@@ -63,8 +64,25 @@ def check_optimizer_state(rank, device):
         bps.broadcast_parameters({f"name {rank}": model.bias}, root_rank=0)
 
 
+OPTIMIZERS = [lambda _, plain: bps.DistributedOptimizer(plain), bps.cross_barrier.CrossBarrier]
+
+
+def check_earlier_scheduler(rank, device):
+    for wrap in OPTIMIZERS:
+        model = nn.Linear(1, 1, device=device)
+        plain = torch.optim.SGD(model.parameters(), lr=1)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(plain, 0.5)
+        optimizer = wrap(model, plain)
+        bps.broadcast_optimizer_state(optimizer, root_rank=0)
+        model.bias.sum().backward()
+        optimizer.step()
+        with warnings.catch_warnings(action="error"):
+            schedule.step()
+        assert optimizer.state_dict()["param_groups"][0]["lr"] == 0.5
+
+
 def check_clipping_and_new_groups(rank, device):
-    for wrap in lambda _, plain: bps.DistributedOptimizer(plain), bps.cross_barrier.CrossBarrier:
+    for wrap in OPTIMIZERS:
         model = nn.ParameterList(torch.zeros(1, device=device) for _ in range(2))
         optimizer = wrap(model, torch.optim.SGD([model[0]], lr=1))
         optimizer.add_param_group({"params": [model[1]]})
@@ -94,6 +112,7 @@ def use_the_api(device):
     for check in (
         check_push_pull,
         check_optimizer_state,
+        check_earlier_scheduler,
         check_clipping_and_new_groups,
         check_buffers,
     ):

@@ -54,7 +54,6 @@ class CrossingOptimizer(AveragingOptimizer):
     """What CrossBarrier() adds to an optimizer's class."""
 
     _gradients: _LateGradients
-    _plain: Optimizer
     _model: Module
     _steps_left: int
     _called: set[Module]
@@ -74,6 +73,7 @@ class CrossingOptimizer(AveragingOptimizer):
                 frozen = copy.deepcopy({k: v for k, v in group.items() if k != "params"})
                 owed |= {p: (flights[p], frozen) for p in group["params"] if p in flights}
         self._plan_waits()
+        self._note_step()
         self._steps_left -= 1
         is_last = self._steps_left <= 0
         self._update(p for p, (flight, _) in owed.items() if is_last or ops.poll(flight.handle))
@@ -180,7 +180,7 @@ def CrossBarrier(
     extended = extend(optimizer, CrossingOptimizer, named_parameters or model.named_parameters())
     named = extended._named_parameters()
     extended._gradients = _LateGradients(named, compression, backward_passes_per_step)
-    extended._plain, extended._model, extended._steps_left = optimizer, model, num_steps
+    extended._model, extended._steps_left = model, num_steps
     extended._called, extended._needs = set(), {}
     before_access = _ModuleHook(functools.partial(_update_within, extended))
     for module in model.modules():

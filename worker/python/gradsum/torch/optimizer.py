@@ -18,6 +18,7 @@ class AveragingOptimizer(Optimizer):
     """What DistributedOptimizer() adds to an optimizer's class."""
 
     _gradients: Gradients
+    _plain: Optimizer
     _given_names: dict[Tensor, str]
     _skips_synchronize = False
 
@@ -42,10 +43,20 @@ class AveragingOptimizer(Optimizer):
             self.synchronize()
         loss = super().step(closure, **options)
         self._gradients.is_averaged = False
+        self._note_step()
         return loss
 
     # Or PyTorch would wrap this step too, and run the optimizer's hooks twice.
     step.hooked = True  # type: ignore[attr-defined]
+
+    # A learning-rate scheduler that was made first works on the plain optimizer.
+
+    def _note_step(self) -> None:
+        self._plain._opt_called = True  # type: ignore[attr-defined]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._plain.param_groups, self._plain.state = self.param_groups, self.state
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
@@ -80,6 +91,7 @@ def extend(
     extended: Extension = object.__new__(type(base.__name__, (extension, base), {}))
     # A learning-rate scheduler may have put a step() on the instance, bound to the plain optimizer.
     vars(extended).update({k: v for k, v in vars(optimizer).items() if k != "step"})
+    extended._plain = optimizer
     extended._given_names = {p: name for name, p in sorted(pairs, key=lambda pair: pair[0])}
     return extended
 
