@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import pickle
 import warnings
 
 import pytest
@@ -104,6 +105,18 @@ def check_buffers(rank, device):
     bps.barrier()
 
 
+def check_copies(rank, device):
+    model = bps.parallel.DistributedDataParallel(nn.Linear(1, 1, device=device))
+    value = torch.full([1], 2.0 * rank, device=device)
+    for duplicate in copy.deepcopy, lambda original: pickle.loads(pickle.dumps(original)):
+        if rank == 0:
+            duplicate(model).eval()(value)
+        model = duplicate(model)
+        model.zero_grad()
+        model(value).backward()
+        assert model.module.weight.grad.item() == 1
+
+
 def use_the_api(device):
     with pytest.raises(gradsum.Error, match="init"):
         bps.rank()
@@ -115,6 +128,7 @@ def use_the_api(device):
         check_earlier_scheduler,
         check_clipping_and_new_groups,
         check_buffers,
+        check_copies,
     ):
         check(bps.rank(), device)
     bps.shutdown()

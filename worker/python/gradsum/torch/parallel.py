@@ -1,6 +1,7 @@
 """BytePS's DistributedDataParallel."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -31,8 +32,19 @@ class DistributedDataParallel(torch.nn.Module):
         self.module = module
         self.device_ids = device_ids
         self.broadcast_buffers = broadcast_buffers
+        self._compression = compression
         broadcast_parameters([*module.named_parameters(), *module.named_buffers()], root_rank=0)
-        self._gradients = Gradients(module.named_parameters(), compression)
+        _ = self._gradients  # hooks the parameters
+
+    @functools.cached_property
+    def _gradients(self) -> Gradients:
+        """A copy gets its own once it trains, so that one rank alone may keep a copy."""
+        return Gradients(self.module.named_parameters(), self._compression)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state.pop("_gradients", None)
+        return state
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         # Evaluation communicates nothing, so one rank may evaluate alone.
