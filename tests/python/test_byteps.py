@@ -117,6 +117,27 @@ def check_copies(rank, device):
         assert model.module.weight.grad.item() == 1
 
 
+def check_failed_backward(rank, device):
+    def run_out_of_memory(_):
+        raise MemoryError
+
+    for wrap in OPTIMIZERS:
+        model = nn.Linear(1, 1, device=device)
+        optimizer = wrap(model, torch.optim.SGD(model.parameters()))
+        value = torch.full([1], 2.0 * rank, device=device)
+        doomed = value.clone().requires_grad_().clone()
+        doomed.register_hook(run_out_of_memory)
+        with pytest.raises(MemoryError):
+            model(doomed).backward()
+        with pytest.raises(gradsum.Error, match=r"earlier backward\(\) failed"):
+            model(value).backward()
+        optimizer.synchronize()
+        optimizer.zero_grad()
+        model(3 * value).backward()
+        optimizer.synchronize()
+        assert model.weight.grad.item() == 3
+
+
 def use_the_api(device):
     with pytest.raises(gradsum.Error, match="init"):
         bps.rank()
@@ -129,6 +150,7 @@ def use_the_api(device):
         check_clipping_and_new_groups,
         check_buffers,
         check_copies,
+        check_failed_backward,
     ):
         check(bps.rank(), device)
     bps.shutdown()

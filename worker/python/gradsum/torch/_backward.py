@@ -23,22 +23,24 @@ def at_end(callback: Callable[[], None]) -> None:
 
 
 def at_outermost_end(callback: Callable[[], None]) -> None:
-    """As at_end(), but past the inner passes that reentrant checkpointing runs."""
+    """As at_end(), but past the inner passes that reentrant checkpointing runs. If the pass fails,
+    the callback is dropped at once: it is kept in no cycle."""
+    at_end(functools.partial(_arrive, callback))
+
+
+def _arrive(callback: Callable[[], None]) -> None:
     hooks: list[torch.utils.hooks.RemovableHandle] = []
 
     def move_out(_: object) -> None:
         while hooks:
             hooks.pop().remove()
-        at_end(arrive)
+        at_outermost_end(callback)
 
-    def arrive() -> None:
-        outer = torch._C._current_autograd_node()
-        following = [node for node, _ in outer.next_functions if node] if outer else []
-        hooks.extend(node.register_prehook(move_out) for node in following)
-        if not following:
-            callback()
-
-    at_end(arrive)
+    outer = torch._C._current_autograd_node()
+    following = [node for node, _ in outer.next_functions if node] if outer else []
+    hooks.extend(node.register_prehook(move_out) for node in following)
+    if not following:
+        callback()
 
 
 class _Interrupts:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from gradsum._library import Error
 from gradsum.torch import _backward, ops
 from gradsum.torch.compression import Compressor
 
@@ -85,7 +86,8 @@ class Gradients:
         self._ranked = 0
         self._flags: ops.Handle | None = None
         self._passes_done = 0
-        self._in_pass = False
+        # The running pass's callback, which autograd drops if the pass fails.
+        self._pass_end: weakref.ref[Callable[[], None]] | None = None
         self.enabled = True
         self.is_averaged = False
         self.set_passes(passes)
@@ -117,22 +119,34 @@ class Gradients:
     def _before(self, parameter: Tensor) -> None:
         """Checkpointing can add to a gradient that has left already. Since the mean of a mean is
         itself, the sum can simply be sent again."""
+        self._check_last_pass()
         entry = self._entries[parameter]
         if entry.flight:
             parameter.grad, entry.flight = entry.flight.land(), None
+
+    def _check_last_pass(self) -> None:
+        if self._pass_end is None or self._pass_end():
+            return
+        if any(entry.flight for entry in self._entries.values()):
+            raise Error(
+                "an earlier backward() failed after some of its gradients had left; finish that "
+                "step with synchronize() before the next backward()"
+            )
+        self._pass_end = None
 
     def _after(self, parameter: Tensor) -> None:
         self.is_averaged = False
         if not self.enabled:
             return
-        if not self._in_pass:
-            self._in_pass = True
-            _backward.at_outermost_end(self._end_pass)
+        if self._pass_end is None:
+            end_pass = self._end_pass
+            self._pass_end = weakref.ref(end_pass)
+            _backward.at_outermost_end(end_pass)
         if self._passes_done + 1 >= self._passes:
             self._send(parameter)
 
     def _end_pass(self) -> None:
-        self._in_pass = False
+        self._pass_end = None
         self._passes_done += 1
         if self._passes_done >= self._passes:
             self._end_last_pass()
@@ -156,7 +170,7 @@ class Gradients:
     def close_round(self) -> dict[Tensor, Flight]:
         """Sends what has not left yet, and hands over all flights."""
         self._hook_trainable()
-        self._passes_done, self._in_pass = 0, False
+        self._passes_done, self._pass_end = 0, None
         present = [bool(e.flight) or p.grad is not None for p, e in self._entries.items()]
         if self._flags:
             ops.synchronize(self._flags)

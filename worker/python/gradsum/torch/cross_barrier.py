@@ -47,7 +47,7 @@ class _LateGradients(Gradients):
 
     @property
     def has_begun(self) -> bool:
-        return self._passes_done > 0
+        return self._passes_done > 0 or self._pass_end is not None
 
 
 class CrossingOptimizer(AveragingOptimizer):
