@@ -156,6 +156,13 @@ def check_objects(rank, size):
     assert mine == [everyone[rank]]
 
 
+def check_expanded(rank, size, device):
+    tensor = torch.full((3, 1), rank + 1.0, device=device).expand(2, 3, 4)
+    dist.broadcast(tensor, size - 1)
+    dist.all_reduce(tensor)
+    assert tensor.eq(size * size).all()
+
+
 def check_async(size, device):
     tensors = [spread(torch.full((300, 200), float(i), device=device)) for i in range(6)]
     works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
@@ -175,5 +182,6 @@ def check_all(device, dtypes=DTYPES):
     rank, size = ranks.join()
     compare(dist.group.WORLD, dist.new_group(backend="gloo"), device, dtypes)
     check_objects(rank, size)
+    check_expanded(rank, size, device)
     check_async(size, device)
     dist.destroy_process_group()

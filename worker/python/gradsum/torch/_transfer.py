@@ -55,7 +55,9 @@ class _Buffer:
     def write_back(self) -> None:
         with torch.inference_mode():
             for block, tensor in zip(self.memory, self._tensors, strict=True):
-                tensor.copy_(block.view(tensor.shape))
+                # An expanded dimension has one place in memory, which copy_() will not write twice.
+                once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+                tensor[once].copy_(block.view(tensor.shape)[once])
 
 
 class Transfer:
