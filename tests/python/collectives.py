@@ -4,6 +4,7 @@ import itertools
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 from torch.utils._pytree import tree_map_only
 
@@ -163,6 +164,17 @@ def check_expanded(rank, size, device):
     assert tensor.eq(size * size).all()
 
 
+def check_functional(rank, size, device):
+    """DTensor is built on these."""
+    group, own = dist.group.WORLD, torch.full([1], float(rank), device=device)
+    gathered = functional.all_gather_tensor(own, 0, group)
+    assert gathered.tolist() == list(range(size))
+    assert functional.reduce_scatter_tensor(gathered, "sum", 0, group).item() == rank * size
+    narrow = torch.ones(2, dtype=torch.int8, device=device)
+    sums = functional.all_reduce_coalesced([narrow, 2 * narrow], "sum", group)
+    assert [each.tolist() for each in sums] == [[size] * 2, [2 * size] * 2]
+
+
 def check_async(size, device):
     tensors = [spread(torch.full((300, 200), float(i), device=device)) for i in range(6)]
     works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
@@ -183,5 +195,6 @@ def check_all(device, dtypes=DTYPES):
     compare(dist.group.WORLD, dist.new_group(backend="gloo"), device, dtypes)
     check_objects(rank, size)
     check_expanded(rank, size, device)
+    check_functional(rank, size, device)
     check_async(size, device)
     dist.destroy_process_group()

@@ -70,7 +70,7 @@ def be_refused():
         "recv": lambda: dist.recv(one),
         "all_to_all": lambda: dist.all_to_all([one, one], [one, one]),
         "all_to_all_single": lambda: dist.all_to_all_single(one, one),
-        "all_reduce_coalesced": lambda: dist.all_reduce_coalesced([one]),
+        "all_gather_coalesced": lambda: dist.all_gather_coalesced([[one], [one]], [one]),
         "PRODUCT": lambda: dist.all_reduce(one, dist.ReduceOp.PRODUCT),
         "BAND": lambda: dist.all_reduce(one.int(), dist.ReduceOp.BAND),
         "sparse_coo": lambda: dist.all_reduce(one.to_sparse()),

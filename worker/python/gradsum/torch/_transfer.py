@@ -75,7 +75,7 @@ class Transfer:
         buffer = source or target
         self.name = name
         self.device = buffer.memory.device if buffer else torch.device("cpu")
-        self.earlier: list[Transfer] = []  # for a barrier: those that must end before it does
+        self.earlier: list[Transfer] = []  # those that must end before this one does
         self._copy = target if target and target.is_copy else None
         self._lock = threading.Lock()
         self._stream: torch.cuda.Stream | None = None
@@ -91,7 +91,7 @@ class Transfer:
     @property
     def needs_wait(self) -> bool:
         """Whether its results reach the outputs only through wait()."""
-        return self._copy is not None
+        return self._copy is not None or any(each.needs_wait for each in self.earlier)
 
     def wait(self, seconds: float = math.inf) -> bool:
         """Whether it finished in time. If so, work on the current CUDA stream sees the outputs."""

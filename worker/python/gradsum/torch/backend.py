@@ -183,6 +183,27 @@ class ProcessGroup(dist.ProcessGroup):
         transfer = _transfer.scatter(self._job, blocks, _only(outputs), _root(opts))
         return self._work(transfer, outputs, opts)
 
+    # DTensor and the functional collectives make even a single call in these forms.
+
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
+        transfers = [_transfer.allreduce(self._job, each, each, _op(opts)) for each in tensors]
+        return self._joint_work(transfers, tensors, opts)
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        pairs = zip(inputs, outputs, strict=True)
+        transfers = [_transfer.allgather(self._job, *pair) for pair in pairs]
+        return self._joint_work(transfers, outputs, opts)
+
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        pairs = zip(inputs, outputs, strict=True)
+        transfers = [_transfer.reduce_scatter(self._job, *pair, _op(opts)) for pair in pairs]
+        return self._joint_work(transfers, outputs, opts)
+
+    def _joint_work(self, transfers: list[Transfer], outputs: Sequence[Tensor], opts: Any) -> Work:
+        last = transfers.pop() if transfers else _transfer.barrier(self._job)
+        last.earlier = transfers
+        return self._work(last, outputs, opts)
+
     def barrier(self, opts: Any = None) -> Work:
         transfer = _transfer.barrier(self._job)
         transfer.earlier = list(self._unsettled)
@@ -191,16 +212,14 @@ class ProcessGroup(dist.ProcessGroup):
     # The names that PyTorch used up to 2.12.
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     send = _refusal("send")
     recv = recv_anysource = _refusal("recv")
     alltoall = _refusal("all_to_all")
     alltoall_base = all_to_all_single = _refusal("all_to_all_single")
-    allreduce_coalesced = _refusal("all_reduce_coalesced")
     allgather_coalesced = _refusal("all_gather_coalesced")
-    allgather_into_tensor_coalesced = all_gather_single_coalesced = allgather_coalesced
-    reduce_scatter_tensor_coalesced = _refusal("reduce_scatter_coalesced")
-    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
     _start_coalescing = _end_coalescing = _refusal("coalescing")
     monitored_barrier = _refusal("monitored_barrier")
     split_group = _refusal("split_group")
