@@ -84,6 +84,8 @@ def be_refused():
         dist.all_gather([one], one)
     with pytest.raises(gradsum.Error, match="the root is 5"):
         dist.broadcast(one, 5)
+    with pytest.raises(TypeError, match="must be a gradsum.torch.HookState, not None"):
+        bps.allreduce_hook(None, None)
     assert total() == 11
 
 

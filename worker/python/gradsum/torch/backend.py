@@ -304,6 +304,8 @@ class HookState:
 
 def allreduce_hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:
     """For DDP's register_comm_hook(): averages gradients through gradsum."""
+    if not isinstance(state, HookState):  # PyTorch's own hooks take a group, or None
+        raise TypeError(f"allreduce_hook's state must be a gradsum.torch.HookState, not {state!r}")
     sent, context = state.compression.compress(bucket.buffer())
     work = dist.all_reduce(sent, dist.ReduceOp.AVG, state.group, async_op=True)
     future: Future[list[Tensor]] = work.get_future()
