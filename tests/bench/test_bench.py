@@ -61,7 +61,7 @@ def test_mpi_is_timed_and_verified_in_the_same_way():
         (["--bytes", "6"], 2, "--bytes must be a multiple of 4 for f32"),
         (["--iters", "0"], 2, "--iters takes a whole number from 1"),
         (["--comm", "mpi", "--named"], 2, " has no --"),
-        (["--bytes", "8000000000G"], 1, "out of memory for the tensor"),
+        (["--bytes", "8000000000G"], 1, "out of memory for 8589934592000000000 bytes"),
     ],
 )
 def test_impossible_requests_are_refused(words, status, message):
