@@ -104,7 +104,9 @@ static void become_node(const void *user, int index)
 static struct child describe_node(const struct job *job, int index)
 {
     enum role role = role_of(job, index);
-    struct child child = {.name = "the scheduler", .auxiliary = role != ROLE_WORKER};
+    struct child child = {.name = "the scheduler",
+                          .auxiliary = role != ROLE_WORKER,
+                          .expendable = role == ROLE_SERVER};
     if (role == ROLE_WORKER)
         snprintf(child.name, sizeof child.name, "worker %d", index);
     else if (role == ROLE_SERVER)

@@ -42,6 +42,7 @@ enum collective {
     COLLECTIVE_BARRIER,
     COLLECTIVE_VOTE,
     COLLECTIVE_PROBE,
+    COLLECTIVE_START, /* opens each epoch of a lane */
     COLLECTIVE_COUNT,
 };
 
@@ -70,6 +71,7 @@ enum frame_type {
 enum frame_flag {
     FRAME_HAS_PAYLOAD = 1,
     FRAME_SUMMON = 2,
+    FRAME_IS_SETTLED = 4, /* the chunk's payload is its result, from an earlier epoch */
 };
 
 struct frame {

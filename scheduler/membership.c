@@ -92,8 +92,9 @@ static enum status check_join(const struct membership *membership, uint64_t toke
     TRY(check_equal(who, "protocol version", join->protocol, self, PROTOCOL_VERSION, error));
     TRY(check_equal(who, "DMLC_NUM_WORKER", join->machine_count, self, membership->machine_count,
                     error));
-    TRY(check_equal(who, "DMLC_NUM_SERVER", join->server_count, self, membership->server_count,
-                    error));
+    if (!membership->complete && settings_distributed(membership->settings))
+        TRY(check_equal(who, "DMLC_NUM_SERVER", join->server_count, self,
+                        (uint64_t)membership->settings->server_count, error));
     if (!join->node || join->node->token != token || !join->wishes ||
         !(join->is_server || worker_is_sound(join)))
         return FAIL(error, STATUS_SETTING, "%s sent a malformed request to join", who);
@@ -157,12 +158,7 @@ static enum status find_seat(const struct membership *membership, const Gs__Join
                              const char *who, uint32_t *seat, struct error *error)
 {
     if (join->is_server) {
-        *seat = membership->machine_count * membership->local_size;
-        while (*seat < membership_size(membership) && membership->nodes[*seat])
-            ++*seat;
-        if (*seat == membership_size(membership))
-            return FAIL(error, STATUS_SETTING, "%s is one too many for DMLC_NUM_SERVER=%u", who,
-                        membership->server_count);
+        *seat = membership->machine_count * membership->local_size + membership->servers_ever;
         return STATUS_OK;
     }
     uint32_t machine =
@@ -175,6 +171,39 @@ static enum status find_seat(const struct membership *membership, const Gs__Join
         return FAIL(error, STATUS_SETTING,
                     "%s and %s both have DMLC_WORKER_ID=%u and local rank %u", who,
                     membership->nodes[*seat]->label, machine, join->local_rank);
+    return STATUS_OK;
+}
+
+static enum status check_reach(const Gs__Join *join, const char *who, const Gs__Join *other,
+                               const char *others_label, struct error *error)
+{
+    if (!address_is_loopback(join->node->address) || strcmp(other->network, join->network) == 0)
+        return STATUS_OK;
+    return FAIL(error, STATUS_SETTING,
+                "%s offers the loopback address %s, which %s cannot reach; set DMLC_NODE_HOST or "
+                "DMLC_INTERFACE on it",
+                who, join->node->address, others_label);
+}
+
+/* Makes room for a server beyond those that were awaited, but does not count it yet. */
+static enum status add_seat(struct membership *membership, const Gs__Join *join, const char *who,
+                            uint32_t *seat, struct error *error)
+{
+    if (membership->machine_count == 1 && membership->servers_ever == 0)
+        return FAIL(error, STATUS_SETTING, "%s is of no use to a job that began on one machine",
+                    who);
+    if (membership->server_count == MAX_SERVERS)
+        return FAIL(error, STATUS_SETTING, "%s is one more than the %d that a job can have", who,
+                    MAX_SERVERS);
+    for (const struct peer *other = membership->newest; other; other = other->older) {
+        TRY(check_reach(join, who, other->join, other->label, error));
+        TRY(check_reach(other->join, other->label, join, who, error));
+    }
+    *seat = membership_size(membership);
+    struct peer **nodes = realloc(membership->nodes, (*seat + 1) * sizeof *nodes);
+    if (!nodes)
+        return FAIL_MEMORY(error, "the scheduler's list of nodes");
+    membership->nodes = nodes;
     return STATUS_OK;
 }
 
@@ -193,7 +222,9 @@ enum status membership_admit(struct membership *membership, uint64_t token, Gs__
     bool is_first_worker = !join->is_server && !membership->first_worker;
     if (!membership->nodes || is_first_worker)
         TRY(make_seats(membership, is_first_worker ? join->local_size : 1, error));
-    TRY(find_seat(membership, join, who, &seat, error));
+    bool is_extra = join->is_server && membership->servers_ever >= membership->server_count;
+    TRY(is_extra ? add_seat(membership, join, who, &seat, error)
+                 : find_seat(membership, join, who, &seat, error));
 
     struct peer *peer = malloc(sizeof *peer);
     if (peer)
@@ -203,16 +234,34 @@ enum status membership_admit(struct membership *membership, uint64_t token, Gs__
         free(peer);
         return FAIL_MEMORY(error, "the scheduler's list of nodes");
     }
-    uint32_t worker_count = membership->machine_count * membership->local_size;
-    node_label(peer->label, join->is_server, join->is_server ? seat - worker_count : seat,
-               join->node->host);
+    join->node->number = join->is_server ? membership->servers_ever++ : seat;
+    node_label(peer->label, join->is_server, join->node->number, join->node->host);
     membership->nodes[seat] = membership->newest = peer;
-    membership->peer_count++;
-    membership->wishes = wishes;
+    membership->server_count += is_extra;
+    if (!membership->complete)
+        membership->wishes = wishes;
+    membership->complete = ++membership->peer_count == membership_size(membership);
     if (is_first_worker)
         membership->first_worker = peer;
     log_info("%s joined from %s", peer->label, join->node->address);
     return STATUS_OK;
+}
+
+void membership_remove_server(struct membership *membership, struct peer *server)
+{
+    struct peer **link = &membership->newest;
+    while (*link != server)
+        link = &(*link)->older;
+    *link = server->older;
+
+    struct peer **seat = membership->nodes, **end = seat + membership_size(membership);
+    while (*seat != server)
+        seat++;
+    memmove(seat, seat + 1, (size_t)(end - seat - 1) * sizeof *seat);
+    membership->server_count--;
+    membership->peer_count--;
+    tdelete(server, &membership->by_token, compare_tokens);
+    free_peer(server);
 }
 
 PRINTF_LIKE(2) static void append(char text[MISSING_SIZE], const char *format, ...)
@@ -259,16 +308,10 @@ void membership_describe_missing(const struct membership *membership, char text[
 enum status membership_check_addresses(const struct membership *membership, struct error *error)
 {
     for (const struct peer *peer = membership->newest; peer; peer = peer->older) {
-        const char *address = peer->join->node->address;
-        if (!address_is_loopback(address))
+        if (!address_is_loopback(peer->join->node->address))
             continue;
-        for (const struct peer *other = membership->newest; other; other = other->older) {
-            if (strcmp(other->join->network, peer->join->network) != 0)
-                return FAIL(error, STATUS_SETTING,
-                            "%s offers the loopback address %s, which %s cannot reach; set "
-                            "DMLC_NODE_HOST or DMLC_INTERFACE on it",
-                            peer->label, address, other->label);
-        }
+        for (const struct peer *other = membership->newest; other; other = other->older)
+            TRY(check_reach(peer->join, peer->label, other->join, other->label, error));
     }
     return STATUS_OK;
 }

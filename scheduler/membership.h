@@ -18,14 +18,16 @@ struct peer {
     struct peer *older;
 
     double last_heard;
-    bool ready;
+    uint32_t ready_in; /* the last epoch that it has measured */
     bool said_goodbye;
 };
 
 struct membership {
     const struct settings *settings;
     uint32_t machine_count;
-    uint32_t server_count;
+    uint32_t server_count; /* those that are there, and those that are awaited */
+    uint32_t servers_ever;
+    bool complete;
     uint32_t local_size; /* that of the first worker; 1 until then */
 
     struct peer **nodes; /* workers by rank, then servers; NULL where one is missing */
@@ -45,7 +47,7 @@ static inline uint32_t membership_size(const struct membership *membership)
     return membership->machine_count * membership->local_size + membership->server_count;
 }
 
-/* Takes over the envelope, a Join, if it succeeds. */
+/* Takes over the envelope, a Join, if it succeeds. A complete membership admits only servers. */
 enum status membership_admit(struct membership *membership, uint64_t token, Gs__Envelope *envelope,
                              double now, struct error *error);
 
@@ -54,7 +56,10 @@ struct peer *membership_find(const struct membership *membership, uint64_t token
 /* Words that follow "waiting for". */
 void membership_describe_missing(const struct membership *membership, char text[MISSING_SIZE]);
 
-/* The two below are for a complete membership. */
+/* The rest is for a complete membership. */
+
+/* Frees the peer. */
+void membership_remove_server(struct membership *membership, struct peer *server);
 
 /* Refuses a loopback address that other hosts would have to reach. */
 enum status membership_check_addresses(const struct membership *membership, struct error *error);

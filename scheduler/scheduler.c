@@ -1,12 +1,11 @@
 #include "scheduler/scheduler.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "scheduler/geometry.h"
-#include "scheduler/membership.h"
-#include "scheduler/shares.h"
+#include "scheduler/epochs.h"
 #include "scheduler/tensors.h"
 
 static const double notice_period = 30;
@@ -18,9 +17,16 @@ static const double brief_farewell_seconds = 0.5;
 
 enum phase {
     PHASE_ASSEMBLING,
-    PHASE_MEASURING,
     PHASE_RUNNING,
     PHASE_ENDED,
+};
+
+/* A connection to a server has failed, and its other end has been asked whether it is alive. If it
+ * is not, its silence will be the cause. */
+struct inquiry {
+    struct peer *asked; /* NULL if there is no inquiry */
+    struct peer *server;
+    struct error cause;
 };
 
 struct scheduler {
@@ -34,9 +40,9 @@ struct scheduler {
 
     struct membership membership;
     struct tensors tensors;
-    uint32_t epoch;
-    struct measurement measurement;
-    uint32_t ready_count;
+    struct epochs epochs;
+    bool servers_have_changed;
+    struct inquiry inquiry;
 
     Gs__Leaving least_submitted;
     uint32_t leaving_count;
@@ -56,9 +62,9 @@ static void send_to(struct scheduler *scheduler, uint64_t token, const Gs__Envel
     free(packed.bytes);
 }
 
-static void send_to_all(struct scheduler *scheduler, const Gs__Envelope *envelope)
+/* Frees `packed`. */
+static void send_to_all(struct scheduler *scheduler, struct packed packed)
 {
-    struct packed packed = message_pack(envelope);
     for (struct peer *peer = scheduler->membership.newest; packed.bytes && peer; peer = peer->older)
         scheduler->postman.send(scheduler->postman.owner, peer->token, packed);
     free(packed.bytes);
@@ -86,39 +92,42 @@ void scheduler_end(struct scheduler *scheduler, const struct error *verdict, dou
         send_end(scheduler, peer->token, verdict);
 }
 
-static enum status publish_roster(struct scheduler *scheduler, struct error *error)
+static enum status begin_epoch(struct scheduler *scheduler, const char *news, struct error *error)
 {
-    const struct membership *membership = &scheduler->membership;
-    Gs__Geometry geometry = GS__GEOMETRY__INIT;
-    Gs__Roster roster = GS__ROSTER__INIT;
-    roster.job = membership->nodes[0]->token;
-    roster.epoch = ++scheduler->epoch;
-    roster.machine_count = membership->machine_count;
-    roster.local_size = membership->local_size;
-    roster.geometry = &geometry;
-    roster.n_nodes = membership_size(membership);
-    roster.nodes = calloc(roster.n_nodes, sizeof *roster.nodes);
-    roster.n_weights = membership->machine_count + membership->server_count;
-    roster.weights = calloc(roster.n_weights, sizeof *roster.weights);
+    struct packed roster;
+    TRY(epochs_begin(&scheduler->epochs, &scheduler->membership, news, &roster, error));
+    scheduler->phase = PHASE_RUNNING;
+    scheduler->inquiry.asked = NULL;
+    send_to_all(scheduler, roster);
+    return STATUS_OK;
+}
 
-    enum status status = roster.nodes && roster.weights
-                             ? shares_assign(membership, roster.weights, error)
-                             : FAIL_MEMORY(error, "the roster");
-    if (status == STATUS_OK) {
-        for (size_t i = 0; i < roster.n_nodes; i++) {
-            roster.nodes[i] = membership->nodes[i]->join->node;
-            roster.nodes[i]->memory_group = membership_memory_group(membership, (uint32_t)i);
-        }
-        struct layout layout = membership_layout(membership, roster.weights);
-        bool measured = scheduler->phase == PHASE_MEASURING;
-        geometry_choose(&layout, &membership->wishes, measured ? &scheduler->measurement : NULL,
-                        &geometry);
-        scheduler->phase = geometry.stripes ? PHASE_RUNNING : PHASE_MEASURING;
-        send_to_all(scheduler, ENVELOPE(ROSTER, roster, &roster));
-    }
-    free(roster.nodes);
-    free(roster.weights);
-    return status;
+static enum status change_servers(struct scheduler *scheduler, const char *news,
+                                  struct error *error)
+{
+    uint32_t count = scheduler->membership.server_count;
+    log_warning("%s; going on with %u server%s", news, count, count == 1 ? "" : "s");
+    scheduler->servers_have_changed = true;
+    return begin_epoch(scheduler, news, error);
+}
+
+/* The server exits with the status of `cause`. */
+static enum status dismiss_server(struct scheduler *scheduler, struct peer *server,
+                                  struct error cause, struct error *error)
+{
+    struct error farewell = cause;
+    error_prefix(&farewell, "the job goes on without this server, as ");
+    send_end(scheduler, server->token, &farewell);
+    membership_remove_server(&scheduler->membership, server);
+    return change_servers(scheduler, cause.message, error);
+}
+
+/* A job outlives any server once it has assembled, and nothing else. */
+static enum status lose(struct scheduler *scheduler, struct peer *peer, struct error *error)
+{
+    if (!peer->join->is_server || scheduler->phase != PHASE_RUNNING)
+        return error->status;
+    return dismiss_server(scheduler, peer, *error, error);
 }
 
 static void send_heartbeat(struct scheduler *scheduler, uint64_t token)
@@ -129,6 +138,20 @@ static void send_heartbeat(struct scheduler *scheduler, uint64_t token)
     Gs__Heartbeat heartbeat = GS__HEARTBEAT__INIT;
     heartbeat.waiting_for = missing;
     send_to(scheduler, token, ENVELOPE(HEARTBEAT, heartbeat, &heartbeat));
+}
+
+static enum status welcome(struct scheduler *scheduler, struct error *error)
+{
+    const struct membership *membership = &scheduler->membership;
+    if (scheduler->phase == PHASE_RUNNING) {
+        char news[LABEL_SIZE + 16];
+        snprintf(news, sizeof news, "%s has joined", membership->newest->label);
+        return change_servers(scheduler, news, error);
+    }
+    if (!membership->complete)
+        return STATUS_OK;
+    TRY(membership_check_addresses(membership, error));
+    return begin_epoch(scheduler, "", error);
 }
 
 /* Before the job has assembled nobody can tell which of two conflicting nodes is wrong, so a
@@ -154,27 +177,8 @@ static void receive_join(struct scheduler *scheduler, uint64_t token, Gs__Envelo
         return;
     }
     send_heartbeat(scheduler, token);
-    if (scheduler->membership.peer_count == membership_size(&scheduler->membership) &&
-        (membership_check_addresses(&scheduler->membership, &error) != STATUS_OK ||
-         publish_roster(scheduler, &error) != STATUS_OK))
+    if (welcome(scheduler, &error) != STATUS_OK)
         scheduler_end(scheduler, &error, now);
-}
-
-static enum status receive_ready(struct scheduler *scheduler, struct peer *peer,
-                                 const Gs__Ready *ready, struct error *error)
-{
-    if (scheduler->phase != PHASE_MEASURING || peer->ready)
-        return STATUS_OK;
-    peer->ready = true;
-    if (ready->bytes_per_second > 0) {
-        struct measurement *measurement = &scheduler->measurement;
-        measurement->bytes_per_second =
-            fmin(measurement->bytes_per_second, ready->bytes_per_second);
-        measurement->round_trip = fmax(measurement->round_trip, ready->round_trip);
-    }
-    if (++scheduler->ready_count < scheduler->membership.peer_count)
-        return STATUS_OK;
-    return publish_roster(scheduler, error);
 }
 
 static enum status receive_declare(struct scheduler *scheduler, const struct peer *peer,
@@ -196,7 +200,7 @@ static enum status receive_leaving(struct scheduler *scheduler, const Gs__Envelo
         leaving->push_pulls < least->push_pulls) {
         least->collectives = leaving->collectives;
         least->push_pulls = leaving->push_pulls;
-        send_to_all(scheduler, envelope);
+        send_to_all(scheduler, message_pack(envelope));
     }
     uint32_t worker_count = scheduler->membership.machine_count * scheduler->membership.local_size;
     if (scheduler->leaving_count < worker_count)
@@ -204,24 +208,77 @@ static enum status receive_leaving(struct scheduler *scheduler, const Gs__Envelo
     return tensors_check_shared(&scheduler->tensors, worker_count, error);
 }
 
-static void receive_goodbye(struct scheduler *scheduler, struct peer *peer, double now)
+static enum status receive_goodbye(struct scheduler *scheduler, struct peer *peer, double now,
+                                   struct error *error)
 {
     const struct membership *membership = &scheduler->membership;
-    if (peer->said_goodbye || peer->join->is_server)
-        return;
+    if (peer->said_goodbye || scheduler->phase != PHASE_RUNNING)
+        return STATUS_OK;
+    if (peer->join->is_server) {
+        error_set(error, STATUS_OK, "%s was told to stop", peer->label);
+        return lose(scheduler, peer, error);
+    }
     peer->said_goodbye = true;
     if (++scheduler->goodbye_count == membership->machine_count * membership->local_size)
-        scheduler_end(scheduler, &(struct error){STATUS_OK, ""}, now);
+        scheduler_end(scheduler, &(struct error){STATUS_OK, .message = ""}, now);
+    return STATUS_OK;
 }
 
-/* Connections of an earlier epoch close as their owners move on, which is no fault. */
-static enum status receive_fault(const struct scheduler *scheduler, const Gs__Fault *fault,
-                                 struct error *error)
+static enum status read_fault(const Gs__Fault *fault, struct error *error)
 {
-    if (fault->epoch != 0 && fault->epoch != scheduler->epoch)
-        return STATUS_OK;
     error_set(error, message_status(fault->status), "%s", fault->message);
+    error->breach = (struct breach){(enum breach_kind)fault->breach, fault->peer};
     return error->status;
+}
+
+/* A server that has never been reachable is a mistake in the set-up, and not a loss. */
+static bool is_misplaced(const struct scheduler *scheduler, const struct error *cause)
+{
+    return cause->breach.kind == BREACH_UNMADE && scheduler->epochs.number == 1;
+}
+
+static enum status judge_breach(struct scheduler *scheduler, struct peer *reporter,
+                                struct error *cause)
+{
+    struct peer *other = scheduler->membership.nodes[cause->breach.peer];
+    bool dispensable = other->join->is_server && !is_misplaced(scheduler, cause);
+    if (dispensable || cause->breach.kind == BREACH_CLOSED ||
+        !(other->join->is_server || reporter->join->is_server))
+        return lose(scheduler, other, cause);
+    if (!scheduler->inquiry.asked) {
+        scheduler->inquiry =
+            (struct inquiry){other, other->join->is_server ? other : reporter, *cause};
+        send_to(scheduler, other->token, EMPTY_ENVELOPE(ROLL_CALL, roll_call));
+    }
+    return STATUS_OK;
+}
+
+static enum status receive_roll_call(struct scheduler *scheduler, const struct peer *peer,
+                                     struct error *error)
+{
+    if (peer != scheduler->inquiry.asked)
+        return STATUS_OK;
+    *error = scheduler->inquiry.cause;
+    return is_misplaced(scheduler, error) ? error->status
+                                          : lose(scheduler, scheduler->inquiry.server, error);
+}
+
+static enum status receive_fault(struct scheduler *scheduler, struct peer *peer,
+                                 const Gs__Fault *fault, struct error *error)
+{
+    if (read_fault(fault, error) == STATUS_OK)
+        return STATUS_OK;
+    if (fault->breach == BREACH_NONE) {
+        /* What a server of the first line-up cannot do, the user would want to put right. */
+        bool is_own = error->status != STATUS_MISMATCH && scheduler->servers_have_changed;
+        return is_own || error->status == STATUS_ABORTED ? lose(scheduler, peer, error)
+                                                         : error->status;
+    }
+    /* Connections of an earlier epoch close as their owners move on, which is no fault. */
+    if (scheduler->phase != PHASE_RUNNING || fault->epoch != scheduler->epochs.number ||
+        fault->peer >= membership_size(&scheduler->membership))
+        return STATUS_OK;
+    return judge_breach(scheduler, peer, error);
 }
 
 static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
@@ -232,16 +289,19 @@ static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
         send_heartbeat(scheduler, peer->token);
         return STATUS_OK;
     case GS__ENVELOPE__BODY_READY:
-        return receive_ready(scheduler, peer, envelope->ready, error);
+        if (!epochs_note_ready(&scheduler->epochs, &scheduler->membership, peer, envelope->ready))
+            return STATUS_OK;
+        return begin_epoch(scheduler, "", error);
     case GS__ENVELOPE__BODY_DECLARE:
         return receive_declare(scheduler, peer, envelope->declare, error);
     case GS__ENVELOPE__BODY_LEAVING:
         return receive_leaving(scheduler, envelope, error);
     case GS__ENVELOPE__BODY_GOODBYE:
-        receive_goodbye(scheduler, peer, now);
-        return STATUS_OK;
+        return receive_goodbye(scheduler, peer, now, error);
+    case GS__ENVELOPE__BODY_ROLL_CALL:
+        return receive_roll_call(scheduler, peer, error);
     case GS__ENVELOPE__BODY_FAULT:
-        return receive_fault(scheduler, envelope->fault, error);
+        return receive_fault(scheduler, peer, envelope->fault, error);
     default:
         return STATUS_OK;
     }
@@ -264,21 +324,23 @@ void scheduler_receive(struct scheduler *scheduler, uint64_t token, Gs__Envelope
             scheduler_end(scheduler, &error, now);
     } else if (scheduler->phase == PHASE_ASSEMBLING &&
                envelope->body_case == GS__ENVELOPE__BODY_FAULT &&
-               receive_fault(scheduler, envelope->fault, &error) != STATUS_OK) {
+               read_fault(envelope->fault, &error) != STATUS_OK) {
         scheduler_end(scheduler, &error, now); /* a node that will never join */
     }
     message_free(envelope);
 }
 
-static enum status check_liveness(const struct scheduler *scheduler, double now,
-                                  struct error *error)
+static enum status check_liveness(struct scheduler *scheduler, double now, struct error *error)
 {
-    for (const struct peer *peer = scheduler->membership.newest; peer; peer = peer->older) {
+    for (struct peer *peer = scheduler->membership.newest, *older; peer; peer = older) {
         double timeout = fmax(fmin(scheduler->settings->timeout, peer->join->timeout),
                               2 * peer->join->heartbeat_interval);
-        if (now - fmax(peer->last_heard, scheduler->awake_since) > timeout)
-            return FAIL(error, STATUS_PEER, "%s was lost: silent for %g s (GRADSUM_TIMEOUT)",
-                        peer->label, timeout);
+        older = peer->older;
+        if (now - fmax(peer->last_heard, scheduler->awake_since) <= timeout)
+            continue;
+        error_set(error, STATUS_PEER, "%s was lost: silent for %g s (GRADSUM_TIMEOUT)", peer->label,
+                  timeout);
+        TRY(lose(scheduler, peer, error));
     }
     return STATUS_OK;
 }
@@ -339,7 +401,6 @@ enum status scheduler_create(const struct settings *settings, struct postman pos
         .postman = postman,
         .started_at = now,
         .next_notice = notice_period,
-        .measurement.bytes_per_second = INFINITY,
     };
     membership_init(&scheduler->membership, settings);
     *created = scheduler;

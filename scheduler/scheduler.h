@@ -1,6 +1,6 @@
 /* The scheduler as a state machine: it is handed the time and each message, and sends through a
  * postman. It admits nodes, publishes rosters, gives tensors their ids, watches for silence and
- * decides how the job ends. No tensor data or partition ever passes through it. */
+ * decides which losses the job outlives. No tensor data or partition ever passes through it. */
 #pragma once
 
 #include "common/base/settings.h"

@@ -61,6 +61,9 @@ enum status shares_assign(const struct membership *membership, uint64_t *weights
         links[machine_count + i] = servers[i]->join->link;
     shares_for_links(machine_count, membership->server_count, links, weights);
     free(links);
+    /* A lone machine that has lost its last server keeps its lanes, and serves them itself. */
+    if (machine_count == 1 && membership->server_count == 0 && membership->servers_ever > 0)
+        weights[0] = PART;
 
     uint64_t sums[2] = {0};
     for (uint32_t i = 0; i < machine_count + membership->server_count; i++)

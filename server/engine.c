@@ -66,7 +66,8 @@ static bool is_well_formed(const struct engine *engine, const struct frame *fram
            frame->bytes <= engine->params.chunk_bytes &&
            frame->bytes % dtype_size(frame->dtype) == 0 &&
            (frame->source == EVERYONE || frame->source < count) &&
-           has_payload == party_includes(frame->source, member);
+           has_payload ==
+               (frame->flags & FRAME_IS_SETTLED || party_includes(frame->source, member));
 }
 
 static bool copies_agree(const struct frame *one, const struct frame *other)
@@ -111,6 +112,10 @@ static const void *combine(struct engine *engine, const struct frame *frame)
 
     if (frame->bytes == 0)
         return result;
+    for (uint32_t i = 0; i < engine->params.member_count; i++) {
+        if (engine->frames[i]->flags & FRAME_IS_SETTLED)
+            return memcpy(result, engine->payloads[i], frame->bytes);
+    }
     if (frame->source != EVERYONE)
         return memcpy(result, engine->payloads[frame->source], frame->bytes);
     sum_run(&(struct sum_task){
@@ -184,6 +189,7 @@ enum status engine_create(const struct engine_params *params, struct engine **cr
 
 void engine_destroy(struct engine *engine)
 {
+    loop_cancel(engine->params.loop, &engine->task);
     free(engine->frames);
     free(engine->payloads);
     fabric_withdraw(engine->params.fabric, engine->results);
@@ -202,6 +208,7 @@ enum status engines_attach(struct engines *engines, const struct mesh *mesh, str
         if (!lane->to_members)
             continue;
         struct engine_params params = {
+            .loop = mesh_loop(mesh, id),
             .members = lane->to_members,
             .member_count = roster->machine_count,
             .epoch = roster->epoch,

@@ -8,6 +8,7 @@
 struct engine;
 
 struct engine_params {
+    struct loop *loop;
     struct conn **members; /* borrowed */
     uint32_t member_count;
     uint32_t epoch;

@@ -230,11 +230,8 @@ static void check_job(struct reader *reader)
         require(reader, "DMLC_PS_ROOT_PORT", "it is the scheduler's port");
     }
 
-    if (settings->server_count != 0)
-        return;
-    if (reader->role == ROLE_SERVER && (distributed || count_missing))
-        mistake(reader, "DMLC_NUM_SERVER is 0 or not set, but this program is a server");
-    else if (settings->force_distributed && settings->machine_count == 1 && !count_missing)
+    if (settings->server_count == 0 && settings->force_distributed &&
+        settings->machine_count == 1 && !count_missing)
         mistake(reader, "BYTEPS_FORCE_DISTRIBUTED with one machine needs a server, but "
                         "DMLC_NUM_SERVER is 0 or not set");
 }

@@ -47,8 +47,11 @@ struct control {
     bool answered;
     char waiting_for[512];
     struct roster *next_roster;
+    struct loop *follower_loop; /* NULL unless someone follows the rosters */
+    struct task *follower;
     uint32_t epoch;
-    bool reported;
+    bool reported_breach; /* in this epoch */
+    bool reported_failure;
     bool ended;
     struct error verdict;
     bool closing;
@@ -83,7 +86,8 @@ void control_send(struct control *control, const Gs__Envelope *envelope)
     eventfd_write(control->wake_fd, 1);
     if (!letter) {
         free(packed.bytes);
-        conclude(control, &(struct error){STATUS_MEMORY, "out of memory for a control message"});
+        conclude(control,
+                 &(struct error){STATUS_MEMORY, .message = "out of memory for a control message"});
     }
 }
 
@@ -93,12 +97,15 @@ static void report(void *owner, const struct error *error)
     Gs__Fault fault = GS__FAULT__INIT;
     fault.status = error->status;
     fault.message = (char *)error->message;
+    fault.breach = error->breach.kind;
+    fault.peer = error->breach.peer;
 
     pthread_mutex_lock(&control->mutex);
-    fault.epoch = error->status == STATUS_PEER ? control->epoch : 0;
-    bool repeated = control->reported || control->ended;
+    fault.epoch = control->epoch;
+    bool *reported = fault.breach ? &control->reported_breach : &control->reported_failure;
+    bool repeated = *reported || control->ended;
     bool answered = control->answered;
-    control->reported = true;
+    *reported = true;
     pthread_mutex_unlock(&control->mutex);
 
     if (!repeated)
@@ -119,6 +126,8 @@ static void accept_roster(struct control *control, const Gs__Roster *message)
     roster_free(control->next_roster);
     control->next_roster = roster;
     memcpy(control->label, roster_own_label(roster), LABEL_SIZE);
+    if (control->follower_loop)
+        loop_post(control->follower_loop, control->follower);
     pthread_cond_broadcast(&control->changed);
     pthread_mutex_unlock(&control->mutex);
 }
@@ -142,6 +151,9 @@ static void handle(struct control *control, const Gs__Envelope *envelope)
         control_send(control, EMPTY_ENVELOPE(HEARD_END, heard_end));
         error_set(&verdict, message_status(envelope->end->status), "%s", envelope->end->message);
         conclude(control, &verdict);
+        break;
+    case GS__ENVELOPE__BODY_ROLL_CALL:
+        control_send(control, envelope);
         break;
     case GS__ENVELOPE__BODY_TENSOR_ID:
     case GS__ENVELOPE__BODY_LEAVING:
@@ -397,6 +409,12 @@ static bool has_roster(const struct control *control)
     return control->next_roster != NULL;
 }
 
+static bool never(const struct control *control)
+{
+    (void)control;
+    return false;
+}
+
 enum status control_await_contact(struct control *control, struct interrupt interrupt,
                                   char address[ADDRESS_SIZE], struct error *error)
 {
@@ -412,13 +430,37 @@ enum status control_await(struct control *control, struct interrupt interrupt, s
     return await(control, has_roster, interrupt, error);
 }
 
+enum status control_leave(struct control *control, struct error *error)
+{
+    control_send(control, EMPTY_ENVELOPE(GOODBYE, goodbye));
+    return await(control, never, (struct interrupt){0}, error);
+}
+
+void control_follow(struct control *control, struct loop *loop, struct task *task)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->follower_loop = loop;
+    control->follower = task;
+    if (loop && has_roster(control))
+        loop_post(loop, task);
+    pthread_mutex_unlock(&control->mutex);
+}
+
+bool control_epoch_is_over(struct control *control)
+{
+    pthread_mutex_lock(&control->mutex);
+    bool over = has_roster(control) || control->ended;
+    pthread_mutex_unlock(&control->mutex);
+    return over;
+}
+
 struct roster *control_take_roster(struct control *control)
 {
     pthread_mutex_lock(&control->mutex);
     struct roster *roster = control->next_roster;
     control->next_roster = NULL;
     control->epoch = roster->epoch;
-    control->reported = false;
+    control->reported_breach = false;
     pthread_mutex_unlock(&control->mutex);
     return roster;
 }
@@ -448,9 +490,8 @@ enum status control_fail(struct control *control, struct error *error)
 {
     pthread_mutex_lock(&control->mutex);
     error_prefix(error, "%s ", control->label);
-    control->epoch = 0; /* so that no later epoch makes the report stale */
-    control->reported = false;
     pthread_mutex_unlock(&control->mutex);
+    error->breach = (struct breach){0};
     report(control, error);
 
     /* The scheduler answers a report at once, or its silence becomes the verdict. */

@@ -3,7 +3,8 @@
  *
  * A node never decides alone why the job has failed. It reports what it saw and waits for the
  * scheduler's verdict, which is the first report to arrive; so all nodes name the same cause. Only
- * when the scheduler is lost, or was never reached, is the verdict the node's own. */
+ * when the scheduler is lost, or was never reached, is the verdict the node's own. The answer to a
+ * breach may be a new roster instead. */
 #pragma once
 
 #include "common/base/settings.h"
@@ -44,6 +45,15 @@ void control_send(struct control *control, const Gs__Envelope *envelope);
 
 /* Waits for a new roster (STATUS_PENDING), the job's good end (STATUS_OK), or an error. */
 enum status control_await(struct control *control, struct interrupt interrupt, struct error *error);
+
+/* Says goodbye, and waits until the scheduler lets this node go. */
+enum status control_leave(struct control *control, struct error *error);
+
+/* Posts `task` whenever a new roster is waiting, until this is called with a NULL `loop`. */
+void control_follow(struct control *control, struct loop *loop, struct task *task);
+
+/* Whether control_await() would return at once. */
+bool control_epoch_is_over(struct control *control);
 
 /* Hands the new roster over. Close the previous epoch's connections first: from here on, a broken
  * connection is laid to the new epoch. */

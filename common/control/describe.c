@@ -19,6 +19,7 @@ static const struct {
     [COLLECTIVE_BARRIER] = {"barrier", .rooted = false},
     [COLLECTIVE_VOTE] = {"vote", .rooted = false},
     [COLLECTIVE_PROBE] = {"probe", .rooted = false},
+    [COLLECTIVE_START] = {"start", .rooted = false},
 };
 
 struct words describe(const struct description *description)

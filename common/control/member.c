@@ -149,13 +149,33 @@ enum status member_join(struct member *member, enum role role, struct control_ho
     return status;
 }
 
+static void free_latest(struct member *member)
+{
+    if (member->latest != member->roster)
+        roster_free(member->latest);
+}
+
 void member_next_roster(struct member *member)
 {
-    mesh_close(&member->mesh);
+    mesh_disconnect(&member->mesh);
+    free_latest(member);
+    member->mesh.roster = member->latest = control_take_roster(member->control);
+    if (member->roster && !roster_measures(member->roster))
+        return;
     roster_free(member->roster);
-    member->roster = control_take_roster(member->control);
+    member->roster = member->latest;
     if (member->settings->machine_key[0])
         assembly_announce(member->settings->machine_key);
+}
+
+enum status member_open_mesh(struct member *member, uint32_t loop_count, struct error *error)
+{
+    mesh_close(&member->mesh);
+    member->mesh = (struct mesh){.roster = member->latest,
+                                 .faults = control_fault_sink(member->control),
+                                 .fabric = member->fabric,
+                                 .loop_count = loop_count};
+    return mesh_open(&member->mesh, error);
 }
 
 static enum status check_interrupt(void *owner, struct error *error)
@@ -171,24 +191,47 @@ struct interrupt member_interrupt(struct member *member)
     return (struct interrupt){check_interrupt, member};
 }
 
+static enum status check_epoch(void *owner, struct error *error)
+{
+    struct member *member = owner;
+    TRY(check_interrupt(member, error));
+    if (control_epoch_is_over(member->control))
+        return FAIL(error, STATUS_PENDING, "saw the servers change");
+    return STATUS_OK;
+}
+
+struct interrupt member_epoch_interrupt(struct member *member)
+{
+    return (struct interrupt){check_epoch, member};
+}
+
+void member_report_ready(struct member *member, Gs__Ready figures)
+{
+    figures.epoch = member->latest->epoch;
+    control_send(member->control, ENVELOPE(READY, ready, &figures));
+}
+
 /* Longer than the scheduler's, since a lost node explains more than a silent path. */
 double member_patience(const struct member *member)
 {
     return member->settings->timeout + fmax(2 * member->settings->heartbeat_interval, 1);
 }
 
-enum status member_connect(struct member *member, uint32_t loop_count, struct error *error)
+enum status member_connect(struct member *member, struct error *error)
 {
     struct wiring_params wiring = {
-        .roster = member->roster,
+        .roster = member->latest,
         .listener = member->listener,
         .timeout = member_patience(member),
         .congestion = member->settings->congestion,
-        .interrupt = member_interrupt(member),
-        .fabric = member->fabric,
+        .interrupt = member_epoch_interrupt(member),
     };
-    return mesh_open(&member->mesh, &wiring, loop_count, control_fault_sink(member->control),
-                     error);
+    enum status status = mesh_connect(&member->mesh, &wiring, error);
+    if (status == STATUS_OK || error->breach.kind == BREACH_NONE)
+        return status;
+    error_prefix(error, "%s ", roster_own_label(member->latest));
+    fault_report(member->mesh.faults, error);
+    return STATUS_PENDING;
 }
 
 enum status member_fail(struct member *member, struct error *error)
@@ -203,5 +246,6 @@ void member_close(struct member *member)
     if (member->control && member->listener >= 0)
         close(member->listener);
     control_close(member->control);
+    free_latest(member);
     roster_free(member->roster);
 }

@@ -80,8 +80,7 @@ static void read_nodes(struct roster *roster, const Gs__Roster *message, uint64_
     for (uint32_t i = 0; i < roster->node_count; i++) {
         const Gs__Node *given = message->nodes[i];
         struct node *node = &roster->nodes[i];
-        bool is_server = i >= worker_count;
-        node_label(node->label, is_server, is_server ? i - worker_count : i, given->host);
+        node_label(node->label, i >= worker_count, given->number, given->host);
         snprintf(node->address, sizeof node->address, "%s", given->address);
         node->port = (int)given->port;
         node->memory_group = given->memory_group;
@@ -111,6 +110,7 @@ enum status roster_read(const Gs__Roster *message, uint64_t token, struct roster
     roster->machine_count = message->machine_count;
     roster->local_size = message->local_size;
     roster->geometry = read_geometry(message->geometry);
+    snprintf(roster->news, sizeof roster->news, "%s", message->news);
     read_nodes(roster, message, token);
     if (roster->self == roster->node_count) {
         roster_free(roster);

@@ -46,6 +46,7 @@ struct roster {
     uint32_t machine_count;
     uint32_t local_size;
     struct geometry geometry;
+    char news[512]; /* how the servers have changed; empty if they have not */
 
     uint32_t self;
     uint32_t node_count; /* workers by rank, then servers */

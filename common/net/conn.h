@@ -10,7 +10,7 @@
 #include "common/net/loop.h"
 #include "proto/frame.h"
 
-/* Where the data plane reports what ends the job. Any thread may report; the first cause wins. */
+/* Where the data plane reports what stops it. Any thread may report; the first cause wins. */
 struct fault_sink {
     void (*report)(void *owner, const struct error *error);
     void *owner;
@@ -53,7 +53,7 @@ struct conn_ops {
      */
     void (*halt)(struct conn *conn);
 
-    /* The loop must be stopped. */
+    /* From a task, or while the loop is not running. */
     void (*destroy)(struct conn *conn);
 };
 
@@ -74,4 +74,5 @@ struct conn_params {
     uint64_t chunk_bytes;
     struct fabric *fabric; /* for verbs */
     uint32_t rail;         /* which of its NICs to take, modulo their number */
+    uint32_t peer_index;   /* in the roster */
 };

@@ -80,6 +80,20 @@ void loop_post(struct loop *loop, struct task *task)
         eventfd_write(loop->wake_fd, 1);
 }
 
+void loop_cancel(struct loop *loop, struct task *task)
+{
+    pthread_mutex_lock(&loop->mutex);
+    if (task->posted) {
+        struct task **link = &loop->first;
+        while (*link != task)
+            link = &(*link)->next;
+        if (!(*link = task->next))
+            loop->end = link;
+        task->posted = false;
+    }
+    pthread_mutex_unlock(&loop->mutex);
+}
+
 /* With no task to take, the loop counts as asleep, so that the next post wakes it. */
 static struct task *take_task(struct loop *loop)
 {
@@ -94,6 +108,12 @@ static struct task *take_task(struct loop *loop)
     loop->asleep = !task;
     pthread_mutex_unlock(&loop->mutex);
     return task;
+}
+
+void loop_clear(struct loop *loop)
+{
+    while (take_task(loop))
+        continue;
 }
 
 /* True when no task is left. */
@@ -142,6 +162,9 @@ static void *run(void *argument)
 
 enum status loop_start(struct loop *loop, struct error *error)
 {
+    if (current_loop == loop || loop->joinable)
+        return STATUS_OK;
+    loop->stopping = false;
     TRY(thread_start(&loop->thread, "gradsum-data", run, loop, error));
     loop->joinable = true;
     return STATUS_OK;
@@ -171,6 +194,11 @@ static enum status add_watch(struct loop *loop, int fd, struct watch *watch, uin
 enum status loop_watch(struct loop *loop, int fd, struct watch *watch, struct error *error)
 {
     return add_watch(loop, fd, watch, EPOLLIN | EPOLLOUT | EPOLLRDHUP, error);
+}
+
+void loop_unwatch(struct loop *loop, int fd)
+{
+    epoll_ctl(loop->epoll_fd, EPOLL_CTL_DEL, fd, NULL);
 }
 
 static void timer_ready(struct watch *watch, uint32_t events)

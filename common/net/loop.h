@@ -31,6 +31,7 @@ enum status loop_create(struct loop **created, struct error *error);
 /* The loop must be stopped. Tasks that are still posted never run. */
 void loop_destroy(struct loop *loop);
 
+/* Starts a new or stopped loop, and leaves a running one alone. */
 enum status loop_start(struct loop *loop, struct error *error);
 
 /* Runs what is ready on the calling thread, without waiting: a simulation's way to run a loop. */
@@ -42,8 +43,18 @@ void loop_stop(struct loop *loop);
 /* Runs the task soon, and once, however often it is posted before then. */
 void loop_post(struct loop *loop, struct task *task);
 
+/* For an owner that ends before the loop. */
+void loop_cancel(struct loop *loop, struct task *task);
+
+/* Cancels every task. */
+void loop_clear(struct loop *loop);
+
 /* Reports when `fd` becomes readable or writable: on the edge, so drain it each time. */
 enum status loop_watch(struct loop *loop, int fd, struct watch *watch, struct error *error);
+
+/* Closing is not enough while another process, such as a forked child, shares the descriptor. Not
+ * from a watch's callback. Harmless on a descriptor that is not watched. */
+void loop_unwatch(struct loop *loop, int fd);
 
 enum status timer_open(struct timer *timer, struct loop *loop, void (*expired)(struct timer *),
                        struct error *error);

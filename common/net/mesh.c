@@ -12,7 +12,7 @@ static struct conn_params conn_params_for(const struct mesh *mesh, uint32_t lane
                                           uint32_t peer)
 {
     return (struct conn_params){
-        .loop = mesh->lanes[lane].loop,
+        .loop = mesh_loop(mesh, lane),
         .faults = mesh->faults,
         .self = roster_own_label(mesh->roster),
         .peer = mesh->roster->nodes[peer].label,
@@ -20,6 +20,7 @@ static struct conn_params conn_params_for(const struct mesh *mesh, uint32_t lane
         .chunk_bytes = roster_lane_chunk(mesh->roster, lane),
         .fabric = mesh->fabric,
         .rail = roster_lane_thread(mesh->roster, lane),
+        .peer_index = peer,
     };
 }
 
@@ -28,7 +29,6 @@ static enum status plan_lane(struct mesh *mesh, uint32_t id, struct error *error
 {
     const struct roster *roster = mesh->roster;
     struct mesh_lane *lane = &mesh->lanes[id];
-    lane->loop = mesh->loops[roster_lane_thread(roster, id) % mesh->loop_count];
     while (lane->summer < roster->summer_count &&
            roster_server(roster, id, lane->summer) != roster->self)
         lane->summer++;
@@ -48,115 +48,99 @@ static enum status plan_lane(struct mesh *mesh, uint32_t id, struct error *error
                        &lane->to_members[roster_own_machine(roster)], error);
 }
 
-/* A wire, and what becomes of it. */
-struct wires {
-    struct wire *items;
-    struct destination {
-        struct conn **conn;
-        uint32_t summer;
-    } * destinations;
-    size_t count;
+/* What becomes of a wire. */
+struct destination {
+    struct conn **conn;
+    uint32_t summer;
 };
 
-static void list_wires(const struct mesh *mesh, uint32_t id, struct wires *wires)
+static void list_wires(struct mesh *mesh, uint32_t id, struct destination *destinations)
 {
     const struct roster *roster = mesh->roster;
     const struct mesh_lane *lane = &mesh->lanes[id];
     for (uint32_t summer = 0; lane->to_servers && summer < roster->summer_count; summer++) {
         if (lane->to_servers[summer])
             continue;
-        wires->destinations[wires->count] = (struct destination){&lane->to_servers[summer], summer};
-        wires->items[wires->count++] =
+        destinations[mesh->wire_count] = (struct destination){&lane->to_servers[summer], summer};
+        mesh->wires[mesh->wire_count++] =
             (struct wire){id, roster_server(roster, id, summer), true, -1};
     }
     for (uint32_t machine = 0; lane->to_members && machine < roster->machine_count; machine++) {
         if (lane->to_members[machine])
             continue;
-        wires->destinations[wires->count] =
+        destinations[mesh->wire_count] =
             (struct destination){&lane->to_members[machine], lane->summer};
-        wires->items[wires->count++] =
+        mesh->wires[mesh->wire_count++] =
             (struct wire){id, roster_member(roster, id, machine), false, -1};
     }
 }
 
-/* Makes a TCP connection of the wire, or lists it for a handshake. */
-static enum status assign_wire(struct mesh *mesh, const struct wires *wires, size_t index,
+/* Takes the wire's socket: for a TCP connection, or for a handshake. */
+static enum status assign_wire(struct mesh *mesh, struct wire *wire, struct destination destination,
                                struct error *error)
 {
-    const struct wire *wire = &wires->items[index];
-    const struct destination *destination = &wires->destinations[index];
-    struct conn_params params = conn_params_for(mesh, wire->lane, destination->summer, wire->peer);
+    struct conn_params params = conn_params_for(mesh, wire->lane, destination.summer, wire->peer);
     bool is_local = roster_shares_memory(mesh->roster, wire->peer);
+    int fd = wire->fd;
+    wire->fd = -1;
     if (!is_local && !mesh->fabric)
-        return tcp_create(&params, wire->fd, destination->conn, error);
+        return tcp_create(&params, fd, destination.conn, error);
     mesh->handshakes[mesh->handshake_count++] = (struct handshake){
-        is_local ? &shm_transport : &verbs_transport, params, wire->fd, destination->conn};
+        is_local ? &shm_transport : &verbs_transport, params, fd, destination.conn};
     return STATUS_OK;
 }
 
 static enum status connect_wires(struct mesh *mesh, const struct wiring_params *wiring,
-                                 struct wires *wires, struct error *error)
+                                 struct destination *destinations, struct error *error)
 {
     for (uint32_t lane = 0; lane < roster_lane_count(mesh->roster); lane++)
-        list_wires(mesh, lane, wires);
-    enum status status = wiring_run(wiring, wires->items, wires->count, error);
+        list_wires(mesh, lane, destinations);
+    TRY(wiring_run(wiring, mesh->wires, mesh->wire_count, error));
 
-    for (size_t i = 0; i < wires->count; i++) {
-        int fd = wires->items[i].fd;
-        if (status == STATUS_OK)
-            status = socket_set_congestion(fd, wiring->congestion, error);
-        if (status == STATUS_OK) {
-            socket_tune(fd, wiring->timeout);
-            status = assign_wire(mesh, wires, i, error);
-        } else if (fd >= 0) {
-            close(fd);
-        }
+    for (size_t i = 0; i < mesh->wire_count; i++) {
+        TRY(socket_set_congestion(mesh->wires[i].fd, wiring->congestion, error));
+        socket_tune(mesh->wires[i].fd, wiring->timeout);
+        TRY(assign_wire(mesh, &mesh->wires[i], destinations[i], error));
     }
-    if (status != STATUS_OK || mesh->handshake_count == 0)
-        return status;
+    if (mesh->handshake_count == 0)
+        return STATUS_OK;
     return handshakes_run(mesh->handshakes, mesh->handshake_count, wiring->timeout,
                           wiring->interrupt, error);
 }
 
-static enum status connect_lanes(struct mesh *mesh, const struct wiring_params *wiring,
-                                 struct error *error)
+enum status mesh_connect(struct mesh *mesh, const struct wiring_params *wiring, struct error *error)
 {
-    const struct roster *roster = mesh->roster;
+    const struct roster *roster = mesh->roster = wiring->roster;
+    if (!roster_has_lanes(roster))
+        return STATUS_OK;
+    if (!(mesh->lanes = calloc(roster_lane_count(roster), sizeof *mesh->lanes)))
+        return FAIL_MEMORY(error, "connections");
+
     size_t most = 1;
     for (uint32_t id = 0; id < roster_lane_count(roster); id++) {
         TRY(plan_lane(mesh, id, error));
         most += mesh->lanes[id].to_servers ? roster->summer_count : 0;
         most += mesh->lanes[id].to_members ? roster->machine_count : 0;
     }
-    struct wires wires = {
-        .items = calloc(most, sizeof *wires.items),
-        .destinations = calloc(most, sizeof *wires.destinations),
-    };
+    struct destination *destinations = calloc(most, sizeof *destinations);
+    mesh->wires = calloc(most, sizeof *mesh->wires);
     mesh->handshakes = calloc(most, sizeof *mesh->handshakes);
-    enum status status = wires.items && wires.destinations && mesh->handshakes
-                             ? connect_wires(mesh, wiring, &wires, error)
+    enum status status = destinations && mesh->wires && mesh->handshakes
+                             ? connect_wires(mesh, wiring, destinations, error)
                              : FAIL_MEMORY(error, "connections");
-    free(wires.items);
-    free(wires.destinations);
+    free(destinations);
     return status;
 }
 
-enum status mesh_open(struct mesh *mesh, const struct wiring_params *wiring, uint32_t loop_count,
-                      struct fault_sink faults, struct error *error)
+enum status mesh_open(struct mesh *mesh, struct error *error)
 {
-    uint32_t lane_count = roster_lane_count(wiring->roster);
-    *mesh = (struct mesh){
-        .roster = wiring->roster,
-        .faults = faults,
-        .fabric = wiring->fabric,
-        .loops = calloc(loop_count, sizeof(struct loop *)),
-        .lanes = calloc(lane_count + 1, sizeof(struct mesh_lane)),
-    };
-    if (!mesh->loops || !mesh->lanes)
-        return FAIL_MEMORY(error, "connections");
-    for (; mesh->loop_count < loop_count; mesh->loop_count++)
+    uint32_t wanted = mesh->loop_count;
+    mesh->loop_count = 0;
+    if (!(mesh->loops = calloc(wanted, sizeof(struct loop *))))
+        return FAIL_MEMORY(error, "event loops");
+    for (; mesh->loop_count < wanted; mesh->loop_count++)
         TRY(loop_create(&mesh->loops[mesh->loop_count], error));
-    return lane_count ? connect_lanes(mesh, wiring, error) : STATUS_OK;
+    return STATUS_OK;
 }
 
 /* Loop 0 starts last and stops first, since it may stop the others itself. */
@@ -175,12 +159,21 @@ static void halt_conns(struct conn **conns, uint32_t count)
     }
 }
 
-void mesh_stop(struct mesh *mesh)
+void mesh_pause(struct mesh *mesh)
 {
-    for (uint32_t i = 0; i < mesh->loop_count; i++)
+    for (uint32_t i = 1; i < mesh->loop_count; i++)
         loop_stop(mesh->loops[i]);
     for (uint32_t id = 0; mesh->lanes && id < roster_lane_count(mesh->roster); id++)
         halt_conns(mesh->lanes[id].to_servers, mesh->roster->summer_count);
+}
+
+void mesh_stop(struct mesh *mesh)
+{
+    if (mesh->loop_count > 0)
+        loop_stop(mesh->loops[0]);
+    mesh_pause(mesh);
+    for (uint32_t i = 0; i < mesh->loop_count; i++)
+        loop_clear(mesh->loops[i]);
 }
 
 static void destroy_conns(struct conn **conns, uint32_t count)
@@ -192,21 +185,35 @@ static void destroy_conns(struct conn **conns, uint32_t count)
     free(conns);
 }
 
-void mesh_close(struct mesh *mesh)
+void mesh_disconnect(struct mesh *mesh)
 {
-    mesh_stop(mesh);
+    for (size_t i = 0; i < mesh->wire_count; i++) {
+        if (mesh->wires[i].fd >= 0)
+            close(mesh->wires[i].fd);
+    }
     for (size_t i = 0; i < mesh->handshake_count; i++) {
         if (!*mesh->handshakes[i].conn)
             close(mesh->handshakes[i].fd);
     }
-    free(mesh->handshakes);
     for (uint32_t id = 0; mesh->lanes && id < roster_lane_count(mesh->roster); id++) {
         destroy_conns(mesh->lanes[id].to_servers, mesh->roster->summer_count);
         destroy_conns(mesh->lanes[id].to_members, mesh->roster->machine_count);
     }
+    free(mesh->wires);
+    free(mesh->handshakes);
+    free(mesh->lanes);
+    mesh->wires = NULL;
+    mesh->handshakes = NULL;
+    mesh->lanes = NULL;
+    mesh->wire_count = mesh->handshake_count = 0;
+}
+
+void mesh_close(struct mesh *mesh)
+{
+    mesh_stop(mesh);
+    mesh_disconnect(mesh);
     for (uint32_t i = 0; i < mesh->loop_count; i++)
         loop_destroy(mesh->loops[i]);
-    free(mesh->lanes);
     free(mesh->loops);
     *mesh = (struct mesh){0};
 }

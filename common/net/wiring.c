@@ -15,6 +15,9 @@ enum {
     STRAY_ROOM = 16
 };
 
+/* A peer that has yet to hear of this epoch hangs up, and is called again after this long. */
+static const double redial_delay = 0.02;
+
 /* A socket that has yet to hear its hello. */
 struct attempt {
     struct wire *wire; /* NULL for an accepted socket, whose hello will say which it is */
@@ -33,6 +36,10 @@ struct wiring {
     struct attempt *attempts;
     size_t attempt_count;
     size_t next_attempt;
+
+    struct wire **undialled;
+    size_t undialled_count;
+    double dial_at;
 };
 
 static struct hello hello_for(const struct roster *roster, uint32_t lane, uint32_t from,
@@ -60,6 +67,7 @@ static enum status fail_to_reach(const struct wiring *wiring, const struct wire 
 {
     const struct node *peer = &wiring->roster->nodes[wire->peer];
     error_set_errno(error, "cannot reach %s at %s port %d", peer->label, peer->address, peer->port);
+    error->breach = (struct breach){BREACH_UNMADE, wire->peer};
     return error->status = STATUS_PEER;
 }
 
@@ -125,13 +133,17 @@ static bool advance(struct wiring *wiring, struct pollfd *polled, struct attempt
 
 static enum status poll_once(struct wiring *wiring, struct error *error)
 {
-    if (poll(wiring->polled, wiring->attempt_count + 1, (int)(INTERRUPT_PERIOD * 1e3)) <= 0)
+    double patience = wiring->undialled_count ? redial_delay : INTERRUPT_PERIOD;
+    if (poll(wiring->polled, wiring->attempt_count + 1, (int)(patience * 1e3)) <= 0)
         return STATUS_OK;
     for (size_t i = 0; i < wiring->attempt_count; i++) {
         if (!wiring->polled[i].revents || advance(wiring, &wiring->polled[i], &wiring->attempts[i]))
             continue;
-        if (wiring->attempts[i].wire)
-            return fail_to_reach(wiring, wiring->attempts[i].wire, error);
+        struct wire *wire = wiring->attempts[i].wire;
+        if (wire && errno != ECONNRESET)
+            return fail_to_reach(wiring, wire, error);
+        if (wire)
+            wiring->undialled[wiring->undialled_count++] = wire;
         drop(&wiring->polled[i]);
     }
     for (size_t i = 0; i < STRAY_ROOM; i++) {
@@ -155,30 +167,56 @@ static enum status fail_on_deadline(const struct wiring *wiring, struct error *e
     if (missing->outbound)
         return fail_to_reach(wiring, missing, error);
     const struct node *self = &wiring->roster->nodes[wiring->roster->self];
-    return FAIL(error, STATUS_PEER, "got no connection from %s at %s port %d within %g s",
-                wiring->roster->nodes[missing->peer].label, self->address, self->port,
-                wiring->params->timeout);
+    error_set(error, STATUS_PEER, "got no connection from %s at %s port %d within %g s",
+              wiring->roster->nodes[missing->peer].label, self->address, self->port,
+              wiring->params->timeout);
+    error->breach = (struct breach){BREACH_UNMADE, missing->peer};
+    return STATUS_PEER;
 }
 
-static enum status connect_all(struct wiring *wiring, struct error *error)
+static enum status dial(struct wiring *wiring, struct error *error)
 {
-    for (struct wire *wire = wiring->wires; wire < wiring->wires + wiring->wire_count; wire++) {
-        if (!wire->outbound)
-            continue;
+    if (clock_now() < wiring->dial_at)
+        return STATUS_OK;
+    wiring->dial_at = clock_now() + redial_delay;
+    for (size_t i = 0; i < wiring->undialled_count; i++) {
+        struct wire *wire = wiring->undialled[i];
         const struct node *peer = &wiring->roster->nodes[wire->peer];
         int fd = socket_connect(peer->address, peer->port);
         if (fd < 0)
             return fail_to_reach(wiring, wire, error);
         add_attempt(wiring, fd, wire);
     }
+    wiring->undialled_count = 0;
+    return STATUS_OK;
+}
+
+static enum status connect_all(struct wiring *wiring, struct error *error)
+{
+    for (struct wire *wire = wiring->wires; wire < wiring->wires + wiring->wire_count; wire++) {
+        if (wire->outbound)
+            wiring->undialled[wiring->undialled_count++] = wire;
+    }
     double deadline = clock_now() + wiring->params->timeout;
     while (wiring->missing_count > 0) {
         if (clock_now() > deadline)
             return fail_on_deadline(wiring, error);
         TRY(interrupt_check(wiring->params->interrupt, error));
+        TRY(dial(wiring, error));
         TRY(poll_once(wiring, error));
     }
     return STATUS_OK;
+}
+
+/* A server may count a wire as made before its hello has come back. */
+static void end_attempts(struct wiring *wiring)
+{
+    for (size_t i = 0; i < wiring->attempt_count; i++) {
+        if (wiring->attempts[i].wire && wiring->polled[i].fd >= 0)
+            wiring->attempts[i].wire->fd = wiring->polled[i].fd;
+        else
+            drop(&wiring->polled[i]);
+    }
 }
 
 enum status wiring_run(const struct wiring_params *params, struct wire *wires, size_t count,
@@ -195,19 +233,20 @@ enum status wiring_run(const struct wiring_params *params, struct wire *wires, s
         .polled = calloc(attempt_count + 1, sizeof(struct pollfd)),
         .attempts = calloc(attempt_count, sizeof(struct attempt)),
         .attempt_count = attempt_count,
+        .undialled = calloc(attempt_count, sizeof(struct wire *)),
     };
     enum status status = STATUS_OK;
-    if (wiring.polled && wiring.attempts) {
+    if (wiring.polled && wiring.attempts && wiring.undialled) {
         for (size_t i = 0; i < attempt_count; i++)
             wiring.polled[i].fd = -1;
         wiring.polled[attempt_count] = (struct pollfd){.fd = params->listener, .events = POLLIN};
         status = connect_all(&wiring, error);
-        for (size_t i = 0; i < attempt_count; i++)
-            drop(&wiring.polled[i]);
+        end_attempts(&wiring);
     } else {
         status = FAIL_MEMORY(error, "connections");
     }
     free(wiring.polled);
     free(wiring.attempts);
+    free(wiring.undialled);
     return status;
 }

@@ -18,7 +18,6 @@ struct wiring_params {
     double timeout;
     const char *congestion; /* as for socket_set_congestion() */
     struct interrupt interrupt;
-    struct fabric *fabric; /* for the mesh; NULL without RDMA */
 };
 
 enum status wiring_run(const struct wiring_params *params, struct wire *wires, size_t count,

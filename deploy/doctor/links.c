@@ -1,4 +1,5 @@
 #include <stdio.h>
+#include <unistd.h>
 
 #include "deploy/doctor/doctor.h"
 #include "gradsum.h"
@@ -17,7 +18,7 @@ static enum status time_lane(gradsum_context *context, uint32_t stripe, struct e
                              struct error *error)
 {
     struct member *member = &context->member;
-    const struct roster *roster = member->roster;
+    const struct roster *roster = member->latest;
     uint32_t id = roster_data_lane(roster, roster_own_local_rank(roster), stripe, ORDER_PRIORITY);
     struct lane *lane = context->lanes.data[stripe][ORDER_PRIORITY];
     for (uint32_t summer = 0; summer < roster->summer_count; summer++) {
@@ -27,7 +28,8 @@ static enum status time_lane(gradsum_context *context, uint32_t stripe, struct e
             double seconds = 0;
             if (roster_member(roster, id, echo.machine) == roster_server(roster, id, summer))
                 continue;
-            TRY(probe_echo(&member->mesh, lane, member_interrupt(member), &echo, &seconds, error));
+            TRY(probe_echo(&member->mesh, lane, member_epoch_interrupt(member), &echo, &seconds,
+                           error));
             if (echo.machine == roster_own_machine(roster))
                 printf("%-8s %s to %s over %s: %.3g Gbit/s each way\n", "link",
                        roster_own_label(roster), conn->peer, conn->route,
@@ -55,7 +57,7 @@ static enum status time_lanes(gradsum_context *context, uint64_t bytes, struct e
 enum status doctor_time_links(uint64_t bytes, struct error *error)
 {
     gradsum_context *context = NULL;
-    TRY(check(gradsum_init(NULL, &context), error));
+    TRY(context_open(environ, (struct interrupt){0}, SERVERS_ARE_FIXED, &context, error));
     if (time_lanes(context, bytes, error) != STATUS_OK)
         gradsum_abort(context, error->message);
     return check(gradsum_finalize(context), error);

@@ -5,9 +5,12 @@ import os
 import re
 import select
 import socket
+import subprocess
 from dataclasses import dataclass, field
 
 from launch.launchers import PATIENCE, Launcher, started
+
+HOST = r"\(host [^)]+\)"
 
 
 @dataclass
@@ -82,6 +85,12 @@ def read_until(stream, words, times=1):
         assert more, f"no {words!r} in {text!r}"
         text += more
     return text
+
+
+def block_path(lab, one, other):
+    """Packets from one host to the other go to a link address that nobody has."""
+    neighbour = [lab.address(other), "lladdr", "02:00:00:00:00:01", "dev", "eth0"]
+    subprocess.run(["ip", "-n", f"{lab.name}-{one}", "neigh", "replace", *neighbour], check=True)
 
 
 def reserve_port(cleanup):

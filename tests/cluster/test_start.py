@@ -137,8 +137,8 @@ def test_node_that_fails_before_joining_is_named(new_job, role, words, variables
 def test_latecomer_is_turned_away_and_the_job_goes_on(new_job):
     job = new_job(workers=2, servers=1).start_all("endless")
     pids = job.running_ranks()
-    extra = job.start("extra", "server").finish()
-    assert extra.returncode == 1 and "one too many for DMLC_NUM_SERVER=1" in extra.stderr
+    extra = job.start("extra", "worker", "scenario", "endless", DMLC_WORKER_ID=1).finish()
+    assert extra.returncode == 1 and "both have DMLC_WORKER_ID=1" in extra.stderr
     os.kill(pids[1], signal.SIGKILL)
     job.fails_with(r"worker 1 \(.*\) was lost", but=["extra", "worker 1"])
 

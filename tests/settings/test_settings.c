@@ -189,7 +189,6 @@ static void test_an_incomplete_job_is_refused(void **state)
     (void)state;
     assert_one_mistake(ROLE_WORKER, ENVIRONMENT(SCHEDULER), "DMLC_NUM_WORKER is not set");
     assert_one_mistake(ROLE_SCHEDULER, ENVIRONMENT(SCHEDULER), "DMLC_NUM_WORKER is not set");
-    assert_one_mistake(ROLE_SERVER, ENVIRONMENT(TWO_MACHINES), "DMLC_NUM_SERVER");
     assert_one_mistake(ROLE_WORKER, ENVIRONMENT("DMLC_PS_ROOT_URI=", TWO_MACHINES),
                        "DMLC_PS_ROOT_URI is not set");
     assert_one_mistake(ROLE_WORKER,

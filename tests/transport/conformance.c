@@ -70,8 +70,9 @@ static void connect_ends(struct rig *rig)
         struct end *end = &rig->ends[i];
         *end = (struct end){.reader.run = tell};
         must(loop_create(&end->loop, &error), &error);
-        struct conn_params params = {end->loop, {keep_fault, rig}, labels[i], labels[1 - i], RING,
-                                     CHUNK,     rig->fabric,       0};
+        struct conn_params params = {
+            end->loop, {keep_fault, rig},    labels[i], labels[1 - i], RING,
+            CHUNK,     .fabric = rig->fabric};
         handshakes[i] = (struct handshake){rig->transport, params, fds[i], &end->conn};
         if (!rig->transport)
             must(tcp_create(&params, fds[i], &end->conn, &error), &error);

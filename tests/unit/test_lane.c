@@ -10,31 +10,32 @@
 #include "worker/lib/lane/lane.h"
 
 enum {
-    MEMBERS = 2,
+    MEMBERS = 3,
     SERVERS = 3,
     NODES = MEMBERS + SERVERS,
     CHUNK = 1024,
     WINDOW = 16 * (CHUNK + sizeof(struct frame)),
     CHUNKS = 600,
     COUNT = CHUNKS * CHUNK / sizeof(int32_t),
+    SEGMENTS = 40,
 };
-
-static const struct summer summers[SERVERS] = {{2, 1}, {3, 2}, {4, 3}};
 
 struct node_rig {
     struct roster roster;
+    struct loop *loop;
     struct conn *conns[SERVERS];
     int fds[SERVERS];
     struct mesh_lane mesh_lane;
     struct mesh mesh;
     struct engines engines;
     struct lane *lane;
-    struct segment segment;
+    struct segment segments[SEGMENTS];
     int32_t values[COUNT];
-    bool done;
+    uint32_t done;
 };
 
 struct rig {
+    struct summer summers[SERVERS];
     struct node_rig nodes[NODES];
     struct error fault;
 };
@@ -51,19 +52,21 @@ static void open_node(struct rig *rig, uint32_t self)
     struct node_rig *node = &rig->nodes[self];
     struct error error;
     node->roster = (struct roster){
-        .epoch = 1,
         .machine_count = MEMBERS,
         .local_size = 1,
         .geometry = {.window_bytes = WINDOW, .chunk_bytes = CHUNK},
         .self = self,
-        .summer_count = SERVERS,
-        .summers = (struct summer *)summers,
-        .total_weight = 6,
+        .summers = rig->summers,
     };
-    assert_int_equal(loop_create(&node->mesh_lane.loop, &error), 0);
-    node->mesh = (struct mesh){&node->roster, {keep_fault, rig}, .lanes = &node->mesh_lane};
+    assert_int_equal(loop_create(&node->loop, &error), 0);
+    node->mesh = (struct mesh){&node->roster,
+                               {keep_fault, rig},
+                               .loop_count = 1,
+                               .loops = &node->loop,
+                               .lanes = &node->mesh_lane};
     if (self < MEMBERS) {
         node->mesh_lane.to_servers = node->conns;
+        assert_int_equal(lane_create(&node->mesh, 0, &node->lane, &error), 0);
     } else {
         node->mesh_lane.to_members = node->conns;
         node->mesh_lane.summer = self - MEMBERS;
@@ -74,7 +77,7 @@ static void open_end(struct node_rig *node, uint32_t slot, uint32_t summer, int 
 {
     static const char *const labels[] = {"peer 0", "peer 1", "peer 2"};
     struct conn_params params = {
-        .loop = node->mesh_lane.loop,
+        .loop = node->loop,
         .faults = node->mesh.faults,
         .self = "self",
         .peer = labels[slot],
@@ -86,37 +89,60 @@ static void open_end(struct node_rig *node, uint32_t slot, uint32_t summer, int 
     assert_int_equal(tcp_create(&params, fd, &node->conns[slot], &error), 0);
 }
 
-static int set_up(void **state)
+/* With the first `count` servers, whose weights are 1, 2 and 3. */
+static void begin_epoch(struct rig *rig, uint32_t count)
 {
-    struct rig *rig = *state = test_calloc(1, sizeof *rig);
     struct error error;
-    for (uint32_t i = 0; i < NODES; i++)
-        open_node(rig, i);
-    for (uint32_t i = 0; i < MEMBERS * SERVERS; i++) {
+    for (struct node_rig *node = rig->nodes; node < rig->nodes + NODES; node++) {
+        node->roster.epoch++;
+        node->roster.summer_count = count;
+        node->roster.total_weight = count * (count + 1) / 2;
+    }
+    for (uint32_t i = 0; i < MEMBERS * count; i++) {
         int fds[2];
         assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
         /* So small that frames are cut in the middle. */
         setsockopt(fds[i % 2], SOL_SOCKET, SO_SNDBUF, &(int){1}, sizeof(int));
-        open_end(&rig->nodes[i / SERVERS], i % SERVERS, i % SERVERS, fds[0]);
-        open_end(&rig->nodes[MEMBERS + i % SERVERS], i / SERVERS, i % SERVERS, fds[1]);
+        open_end(&rig->nodes[i / count], i % count, i % count, fds[0]);
+        open_end(&rig->nodes[MEMBERS + i % count], i / count, i % count, fds[1]);
     }
-    for (struct node_rig *node = rig->nodes; node < rig->nodes + NODES; node++)
-        assert_int_equal(node->roster.self < MEMBERS
-                             ? lane_create(&node->mesh, 0, &node->lane, &error)
-                             : engines_attach(&node->engines, &node->mesh, &error),
+    for (struct node_rig *node = rig->nodes; node < rig->nodes + MEMBERS + count; node++)
+        assert_int_equal(node->lane ? lane_connect(node->lane, &node->mesh, &error)
+                                    : engines_attach(&node->engines, &node->mesh, &error),
                          0);
+}
+
+/* Whatever is on its way is lost. */
+static void end_epoch(struct rig *rig)
+{
+    for (struct node_rig *node = rig->nodes; node < rig->nodes + NODES; node++) {
+        if (node->lane)
+            lane_disconnect(node->lane);
+        engines_detach(&node->engines);
+        for (int i = 0; i < SERVERS && node->conns[i]; i++)
+            node->conns[i]->ops->destroy(node->conns[i]);
+        memset(node->conns, 0, sizeof node->conns);
+    }
+}
+
+static int set_up(void **state)
+{
+    struct rig *rig = *state = test_calloc(1, sizeof *rig);
+    for (uint32_t i = 0; i < SERVERS; i++)
+        rig->summers[i] = (struct summer){MEMBERS + i, i + 1};
+    for (uint32_t i = 0; i < NODES; i++)
+        open_node(rig, i);
+    begin_epoch(rig, SERVERS);
     return 0;
 }
 
 static int tear_down(void **state)
 {
     struct rig *rig = *state;
+    end_epoch(rig);
     for (struct node_rig *node = rig->nodes; node < rig->nodes + NODES; node++) {
         lane_destroy(node->lane);
-        engines_detach(&node->engines);
-        for (int i = 0; i < SERVERS && node->conns[i]; i++)
-            node->conns[i]->ops->destroy(node->conns[i]);
-        loop_destroy(node->mesh_lane.loop);
+        loop_destroy(node->loop);
     }
     test_free(rig);
     return 0;
@@ -124,15 +150,15 @@ static int tear_down(void **state)
 
 static void mark_done(struct segment *segment)
 {
-    ((struct node_rig *)segment->owner)->done = true;
+    ((struct node_rig *)segment->owner)->done++;
 }
 
-/* Element i is i + 1 on both members, so it sums to twice that. */
+/* Element i is i + 1 on every member. */
 static void append(struct node_rig *node, uint64_t count)
 {
     for (uint64_t i = 0; i < count; i++)
         node->values[i] = (int32_t)i + 1;
-    node->segment = (struct segment){
+    node->segments[0] = (struct segment){
         .description = {.count = count, .collective = COLLECTIVE_ALLREDUCE, .dtype = DTYPE_I32},
         .count = count,
         .dtype = DTYPE_I32,
@@ -144,28 +170,29 @@ static void append(struct node_rig *node, uint64_t count)
         .done = mark_done,
         .owner = node,
     };
-    lane_append(node->lane, &node->segment);
+    lane_append(node->lane, node->segments);
 }
 
 static bool has_result(const struct node_rig *node, uint64_t position)
 {
     uint64_t first = position * CHUNK / sizeof(int32_t);
-    return node->values[first] == 2 * ((int32_t)first + 1);
+    return node->values[first] == MEMBERS * ((int32_t)first + 1);
 }
 
 static void run_without(struct rig *rig, int stalled)
 {
     for (int i = 0; i < 1000 * NODES; i++) {
         if (i % NODES != stalled)
-            loop_step(rig->nodes[i % NODES].mesh_lane.loop);
+            loop_step(rig->nodes[i % NODES].loop);
     }
 }
 
 static void test_one_window_covers_all_servers(void **state)
 {
     struct rig *rig = *state;
-    append(&rig->nodes[0], COUNT);
-    append(&rig->nodes[1], COUNT);
+    run_without(rig, -1);
+    for (int i = 0; i < MEMBERS; i++)
+        append(&rig->nodes[i], COUNT);
     run_without(rig, MEMBERS); /* the first chunk goes there */
     for (uint64_t position = WINDOW / frame_span(CHUNK); position < CHUNKS; position++)
         assert_false(has_result(&rig->nodes[0], position));
@@ -174,7 +201,7 @@ static void test_one_window_covers_all_servers(void **state)
     run_without(rig, -1);
     assert_true(rig->nodes[0].done && rig->nodes[1].done);
     for (uint64_t i = 0; i < COUNT; i++)
-        assert_int_equal(rig->nodes[1].values[i], 2 * (i + 1));
+        assert_int_equal(rig->nodes[1].values[i], MEMBERS * (i + 1));
 }
 
 /* The test answers in the servers' place. */
@@ -183,13 +210,14 @@ static void test_each_server_is_dealt_its_exact_share(void **state)
     struct rig *rig = *state;
     static const char zeros[CHUNK];
     uint64_t dealt[SERVERS] = {0};
+    run_without(rig, -1);
     append(&rig->nodes[0], COUNT);
     for (int i = 0; !rig->nodes[0].done; i = (i + 1) % SERVERS) {
         struct node_rig *server = &rig->nodes[MEMBERS + i];
         struct conn *conn = server->conns[0];
         const void *payload = NULL;
-        loop_step(rig->nodes[0].mesh_lane.loop);
-        loop_step(server->mesh_lane.loop);
+        loop_step(rig->nodes[0].loop);
+        loop_step(server->loop);
         for (const struct frame *frame; (frame = conn->ops->peek(conn, &payload)); dealt[i]++) {
             struct frame result = *frame;
             result.type = FRAME_RESULT;
@@ -199,33 +227,84 @@ static void test_each_server_is_dealt_its_exact_share(void **state)
         assert_int_equal(rig->fault.status, STATUS_OK);
     }
     for (int i = 0; i < SERVERS; i++)
-        assert_int_equal(dealt[i], CHUNKS * summers[i].weight / 6);
+        assert_int_equal(dealt[i], CHUNKS * rig->summers[i].weight / 6);
 }
 
-static void test_result_is_retained_while_another_member_lacks_it(void **state)
+static int32_t contribution(uint32_t member, uint64_t index)
 {
-    struct rig *rig = *state;
-    uint64_t seed = 7;
-    uint64_t served = 0;
-    append(&rig->nodes[0], COUNT);
-    append(&rig->nodes[1], COUNT);
-    while (!rig->nodes[0].done || !rig->nodes[1].done) {
-        loop_step(rig->nodes[draw(&seed, NODES)].mesh_lane.loop);
-        assert_int_equal(rig->fault.status, STATUS_OK);
-        for (uint64_t i = 0; i < (uint64_t)MEMBERS * CHUNKS; i++) {
-            const struct node_rig *holder = &rig->nodes[i % MEMBERS];
-            uint64_t position = i / MEMBERS;
-            if (!has_result(holder, position) || has_result(&rig->nodes[1 - i % MEMBERS], position))
-                continue;
-            size_t bytes = 0;
-            const void *result = lane_retained(holder->lane, position, &bytes);
-            assert_true(result && bytes == CHUNK);
-            assert_memory_equal(result, (const char *)holder->values + position * CHUNK, CHUNK);
-            served++;
+    return (int32_t)((index + 1) << 2 * member);
+}
+
+/* As a caller would, it uses the tensor for something else as soon as it has it back. */
+static void check_and_spoil(struct segment *segment)
+{
+    struct node_rig *node = segment->owner;
+    int32_t *values = (int32_t *)segment->output;
+    for (uint64_t i = 0; i < segment->count; i++) {
+        int32_t expected = 0;
+        for (uint32_t member = 0; member < MEMBERS; member++)
+            expected +=
+                party_includes(segment->source, member) * contribution(member, segment->offset + i);
+        if (party_includes(segment->target, node->roster.self))
+            assert_int_equal(values[i], expected);
+        values[i] = -1;
+    }
+    assert_ptr_equal(segment, &node->segments[node->done++]);
+}
+
+static uint16_t draw_party(uint64_t *seed)
+{
+    return draw(seed, 2) ? EVERYONE : (uint16_t)draw(seed, MEMBERS);
+}
+
+static void append_random(struct node_rig *node, uint32_t number, uint64_t seed)
+{
+    seed = seed * SEGMENTS + number;
+    struct segment *segment = &node->segments[number];
+    *segment =
+        (struct segment){.dtype = DTYPE_I32, .divisor = 1, .done = check_and_spoil, .owner = node};
+    segment->offset = (uint64_t)number * (COUNT / SEGMENTS);
+    segment->count = draw(&seed, draw(&seed, 3) ? COUNT / SEGMENTS : 3);
+    segment->source = draw_party(&seed);
+    segment->target = draw_party(&seed);
+    segment->input = segment->output = (char *)&node->values[segment->offset];
+    for (uint64_t i = segment->offset; i < segment->offset + segment->count; i++)
+        node->values[i] = contribution(node->roster.self, i);
+    lane_append(node->lane, segment);
+}
+
+/* Nodes run in bursts, so that some have answers that others lack when an epoch ends. */
+static void run_through_epochs(struct rig *rig, uint64_t seed)
+{
+    const uint64_t workload = seed;
+    uint32_t appended[MEMBERS] = {0}, done = 0;
+    for (int turn = 0; done < MEMBERS * SEGMENTS; turn++) {
+        struct node_rig *node = &rig->nodes[draw(&seed, NODES)];
+        uint32_t self = node->roster.self;
+        if (node->lane && appended[self] < SEGMENTS && draw(&seed, 2))
+            append_random(node, appended[self]++, workload);
+        done -= node->done;
+        for (uint32_t steps = draw(&seed, 4); steps > 0; steps--)
+            loop_step(node->loop);
+        done += node->done;
+        if (rig->fault.status != STATUS_OK || turn > 1000000)
+            fail_msg("seed %d: %s", (int)workload,
+                     rig->fault.status ? rig->fault.message : "stuck");
+        if (draw(&seed, 40) == 0) {
+            end_epoch(rig);
+            begin_epoch(rig, 1 + draw(&seed, SERVERS));
         }
     }
-    assert_true(served > CHUNKS);
-    assert_null(lane_retained(rig->nodes[0].lane, 0, &(size_t){0}));
+}
+
+static void test_every_answer_is_right_however_often_the_servers_change(void **state)
+{
+    for (uint64_t seed = 1; seed <= 40; seed++) {
+        set_up(state);
+        run_through_epochs(*state, seed);
+        assert_true(((struct rig *)*state)->nodes[0].roster.epoch > 2);
+        tear_down(state);
+    }
 }
 
 static void test_members_that_disagree_get_no_result(void **state)
@@ -233,6 +312,7 @@ static void test_members_that_disagree_get_no_result(void **state)
     struct rig *rig = *state;
     append(&rig->nodes[0], COUNT);
     append(&rig->nodes[1], COUNT - 1);
+    append(&rig->nodes[2], COUNT);
     run_without(rig, -1);
     assert_int_equal(rig->fault.status, STATUS_MISMATCH);
     for (uint64_t position = 0; position < CHUNKS; position++)
@@ -266,7 +346,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         RIGGED(test_one_window_covers_all_servers),
         RIGGED(test_each_server_is_dealt_its_exact_share),
-        RIGGED(test_result_is_retained_while_another_member_lacks_it),
+        cmocka_unit_test(test_every_answer_is_right_however_often_the_servers_change),
         RIGGED(test_members_that_disagree_get_no_result),
         RIGGED(test_frame_of_another_epoch_is_refused),
         RIGGED(test_oversized_frame_is_refused_before_its_payload),

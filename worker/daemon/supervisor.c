@@ -129,7 +129,7 @@ static void record_failure(struct keeper *keeper, const struct child *child, int
 static void record_exit(struct keeper *keeper, struct child *child, int wait_status)
 {
     child->pid = 0;
-    if (wait_status != 0 && keeper->phase != PHASE_ENDING)
+    if (wait_status != 0 && !child->expendable && keeper->phase != PHASE_ENDING)
         record_failure(keeper, child, wait_status);
     if (!child->auxiliary && --keeper->awaited == 0)
         hasten(keeper, seconds_to_linger);

@@ -6,9 +6,10 @@
 #include <sys/types.h>
 
 struct child {
-    char name[48];  /* for messages, such as "local rank 3" */
-    bool auxiliary; /* it only serves the others, and is ended if it outlasts them */
-    pid_t pid;      /* the supervisor's own */
+    char name[48];   /* for messages, such as "local rank 3" */
+    bool auxiliary;  /* it only serves the others, and is ended if it outlasts them */
+    bool expendable; /* the others can do without it, so its failure is not theirs */
+    pid_t pid;       /* the supervisor's own */
 };
 
 struct family {

@@ -109,8 +109,8 @@ static enum status init(const gradsum_init_options *given, gradsum_context **con
         return FAIL_MEMORY(error, "the settings");
     for (size_t i = 0; i < own + inherited; i++)
         environment[i] = i < own ? (char *)options.settings[i] : environ[i - own];
-    enum status status =
-        context_open(environment, (struct interrupt){check_interrupted, &options}, context, error);
+    enum status status = context_open(environment, (struct interrupt){check_interrupted, &options},
+                                      SERVERS_MAY_CHANGE, context, error);
     free(environment);
     return status;
 }

@@ -15,6 +15,7 @@ struct gradsum_context {
     struct intake intake;
     struct pipeline *pipeline;
     struct allocator allocator;
+    struct task follower;
 
     /* On worker 0 of a job that has no scheduler daemon. */
     struct service *scheduler;
@@ -22,7 +23,12 @@ struct gradsum_context {
     atomic_bool scheduler_dismissed;
 };
 
-enum status context_open(char *const *environment, struct interrupt interrupt,
+enum servers {
+    SERVERS_MAY_CHANGE,
+    SERVERS_ARE_FIXED, /* the caller uses the connections, and gives up when the epoch is over */
+};
+
+enum status context_open(char *const *environment, struct interrupt interrupt, enum servers servers,
                          struct gradsum_context **created, struct error *error);
 
 /* Waits for the whole job to end, and frees the context. */

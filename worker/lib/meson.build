@@ -1,7 +1,8 @@
 libgradsum_sources = files(
   'api.c', 'context.c', 'intake.c', 'operation.c', 'passage.c', 'pipeline.c', 'request.c',
   'watchdog.c',
-  'lane/allocator.c', 'lane/lane.c', 'lane/lanes.c', 'lane/probe.c',
+  'lane/allocator.c', 'lane/dealer.c', 'lane/lane.c', 'lane/lanes.c', 'lane/ledger.c',
+  'lane/probe.c',
   'order/ballot.c', 'order/cut.c', 'order/local.c', 'order/sequencer.c',
   'stage/device.c', 'stage/host.c')
 

@@ -68,7 +68,8 @@ static void queue_command(struct pipeline *pipeline, const struct note *note)
     if (queued)
         *queued = *note;
     else
-        halt(pipeline, &(struct error){STATUS_MEMORY, "out of memory for pending steps"});
+        halt(pipeline,
+             &(struct error){STATUS_MEMORY, .message = "out of memory for pending steps"});
     wake(pipeline);
 }
 

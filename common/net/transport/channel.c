@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 enum {
     RING_SLACK = 4096 /* for summonses, which no window counts */
@@ -23,18 +24,36 @@ size_t channel_ring_room(const struct channel *channel)
     return channel->ring.size + frame_span(channel->params.chunk_bytes);
 }
 
+void channel_release(struct channel *channel, struct task *task)
+{
+    loop_cancel(channel->params.loop, task);
+    loop_unwatch(channel->params.loop, channel->fd);
+    close(channel->fd);
+}
+
+static void report_breach(struct channel *channel, enum breach_kind kind, const char *cause)
+{
+    const struct conn_params *params = &channel->params;
+    struct error error;
+    error_set(&error, STATUS_PEER, "%s was lost: %s saw its connection %s", params->peer,
+              params->self, cause);
+    error.breach = (struct breach){kind, params->peer_index};
+    if (!channel->broken)
+        fault_report(params->faults, &error);
+    channel->broken = true;
+}
+
 void channel_break(struct channel *channel, const char *cause)
 {
-    if (!channel->broken)
-        FAULT(channel->params.faults, STATUS_PEER, "%s was lost: %s saw its connection %s",
-              channel->params.peer, channel->params.self, cause);
-    channel->broken = true;
+    report_breach(channel, BREACH_FAILED, cause);
 }
 
 void channel_break_on_errno(struct channel *channel)
 {
-    bool closed = errno == ECONNRESET || errno == EPIPE;
-    channel_break(channel, closed ? CONN_CLOSED : "go silent (the path between the two is broken)");
+    if (errno == ECONNRESET || errno == EPIPE)
+        report_breach(channel, BREACH_CLOSED, CONN_CLOSED);
+    else
+        channel_break(channel, "go silent (the path between the two is broken)");
 }
 
 bool channel_queue(struct channel *channel, struct fifo *outbox, const struct frame *frame,

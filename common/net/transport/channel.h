@@ -50,6 +50,9 @@ static inline size_t ring_after(const struct ring *ring, size_t offset, const st
 struct channel channel_make(const struct conn_ops *ops, const struct conn_params *params, int fd);
 size_t channel_ring_room(const struct channel *channel);
 
+/* Closes the socket, and takes it and the transport's `task` off the loop. */
+void channel_release(struct channel *channel, struct task *task);
+
 /* Reports the peer as lost, once. The words follow "saw its connection". */
 void channel_break(struct channel *channel, const char *cause);
 void channel_break_on_errno(struct channel *channel);

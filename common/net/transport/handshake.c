@@ -17,10 +17,17 @@ struct patience {
     struct interrupt interrupt;
 };
 
+static enum status blame_peer(const struct handshake *handshake, struct error *error)
+{
+    error->breach = (struct breach){BREACH_UNMADE, handshake->params.peer_index};
+    return error->status;
+}
+
 static enum status fail_to_hear(const struct handshake *handshake, struct error *error)
 {
     error_set_errno(error, "could not set up its connection with %s", handshake->params.peer);
-    return error->status = STATUS_PEER;
+    error->status = STATUS_PEER;
+    return blame_peer(handshake, error);
 }
 
 /* A new socket always has room for these few bytes. */
@@ -67,12 +74,14 @@ static enum status answer_offers(const struct handshake *handshakes, size_t coun
     for (const struct handshake *each = handshakes; each < handshakes + count; each++) {
         union offer offer;
         TRY(hear(each, &offer, sizeof offer, patience, error));
-        TRY(each->transport->accept(*each->conn, &offer, error));
+        if (each->transport->accept(*each->conn, &offer, error) != STATUS_OK)
+            return blame_peer(each, error);
         TRY(say(each, &ready, 1, error));
     }
     for (const struct handshake *each = handshakes; each < handshakes + count; each++) {
         TRY(hear(each, &ready, 1, patience, error));
-        TRY(each->transport->finish(*each->conn, error));
+        if (each->transport->finish(*each->conn, error) != STATUS_OK)
+            return blame_peer(each, error);
     }
     return STATUS_OK;
 }

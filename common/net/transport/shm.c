@@ -104,12 +104,13 @@ static void drop(int *fd)
 static void shm_destroy(struct conn *conn)
 {
     struct shm *shm = shm_of(conn);
+    loop_unwatch(shm->channel.params.loop, shm->own[DOORBELL]);
     for (int i = 0; i < DESCRIPTOR_COUNT; i++) {
         drop(&shm->own[i]);
         drop(&shm->peers[i]);
     }
     drop(&shm->mailbox);
-    drop(&shm->channel.fd);
+    channel_release(&shm->channel, &shm->announce);
     if (shm->channel.ring.bytes)
         munmap(shm->channel.ring.bytes, mapped_bytes(shm));
     if (shm->peers_ring)

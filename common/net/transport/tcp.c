@@ -173,7 +173,7 @@ static void socket_ready(struct watch *watch, uint32_t events)
 static void tcp_destroy(struct conn *conn)
 {
     struct tcp *tcp = tcp_of(conn);
-    close(tcp->channel.fd);
+    channel_release(&tcp->channel, &tcp->flush);
     fifo_free(&tcp->outbox);
     free(tcp->channel.ring.bytes);
     free(tcp);

@@ -127,10 +127,13 @@ void poller_leave(struct poller *poller, int entries)
     while (*link != poller)
         link = &(*link)->next;
     *link = poller->next;
+    loop_cancel(poller->loop, &poller->task);
     if (poller->queue)
         poller->nic->ibv->ibv_destroy_cq(poller->queue);
-    if (poller->events)
+    if (poller->events) {
+        loop_unwatch(poller->loop, poller->events->fd);
         poller->nic->ibv->ibv_destroy_comp_channel(poller->events);
+    }
     free(poller);
 }
 

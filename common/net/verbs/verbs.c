@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/base/fifo.h"
 #include "common/base/pages.h"
@@ -303,7 +302,7 @@ static size_t arena_bytes(const struct verbs *verbs)
 static void verbs_destroy(struct conn *conn)
 {
     struct verbs *verbs = verbs_of(conn);
-    close(verbs->channel.fd);
+    channel_release(&verbs->channel, &verbs->flush);
     if (verbs->pair.qp)
         verbs->nic->ibv->ibv_destroy_qp(verbs->pair.qp);
     if (verbs->arena)

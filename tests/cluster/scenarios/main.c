@@ -1,6 +1,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "scenario.h"
 
@@ -96,6 +97,20 @@ double get(const void *array, gradsum_dtype dtype, uint64_t index)
     }
 }
 
+/* Checks both orders again and again, until the file named by the word exists. */
+void run_until(const struct rank *self)
+{
+    struct rank sized = *self;
+    sized.word = "50021";
+    must(gradsum_barrier(self->job, NULL, NULL));
+    printf("rank %d is running as %d\n", self->rank, (int)getpid());
+    for (int32_t round = 0, stop = 0; !stop || round < 2; round++) {
+        (round % 2 ? run_named : run_collectives)(&sized);
+        stop = access(self->word, F_OK) == 0;
+        must(gradsum_allreduce(self->job, &stop, &stop, 1, GRADSUM_I32, GRADSUM_MAX, NULL, NULL));
+    }
+}
+
 int main(int argc, char **argv)
 {
     static const struct {
@@ -114,6 +129,7 @@ int main(int argc, char **argv)
         {"disagree", run_disagree},
         {"orphans", run_orphans},
         {"endless", run_endless},
+        {"until", run_until},
     };
     CHECK(argc >= 2);
     size_t chosen = 0;

@@ -40,3 +40,4 @@ void run_late(const struct rank *self);
 void run_disagree(const struct rank *self);
 void run_orphans(const struct rank *self);
 void run_endless(const struct rank *self);
+void run_until(const struct rank *self);

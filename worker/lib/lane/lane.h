@@ -1,6 +1,9 @@
 /* A lane: one ordered stream that its members fill with the same segments in the same order. It
  * cuts them into chunks, deals the chunks to the servers by their shares, and keeps one window over
- * all servers together. It runs on its mesh lane's loop. */
+ * all servers together. It runs on its mesh lane's loop.
+ *
+ * In a new epoch the members send again every chunk that any of them lacks, to the new servers. One
+ * that has the result already sends that, and the server passes it on. */
 #pragma once
 
 #include "common/net/mesh.h"
@@ -32,10 +35,15 @@ struct segment {
     uint64_t cut_bytes;
 };
 
-/* Becomes the reader of the mesh lane's connections to servers. */
+/* On failure too, the caller destroys it. */
 enum status lane_create(const struct mesh *mesh, uint32_t id, struct lane **created,
                         struct error *error);
 void lane_destroy(struct lane *lane);
+
+/* Becomes the reader of the mesh lane's connections to servers, and lets go of them and of all that
+ * lies in their rings. For the lane's loop, or any one thread while that is not running. */
+enum status lane_connect(struct lane *lane, const struct mesh *mesh, struct error *error);
+void lane_disconnect(struct lane *lane);
 
 /* Two lanes of one loop that take half a window each while both are busy. */
 void lane_share_window(struct lane *one, struct lane *other);
@@ -50,7 +58,3 @@ void lane_pin(struct lane *lane, const struct conn *conn);
 
 /* From any one thread. */
 void lane_append(struct lane *lane, struct segment *segment);
-
-/* The result of the chunk at `position`, or NULL if this member has not got it. A result stays
- * here, whatever became of its tensor, for as long as another member can still lack it. */
-const void *lane_retained(const struct lane *lane, uint64_t position, size_t *bytes);

@@ -1,4 +1,5 @@
-/* All that a worker runs on one epoch's mesh: its lanes and its embedded engines. */
+/* All that a worker runs on its mesh: its lanes, which outlast epochs, and each epoch's embedded
+ * engines. No loop but the caller's may be running. */
 #pragma once
 
 #include "common/base/settings.h"
@@ -12,6 +13,10 @@ struct lanes {
     struct engines engines;
 };
 
-/* On failure too, the caller detaches them, once the mesh has stopped. */
-enum status lanes_attach(struct lanes *lanes, const struct mesh *mesh, struct error *error);
-void lanes_detach(struct lanes *lanes);
+/* On failure too, the caller closes them. */
+enum status lanes_open(struct lanes *lanes, const struct mesh *mesh, struct error *error);
+void lanes_close(struct lanes *lanes);
+
+/* After mesh_connect(), and before mesh_disconnect(). */
+enum status lanes_connect(struct lanes *lanes, const struct mesh *mesh, struct error *error);
+void lanes_disconnect(struct lanes *lanes);

@@ -26,6 +26,7 @@ struct staging_ring {
     uint64_t size;
     uint64_t freed;
     uint64_t taken;
+    bool starts_over; /* when it is empty */
 };
 
 struct queue {
@@ -118,8 +119,7 @@ void sequencer_receive(struct sequencer *sequencer, const struct note *note)
 
 static bool ring_take(struct staging_ring *ring, uint64_t bytes, uint64_t *offset)
 {
-    /* An empty ring starts over, so that light traffic stays within memory that is in the cache. */
-    if (bytes > 0 && ring->freed == ring->taken)
+    if (ring->starts_over && bytes > 0 && ring->freed == ring->taken)
         ring->freed = ring->taken = round_up(ring->taken, ring->size);
     uint64_t start = ring->taken;
     if (start % ring->size + bytes > ring->size)
@@ -268,6 +268,9 @@ enum status sequencer_create(const struct mesh *mesh, struct lane *vote_lane,
         sequencer->queues[order].upcoming = FIFO_OF(struct upcoming);
         for (int memory = 0; memory < MEMORY_COUNT; memory++)
             sequencer->queues[order].rings[memory].size = cut_staging_bytes(mesh->roster, memory);
+        /* This keeps light traffic in the cache. But results may land in a GPU's staging, where
+         * they must last until every machine has left the step; so all must use the same places. */
+        sequencer->queues[order].rings[MEMORY_HOST].starts_over = true;
     }
     if (ballot_create(mesh->roster, &sequencer->ballot, error) != STATUS_OK) {
         free(sequencer);

@@ -1,0 +1,163 @@
+"""A job outlives its servers, and takes on new ones, with every result still right."""
+
+import os
+import random
+import re
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from cluster.jobs import HOST, block_path, read_until
+from launch.launchers import started, wait_until
+
+
+class Running:
+    """A job whose ranks check every kind of operation, over and over, until finish()."""
+
+    def __init__(self, job, tmp_path):
+        self.job, self.stop = job, tmp_path / "stop"
+        self.ranks = job.start_all("until", str(self.stop)).running_ranks()
+
+    def signal(self, name, sent):
+        server = self.job.nodes.pop(name)
+        server.send_signal(sent)
+        return server
+
+    def pause(self):
+        """Worker 0's words about its next pause."""
+        return read_until(self.job.nodes["worker 0"].stderr, "paused for")
+
+    def finish(self):
+        self.stop.touch()
+        return self.job.succeeds()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("workers", "servers", "procs", "lanes"), [(3, 2, 1, 1), (2, 2, 2, 2), (1, 1, 1, 1)]
+)
+def test_job_outlives_every_killed_server(new_job, tmp_path, workers, servers, procs, lanes):
+    # With this timeout, only a closed connection can be noticed in time.
+    job = new_job(workers, servers, procs, GRADSUM_TIMEOUT=600, GRADSUM_LANES=lanes)
+    running = Running(job, tmp_path)
+    for i in range(servers):
+        running.signal(f"server {i}", signal.SIGKILL)
+        assert re.search(rf"as server \d {HOST} was lost: .* connection close", running.pause())
+    assert "going on with 0 servers" in running.finish()["scheduler"].stderr
+
+
+def test_stopped_server_is_left_behind_and_told_so_when_it_wakes(new_job, tmp_path):
+    running = Running(new_job(2, 2, GRADSUM_TIMEOUT=3), tmp_path)
+    server = running.signal("server 0", signal.SIGSTOP)
+    assert "was lost: silent for 3 s" in running.pause()
+    server.send_signal(signal.SIGCONT)
+    end = server.finish()
+    assert end.returncode == 1 and "the job goes on without this server" in end.stderr
+    running.finish()
+
+
+@pytest.mark.sanitize
+def test_server_joins_and_leaves_in_order(new_job, tmp_path):
+    running = Running(new_job(3, 0, GRADSUM_TIMEOUT=600), tmp_path)
+    for i in range(2):
+        running.job.start(f"server {i}", "server")
+        assert re.search(rf"as server {i} {HOST} has joined", running.pause())
+    server = running.signal("server 0", signal.SIGTERM)
+    assert re.search(rf"as server 0 {HOST} was told to stop", running.pause())
+    assert server.finish().returncode == 0
+    running.finish()
+
+
+def test_more_servers_than_were_awaited_may_come_before_the_workers(new_job):
+    job = new_job(2, 1)
+    scheduler = job.start_scheduler(BYTEPS_LOG_LEVEL="info")
+    for i in range(3):
+        job.start(f"server {i}", "server")
+    read_until(scheduler.stderr, "joined from", 3)
+    for machine in range(2):
+        job.start_worker(machine, "rank-order")
+    job.succeeds()
+
+
+def test_machine_outlives_the_server_that_shared_its_memory(new_job, tmp_path):
+    running = Running(new_job(1, 1, 2, GRADSUM_TIMEOUT=600), tmp_path)
+    assert "gradsum-ring" in Path(f"/proc/{running.ranks[0]}/maps").read_text()
+    running.signal("server 0", signal.SIGKILL)
+    running.pause()
+    running.finish()
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        ({"DMLC_NUM_WORKER": 5}, "has DMLC_NUM_WORKER=5, but the scheduler has 2"),
+        ({"DMLC_NODE_HOST": "192.0.2.9"}, "192.0.2.9"),
+    ],
+    ids=["other-job", "cannot-listen"],
+)
+def test_unfit_newcomer_fails_alone(new_job, tmp_path, variables, words):
+    running = Running(new_job(2, 1), tmp_path)
+    running.job.start("newcomer", "server", **variables)
+    end = running.job.nodes.pop("newcomer").finish()
+    assert end.returncode == 1 and words in end.stderr, end.stderr
+    running.finish()
+
+
+def churn(running, seed, changes):
+    """Changes come so fast that many meet the one before them."""
+    dice = random.Random(seed)
+    for change in range(changes):
+        servers = [name for name in running.job.nodes if name.startswith("server")]
+        if dice.random() * 4 > len(servers):
+            running.job.start(f"server {change + 100}", "server")
+        else:
+            running.signal(dice.choice(servers), dice.choice([signal.SIGKILL, signal.SIGTERM]))
+        time.sleep(dice.random() * 0.1)
+    for name in [name for name in running.job.nodes if name.startswith("server")]:
+        running.signal(name, signal.SIGKILL)
+
+
+def open_files(running):
+    return [len(os.listdir(f"/proc/{pid}/fd")) for pid in running.ranks.values()]
+
+
+@pytest.mark.sanitize
+def test_churn_leaves_sums_right_and_no_descriptor_open(new_job, tmp_path):
+    running = Running(new_job(3, 0, 2, GRADSUM_TIMEOUT=10), tmp_path)
+    before = open_files(running)
+    churn(running, seed=1, changes=40)
+    wait_until(lambda: open_files(running) == before)
+    assert running.finish()["scheduler"].stderr.count("going on with") > 10
+
+
+def test_gradsum_run_outlives_a_server(tmp_path):
+    words = ["--workers", "2", "--servers", "1", "--", "scenario", "until", str(tmp_path / "stop")]
+    with started("gradsum", "run", *words) as job:
+        read_until(job.stdout, "running as", 2)
+        [server] = [pid for pid, name in job.processes().items() if name == "gradsum-server"]
+        os.kill(server, signal.SIGKILL)
+        read_until(job.stderr, "paused for")
+        (tmp_path / "stop").touch()
+        assert job.finish().returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("harm", "cause"),
+    [
+        (lambda lab: lab.netlab("cut", 2), r"server 0 \(host host2\) was lost: silent for 3 s"),
+        (lambda lab: block_path(lab, 1, 2), r"(?=.*worker 1 \(host host1\))(?=.*host2).* go silent"),
+    ],
+    ids=["cut-link", "broken-path"],
+)
+def test_job_outlives_a_server_that_it_cannot_reach(netlab, tmp_path, harm, cause):
+    lab = netlab(hosts=4, rate="1gbit")
+    words = ["scenario", "until", str(tmp_path / "stop")]
+    job = lab.start_job(words, 2, 1, variables={"GRADSUM_TIMEOUT": 3})
+    wait_until(lambda: all("running" in worker.output for worker in job.workers))
+    harm(lab)
+    wait_until(lambda: "paused for" in job.workers[0].errors)
+    assert re.search(cause, job.workers[0].errors)
+    (tmp_path / "stop").touch()
+    assert job.wait(timeout=60) == [0, 0, 1, 0]

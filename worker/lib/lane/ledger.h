@@ -1,0 +1,69 @@
+/* A lane's chunks, from their cutting until no member can need them again. It outlasts epochs.
+ *
+ * A member that has a chunk's answer may have lost its input, or handed the tensor back, while
+ * another still waits. So the ledger holds on to what it would take to answer that one: the result,
+ * or the input where this member gets no result. An answer proves that every member has sent the
+ * chunk, and so has all that lie more than a window before it. Two windows thus cover everything.
+ */
+#pragma once
+
+#include "worker/lib/lane/lane.h"
+
+struct chunk {
+    struct frame frame;   /* as it was first sent */
+    const char *payload;  /* what to send if it must be sent again; NULL for nothing */
+    char *output;         /* NULL if this member does not receive */
+    struct segment *ends; /* NULL unless it is the last of one */
+    char *keep;           /* its place in the ledger's own memory */
+    bool answered;        /* in any epoch */
+
+    /* For the epoch in which it was last sent. */
+    bool awaited;
+    const struct server *server;
+    uint64_t server_at; /* the server's `sent_bytes` before this chunk */
+};
+
+struct ledger {
+    uint32_t member;
+    uint64_t chunk_bytes;
+    struct segment *uncut;
+    struct segment **uncut_end;
+
+    struct chunk *chunks;
+    uint64_t capacity; /* a lane has at most half of them open */
+    uint64_t oldest;   /* the first position without an answer */
+    uint64_t next;
+
+    char *keep;
+    uint64_t keep_bytes; /* a chunk that starts before this may run past it */
+    uint64_t keep_next;
+};
+
+/* On failure too, the caller closes it. */
+enum status ledger_open(struct ledger *ledger, uint32_t member, uint64_t window_bytes,
+                        uint64_t chunk_bytes, struct error *error);
+void ledger_close(struct ledger *ledger);
+
+/* Records are reused in stream order, so a chunk's position alone says where its record is. */
+static inline struct chunk *ledger_at(const struct ledger *ledger, uint64_t position)
+{
+    return &ledger->chunks[position % ledger->capacity];
+}
+
+void ledger_append(struct ledger *ledger, struct segment *segment);
+
+/* What the chunk at `position`, which is at most `next`, takes of a window; 0 if none is there. */
+uint64_t ledger_span(const struct ledger *ledger, uint64_t position);
+
+/* Makes the chunk at `next`. */
+void ledger_cut(struct ledger *ledger);
+
+/* Takes a chunk's first answer. `result` is borrowed until ledger_secure(), and may be written
+ * over before that once every member has it. */
+void ledger_answer(struct chunk *chunk, const void *result);
+
+/* Hands back the segments that have all their answers. */
+void ledger_settle(struct ledger *ledger);
+
+/* Copies the borrowed results, and returns the first position that could be sent again. */
+uint64_t ledger_secure(struct ledger *ledger);
