@@ -1,15 +1,11 @@
 """Shared memory, the allocator, gradsum doctor and RDMA's refusal, all of which need no device."""
 
-import os
 import re
-import signal
 from pathlib import Path
 
 import pytest
 
 from launch.launchers import run
-
-HOST = r"\(host [^)]+\)"
 
 without_device = pytest.mark.skipif(
     any(Path("/sys/class/infiniband").glob("*")), reason="this host has an RDMA device"
@@ -45,14 +41,6 @@ def test_only_a_machines_own_server_is_reached_through_shared_memory(new_job, ip
 def test_collectives_are_right_through_shared_memory(new_job):
     job = new_job(2, 2, 2, GRADSUM_WINDOW_BYTES="64K")
     start_colocated(job, "scenario", "collectives", "20011").succeeds()
-
-
-def test_killed_server_behind_shared_memory_is_named(new_job):
-    job = new_job(1, 1, GRADSUM_TIMEOUT=600).start_all("endless")
-    pid = job.running_ranks()[0]
-    assert "memfd:gradsum-ring" in Path(f"/proc/{pid}/maps").read_text()
-    os.kill(job.nodes["server 0"].pid, signal.SIGKILL)
-    job.fails_with(rf"server 0 {HOST} was lost", but=["server 0"])
 
 
 @pytest.mark.sanitize

@@ -24,7 +24,7 @@ HAS_BERT = (BUILD / "worker/bert/gradsum-bert").exists()
 HAS_DOUBLES = HAS_BERT and (BUILD / "tests/gpu/libgpu_doubles.so").exists()
 CASES = [
     *("conformance", "collectives", "fork", "two_devices", "loss", "doctor"),
-    *("killed", "stopped", "broken_path", "low_memlock", "mixed", "port_down"),
+    *("killed", "stopped", "server_replaced", "broken_path", "low_memlock", "mixed", "port_down"),
     *(("bert", "bert_tcp") if HAS_BERT else ()),
     *(("bert_gpus",) if HAS_DOUBLES else ()),
 ]
@@ -127,6 +127,12 @@ def test_doctor_shows_the_gid_and_times_each_link(guest):
     assert re.search(r"ok .* rxe0:1 is active: RoCE, .* GID 1 \(::ffff:192.0.2.1\); chosen", log)
     for peer in ("worker 1", "server 0"):
         assert re.search(rf"link .* to {peer} {HOST} over rxe0:1: \S+ Gbit/s", log)
+
+
+def test_job_outlives_a_server_and_takes_on_another(guest):
+    log = guest("server_replaced").ends_with(0).log("scheduler")
+    assert re.search(rf"server 0 {HOST} was lost", log)
+    assert re.search(rf"server 1 {HOST} has joined", log)
 
 
 @pytest.mark.parametrize(("name", "words"), [("killed", ""), ("stopped", ": silent for 20 s")])
