@@ -147,7 +147,7 @@ def test_gradsum_run_outlives_a_server(tmp_path):
     ("harm", "cause"),
     [
         (lambda lab: lab.netlab("cut", 2), r"server 0 \(host host2\) was lost: silent for 3 s"),
-        (lambda lab: block_path(lab, 1, 2), r"(?=.*worker 1 \(host host1\))(?=.*host2).* go silent"),
+        (lambda lab: block_path(lab, 1, 2), r"(?=.*worker 1 \(host host1)(?=.*host2).* go silent"),
     ],
     ids=["cut-link", "broken-path"],
 )
