@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 
 import pytest
@@ -85,6 +86,15 @@ def test_a_worker_that_fails_before_joining_ends_the_job_with_its_status():
     done = run(*JOB, '[ "$DMLC_WORKER_ID" = 1 ] && exit 5; exec gradsum-bench')
     assert done.returncode == 5
     assert "worker 1 exited with status 5" in done.stderr
+
+
+def test_a_server_that_cannot_be_started_ends_the_job(tmp_path):
+    for name in ["gradsum", "gradsum-worker", "gradsum-scheduler"]:
+        shutil.copy(shutil.which(name), tmp_path)
+    words = [str(tmp_path / "gradsum"), *JOB[1:], shutil.which("gradsum-bench")]
+    done = run(*words, PATH=tmp_path, GRADSUM_JOIN_TIMEOUT=600)
+    assert done.returncode == 127
+    assert "a server exited with status 127" in done.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -126,10 +126,16 @@ static void record_failure(struct keeper *keeper, const struct child *child, int
         keeper->family->failed(keeper->family->user, text);
 }
 
+/* Any other status says that it could not even start, and the others would wait for it in vain. */
+static bool is_bearable(const struct child *child, int wait_status)
+{
+    return child->expendable && (WIFSIGNALED(wait_status) || WEXITSTATUS(wait_status) == 1);
+}
+
 static void record_exit(struct keeper *keeper, struct child *child, int wait_status)
 {
     child->pid = 0;
-    if (wait_status != 0 && !child->expendable && keeper->phase != PHASE_ENDING)
+    if (wait_status != 0 && !is_bearable(child, wait_status) && keeper->phase != PHASE_ENDING)
         record_failure(keeper, child, wait_status);
     if (!child->auxiliary && --keeper->awaited == 0)
         hasten(keeper, seconds_to_linger);

@@ -8,7 +8,7 @@
 struct child {
     char name[48];   /* for messages, such as "local rank 3" */
     bool auxiliary;  /* it only serves the others, and is ended if it outlasts them */
-    bool expendable; /* the others can do without it, so its failure is not theirs */
+    bool expendable; /* the others go on if it is killed or exits with 1 */
     pid_t pid;       /* the supervisor's own */
 };
 
