@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/clock.h"
 #include "scheduler/epochs.h"
 #include "scheduler/tensors.h"
 

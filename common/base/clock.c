@@ -24,3 +24,17 @@ int clock_ms_until(double deadline)
 {
     return (int)ceil(fmin(fmax((deadline - clock_now()) * 1e3, 0), longest_ms));
 }
+
+struct countdown countdown_start(double seconds)
+{
+    return (struct countdown){seconds, clock_now()};
+}
+
+bool countdown_is_over(struct countdown *countdown)
+{
+    double now = clock_now();
+    if (now - countdown->checked_at <= OVERSLEPT_SECONDS)
+        countdown->left -= now - countdown->checked_at;
+    countdown->checked_at = now;
+    return countdown->left < 0;
+}

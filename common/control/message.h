@@ -14,10 +14,6 @@
 
 #define EMPTY_ENVELOPE(CASE, field) ENVELOPE(CASE, field, &(Gs__Empty)GS__EMPTY__INIT)
 
-/* A process that runs this late was suspended, perhaps with its whole job, and takes the silence of
- * that time for its own. */
-#define OVERSLEPT_SECONDS 1.0
-
 struct packed {
     uint8_t *bytes; /* to be freed; NULL when memory has run out */
     size_t size;

@@ -197,9 +197,9 @@ static enum status connect_all(struct wiring *wiring, struct error *error)
         if (wire->outbound)
             wiring->undialled[wiring->undialled_count++] = wire;
     }
-    double deadline = clock_now() + wiring->params->timeout;
+    struct countdown countdown = countdown_start(wiring->params->timeout);
     while (wiring->missing_count > 0) {
-        if (clock_now() > deadline)
+        if (countdown_is_over(&countdown))
             return fail_on_deadline(wiring, error);
         TRY(interrupt_check(wiring->params->interrupt, error));
         TRY(dial(wiring, error));

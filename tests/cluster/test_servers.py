@@ -58,6 +58,22 @@ def test_stopped_server_is_left_behind_and_told_so_when_it_wakes(new_job, tmp_pa
     running.finish()
 
 
+def test_job_that_is_suspended_during_a_pause_goes_on(new_job, tmp_path):
+    running = Running(new_job(2, 1, GRADSUM_TIMEOUT=3), tmp_path)
+    nodes = running.job.nodes
+    os.killpg(nodes["worker 1"].pid, signal.SIGSTOP)  # so that worker 0 cannot finish connecting
+    running.signal("server 0", signal.SIGKILL)
+    read_until(nodes["scheduler"].stderr, "going on with")
+    time.sleep(0.2)
+    for node in nodes.values():
+        os.killpg(node.pid, signal.SIGSTOP)
+    time.sleep(5)
+    for node in nodes.values():
+        os.killpg(node.pid, signal.SIGCONT)
+    running.pause()
+    running.finish()
+
+
 @pytest.mark.sanitize
 def test_server_joins_and_leaves_in_order(new_job, tmp_path):
     running = Running(new_job(3, 0, GRADSUM_TIMEOUT=600), tmp_path)

@@ -13,7 +13,7 @@ enum {
 };
 
 struct patience {
-    double deadline;
+    struct countdown countdown;
     struct interrupt interrupt;
 };
 
@@ -40,7 +40,7 @@ static enum status say(const struct handshake *handshake, const void *bytes, siz
 }
 
 static enum status hear(const struct handshake *handshake, void *bytes, size_t count,
-                        const struct patience *patience, struct error *error)
+                        struct patience *patience, struct error *error)
 {
     for (size_t heard = 0; heard < count;) {
         TRY(interrupt_check(patience->interrupt, error));
@@ -48,7 +48,7 @@ static enum status hear(const struct handshake *handshake, void *bytes, size_t c
         ssize_t got = recv(handshake->fd, (char *)bytes + heard, count - heard, 0);
         if (got == 0)
             errno = ECONNRESET;
-        else if (got < 0 && errno == EAGAIN && clock_now() > patience->deadline)
+        else if (got < 0 && errno == EAGAIN && countdown_is_over(&patience->countdown))
             errno = ETIMEDOUT;
         if (got > 0)
             heard += (size_t)got;
@@ -68,7 +68,7 @@ static enum status make_offer(const struct handshake *handshake, struct error *e
 }
 
 static enum status answer_offers(const struct handshake *handshakes, size_t count,
-                                 const struct patience *patience, struct error *error)
+                                 struct patience *patience, struct error *error)
 {
     char ready = OFFER_ACCEPTED;
     for (const struct handshake *each = handshakes; each < handshakes + count; each++) {
@@ -92,6 +92,6 @@ enum status handshakes_run(const struct handshake *handshakes, size_t count, dou
     TRY(descriptors_reserve(count * MOST_DESCRIPTORS, error));
     for (size_t i = 0; i < count; i++)
         TRY(make_offer(&handshakes[i], error));
-    return answer_offers(handshakes, count, &(struct patience){clock_now() + timeout, interrupt},
-                         error);
+    struct patience patience = {countdown_start(timeout), interrupt};
+    return answer_offers(handshakes, count, &patience, error);
 }
