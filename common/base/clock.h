@@ -16,8 +16,7 @@ struct timespec clock_timespec(double seconds);
 /* Milliseconds from now until `deadline`, rounded up, for poll(). */
 int clock_ms_until(double deadline);
 
-/* A time limit that stands still while the process is suspended. Check it several times a second.
- */
+/* A time limit that stands still while the process is suspended. Check it twice a second. */
 struct countdown {
     double left;
     double checked_at;

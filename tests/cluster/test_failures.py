@@ -76,6 +76,19 @@ def test_job_that_is_suspended_as_a_whole_goes_on(new_job):
     job.fails_with(rf"worker 1 {HOST} was lost: .* saw its connection close", but=["worker 1"])
 
 
+def test_suspension_does_not_count_as_a_stall(new_job):
+    job = new_job(2, 1, GRADSUM_TIMEOUT=600, GRADSUM_STALL_TIMEOUT=7).start_all("endless")
+    pids = job.running_ranks()
+    os.kill(pids[1], signal.SIGSTOP)  # so that rank 0 is seen waiting
+    time.sleep(1.5)
+    os.kill(pids[0], signal.SIGSTOP)
+    time.sleep(6)
+    os.kill(pids[0], signal.SIGCONT)
+    time.sleep(0.5)
+    os.kill(pids[1], signal.SIGKILL)
+    job.fails_with(rf"worker 1 {HOST} was lost: .* saw its connection close", but=["worker 1"])
+
+
 def test_exit_without_finalize_is_named(new_job):
     job = new_job(3, 1).start_all("disagree", "vanish")
     job.fails_with(rf"worker 2 {HOST} was lost: .*without gradsum_finalize", but=["worker 2"])

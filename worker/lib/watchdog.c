@@ -3,13 +3,11 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/base/clock.h"
-
 static const double warn_after = 60;
 
 void watchdog_wake(struct watchdog *watchdog)
 {
-    timer_arm(&watchdog->timer, fmin(watchdog->timeout / 4, 1));
+    timer_arm(&watchdog->timer, fmin(watchdog->timeout / 4, OVERSLEPT_SECONDS / 2));
 }
 
 static void check(struct timer *timer)
@@ -22,12 +20,13 @@ static void check(struct timer *timer)
     if (memcmp(&progress, &watchdog->seen, sizeof progress) != 0) {
         watchdog->seen = progress;
         watchdog->warned = false;
-        watchdog->quiet_since = clock_now();
+        watchdog->patience = countdown_start(watchdog->timeout);
     }
 
     const char *self = roster_own_label(watchdog->mesh->roster);
-    double waited = clock_now() - watchdog->quiet_since;
-    if (waited >= watchdog->timeout) {
+    bool is_over = countdown_is_over(&watchdog->patience);
+    double waited = watchdog->timeout - watchdog->patience.left;
+    if (is_over) {
         FAULT(watchdog->mesh->faults, STATUS_TIMEOUT,
               "%s gave up after %g s (GRADSUM_STALL_TIMEOUT) waiting for %s; has every rank "
               "submitted it?",

@@ -2,6 +2,7 @@
  * never submits its part. It runs on the progress thread, and only while something is pending. */
 #pragma once
 
+#include "common/base/clock.h"
 #include "worker/lib/intake.h"
 
 struct watchdog {
@@ -10,7 +11,7 @@ struct watchdog {
     const struct mesh *mesh;
     double timeout;
     struct progress seen; /* of the oldest operation */
-    double quiet_since;
+    struct countdown patience;
     bool warned;
 };
 
