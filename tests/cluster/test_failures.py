@@ -82,7 +82,7 @@ def test_suspension_does_not_count_as_a_stall(new_job):
     os.kill(pids[1], signal.SIGSTOP)  # so that rank 0 is seen waiting
     time.sleep(1.5)
     os.kill(pids[0], signal.SIGSTOP)
-    time.sleep(6)
+    time.sleep(8)  # longer than the stall timeout
     os.kill(pids[0], signal.SIGCONT)
     time.sleep(0.5)
     os.kill(pids[1], signal.SIGKILL)
