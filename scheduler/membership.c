@@ -92,7 +92,7 @@ static enum status check_join(const struct membership *membership, uint64_t toke
     TRY(check_equal(who, "protocol version", join->protocol, self, PROTOCOL_VERSION, error));
     TRY(check_equal(who, "DMLC_NUM_WORKER", join->machine_count, self, membership->machine_count,
                     error));
-    if (!membership->complete && settings_distributed(membership->settings))
+    if (!membership_is_complete(membership) && settings_distributed(membership->settings))
         TRY(check_equal(who, "DMLC_NUM_SERVER", join->server_count, self,
                         (uint64_t)membership->settings->server_count, error));
     if (!join->node || join->node->token != token || !join->wishes ||
@@ -237,10 +237,10 @@ enum status membership_admit(struct membership *membership, uint64_t token, Gs__
     join->node->number = join->is_server ? membership->servers_ever++ : seat;
     node_label(peer->label, join->is_server, join->node->number, join->node->host);
     membership->nodes[seat] = membership->newest = peer;
-    membership->server_count += is_extra;
-    if (!membership->complete)
+    if (!membership_is_complete(membership))
         membership->wishes = wishes;
-    membership->complete = ++membership->peer_count == membership_size(membership);
+    membership->server_count += is_extra;
+    membership->peer_count++;
     if (is_first_worker)
         membership->first_worker = peer;
     log_info("%s joined from %s", peer->label, join->node->address);

@@ -27,7 +27,6 @@ struct membership {
     uint32_t machine_count;
     uint32_t server_count; /* those that are there, and those that are awaited */
     uint32_t servers_ever;
-    bool complete;
     uint32_t local_size; /* that of the first worker; 1 until then */
 
     struct peer **nodes; /* workers by rank, then servers; NULL where one is missing */
@@ -45,6 +44,11 @@ void membership_free(struct membership *membership);
 static inline uint32_t membership_size(const struct membership *membership)
 {
     return membership->machine_count * membership->local_size + membership->server_count;
+}
+
+static inline bool membership_is_complete(const struct membership *membership)
+{
+    return membership->peer_count == membership_size(membership);
 }
 
 /* Takes over the envelope, a Join, if it succeeds. A complete membership admits only servers. */

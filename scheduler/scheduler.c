@@ -149,7 +149,7 @@ static enum status welcome(struct scheduler *scheduler, struct error *error)
         snprintf(news, sizeof news, "%s has joined", membership->newest->label);
         return change_servers(scheduler, news, error);
     }
-    if (!membership->complete)
+    if (!membership_is_complete(membership))
         return STATUS_OK;
     TRY(membership_check_addresses(membership, error));
     return begin_epoch(scheduler, "", error);
