@@ -173,9 +173,8 @@ enum status member_open_mesh(struct member *member, uint32_t loop_count, struct 
     mesh_close(&member->mesh);
     member->mesh = (struct mesh){.roster = member->latest,
                                  .faults = control_fault_sink(member->control),
-                                 .fabric = member->fabric,
-                                 .loop_count = loop_count};
-    return mesh_open(&member->mesh, error);
+                                 .fabric = member->fabric};
+    return mesh_open(&member->mesh, loop_count, error);
 }
 
 static enum status check_interrupt(void *owner, struct error *error)

@@ -110,7 +110,7 @@ static enum status connect_wires(struct mesh *mesh, const struct wiring_params *
 
 enum status mesh_connect(struct mesh *mesh, const struct wiring_params *wiring, struct error *error)
 {
-    const struct roster *roster = mesh->roster = wiring->roster;
+    const struct roster *roster = mesh->roster;
     if (!roster_has_lanes(roster))
         return STATUS_OK;
     if (!(mesh->lanes = calloc(roster_lane_count(roster), sizeof *mesh->lanes)))
@@ -132,13 +132,11 @@ enum status mesh_connect(struct mesh *mesh, const struct wiring_params *wiring, 
     return status;
 }
 
-enum status mesh_open(struct mesh *mesh, struct error *error)
+enum status mesh_open(struct mesh *mesh, uint32_t loop_count, struct error *error)
 {
-    uint32_t wanted = mesh->loop_count;
-    mesh->loop_count = 0;
-    if (!(mesh->loops = calloc(wanted, sizeof(struct loop *))))
+    if (!(mesh->loops = calloc(loop_count, sizeof(struct loop *))))
         return FAIL_MEMORY(error, "event loops");
-    for (; mesh->loop_count < wanted; mesh->loop_count++)
+    for (; mesh->loop_count < loop_count; mesh->loop_count++)
         TRY(loop_create(&mesh->loops[mesh->loop_count], error));
     return STATUS_OK;
 }

@@ -29,8 +29,8 @@ struct mesh {
     size_t handshake_count;
 };
 
-/* Takes a mesh of which the first four fields are set. On failure too, the caller closes it. */
-enum status mesh_open(struct mesh *mesh, struct error *error);
+/* Set only the roster, faults and fabric first. On failure too, the caller closes the mesh. */
+enum status mesh_open(struct mesh *mesh, uint32_t loop_count, struct error *error);
 
 /* Harmless on a zeroed mesh. */
 void mesh_close(struct mesh *mesh);
@@ -40,7 +40,7 @@ static inline struct loop *mesh_loop(const struct mesh *mesh, uint32_t lane)
     return mesh->loops[roster_lane_thread(mesh->roster, lane) % mesh->loop_count];
 }
 
-/* Connects to every peer in the wiring's roster. On failure too, the caller disconnects. */
+/* Connects to every peer in the mesh's roster. On failure too, the caller disconnects. */
 enum status mesh_connect(struct mesh *mesh, const struct wiring_params *wiring,
                          struct error *error);
 

@@ -151,8 +151,8 @@ static enum status stand_alone(struct gradsum_context *context, struct error *er
     Gs__Geometry geometry = GS__GEOMETRY__INIT;
     geometry_choose(&(struct layout){.local_size = 1}, &wishes, NULL, &geometry);
     TRY(roster_of_one(&geometry, &member->roster, error));
-    member->mesh = (struct mesh){member->roster, {hooks.failed, hooks.owner}, .loop_count = 1};
-    TRY(mesh_open(&member->mesh, error));
+    member->mesh = (struct mesh){.roster = member->roster, .faults = {hooks.failed, hooks.owner}};
+    TRY(mesh_open(&member->mesh, 1, error));
     return open_pipeline(context, error);
 }
 
