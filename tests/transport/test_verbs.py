@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 from bert.driver import column, made_up_text, prepare, read_weights, train_command
+from cluster.jobs import HOST
 from gpu.jobs import Layout
 from rigs.programs import BUILD, ROOT
 
 DEADLINE = 1500
-HOST = r"\(host [^)]+\)"
 DEVICES = Path("/sys/class/infiniband")
 
 HAS_BERT = (BUILD / "worker/bert/gradsum-bert").exists()

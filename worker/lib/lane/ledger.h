@@ -10,7 +10,7 @@
 #include "worker/lib/lane/lane.h"
 
 struct chunk {
-    struct frame frame;   /* as it was first sent */
+    struct frame frame;   /* its header, in whichever epoch it is sent */
     const char *payload;  /* what to send if it must be sent again; NULL for nothing */
     char *output;         /* NULL if this member does not receive */
     struct segment *ends; /* NULL unless it is the last of one */
