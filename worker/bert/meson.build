@@ -2,8 +2,10 @@ openblas_dep = dependency('openblas', required: get_option('bert'))
 utf8proc_dep = dependency('libutf8proc', required: get_option('bert'))
 jansson_dep = dependency('jansson', required: get_option('bert'))
 xxhash_dep = dependency('libxxhash', required: get_option('bert'))
+yaml_dep = dependency('yaml-0.1', required: get_option('bert'))
+zlib_dep = dependency('zlib', required: get_option('bert'))
 have_bert = (openblas_dep.found() and utf8proc_dep.found() and jansson_dep.found()
-  and xxhash_dep.found())
+  and xxhash_dep.found() and yaml_dep.found() and zlib_dep.found())
 if not have_bert
   subdir_done()
 endif
