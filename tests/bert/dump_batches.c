@@ -5,11 +5,12 @@
 
 #include "common/base/cli.h"
 #include "common/base/log.h"
-#include "worker/bert/data/sampler.h"
+#include "worker/bert/data/loader.h"
 
 struct request {
     const char *data;
     int64_t length, seed, first, size, batches;
+    bool whole_words, single_segment;
 };
 
 static void print_list(const char *name, const int32_t *values, int count)
@@ -37,17 +38,25 @@ static void print_batch(const struct sampler *sampler, struct sample_range range
     puts("}");
 }
 
-static enum status dump(const struct request *request, struct corpus *corpus,
-                        struct sampler *sampler, struct bert_batch *batch, struct error *error)
+static struct sample_range range_of(const struct request *request, int64_t batch)
 {
+    return (struct sample_range){request->first + batch * request->size, request->size};
+}
+
+static enum status dump(const struct request *request, struct corpus *corpus,
+                        struct sampler *sampler, struct loader **loader, struct error *error)
+{
+    const struct sampler_settings settings = {(int)request->length, (uint64_t)request->seed,
+                                              request->whole_words, request->single_segment};
     TRY(corpus_open(corpus, request->data, error));
-    TRY(sampler_init(sampler, corpus, (int)request->length, (uint64_t)request->seed, error));
+    TRY(sampler_init(sampler, corpus, settings, error));
     struct bert_limits limits = sampler_limits(sampler, (int)request->size);
-    TRY(bert_batch_init(batch, &limits, error));
+    TRY(loader_open(sampler, &limits, loader, error));
     for (int64_t i = 0; i < request->batches; i++) {
-        struct sample_range range = {request->first + i * request->size, request->size};
-        TRY(sampler_fill(sampler, range, batch, error));
-        print_batch(sampler, range, batch);
+        const struct bert_batch *batch;
+        loader_expect(*loader, range_of(request, i + 1));
+        TRY(loader_take(*loader, range_of(request, i), &batch, error));
+        print_batch(sampler, range_of(request, i), batch);
     }
     return STATUS_OK;
 }
@@ -63,6 +72,8 @@ int main(int argc, char **argv)
         {"first", CLI_INTEGER, &request.first, "N", "The first sample", .max = 1e18},
         {"size", CLI_INTEGER, &request.size, "N", "Samples in a batch", .min = 1, .max = 1e5},
         {"batches", CLI_INTEGER, &request.batches, "N", "How many", .max = 1e9},
+        {"whole-words", CLI_FLAG, &request.whole_words, .help = "Mask whole words"},
+        {"single-segment", CLI_FLAG, &request.single_segment, .help = "Make no pairs"},
         {0},
     };
     const struct cli_command command = {
@@ -76,12 +87,12 @@ int main(int argc, char **argv)
 
     struct corpus corpus = {0};
     struct sampler sampler = {0};
-    struct bert_batch batch = {0};
+    struct loader *loader = NULL;
     struct error error;
-    enum status status = dump(&request, &corpus, &sampler, &batch, &error);
+    enum status status = dump(&request, &corpus, &sampler, &loader, &error);
     if (status)
         log_error("%s", error.message);
-    bert_batch_free(&batch);
+    loader_close(loader);
     sampler_free(&sampler);
     corpus_close(&corpus);
     return status != STATUS_OK;

@@ -8,8 +8,8 @@
 
 #include <cmocka.h>
 
+#include "worker/bert/data/loader.h"
 #include "worker/bert/data/prepare/writer.h"
-#include "worker/bert/data/sampler.h"
 #include "worker/bert/model/random.h"
 
 enum {
@@ -138,7 +138,8 @@ static void test_random_second_parts_come_from_every_shard(void **state)
     struct sampler sampler;
     struct bert_batch batch;
     struct error error;
-    assert_ok(sampler_init(&sampler, corpus, SEQUENCE_LENGTH, 7, &error));
+    const struct sampler_settings settings = {.sequence_length = SEQUENCE_LENGTH, .seed = 7};
+    assert_ok(sampler_init(&sampler, corpus, settings, &error));
     struct bert_limits limits = sampler_limits(&sampler, 500);
     assert_ok(bert_batch_init(&batch, &limits, &error));
     assert_ok(sampler_fill(&sampler, (struct sample_range){0, 500}, &batch, &error));
@@ -156,12 +157,43 @@ static void test_random_second_parts_come_from_every_shard(void **state)
     sampler_free(&sampler);
 }
 
+static void test_a_loader_gives_the_samplers_batches_whatever_it_expected(void **state)
+{
+    const struct sampler_settings settings = {.sequence_length = SEQUENCE_LENGTH};
+    struct sampler sampler;
+    struct loader *loader;
+    struct bert_batch direct;
+    struct error error;
+    assert_ok(sampler_init(&sampler, &((struct fixture *)*state)->corpus, settings, &error));
+    struct bert_limits limits = sampler_limits(&sampler, 4);
+    assert_ok(bert_batch_init(&direct, &limits, &error));
+    assert_ok(loader_open(&sampler, &limits, &loader, &error));
+    for (uint64_t turn = 0; turn < 3000; turn++) {
+        uint64_t draw = random_at(2, turn);
+        struct sample_range range = {draw % 7, draw / 7 % 5};
+        if (draw / 35 % 3 > 0) {
+            loader_expect(loader, range);
+            continue;
+        }
+        const struct bert_batch *batch;
+        assert_ok(loader_take(loader, range, &batch, &error));
+        assert_ok(sampler_fill(&sampler, range, &direct, &error));
+        assert_int_equal(batch->sequence_count, range.count);
+        assert_memory_equal(batch->tokens, direct.tokens,
+                            (size_t)bert_batch_tokens(&direct) * sizeof *direct.tokens);
+    }
+    loader_close(loader);
+    bert_batch_free(&direct);
+    sampler_free(&sampler);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_only_a_huge_document_is_cut_between_shards),
         cmocka_unit_test(test_passages_hold_every_token_once_in_order),
         cmocka_unit_test(test_random_second_parts_come_from_every_shard),
+        cmocka_unit_test(test_a_loader_gives_the_samplers_batches_whatever_it_expected),
     };
     return cmocka_run_group_tests(tests, make_corpus, remove_corpus);
 }

@@ -20,7 +20,7 @@ struct dice {
 static struct dice dice_for(const struct sampler *sampler, enum random_purpose purpose,
                             uint64_t sample)
 {
-    return (struct dice){.key = random_at(random_key(sampler->seed, purpose), sample)};
+    return (struct dice){.key = random_at(random_key(sampler->settings.seed, purpose), sample)};
 }
 
 static uint64_t throw_below(struct dice *dice, uint64_t bound)
@@ -29,12 +29,18 @@ static uint64_t throw_below(struct dice *dice, uint64_t bound)
     return random_below(random_at(dice->key, dice->thrown++), bound);
 }
 
-enum status sampler_init(struct sampler *sampler, const struct corpus *corpus, int sequence_length,
-                         uint64_t seed, struct error *error)
+/* [CLS], and a [SEP] after each part. */
+static uint32_t count_markers(const struct sampler *sampler)
 {
-    sampler->seed = seed;
-    return passages_init(&sampler->passages, corpus, (uint32_t)sequence_length - SAMPLE_MARKERS,
-                         error);
+    return sampler->settings.single_segment ? 2 : 3;
+}
+
+enum status sampler_init(struct sampler *sampler, const struct corpus *corpus,
+                         struct sampler_settings settings, struct error *error)
+{
+    sampler->settings = settings;
+    return passages_init(&sampler->passages, corpus,
+                         (uint32_t)settings.sequence_length - count_markers(sampler), error);
 }
 
 void sampler_free(struct sampler *sampler)
@@ -64,18 +70,19 @@ static uint64_t permute(uint64_t key, uint64_t count, uint64_t value)
 uint64_t sampler_passage(const struct sampler *sampler, uint64_t sample)
 {
     uint64_t count = sampler->passages.count, epoch = sample / count;
-    return permute(random_at(random_key(sampler->seed, RANDOM_ORDER), epoch), count,
+    return permute(random_at(random_key(sampler->settings.seed, RANDOM_ORDER), epoch), count,
                    sample % count);
 }
 
 /* ---- Pairs ---- */
 
 /* A passage's tokens in two parts. A random second part is as long as the one that it replaces, so
- * that lengths do not give the answer away, and a sample's length is its passage's. */
+ * that lengths do not give the answer away, and a sample's length is its passage's. A single
+ * segment has an empty second part. */
 struct pair {
     struct passage passage;
     uint32_t split;
-    bool random;
+    int32_t label; /* whether the second part is random, or BERT_NO_LABEL */
     uint32_t tokens[SAMPLE_MAX_LENGTH];
 };
 
@@ -156,27 +163,39 @@ static enum status make_pair(const struct sampler *sampler, uint64_t sample, str
     struct dice dice = dice_for(sampler, RANDOM_PAIRING, sample);
     pair->passage = passages_get(&sampler->passages, sampler_passage(sampler, sample));
     TRY(shard_read(pair->passage.shard, pair->passage.span, pair->tokens, error));
+    if (sampler->settings.single_segment) {
+        pair->split = pair->passage.span.length;
+        pair->label = BERT_NO_LABEL;
+        return STATUS_OK;
+    }
     pair->split = choose_split(pair, &dice);
     struct passage stranger;
-    pair->random = throw_below(&dice, 2) && find_stranger(sampler, pair, &dice, &stranger);
-    return pair->random ? replace_second_part(pair, &stranger, error) : STATUS_OK;
+    pair->label = throw_below(&dice, 2) && find_stranger(sampler, pair, &dice, &stranger);
+    return pair->label ? replace_second_part(pair, &stranger, error) : STATUS_OK;
 }
 
-static void append_pair(const struct vocabulary *vocabulary, const struct pair *pair,
-                        uint64_t sample, struct bert_batch *batch)
+/* Where the passage's token stands in the sample. */
+static int32_t place_of(const struct pair *pair, uint32_t index)
 {
+    return (int32_t)(1 + index + (index >= pair->split));
+}
+
+static void append_pair(const struct sampler *sampler, const struct pair *pair, uint64_t sample,
+                        struct bert_batch *batch)
+{
+    const uint32_t *special = sampler->passages.corpus->vocabulary.special;
     int32_t start = bert_batch_tokens(batch), *ids = batch->tokens + start;
-    uint32_t length = pair->passage.span.length;
-    ids[0] = (int32_t)vocabulary->special[SPECIAL_CLS];
+    uint32_t length = pair->passage.span.length, total = length + count_markers(sampler);
+    ids[0] = (int32_t)special[SPECIAL_CLS];
     for (uint32_t i = 0; i < length; i++)
-        ids[1 + i + (i >= pair->split)] = (int32_t)token_id(pair->tokens[i]);
-    ids[1 + pair->split] = ids[length + 2] = (int32_t)vocabulary->special[SPECIAL_SEP];
-    for (uint32_t i = 0; i < length + SAMPLE_MARKERS; i++)
+        ids[place_of(pair, i)] = (int32_t)token_id(pair->tokens[i]);
+    ids[1 + pair->split] = ids[total - 1] = (int32_t)special[SPECIAL_SEP];
+    for (uint32_t i = 0; i < total; i++)
         batch->types[start + (int32_t)i] = i > 1 + pair->split;
 
     batch->samples[batch->sequence_count] = sample;
-    batch->next_labels[batch->sequence_count] = pair->random;
-    batch->offsets[++batch->sequence_count] = start + (int32_t)(length + SAMPLE_MARKERS);
+    batch->next_labels[batch->sequence_count] = pair->label;
+    batch->offsets[++batch->sequence_count] = start + (int32_t)total;
 }
 
 /* ---- Masks ---- */
@@ -197,11 +216,10 @@ uint64_t sampler_count_masks(const struct sampler *sampler, struct sample_range 
 
 struct bert_limits sampler_limits(const struct sampler *sampler, int sequences)
 {
-    uint32_t length = sampler->passages.max_length;
     return (struct bert_limits){
         .sequences = sequences,
-        .sequence_length = (int)length + SAMPLE_MARKERS,
-        .masked_per_sequence = (int)masks_for(length),
+        .sequence_length = sampler->settings.sequence_length,
+        .masked_per_sequence = (int)masks_for(sampler->passages.max_length),
     };
 }
 
@@ -220,16 +238,52 @@ static void mask_position(const struct vocabulary *vocabulary, int32_t position,
 
 /* Taking each token with the chance "still wanted over still left" picks an exact number, uniformly
  * and in ascending order. */
-static void mask_pair(const struct vocabulary *vocabulary, const struct pair *pair,
-                      struct dice dice, struct bert_batch *batch)
+static void mask_tokens(const struct vocabulary *vocabulary, const struct pair *pair,
+                        struct dice dice, struct bert_batch *batch)
 {
     int32_t start = batch->offsets[batch->sequence_count - 1];
     uint32_t length = pair->passage.span.length;
     for (uint32_t i = 0, wanted = masks_for(length); wanted > 0; i++) {
         if (throw_below(&dice, length - i) >= wanted)
             continue;
-        mask_position(vocabulary, start + (int32_t)(1 + i + (i >= pair->split)), &dice, batch);
+        mask_position(vocabulary, start + place_of(pair, i), &dice, batch);
         wanted--;
+    }
+}
+
+/* A word goes on across the [SEP], since a pair may be split inside one. */
+static uint32_t find_words(const struct vocabulary *vocabulary, const struct pair *pair,
+                           struct span *words)
+{
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < pair->passage.span.length; i++) {
+        if (count > 0 && vocabulary_continues_word(vocabulary, token_id(pair->tokens[i])))
+            words[count - 1].length++;
+        else
+            words[count++] = (struct span){i, 1};
+    }
+    return count;
+}
+
+/* Takes words in a random order, and passes over those that would exceed the sample's share. */
+static void mask_words(const struct vocabulary *vocabulary, const struct pair *pair,
+                       struct dice dice, struct bert_batch *batch)
+{
+    struct span words[SAMPLE_MAX_LENGTH];
+    bool chosen[SAMPLE_MAX_LENGTH] = {0};
+    uint32_t length = pair->passage.span.length, left = find_words(vocabulary, pair, words);
+    for (uint32_t wanted = masks_for(length); wanted > 0 && left > 0;) {
+        struct span *drawn = &words[throw_below(&dice, left)];
+        if (drawn->length <= wanted) {
+            memset(chosen + drawn->start, true, drawn->length);
+            wanted -= drawn->length;
+        }
+        *drawn = words[--left];
+    }
+    int32_t start = batch->offsets[batch->sequence_count - 1];
+    for (uint32_t i = 0; i < length; i++) {
+        if (chosen[i])
+            mask_position(vocabulary, start + place_of(pair, i), &dice, batch);
     }
 }
 
@@ -241,8 +295,12 @@ enum status sampler_fill(const struct sampler *sampler, struct sample_range rang
     for (uint64_t sample = range.first; sample < range.first + range.count; sample++) {
         struct pair pair;
         TRY(make_pair(sampler, sample, &pair, error));
-        append_pair(vocabulary, &pair, sample, batch);
-        mask_pair(vocabulary, &pair, dice_for(sampler, RANDOM_MASKING, sample), batch);
+        append_pair(sampler, &pair, sample, batch);
+        struct dice dice = dice_for(sampler, RANDOM_MASKING, sample);
+        if (sampler->settings.whole_words)
+            mask_words(vocabulary, &pair, dice, batch);
+        else
+            mask_tokens(vocabulary, &pair, dice, batch);
     }
     return STATUS_OK;
 }

@@ -8,7 +8,6 @@
 #include "worker/bert/model/batch.h"
 
 enum {
-    SAMPLE_MARKERS = 3, /* [CLS] and two [SEP] */
     SAMPLE_MIN_LENGTH = 8,
     SAMPLE_MAX_LENGTH = 4096,
 };
@@ -17,14 +16,21 @@ struct sample_range {
     uint64_t first, count;
 };
 
+struct sampler_settings {
+    int sequence_length;
+    uint64_t seed;
+    bool whole_words;    /* a word's pieces are masked together or not at all */
+    bool single_segment; /* "[CLS] A [SEP]", with BERT_NO_LABEL for the next sentence */
+};
+
 struct sampler {
     struct passages passages;
-    uint64_t seed;
+    struct sampler_settings settings;
 };
 
 /* The corpus must outlive the sampler. Whatever the result, the sampler must be freed. */
-enum status sampler_init(struct sampler *sampler, const struct corpus *corpus, int sequence_length,
-                         uint64_t seed, struct error *error);
+enum status sampler_init(struct sampler *sampler, const struct corpus *corpus,
+                         struct sampler_settings settings, struct error *error);
 
 /* Also takes a zeroed sampler. */
 void sampler_free(struct sampler *sampler);
@@ -35,7 +41,8 @@ struct bert_limits sampler_limits(const struct sampler *sampler, int sequences);
 /* The number of the passage that a sample is made from. */
 uint64_t sampler_passage(const struct sampler *sampler, uint64_t sample);
 
-/* How many positions the samples mask. It reads no tokens. */
+/* How many positions the samples mask. It reads no tokens, so it counts too many for the rare
+ * sample whose whole words do not add up to its share. */
 uint64_t sampler_count_masks(const struct sampler *sampler, struct sample_range range);
 
 /* Replaces the batch's contents. */

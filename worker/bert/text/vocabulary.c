@@ -32,6 +32,11 @@ static inline struct piece piece_of(const struct vocabulary *vocabulary, uint32_
     return (struct piece){text, length, false};
 }
 
+bool vocabulary_continues_word(const struct vocabulary *vocabulary, uint32_t id)
+{
+    return piece_of(vocabulary, id).continues;
+}
+
 static inline bool same_piece(struct piece a, struct piece b)
 {
     return a.length == b.length && a.continues == b.continues &&

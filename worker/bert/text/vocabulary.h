@@ -38,6 +38,9 @@ void vocabulary_warn(const struct vocabulary *vocabulary, const char *name, bool
 /* Identifies how text becomes ids: the tokens, and the case setting. */
 uint64_t vocabulary_digest(const struct vocabulary *vocabulary, bool cased);
 
+/* Whether the token is a "##" piece. */
+bool vocabulary_continues_word(const struct vocabulary *vocabulary, uint32_t id);
+
 /* Cuts a word into the longest pieces from left to right, and returns their number. A word that
  * cannot be cut is one [UNK]. */
 size_t vocabulary_encode(const struct vocabulary *vocabulary, const struct word *word,

@@ -17,8 +17,9 @@ static enum status open_source(struct source *source, const char *folder, int64_
                                int64_t seed, struct error *error)
 {
     TRY(corpus_open(&source->corpus, folder, error));
-    return sampler_init(&source->sampler, &source->corpus, (int)sequence_length, (uint64_t)seed,
-                        error);
+    const struct sampler_settings settings = {.sequence_length = (int)sequence_length,
+                                              .seed = (uint64_t)seed};
+    return sampler_init(&source->sampler, &source->corpus, settings, error);
 }
 
 static void close_source(struct source *source)
