@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "worker/bert/commands.h"
-#include "worker/bert/train/output/export.h"
+#include "worker/bert/hub/export.h"
 #include "worker/bert/train/trainer.h"
 
 /* Held-out samples do not follow --seed, so that runs can be compared. */

@@ -1,14 +1,11 @@
-#include "worker/bert/train/output/export.h"
+#include "worker/bert/hub/export.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "worker/bert/data/files.h"
-
-#define WEIGHTS_FILE "model.safetensors"
-#define CONFIG_FILE "config.json"
-#define TOKENIZER_FILE "tokenizer_config.json"
+#include "worker/bert/hub/folder.h"
 
 enum status export_check_free(const char *folder, const struct corpus *corpus, struct error *error)
 {

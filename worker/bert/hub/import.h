@@ -1,0 +1,19 @@
+/* Reads what Hugging Face's save_pretrained() wrote. Notices go to stderr. */
+#pragma once
+
+#include "worker/bert/data/corpus.h"
+#include "worker/bert/model/model.h"
+
+/* `path` is a config.json, or a folder that holds one. What it leaves out is as in BERT-base, with
+ * the corpus's vocabulary size. */
+enum status import_config(const char *path, const struct corpus *corpus, struct bert_config *config,
+                          struct error *error);
+
+/* Checks that the folder's tokenizer is the corpus's, and overwrites the weights of an initialized
+ * model. Heads that the folder lacks, and positions past its last, stay as they were. */
+enum status import_weights(const char *folder, const struct corpus *corpus,
+                           struct bert_model *model, struct error *error);
+
+/* The first half of import_weights(). */
+enum status import_check_tokenizer(const char *folder, const struct corpus *corpus,
+                                   struct error *error);

@@ -1,0 +1,155 @@
+/* A config.json, as the shape of a model that computes what Hugging Face's would. */
+#include <inttypes.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "common/base/log.h"
+#include "worker/bert/data/files.h"
+#include "worker/bert/hub/document.h"
+#include "worker/bert/hub/folder.h"
+#include "worker/bert/hub/import.h"
+
+/* Keys that choose another computation than ours, and the values, as JSON, that do not. */
+static const struct {
+    const char *key, *allowed, *complaint;
+} fixed_keys[] = {
+    {"model_type", "[\"bert\"]", "only \"bert\" can be trained"},
+    {"hidden_act", "[\"gelu\", \"gelu_python\"]", "the only activation is the exact \"gelu\""},
+    {"position_embedding_type", "[\"absolute\", null]", "positions can only be \"absolute\""},
+    {"is_decoder", "[false, null]", "attention always looks both ways"},
+    {"add_cross_attention", "[false, null]", "the model has no cross-attention"},
+    {"tie_word_embeddings", "[true]", "the decoder is always tied to the word embeddings"},
+    {"pruned_heads", "[{}, null]", "every layer has all its heads"},
+};
+
+static bool is_among(const json_t *value, const char *list)
+{
+    json_t *allowed = json_loads(list, 0, NULL);
+    bool found = false;
+    for (size_t i = 0; i < json_array_size(allowed); i++)
+        found |= json_equal(value, json_array_get(allowed, i));
+    json_decref(allowed);
+    return found;
+}
+
+static enum status check_computable(const struct document *document, struct error *error)
+{
+    for (size_t i = 0; i < COUNT_OF(fixed_keys); i++) {
+        const json_t *value = json_object_get(document->root, fixed_keys[i].key);
+        if (value && !is_among(value, fixed_keys[i].allowed))
+            return document_refuse(document, fixed_keys[i].key, fixed_keys[i].complaint, error);
+    }
+    return STATUS_OK;
+}
+
+/* One of the two targets is set. */
+struct field {
+    const char *key;
+    int *integer;
+    double *number;
+};
+
+static enum status read_field(const struct document *document, const struct field *field,
+                              struct error *error)
+{
+    const json_t *value = json_object_get(document->root, field->key);
+    double number = json_number_value(value);
+    if (!json_is_number(value))
+        return document_refuse(document, field->key, "must be a number", error);
+    if (field->number) {
+        *field->number = number;
+        return STATUS_OK;
+    }
+    if (number < 1 || number > INT_MAX || number != (int)number)
+        return document_refuse(document, field->key, "must be a whole number from 1 to 2^31 - 1",
+                               error);
+    *field->integer = (int)number;
+    return STATUS_OK;
+}
+
+static enum status read_fields(const struct document *document, struct bert_config *config,
+                               struct error *error)
+{
+    const struct field fields[] = {
+        {"vocab_size", .integer = &config->vocab_size},
+        {"hidden_size", .integer = &config->hidden_size},
+        {"num_hidden_layers", .integer = &config->num_hidden_layers},
+        {"num_attention_heads", .integer = &config->num_attention_heads},
+        {"intermediate_size", .integer = &config->intermediate_size},
+        {"max_position_embeddings", .integer = &config->max_position_embeddings},
+        {"type_vocab_size", .integer = &config->type_vocab_size},
+        {"hidden_dropout_prob", .number = &config->hidden_dropout_prob},
+        {"attention_probs_dropout_prob", .number = &config->attention_probs_dropout_prob},
+        {"layer_norm_eps", .number = &config->layer_norm_eps},
+        {"initializer_range", .number = &config->initializer_range},
+    };
+    bool any = json_object_get(document->root, "model_type");
+    for (size_t i = 0; i < COUNT_OF(fields); i++) {
+        if (!json_object_get(document->root, fields[i].key))
+            continue;
+        TRY(read_field(document, &fields[i], error));
+        any = true;
+    }
+    if (!any)
+        return FAIL(error, STATUS_ARGUMENT,
+                    "%s has no model_type, hidden_size or the like; is it a model's " CONFIG_FILE
+                    "?",
+                    document->path);
+    return STATUS_OK;
+}
+
+/* The model's complaints begin with the name of the field. */
+static enum status check_shape(const struct document *document, const struct bert_config *config,
+                               struct error *error)
+{
+    if (bert_config_check(config, error) == STATUS_OK)
+        return STATUS_OK;
+    char key[64];
+    snprintf(key, sizeof key, "%.*s", (int)strcspn(error->message, " "), error->message);
+    return document_blame(document, key, error);
+}
+
+static enum status check_vocabulary_size(const struct document *document, uint32_t size,
+                                         const struct corpus *corpus, struct error *error)
+{
+    uint32_t needed = corpus->vocabulary.size;
+    if (size < needed) {
+        error_set(error, STATUS_MISMATCH,
+                  "vocab_size is %" PRIu32 ", but %s has a vocabulary of %" PRIu32
+                  " tokens; prepare the text with the model's vocabulary, or raise vocab_size",
+                  size, corpus->folder, needed);
+        return document_blame(document, "vocab_size", error);
+    }
+    /* Rounding the size up for the GPU's sake is common, and harmless. */
+    if (size > round_up(needed, 128))
+        log_warning("note: %s has a vocab_size of %" PRIu32 ", of which %s uses only %" PRIu32,
+                    document->path, size, corpus->folder, needed);
+    return STATUS_OK;
+}
+
+static enum status interpret(const struct document *document, const struct corpus *corpus,
+                             struct bert_config *config, struct error *error)
+{
+    *config = bert_config_of_size(BERT_BASE, (int)corpus->vocabulary.size);
+    TRY(check_computable(document, error));
+    TRY(read_fields(document, config, error));
+    TRY(check_shape(document, config, error));
+    return check_vocabulary_size(document, (uint32_t)config->vocab_size, corpus, error);
+}
+
+enum status import_config(const char *path, const struct corpus *corpus, struct bert_config *config,
+                          struct error *error)
+{
+    char inside[PATH_MAX];
+    struct stat info;
+    if (stat(path, &info) == 0 && S_ISDIR(info.st_mode)) {
+        TRY(path_join(inside, path, CONFIG_FILE, error));
+        path = inside;
+    }
+    struct document document;
+    enum status status = document_read(&document, path, error);
+    if (!status)
+        status = interpret(&document, corpus, config, error);
+    document_free(&document);
+    return status;
+}

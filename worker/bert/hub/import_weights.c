@@ -1,0 +1,196 @@
+/* Matches a model's parameters with the tensors of any of Hugging Face's BERT classes. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+#include "worker/bert/data/files.h"
+#include "worker/bert/hub/folder.h"
+#include "worker/bert/hub/import.h"
+#include "worker/bert/hub/safetensors.h"
+
+#define POSITIONS "bert.embeddings.position_embeddings.weight"
+
+enum {
+    NAME_SIZE = 128,
+    NAMES_SHOWN = 8,
+};
+
+/* Other spellings of the ends of names: TensorFlow's, and the twins of tied tensors. */
+static const struct {
+    const char *ours, *theirs;
+} endings[] = {
+    {"", ""},
+    {"LayerNorm.weight", "LayerNorm.gamma"},
+    {"LayerNorm.bias", "LayerNorm.beta"},
+    {"bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"},
+    {"cls.predictions.bias", "cls.predictions.decoder.bias"},
+};
+
+/* For a notice. */
+struct names {
+    char text[NAMES_SHOWN * (NAME_SIZE + 2)];
+    int count;
+};
+
+static void names_add(struct names *names, const char *name)
+{
+    size_t used = strlen(names->text);
+    if (names->count < NAMES_SHOWN)
+        snprintf(names->text + used, sizeof names->text - used, "%s%.*s", used ? ", " : "",
+                 NAME_SIZE - 1, name);
+    names->count++;
+}
+
+static void names_tell(const struct names *names, const char *path, const char *what)
+{
+    if (names->count > NAMES_SHOWN)
+        log_warning("note: %s %s: %s and %d more", path, what, names->text,
+                    names->count - NAMES_SHOWN);
+    else if (names->count > 0)
+        log_warning("note: %s %s: %s", path, what, names->text);
+}
+
+static bool starts_with(const char *text, const char *start)
+{
+    return strncmp(text, start, strlen(start)) == 0;
+}
+
+static bool ends_with(const char *text, const char *end)
+{
+    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
+}
+
+/* Finds the name that the file has for ours. A bare BertModel's names lack the prefix. */
+static bool find_name(const struct safetensors *file, const char *ours, char theirs[NAME_SIZE])
+{
+    for (size_t i = 0; i < COUNT_OF(endings); i++) {
+        if (!ends_with(ours, endings[i].ours))
+            continue;
+        int stem = (int)(strlen(ours) - strlen(endings[i].ours));
+        snprintf(theirs, NAME_SIZE, "%.*s%s", stem, ours, endings[i].theirs);
+        if (starts_with(theirs, "bert.") && !json_object_get(file->header, theirs))
+            memmove(theirs, theirs + strlen("bert."), strlen(theirs) - strlen("bert.") + 1);
+        if (json_object_get(file->header, theirs))
+            return true;
+    }
+    return false;
+}
+
+static const char *shape_text(char text[64], int dimensions, const int64_t shape[2])
+{
+    snprintf(text, 64, dimensions == 1 ? "[%" PRId64 "]" : "[%" PRId64 ", %" PRId64 "]", shape[0],
+             shape[1]);
+    return text;
+}
+
+static enum status check_shape(const struct safetensors *file, const struct stored_tensor *tensor,
+                               const struct bert_parameter *parameter, struct error *error)
+{
+    bool same_rows = tensor->dimensions == parameter->dimensions &&
+                     (tensor->dimensions == 1 || tensor->shape[1] == parameter->shape[1]);
+    if (same_rows && tensor->shape[0] == parameter->shape[0])
+        return STATUS_OK;
+    if (same_rows && tensor->shape[0] < parameter->shape[0] &&
+        strcmp(parameter->name, POSITIONS) == 0) {
+        log_warning("note: %s has %" PRId64 " positions; the other %" PRId64 " start afresh",
+                    file->path, tensor->shape[0], parameter->shape[0] - tensor->shape[0]);
+        return STATUS_OK;
+    }
+    char theirs[64], ours[64];
+    return FAIL(error, STATUS_MISMATCH, "%s: %s is %s, but the model's " CONFIG_FILE " makes it %s",
+                file->path, tensor->name, shape_text(theirs, tensor->dimensions, tensor->shape),
+                shape_text(ours, parameter->dimensions, parameter->shape));
+}
+
+static enum status load_parameter(const struct safetensors *file, const char *name,
+                                  struct bert_model *model, const struct bert_parameter *parameter,
+                                  struct error *error)
+{
+    struct stored_tensor tensor;
+    TRY(safetensors_find(file, name, &tensor, error));
+    TRY(check_shape(file, &tensor, parameter, error));
+    uint64_t count = parameter->count;
+    float *values = calloc(count, sizeof *values);
+    if (!values)
+        return FAIL_MEMORY(error, name);
+    enum status status = STATUS_OK;
+    if (tensor.count < count)
+        status = bert_model_read(model, parameter->name, BERT_WEIGHTS, values, count, error);
+    if (!status)
+        status = safetensors_read(file, &tensor, values, error);
+    if (!status)
+        status = bert_model_write(model, parameter->name, BERT_WEIGHTS, values, count, error);
+    free(values);
+    return status;
+}
+
+static void tell_of_leftovers(const struct safetensors *file)
+{
+    struct names unused = {0};
+    const char *name;
+    json_t *entry;
+    json_object_foreach (file->header, name, entry)
+        if (!starts_with(name, "cls.predictions.decoder.") && !ends_with(name, ".position_ids"))
+            names_add(&unused, name);
+    names_tell(&unused, file->path, "has tensors that pretraining does not use");
+}
+
+/* Each tensor that is taken leaves the header. */
+static enum status load_all(struct safetensors *file, struct bert_model *model, struct error *error)
+{
+    struct names fresh = {0};
+    for (int i = 0; i < bert_model_parameter_count(model); i++) {
+        const struct bert_parameter *parameter = bert_model_parameter(model, i);
+        const char *ours = parameter->name;
+        char theirs[NAME_SIZE];
+        if (find_name(file, ours, theirs)) {
+            TRY(load_parameter(file, theirs, model, parameter, error));
+            json_object_del(file->header, theirs);
+        } else if (starts_with(ours, "cls.") || starts_with(ours, "bert.pooler.")) {
+            names_add(&fresh, ours);
+        } else {
+            return FAIL(error, STATUS_MISMATCH, "%s lacks %s; does it go with its " CONFIG_FILE "?",
+                        file->path, ours);
+        }
+    }
+    names_tell(&fresh, file->path, "lacks parts of the heads, which start afresh");
+    tell_of_leftovers(file);
+    return STATUS_OK;
+}
+
+/* A pickle can run any code when it is read, so converting one is left to PyTorch. */
+static enum status refuse_other_forms(const char *folder, struct error *error)
+{
+    static const char *const others[] = {"pytorch_model.bin", "pytorch_model.bin.index.json",
+                                         WEIGHTS_FILE ".index.json"};
+    for (size_t i = 0; i < COUNT_OF(others); i++) {
+        char path[PATH_MAX];
+        TRY(path_join(path, folder, others[i], error));
+        if (access(path, F_OK) == 0)
+            return FAIL(error, STATUS_UNSUPPORTED,
+                        "%s has %s, but no " WEIGHTS_FILE "; make one with:\n"
+                        "  python -c 'import sys, transformers as t; d = sys.argv[1]; "
+                        "t.BertForPreTraining.from_pretrained(d)"
+                        ".save_pretrained(d, max_shard_size=\"1000GB\")' '%s'",
+                        folder, others[i], folder);
+    }
+    return STATUS_OK;
+}
+
+enum status import_weights(const char *folder, const struct corpus *corpus,
+                           struct bert_model *model, struct error *error)
+{
+    TRY(import_check_tokenizer(folder, corpus, error));
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, WEIGHTS_FILE, error));
+    if (access(path, F_OK) != 0)
+        TRY(refuse_other_forms(folder, error));
+    struct safetensors file;
+    enum status status = safetensors_open(&file, path, error);
+    if (!status)
+        status = load_all(&file, model, error);
+    safetensors_close(&file);
+    return status;
+}
