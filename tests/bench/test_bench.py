@@ -55,10 +55,64 @@ def test_mpi_is_timed_and_verified_in_the_same_way():
     assert (result["comm"], result["ranks"], result["verified"]) == ("mpi", 3, True)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("named", [[], ["--named"]])
+def test_a_sweep_gives_each_size_with_its_bus_bandwidth(named):
+    sweep = ["--min-bytes", "8", "--max-bytes", "1M", "--factor", "32", "--iters", "2", *named]
+    done = run(*JOB, "gradsum-bench", *sweep, "--json")
+    assert done.returncode == 0, done.stderr
+    results = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [each["bytes"] for each in results] == [8, 256, 8192, 262144]
+    for each in results:
+        assert each["verified"] is True
+        rate = each["bytes"] / each["median_s"]
+        assert each["algbw_bytes_per_s"] == pytest.approx(rate, rel=1e-4)
+        assert each["busbw_bytes_per_s"] == pytest.approx(rate * 4 / 3, rel=1e-4)
+
+
+def test_a_sweep_marks_the_wrong_size_and_fails_though_later_ones_are_right():
+    done = run(*JOB, "faulty-bench", "--max-bytes", "4K", "--named", "--iters", "2")
+    assert done.returncode == 1
+    title, columns, *rows = (line.split() for line in done.stdout.splitlines())
+    assert title[:3] == ["#", "gradsum", "push_pull"] and "busbw" in columns
+    assert [(row[0], row[1], row[5]) for row in rows] == [
+        ("1024", "256", "WRONG"),
+        ("2048", "512", "verified"),
+        ("4096", "1024", "verified"),
+    ]
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("schedule", ["priority", "fifo"])
+def test_a_replay_is_verified_and_says_that_its_compute_is_simulated(schedule):
+    replay = ["--model", "bert-large", "--scale", "0.001", "--compute-ms", "90", "--iters", "2"]
+    result = result_of(*JOB, "gradsum-bench", *replay, "--schedule", schedule)
+    assert result["verified"] is True
+    assert (result["schedule"], result["tensors"]) == (schedule, 398)
+    assert (result["compute"], result["compute_s"]) == ("simulated", 0.09)
+    assert result["bytes"] == pytest.approx(4 * 336_226, rel=0.001)
+    assert result["min_s"] >= 0.0899
+
+
+def test_a_replay_in_words_says_so_too():
+    done = run("gradsum-bench", "--model", "vgg-16", "--scale", "1e-6", "--compute-ms", "1.5")
+    assert done.returncode == 0, done.stderr
+    assert "vgg-16 by priority with 1.5 ms of simulated compute, 32 tensors" in done.stdout
+
+
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
         (["--bytes", "6"], 2, "--bytes must be a multiple of 4 for f32"),
+        (["--min-bytes", "6"], 2, "--min-bytes must be a multiple of 4 for f32"),
+        (["--min-bytes", "0"], 2, "--min-bytes must be above 0"),
+        (["--min-bytes", "2M", "--max-bytes", "1M"], 2, "at most --max-bytes, 1048576"),
+        (["--bytes", "1M", "--factor", "4"], 2, "give only one of --bytes, --model and"),
+        (["--bytes", "1M", "--model", "vgg-16"], 2, "give only one of --bytes, --model and"),
+        (["--compute-ms", "0"], 2, "need a --model"),
+        (["--model", "gpt"], 2, "bert-base|bert-large|transformer-xl|resnet-50|vgg-16"),
+        (["--model", "vgg-16", "--scale", "0"], 2, "--scale takes a number from"),
+        (["--model", "vgg-16", "--comm", "nccl"], 2, "--comm nccl has no --model"),
         (["--iters", "0"], 2, "--iters takes a whole number from 1"),
         (["--comm", "mpi", "--named"], 2, " has no --"),
         (["--bytes", "8000000000G"], 1, "out of memory for 8589934592000000000 bytes"),

@@ -48,3 +48,8 @@ struct comm_kind {
 
 extern const struct comm_kind comm_gradsum, comm_nccl;
 extern const struct comm_kind comm_mpi; /* only in a build with MPI */
+
+/* A push_pull that blocks only if `handle` is NULL, and the wait for one. */
+enum status comm_gradsum_start(struct comm *comm, const char *name, const struct tensor *tensor,
+                               int priority, gradsum_handle **handle, struct error *error);
+enum status comm_gradsum_wait(gradsum_handle *handle, struct error *error);

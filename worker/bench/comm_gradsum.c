@@ -1,3 +1,6 @@
+#include <inttypes.h>
+#include <stdio.h>
+
 #include "worker/bench/comm.h"
 
 static enum status check(gradsum_status status, struct error *error)
@@ -39,12 +42,27 @@ static enum status allreduce(struct comm *comm, const struct tensor *tensor, str
                  error);
 }
 
-static enum status push_pull(struct comm *comm, const struct tensor *tensor, struct error *error)
+enum status comm_gradsum_start(struct comm *comm, const char *name, const struct tensor *tensor,
+                               int priority, gradsum_handle **handle, struct error *error)
 {
     gradsum_options options = options_for(tensor);
-    return check(gradsum_push_pull(comm->state, "bench", tensor->data, tensor->data, tensor->count,
-                                   tensor->dtype, GRADSUM_SUM, &options, NULL),
+    options.priority = priority;
+    return check(gradsum_push_pull(comm->state, name, tensor->data, tensor->data, tensor->count,
+                                   tensor->dtype, GRADSUM_SUM, &options, handle),
                  error);
+}
+
+enum status comm_gradsum_wait(gradsum_handle *handle, struct error *error)
+{
+    return check(gradsum_wait(handle), error);
+}
+
+/* A name keeps its size, so each size of a sweep needs its own. */
+static enum status push_pull(struct comm *comm, const struct tensor *tensor, struct error *error)
+{
+    char name[32];
+    snprintf(name, sizeof name, "bench.%" PRIu64, tensor->count);
+    return comm_gradsum_start(comm, name, tensor, 0, NULL, error);
 }
 
 static enum status greatest(struct comm *comm, double *value, struct error *error)

@@ -1,8 +1,12 @@
 /* gradsum-bench: times and checks a sum across the ranks of a job. */
+#include <inttypes.h>
+
 #include "common/base/cli.h"
 #include "common/base/log.h"
 #include "worker/bench/bench.h"
 #include "worker/bench/pattern.h"
+
+#define SIZE_UNSET UINT64_MAX
 
 #ifdef HAVE_MPI
 #define COMM_MPI (&comm_mpi)
@@ -27,23 +31,59 @@ static void check_request(const struct cli_command *command, const struct reques
 {
     if (!request->kind)
         cli_refuse(command, "this build has no --comm %s", request->comm_name);
+    if (request->model && request->kind != &comm_gradsum)
+        cli_refuse(command, "--comm %s has no --model", request->comm_name);
     if (request->named && !request->kind->push_pull)
         cli_refuse(command, "--comm %s has no --named", request->comm_name);
     if (request->kind != &comm_gradsum && request->on_gpu != (request->kind == &comm_nccl))
         cli_refuse(command, "--comm %s has no --device %s", request->comm_name,
                    device_names[request->on_gpu]);
-    if (request->bytes % element_size(request->dtype) != 0)
-        cli_refuse(command, "--bytes must be a multiple of %zu for %s",
-                   element_size(request->dtype), request->dtype_name);
 }
 
-static struct request read_request(int argc, char **argv)
+static uint64_t given_or(uint64_t bytes, uint64_t otherwise)
 {
-    struct request request = {.bytes = 64 * MIB, .iterations = 5, .warmups = 1};
+    return bytes == SIZE_UNSET ? otherwise : bytes;
+}
+
+/* From --bytes, the ends of a sweep, or the model. */
+static void settle_sizes(const struct cli_command *command, struct request *request, uint64_t bytes)
+{
+    size_t width = element_size(request->dtype);
+    request->sweeps =
+        request->min_bytes != SIZE_UNSET || request->max_bytes != SIZE_UNSET || request->factor;
+    if ((bytes != SIZE_UNSET) + request->sweeps + (request->model != NULL) > 1)
+        cli_refuse(command, "give only one of --bytes, --model and a sweep's options");
+    bytes = given_or(bytes, request->model ? request->model->count * width : 64 * MIB);
+    request->max_bytes = given_or(request->max_bytes, bytes);
+    request->min_bytes =
+        given_or(request->min_bytes, request->sweeps ? min_u64(KIB, request->max_bytes) : bytes);
+    request->factor = request->factor ? request->factor : 2;
+
+    if (request->min_bytes % width != 0)
+        cli_refuse(command, "--%s must be a multiple of %zu for %s",
+                   request->sweeps ? "min-bytes" : "bytes", width, request->dtype_name);
+    if (request->sweeps && (request->min_bytes == 0 || request->min_bytes > request->max_bytes))
+        cli_refuse(command, "--min-bytes must be above 0 and at most --max-bytes, %" PRIu64,
+                   request->max_bytes);
+}
+
+static struct request read_request(int argc, char **argv, struct model *model)
+{
+    struct request request = {
+        .min_bytes = SIZE_UNSET, .max_bytes = SIZE_UNSET, .iterations = 5, .warmups = 1};
+    struct model_choice choice = MODEL_CHOICE_INIT;
+    uint64_t bytes = SIZE_UNSET;
     int comm = 0, device = DEVICE_UNSET, dtype = GRADSUM_F32;
     const struct cli_option options[] = {
-        {"bytes", CLI_SIZE, &request.bytes, "SIZE",
+        {"bytes", CLI_SIZE, &bytes, "SIZE",
          .help = "The tensor's size: bytes, or K, M or G (default 64M)"},
+        {"min-bytes", CLI_SIZE, &request.min_bytes, "SIZE",
+         .help = "Sweep over sizes instead, from this one (default 1K)"},
+        {"max-bytes", CLI_SIZE, &request.max_bytes, "SIZE",
+         .help = "End the sweep here (default 64M)"},
+        {"factor", CLI_INTEGER, &request.factor, "N",
+         "From each size of the sweep to the next (default 2)", .min = 2, .max = 1 << 30},
+        MODEL_OPTIONS(choice),
         {"named", CLI_FLAG, &request.named, .help = "Time push_pull instead of allreduce"},
         {"dtype", CLI_CHOICE, &dtype, .help = "The elements' type (default f32)",
          .choices = dtype_names},
@@ -55,14 +95,15 @@ static struct request read_request(int argc, char **argv)
          .choices = comm_names},
         {"device", CLI_CHOICE, &device, .help = "Where the tensor is (default cpu; cuda for nccl)",
          .choices = device_names},
-        {"json", CLI_FLAG, &request.json, .help = "Print the result as one line of JSON"},
+        {"json", CLI_FLAG, &request.json, .help = "Print each result as one line of JSON"},
         {0},
     };
     const struct cli_command command = {
         .name = "gradsum-bench",
         .usage = "[OPTION...]",
         .summary = "Times a sum in place across all ranks, and checks every element of every\n"
-                   "result. An iteration lasts from a barrier until the slowest rank has its sum.",
+                   "result. An iteration lasts from a barrier until the slowest rank has its sum.\n"
+                   "With --model it is a training step, whose computing is simulated by sleep.",
         .example = "gradsum run --workers 4 --servers 2 -- gradsum-bench --bytes 64M",
         .options = options,
     };
@@ -72,7 +113,10 @@ static struct request read_request(int argc, char **argv)
     request.on_gpu = device == DEVICE_UNSET ? request.kind == &comm_nccl : device == DEVICE_CUDA;
     request.dtype = (gradsum_dtype)dtype;
     request.dtype_name = dtype_names[dtype];
+    request.model = model_build(&command, &choice, model) ? model : NULL;
     check_request(&command, &request);
+    request.named |= request.model != NULL;
+    settle_sizes(&command, &request, bytes);
     return request;
 }
 
@@ -84,22 +128,21 @@ static int fail(const struct error *error)
 
 int main(int argc, char **argv)
 {
-    struct request request = read_request(argc, argv);
+    struct model model;
+    struct request request = read_request(argc, argv, &model);
     struct comm comm = {.kind = request.kind};
-    struct result result;
+    bool verified = false;
     struct error error;
     if (comm.kind->open(&comm, &error) != STATUS_OK)
         return fail(&error);
 
-    if (bench_measure(&request, &comm, &result, &error) != STATUS_OK) {
+    if (bench_measure(&request, &comm, &verified, &error) != STATUS_OK) {
         struct error ignored;
         int status = fail(&error);
         comm.kind->close(&comm, error.message, &ignored);
         return status;
     }
-    if (comm.rank == 0)
-        bench_report(&request, &comm, &result);
     if (comm.kind->close(&comm, NULL, &error) != STATUS_OK)
         return fail(&error);
-    return result.verified ? 0 : 1;
+    return verified ? 0 : 1;
 }

@@ -6,10 +6,12 @@
 #include "worker/bench/bench.h"
 #include "worker/bench/device.h"
 #include "worker/bench/pattern.h"
+#include "worker/bench/replay/replay.h"
 
 struct run {
     struct comm *comm;
     comm_sum *sum;
+    const struct model *model; /* if not NULL, a step of it replaces the sum */
     struct tensor tensor;
     struct device *device; /* NULL unless the sum is on a GPU */
     bool wrong;            /* this rank has seen a wrong sum */
@@ -20,8 +22,9 @@ static enum status time_sum(struct run *run, double *seconds, struct error *erro
     struct comm *comm = run->comm;
     double ignored = 0;
     TRY(comm->kind->greatest(comm, &ignored, error));
+    const struct tensor *tensor = run->device ? &run->device->tensor : &run->tensor;
     double start = clock_now();
-    TRY(run->sum(comm, run->device ? &run->device->tensor : &run->tensor, error));
+    TRY(run->model ? replay_step(comm, run->model, tensor, error) : run->sum(comm, tensor, error));
     *seconds = clock_now() - start;
     /* This also keeps a quick rank's checking from taking the CPU of a slow one. */
     return comm->kind->greatest(comm, seconds, error);
@@ -54,10 +57,7 @@ static int compare_seconds(const void *a, const void *b)
 static enum status run_rounds(const struct request *request, struct run *run, double *seconds,
                               struct result *result, struct error *error)
 {
-    if (run->device)
-        TRY(device_open(run->device, run->comm, &run->tensor, error));
-    if (run->comm->kind->connect_gpus)
-        TRY(run->comm->kind->connect_gpus(run->comm, error));
+    run->wrong = false;
     int64_t count = request->iterations;
     for (int64_t round = 0; round < request->warmups + count; round++)
         TRY(run_round(run, round, &seconds[round], error));
@@ -67,6 +67,7 @@ static enum status run_rounds(const struct request *request, struct run *run, do
     double *timed = seconds + request->warmups;
     qsort(timed, (size_t)count, sizeof *timed, compare_seconds);
     *result = (struct result){
+        .bytes = run->tensor.count * element_size(run->tensor.dtype),
         .median = (timed[(count - 1) / 2] + timed[count / 2]) / 2,
         .fastest = timed[0],
         .slowest = timed[count - 1],
@@ -75,26 +76,49 @@ static enum status run_rounds(const struct request *request, struct run *run, do
     return STATUS_OK;
 }
 
-enum status bench_measure(const struct request *request, struct comm *comm, struct result *result,
+static enum status run_sizes(const struct request *request, struct run *run, double *seconds,
+                             bool *verified, struct error *error)
+{
+    if (run->device)
+        TRY(device_open(run->device, run->comm, &run->tensor, error));
+    if (run->comm->kind->connect_gpus)
+        TRY(run->comm->kind->connect_gpus(run->comm, error));
+    *verified = true;
+    for (uint64_t bytes = request->min_bytes;; bytes *= request->factor) {
+        struct result result;
+        run->tensor.count = bytes / element_size(request->dtype);
+        if (run->device)
+            run->device->tensor.count = run->tensor.count;
+        TRY(run_rounds(request, run, seconds, &result, error));
+        if (run->comm->rank == 0)
+            bench_report(request, run->comm, &result);
+        *verified &= result.verified;
+        if (!request->sweeps || bytes > request->max_bytes / request->factor)
+            return STATUS_OK;
+    }
+}
+
+enum status bench_measure(const struct request *request, struct comm *comm, bool *verified,
                           struct error *error)
 {
     bool borrows = comm->kind->allocate && !request->on_gpu;
     void *data = NULL;
     if (borrows)
-        TRY(comm->kind->allocate(comm, request->bytes, &data, error));
+        TRY(comm->kind->allocate(comm, request->max_bytes, &data, error));
     else
-        data = malloc(max_u64(request->bytes, 1));
+        data = malloc(max_u64(request->max_bytes, 1));
 
     struct device device = {0};
     struct run run = {
         .comm = comm,
         .sum = request->named ? comm->kind->push_pull : comm->kind->allreduce,
-        .tensor = {data, request->bytes / element_size(request->dtype), request->dtype, NULL},
+        .model = request->model,
+        .tensor = {data, request->max_bytes / element_size(request->dtype), request->dtype, NULL},
         .device = request->on_gpu ? &device : NULL,
     };
     double *seconds = calloc((size_t)(request->warmups + request->iterations), sizeof *seconds);
     enum status status = run.tensor.data && seconds
-                             ? run_rounds(request, &run, seconds, result, error)
+                             ? run_sizes(request, &run, seconds, verified, error)
                              : FAIL_MEMORY(error, "the tensor");
     if (comm->kind->disconnect_gpus)
         comm->kind->disconnect_gpus(comm);

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "worker/bench/bench.h"
+#include "worker/bench/pattern.h"
 
 static bool starts_with(const char *text, const char *prefix)
 {
@@ -37,6 +38,28 @@ static json_t *environment(void)
     return variables;
 }
 
+static double bytes_per_second(const struct result *result)
+{
+    return (double)result->bytes / result->median;
+}
+
+/* As nccl-tests has it: the rate at which a ring's links would have to run to be as fast. */
+static double bus_bytes_per_second(const struct comm *comm, const struct result *result)
+{
+    return bytes_per_second(result) * 2 * (comm->size - 1) / comm->size;
+}
+
+static json_t *figures(const struct model *model, const struct comm *comm,
+                       const struct result *result)
+{
+    if (!model)
+        return json_pack("{sf sf}", "algbw_bytes_per_s", bytes_per_second(result),
+                         "busbw_bytes_per_s", bus_bytes_per_second(comm, result));
+    return json_pack("{ss sf si ss ss sf}", "model", model->name, "scale", model->scale, "tensors",
+                     model->tensor_count, "schedule", schedule_names[model->by_priority], "compute",
+                     "simulated", "compute_s", model->compute_seconds);
+}
+
 static void print_json(const struct request *request, const struct comm *comm,
                        const struct result *result)
 {
@@ -46,11 +69,12 @@ static void print_json(const struct request *request, const struct comm *comm,
     json_object_set_new(line, "min_s", json_real(result->fastest));
     json_object_set_new(line, "max_s", json_real(result->slowest));
     json_object_set_new(line, "verified", json_boolean(result->verified));
+    json_object_update_new(line, figures(request->model, comm, result));
     json_object_set_new(line, "comm", json_string(request->comm_name));
     json_object_set_new(line, "device", json_string(request->on_gpu ? "cuda" : "cpu"));
     json_object_set_new(line, "named", json_boolean(request->named));
     json_object_set_new(line, "dtype", json_string(request->dtype_name));
-    json_object_set_new(line, "bytes", json_integer((json_int_t)request->bytes));
+    json_object_set_new(line, "bytes", json_integer((json_int_t)result->bytes));
     json_object_set_new(line, "iters", json_integer(request->iterations));
     json_object_set_new(line, "warmup", json_integer(request->warmups));
     json_object_set_new(line, "ranks", json_integer(comm->size));
@@ -61,16 +85,54 @@ static void print_json(const struct request *request, const struct comm *comm,
     json_decref(line);
 }
 
-static void print_text(const struct request *request, const struct comm *comm,
+static const char *verdict(const struct result *result)
+{
+    return result->verified ? "verified" : "WRONG SUMS";
+}
+
+static void print_kind(const struct request *request, const struct comm *comm)
+{
+    printf("%s on %d %s%s", request->dtype_name, comm->size, request->on_gpu ? "GPU rank" : "rank",
+           comm->size == 1 ? "" : "s");
+}
+
+static const char *operation(const struct request *request)
+{
+    return request->named ? "push_pull" : "allreduce";
+}
+
+static void print_line(const struct request *request, const struct comm *comm,
                        const struct result *result)
 {
-    printf("%s %s of %" PRIu64 " bytes of %s on %d %s%s: median %.4g s (%.4g to %.4g in %" PRId64
-           " iterations), %.4g MB/s, %s\n",
-           request->comm_name, request->named ? "push_pull" : "allreduce", request->bytes,
-           request->dtype_name, comm->size, request->on_gpu ? "GPU rank" : "rank",
-           comm->size == 1 ? "" : "s", result->median, result->fastest, result->slowest,
-           request->iterations, (double)request->bytes / result->median / 1e6,
-           result->verified ? "verified" : "WRONG SUMS");
+    const struct model *model = request->model;
+    if (model)
+        printf("%s step of %s by %s with %g ms of simulated compute, %d tensors, ",
+               request->comm_name, model->name, schedule_names[model->by_priority],
+               model->compute_seconds * 1e3, model->tensor_count);
+    else
+        printf("%s %s of ", request->comm_name, operation(request));
+    printf("%" PRIu64 " bytes of ", result->bytes);
+    print_kind(request, comm);
+    printf(": median %.4g s (%.4g to %.4g in %" PRId64 " iterations), ", result->median,
+           result->fastest, result->slowest, request->iterations);
+    if (!model)
+        printf("%.4g MB/s, ", bytes_per_second(result) / 1e6);
+    puts(verdict(result));
+}
+
+static void print_row(const struct request *request, const struct comm *comm,
+                      const struct result *result)
+{
+    if (result->bytes == request->min_bytes) {
+        printf("# %s %s of ", request->comm_name, operation(request));
+        print_kind(request, comm);
+        printf(", median of %" PRId64 " iterations\n#%11s %12s %12s %11s %11s\n",
+               request->iterations, "bytes", "elements", "time us", "algbw GB/s", "busbw GB/s");
+    }
+    printf("%12" PRIu64 " %12" PRIu64 " %12.1f %11.4f %11.4f  %s\n", result->bytes,
+           result->bytes / element_size(request->dtype), result->median * 1e6,
+           bytes_per_second(result) / 1e9, bus_bytes_per_second(comm, result) / 1e9,
+           verdict(result));
 }
 
 void bench_report(const struct request *request, const struct comm *comm,
@@ -78,7 +140,9 @@ void bench_report(const struct request *request, const struct comm *comm,
 {
     if (request->json)
         print_json(request, comm, result);
+    else if (request->sweeps)
+        print_row(request, comm, result);
     else
-        print_text(request, comm, result);
+        print_line(request, comm, result);
     fflush(stdout);
 }
