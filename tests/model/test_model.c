@@ -8,7 +8,7 @@
 #include "worker/bert/model/ops/scalar.h"
 #include "worker/bert/model/ops/update.h"
 
-static const struct bert_limits limits = {6, 21, 6};
+static const struct bert_limits limits = {6, 21, 6, 1};
 
 static void open_small(struct trial *trial)
 {
@@ -305,6 +305,34 @@ static void test_a_gradient_that_is_not_finite_skips_the_update(void **state)
     trial_close(&untouched);
 }
 
+static struct bert_report update_by_buckets(struct trial *trial, const struct bert_update *update)
+{
+    struct bert_report report;
+    for (int i = 0; i < bert_model_bucket_count(trial->model); i++)
+        ASSERT_OK(bert_model_update_bucket(trial->model, update, i, &error));
+    ASSERT_OK(bert_model_report(trial->model, &report, &error));
+    return report;
+}
+
+static void test_an_update_by_buckets_stops_at_a_gradient_that_is_not_finite(void **state)
+{
+    struct trial *trial = *state;
+    const struct bert_update update = {BERT_ADAMW, .learning_rate = 1e-3, .epsilon = 1e-6};
+    for (int poisoned = 0; poisoned < 3; poisoned += 2) {
+        trial_accumulate(trial, 0, true);
+        bert_model_bucket(trial->model, poisoned)->gradients[5] = NAN;
+        float *before = trial_read(trial, BERT_WEIGHTS);
+        assert_true(update_by_buckets(trial, &update).skipped);
+        float *after = trial_read(trial, BERT_WEIGHTS);
+        uint64_t half = trial->value_count / 2, heads = trial->value_count - 32;
+        assert_int_equal(distance(after, before, half) > 0, poisoned > 0);
+        assert_true(distance(after + heads, before + heads, 32) == 0);
+        assert_true(isfinite(distance(after, NULL, trial->value_count)));
+        free(before);
+        free(after);
+    }
+}
+
 static void test_the_loss_scale_halves_on_overflow_and_doubles_when_calm(void **state)
 {
     (void)state;
@@ -357,7 +385,7 @@ static void test_bad_shapes_names_and_options_are_refused(void **state)
     struct trial *trial = *state;
     struct bert_model *model;
     struct bert_config config = trial->config;
-    struct bert_limits too_long = {1, 161, 1};
+    struct bert_limits too_long = {1, 161, 1, 1};
     ASSERT_REFUSED(bert_model_create(trial->backend, &config, &too_long, &model, &error),
                    STATUS_ARGUMENT, "from 1 to 160");
     config.num_attention_heads = 3;
@@ -385,7 +413,7 @@ static void test_a_batch_too_large_names_the_largest_that_fits(void **state)
 {
     (void)state;
     struct bert_config config = bert_config_of_size(BERT_TINY, 4096);
-    struct bert_limits huge = {32768, 512, 80};
+    struct bert_limits huge = {32768, 512, 80, 1};
     struct bert_backend_options crowded = {BERT_DEVICE_CPU, .local_size = 32};
     struct bert_backend *backend;
     struct bert_model *model;
@@ -421,6 +449,7 @@ int main(void)
         cmocka_unit_test(test_bert_base_has_the_known_flops),
         TRIAL(test_a_restored_model_continues_with_the_same_bits),
         TRIAL(test_a_gradient_that_is_not_finite_skips_the_update),
+        TRIAL(test_an_update_by_buckets_stops_at_a_gradient_that_is_not_finite),
         cmocka_unit_test(test_the_loss_scale_halves_on_overflow_and_doubles_when_calm),
         TRIAL(test_a_bad_batch_is_refused),
         TRIAL(test_bad_shapes_names_and_options_are_refused),

@@ -201,7 +201,10 @@ static void play_update(struct bench *bench, const int *shape)
     }
     slices[peers] = (struct slice){shape[0], SMALL, peers, peers + 1, false};
     struct ledger ledger = {.report.optimizer.loss_scale = 4};
-    struct update_op op = {{shape[1], 0.25, 0.8, 0.9, 1e-2, 0.5, 2}, .end_slice = peers + 1};
+    struct update_op op = {{shape[1], 0.25, 0.8, 0.9, 1e-2, 0.5, 2, false},
+                           .end_slice = peers + 1,
+                           .first_part = true,
+                           .last_part = true};
     int count = shape[0] + SMALL;
     op.planes[BERT_WEIGHTS] = bench_floats(bench, "weights", count, 1);
     op.planes[BERT_GRADIENTS] = bench_floats(bench, "gradients", count, 2);

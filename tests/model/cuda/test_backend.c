@@ -33,9 +33,9 @@ static void open_trial(struct trial *trial, const struct subject *subject,
 {
     struct bert_config config = trial_config(subject->large ? 512 : 64);
     config.num_attention_heads = config.hidden_size / 64;
-    struct bert_limits limits = {3, 40, 10};
+    struct bert_limits limits = {3, 40, 10, 1};
     if (subject->large)
-        limits = (struct bert_limits){24, 150, 30};
+        limits = (struct bert_limits){24, 150, 30, 1};
     trial_open(trial, like->device, like->precision, &config, &limits);
 }
 

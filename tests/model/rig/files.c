@@ -59,6 +59,7 @@ void test_case_read(struct test_case *test_case, const char *path)
     test_case->limits.sequences = read_word(file);
     test_case->limits.sequence_length = read_word(file);
     test_case->limits.masked_per_sequence = read_word(file);
+    test_case->limits.split = 1;
     test_case->batch_count = read_word(file);
     test_case->batches = calloc(test_case->batch_count, sizeof(struct bert_batch));
     if (!test_case->batches)

@@ -45,6 +45,7 @@ static double cuda_between_stamps(struct bert_backend *backend)
 {
     struct cuda_backend *cuda = cuda_of(backend);
     float ms = 0;
+    cuda_note(cuda, cudaEventSynchronize(cuda->stamps[1]), "earlier work");
     cuda_note(cuda, cudaEventElapsedTime(&ms, cuda->stamps[0], cuda->stamps[1]), "timing events");
     return ms / 1e3;
 }

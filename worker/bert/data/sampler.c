@@ -220,6 +220,7 @@ struct bert_limits sampler_limits(const struct sampler *sampler, int sequences)
         .sequences = sequences,
         .sequence_length = sampler->settings.sequence_length,
         .masked_per_sequence = (int)masks_for(sampler->passages.max_length),
+        .split = 1,
     };
 }
 

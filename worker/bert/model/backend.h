@@ -53,7 +53,7 @@ enum status bert_backend_open(const struct bert_backend_options *options,
                               struct bert_backend **backend, struct error *error);
 
 /* A stopwatch that starts and stops in turn with the back end's work, so on a GPU it times the
- * stream and not the host. Read it, in seconds, only after waiting for that work. */
+ * stream and not the host. Reading it, in seconds, waits until it has stopped. */
 void bert_stopwatch_start(struct bert_backend *backend);
 void bert_stopwatch_stop(struct bert_backend *backend);
 double bert_stopwatch_read(struct bert_backend *backend);

@@ -5,9 +5,9 @@
 enum status bert_batch_init(struct bert_batch *batch, const struct bert_limits *limits,
                             struct error *error)
 {
-    size_t sequences = limits->sequences;
-    size_t tokens = sequences * limits->sequence_length;
-    size_t masked = sequences * limits->masked_per_sequence;
+    size_t sequences = (size_t)limits->sequences * limits->split;
+    size_t tokens = (size_t)limits->sequences * limits->sequence_length;
+    size_t masked = (size_t)limits->sequences * limits->masked_per_sequence;
     *batch = (struct bert_batch){
         .offsets = calloc(sequences + 1, sizeof(int32_t)),
         .samples = calloc(sequences, sizeof(uint64_t)),
@@ -48,14 +48,16 @@ static enum status check_value(const char *what, int64_t value, int64_t min, int
 static enum status check_sequences(const struct bert_batch *batch, const struct bert_limits *limits,
                                    struct error *error)
 {
-    TRY(check_value("a sequence count of", batch->sequence_count, 0, limits->sequences, error));
+    TRY(check_value("a sequence count of", batch->sequence_count, 0,
+                    (int64_t)limits->sequences * limits->split, error));
     TRY(check_value("a first offset of", batch->offsets[0], 0, 0, error));
     for (int s = 0; s < batch->sequence_count; s++) {
         int64_t length = (int64_t)batch->offsets[s + 1] - batch->offsets[s];
         TRY(check_value("a sequence of length", length, 1, limits->sequence_length, error));
         TRY(check_value("the next-sentence label", batch->next_labels[s], BERT_NO_LABEL, 1, error));
     }
-    return STATUS_OK;
+    return check_value("a token count of", bert_batch_tokens(batch), 0,
+                       (int64_t)limits->sequences * limits->sequence_length, error);
 }
 
 enum status bert_batch_check(const struct bert_batch *batch, const struct bert_config *config,

@@ -10,6 +10,7 @@ struct bert_limits {
     int sequences;
     int sequence_length;
     int masked_per_sequence; /* only the batch's total is held to this */
+    int split; /* each sequence's room may instead hold up to this many shorter ones; at least 1 */
 };
 
 /* A next-sentence label that adds nothing to the loss. */

@@ -60,9 +60,9 @@ static uint64_t lay_out(struct bert_model *model, int sequences, void *memory)
 {
     struct network *net = &model->net;
     model->limits.sequences = sequences;
-    net->max_sequences = sequences;
-    net->max_tokens = net->max_sequences * model->limits.sequence_length;
-    net->max_masked = net->max_sequences * model->limits.masked_per_sequence;
+    net->max_sequences = (uint64_t)sequences * model->limits.split;
+    net->max_tokens = (uint64_t)sequences * model->limits.sequence_length;
+    net->max_masked = (uint64_t)sequences * model->limits.masked_per_sequence;
     net->dropout_sites = 0;
     net->store = (struct store){
         .memory = memory,
@@ -167,7 +167,10 @@ static enum status check_limits(const struct bert_limits *limits, const struct b
         return FAIL(error, STATUS_ARGUMENT,
                     "the sequence length is %d, but this model takes from 1 to %d",
                     limits->sequence_length, config->max_position_embeddings);
-    int most = (int)min_u64(MAX_SEQUENCES, MAX_TOKENS / limits->sequence_length);
+    if (limits->split < 1 || limits->split > limits->sequence_length)
+        return FAIL(error, STATUS_ARGUMENT, "a sequence of length %d cannot be split in %d",
+                    limits->sequence_length, limits->split);
+    int most = (int)min_u64(MAX_SEQUENCES / limits->split, MAX_TOKENS / limits->sequence_length);
     if (limits->sequences < 1 || limits->sequences > most)
         return FAIL(error, STATUS_ARGUMENT,
                     "a micro-batch is %d sequences, but at this length must be from 1 to %d",

@@ -5,6 +5,9 @@
  *     bert_model_update()
  *     bert_model_report()       the only call of the step that waits for a GPU
  *
+ * To overlap the sums with the next forward pass, call bert_model_update_bucket() from that pass's
+ * `bucket_needed` in place of bert_model_update().
+ *
  * On a GPU the other calls only enqueue work on the back end's stream. All memory is allocated by
  * bert_model_create(). The same calls give the same bits in every run. */
 #pragma once
@@ -81,6 +84,10 @@ struct bert_pass {
 
     bool first; /* of its step: the gradients start from zero */
 
+    /* For a step's first micro-batch, or NULL. Called for every bucket, from the embeddings to the
+     * heads, before its weights are read or any gradient is written. A failure ends the pass. */
+    enum status (*bucket_needed)(void *user, const struct bert_bucket *bucket, struct error *error);
+
     /* For a step's last micro-batch, else NULL. Called for every bucket, from the heads back to the
      * embeddings, once all work on its gradients is done or is on the back end's stream. The model
      * then leaves them alone until the update. A failure ends the pass. */
@@ -112,6 +119,7 @@ struct bert_update {
     double beta1, beta2, epsilon;
     double weight_decay; /* never applied to biases and layer norms */
     double clip_norm;    /* the most that the global gradient norm may be; 0 for no clipping */
+    bool freezes_next_sentence; /* that head and its pooler stay as they are */
 };
 
 /* Steps the optimizer. If any gradient is not finite it changes no weight, and halves an fp16 loss
@@ -119,11 +127,19 @@ struct bert_update {
 enum status bert_model_update(struct bert_model *model, const struct bert_update *update,
                               struct error *error);
 
+/* The same step in parts, one for each bucket in forward order. The norm is not known until the
+ * last, so clipping goes by that of the previous step. A gradient that is not finite skips its
+ * bucket and the later ones; an overflow in the backward pass reaches the first. Without clipping,
+ * the weights get the same bits as from bert_model_update(). */
+enum status bert_model_update_bucket(struct bert_model *model, const struct bert_update *update,
+                                     int index, struct error *error);
+
 /* With the weights and the two moments, this is all that a checkpoint needs from the model. */
 struct bert_optimizer_state {
     uint64_t updates;     /* not counting skipped ones */
     uint32_t clean_steps; /* since the loss scale last changed */
     float loss_scale;     /* 1 except in fp16 */
+    float last_norm;      /* the latest gradient norm that was finite, or 0 */
 };
 
 enum status bert_model_restore(struct bert_model *model, const struct bert_optimizer_state *state,

@@ -87,17 +87,33 @@ static enum status check_update(const struct bert_update *update, struct error *
     return STATUS_OK;
 }
 
-enum status bert_model_update(struct bert_model *model, const struct bert_update *update,
-                              struct error *error)
+static int slices_before(const struct store *store, uint64_t offset)
+{
+    int count = 0;
+    for (int i = 0; i < store->parameter_count && store->parameters[i].offset < offset; i++)
+        count += slices_of(&store->parameters[i]);
+    return count;
+}
+
+static enum status update_buckets(struct bert_model *model, const struct bert_update *update,
+                                  int first, int last, struct error *error)
 {
     const struct network *net = &model->net;
+    const float *gradients = net->store.planes[BERT_GRADIENTS];
+    uint64_t start = model->buckets[first].gradients - gradients;
+    uint64_t end = model->buckets[last].gradients - gradients + model->buckets[last].count;
+    if (update->freezes_next_sentence) /* its parameters are the last */
+        end = min_u64(end, model->next_sentence.pooler.linear.weight);
     TRY(check_update(update, error));
     struct update_op op = {
         .options = *update,
         .scales_loss = scales_loss(model),
         .working = net->store.working,
         .slices = model->slices,
-        .end_slice = model->slice_count,
+        .first_slice = slices_before(&net->store, start),
+        .end_slice = slices_before(&net->store, end),
+        .first_part = first == 0,
+        .last_part = last == model->bucket_count - 1,
         .slice_sums = model->slice_sums,
         .ledger = net->ledger,
     };
@@ -106,6 +122,18 @@ enum status bert_model_update(struct bert_model *model, const struct bert_update
     net->ops->plan_update(net->backend, &op);
     net->ops->update(net->backend, &op);
     return net->ops->check(net->backend, error);
+}
+
+enum status bert_model_update(struct bert_model *model, const struct bert_update *update,
+                              struct error *error)
+{
+    return update_buckets(model, update, 0, model->bucket_count - 1, error);
+}
+
+enum status bert_model_update_bucket(struct bert_model *model, const struct bert_update *update,
+                                     int index, struct error *error)
+{
+    return update_buckets(model, update, index, index, error);
 }
 
 enum status bert_model_restore(struct bert_model *model, const struct bert_optimizer_state *state,

@@ -22,18 +22,33 @@ static enum status load(struct bert_model *model, const struct bert_batch *batch
     return STATUS_OK;
 }
 
-static void forward(struct bert_model *model, uint64_t masked_total, uint64_t next_total)
+/* The forward pass of the layers in one bucket. Returns the hidden states after them. */
+static const void *forward(const struct bert_model *model, int bucket, const void *hidden,
+                           const struct bert_pass *pass)
 {
     const struct network *net = &model->net;
-    if (net->inputs.tokens == 0)
-        return;
-    const void *hidden = embeddings_forward(net, &model->embeddings);
-    for (int i = 0; i < net->config.num_hidden_layers; i++) {
-        hidden = attention_forward(net, &model->layers[i].attention, hidden);
-        hidden = feed_forward_forward(net, &model->layers[i].feed_forward, hidden);
+    if (bucket == 0)
+        return embeddings_forward(net, &model->embeddings);
+    if (bucket < model->bucket_count - 1) {
+        hidden = attention_forward(net, &model->layers[bucket - 1].attention, hidden);
+        return feed_forward_forward(net, &model->layers[bucket - 1].feed_forward, hidden);
     }
-    masked_lm_forward(net, &model->masked_lm, hidden, masked_total);
-    next_sentence_forward(net, &model->next_sentence, hidden, next_total);
+    masked_lm_forward(net, &model->masked_lm, hidden, pass->masked_total);
+    next_sentence_forward(net, &model->next_sentence, hidden, pass->next_total);
+    return hidden;
+}
+
+static enum status forward_pass(const struct bert_model *model, const struct bert_pass *pass,
+                                struct error *error)
+{
+    const void *hidden = NULL;
+    for (int bucket = 0; bucket < model->bucket_count; bucket++) {
+        if (pass->bucket_needed)
+            TRY(pass->bucket_needed(pass->user, &model->buckets[bucket], error));
+        if (model->net.inputs.tokens > 0)
+            hidden = forward(model, bucket, hidden, pass);
+    }
+    return STATUS_OK;
 }
 
 /* The backward pass of the layers in one bucket. The decoder's gradient goes to the word table, and
@@ -73,10 +88,10 @@ enum status bert_model_accumulate(struct bert_model *model, const struct bert_ba
     const struct network *net = &model->net;
     TRY(load(model, batch, pass, error));
     TRY(check_totals(&net->inputs, pass, error));
+    TRY(forward_pass(model, pass, error));
     if (pass->first)
         net->ops->zero(net->backend, net->store.planes[BERT_GRADIENTS],
                        net->store.value_count * sizeof(float));
-    forward(model, pass->masked_total, pass->next_total);
     for (int bucket = model->bucket_count - 1; bucket >= 0; bucket--) {
         if (net->inputs.tokens > 0)
             backward(model, bucket);
@@ -91,7 +106,7 @@ enum status bert_model_evaluate(struct bert_model *model, const struct bert_batc
                                 struct error *error)
 {
     TRY(load(model, batch, NULL, error));
-    forward(model, 0, 0);
+    TRY(forward_pass(model, &(struct bert_pass){0}, error));
     return model->net.ops->check(model->net.backend, error);
 }
 

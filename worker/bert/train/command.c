@@ -117,9 +117,9 @@ static enum status open_exchange(struct trainer *trainer, struct error *error)
 {
     if (trainer->job.size == 1)
         return STATUS_OK;
-    return exchange_ways[trainer->options.comm]->open(&trainer->job, trainer->backend,
-                                                      bert_model_bucket_count(trainer->model),
-                                                      &trainer->exchange, error);
+    const struct exchange_setup setup = {&trainer->job, trainer->backend, trainer->model,
+                                         EXCHANGE_EXACT, false};
+    return exchange_ways[trainer->options.comm]->open(&setup, &trainer->exchange, error);
 }
 
 static void announce(const struct trainer *trainer)

@@ -53,7 +53,7 @@ static enum status plan_step(struct trainer *trainer, int64_t step, struct plan 
 static enum status send_bucket(void *user, const struct bert_bucket *bucket, struct error *error)
 {
     struct exchange *exchange = user;
-    return exchange->ops->start(exchange, bucket, error);
+    return exchange->ops->start(exchange, bucket, 0, error);
 }
 
 static enum status compute_gradients(struct trainer *trainer, const struct plan *plan,
@@ -105,7 +105,8 @@ static enum status await_gradients(struct trainer *trainer, struct error *error)
     if (!trainer->exchange)
         return STATUS_OK;
     bert_stopwatch_start(trainer->backend);
-    TRY(trainer->exchange->ops->finish(trainer->exchange, error));
+    for (int i = 0; i < bert_model_bucket_count(trainer->model); i++)
+        TRY(trainer->exchange->ops->wait(trainer->exchange, i, error));
     bert_stopwatch_stop(trainer->backend);
     return STATUS_OK;
 }

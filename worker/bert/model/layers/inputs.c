@@ -12,8 +12,8 @@ uint64_t input_words(const struct bert_limits *limits)
     uint64_t sequences = limits->sequences;
     uint64_t tokens = sequences * limits->sequence_length;
     uint64_t ids_and_grouping = tokens + (3 * tokens + 1);
-    return (2 * sequences + 1) + 2 * sequences * limits->masked_per_sequence + tokens +
-           TABLE_COUNT * ids_and_grouping;
+    return (2 * sequences * limits->split + 1) + 2 * sequences * limits->masked_per_sequence +
+           tokens + TABLE_COUNT * ids_and_grouping;
 }
 
 int input_id_count(const struct bert_config *config)

@@ -2,6 +2,7 @@
  * is decided where the gradients are, so the host never waits for the norm. */
 #pragma once
 
+#include <float.h>
 #include <math.h>
 
 #include "worker/bert/model/model.h"
@@ -25,6 +26,7 @@ struct slice {
 /* What a model keeps in the back end's memory between steps. */
 struct ledger {
     struct bert_report report;
+    double squares;        /* of the gradients in this step's parts so far */
     float gradient_factor; /* removes the loss scale, and clips */
     float first_correction, second_correction;
 };
@@ -36,6 +38,7 @@ struct update_op {
     void *working; /* the weights in the back end's precision; in fp32, the weights themselves */
     const struct slice *slices;
     int first_slice, end_slice; /* whole parameters */
+    bool first_part, last_part; /* of the step */
     float *slice_sums;          /* scratch: two for each slice */
     struct ledger *ledger;
 };
@@ -62,24 +65,33 @@ PORTABLE void adapt_loss_scale(struct bert_optimizer_state *state, bool overflow
     }
 }
 
-/* Fills in the ledger, given the sum of all gradients' squares. */
+PORTABLE void begin_update(const struct update_op *op, double norm)
+{
+    struct ledger *ledger = op->ledger;
+    struct bert_optimizer_state *state = &ledger->report.optimizer;
+    double clip = op->options.clip_norm > 0 ? fmin(op->options.clip_norm / (norm + 1e-6), 1.0) : 1;
+    state->updates++;
+    ledger->gradient_factor = (float)(clip / state->loss_scale);
+    ledger->first_correction = 1 / (1 - whole_power(op->options.beta1, state->updates));
+    ledger->second_correction = 1 / (1 - whole_power(op->options.beta2, state->updates));
+}
+
+/* Fills in the ledger, given the sum of the squares of this part's gradients. */
 PORTABLE void update_decide(const struct update_op *op, double squares)
 {
     struct ledger *ledger = op->ledger;
     struct bert_optimizer_state *state = &ledger->report.optimizer;
-    double norm = sqrt(squares) / state->loss_scale;
-    double clip = op->options.clip_norm > 0 ? fmin(op->options.clip_norm / (norm + 1e-6), 1.0) : 1;
+    ledger->squares = op->first_part ? squares : ledger->squares + squares;
+    double norm = sqrt(ledger->squares) / state->loss_scale;
     bool finite = norm < INFINITY;
 
     ledger->report.gradient_norm = (float)norm;
     ledger->report.skipped = !finite;
-    if (finite) {
-        state->updates++;
-        ledger->gradient_factor = (float)(clip / state->loss_scale);
-        ledger->first_correction = 1 / (1 - whole_power(op->options.beta1, state->updates));
-        ledger->second_correction = 1 / (1 - whole_power(op->options.beta2, state->updates));
-    }
-    if (op->scales_loss)
+    if (op->first_part && finite)
+        begin_update(op, op->last_part ? norm : state->last_norm);
+    if (op->last_part && finite)
+        state->last_norm = (float)fmin(norm, (double)FLT_MAX);
+    if (op->last_part && op->scales_loss)
         adapt_loss_scale(state, !finite);
 }
 

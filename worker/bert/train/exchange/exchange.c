@@ -4,3 +4,5 @@ const char *const exchange_names[] = {"gradsum", "nccl", NULL};
 const struct exchange_ops *const exchange_ways[] = {&push_pull_exchange, &nccl_exchange};
 
 _Static_assert(COUNT_OF(exchange_names) == COUNT_OF(exchange_ways) + 1, "each way has a name");
+
+const char *const exchange_wire_names[] = {"exact", "bf16", "fp16", "int8", NULL};

@@ -1,6 +1,6 @@
 /* The ways of summing gradients over all ranks, which --comm chooses among. A step starts each of
- * the model's buckets as the backward pass finishes it, and then finishes them all. One thread uses
- * an exchange. */
+ * the model's buckets as the backward pass finishes it, and then waits for each in forward order.
+ * One thread uses an exchange. */
 #pragma once
 
 #include "worker/bert/model/model.h"
@@ -11,22 +11,41 @@ struct exchange {
     const struct exchange_ops *ops;
 };
 
+/* What gradients travel as. The values are those of gradsum_wire. */
+enum exchange_wire {
+    EXCHANGE_EXACT,
+    EXCHANGE_BF16,
+    EXCHANGE_FP16,
+    EXCHANGE_INT8,
+};
+
+/* The job, the back end and the model outlive the exchange. */
+struct exchange_setup {
+    struct job *job;
+    const struct bert_backend *backend;
+    const struct bert_model *model;
+    enum exchange_wire wire;
+    bool fifo; /* buckets travel in the order of their starts, even where priority is possible */
+};
+
 struct exchange_ops {
-    /* Every rank calls it. The job and the back end outlive the exchange. If it has set
-     * `exchange`, that must be closed even after a failure. */
-    enum status (*open)(struct job *job, const struct bert_backend *backend, int bucket_count,
-                        struct exchange **exchange, struct error *error);
+    /* Every rank calls it. If it has set `exchange`, that must be closed even after a failure. */
+    enum status (*open)(const struct exchange_setup *setup, struct exchange **exchange,
+                        struct error *error);
 
     /* Starts summing in place, after the work that is now on the back end's stream. */
-    enum status (*start)(struct exchange *exchange, const struct bert_bucket *bucket,
+    enum status (*start)(struct exchange *exchange, const struct bert_bucket *bucket, int64_t step,
                          struct error *error);
 
-    /* Later work on the back end sees the sums of all buckets. */
-    enum status (*finish)(struct exchange *exchange, struct error *error);
+    /* Later work on the back end sees this bucket's sum. Called once all buckets have started. */
+    enum status (*wait)(struct exchange *exchange, int bucket, struct error *error);
 
     /* Called after job_leave(), and before the model is destroyed. */
     void (*close)(struct exchange *exchange);
 };
+
+/* Indexed by enum exchange_wire, and ends with NULL. */
+extern const char *const exchange_wire_names[];
 
 /* Both are indexed by --comm, and the names end with NULL. */
 extern const char *const exchange_names[];

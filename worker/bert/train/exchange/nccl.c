@@ -10,10 +10,13 @@ struct nccl {
     void *stream;
 };
 
-static enum status nccl_open(struct job *job, const struct bert_backend *backend, int bucket_count,
-                             struct exchange **exchange, struct error *error)
+static enum status nccl_open(const struct exchange_setup *setup, struct exchange **exchange,
+                             struct error *error)
 {
-    (void)bucket_count;
+    const struct bert_backend *backend = setup->backend;
+    if (setup->wire != EXCHANGE_EXACT)
+        return FAIL(error, STATUS_ARGUMENT, "--comm nccl has no --wire %s",
+                    exchange_wire_names[setup->wire]);
     if (backend->device != BERT_DEVICE_CUDA)
         return FAIL(error, STATUS_ARGUMENT, "--comm nccl needs a GPU, but the model is on %s",
                     backend->description);
@@ -22,19 +25,23 @@ static enum status nccl_open(struct job *job, const struct bert_backend *backend
         return FAIL_MEMORY(error, "the gradient exchange");
     *self = (struct nccl){.public.ops = &nccl_exchange, .stream = backend->stream};
     *exchange = &self->public;
-    return baseline_open(job->context, &self->baseline, error);
+    return baseline_open(setup->job->context, &self->baseline, error);
 }
 
 static enum status nccl_start(struct exchange *exchange, const struct bert_bucket *bucket,
-                              struct error *error)
+                              int64_t step, struct error *error)
 {
+    (void)step;
     struct nccl *self = CONTAINER_OF(exchange, struct nccl, public);
     return baseline_start(self->baseline, bucket->gradients, bucket->count, GRADSUM_F32,
                           self->stream, error);
 }
 
-static enum status nccl_finish(struct exchange *exchange, struct error *error)
+/* Sums end in the order of their starts, so bucket 0 is the last. */
+static enum status nccl_wait(struct exchange *exchange, int bucket, struct error *error)
 {
+    if (bucket > 0)
+        return STATUS_OK;
     return baseline_finish(CONTAINER_OF(exchange, struct nccl, public)->baseline, error);
 }
 
@@ -48,6 +55,6 @@ static void nccl_close(struct exchange *exchange)
 const struct exchange_ops nccl_exchange = {
     .open = nccl_open,
     .start = nccl_start,
-    .finish = nccl_finish,
+    .wait = nccl_wait,
     .close = nccl_close,
 };

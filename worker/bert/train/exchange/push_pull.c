@@ -7,18 +7,22 @@ struct push_pull {
     struct exchange public;
     gradsum_context *context;
     gradsum_options options;
+    bool fifo;
     int bucket_count;
     gradsum_handle *handles[]; /* for each bucket; NULL unless it is in flight */
 };
 
-static enum status push_pull_open(struct job *job, const struct bert_backend *backend,
-                                  int bucket_count, struct exchange **exchange, struct error *error)
+static enum status push_pull_open(const struct exchange_setup *setup, struct exchange **exchange,
+                                  struct error *error)
 {
+    const struct bert_backend *backend = setup->backend;
+    int bucket_count = bert_model_bucket_count(setup->model);
     struct push_pull *self = calloc(1, sizeof *self + bucket_count * sizeof *self->handles);
     if (!self)
         return FAIL_MEMORY(error, "the gradient exchange");
     self->public.ops = &push_pull_exchange;
-    self->context = job->context;
+    self->context = setup->job->context;
+    self->fifo = setup->fifo;
     self->bucket_count = bucket_count;
     self->options = (gradsum_options)GRADSUM_OPTIONS_INIT;
     if (backend->device == BERT_DEVICE_CUDA) {
@@ -29,26 +33,25 @@ static enum status push_pull_open(struct job *job, const struct bert_backend *ba
     return STATUS_OK;
 }
 
-/* What the next forward pass needs first goes first. */
+/* What the next forward pass needs first goes first. The backward pass starts them in reverse. */
 static enum status push_pull_start(struct exchange *exchange, const struct bert_bucket *bucket,
-                                   struct error *error)
+                                   int64_t step, struct error *error)
 {
+    (void)step;
     struct push_pull *self = CONTAINER_OF(exchange, struct push_pull, public);
-    self->options.priority = -bucket->index;
+    self->options.priority = self->fifo ? bucket->index : -bucket->index;
     return job_check(gradsum_push_pull(self->context, bucket->name, bucket->gradients,
                                        bucket->gradients, bucket->count, GRADSUM_F32, GRADSUM_SUM,
                                        &self->options, &self->handles[bucket->index]),
                      error);
 }
 
-static enum status push_pull_finish(struct exchange *exchange, struct error *error)
+static enum status push_pull_wait(struct exchange *exchange, int bucket, struct error *error)
 {
     struct push_pull *self = CONTAINER_OF(exchange, struct push_pull, public);
-    for (int i = 0; i < self->bucket_count; i++) {
-        TRY(job_check(gradsum_stream_wait(self->handles[i], self->options.stream), error));
-        gradsum_release(self->handles[i]);
-        self->handles[i] = NULL;
-    }
+    TRY(job_check(gradsum_stream_wait(self->handles[bucket], self->options.stream), error));
+    gradsum_release(self->handles[bucket]);
+    self->handles[bucket] = NULL;
     return STATUS_OK;
 }
 
@@ -63,6 +66,6 @@ static void push_pull_close(struct exchange *exchange)
 const struct exchange_ops push_pull_exchange = {
     .open = push_pull_open,
     .start = push_pull_start,
-    .finish = push_pull_finish,
+    .wait = push_pull_wait,
     .close = push_pull_close,
 };
