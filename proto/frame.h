@@ -5,14 +5,14 @@
 
 #include <stdint.h>
 
-#include "proto/types.h"
+#include "proto/wire.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "frames and tensors cross the wire as they lie in memory, which must be little-endian"
 #endif
 
 enum {
-    PROTOCOL_VERSION = 1, /* of this file, offer.h and control.proto together */
+    PROTOCOL_VERSION = 2, /* of this file, offer.h and control.proto together */
     HELLO_MAGIC = 0x6d757367,
     FRAME_ALIGNMENT = 64,
     EVERYONE = 0xffff, /* as a frame's source or target */
@@ -59,7 +59,8 @@ struct description {
     uint8_t collective; /* enum collective */
     uint8_t dtype;      /* enum dtype */
     uint8_t reduction;  /* enum reduction */
-    uint8_t memory;     /* enum memory */
+    uint8_t memory : 4; /* enum memory */
+    uint8_t wire : 4;   /* enum wire_format: the format of payloads */
 };
 
 enum frame_type {
@@ -82,7 +83,8 @@ struct frame {
     uint8_t dtype; /* of the payload, which a local stage may have widened */
     uint8_t reduction;
     uint32_t epoch;
-    uint64_t position; /* counts the lane's chunks */
+    uint32_t position; /* counts the lane's chunks, and wraps around */
+    uint32_t key;      /* of WIRE_INT8's random rounding, from the tensor and its use; else 0 */
     uint64_t sequence; /* counts the operations that the lane carries parts of */
     struct description description;
     uint64_t offset; /* of the chunk's first element within the operation */
@@ -109,6 +111,12 @@ static inline uint64_t frame_span(uint64_t bytes)
 static inline uint32_t frame_payload_bytes(const struct frame *frame)
 {
     return frame->flags & FRAME_HAS_PAYLOAD ? frame->bytes : 0;
+}
+
+/* For the rounding of a member's copy of the chunk or, for EVERYONE, of its result. */
+static inline uint64_t frame_seed(const struct frame *frame, uint32_t party)
+{
+    return (uint64_t)party << 32 | frame->key;
 }
 
 /* Whether `party`, a source or a target, includes `member`. */

@@ -56,6 +56,11 @@ static void summon_latecomers(struct engine *engine)
     }
 }
 
+static uint64_t element_count(const struct frame *frame)
+{
+    return wire_capacity(frame->description.wire, frame->dtype, frame->bytes);
+}
+
 static bool is_well_formed(const struct engine *engine, const struct frame *frame, uint32_t member)
 {
     uint32_t count = engine->params.member_count;
@@ -64,7 +69,9 @@ static bool is_well_formed(const struct engine *engine, const struct frame *fram
            frame->dtype < DTYPE_COUNT && frame->reduction < REDUCE_COUNT &&
            (frame->reduction != REDUCE_AND || frame->dtype == DTYPE_U8) && frame->divisor > 0 &&
            frame->bytes <= engine->params.chunk_bytes &&
-           frame->bytes % dtype_size(frame->dtype) == 0 &&
+           wire_suits(frame->description.wire, frame->dtype, frame->reduction) &&
+           frame->bytes ==
+               wire_bytes(frame->description.wire, frame->dtype, element_count(frame)) &&
            (frame->source == EVERYONE || frame->source < count) &&
            has_payload ==
                (frame->flags & FRAME_IS_SETTLED || party_includes(frame->source, member));
@@ -98,6 +105,12 @@ static bool check_copies(const struct engine *engine)
             fault_report(engine->params.faults, &error);
             return false;
         }
+        if (frame->sequence == first->sequence && frame->key != first->key) {
+            FAULT(engine->params.faults, STATUS_MISMATCH,
+                  "ranks disagree about the use_count of the %s: %s gave another than %s",
+                  describe(&first->description).text, members[i]->peer, members[0]->peer);
+            return false;
+        }
         agree = agree && copies_agree(frame, first);
     }
     return agree;
@@ -122,10 +135,14 @@ static const void *combine(struct engine *engine, const struct frame *frame)
         .output = result,
         .inputs = engine->payloads,
         .input_count = engine->params.member_count,
-        .count = frame->bytes / dtype_size(frame->dtype),
+        .count = element_count(frame),
         .dtype = frame->dtype,
         .reduction = frame->reduction,
         .divisor = frame->divisor,
+        .input_wire = frame->description.wire,
+        .output_wire = frame->description.wire,
+        .seed = frame_seed(frame, EVERYONE),
+        .offset = frame->offset,
     });
     return result;
 }

@@ -22,25 +22,34 @@ static const struct {
     [COLLECTIVE_START] = {"start", .rooted = false},
 };
 
+bool collective_reduces(enum collective collective)
+{
+    return collectives[collective].reduces;
+}
+
 struct words describe(const struct description *description)
 {
     if (description->collective >= COLLECTIVE_COUNT || description->dtype >= DTYPE_COUNT ||
-        description->reduction >= REDUCE_COUNT)
+        description->reduction >= REDUCE_COUNT || description->wire >= WIRE_COUNT)
         return (struct words){"an unknown operation"};
     if (description->collective == COLLECTIVE_BARRIER)
         return (struct words){"barrier"};
 
     char reduction[16] = "";
     char root[32] = "";
+    char wire[16] = "";
     if (collectives[description->collective].reduces)
         snprintf(reduction, sizeof reduction, " (%s)", reduction_name(description->reduction));
     if (collectives[description->collective].rooted)
         snprintf(root, sizeof root, " with root %u", description->subject);
+    if (description->wire != WIRE_EXACT)
+        snprintf(wire, sizeof wire, " sent as %s", wire_name(description->wire));
 
     struct words words;
-    snprintf(words.text, sizeof words.text, "%s%s of %s[%" PRIu64 "]%s%s",
+    snprintf(words.text, sizeof words.text, "%s%s of %s[%" PRIu64 "]%s%s%s",
              collectives[description->collective].name, reduction, dtype_name(description->dtype),
-             description->count, description->memory == MEMORY_DEVICE ? " on a GPU" : "", root);
+             description->count, description->memory == MEMORY_DEVICE ? " on a GPU" : "", root,
+             wire);
     return words;
 }
 

@@ -15,3 +15,5 @@ struct words describe(const struct description *description);
 void describe_mismatch(struct error *error, uint64_t sequence, const char *one,
                        const struct description *its, const char *other,
                        const struct description *others);
+
+bool collective_reduces(enum collective collective);

@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 #define VECTOR_BYTES 32
-#include "common/sum/vector.h"
+#include "common/sum/vector_wire.h"
 
 static inline f32s f16_to_f32(halves values)
 {
@@ -25,7 +25,15 @@ static inline halves narrow(u32s values)
                                     _mm256_extracti128_si256((__m256i)values, 1));
 }
 
+static inline int32_t greatest(i32s values)
+{
+    __m128i most = _mm_max_epi32(_mm256_castsi256_si128((__m256i)values),
+                                 _mm256_extracti128_si256((__m256i)values, 1));
+    most = _mm_max_epi32(most, _mm_unpackhi_epi64(most, most));
+    return _mm_cvtsi128_si32(_mm_max_epi32(most, _mm_srli_epi64(most, 32)));
+}
+
 size_t sum_avx2(const struct sum_task *task)
 {
-    return sum_vectors(task);
+    return sum_any_vectors(task);
 }

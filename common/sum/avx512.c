@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 #define VECTOR_BYTES 64
-#include "common/sum/vector.h"
+#include "common/sum/vector_wire.h"
 
 static inline f32s f16_to_f32(halves values)
 {
@@ -24,7 +24,12 @@ static inline halves narrow(u32s values)
     return (halves)_mm512_cvtepi32_epi16((__m512i)values);
 }
 
+static inline int32_t greatest(i32s values)
+{
+    return _mm512_reduce_max_epi32((__m512i)values);
+}
+
 size_t sum_avx512(const struct sum_task *task)
 {
-    return sum_vectors(task);
+    return sum_any_vectors(task);
 }

@@ -10,6 +10,7 @@ foreach name, flags : sum_kernel_flags.get(host_machine.cpu_family(), {})
 endforeach
 
 sum_portable_sources = files('scalar.c', 'sum.c')
+sum_headers = files('blocks.h', 'kernels.h', 'sum.h', 'vector.h', 'vector_wire.h')
 sum_lib = static_library('sum', sum_portable_sources, objects: sum_kernel_objects,
   include_directories: root_include)
 sum_dep = declare_dependency(link_with: sum_lib, include_directories: root_include,

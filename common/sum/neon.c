@@ -2,7 +2,7 @@
 #include <arm_neon.h>
 
 #define VECTOR_BYTES 16
-#include "common/sum/vector.h"
+#include "common/sum/vector_wire.h"
 
 static inline f32s f16_to_f32(halves values)
 {
@@ -24,7 +24,12 @@ static inline halves narrow(u32s values)
     return (halves)vmovn_u32((uint32x4_t)values);
 }
 
+static inline int32_t greatest(i32s values)
+{
+    return vmaxvq_s32((int32x4_t)values);
+}
+
 size_t sum_neon(const struct sum_task *task)
 {
-    return sum_vectors(task);
+    return sum_any_vectors(task);
 }

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "common/sum/blocks.h"
 #include "common/sum/kernels.h"
 
 union element {
@@ -190,8 +191,99 @@ static union element reduce_integers(const struct sum_task *task, size_t index)
     return from_integer((int64_t)result, dtype);
 }
 
+/* ---- Wire formats ---- */
+
+static int8_t level_of(float value, float divisor, uint32_t draw)
+{
+    if (isnan(value))
+        return LEVEL_NAN;
+    if (isinf(value))
+        return value > 0 ? LEVEL_INFINITY : LEVEL_MINUS_INFINITY;
+    SCATTER_DRAW(draw);
+    int32_t fixed = (int32_t)(value / divisor * (float)(1 << FRACTION_BITS));
+    return (int8_t)((fixed + (int32_t)draw) >> FRACTION_BITS);
+}
+
+void block_pack(struct int8_block *block, const float values[BLOCK_COUNT], uint32_t draw)
+{
+    float largest = 0;
+    bool has_specials = false;
+    for (int i = 0; i < BLOCK_COUNT; i++) {
+        if (!isfinite(values[i]))
+            has_specials = true;
+        else if (fabsf(values[i]) > largest)
+            largest = fabsf(values[i]);
+    }
+    uint16_t scale = block_scale_for(largest);
+    block->scale = scale | (has_specials ? SCALE_HAS_SPECIALS : 0);
+    for (uint32_t i = 0; i < BLOCK_COUNT; i++)
+        block->levels[i % BLOCK_COLUMNS][i / BLOCK_COLUMNS] =
+            level_of(values[i], block_divisor(scale), draw + i);
+}
+
+void block_unpack(float values[BLOCK_COUNT], const struct int8_block *block)
+{
+    bool has_specials = block->scale & SCALE_HAS_SPECIALS;
+    for (int i = 0; i < BLOCK_COUNT; i++) {
+        float level = block->levels[i % BLOCK_COLUMNS][i / BLOCK_COLUMNS];
+        if (has_specials && fabsf(level) > LEVEL_MOST)
+            values[i] = level == LEVEL_NAN ? NAN : level * INFINITY;
+        else
+            values[i] = level * block_scale_value(block->scale);
+    }
+}
+
+static enum dtype element_type(enum wire_format wire)
+{
+    return wire == WIRE_BF16 ? DTYPE_BF16 : wire == WIRE_F16 ? DTYPE_F16 : DTYPE_F32;
+}
+
+/* This and store_block() handle `count` elements from `at`, where a block starts. */
+static void load_block(float values[BLOCK_COUNT], const void *array, enum wire_format wire,
+                       size_t at, size_t count)
+{
+    if (wire == WIRE_INT8) {
+        block_unpack(values, (const struct int8_block *)array + at / BLOCK_COUNT);
+        return;
+    }
+    for (size_t i = 0; i < count; i++)
+        values[i] = (float)to_real(load(array, element_type(wire), at + i), element_type(wire));
+}
+
+static void store_block(const struct sum_task *task, const float values[BLOCK_COUNT], size_t at,
+                        size_t count)
+{
+    if (task->output_wire == WIRE_INT8) {
+        block_pack((struct int8_block *)task->output + at / BLOCK_COUNT, values,
+                   block_draw(task, at));
+        return;
+    }
+    enum dtype dtype = element_type(task->output_wire);
+    for (size_t i = 0; i < count; i++)
+        store(task->output, dtype, at + i, from_real(values[i], dtype));
+}
+
+static void reduce_block(const struct sum_task *task, size_t at)
+{
+    size_t count = task->count - at < BLOCK_COUNT ? task->count - at : BLOCK_COUNT;
+    float sums[BLOCK_COUNT] = {0}, next[BLOCK_COUNT];
+    for (uint32_t input = 0; input < task->input_count; input++) {
+        load_block(next, task->inputs[input], task->input_wire, at, count);
+        for (size_t i = 0; i < count; i++)
+            sums[i] = input == 0 ? next[i] : sums[i] + next[i];
+    }
+    for (size_t i = 0; task->reduction == REDUCE_MEAN && i < count; i++)
+        sums[i] /= (float)task->divisor;
+    store_block(task, sums, at, count);
+}
+
 void sum_scalar(const struct sum_task *task, size_t first)
 {
+    if (sum_task_wire(task) != WIRE_EXACT) {
+        for (size_t at = first; at < task->count; at += BLOCK_COUNT)
+            reduce_block(task, at);
+        return;
+    }
     bool integers = dtype_is_integer(task->dtype);
     for (size_t i = first; i < task->count; i++)
         store(task->output, task->dtype, i,

@@ -5,6 +5,8 @@
  *   Integer means round down; their sums do not overflow.
  * - Integer sums wrap around. Subnormals are kept, whatever the thread's floating-point mode.
  * - Min and max keep NaN, and order -0 before +0. Every NaN result is the one canonical NaN.
+ * - f32 may be read from a wire format and written to one. It is summed in f32 in between. int8 is
+ *   rounded at random, without bias; the seed and an element's offset decide how.
  *
  * Integer means cost a division for each element; everything else runs at the speed of memory.
  * Buffers need no alignment. Any thread may call. */
@@ -12,7 +14,7 @@
 
 #include <stdint.h>
 
-#include "proto/types.h"
+#include "proto/wire.h"
 
 struct sum_task {
     void *output;              /* may be one of the inputs */
@@ -22,7 +24,27 @@ struct sum_task {
     enum dtype dtype;
     enum reduction reduction;
     uint32_t divisor; /* for REDUCE_MEAN; at least 1 */
+
+    /* If neither is WIRE_EXACT, they are equal. The output may be an input only if they are. */
+    enum wire_format input_wire;
+    enum wire_format output_wire;
+    uint64_t seed;   /* these two are for an output in WIRE_INT8 */
+    uint64_t offset; /* of the first element within its tensor */
 };
+
+/* Whichever of the two is not exact, if one is. */
+static inline enum wire_format sum_task_wire(const struct sum_task *task)
+{
+    return task->input_wire == WIRE_EXACT ? task->output_wire : task->input_wire;
+}
+
+/* Every bit of the result depends on every bit given. It is SplitMix64's last step. */
+static inline uint64_t scramble(uint64_t bits)
+{
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+    return bits ^ bits >> 31;
+}
 
 /* Runs the task with the best instruction set that this CPU has. */
 void sum_run(const struct sum_task *task);

@@ -1,6 +1,5 @@
 /* The vector kernels, written once in the compiler's generic vectors. An instruction set's file
- * defines VECTOR_BYTES, includes this, supplies the four conversions declared below, and exports
- * sum_vectors() under its own name. */
+ * supplies the four conversions declared below. vector_wire.h adds the wire formats. */
 #pragma once
 
 #include <math.h>

@@ -84,9 +84,13 @@ static void run_case(const struct header *header, const char *name)
         inputs[i] = input;
     }
     unsigned char *output = memory + (header->output_index + 1) * pitch - bytes;
-    struct sum_task task = {output,         inputs,        header->input_count,
-                            header->count,  header->dtype, header->reduction,
-                            header->divisor};
+    struct sum_task task = {output,
+                            inputs,
+                            header->input_count,
+                            header->count,
+                            header->dtype,
+                            header->reduction,
+                            .divisor = header->divisor};
     if (strcmp(name, "best") == 0)
         sum_run(&task);
     else

@@ -17,7 +17,7 @@ arm_cc = find_program('aarch64-linux-gnu-gcc', required: false)
 if arm_cc.found()
   custom_target('sum-filter-aarch64', output: 'sum-filter-aarch64', build_by_default: true,
     input: ['filter.c', '../../common/sum/neon.c', sum_portable_sources],
-    depend_files: ['../../common/sum/vector.h', '../../common/sum/kernels.h'],
+    depend_files: sum_headers,
     command: [arm_cc, '-std=c11', '-D_GNU_SOURCE', '-O2', '-ffp-contract=off', '-Wall', '-Wextra',
       get_option('werror') ? ['-Werror'] : [], '-I', meson.project_source_root(), '-static',
       '@INPUT@', '-lm', '-o', '@OUTPUT@'])

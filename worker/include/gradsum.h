@@ -135,16 +135,34 @@ typedef enum gradsum_memory {
     GRADSUM_MEMORY_CUDA = 1 /* a process uses one GPU: that of its first operation */
 } gradsum_memory;
 
+/* How a sum or a mean of f32 travels between machines; other operations refuse all but the first.
+ * Each machine's part is rounded, servers sum in f32, and the result is rounded again. It has the
+ * same bits on every rank and in every run. inf and NaN pass. */
+typedef enum gradsum_wire {
+    GRADSUM_WIRE_EXACT = 0,
+    GRADSUM_WIRE_BF16 = 1, /* half the bytes; to nearest even */
+    GRADSUM_WIRE_FP16 = 2, /* likewise; beyond 65504 lies inf */
+    GRADSUM_WIRE_INT8 = 3  /* 66 bytes for 64 elements; rounded at random, without bias */
+} gradsum_wire;
+
 typedef struct gradsum_options {
     size_t struct_size;    /* sizeof(gradsum_options) */
     int32_t priority;      /* for gradsum_push_pull(): higher goes first */
     gradsum_memory memory; /* where the buffers are; the same on every rank */
     void *stream;          /* for CUDA memory: the cudaStream_t whose work produces the input */
+    gradsum_wire wire;     /* the same on every rank */
+
+    /* GRADSUM_WIRE_INT8 rounds by a tensor's name, this number and each element's offset. 0 stands
+     * for the library's count, from 1: of this name's uses, or of the job's collectives. To repeat
+     * a run after resuming it, give a number of your own, such as the step: the same on every rank,
+     * and a new one for each use of a name and for each collective. */
+    uint32_t use_count;
 } gradsum_options;
 
 /* gradsum_options options = GRADSUM_OPTIONS_INIT; */
 /* clang-format off */
-#define GRADSUM_OPTIONS_INIT {sizeof(gradsum_options), 0, GRADSUM_MEMORY_HOST, NULL}
+#define GRADSUM_OPTIONS_INIT {sizeof(gradsum_options), 0, GRADSUM_MEMORY_HOST, NULL, \
+                              GRADSUM_WIRE_EXACT, 0}
 #define GRADSUM_INIT_OPTIONS_INIT {sizeof(gradsum_init_options), NULL, NULL, NULL}
 /* clang-format on */
 
@@ -153,8 +171,9 @@ typedef struct gradsum_handle gradsum_handle;
 /* Reduces the tensor called `name` over all ranks. Ranks may submit names in any order; of those
  * that are ready everywhere, the highest priority travels first, partition by partition.
  *
- * A name's first use fixes its count, type, operation, memory and priority for the rest of the job.
- * A name has at most 255 bytes, and is in flight once at a time. `output` may be `input`. */
+ * A name's first use fixes its count, type, operation, memory, wire format and priority for the
+ * rest of the job. A name has at most 255 bytes, and is in flight once at a time. `output` may be
+ * `input`. */
 GRADSUM_API gradsum_status gradsum_push_pull(gradsum_context *context, const char *name,
                                              const void *input, void *output, uint64_t count,
                                              gradsum_dtype dtype, gradsum_op op,

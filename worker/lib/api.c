@@ -17,6 +17,7 @@ SAME(GRADSUM_BF16, DTYPE_BF16);
 SAME(GRADSUM_U8, DTYPE_U8);
 SAME(GRADSUM_MAX, REDUCE_MAX);
 SAME(GRADSUM_MEMORY_CUDA, MEMORY_DEVICE);
+SAME(GRADSUM_WIRE_INT8, WIRE_INT8);
 
 static _Thread_local struct error last_error;
 
@@ -206,6 +207,8 @@ static enum status start(gradsum_context *context, struct operation *operation,
     operation->priority = options.priority;
     operation->memory = options.memory;
     operation->stream = options.stream;
+    operation->wire = options.wire;
+    operation->use_count = options.use_count;
     return operation_start(context, operation, request, error);
 }
 

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "common/control/describe.h"
+#include "common/sum/sum.h"
 
 enum {
     REQUEST_TEXT_SIZE = 512
@@ -189,6 +190,7 @@ static enum status claim_name(struct intake *intake, struct request *request, co
         TRY(add_name(intake, request, text, priority, &name, error));
     *is_new = !name->has_id;
     name->in_flight = request;
+    name->uses++;
     request->name = name;
     return STATUS_OK;
 }
@@ -203,10 +205,23 @@ static void declare(struct control *control, struct name *name)
     control_send(control, ENVELOPE(DECLARE, declare, &message));
 }
 
+/* A name counts by its text, since ids follow the order in which names reach the scheduler. */
+static uint32_t rounding_key(const struct request *request)
+{
+    const struct name *name = request->name;
+    uint64_t counted = name ? name->uses : request->sequence + 1;
+    uint64_t key = scramble(request->use_count ? request->use_count : counted);
+    for (const char *letter = name ? name->text : ""; *letter; letter++)
+        key = scramble(key + (unsigned char)*letter);
+    return (uint32_t)key;
+}
+
 static void enlist(struct intake *intake, struct request *request)
 {
     request_hold(request);
     request->sequence = intake->submitted[request_order(request)]++;
+    if (request->description.wire == WIRE_INT8)
+        request->key = rounding_key(request);
     request->older = intake->newest;
     *(intake->newest ? &intake->newest->newer : &intake->oldest) = request;
     intake->newest = request;

@@ -38,6 +38,7 @@ struct name {
     struct description description;
     int32_t wished_priority;
     bool warned;
+    uint64_t uses;
     const struct request *in_flight;
 
     bool has_id; /* the scheduler has answered with the two below, which no longer change */

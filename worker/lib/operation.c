@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "common/control/describe.h"
 #include "worker/lib/order/cut.h"
 
 #define MAX_BUFFER_BYTES ((uint64_t)1 << 56)
@@ -24,6 +25,17 @@ static enum status check_fields(const struct roster *roster, const struct operat
         (!name || !name[0] || strlen(name) > MAX_NAME_BYTES))
         return FAIL(error, STATUS_ARGUMENT, "a push_pull needs a name of 1 to %d bytes",
                     MAX_NAME_BYTES);
+    return STATUS_OK;
+}
+
+static enum status check_wire(const struct operation *operation, struct error *error)
+{
+    if (operation->wire >= WIRE_COUNT)
+        return FAIL(error, STATUS_ARGUMENT, "%d is not a gradsum_wire", (int)operation->wire);
+    if (!wire_suits(operation->wire, operation->dtype, operation->op) ||
+        (operation->wire != WIRE_EXACT && !collective_reduces(operation->collective)))
+        return FAIL(error, STATUS_ARGUMENT, "only a sum or a mean of f32 can be sent as %s",
+                    wire_name(operation->wire));
     return STATUS_OK;
 }
 
@@ -78,7 +90,9 @@ static enum status submit(struct gradsum_context *context, const struct operatio
         .dtype = (uint8_t)operation->dtype,
         .reduction = (uint8_t)operation->op,
         .memory = (uint8_t)operation->memory,
+        .wire = (uint8_t)operation->wire,
     };
+    request->use_count = operation->use_count;
     TRY(take_buffers(context->member.roster, operation, request, error));
     TRY(pipeline_stage(context->pipeline, operation->memory,
                        request->input ? request->input : request->output, &request->stage, error));
@@ -92,6 +106,7 @@ enum status operation_start(struct gradsum_context *context, const struct operat
                             struct request **started, struct error *error)
 {
     TRY(check_fields(context->member.roster, operation, error));
+    TRY(check_wire(operation, error));
     struct request *request = request_create();
     if (!request)
         return FAIL_MEMORY(error, "an operation");

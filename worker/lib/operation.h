@@ -15,6 +15,8 @@ struct operation {
     int32_t priority;
     unsigned memory;
     void *stream;
+    unsigned wire;
+    uint32_t use_count;
 };
 
 /* The caller holds `*started`, which is set only on success. */

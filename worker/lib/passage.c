@@ -2,9 +2,10 @@
 
 /* A mean is divided once, by the servers. Only in 16 bits, where a machine's sum could overflow on
  * the wire, does each machine send its own mean. */
-static uint32_t local_divisor(const struct roster *roster, enum dtype dtype)
+static uint32_t local_divisor(const struct roster *roster, const struct description *description)
 {
-    return !roster_has_lanes(roster) || dtype_size(dtype) == 2 ? roster->local_size : 1;
+    bool is_short = wire_bytes(description->wire, description->dtype, 1) == sizeof(uint16_t);
+    return !roster_has_lanes(roster) || is_short ? roster->local_size : 1;
 }
 
 static enum reduction reduction_for(const struct description *description, uint32_t divisor)
@@ -37,7 +38,7 @@ void passage_plan(struct passage *passage, const struct roster *roster, struct r
     const struct description *description = &request->description;
     struct partition partition = cut_partition(roster, description, request->next_partition++);
     size_t size = dtype_size(description->dtype);
-    uint32_t divisor = local_divisor(roster, description->dtype);
+    uint32_t divisor = local_divisor(roster, description);
     bool reads =
         partition.count && (partition.source == ALL_RANKS || partition.source == roster->self);
     bool writes =
@@ -87,6 +88,7 @@ static struct segment segment_of(struct passage *passage, const struct roster *r
         .dtype = step->carried,
         .reduction = reduction_for(description, divisor),
         .divisor = divisor,
+        .key = passage->request->key,
         .source = machine_of(roster, partition->source),
         .target = machine_of(roster, partition->target),
         .input = step->lane_input ? (const char *)step->lane_input + skipped : NULL,
@@ -107,7 +109,8 @@ void passage_send(struct passage *passage, const struct roster *roster, const st
         return;
 
     enum order order = request_order(passage->request);
-    uint64_t chunk_count = geometry->chunk_bytes / dtype_size(step->carried);
+    uint64_t chunk_count =
+        wire_capacity(passage->request->description.wire, step->carried, geometry->chunk_bytes);
     uint64_t part_count =
         round_up(max_u64(divide_up(step->slice_count, geometry->stripes), 1), chunk_count);
     uint64_t parts = max_u64(divide_up(step->slice_count, part_count), 1);

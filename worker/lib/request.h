@@ -20,8 +20,10 @@ struct request {
     char *output;
     struct stage *stage;
     struct ticket *ticket;
-    struct name *name; /* NULL for a collective */
-    uint64_t sequence; /* among this rank's operations of its order */
+    struct name *name;  /* NULL for a collective */
+    uint64_t sequence;  /* among this rank's operations of its order */
+    uint32_t use_count; /* as the caller gave it */
+    uint32_t key;       /* as in a frame */
 
     /* The intake's. */
     struct request *older;

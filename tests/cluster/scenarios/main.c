@@ -97,15 +97,17 @@ double get(const void *array, gradsum_dtype dtype, uint64_t index)
     }
 }
 
-/* Checks both orders again and again, until the file named by the word exists. */
+/* Checks both orders and every format again and again, until the file named by the word exists. */
 void run_until(const struct rank *self)
 {
     struct rank sized = *self;
     sized.word = "50021";
     must(gradsum_barrier(self->job, NULL, NULL));
+    uint64_t digest = digest_wire_formats(self);
     printf("rank %d is running as %d\n", self->rank, (int)getpid());
     for (int32_t round = 0, stop = 0; !stop || round < 2; round++) {
         (round % 2 ? run_named : run_collectives)(&sized);
+        CHECK(digest_wire_formats(self) == digest);
         stop = access(self->word, F_OK) == 0;
         must(gradsum_allreduce(self->job, &stop, &stop, 1, GRADSUM_I32, GRADSUM_MAX, NULL, NULL));
     }
@@ -121,6 +123,10 @@ int main(int argc, char **argv)
         {"numerics", run_numerics},
         {"rank-order", run_rank_order},
         {"named", run_named},
+        {"wire", run_wire},
+        {"use-counts", run_use_counts},
+        {"wire-means", run_wire_means},
+        {"wire-disagree", run_wire_disagree},
         {"overtake", run_overtake},
         {"refusals", run_refusals},
         {"forks", run_forks},

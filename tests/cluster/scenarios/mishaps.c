@@ -48,6 +48,28 @@ static void refuse_names(const struct rank *self, float *values)
     REFUSED(sum(self, "w", values, 7, GRADSUM_F32, NULL), "f32[8], and now as");
 }
 
+/* "w" has been sent exactly. */
+static void refuse_wire_formats(gradsum_context *job, float *values)
+{
+    gradsum_options options = GRADSUM_OPTIONS_INIT;
+    options.wire = GRADSUM_WIRE_INT8;
+    const char *unsuited = "only a sum or a mean of f32 can be sent as int8";
+    REFUSED(gradsum_allreduce(job, values, values, 8, GRADSUM_I32, GRADSUM_SUM, &options, NULL),
+            unsuited);
+    REFUSED(gradsum_allreduce(job, values, values, 8, GRADSUM_F32, GRADSUM_MAX, &options, NULL),
+            unsuited);
+    REFUSED(gradsum_broadcast(job, values, 8, GRADSUM_F32, 0, &options, NULL), unsuited);
+    REFUSED(
+        gradsum_push_pull(job, "w", values, values, 8, GRADSUM_F32, GRADSUM_SUM, &options, NULL),
+        "sent as int8");
+    options.wire = 4;
+    REFUSED(gradsum_barrier(job, &options, NULL), "4 is not a gradsum_wire");
+
+    /* A program built before there were formats has anything at all in that place. */
+    options.struct_size = offsetof(gradsum_options, wire);
+    must(gradsum_barrier(job, &options, NULL));
+}
+
 /* For two ranks or more. */
 void run_refusals(const struct rank *self)
 {
@@ -64,6 +86,7 @@ void run_refusals(const struct rank *self)
     REFUSED(gradsum_barrier(NULL, NULL, NULL), "the context is NULL");
     REFUSED(gradsum_wait(NULL), "the handle is NULL");
     refuse_names(self, values);
+    refuse_wire_formats(job, values);
 
     struct {
         gradsum_options options;

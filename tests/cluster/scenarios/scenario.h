@@ -28,10 +28,17 @@ size_t size_of(gradsum_dtype dtype);
 void put(void *array, gradsum_dtype dtype, uint64_t index, double value);
 double get(const void *array, gradsum_dtype dtype, uint64_t index);
 
+/* Checks every reduction in every wire format, and returns a digest of this rank's results. */
+uint64_t digest_wire_formats(const struct rank *self);
+
 void run_collectives(const struct rank *self);
 void run_numerics(const struct rank *self);
 void run_rank_order(const struct rank *self);
 void run_named(const struct rank *self);
+void run_wire(const struct rank *self);
+void run_use_counts(const struct rank *self);
+void run_wire_means(const struct rank *self);
+void run_wire_disagree(const struct rank *self);
 void run_overtake(const struct rank *self);
 void run_refusals(const struct rank *self);
 void run_forks(const struct rank *self);

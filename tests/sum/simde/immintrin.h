@@ -1,5 +1,5 @@
 /* Stands in for the compiler's header, so that common/sum/avx512.c runs on any CPU. SIMDe 0.7 lacks
- * the four 512-bit conversions, so each is made of its two halves. */
+ * the four 512-bit conversions, so each is made of its two halves, and the reduction. */
 #pragma once
 
 #define SIMDE_NO_NATIVE
@@ -45,6 +45,15 @@ static inline __m512i _mm512_cvtepu16_epi32(__m256i values)
     for (int i = 0; i < 2; i++)
         out.integer_halves[i] = simde_mm256_cvtepu16_epi32(in.halves[i]);
     return out.integers;
+}
+
+static inline int32_t _mm512_reduce_max_epi32(__m512i values)
+{
+    int32_t lanes[16], most = INT32_MIN;
+    simde_memcpy(lanes, &values, sizeof lanes);
+    for (int i = 0; i < 16; i++)
+        most = lanes[i] > most ? lanes[i] : most;
+    return most;
 }
 
 static inline __m256i _mm512_cvtepi32_epi16(__m512i values)

@@ -48,7 +48,8 @@ static void send_chunk(struct lane *lane, struct chunk *chunk)
 {
     const struct server *server = lane->dealer.next;
     struct conn *conn = server->conn;
-    bool may_land = conn->ops->locate && chunk->output && !chunk->answered;
+    bool may_land =
+        conn->ops->locate && chunk->output && !chunk->answered && !chunk_is_coded(chunk);
     chunk->frame.landing =
         may_land ? conn->ops->locate(conn, chunk->output, chunk->frame.bytes) : 0;
     chunk->frame.epoch = lane->epoch;
@@ -113,9 +114,10 @@ static bool take_start(struct lane *lane, const struct frame *frame, const void 
 static bool take_result(struct lane *lane, struct server *server, const struct frame *frame,
                         const void *payload)
 {
-    if (frame->position < lane->first_awaited || frame->position >= lane->next)
+    uint32_t ahead = frame->position - (uint32_t)lane->first_awaited;
+    if (ahead >= lane->next - lane->first_awaited)
         return false;
-    struct chunk *chunk = ledger_at(&lane->ledger, frame->position);
+    struct chunk *chunk = ledger_at(&lane->ledger, lane->first_awaited + ahead);
     if (chunk->server != server || chunk->server_at != server->answered_bytes ||
         frame->landing != chunk->frame.landing ||
         frame_payload_bytes(frame) != (chunk->output ? chunk->frame.bytes : 0))

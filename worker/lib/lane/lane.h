@@ -19,6 +19,7 @@ struct segment {
     enum dtype dtype;
     enum reduction reduction;
     uint32_t divisor;
+    uint32_t key;    /* as in a frame */
     uint16_t source; /* a machine, or EVERYONE */
     uint16_t target;
     bool summon;       /* asks the server to prompt members that have not sent it yet */
@@ -32,7 +33,7 @@ struct segment {
     struct lane *lane;
     struct task arrival;
     struct segment *next;
-    uint64_t cut_bytes;
+    uint64_t cut_count;
 };
 
 /* On failure too, the caller destroys it. */

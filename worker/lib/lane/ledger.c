@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/base/pages.h"
+#include "common/sum/sum.h"
 
 enum {
     MIN_OPEN_CHUNKS = 512
@@ -39,21 +40,29 @@ void ledger_close(struct ledger *ledger)
 void ledger_append(struct ledger *ledger, struct segment *segment)
 {
     segment->next = NULL;
-    segment->cut_bytes = 0;
+    segment->cut_count = 0;
     *ledger->uncut_end = segment;
     ledger->uncut_end = &segment->next;
 }
 
-static uint64_t uncut_bytes(const struct segment *segment)
+/* The elements of the segment's next chunk, and their bytes on the wire. */
+static uint32_t next_count(const struct ledger *ledger, const struct segment *segment)
 {
-    return segment->count * dtype_size(segment->dtype) - segment->cut_bytes;
+    uint64_t most = wire_capacity(segment->description.wire, segment->dtype, ledger->chunk_bytes);
+    return (uint32_t)min_u64(segment->count - segment->cut_count, most);
+}
+
+static uint32_t next_bytes(const struct ledger *ledger, const struct segment *segment)
+{
+    return (uint32_t)wire_bytes(segment->description.wire, segment->dtype,
+                                next_count(ledger, segment));
 }
 
 uint64_t ledger_span(const struct ledger *ledger, uint64_t position)
 {
     if (position < ledger->next)
         return frame_span(ledger_at(ledger, position)->frame.bytes);
-    return ledger->uncut ? frame_span(min_u64(uncut_bytes(ledger->uncut), ledger->chunk_bytes)) : 0;
+    return ledger->uncut ? frame_span(next_bytes(ledger, ledger->uncut)) : 0;
 }
 
 static struct frame next_frame(const struct ledger *ledger, const struct segment *segment)
@@ -64,15 +73,44 @@ static struct frame next_frame(const struct ledger *ledger, const struct segment
         .flags = (contributes ? FRAME_HAS_PAYLOAD : 0) | (segment->summon ? FRAME_SUMMON : 0),
         .dtype = segment->dtype,
         .reduction = segment->reduction,
-        .position = ledger->next,
+        .position = (uint32_t)ledger->next,
+        .key = segment->key,
         .sequence = segment->sequence,
         .description = segment->description,
-        .offset = segment->offset + segment->cut_bytes / dtype_size(segment->dtype),
-        .bytes = (uint32_t)min_u64(uncut_bytes(segment), ledger->chunk_bytes),
+        .offset = segment->offset + segment->cut_count,
+        .bytes = next_bytes(ledger, segment),
         .divisor = segment->divisor,
         .source = segment->source,
         .target = segment->target,
     };
+}
+
+static struct sum_task recoding(const struct chunk *chunk, void *output)
+{
+    return (struct sum_task){
+        .output = output,
+        .inputs = &chunk->payload,
+        .input_count = 1,
+        .count = chunk->count,
+        .dtype = DTYPE_F32,
+        .offset = chunk->frame.offset,
+    };
+}
+
+static void encode(struct chunk *chunk, uint32_t member)
+{
+    struct sum_task task = recoding(chunk, chunk->keep);
+    task.output_wire = chunk->frame.description.wire;
+    task.seed = frame_seed(&chunk->frame, member);
+    sum_run(&task);
+    chunk->payload = chunk->keep;
+}
+
+static void decode(const struct chunk *chunk)
+{
+    struct sum_task task = recoding(chunk, chunk->output);
+    task.input_wire = chunk->frame.description.wire;
+    sum_run(&task);
 }
 
 void ledger_cut(struct ledger *ledger)
@@ -80,18 +118,24 @@ void ledger_cut(struct ledger *ledger)
     struct segment *segment = ledger->uncut;
     struct frame frame = next_frame(ledger, segment);
     bool receives = frame.bytes > 0 && party_includes(frame.target, ledger->member);
-    bool is_last = frame.bytes == uncut_bytes(segment);
-    *ledger_at(ledger, ledger->next++) = (struct chunk){
+    uint32_t count = next_count(ledger, segment);
+    uint64_t skipped = segment->cut_count * dtype_size(segment->dtype);
+    segment->cut_count += count;
+    bool is_last = segment->cut_count == segment->count;
+    struct chunk *chunk = ledger_at(ledger, ledger->next++);
+    *chunk = (struct chunk){
         .frame = frame,
-        .payload = frame_payload_bytes(&frame) ? segment->input + segment->cut_bytes : NULL,
-        .output = receives ? segment->output + segment->cut_bytes : NULL,
+        .payload = frame_payload_bytes(&frame) ? segment->input + skipped : NULL,
+        .output = receives ? segment->output + skipped : NULL,
         .ends = is_last ? segment : NULL,
         .keep = ledger->keep + ledger->keep_next,
+        .count = count,
     };
+    if (chunk->payload && chunk_is_coded(chunk))
+        encode(chunk, ledger->member);
     ledger->keep_next += frame.bytes;
     if (ledger->keep_next >= ledger->keep_bytes)
         ledger->keep_next = 0;
-    segment->cut_bytes += frame.bytes;
     if (is_last && !(ledger->uncut = segment->next))
         ledger->uncut_end = &ledger->uncut;
 }
@@ -109,9 +153,11 @@ void ledger_answer(struct chunk *chunk, const void *result)
         keep_payload(chunk);
         return;
     }
-    if (result != chunk->output)
-        memcpy(chunk->output, result, chunk->frame.bytes);
     chunk->payload = result;
+    if (chunk_is_coded(chunk))
+        decode(chunk);
+    else if (result != chunk->output)
+        memcpy(chunk->output, result, chunk->frame.bytes);
     chunk->frame.flags |= FRAME_HAS_PAYLOAD | FRAME_IS_SETTLED;
 }
 

@@ -4,17 +4,20 @@
  * another still waits. So the ledger holds on to what it would take to answer that one: the result,
  * or the input where this member gets no result. An answer proves that every member has sent the
  * chunk, and so has all that lie more than a window before it. Two windows thus cover everything.
- */
+ *
+ * Chunks are put into their wire format as they are cut, and results are taken out of it as they
+ * arrive. All that the ledger holds, and sends again, is in that format. */
 #pragma once
 
 #include "worker/lib/lane/lane.h"
 
 struct chunk {
     struct frame frame;   /* its header, in whichever epoch it is sent */
-    const char *payload;  /* what to send if it must be sent again; NULL for nothing */
+    const void *payload;  /* what to send if it must be sent again; NULL for nothing */
     char *output;         /* NULL if this member does not receive */
     struct segment *ends; /* NULL unless it is the last of one */
     char *keep;           /* its place in the ledger's own memory */
+    uint32_t count;       /* of its elements */
     bool answered;        /* in any epoch */
 
     /* For the epoch in which it was last sent. */
@@ -22,6 +25,11 @@ struct chunk {
     const struct server *server;
     uint64_t server_at; /* the server's `sent_bytes` before this chunk */
 };
+
+static inline bool chunk_is_coded(const struct chunk *chunk)
+{
+    return chunk->frame.description.wire != WIRE_EXACT;
+}
 
 struct ledger {
     uint32_t member;

@@ -4,6 +4,8 @@ enum {
     SLICE_GRAIN = 64
 }; /* elements, so that slices of any type start on a cache line */
 
+_Static_assert(SLICE_GRAIN % BLOCK_COUNT == 0, "no cut goes through a block of WIRE_INT8");
+
 enum party {
     PARTY_ALL,
     PARTY_ROOT,
@@ -60,8 +62,9 @@ static uint64_t partition_bytes(const struct roster *roster, enum memory memory)
 
 uint64_t cut_partition_capacity(const struct roster *roster, const struct description *description)
 {
-    return partition_bytes(roster, description->memory) /
-           dtype_size(cut_carried_type(roster, description));
+    uint64_t capacity = partition_bytes(roster, description->memory) /
+                        dtype_size(cut_carried_type(roster, description));
+    return description->wire == WIRE_INT8 ? round_down(capacity, BLOCK_COUNT) : capacity;
 }
 
 struct partition cut_partition(const struct roster *roster, const struct description *description,

@@ -1,0 +1,148 @@
+/* The vector kernels for tasks with a wire format, a block of elements at a time. An instruction
+ * set's file defines VECTOR_BYTES, includes this, supplies greatest() and vector.h's conversions,
+ * and exports sum_any_vectors() under its own name. */
+#pragma once
+
+#include "common/sum/blocks.h"
+#include "common/sum/vector.h"
+
+enum {
+    LANES = VECTOR_BYTES / sizeof(float),
+    BLOCK_VECTORS = BLOCK_COUNT / LANES,
+    ROW_VECTORS = BLOCK_COLUMNS / LANES,
+    INFINITY_BITS = 0x7f800000,
+};
+
+#define EACH_VECTOR(v) _Pragma("GCC unroll 16") for (size_t v = 0; v < BLOCK_VECTORS; v++)
+
+static inline int32_t greatest(i32s values);
+
+/* The slow paths work on a copy, so that `values` can stay in registers. */
+ALWAYS_INLINE void unpack_levels(vector values[BLOCK_VECTORS], const struct int8_block *block)
+{
+    if (block->scale & SCALE_HAS_SPECIALS) {
+        float plain[BLOCK_COUNT];
+        block_unpack(plain, block);
+        EACH_VECTOR (v)
+            values[v] = load_whole((const char *)&plain[v * LANES]);
+        return;
+    }
+    float scale = block_scale_value(block->scale);
+    EACH_VECTOR (v) {
+        vector columns = load_whole((const char *)block->levels[v % ROW_VECTORS * LANES]);
+        i32s levels = (i32s)(columns << (24 - 8 * (v / ROW_VECTORS))) >> 24;
+        values[v] = (vector)(__builtin_convertvector(levels, f32s) * scale);
+    }
+}
+
+/* As bits, which order magnitudes as integers do, with NaN above inf. */
+ALWAYS_INLINE int32_t largest_magnitude(const vector values[BLOCK_VECTORS])
+{
+    vector most = values[0] & INT32_MAX;
+    EACH_VECTOR (v)
+        most = max_i32(most, values[v] & INT32_MAX);
+    return greatest((i32s)most);
+}
+
+ALWAYS_INLINE vector round_randomly(f32s quotients, uint32_t first_draw)
+{
+    static const uint32_t lane_numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    vector noise = load_whole((const char *)lane_numbers) + first_draw;
+    SCATTER_DRAW(noise);
+    i32s fixed = __builtin_convertvector(quotients * (float)(1 << FRACTION_BITS), i32s);
+    return (vector)((fixed + (i32s)noise) >> FRACTION_BITS);
+}
+
+ALWAYS_INLINE void pack_levels(struct int8_block *block, const vector values[BLOCK_VECTORS],
+                               uint32_t draw)
+{
+    union {
+        int32_t bits;
+        float value;
+    } largest = {largest_magnitude(values)};
+    if (largest.bits >= INFINITY_BITS) {
+        float plain[BLOCK_COUNT];
+        EACH_VECTOR (v)
+            store_whole((char *)&plain[v * LANES], values[v]);
+        block_pack(block, plain, draw);
+        return;
+    }
+    uint16_t scale = block->scale = block_scale_for(largest.value);
+    vector columns[ROW_VECTORS] = {0};
+    EACH_VECTOR (v) {
+        vector levels = round_randomly((f32s)values[v] / block_divisor(scale), draw + v * LANES);
+        columns[v % ROW_VECTORS] |= (levels & 0xff) << 8 * (v / ROW_VECTORS);
+    }
+    memcpy(block->levels, columns, sizeof columns);
+}
+
+ALWAYS_INLINE void load_block(vector values[BLOCK_VECTORS], enum wire_format wire, const char *from)
+{
+    if (wire == WIRE_INT8) {
+        unpack_levels(values, (const struct int8_block *)from);
+        return;
+    }
+    EACH_VECTOR (v) {
+        const char *at = from + wire_bytes(wire, DTYPE_F32, v * LANES);
+        values[v] = wire == WIRE_BF16  ? load_bf16(at)
+                    : wire == WIRE_F16 ? load_f16(at)
+                                       : load_whole(at);
+    }
+}
+
+ALWAYS_INLINE void store_block(char *to, enum wire_format wire, const vector values[BLOCK_VECTORS],
+                               uint32_t draw)
+{
+    if (wire == WIRE_INT8) {
+        pack_levels((struct int8_block *)to, values, draw);
+        return;
+    }
+    store_step *store = wire == WIRE_BF16 ? store_bf16 : wire == WIRE_F16 ? store_f16 : store_whole;
+    EACH_VECTOR (v)
+        store(to + wire_bytes(wire, DTYPE_F32, v * LANES), finish_f32(values[v], 1));
+}
+
+ALWAYS_INLINE size_t sweep_blocks(struct sum_task task, enum wire_format from, enum wire_format to)
+{
+    size_t blocks = task.count / BLOCK_COUNT;
+    for (size_t block = 0; block < blocks; block++) {
+        size_t input_at = block * wire_bytes(from, DTYPE_F32, BLOCK_COUNT);
+        vector sums[BLOCK_VECTORS], next[BLOCK_VECTORS];
+        load_block(sums, from, (const char *)task.inputs[0] + input_at);
+        for (uint32_t i = 1; i < task.input_count; i++) {
+            load_block(next, from, (const char *)task.inputs[i] + input_at);
+            EACH_VECTOR (v)
+                sums[v] = add_f32(sums[v], next[v]);
+        }
+        if (task.reduction == REDUCE_MEAN) {
+            EACH_VECTOR (v)
+                sums[v] = (vector)((f32s)sums[v] / (float)task.divisor);
+        }
+        store_block((char *)task.output + block * wire_bytes(to, DTYPE_F32, BLOCK_COUNT), to, sums,
+                    block_draw(&task, block * BLOCK_COUNT));
+    }
+    return blocks * BLOCK_COUNT;
+}
+
+/* One loop each for a member that sends, a member that receives and a server. */
+ALWAYS_INLINE size_t sweep_wire(const struct sum_task *task, enum wire_format wire)
+{
+    if (task->input_wire == WIRE_EXACT)
+        return sweep_blocks(*task, WIRE_EXACT, wire);
+    return task->output_wire == WIRE_EXACT ? sweep_blocks(*task, wire, WIRE_EXACT)
+                                           : sweep_blocks(*task, wire, wire);
+}
+
+ALWAYS_INLINE size_t sum_any_vectors(const struct sum_task *task)
+{
+    switch (sum_task_wire(task)) {
+    case WIRE_BF16:
+        return sweep_wire(task, WIRE_BF16);
+    case WIRE_F16:
+        return sweep_wire(task, WIRE_F16);
+    case WIRE_INT8:
+        return sweep_wire(task, WIRE_INT8);
+    default:
+        return sum_vectors(task);
+    }
+}
