@@ -9,6 +9,7 @@ int launch_main(const char *name, int argc, char **argv);
 
 int run_main(int argc, char **argv);
 int doctor_main(int argc, char **argv);
+int plan_main(int argc, char **argv);
 
 /* Becomes the daemon of a role. Only a worker takes `words`, its command. */
 _Noreturn void become_daemon(enum role role, char *const *words);

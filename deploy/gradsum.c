@@ -12,6 +12,7 @@ static const struct cli_command command = {
                "Commands, each with a --help of its own:\n"
                "  run      Run a whole job on this machine\n"
                "  launch   Become a worker, a server or the scheduler, as DMLC_ROLE says\n"
+               "  plan     Predict a step's time, and how many spare servers are worth having\n"
                "  doctor   Check this host's devices and limits, and a job's links",
     .example = "gradsum run --workers 4 --servers 2 -- gradsum-bench --bytes 64M",
     .takes_words = true,
@@ -21,12 +22,14 @@ int main(int argc, char **argv)
 {
     int at = cli_parse(&command, argc, argv);
     if (at == argc)
-        cli_refuse(&command, "give a command: run, launch or doctor");
+        cli_refuse(&command, "give a command: run, launch, plan or doctor");
     if (strcmp(argv[at], "run") == 0)
         return run_main(argc - at, argv + at);
     if (strcmp(argv[at], "launch") == 0)
         return launch_main("gradsum launch", argc - at, argv + at);
+    if (strcmp(argv[at], "plan") == 0)
+        return plan_main(argc - at, argv + at);
     if (strcmp(argv[at], "doctor") == 0)
         return doctor_main(argc - at, argv + at);
-    cli_refuse(&command, "unknown command '%s'; there are run, launch and doctor", argv[at]);
+    cli_refuse(&command, "unknown command '%s'; there are run, launch, plan and doctor", argv[at]);
 }

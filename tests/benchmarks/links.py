@@ -230,26 +230,33 @@ def chosen_shapes(arguments: argparse.Namespace) -> list[Shape]:
     ]
 
 
-def main() -> int:
-    arguments = parse_arguments()
+def run_parts(title: str, parts: list[Iterator[bool]]) -> int:
+    """Each part measures as it is iterated, and yields whether it met its targets."""
     put_on_path()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    script = Path(sys.argv[0]).name
     if reason := why_unavailable():
-        sys.exit(f"links.py: {reason}")
+        sys.exit(f"{script}: {reason}")
+    print(title)
+    try:
+        verdicts = [met for part in parts for met in part]
+    except NetlabError as error:
+        sys.exit(f"{script}: a job failed\n{error}")
+    except KeyboardInterrupt:
+        return 130
+    return 0 if all(verdicts) else 1
+
+
+def main() -> int:
+    arguments = parse_arguments()
     parts = {
         "speed": measure_speed(chosen_shapes(arguments), arguments.modes, arguments.iters),
         "priority": measure_priority(),
         "memory": measure_memory(arguments.sizes or ["64M", "3G"]),
         "idle": measure_idle(),
     }
-    print("Emulated links on one machine; fp32; median times, with their share of the bound.")
-    try:
-        verdicts = [met for name in arguments.only for met in parts[name]]
-    except NetlabError as error:
-        sys.exit(f"links.py: a job failed\n{error}")
-    except KeyboardInterrupt:
-        return 130
-    return 0 if all(verdicts) else 1
+    title = "Emulated links on one machine; fp32; median times, with their share of the bound."
+    return run_parts(title, [parts[name] for name in arguments.only])
 
 
 if __name__ == "__main__":

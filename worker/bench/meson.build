@@ -1,11 +1,11 @@
-models_lib = static_library('models', 'replay/models.c', dependencies: base_dep)
-models_dep = declare_dependency(link_with: models_lib, dependencies: base_dep)
+models_deps = [base_dep, dependency('jansson', version: '>=2.14')]
+models_lib = static_library('models', 'replay/models.c', dependencies: models_deps)
+models_dep = declare_dependency(link_with: models_lib, dependencies: models_deps)
 
 bench_sources = ['comm_gradsum.c', 'comm_nccl.c', 'device.c', 'main.c', 'measure.c', 'pattern.c',
   'replay/replay.c', 'report.c']
 bench_flags = []
-bench_deps = [models_dep, baseline_dep, libgradsum_static_dep,
-  dependency('jansson', version: '>=2.14')]
+bench_deps = [models_dep, baseline_dep, libgradsum_static_dep]
 
 mpi_dep = dependency('mpi', language: 'c', required: get_option('mpi'), include_type: 'system')
 if mpi_dep.found()

@@ -49,15 +49,10 @@ static double bus_bytes_per_second(const struct comm *comm, const struct result 
     return bytes_per_second(result) * 2 * (comm->size - 1) / comm->size;
 }
 
-static json_t *figures(const struct model *model, const struct comm *comm,
-                       const struct result *result)
+static json_t *rates_as_json(const struct comm *comm, const struct result *result)
 {
-    if (!model)
-        return json_pack("{sf sf}", "algbw_bytes_per_s", bytes_per_second(result),
-                         "busbw_bytes_per_s", bus_bytes_per_second(comm, result));
-    return json_pack("{ss sf si ss ss sf}", "model", model->name, "scale", model->scale, "tensors",
-                     model->tensor_count, "schedule", schedule_names[model->by_priority], "compute",
-                     "simulated", "compute_s", model->compute_seconds);
+    return json_pack("{sf sf}", "algbw_bytes_per_s", bytes_per_second(result), "busbw_bytes_per_s",
+                     bus_bytes_per_second(comm, result));
 }
 
 static void print_json(const struct request *request, const struct comm *comm,
@@ -69,7 +64,8 @@ static void print_json(const struct request *request, const struct comm *comm,
     json_object_set_new(line, "min_s", json_real(result->fastest));
     json_object_set_new(line, "max_s", json_real(result->slowest));
     json_object_set_new(line, "verified", json_boolean(result->verified));
-    json_object_update_new(line, figures(request->model, comm, result));
+    json_object_update_new(line, request->model ? model_as_json(request->model)
+                                                : rates_as_json(comm, result));
     json_object_set_new(line, "comm", json_string(request->comm_name));
     json_object_set_new(line, "device", json_string(request->on_gpu ? "cuda" : "cpu"));
     json_object_set_new(line, "named", json_boolean(request->named));

@@ -195,3 +195,10 @@ bool model_build(const struct cli_command *command, const struct model_choice *c
     share_compute(model);
     return true;
 }
+
+json_t *model_as_json(const struct model *model)
+{
+    return json_pack("{ss sf si ss ss sf}", "model", model->name, "scale", model->scale, "tensors",
+                     model->tensor_count, "schedule", schedule_names[model->by_priority], "compute",
+                     "simulated", "compute_s", model->compute_seconds);
+}

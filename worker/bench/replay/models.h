@@ -2,6 +2,8 @@
  * bench replays them, and gradsum plan predicts that replay. */
 #pragma once
 
+#include <jansson.h>
+
 #include "common/base/cli.h"
 
 enum {
@@ -54,6 +56,9 @@ extern const char *const schedule_names[];
 /* False if no model was chosen. Refuses the other options without one. */
 bool model_build(const struct cli_command *command, const struct model_choice *choice,
                  struct model *model);
+
+/* A new object, for the line that a command prints. */
+json_t *model_as_json(const struct model *model);
 
 static inline uint64_t layer_elements(const struct layer *layer)
 {
