@@ -1,4 +1,5 @@
-/* Linked into gradsum-bench, this spoils one bit of the last rank's second f32 push_pull. */
+/* Linked into gradsum-bench, this spoils one bit of the last rank's second f32 push_pull: the
+ * lowest, or in int8 the sign. */
 #include "gradsum.h"
 
 __typeof__(gradsum_push_pull) __real_gradsum_push_pull, __wrap_gradsum_push_pull;
@@ -12,6 +13,6 @@ gradsum_status __wrap_gradsum_push_pull(gradsum_context *context, const char *na
     gradsum_status status =
         __real_gradsum_push_pull(context, name, input, output, count, dtype, op, options, handle);
     if (++calls == 2 && gradsum_rank(context) == gradsum_size(context) - 1)
-        ((unsigned char *)output)[(count - 1) * sizeof(float)] ^= 1;
+        ((uint32_t *)output)[count - 1] ^= options->wire == GRADSUM_WIRE_INT8 ? 1U << 31 : 1;
     return status;
 }

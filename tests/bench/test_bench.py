@@ -30,9 +30,16 @@ def test_sums_of_every_type_are_verified(dtype):
     assert "GRADSUM_MACHINE_KEY" not in result["environment"]
 
 
+@pytest.mark.parametrize("wire", ["bf16", "fp16", "int8"])
+def test_sums_in_every_wire_format_are_verified(wire):
+    result = result_of(*JOB, "gradsum-bench", "--bytes", "200008", "--wire", wire, "--iters", "2")
+    assert (result["verified"], result["wire"]) == (True, wire)
+
+
 @pytest.mark.sanitize
-def test_one_wrong_bit_on_one_rank_fails_the_run():
-    done = run(*JOB, "faulty-bench", "--bytes", "1M", "--named", "--json")
+@pytest.mark.parametrize("wire", ["exact", "int8"])
+def test_one_wrong_bit_on_one_rank_fails_the_run(wire):
+    done = run(*JOB, "faulty-bench", "--bytes", "1M", "--named", "--wire", wire, "--json")
     assert done.returncode == 1
     assert json.loads(done.stdout)["verified"] is False
     assert "rank 2 got a wrong sum at element 262143 in round 1" in done.stderr
@@ -113,6 +120,8 @@ def test_a_replay_in_words_says_so_too():
         (["--model", "gpt"], 2, "bert-base|bert-large|transformer-xl|resnet-50|vgg-16"),
         (["--model", "vgg-16", "--scale", "0"], 2, "--scale takes a number from"),
         (["--model", "vgg-16", "--comm", "nccl"], 2, "--comm nccl has no --model"),
+        (["--wire", "int8", "--dtype", "f16"], 2, "--wire int8 needs --dtype f32"),
+        (["--wire", "int8", "--comm", "nccl"], 2, "--comm nccl has no --wire"),
         (["--iters", "0"], 2, "--iters takes a whole number from 1"),
         (["--comm", "mpi", "--named"], 2, " has no --"),
         (["--bytes", "8000000000G"], 1, "out of memory for 8589934592000000000 bytes"),

@@ -2,6 +2,7 @@
 """Measures gradsum on netlab's emulated links, prints Markdown, and exits 1 if it misses a target.
 
 speed    allreduce and named push_pull as a share of the bound, beside Open MPI's ring
+formats  bf16, fp16 and int8 on the wire against Open MPI's ring, in fp32 and in 16 bits
 priority how much of a 256 MiB tensor arrives while an urgent one is in flight
 memory   a server's peak memory with 4 workers, for a small and a huge tensor
 idle     the CPU time of a whole job that has nothing to do
@@ -29,6 +30,7 @@ NAMED_ALLOWANCE = 1.03
 MEMORY_LIMIT_MIB = 64
 IDLE_LIMIT = 0.01
 IDLE_SECONDS = 10
+LEAST_GAINS = {"bf16": 2.7, "fp16": 2.7, "int8": 5.0}  # over a ring in fp32, at 4+4
 
 
 @dataclass(frozen=True)
@@ -90,14 +92,14 @@ def median_of(node: Node) -> float:
     return float(json.loads(node.output.splitlines()[-1])["median_s"])
 
 
-def time_sum(lab: Lab, shape: Shape, mode: str, iterations: int) -> float:
+def time_sum(lab: Lab, shape: Shape, mode: str, iterations: int, *flags: str) -> float:
     timeout = 60 + 10 * (iterations + 1) * shape.bound
     if mode == "mpi":
-        words = bench(shape, iterations, "--comm", "mpi")
+        words = bench(shape, iterations, "--comm", "mpi", *flags)
         mpirun = lab.start_mpi_ring(words, shape.workers, shape.procs)
         finish([mpirun], timeout)
         return median_of(mpirun)
-    words = bench(shape, iterations, *["--named"] * (mode == "named"))
+    words = bench(shape, iterations, *["--named"] * (mode == "named"), *flags)
     job = lab.start_job(words, shape.workers, shape.servers, shape.procs)
     job.finish(timeout)
     return median_of(job.workers[0])
@@ -116,6 +118,24 @@ def measure_speed(shapes: list[Shape], modes: list[str], iterations: int) -> Ite
         target = f"{shape.target:.0%}: {verdict(met)}" if set(modes) != {"mpi"} else "none"
         print_row(shape, shape.rate, shape.size, f"{shape.bound:.3f} s", *cells, target)
         yield met
+
+
+def measure_formats(iterations: int) -> Iterator[bool]:
+    shape = Shape(4, 4)
+    print_head("4+4, 400 Mbit/s, 64 MiB", "Allreduce", "Named push_pull", "Target")
+    with shape.lab() as lab:
+        ring = time_sum(lab, shape, "mpi", iterations)
+        print_row("Open MPI's ring, fp32", f"{ring:.3f} s", "", "")
+        # Open MPI has no 16-bit floats. Half as many fp32 elements are the same bytes.
+        halved = time_sum(lab, replace(shape, size="32M"), "mpi", iterations)
+        print_row("The same, half the bytes", f"{halved:.3f} s ({ring / halved:.2f}x)", "", "")
+        for wire, gain in LEAST_GAINS.items():
+            modes = "allreduce", "named"
+            seconds = [time_sum(lab, shape, mode, iterations, "--wire", wire) for mode in modes]
+            met = ring / max(seconds) >= gain
+            cells = [f"{each:.3f} s ({ring / each:.2f}x)" for each in seconds]
+            print_row(wire, *cells, f"{gain}x: {verdict(met)}")
+            yield met
 
 
 def measure_priority() -> Iterator[bool]:
@@ -206,7 +226,8 @@ def parse_arguments() -> argparse.Namespace:
     shape = matching(r"[1-9]\d*\+\d+(x[1-9]\d*)?", "4+2, or 4+4x2 for two processes a worker")
     rate = matching(r"[1-9]\d*(\.\d+)?[kmg]bit", "400mbit")
     size = matching(r"[1-9]\d*[KMG]?", "64M")
-    parts, modes = ["speed", "priority", "memory", "idle"], ["allreduce", "named", "mpi"]
+    parts = ["speed", "formats", "priority", "memory", "idle"]
+    modes = ["allreduce", "named", "mpi"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes, help="what to time")
     parser.add_argument("--shapes", nargs="+", type=shape, help="WORKERS+SERVERS[xPROCESSES]")
@@ -251,6 +272,7 @@ def main() -> int:
     arguments = parse_arguments()
     parts = {
         "speed": measure_speed(chosen_shapes(arguments), arguments.modes, arguments.iters),
+        "formats": measure_formats(arguments.iters),
         "priority": measure_priority(),
         "memory": measure_memory(arguments.sizes or ["64M", "3G"]),
         "idle": measure_idle(),

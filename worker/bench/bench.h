@@ -5,9 +5,10 @@
 #include "worker/bench/replay/models.h"
 
 struct request {
-    const char *comm_name, *dtype_name;
+    const char *comm_name, *dtype_name, *wire_name;
     const struct comm_kind *kind;
     gradsum_dtype dtype;
+    gradsum_wire wire;
     const struct model *model;     /* to replay, or NULL */
     uint64_t min_bytes, max_bytes; /* equal, unless it sweeps */
     int64_t factor;                /* from one size to the next */

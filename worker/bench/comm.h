@@ -13,6 +13,7 @@ struct tensor {
     uint64_t count;
     gradsum_dtype dtype;
     void *stream; /* for data on a GPU, which is ready; else NULL */
+    gradsum_wire wire;
 };
 
 struct comm {

@@ -31,6 +31,7 @@ static gradsum_options options_for(const struct tensor *tensor)
     gradsum_options options = GRADSUM_OPTIONS_INIT;
     options.memory = tensor->stream ? GRADSUM_MEMORY_CUDA : GRADSUM_MEMORY_HOST;
     options.stream = tensor->stream;
+    options.wire = tensor->wire;
     return options;
 }
 

@@ -27,12 +27,19 @@ static const char *const device_names[] = {"cpu", "cuda", NULL};
 /* In the order of gradsum_dtype. */
 static const char *const dtype_names[] = {"f32", "f16", "bf16", "f64", "i32", "i64", "u8", NULL};
 
+/* In the order of gradsum_wire. */
+static const char *const wire_names[] = {"exact", "bf16", "fp16", "int8", NULL};
+
 static void check_request(const struct cli_command *command, const struct request *request)
 {
     if (!request->kind)
         cli_refuse(command, "this build has no --comm %s", request->comm_name);
     if (request->model && request->kind != &comm_gradsum)
         cli_refuse(command, "--comm %s has no --model", request->comm_name);
+    if (request->wire != GRADSUM_WIRE_EXACT && request->kind != &comm_gradsum)
+        cli_refuse(command, "--comm %s has no --wire", request->comm_name);
+    if (request->wire != GRADSUM_WIRE_EXACT && request->dtype != GRADSUM_F32)
+        cli_refuse(command, "--wire %s needs --dtype f32", request->wire_name);
     if (request->named && !request->kind->push_pull)
         cli_refuse(command, "--comm %s has no --named", request->comm_name);
     if (request->kind != &comm_gradsum && request->on_gpu != (request->kind == &comm_nccl))
@@ -73,7 +80,7 @@ static struct request read_request(int argc, char **argv, struct model *model)
         .min_bytes = SIZE_UNSET, .max_bytes = SIZE_UNSET, .iterations = 5, .warmups = 1};
     struct model_choice choice = MODEL_CHOICE_INIT;
     uint64_t bytes = SIZE_UNSET;
-    int comm = 0, device = DEVICE_UNSET, dtype = GRADSUM_F32;
+    int comm = 0, device = DEVICE_UNSET, dtype = GRADSUM_F32, wire = GRADSUM_WIRE_EXACT;
     const struct cli_option options[] = {
         {"bytes", CLI_SIZE, &bytes, "SIZE",
          .help = "The tensor's size: bytes, or K, M or G (default 64M)"},
@@ -87,6 +94,8 @@ static struct request read_request(int argc, char **argv, struct model *model)
         {"named", CLI_FLAG, &request.named, .help = "Time push_pull instead of allreduce"},
         {"dtype", CLI_CHOICE, &dtype, .help = "The elements' type (default f32)",
          .choices = dtype_names},
+        {"wire", CLI_CHOICE, &wire, .help = "How f32 travels between machines (default exact)",
+         .choices = wire_names},
         {"iters", CLI_INTEGER, &request.iterations, "N", "Timed iterations (default 5)", .min = 1,
          .max = 1e7},
         {"warmup", CLI_INTEGER, &request.warmups, "N", "Untimed iterations before them (default 1)",
@@ -113,6 +122,8 @@ static struct request read_request(int argc, char **argv, struct model *model)
     request.on_gpu = device == DEVICE_UNSET ? request.kind == &comm_nccl : device == DEVICE_CUDA;
     request.dtype = (gradsum_dtype)dtype;
     request.dtype_name = dtype_names[dtype];
+    request.wire = (gradsum_wire)wire;
+    request.wire_name = wire_names[wire];
     request.model = model_build(&command, &choice, model) ? model : NULL;
     check_request(&command, &request);
     request.named |= request.model != NULL;

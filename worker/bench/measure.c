@@ -113,7 +113,8 @@ enum status bench_measure(const struct request *request, struct comm *comm, bool
         .comm = comm,
         .sum = request->named ? comm->kind->push_pull : comm->kind->allreduce,
         .model = request->model,
-        .tensor = {data, request->max_bytes / element_size(request->dtype), request->dtype, NULL},
+        .tensor = {data, request->max_bytes / element_size(request->dtype), request->dtype,
+                   .wire = request->wire},
         .device = request->on_gpu ? &device : NULL,
     };
     double *seconds = calloc((size_t)(request->warmups + request->iterations), sizeof *seconds);

@@ -1,5 +1,6 @@
 #include "worker/bench/pattern.h"
 
+#include <math.h>
 #include <string.h>
 
 enum {
@@ -14,6 +15,14 @@ static const struct {
     [GRADSUM_F64] = {8, 1ULL << 53}, [GRADSUM_I32] = {4, INT32_MAX}, [GRADSUM_I64] = {8, INT64_MAX},
     [GRADSUM_U8] = {1, UINT8_MAX},
 };
+
+/* bf16 and fp16 carry the sum exactly too. */
+static uint64_t limit_of(const struct tensor *tensor)
+{
+    if (tensor->wire == GRADSUM_WIRE_EXACT)
+        return types[tensor->dtype].limit;
+    return types[tensor->wire == GRADSUM_WIRE_BF16 ? GRADSUM_BF16 : GRADSUM_F16].limit;
+}
 
 union period {
     uint8_t u8[PERIOD];
@@ -82,7 +91,7 @@ static void make_period(union period *period, const struct tensor *tensor, int f
     for (uint64_t i = 0; i < min_u64(tensor->count, PERIOD); i++) {
         uint64_t sum = 0;
         for (int rank = first; rank < end; rank++)
-            sum += value_of(types[tensor->dtype].limit, rank, size, round, i);
+            sum += value_of(limit_of(tensor), rank, size, round, i);
         put(period, tensor->dtype, i, sum);
     }
 }
@@ -97,10 +106,27 @@ void pattern_fill(const struct tensor *tensor, int rank, int size, int64_t round
                min_u64(tensor->count - at, PERIOD) * width);
 }
 
+/* A rounding moves a value by under a 125th of its block's largest. The ranks' largest add up to
+ * the limit at most, and their rounded sum to a 125th more. */
+static uint64_t check_roughly(const struct tensor *tensor, const float *expected)
+{
+    const float *found = tensor->data;
+    float tolerance = 2 * (float)limit_of(tensor) / 124;
+    for (uint64_t at = 0; at < tensor->count; at += PERIOD) {
+        for (uint64_t i = 0; i < min_u64(tensor->count - at, PERIOD); i++) {
+            if (!(fabsf(found[at + i] - expected[i]) <= tolerance))
+                return at + i;
+        }
+    }
+    return tensor->count;
+}
+
 uint64_t pattern_check(const struct tensor *tensor, int size, int64_t round)
 {
     union period period;
     make_period(&period, tensor, 0, size, size, round);
+    if (tensor->wire == GRADSUM_WIRE_INT8)
+        return check_roughly(tensor, period.f32);
     const char *expected = (const char *)&period;
     size_t width = element_size(tensor->dtype);
     for (uint64_t at = 0; at < tensor->count; at += PERIOD) {

@@ -70,6 +70,7 @@ static void print_json(const struct request *request, const struct comm *comm,
     json_object_set_new(line, "device", json_string(request->on_gpu ? "cuda" : "cpu"));
     json_object_set_new(line, "named", json_boolean(request->named));
     json_object_set_new(line, "dtype", json_string(request->dtype_name));
+    json_object_set_new(line, "wire", json_string(request->wire_name));
     json_object_set_new(line, "bytes", json_integer((json_int_t)result->bytes));
     json_object_set_new(line, "iters", json_integer(request->iterations));
     json_object_set_new(line, "warmup", json_integer(request->warmups));
@@ -88,7 +89,10 @@ static const char *verdict(const struct result *result)
 
 static void print_kind(const struct request *request, const struct comm *comm)
 {
-    printf("%s on %d %s%s", request->dtype_name, comm->size, request->on_gpu ? "GPU rank" : "rank",
+    fputs(request->dtype_name, stdout);
+    if (request->wire != GRADSUM_WIRE_EXACT)
+        printf(" sent as %s", request->wire_name);
+    printf(" on %d %s%s", comm->size, request->on_gpu ? "GPU rank" : "rank",
            comm->size == 1 ? "" : "s");
 }
 
