@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rigs.lab import Lab, why_unavailable
+from rigs.lab import SSHD, Lab, why_unavailable
 from rigs.programs import BUILD, ROOT, put_on_path
 
 JOB_PREFIXES = ("DMLC_", "BYTEPS_", "GRADSUM_", "PS_")
@@ -53,3 +53,11 @@ def netlab() -> Iterator[Callable[..., Lab]]:
         pytest.skip(reason)
     with contextlib.ExitStack() as labs:
         yield lambda hosts, rate="none": labs.enter_context(Lab(hosts, rate))
+
+
+@pytest.fixture
+def sshd_lab(netlab: Callable[..., Lab]) -> Callable[..., tuple[Lab, list[str]]]:
+    """As netlab, with sshd on every host. It also gives the ssh command that logs in there."""
+    if not SSHD.exists():
+        pytest.skip("openssh-server is missing; tests/run leaves it out, as it starts a service")
+    return lambda **options: (lab := netlab(**options), lab.start_sshd())

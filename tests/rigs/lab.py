@@ -7,11 +7,9 @@ with Lab(hosts=7, rate="400mbit") as lab:
 """
 
 import contextlib
-import functools
 import os
-import secrets
-import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -19,26 +17,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-NETLAB = Path(__file__).resolve().with_name("netlab")
+sys.path.append(str(Path(__file__).resolve().parents[2]))
+
+from deploy.compare import mpi
+from deploy.compare.emulation import NetlabError as NetlabError
+from deploy.compare.emulation import Network
+from deploy.compare.emulation import why_unavailable as why_unavailable
+
 SCHEDULER_PORT = 9000
+SSHD = Path("/usr/sbin/sshd")
 
 Variables = Mapping[str, object]
-
-
-@functools.cache
-def why_unavailable() -> str | None:
-    """Why no lab can be made here, or None if one can."""
-    if os.geteuid() != 0:
-        return "network namespaces need root"
-    try:
-        with Lab(hosts=1, rate="1gbit"):
-            return None
-    except NetlabError as error:
-        return str(error)
-
-
-class NetlabError(Exception):
-    pass
 
 
 @dataclass
@@ -98,51 +87,18 @@ def finish(nodes: Sequence[Node], timeout: float) -> None:
         )
 
 
-class Lab:
-    """A context manager. Its name is unique, so labs can exist side by side."""
-
-    def __init__(self, hosts: int, rate: str = "none") -> None:
-        self.hosts = hosts
-        self.rate = rate
-        self.name = f"gradsum{os.getpid()}x{secrets.token_hex(3)}"
-        self._nodes: list[Node] = []
-        self._cleanup = contextlib.ExitStack()
+class Lab(Network):
+    """A network whose processes have logs."""
 
     def __enter__(self) -> Self:
-        with contextlib.ExitStack() as cleanup:
-            self._logs = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-            cleanup.callback(self.netlab, "down")
-            self.netlab("up", self.hosts, self.rate)
-            cleanup.callback(self._kill_processes)
-            self._cleanup = cleanup.pop_all()
+        super().__enter__()
+        self._nodes: list[Node] = []
+        self._logs = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
+        self.cleanup.callback(self._end_nodes)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
-
-    def netlab(self, *words: object) -> str:
-        """Runs one of netlab's verbs on this lab, such as ("cut", 3), and returns its output."""
-        done = subprocess.run(
-            [NETLAB, *map(str, words)],
-            env=self._environment({}),
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
-        if done.returncode != 0:
-            raise NetlabError(f"netlab {words[0]} failed: {done.stderr.strip()}")
-        return done.stdout.strip()
-
-    def address(self, host: int) -> str:
-        return self.netlab("addr", host)
-
-    def pids(self) -> list[int]:
-        """The processes on all of this lab's hosts."""
-        commands = [["ip", "netns", "pids", f"{self.name}-{host}"] for host in range(self.hosts)]
-        return [int(pid) for each in commands for pid in subprocess.check_output(each).split()]
-
     def start(self, name: str, host: int, words: Sequence[str], variables: Variables) -> Node:
-        return self._spawn(name, host, [str(NETLAB), "exec", str(host), *words], variables)
+        return self._spawn(name, host, self.command("exec", host, *words), variables)
 
     def start_job(
         self,
@@ -181,31 +137,35 @@ class Lab:
 
     def start_mpi_ring(self, words: Sequence[str], workers: int, procs: int = 1) -> Node:
         """Open MPI on the first hosts, held to its ring, which is its best on slow links."""
-        parameters = {
-            "plm_rsh_agent": f"{NETLAB} rsh",
-            "plm_rsh_no_tree_spawn": "1",
-            "pml": "ob1",
-            "btl": "self,vader,tcp",
-            "mpi_yield_when_idle": "1",
-            "coll_tuned_use_dynamic_rules": "1",
-            "coll_tuned_allreduce_algorithm": "4",
-        }
-        slots = ",".join(f"{self.address(host)}:{procs}" for host in range(workers))
-        # mpirun takes only the last host's network: it must see every host's /dev/shm to enter it.
-        enter = ["nsenter", f"--net=/run/netns/{self.name}-{self.hosts - 1}"]
-        mpirun = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "--host", slots]
-        variables = {f"OMPI_MCA_{name}": value for name, value in parameters.items()}
-        return self._spawn("mpirun", self.hosts - 1, [*enter, *mpirun, *words], variables)
+        last = self.hosts - 1
+        mpirun = mpi.mpirun([self.address(host) for host in range(workers)], procs)
+        variables = mpi.variables(self.command("rsh"), emulated=True)
+        return self._spawn("mpirun", last, [*self.beside(last), *mpirun, *words], variables)
 
-    def _environment(self, variables: Variables) -> dict[str, str]:
-        return os.environ | {"NETLAB": self.name} | {k: str(v) for k, v in variables.items()}
+    def start_sshd(self) -> list[str]:
+        """Starts OpenSSH's server on every host, with a new key as its own and as the only one that
+        it admits. Returns the ssh command that logs in from beside any host."""
+        key, known = self._logs / "key", self._logs / "known_hosts"
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+        known.write_text("* " + key.with_suffix(".pub").read_text())
+        Path("/run/sshd").mkdir(exist_ok=True)
+        server = [str(SSHD), "-D", "-e", "-f", "/dev/null", "-h", str(key)]
+        server += [f"-oAuthorizedKeysFile={key}.pub", "-oAuthenticationMethods=publickey"]
+        server += ["-oStrictModes=no", "-oPidFile=none"]
+        nodes = [self.start("sshd", host, server, {}) for host in range(self.hosts)]
+        deadline = time.monotonic() + 60
+        while not all("listening" in node.errors for node in nodes):
+            if time.monotonic() > deadline or any(wait_for(nodes, 0.05)):
+                finish(nodes, timeout=0)
+        client = ["ssh", "-F", "/dev/null", "-i", str(key), f"-oUserKnownHostsFile={known}"]
+        return [*client, "-oBatchMode=yes", "-oKexAlgorithms=curve25519-sha256"]
 
     def _spawn(self, name: str, host: int, words: Sequence[str], variables: Variables) -> Node:
         log = self._logs / str(len(self._nodes))
         with log.with_suffix(".out").open("w") as out, log.with_suffix(".err").open("w") as err:
             process = subprocess.Popen(
                 words,
-                env=self._environment(variables),
+                env=os.environ | {name: str(value) for name, value in variables.items()},
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,
@@ -213,10 +173,7 @@ class Lab:
         self._nodes.append(Node(name, host, process, log))
         return self._nodes[-1]
 
-    def _kill_processes(self) -> None:
+    def _end_nodes(self) -> None:
         for node in self._nodes:
             node.process.kill()
         wait_for(self._nodes, timeout=30)
-        for pid in self.pids():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""gradsum compare: one training over allreduce libraries and over gradsum, side by side."""
