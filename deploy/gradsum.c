@@ -3,6 +3,7 @@
 
 #include "common/base/cli.h"
 #include "deploy/commands.h"
+#include "deploy/ssh/tether.h"
 
 static const struct cli_command command = {
     .name = "gradsum",
@@ -10,7 +11,7 @@ static const struct cli_command command = {
     .summary = "Starts training jobs that sum their gradients through CPU servers.\n"
                "\n"
                "Commands, each with a --help of its own:\n"
-               "  run      Run a whole job on this machine\n"
+               "  run      Run a whole job, on this machine or through ssh\n"
                "  launch   Become a worker, a server or the scheduler, as DMLC_ROLE says\n"
                "  plan     Predict a step's time, and how many spare servers are worth having\n"
                "  doctor   Check this host's devices and limits, and a job's links",
@@ -31,5 +32,7 @@ int main(int argc, char **argv)
         return plan_main(argc - at, argv + at);
     if (strcmp(argv[at], "doctor") == 0)
         return doctor_main(argc - at, argv + at);
+    if (strcmp(argv[at], "tether") == 0)
+        return tether_main(argc - at, argv + at);
     cli_refuse(&command, "unknown command '%s'; there are run, launch, plan and doctor", argv[at]);
 }

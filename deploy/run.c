@@ -1,10 +1,11 @@
-/* gradsum run: a whole job on this machine. */
+/* gradsum run: a whole job, on this machine or through ssh. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "common/base/cli.h"
 #include "deploy/commands.h"
+#include "deploy/ssh/remote.h"
 #include "worker/daemon/gpus.h"
 #include "worker/daemon/process.h"
 #include "worker/daemon/supervisor.h"
@@ -14,26 +15,28 @@ struct job {
     int64_t workers, servers;
     int64_t procs; /* 0 until it is known */
     struct gpus gpus;
+    struct remote remote;
     char **words;
 };
 
 static void read_command_line(struct job *job, int argc, char **argv)
 {
     const struct cli_option options[] = {
-        {"workers", CLI_INTEGER, &job->workers, "N", "Worker machines to play", .required = true,
+        {"workers", CLI_INTEGER, &job->workers, "N", "Worker machines to play, or hosts to take",
          .min = 1, .max = MAX_MACHINES},
-        {"servers", CLI_INTEGER, &job->servers, "K", "Server daemons (default 0)",
+        {"servers", CLI_INTEGER, &job->servers, "K", "Server daemons (default: 0, or every host)",
          .max = MAX_SERVERS},
         {"procs", CLI_INTEGER, &job->procs, "L",
          "Processes of each worker (default: its share of the GPUs, or 1)", .min = 1,
          .max = MAX_LOCAL_SIZE},
+        REMOTE_OPTIONS(&job->remote),
         {0},
     };
     const struct cli_command command = {
         .name = "gradsum run",
-        .usage = "--workers N [--servers K] [--procs L] -- COMMAND [ARGUMENT...]",
+        .usage = "(--workers N | --worker-hostfile FILE) [OPTION...] -- COMMAND [ARGUMENT...]",
         .summary =
-            "Runs a whole job on this machine, over loopback: a scheduler, K servers, and N\n"
+            "Runs a whole job, on this machine or on others: a scheduler, K servers, and N\n"
             "workers that each run COMMAND L times. It exits with the first failure's status.",
         .example = "gradsum run --workers 4 --servers 2 -- gradsum-bench --bytes 64M",
         .options = options,
@@ -42,6 +45,9 @@ static void read_command_line(struct job *job, int argc, char **argv)
     job->words = argv + cli_parse(&command, argc, argv);
     if (!job->words[0])
         cli_refuse(&command, "give the command to run, after '--'");
+    struct error error;
+    if (remote_read(&job->remote, &job->workers, &job->servers, &error) != STATUS_OK)
+        cli_refuse(&command, "%s", error.message);
 }
 
 static bool needs_scheduler(const struct job *job)
@@ -53,15 +59,26 @@ static void export_job(const struct job *job)
 {
     /* These would describe some other job. */
     static const char *const stale[] = {
-        "DMLC_ROLE",           "DMLC_WORKER_ID",    "DMLC_PORT",          "DMLC_INTERFACE",
-        "DMLC_USE_KUBERNETES", "BYTEPS_LOCAL_RANK", "BYTEPS_GLOBAL_RANK", "GRADSUM_HOST_SCHEDULER",
+        "DMLC_ROLE",
+        "DMLC_WORKER_ID",
+        "DMLC_PORT",
+        "DMLC_USE_KUBERNETES",
+        "BYTEPS_LOCAL_RANK",
+        "BYTEPS_GLOBAL_RANK",
+        "GRADSUM_HOST_SCHEDULER",
     };
     for (size_t i = 0; i < COUNT_OF(stale); i++)
         unsetenv(stale[i]);
     process_export("DMLC_NUM_WORKER", "%d", (int)job->workers);
     process_export("DMLC_NUM_SERVER", "%d", (int)job->servers);
-    process_export("BYTEPS_LOCAL_SIZE", "%d", (int)job->procs);
+    if (job->procs > 0)
+        process_export("BYTEPS_LOCAL_SIZE", "%d", (int)job->procs);
     process_export("BYTEPS_FORCE_DISTRIBUTED", "%d", job->workers == 1 && job->servers > 0);
+    if (job->remote.worker_file) {
+        remote_export(&job->remote);
+        return;
+    }
+    unsetenv("DMLC_INTERFACE");
     process_export("DMLC_NODE_HOST", "127.0.0.1");
     process_export("DMLC_PS_ROOT_URI", "127.0.0.1");
     process_export("DMLC_PS_ROOT_PORT", "%d", process_reserve_port());
@@ -97,6 +114,10 @@ static void become_node(const void *user, int index)
         process_export("DMLC_WORKER_ID", "%d", index);
         if (job->gpus.count > 0)
             export_gpus(job, index);
+    }
+    if (job->remote.worker_file) {
+        int64_t before = role == ROLE_WORKER ? 0 : role == ROLE_SERVER ? job->workers : index;
+        become_remote_node(&job->remote, role, index - (int)before, job->words);
     }
     become_daemon(role, job->words);
 }
@@ -135,11 +156,13 @@ static int run_job(const struct job *job)
 
 int run_main(int argc, char **argv)
 {
-    struct job job = {0};
+    struct job job = {.workers = SETTING_UNSET, .servers = SETTING_UNSET};
     read_command_line(&job, argc, argv);
-    gpus_find(&job.gpus);
-    if (job.procs == 0)
-        job.procs = job.gpus.count > job.workers ? job.gpus.count / job.workers : 1;
+    if (!job.remote.worker_file) {
+        gpus_find(&job.gpus);
+        if (job.procs == 0)
+            job.procs = job.gpus.count > job.workers ? job.gpus.count / job.workers : 1;
+    }
     export_job(&job);
 
     /* Checked here, so that a mistake is reported once and not by every node. */
