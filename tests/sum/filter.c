@@ -23,6 +23,8 @@ struct header {
     uint32_t dtype, reduction, divisor, input_count, count;
     uint32_t misalignment;
     uint32_t output_index; /* an input, or `input_count` for a buffer of its own */
+    uint16_t input_wire, output_wire;
+    uint64_t seed, offset;
 };
 
 static sum_kernel *find_kernel(const char *name)
@@ -68,8 +70,10 @@ static void check_guard(const unsigned char *guard, size_t size)
 
 static void run_case(const struct header *header, const char *name)
 {
-    size_t bytes = header->count * dtype_size(header->dtype);
-    size_t pitch = GUARD_SIZE + header->misalignment + bytes;
+    size_t bytes = wire_bytes(header->input_wire, header->dtype, header->count);
+    size_t output_bytes = wire_bytes(header->output_wire, header->dtype, header->count);
+    size_t pitch =
+        GUARD_SIZE + header->misalignment + (bytes > output_bytes ? bytes : output_bytes);
     size_t size = (header->input_count + 1) * pitch + GUARD_SIZE;
     unsigned char *memory = malloc(size);
     if (!memory || header->input_count > MAX_INPUTS)
@@ -83,14 +87,18 @@ static void run_case(const struct header *header, const char *name)
             errx(1, "the case is cut short");
         inputs[i] = input;
     }
-    unsigned char *output = memory + (header->output_index + 1) * pitch - bytes;
+    unsigned char *output = memory + (header->output_index + 1) * pitch - output_bytes;
     struct sum_task task = {output,
                             inputs,
                             header->input_count,
                             header->count,
                             header->dtype,
                             header->reduction,
-                            .divisor = header->divisor};
+                            header->divisor,
+                            header->input_wire,
+                            header->output_wire,
+                            header->seed,
+                            header->offset};
     if (strcmp(name, "best") == 0)
         sum_run(&task);
     else
@@ -98,8 +106,8 @@ static void run_case(const struct header *header, const char *name)
 
     check_floating_point_mode_is_spoilt();
     check_guard(output - GUARD_SIZE, GUARD_SIZE);
-    check_guard(output + bytes, GUARD_SIZE);
-    fwrite(output, 1, bytes, stdout);
+    check_guard(output + output_bytes, GUARD_SIZE);
+    fwrite(output, 1, output_bytes, stdout);
     free(memory);
 }
 

@@ -1,9 +1,7 @@
 """Every instruction set must give the bits that NumPy and Python's integers work out."""
 
 import functools
-import shutil
 import struct
-import subprocess
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,16 +14,6 @@ BITS = {"f32": "u4", "f16": "u2", "bf16": "u2", "f64": "u8", "i32": "u4", "i64":
 REDUCTIONS = ["sum", "mean", "min", "max", "and"]
 INFINITY = {"f32": 0xFF << 23, "f16": 0x1F << 10, "bf16": 0xFF << 7, "f64": 0x7FF << 52}
 CANONICAL_NAN = {"f32": 0x7FC00000, "f16": 0x7E00, "bf16": 0x7FC0, "f64": 0x7FF8 << 48}
-
-RUNNERS = {
-    "best": ["sum-filter", "best"],
-    "scalar": ["sum-filter", "scalar"],
-    "avx2": ["sum-filter", "avx2"],
-    "avx512": ["sum-filter", "avx512"],
-    "avx512-simde": ["sum-filter-simde", "avx512"],
-    "neon-qemu": ["qemu-aarch64", "sum-filter-aarch64", "neon"],
-    "scalar-qemu": ["qemu-aarch64", "sum-filter-aarch64", "scalar"],
-}
 
 
 def decode(bits, dtype):
@@ -77,7 +65,7 @@ class Case:
     def request(self):
         kinds = list(BITS).index(self.dtype), REDUCTIONS.index(self.reduction)
         layout = *self.inputs.shape, self.misalignment, self.output_index
-        return struct.pack("7I", *kinds, self.divisor, *layout) + self.inputs.tobytes()
+        return struct.pack("7I20x", *kinds, self.divisor, *layout) + self.inputs.tobytes()
 
     @functools.cached_property
     def expected(self):
@@ -133,32 +121,6 @@ def cases():
     random = np.random.default_rng(1)
     kinds = [(dtype, reduction) for dtype in BITS for reduction in REDUCTIONS[:4]]
     return [case for kind in [*kinds, ("u8", "and")] for case in cases_of(random, *kind)]
-
-
-@pytest.fixture(params=RUNNERS)
-def run(request):
-    *programs, name = RUNNERS[request.param]
-    for program in programs:
-        if program != "sum-filter" and not shutil.which(program):
-            pytest.skip(f"{program} is missing; it needs the packages of `install-deps test`")
-
-    def outputs(cases):
-        done = subprocess.run(
-            [*map(shutil.which, programs), name],
-            input=b"".join(case.request() for case in cases),
-            capture_output=True,
-            timeout=300,
-        )
-        if done.returncode == 77:
-            pytest.skip(done.stderr.decode())
-        assert done.returncode == 0, done.stderr.decode()
-        at = 0
-        for case in cases:
-            output = np.frombuffer(done.stdout, case.inputs.dtype, case.inputs.shape[1], at)
-            at += output.nbytes
-            yield output
-
-    return outputs
 
 
 def test_results_match_the_oracle_bit_for_bit(run, cases):

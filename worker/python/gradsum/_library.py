@@ -3,7 +3,17 @@
 import ctypes
 import enum
 import os
-from ctypes import POINTER, c_char_p, c_double, c_int, c_int32, c_size_t, c_uint64, c_void_p
+from ctypes import (
+    POINTER,
+    c_char_p,
+    c_double,
+    c_int,
+    c_int32,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -11,6 +21,7 @@ from typing import Any
 OK, PENDING = 0, 1
 MEMORY_HOST, MEMORY_CUDA = 0, 1
 MAX_NAME_BYTES = 255
+WIRES = ("exact", "bf16", "fp16", "int8")  # in the order of gradsum_wire
 
 
 class Error(RuntimeError):
@@ -54,6 +65,8 @@ class Options(ctypes.Structure):
         ("priority", c_int32),
         ("memory", c_int),
         ("stream", c_void_p),
+        ("wire", c_int),
+        ("use_count", c_uint32),
     )
 
 

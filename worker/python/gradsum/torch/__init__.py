@@ -12,7 +12,7 @@ from gradsum.torch.broadcasts import (
     broadcast_optimizer_state,
     broadcast_parameters,
 )
-from gradsum.torch.compression import Compression
+from gradsum.torch.compression import Compression, Wire
 from gradsum.torch.ops import (
     allgather,
     barrier,
@@ -41,6 +41,7 @@ __all__ = [
     "Compression",
     "DistributedOptimizer",
     "HookState",
+    "Wire",
     "allgather",
     "allreduce_hook",
     "barrier",

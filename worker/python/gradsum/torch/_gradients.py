@@ -18,7 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from gradsum._library import Error
 from gradsum.torch import _backward, ops
-from gradsum.torch.compression import Compressor
+from gradsum.torch.compression import Compressor, wire_of
 
 _FIRST = 2**31 - 1
 
@@ -163,7 +163,8 @@ class Gradients:
         gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         sent, context = self._compression.compress(gradient)
         name = f"{entry.name} ({self._tag})"
-        handle = ops.push_pull_async_inplace(sent, name=name, priority=entry.priority)
+        wire = wire_of(self._compression)
+        handle = ops.push_pull_async_inplace(sent, name=name, priority=entry.priority, wire=wire)
         entry.flight = Flight(handle, context, self._compression, gradient)
         return entry.flight
 

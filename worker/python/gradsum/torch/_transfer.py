@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from gradsum._job import Job
-from gradsum._library import MAX_NAME_BYTES, MEMORY_CUDA, MEMORY_HOST, Dtype, Op, Options
+from gradsum._library import MAX_NAME_BYTES, MEMORY_CUDA, MEMORY_HOST, WIRES, Dtype, Op, Options
+from gradsum.torch.compression import EXACT, Wire
 
 _DTYPES = {
     torch.float32: Dtype.F32,
@@ -71,6 +72,7 @@ class Transfer:
         source: _Buffer | None = None,
         target: _Buffer | None = None,
         priority: int = 0,
+        wire: Wire = EXACT,
     ) -> None:
         buffer = source or target
         self.name = name
@@ -81,6 +83,8 @@ class Transfer:
         self._stream: torch.cuda.Stream | None = None
         self._copied: torch.Event | torch.cuda.Event | None = None
         options = Options(ctypes.sizeof(Options), priority, MEMORY_HOST)
+        options.wire = WIRES.index(wire.name)
+        options.use_count = wire.next_use_count(is_named=name == "push_pull")
         if self.device.type == "cuda":
             self._stream = torch.cuda.current_stream(self.device)
             options.memory, options.stream = MEMORY_CUDA, self._stream.cuda_stream
@@ -143,6 +147,12 @@ def _reduction(op: Op, dtype: torch.dtype) -> Op:
     raise NotImplementedError(f"gradsum does not support the {op.name} of {dtype}")
 
 
+def _suitable(wire: Wire, source: _Buffer, op: Op) -> Wire:
+    if not isinstance(wire, Wire):
+        raise TypeError(f'wire must be like gradsum.torch.Wire("bf16"), not {wire!r}')
+    return wire if source.dtype == Dtype.F32 and op in (Op.SUM, Op.MEAN) else EXACT
+
+
 def _encode(name: str) -> bytes:
     encoded = name.encode()
     if len(encoded) <= MAX_NAME_BYTES:
@@ -152,7 +162,13 @@ def _encode(name: str) -> bytes:
 
 
 def allreduce(
-    job: Job, tensor: Tensor, output: Tensor, op: Op, name: str | None = None, priority: int = 0
+    job: Job,
+    tensor: Tensor,
+    output: Tensor,
+    op: Op,
+    name: str | None = None,
+    priority: int = 0,
+    wire: Wire = EXACT,
 ) -> Transfer:
     """With a name it is a push_pull, which ranks may submit in any order."""
     op = _reduction(op, tensor.dtype)
@@ -160,24 +176,29 @@ def allreduce(
     target = source if output is tensor else _Buffer(output, reads=False, reduces=True)
     call = ("allreduce",) if name is None else ("push_pull", _encode(name))
     arguments = (*call[1:], source.pointer, target.pointer, source.count, source.dtype, op)
-    return Transfer(job, call[0], *arguments, source=source, target=target, priority=priority)
+    wire = _suitable(wire, source, op)
+    return Transfer(
+        job, call[0], *arguments, source=source, target=target, priority=priority, wire=wire
+    )
 
 
-def reduce(job: Job, tensor: Tensor, op: Op, root: int) -> Transfer:
+def reduce(job: Job, tensor: Tensor, op: Op, root: int, wire: Wire) -> Transfer:
     op = _reduction(op, tensor.dtype)
     both = _Buffer(tensor, reads=True, reduces=True)
     arguments = (both.pointer, both.pointer, both.count, both.dtype, op, root)
     target = both if job.rank == root else None
-    return Transfer(job, "reduce", *arguments, source=both, target=target)
+    wire = _suitable(wire, both, op)
+    return Transfer(job, "reduce", *arguments, source=both, target=target, wire=wire)
 
 
-def reduce_scatter(job: Job, blocks: Blocks, output: Tensor, op: Op) -> Transfer:
+def reduce_scatter(job: Job, blocks: Blocks, output: Tensor, op: Op, wire: Wire) -> Transfer:
     _check_blocks("reduce_scatter", blocks, output, job.size)
     op = _reduction(op, output.dtype)
     source = _Buffer(blocks, reads=True, reduces=True)
     target = _Buffer(output, reads=False, reduces=True)
     arguments = (source.pointer, target.pointer, target.count, target.dtype, op)
-    return Transfer(job, "reduce_scatter", *arguments, source=source, target=target)
+    wire = _suitable(wire, source, op)
+    return Transfer(job, "reduce_scatter", *arguments, source=source, target=target, wire=wire)
 
 
 def broadcast(job: Job, tensor: Tensor, root: int) -> Transfer:

@@ -24,7 +24,7 @@ from gradsum._library import Error, Op
 from gradsum.torch import _backward, _rendezvous, _transfer
 from gradsum.torch._transfer import Transfer
 from gradsum.torch._world import world
-from gradsum.torch.compression import Compression, Compressor
+from gradsum.torch.compression import EXACT, Compression, Compressor, Wire, wire_of
 
 NAME = "gradsum"
 
@@ -123,10 +123,13 @@ class ProcessGroup(dist.ProcessGroup):
 
     supports_splitting = supports_coalescing = False
 
-    def __init__(self, job: Job, name: str, *, is_default: bool, is_world: bool) -> None:
+    def __init__(
+        self, job: Job, name: str, wire: Wire, *, is_default: bool, is_world: bool
+    ) -> None:
         super().__init__(job.rank, job.size)  # type: ignore[call-arg, arg-type]
         self._job = job
         self._name = name
+        self._wire = wire
         self._description = "undefined"
         self._is_default = is_default
         self._is_world = is_world
@@ -145,12 +148,18 @@ class ProcessGroup(dist.ProcessGroup):
             transfer.wait()
         self._unsettled.pop(transfer, None)
 
+    def _allreduce(self, tensor: Tensor, opts: Any) -> Transfer:
+        return _transfer.allreduce(self._job, tensor, tensor, _op(opts), wire=self._wire)
+
+    def _reduce_scatter(self, blocks: _transfer.Blocks, output: Tensor, opts: Any) -> Transfer:
+        return _transfer.reduce_scatter(self._job, blocks, output, _op(opts), self._wire)
+
     def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Work:
         tensor = tensors if isinstance(tensors, Tensor) else _only(tensors)
-        return self._work(_transfer.allreduce(self._job, tensor, tensor, _op(opts)), [tensor], opts)
+        return self._work(self._allreduce(tensor, opts), [tensor], opts)
 
     def reduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        transfer = _transfer.reduce(self._job, _only(tensors), _op(opts), _root(opts))
+        transfer = _transfer.reduce(self._job, _only(tensors), _op(opts), _root(opts), self._wire)
         return self._work(transfer, tensors, opts)
 
     def broadcast(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Work:
@@ -166,12 +175,10 @@ class ProcessGroup(dist.ProcessGroup):
         return self._work(_transfer.allgather(self._job, tensor, output), [output], opts)
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        transfer = _transfer.reduce_scatter(self._job, _only(inputs), _only(outputs), _op(opts))
-        return self._work(transfer, outputs, opts)
+        return self._work(self._reduce_scatter(_only(inputs), _only(outputs), opts), outputs, opts)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        transfer = _transfer.reduce_scatter(self._job, tensor, output, _op(opts))
-        return self._work(transfer, [output], opts)
+        return self._work(self._reduce_scatter(tensor, output, opts), [output], opts)
 
     def gather(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:
         blocks = _only(outputs) if outputs else []
@@ -186,7 +193,7 @@ class ProcessGroup(dist.ProcessGroup):
     # DTensor and the functional collectives make even a single call in these forms.
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        transfers = [_transfer.allreduce(self._job, each, each, _op(opts)) for each in tensors]
+        transfers = [self._allreduce(each, opts) for each in tensors]
         return self._joint_work(transfers, tensors, opts)
 
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
@@ -196,7 +203,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         pairs = zip(inputs, outputs, strict=True)
-        transfers = [_transfer.reduce_scatter(self._job, *pair, _op(opts)) for pair in pairs]
+        transfers = [self._reduce_scatter(blocks, output, opts) for blocks, output in pairs]
         return self._joint_work(transfers, outputs, opts)
 
     def _joint_work(self, transfers: list[Transfer], outputs: Sequence[Tensor], opts: Any) -> Work:
@@ -262,8 +269,9 @@ class ProcessGroup(dist.ProcessGroup):
         return self._description
 
 
-def _create(options: Any, _: object) -> ProcessGroup:
+def _create(options: Any, pg_options: object) -> ProcessGroup:
     """The first group that has all ranks gets the environment's job, and with it the servers."""
+    wire = pg_options if isinstance(pg_options, Wire) else EXACT  # others are for other backends
     _backward.listen_for_interrupts()
     ranks = list(options.global_ranks_in_group)
     has_all = not ranks or ranks == list(range(dist.get_world_size()))
@@ -279,7 +287,7 @@ def _create(options: Any, _: object) -> ProcessGroup:
             f"this process is rank {meeting.rank} of {meeting.size} to PyTorch, but gradsum's "
             f"init() made it rank {job.rank} of {job.size}"
         )
-    return ProcessGroup(job, options.group_id, is_default=not ranks, is_world=is_world)
+    return ProcessGroup(job, options.group_id, wire, is_default=not ranks, is_world=is_world)
 
 
 class HookState:
@@ -297,7 +305,7 @@ class HookState:
         ranks = dist.get_process_group_ranks(process_group or dist.group.WORLD)
         is_part = len(ranks) < dist.get_world_size()
         self.group: dist.ProcessGroup = dist.new_group(
-            ranks, timeout, NAME, use_local_synchronization=is_part
+            ranks, timeout, NAME, wire_of(compression), use_local_synchronization=is_part
         )
         self.compression = compression
 

@@ -1,9 +1,14 @@
 """Narrower types for gradients on their way through the network."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+from gradsum._library import WIRES
+
+_COLLECTIVES_PER_STEP = 4099  # a prime, so that counts do not repeat soon after they wrap around
 
 
 class Compressor(Protocol):
@@ -26,7 +31,51 @@ class _Cast:
         return tensor.to(context)
 
 
+class Wire:
+    """A format in which the library sends sums and means of float32: "exact", "bf16", "fp16" or
+    "int8". Anything else travels exactly. It also serves as a `compression`.
+
+    int8's random rounding follows how often a tensor has been sent. To repeat a run after resuming
+    it, give a `step` that returns the number of the training step, the same on every rank.
+    """
+
+    def __init__(self, name: str, step: Callable[[], int] | None = None) -> None:
+        if name not in WIRES:
+            raise ValueError(f"a wire format is one of {', '.join(WIRES)}, not {name!r}")
+        if step is not None and not callable(step):
+            raise TypeError(f"step must be a function that returns the step's number, not {step!r}")
+        self.name = name
+        self._step = step
+        self._latest_step: int | None = None
+        self._collectives = 0  # of that step
+
+    def next_use_count(self, *, is_named: bool) -> int:
+        """For gradsum_options. Collectives have no name to tell them apart, so they are counted."""
+        if self._step is None:
+            return 0
+        step = int(self._step())
+        if step != self._latest_step:
+            self._latest_step, self._collectives = step, 0
+        self._collectives += not is_named
+        count = step * _COLLECTIVES_PER_STEP + (0 if is_named else self._collectives)
+        return count % (2**32 - 1) + 1
+
+    def compress(self, tensor: Tensor) -> tuple[Tensor, None]:
+        return tensor, None
+
+    def decompress(self, tensor: Tensor, context: None) -> Tensor:
+        return tensor
+
+
+EXACT = Wire("exact")
+
+
+def wire_of(compression: Compressor) -> Wire:
+    return compression if isinstance(compression, Wire) else EXACT
+
+
 class Compression:
     none: Compressor = _Cast(None)
     fp16: Compressor = _Cast(torch.float16)
     bf16: Compressor = _Cast(torch.bfloat16)
+    int8: Compressor = Wire("int8")

@@ -15,7 +15,7 @@ from gradsum._job import Job, Settings
 from gradsum._library import Error, Op
 from gradsum.torch import _backward, _rendezvous, _transfer
 from gradsum.torch._world import world
-from gradsum.torch.compression import Compression, Compressor
+from gradsum.torch.compression import EXACT, Compression, Compressor, Wire, wire_of
 
 _USER = "byteps"
 _BYTEPS_MARKS = ("DMLC_ROLE", "DMLC_WORKER_ID", "BYTEPS_LOCAL_RANK")
@@ -125,9 +125,13 @@ def synchronize(handle: Handle) -> Tensor:
     return handle._output
 
 
-def _start(tensor: Tensor, output: Tensor, average: bool, name: str | None, urgency: int) -> Handle:
+def _start(
+    tensor: Tensor, output: Tensor, average: bool, name: str | None, urgency: int, wire: Wire
+) -> Handle:
     op = Op.MEAN if average else Op.SUM
-    return Handle(_transfer.allreduce(current_job(), tensor, output, op, name, urgency), output)
+    return Handle(
+        _transfer.allreduce(current_job(), tensor, output, op, name, urgency, wire), output
+    )
 
 
 def push_pull_async(
@@ -136,13 +140,14 @@ def push_pull_async(
     name: str | None = None,
     version: int = 0,
     priority: int = 0,
+    wire: Wire = EXACT,
 ) -> Handle:
     """Starts to sum or average into a new tensor. `tensor` must not change until it has finished.
 
     Ranks may submit names in any order, and a higher priority goes first. Calls without a name are
     matched by their order. `version` has no effect.
     """
-    return _start(tensor, tensor.new_empty(tensor.shape), average, name, priority)
+    return _start(tensor, tensor.new_empty(tensor.shape), average, name, priority, wire)
 
 
 def push_pull_async_inplace(
@@ -151,8 +156,9 @@ def push_pull_async_inplace(
     name: str | None = None,
     version: int = 0,
     priority: int = 0,
+    wire: Wire = EXACT,
 ) -> Handle:
-    return _start(tensor, tensor, average, name, priority)
+    return _start(tensor, tensor, average, name, priority, wire)
 
 
 byteps_push_pull = push_pull_async_inplace
@@ -164,19 +170,22 @@ def push_pull_inplace(
     name: str | None = None,
     version: int = 0,
     priority: int = 0,
+    wire: Wire = EXACT,
 ) -> Tensor:
-    return synchronize(_start(tensor, tensor, average, name, priority))
+    return synchronize(_start(tensor, tensor, average, name, priority, wire))
 
 
 class _PushPull(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, average: bool, name: str | None, priority: int) -> Tensor:
-        ctx.arguments = average, name, priority
-        return synchronize(push_pull_async(tensor, average, name, priority=priority))
+    def forward(
+        ctx: Any, tensor: Tensor, average: bool, name: str | None, priority: int, wire: Wire
+    ) -> Tensor:
+        ctx.arguments = average, name, priority, wire
+        return synchronize(push_pull_async(tensor, average, name, priority=priority, wire=wire))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _PushPull.apply(gradient, *ctx.arguments), None, None, None  # type: ignore[no-untyped-call]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return _PushPull.apply(gradient, *ctx.arguments), None, None, None, None  # type: ignore[no-untyped-call]
 
 
 def push_pull(
@@ -189,7 +198,8 @@ def push_pull(
 ) -> Tensor:
     """Returns the mean or the sum over all ranks. It is differentiable."""
     sent, context = compression.compress(tensor)
-    summed = _PushPull.apply(sent, average, name, priority)  # type: ignore[no-untyped-call]
+    wire = wire_of(compression)
+    summed = _PushPull.apply(sent, average, name, priority, wire)  # type: ignore[no-untyped-call]
     return compression.decompress(summed, context)
 
 
