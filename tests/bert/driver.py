@@ -130,9 +130,10 @@ class Sample:
         return self.unmasked[1:middle], self.unmasked[middle + 1 : -1]
 
 
-def samples_of(batch: dict[str, Any]) -> list[Sample]:
+def samples_of(batch: dict[str, Any], whole_words: bool = False) -> list[Sample]:
     masks = list(zip(batch["masked_positions"], batch["masked_labels"], strict=True))
-    assert batch["counted_masks"] == len(masks)
+    unused = batch["counted_masks"] - len(masks)
+    assert unused == 0 or (whole_words and unused > 0)
     offsets = batch["offsets"]
     return [
         Sample(
@@ -148,7 +149,8 @@ def samples_of(batch: dict[str, Any]) -> list[Sample]:
 
 def dump_batches(data: Path, length: int, size: int, *options: object) -> list[list[Sample]]:
     result = succeed("dump_batches", "--data", data, "--seq-len", length, "--size", size, *options)
-    return [samples_of(json.loads(line)) for line in result.stdout.splitlines()]
+    whole_words = "--whole-words" in options
+    return [samples_of(json.loads(line), whole_words) for line in result.stdout.splitlines()]
 
 
 def epoch_samples(data: Path, length: int) -> int:

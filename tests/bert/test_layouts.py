@@ -10,6 +10,7 @@ from bert.driver import (
     attempt,
     column,
     prepare,
+    read_metrics,
     read_weights,
     succeed,
     train_command,
@@ -65,6 +66,21 @@ def test_every_layout_trains_the_same_model(run, alone, launcher, options):
 def test_ranks_without_a_sample_still_take_part(run):
     small = ("--global-batch", 2, "--held-out-samples", 1)
     assert_same_training(run(job(3, 1), *small), run([], *small))
+
+
+def test_an_epoch_on_three_ranks_sees_every_sample_once(tmp_path):
+    """The lengths are powers of two, so the bits of a step's token count name its samples."""
+    (tmp_path / "text.txt").write_text("\n\n".join("a " * 2**bit for bit in range(1, 9)))
+    prepare(tmp_path / "text.txt", tmp_path / "data", "--vocab-size", 32)
+    options = ("--seq-len", 260, "--global-batch", 4, "--steps", 6)
+    succeed(*job(3, 1), *train_command(tmp_path / "data", tmp_path / "run", *options))
+    steps = [
+        round(4 * (line["tokens_per_s"] / line["sequences_per_s"] - 3))
+        for line in read_metrics(tmp_path / "run")
+    ]
+    assert [tokens.bit_count() for tokens in steps] == [4] * 6
+    assert [a | b for a, b in zip(steps[::2], steps[1::2], strict=True)] == [0b111111110] * 3
+    assert len(set(steps)) > 2, "each epoch has its own order"
 
 
 def test_two_runs_give_the_same_bits_whatever_the_servers(run):

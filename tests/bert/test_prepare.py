@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import signal
 import subprocess
 import time
@@ -12,6 +13,7 @@ import pytest
 from bert.driver import (
     SPECIALS,
     attempt,
+    column,
     contents,
     made_up_text,
     prepare,
@@ -20,6 +22,7 @@ from bert.driver import (
     refusal,
     succeed,
     tokenize,
+    train_command,
     write_vocabulary,
 )
 
@@ -127,6 +130,34 @@ def test_the_vocabulary_grows_by_a_commonest_pair_each_time(tmp_path, prepare_te
         words = Counter({joined(word, best): count for word, count in words.items()})
 
 
+@pytest.mark.parametrize(
+    ("padding", "encoding"), [("\r\n", "utf-8-sig"), (" \t\n", "utf-8"), ("\r\n", "utf-16")]
+)
+def test_a_vocabulary_gives_the_same_files_however_it_was_saved(
+    tmp_path, text, corpus, padding, encoding
+):
+    saved = padding.join((corpus / "vocab.txt").read_text().split())
+    (tmp_path / "tokens.txt").write_bytes(saved.encode(encoding))
+    prepare(text, tmp_path / "out", "--vocab", tmp_path / "tokens.txt")
+    assert contents(tmp_path / "out") == contents(corpus)
+
+
+def test_a_vocabulary_of_100000_words_is_learnt_and_trains(tmp_path, prepare_text):
+    words = ["".join(letters) for letters in itertools.product("bcdfghjklmnpqrstvw", repeat=4)]
+    rare = "\n".join(" ".join(words[at : at + 50]) for at in range(0, len(words), 50))
+    prepare_text(rare, "--vocab-size", 100_000)
+    tokens = (tmp_path / "out/vocab.txt").read_text().split()
+    assert len(set(tokens)) == 100_000
+
+    last = [token for token in tokens if token.isalpha()][-8:]
+    prepare_text((" ".join(last * 3) + "\n\n") * 50, "--vocab", tmp_path / "out/vocab.txt")
+    assert min(read_shard(tmp_path / "out/shard-00000.bin")[0][0]) > 99_000
+    options = ("--steps", 8, "--global-batch", 4, "--learning-rate", 0.01)
+    succeed(*train_command(tmp_path / "out", tmp_path / "run", *options))
+    losses = column(tmp_path / "run", "mlm_loss")
+    assert losses[0] == pytest.approx(math.log(100_000), abs=0.5) and losses[-1] < losses[0] - 3
+
+
 def test_a_million_rare_words_do_not_push_out_a_common_one(tmp_path, prepare_text):
     lines = (f"{i}" + ("\n" if i % 2 else " common\n") for i in range(1_200_000))
     prepare_text("".join(lines), "--vocab-size", 40)
@@ -148,7 +179,8 @@ def test_well_laid_out_text_gets_statistics_and_no_warning(tmp_path, text):
     [
         ("A short sentence.\n\n" * 20, "double-spaced"),
         ("A short sentence.\n" * 20, "no blank line"),
-        ('{"text": "A short sentence."}\n' * 20, "JSON Lines"),
+        ('{"text": "A short sentence."}\n' * 20, "most records hold one sentence"),
+        ("A title\n" + '{"text": "A short sentence."}\n' * 20, "looks like JSON Lines"),
         ("Çocuklar bahçede oynuyor. Güneş açtı.\n\n" * 9, "--cased leaves the text"),
         ("한국어 문장입니다.\n\n" * 9, "--cased leaves the text"),
         ("Few words.\n", "of the 300 tokens asked for"),
@@ -220,7 +252,7 @@ def test_a_stopped_run_is_not_taken_for_a_corpus(tmp_path, text, corpus, stop):
     output = tmp_path / "out"
     command = prepare_command("-", output, "--vocab", corpus / "vocab.txt")
     with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
-        process.stdin.write(text.read_bytes())
+        process.stdin.write(text.read_bytes() * 30)
         process.stdin.flush()
         deadline = time.monotonic() + 60
         while not list(output.glob(".*/shard*")):
@@ -239,8 +271,8 @@ def test_a_stopped_run_is_not_taken_for_a_corpus(tmp_path, text, corpus, stop):
     ("name", "options", "message"),
     [
         ("missing.txt", ("--vocab-size", 99), "cannot open missing.txt"),
-        (".", ("--vocab-size", 99), "is a folder"),
-        ("-", ("--vocab-size", 99), "can be read only once"),
+        ("-", ("--vocab-size", 99), "stdin is empty"),
+        ("-", ("--vocab-size", 99, "--plain-text", "--json-field", "a"), "not both"),
         ("-", (), "either --vocab or --vocab-size"),
         ("-", ("--vocab", "v", "--vocab-size", 99), "either --vocab or --vocab-size"),
         ("-", ("--vocab", "missing.txt"), "cannot open missing.txt"),

@@ -91,18 +91,56 @@ def test_pairs_are_cut_at_sentences_and_labelled_truly(samples):
     assert sum(s.random_next for s in samples) / len(samples) == pytest.approx(0.5, abs=0.04)
 
 
-def test_masks_have_berts_proportions_and_are_drawn_afresh(samples):
-    fates, places = Counter(), Counter()
+def assert_berts_fates(samples):
+    fates = Counter()
     for sample in samples:
-        assert len(sample.labels) == round(0.15 * (len(sample.tokens) - 3))
         for at, label in sample.labels.items():
             assert label >= FIRST_ID
             fates[{MASK: "masked", label: "kept"}.get(sample.tokens[at], "random")] += 1
-            places[at - 1 - sample.types[at]] += 1
     shares = {fate: count / fates.total() for fate, count in fates.items()}
     assert shares == pytest.approx({"masked": 0.8, "kept": 0.1, "random": 0.1}, abs=0.01)
+
+
+def test_masks_have_berts_proportions_and_are_drawn_afresh(samples):
+    places = Counter()
+    for sample in samples:
+        assert len(sample.labels) == round(0.15 * (len(sample.tokens) - 3))
+        places.update(at - 1 - sample.types[at] for at in sample.labels)
+    assert_berts_fates(samples)
     assert len(places) == DOCUMENT // 5 and max(places.values()) < 1.5 * min(places.values())
     assert len({tuple(s.labels) for s in samples if s.passage == 0}) == 10
+
+
+@pytest.mark.parametrize("options", [(), ("--single-segment",)], ids=["pairs", "single"])
+def test_whole_word_masks_split_no_word_and_keep_the_proportions(corpus, options):
+    pieces = (corpus / "vocab.txt").read_text().split()
+    samples = dump_batches(corpus, LENGTH, 300, "--batches", 10, "--whole-words", *options)
+    samples = [sample for batch in samples for sample in batch]
+    masked, total = Counter(), Counter()
+    for sample in samples:
+        words = []
+        for at, token in enumerate(sample.unmasked):
+            if token in (CLS, SEP):
+                continue
+            if not (words and pieces[token].startswith("##")):
+                words.append([])
+            words[-1].append(at in sample.labels)
+        for word in words:
+            assert all(word) or not any(word)
+            masked[len(word) > 1] += sum(word)
+            total[len(word) > 1] += len(word)
+    assert masked.total() / total.total() == pytest.approx(0.15, abs=0.005)
+    assert total[True] > total.total() / 5 and masked[True] / total[True] > 0.11
+    assert_berts_fates(samples)
+
+
+def test_single_segments_hold_every_token_once_and_have_no_label(numbered):
+    epoch = dump_batches(numbered, 58, DOCUMENTS * 5, "--single-segment")[0]
+    for sample in epoch:
+        start = FIRST_ID + 56 * sample.passage
+        assert sample.unmasked == [CLS, *range(start, start + 56), SEP]
+        assert (sample.types, sample.random_next, len(sample.labels)) == ([0] * 58, -1, 8)
+    assert len({sample.passage for sample in epoch}) == len(epoch)
 
 
 def test_a_corpus_of_one_document_still_gives_both_labels(tmp_path):

@@ -9,7 +9,7 @@
 #include <cmocka.h>
 
 #include "worker/bert/data/loader.h"
-#include "worker/bert/data/prepare/writer.h"
+#include "worker/bert/data/prepare/output/writer.h"
 #include "worker/bert/model/random.h"
 
 enum {
@@ -52,8 +52,8 @@ static void write_documents(struct fixture *fixture, struct writer *writer)
     for (uint64_t document = 0; document < DOCUMENTS; document++) {
         uint64_t length = 2 + random_below(random_at(1, document), 300);
         for (uint64_t i = 0; i < (document == HUGE_DOCUMENT ? 3 * SHARD_TOKENS : length); i++) {
-            uint32_t id = id_at(fixture->tokens++);
-            assert_ok(writer_add(writer, &id, 1, i % 11 == 0, &error));
+            uint32_t token = token_make(id_at(fixture->tokens++), i % 11 == 0);
+            assert_ok(writer_add(writer, &token, 1, &error));
         }
         assert_ok(writer_end_document(writer, &error));
     }

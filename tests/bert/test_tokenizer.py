@@ -105,6 +105,7 @@ CLEAN_IDS = "5 6 7 9\n\n5 1\n"
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("\n", " \t\n").encode(),
         CLEAN.rstrip().encode(),
+        gzip.compress(CLEAN.encode(), mtime=0),
         ("\ufeff" + CLEAN.replace("\n", "\r\n")).encode("utf-16-le"),
         ("\ufeff" + CLEAN.rstrip()).encode("utf-16-be"),
     ],
@@ -133,7 +134,6 @@ def test_characters_and_lines_may_span_reads(command, encoding):
         ("un\n\ud83dun\n".encode("utf-16", "surrogatepass"), "line 2: damaged UTF-16"),
         (CLEAN.encode("utf-16-le"), "UTF-16 without a byte order mark"),
         (CLEAN.encode("utf-32"), "is UTF-32"),
-        (gzip.compress(CLEAN.encode(), mtime=0), "is compressed"),
     ],
 )
 def test_damaged_text_is_refused_with_its_place(command, damaged, message):

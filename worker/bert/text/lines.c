@@ -1,11 +1,11 @@
 #include "worker/bert/text/lines.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 #include <utf8proc.h>
+
+#include "worker/bert/text/stream.h"
 
 enum {
     READ_BYTES = 256 * 1024,
@@ -22,7 +22,7 @@ enum encoding {
 
 struct reader {
     const char *name;
-    int fd;
+    struct stream stream;
     enum encoding encoding;
     bool ended;
     char separator; /* 0 until the first line has ended */
@@ -37,12 +37,14 @@ struct reader {
 
 static enum status read_raw(struct reader *reader, struct error *error)
 {
-    ssize_t got =
-        read(reader->fd, reader->raw + reader->raw_length, READ_BYTES - reader->raw_length);
-    if (got < 0)
-        return FAIL_ERRNO(error, "cannot read %s", reader->name);
-    reader->raw_length += (size_t)got;
-    reader->line.offset += (uint64_t)got;
+    size_t got;
+    enum status status = stream_read(&reader->stream, reader->raw + reader->raw_length,
+                                     READ_BYTES - reader->raw_length, &got, error);
+    if (status == STATUS_ARGUMENT)
+        error_prefix(error, "%s, after line %" PRIu64 ": ", reader->name, reader->line.number);
+    TRY(status);
+    reader->raw_length += got;
+    reader->line.offset = reader->stream.offset;
     reader->ended = got == 0;
     return STATUS_OK;
 }
@@ -53,9 +55,14 @@ static void drop_raw(struct reader *reader, size_t count)
     memmove(reader->raw, reader->raw + count, reader->raw_length);
 }
 
+static bool raw_holds(const struct reader *reader, size_t at, const char *bytes, size_t count)
+{
+    return reader->raw_length >= at + count && memcmp(reader->raw + at, bytes, count) == 0;
+}
+
 static bool raw_starts_with(const struct reader *reader, const char *bytes, size_t count)
 {
-    return reader->raw_length >= count && memcmp(reader->raw, bytes, count) == 0;
+    return raw_holds(reader, 0, bytes, count);
 }
 
 /* Without its mark, UTF-16 can pass for UTF-8 that is full of zero bytes. */
@@ -71,8 +78,13 @@ static bool looks_like_unmarked_utf16(const struct reader *reader)
 static const char *foreign_format(const struct reader *reader)
 {
     if (raw_starts_with(reader, "\x1f\x8b", 2) || raw_starts_with(reader, "PK\3\4", 4) ||
-        raw_starts_with(reader, "\x28\xb5\x2f\xfd", 4) || raw_starts_with(reader, "\3757zX", 4))
-        return "compressed; unpack it first";
+        raw_starts_with(reader, "\x28\xb5\x2f\xfd", 4) || raw_starts_with(reader, "\3757zX", 4) ||
+        raw_holds(reader, 4, "1AY&SY", 6))
+        return "compressed, and not just with gzip; unpack it first";
+    if (raw_holds(reader, 257, "ustar\0", 6) || raw_holds(reader, 257, "ustar  \0", 8))
+        return "a tar archive; unpack it first";
+    if (raw_starts_with(reader, "PAR1\x15", 5))
+        return "Parquet; export it as JSON Lines";
     if (raw_starts_with(reader, "\xff\xfe\0\0", 4) || raw_starts_with(reader, "\0\0\xfe\xff", 4))
         return "UTF-32; save it as UTF-8";
     if (looks_like_unmarked_utf16(reader))
@@ -251,22 +263,26 @@ static enum status visit_all(struct reader *reader, line_visitor visit, void *us
     }
 }
 
-enum status lines_read(const char *path, line_visitor visit, void *user, struct error *error)
+enum status lines_read_as(const char *path, const char *name, line_visitor visit, void *user,
+                          struct error *error)
 {
-    bool is_stdin = strcmp(path, "-") == 0;
-    struct reader reader = {
-        .name = is_stdin ? "stdin" : path,
-        .fd = is_stdin ? STDIN_FILENO : open(path, O_RDONLY | O_CLOEXEC),
-    };
-    if (reader.fd < 0)
-        return FAIL_ERRNO(error, "cannot open %s", path);
-
-    reader.raw = calloc(1, READ_BYTES);
-    enum status status =
-        reader.raw ? visit_all(&reader, visit, user, error) : FAIL_MEMORY(error, "reading text");
+    struct reader reader = {.name = name, .raw = malloc(READ_BYTES)};
+    enum status status = stream_open(&reader.stream, path, name, error);
+    if (!status)
+        status = reader.raw ? visit_all(&reader, visit, user, error)
+                            : FAIL_MEMORY(error, "reading text");
+    stream_close(&reader.stream);
     free(reader.raw);
     free(reader.text);
-    if (!is_stdin)
-        close(reader.fd);
     return status;
+}
+
+enum status lines_read(const char *path, line_visitor visit, void *user, struct error *error)
+{
+    return lines_read_as(path, stream_name(path), visit, user, error);
+}
+
+bool line_is_blank(const struct line *line)
+{
+    return strspn(line->text, " \t") == line->length;
 }

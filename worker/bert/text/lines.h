@@ -1,5 +1,6 @@
 /* The one reader for text that users supply. It yields checked UTF-8 lines from UTF-8, or from
- * UTF-16 with a byte order mark, whatever the line ends. A reader belongs to one thread. */
+ * UTF-16 with a byte order mark, whatever the line ends, gzipped or not. A reader belongs to one
+ * thread. */
 #pragma once
 
 #include <stdbool.h>
@@ -8,7 +9,8 @@
 
 #define LINE_MAX_BYTES (64 * MIB)
 
-/* The text has no line end, is followed by a zero byte, and is valid only during the visit. */
+/* The text has no line end, is followed by a zero byte or LF, and is valid only during the visit.
+ */
 struct line {
     const char *text;
     size_t length;
@@ -20,3 +22,10 @@ typedef enum status (*line_visitor)(void *user, const struct line *line, struct 
 
 /* Calls `visit` for each line, until the file ends or a visit fails. The path "-" is stdin. */
 enum status lines_read(const char *path, line_visitor visit, void *user, struct error *error);
+
+/* The same, for a file that messages are to call `name`. */
+enum status lines_read_as(const char *path, const char *name, line_visitor visit, void *user,
+                          struct error *error);
+
+/* Whether it holds only spaces and tabs. */
+bool line_is_blank(const struct line *line);

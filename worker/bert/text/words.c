@@ -73,7 +73,7 @@ static bool take_special(struct splitter *splitter, struct word *word)
     return false;
 }
 
-/* Most text passes through this loop alone. The zero after the line stops it. */
+/* Most text passes through this loop alone. The byte after the line stops it. */
 static inline size_t take_ascii_letters(struct splitter *splitter, struct word *word)
 {
     const uint8_t *source = (const uint8_t *)splitter->next;

@@ -1,4 +1,7 @@
 /* The command line of `gradsum-bert prepare`. */
+#include <sched.h>
+#include <unistd.h>
+
 #include "common/base/cli.h"
 #include "worker/bert/commands.h"
 #include "worker/bert/data/prepare/prepare.h"
@@ -20,32 +23,49 @@ static void catch_signal(int signal_number)
         sigaction(signal_number, &action, NULL);
 }
 
+static int usable_cores(void)
+{
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores) != 0)
+        return (int)sysconf(_SC_NPROCESSORS_ONLN);
+    return CPU_COUNT(&cores);
+}
+
 enum status prepare_command(int argc, char **argv, struct error *error)
 {
     struct prepare_options options = {.stop = &stop_asked};
     struct cli_list inputs = {0};
-    int64_t size = 0;
+    int64_t size = 0, threads = usable_cores();
     const struct cli_option table[] = {
-        {"input", CLI_LIST, &inputs, "FILE...", "Text in UTF-8 or UTF-16; - is stdin",
+        {"input", CLI_LIST, &inputs, "PATH...", "Files and folders of text; - is stdin",
          .required = true},
         {"output", CLI_TEXT, &options.output, "DIR", "Where the corpus goes", .required = true},
         {"vocab", CLI_TEXT, &options.vocabulary, "FILE", .help = "Use this WordPiece vocabulary"},
         {"vocab-size", CLI_INTEGER, &size, "N", "Learn a vocabulary of N tokens from the text",
          .min = LEARN_MIN_SIZE, .max = VOCABULARY_MAX_SIZE},
         {"cased", CLI_FLAG, &options.cased, .help = "Keep capitals and accents"},
+        {"json-field", CLI_TEXT, &options.json_field, "NAME",
+         .help = "Read every file as JSON Lines, with its text in this field"},
+        {"plain-text", CLI_FLAG, &options.plain_text, .help = "Read no file as JSON Lines"},
+        {"threads", CLI_INTEGER, &threads, "N", "Threads that tokenise; the result is the same",
+         .min = 1, .max = 65536},
         {0},
     };
     const struct cli_command command = {
         .name = "gradsum-bert prepare",
-        .usage = "--input FILE... --output DIR (--vocab FILE | --vocab-size N) [--cased]",
+        .usage = "--input PATH... --output DIR (--vocab FILE | --vocab-size N) [OPTION...]",
         .summary = "Turns text into a corpus for 'gradsum-bert train'. A line holds a sentence or\n"
-                   "a paragraph. A blank line, or the end of a file, ends a document.",
-        .example = "gradsum-bert prepare --input books/*.txt --output corpus --vocab-size 30000",
+                   "a paragraph. A blank line, or the end of a file, ends a document. In JSON\n"
+                   "Lines, the field \"text\" of each record is a document. Files may be gzipped.",
+        .example = "gradsum-bert prepare --input books/ --output corpus --vocab-size 30000",
         .options = table,
     };
     cli_parse(&command, argc, argv);
     if (!options.vocabulary == !size)
         cli_refuse(&command, "give either --vocab or --vocab-size");
+    if (options.json_field && options.plain_text)
+        cli_refuse(&command, "give --json-field or --plain-text, not both");
+    options.threads = (int)threads;
     options.inputs = inputs.items;
     options.input_count = inputs.count;
     options.vocabulary_size = (uint32_t)size;

@@ -14,7 +14,16 @@ struct prepare_options {
     const char *vocabulary; /* a path, or NULL to learn `vocabulary_size` tokens */
     uint32_t vocabulary_size;
     bool cased;
+    const char *json_field; /* every input is JSON Lines, with its text here */
+    bool plain_text;        /* none is; with neither, each is judged by its looks */
+    int threads;
     const volatile sig_atomic_t *stop; /* once it is set, the work fails and leaves nothing */
 };
+
+static inline enum status prepare_check_stop(const struct prepare_options *options,
+                                             struct error *error)
+{
+    return *options->stop ? FAIL(error, STATUS_ABORTED, "interrupted") : STATUS_OK;
+}
 
 enum status prepare_corpus(const struct prepare_options *options, struct error *error);

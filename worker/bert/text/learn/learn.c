@@ -29,6 +29,12 @@ enum status learn_count_words(struct tally *words, struct splitter *splitter,
     return STATUS_OK;
 }
 
+bool learn_has_room(const struct tally *words, const struct tally *more)
+{
+    return words->size + more->size < MAX_WORDS &&
+           words->text_length + more->text_length < MAX_WORD_TEXT;
+}
+
 /* A word as it is cut so far. */
 struct spelling {
     uint32_t start, length; /* in the learner's `spelled` */

@@ -13,6 +13,9 @@ enum {
 enum status learn_count_words(struct tally *words, struct splitter *splitter,
                               const struct line *line, struct error *error);
 
+/* Whether `words` could take those of `more` and forget none. */
+bool learn_has_room(const struct tally *words, const struct tally *more);
+
 /* The vocabulary has fewer than `size` tokens only if every word is then a token. Whatever the
  * result, it must be freed. */
 enum status learn_vocabulary(struct vocabulary *vocabulary, const struct tally *words,

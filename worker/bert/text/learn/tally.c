@@ -61,6 +61,22 @@ enum status tally_add(struct tally *tally, const void *text, size_t length, uint
     return STATUS_OK;
 }
 
+enum status tally_merge(struct tally *tally, const struct tally *other, struct error *error)
+{
+    for (size_t i = 0; i < other->size; i++) {
+        uint32_t number;
+        TRY(tally_add(tally, tally_text(other, i), other->entries[i].length,
+                      other->entries[i].count, &number, error));
+    }
+    return STATUS_OK;
+}
+
+void tally_clear(struct tally *tally)
+{
+    if (tally->size > 0)
+        tally_forget(tally, UINT64_MAX);
+}
+
 void tally_forget(struct tally *tally, uint64_t count)
 {
     size_t kept = 0;

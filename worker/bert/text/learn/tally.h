@@ -23,6 +23,12 @@ struct tally {
 enum status tally_add(struct tally *tally, const void *text, size_t length, uint64_t count,
                       uint32_t *number, struct error *error);
 
+/* Adds each entry of `other`, in its order. */
+enum status tally_merge(struct tally *tally, const struct tally *other, struct error *error);
+
+/* Forgets every entry, and keeps the memory. */
+void tally_clear(struct tally *tally);
+
 /* Forgets the entries counted `count` times or fewer, and renumbers the others. */
 void tally_forget(struct tally *tally, uint64_t count);
 

@@ -1,4 +1,4 @@
-#include "worker/bert/data/prepare/writer.h"
+#include "worker/bert/data/prepare/output/writer.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -107,18 +107,22 @@ static enum status end_shard(struct writer *writer, struct error *error)
     return STATUS_OK;
 }
 
-enum status writer_add(struct writer *writer, const uint32_t *ids, size_t count,
-                       bool starts_sentence, struct error *error)
+enum status writer_add(struct writer *writer, const uint32_t *tokens, size_t count,
+                       struct error *error)
 {
     struct shard_header *header = &writer->header;
-    if (header->token_count + count > 2 * writer->shard_tokens) {
-        TRY(writer_finish(writer, error));
-        starts_sentence = true;
-    }
-    for (size_t i = 0; i < count; i++) {
-        writer->block[header->token_count++ % SHARD_BLOCK_TOKENS] =
-            token_make(ids[i], starts_sentence && i == 0);
-        if (header->token_count % SHARD_BLOCK_TOKENS == 0)
+    for (size_t taken; count > 0; tokens += taken, count -= taken) {
+        if (header->token_count == 2 * writer->shard_tokens)
+            TRY(writer_finish(writer, error));
+        size_t filled = header->token_count % SHARD_BLOCK_TOKENS;
+        taken = min_u64(min_u64(count, SHARD_BLOCK_TOKENS - filled),
+                        2 * writer->shard_tokens - header->token_count);
+        memcpy(writer->block + filled, tokens, taken * sizeof *tokens);
+        /* The rest of a document that was cut starts a sentence too. */
+        if (header->token_count == 0)
+            writer->block[0] = token_make(token_id(tokens[0]), true);
+        header->token_count += taken;
+        if (filled + taken == SHARD_BLOCK_TOKENS)
             TRY(write_block(writer, error));
     }
     return STATUS_OK;

@@ -1,4 +1,5 @@
-/* Writes a stream of documents as numbered shards in a folder. A writer belongs to one thread. */
+/* Writes a stream of documents as numbered shards in a folder. A writer is for one thread at a
+ * time. */
 #pragma once
 
 #include "worker/bert/data/files.h"
@@ -32,8 +33,9 @@ void writer_init(struct writer *writer, const char *folder, const struct vocabul
 /* Removes an unfinished shard. */
 void writer_free(struct writer *writer);
 
-enum status writer_add(struct writer *writer, const uint32_t *ids, size_t count,
-                       bool starts_sentence, struct error *error);
+/* Adds to the open document. The tokens are from token_make(). */
+enum status writer_add(struct writer *writer, const uint32_t *tokens, size_t count,
+                       struct error *error);
 
 /* Does nothing if the document is empty. */
 enum status writer_end_document(struct writer *writer, struct error *error);

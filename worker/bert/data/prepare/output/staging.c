@@ -1,4 +1,4 @@
-#include "worker/bert/data/prepare/staging.h"
+#include "worker/bert/data/prepare/output/staging.h"
 
 #include <dirent.h>
 #include <unistd.h>

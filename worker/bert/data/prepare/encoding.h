@@ -1,0 +1,18 @@
+/* The pass that turns the text into documents of tokens. */
+#pragma once
+
+#include "worker/bert/data/prepare/input/inputs.h"
+#include "worker/bert/data/prepare/output/writer.h"
+#include "worker/bert/data/prepare/statistics.h"
+
+struct encoding {
+    const struct vocabulary *vocabulary;
+    struct writer *writer;
+
+    /* The rest starts zeroed. */
+    struct statistics statistics;
+    uint64_t document_sentences, tokens_before_input;
+};
+
+enum status encode_text(struct encoding *encoding, const struct inputs *inputs,
+                        const struct prepare_options *options, struct error *error);
