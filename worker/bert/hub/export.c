@@ -57,29 +57,30 @@ static enum status write_header(struct new_file *file, const char *header, struc
 }
 
 static enum status write_tensor(struct new_file *file, struct bert_model *model,
-                                const struct bert_parameter *parameter, struct error *error)
+                                const struct bert_parameter *parameter, enum bert_plane plane,
+                                struct error *error)
 {
     float *values = calloc(parameter->count, sizeof *values);
     if (!values)
         return FAIL_MEMORY(error, parameter->name);
     enum status status =
-        bert_model_read(model, parameter->name, BERT_WEIGHTS, values, parameter->count, error);
+        bert_model_read(model, parameter->name, plane, values, parameter->count, error);
     if (!status)
         status = new_file_write(file, values, parameter->count * sizeof *values, error);
     free(values);
     return status;
 }
 
-static enum status save_weights(const char *folder, struct bert_model *model, struct error *error)
+enum status export_plane(const char *folder, const char *name, struct bert_model *model,
+                         enum bert_plane plane, struct error *error)
 {
     struct new_file file;
-    TRY(new_file_open(&file, folder, WEIGHTS_FILE, error));
+    TRY(new_file_open(&file, folder, name, error));
     char *header = describe_tensors(model);
-    enum status status =
-        header ? write_header(&file, header, error) : FAIL_MEMORY(error, WEIGHTS_FILE);
+    enum status status = header ? write_header(&file, header, error) : FAIL_MEMORY(error, name);
     free(header);
     for (int i = 0; !status && i < bert_model_parameter_count(model); i++)
-        status = write_tensor(&file, model, bert_model_parameter(model, i), error);
+        status = write_tensor(&file, model, bert_model_parameter(model, i), plane, error);
     return new_file_close(&file, status, error);
 }
 
@@ -118,7 +119,7 @@ enum status export_model(const char *folder, struct bert_model *model,
                          struct error *error)
 {
     const struct vocabulary *vocabulary = &corpus->vocabulary;
-    TRY(save_weights(folder, model, error));
+    TRY(export_plane(folder, WEIGHTS_FILE, model, BERT_WEIGHTS, error));
     TRY(file_save_json(folder, CONFIG_FILE, describe_model(config, corpus), error));
     TRY(file_save_json(folder, TOKENIZER_FILE, describe_tokenizer(config, corpus), error));
     TRY(file_save(folder, CORPUS_VOCABULARY, vocabulary->text, vocabulary->text_length, error));

@@ -11,3 +11,7 @@ enum status export_check_free(const char *folder, const struct corpus *corpus, s
 enum status export_model(const char *folder, struct bert_model *model,
                          const struct bert_config *config, const struct corpus *corpus,
                          struct error *error);
+
+/* One safetensors file, with a tensor for each parameter. */
+enum status export_plane(const char *folder, const char *name, struct bert_model *model,
+                         enum bert_plane plane, struct error *error);

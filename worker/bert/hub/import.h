@@ -17,3 +17,7 @@ enum status import_weights(const char *folder, const struct corpus *corpus,
 /* The first half of import_weights(). */
 enum status import_check_tokenizer(const char *folder, const struct corpus *corpus,
                                    struct error *error);
+
+/* The second half, for any file that export_plane() wrote. */
+enum status import_plane(const char *folder, const char *name, struct bert_model *model,
+                         enum bert_plane plane, struct error *error);

@@ -105,8 +105,8 @@ static enum status check_shape(const struct safetensors *file, const struct stor
 }
 
 static enum status load_parameter(const struct safetensors *file, const char *name,
-                                  struct bert_model *model, const struct bert_parameter *parameter,
-                                  struct error *error)
+                                  struct bert_model *model, enum bert_plane plane,
+                                  const struct bert_parameter *parameter, struct error *error)
 {
     struct stored_tensor tensor;
     TRY(safetensors_find(file, name, &tensor, error));
@@ -117,11 +117,11 @@ static enum status load_parameter(const struct safetensors *file, const char *na
         return FAIL_MEMORY(error, name);
     enum status status = STATUS_OK;
     if (tensor.count < count)
-        status = bert_model_read(model, parameter->name, BERT_WEIGHTS, values, count, error);
+        status = bert_model_read(model, parameter->name, plane, values, count, error);
     if (!status)
         status = safetensors_read(file, &tensor, values, error);
     if (!status)
-        status = bert_model_write(model, parameter->name, BERT_WEIGHTS, values, count, error);
+        status = bert_model_write(model, parameter->name, plane, values, count, error);
     free(values);
     return status;
 }
@@ -138,7 +138,8 @@ static void tell_of_leftovers(const struct safetensors *file)
 }
 
 /* Each tensor that is taken leaves the header. */
-static enum status load_all(struct safetensors *file, struct bert_model *model, struct error *error)
+static enum status load_all(struct safetensors *file, struct bert_model *model,
+                            enum bert_plane plane, struct error *error)
 {
     struct names fresh = {0};
     for (int i = 0; i < bert_model_parameter_count(model); i++) {
@@ -146,7 +147,7 @@ static enum status load_all(struct safetensors *file, struct bert_model *model, 
         const char *ours = parameter->name;
         char theirs[NAME_SIZE];
         if (find_name(file, ours, theirs)) {
-            TRY(load_parameter(file, theirs, model, parameter, error));
+            TRY(load_parameter(file, theirs, model, plane, parameter, error));
             json_object_del(file->header, theirs);
         } else if (starts_with(ours, "cls.") || starts_with(ours, "bert.pooler.")) {
             names_add(&fresh, ours);
@@ -179,6 +180,19 @@ static enum status refuse_other_forms(const char *folder, struct error *error)
     return STATUS_OK;
 }
 
+enum status import_plane(const char *folder, const char *name, struct bert_model *model,
+                         enum bert_plane plane, struct error *error)
+{
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, name, error));
+    struct safetensors file;
+    enum status status = safetensors_open(&file, path, error);
+    if (!status)
+        status = load_all(&file, model, plane, error);
+    safetensors_close(&file);
+    return status;
+}
+
 enum status import_weights(const char *folder, const struct corpus *corpus,
                            struct bert_model *model, struct error *error)
 {
@@ -187,10 +201,5 @@ enum status import_weights(const char *folder, const struct corpus *corpus,
     TRY(path_join(path, folder, WEIGHTS_FILE, error));
     if (access(path, F_OK) != 0)
         TRY(refuse_other_forms(folder, error));
-    struct safetensors file;
-    enum status status = safetensors_open(&file, path, error);
-    if (!status)
-        status = load_all(&file, model, error);
-    safetensors_close(&file);
-    return status;
+    return import_plane(folder, WEIGHTS_FILE, model, BERT_WEIGHTS, error);
 }

@@ -1,5 +1,7 @@
 #include "worker/bert/model/config.h"
 
+#include <stdio.h>
+
 const char *const bert_size_names[] = {"tiny", "mini", "base", "large", NULL};
 
 struct bert_config bert_config_of_size(enum bert_size size, int vocab_size)
@@ -64,4 +66,14 @@ enum status bert_config_check(const struct bert_config *config, struct error *er
                     "hidden_size (%d) must be a multiple of num_attention_heads (%d)",
                     config->hidden_size, config->num_attention_heads);
     return STATUS_OK;
+}
+
+const char *bert_config_describe(const struct bert_config *config, char text[BERT_DESCRIPTION_SIZE])
+{
+    snprintf(text, BERT_DESCRIPTION_SIZE,
+             "%d layers of width %d (%d heads, %d inside; %d words, %d positions, %d types)",
+             config->num_hidden_layers, config->hidden_size, config->num_attention_heads,
+             config->intermediate_size, config->vocab_size, config->max_position_embeddings,
+             config->type_vocab_size);
+    return text;
 }

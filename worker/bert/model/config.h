@@ -35,3 +35,9 @@ struct bert_config {
 struct bert_config bert_config_of_size(enum bert_size size, int vocab_size);
 
 enum status bert_config_check(const struct bert_config *config, struct error *error);
+
+#define BERT_DESCRIPTION_SIZE 160
+
+/* Everything that shapes the weights, in words. Returns `text`. */
+const char *bert_config_describe(const struct bert_config *config,
+                                 char text[BERT_DESCRIPTION_SIZE]);

@@ -106,6 +106,14 @@ enum status job_agree(struct job *job, const char terms[JOB_TERMS_SIZE], struct 
     return status;
 }
 
+enum status job_broadcast(struct job *job, void *bytes, size_t size, struct error *error)
+{
+    if (job->size == 1)
+        return STATUS_OK;
+    return job_check(gradsum_broadcast(job->context, bytes, size, GRADSUM_U8, 0, NULL, NULL),
+                     error);
+}
+
 enum status job_start_sum(struct job *job, void *doubles, size_t size, struct error *error)
 {
     if (job->size == 1)

@@ -7,7 +7,7 @@
 #include "common/base/status.h"
 
 enum {
-    JOB_TERMS_SIZE = 1024
+    JOB_TERMS_SIZE = 2048
 };
 
 struct job {
@@ -28,6 +28,9 @@ enum status job_count_neighbours(struct job *job, int *count, struct error *erro
 /* `terms` are lines of "NAME VALUE", padded with zeros. Fails on every rank, naming the first line
  * that differs, unless all ranks give the same. */
 enum status job_agree(struct job *job, const char terms[JOB_TERMS_SIZE], struct error *error);
+
+/* Every rank's bytes become those of rank 0. */
+enum status job_broadcast(struct job *job, void *bytes, size_t size, struct error *error);
 
 /* Sums `size` bytes of doubles over all ranks, in place. One sum is in flight at a time. */
 enum status job_start_sum(struct job *job, void *doubles, size_t size, struct error *error);

@@ -1,39 +1,60 @@
-/* One rank of a training run. command.c sets it up and takes it down; loop.c runs its steps. */
+/* One rank of a training run. command.c sets it up and takes it down, origin.c gives it a model to
+ * start from, and loop.c runs the steps of step.c. */
 #pragma once
 
-#include "worker/bert/data/sampler.h"
 #include "worker/bert/train/exchange/exchange.h"
-#include "worker/bert/train/options.h"
-#include "worker/bert/train/output/metrics.h"
-#include "worker/bert/train/output/progress.h"
-
-/* A corpus as a source of batches. */
-struct source {
-    struct corpus corpus;
-    struct sampler sampler;
-    struct bert_batch batch;
-};
+#include "worker/bert/train/feed.h"
+#include "worker/bert/train/output/output.h"
 
 struct trainer {
     struct train_options options;
     struct job job;
-    struct source training, held_out;
+    struct feed feed;
+    struct bert_batch held_out_batch;
 
     struct bert_backend *backend;
     struct bert_config config;
     struct bert_model *model;
-    int micro_batch;
     struct exchange *exchange; /* NULL in a job of one */
+
+    struct position position; /* of the model, unless it is torn */
+    bool torn;                /* an update has begun, and is not known to be complete */
+    bool lap_unread;          /* on the back end's stopwatch */
 
     /* The latest step and held-out pass. They live here since a sum may be writing to them. */
     struct record record;
     bool record_pending;
 
-    /* Rank 0's. */
-    int output_lock;
-    struct metrics metrics;
-    struct progress progress;
+    bool terminated;    /* some rank has had SIGTERM, and all know it */
+    int64_t saved_step; /* of the latest checkpoint, or 0 */
+
+    struct output output; /* rank 0's */
 };
 
-/* Runs every step. */
+/* ---- origin.c ---- */
+
+/* Gives every rank the architecture that rank 0 was asked for. */
+enum status origin_configure(struct trainer *trainer, struct error *error);
+
+/* Gives every rank the model and position to start from: those of rank 0's latest checkpoint, the
+ * weights of --init-from, or fresh ones. Rank 0 also opens the output. */
+enum status origin_start(struct trainer *trainer, struct error *error);
+
+/* ---- step.c ---- */
+
+/* Runs the planned passes, starts the gradients' sums, and adds this rank's figures to `sums`. An
+ * update that is owed is made on the way, layer by layer. */
+enum status step_compute(struct trainer *trainer, const struct plan *plan, struct step_sums *sums,
+                         struct error *error);
+
+/* Waits for the back end, and adds its scores to `sums`. If an update has been made, the trainer's
+ * record gets its outcome, and the position moves on. */
+enum status step_collect(struct trainer *trainer, struct step_sums *sums, struct error *error);
+
+/* Makes the update that is owed for the trainer's record, and completes that record. */
+enum status step_settle(struct trainer *trainer, struct error *error);
+
+/* ---- loop.c ---- */
+
+/* Runs until the last step, --stop-after or SIGTERM. */
 enum status trainer_run(struct trainer *trainer, struct error *error);

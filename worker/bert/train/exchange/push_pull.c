@@ -25,6 +25,7 @@ static enum status push_pull_open(const struct exchange_setup *setup, struct exc
     self->fifo = setup->fifo;
     self->bucket_count = bucket_count;
     self->options = (gradsum_options)GRADSUM_OPTIONS_INIT;
+    self->options.wire = (gradsum_wire)setup->wire;
     if (backend->device == BERT_DEVICE_CUDA) {
         self->options.memory = GRADSUM_MEMORY_CUDA;
         self->options.stream = backend->stream;
@@ -37,9 +38,9 @@ static enum status push_pull_open(const struct exchange_setup *setup, struct exc
 static enum status push_pull_start(struct exchange *exchange, const struct bert_bucket *bucket,
                                    int64_t step, struct error *error)
 {
-    (void)step;
     struct push_pull *self = CONTAINER_OF(exchange, struct push_pull, public);
     self->options.priority = self->fifo ? bucket->index : -bucket->index;
+    self->options.use_count = (uint32_t)(step % UINT32_MAX) + 1;
     return job_check(gradsum_push_pull(self->context, bucket->name, bucket->gradients,
                                        bucket->gradients, bucket->count, GRADSUM_F32, GRADSUM_SUM,
                                        &self->options, &self->handles[bucket->index]),

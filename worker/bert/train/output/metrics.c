@@ -1,16 +1,47 @@
 #include "worker/bert/train/output/metrics.h"
 
+#include <errno.h>
 #include <math.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 enum {
     METRICS_VERSION = 1
 };
 
-enum status metrics_open(struct metrics *metrics, const char *folder, struct error *error)
+/* The bytes of the lines up to that of `step`. A killed run may have left half a line. */
+static off_t measure_through(FILE *stream, int64_t step)
+{
+    off_t kept = 0;
+    char *text = NULL;
+    size_t room = 0;
+    for (ssize_t length; (length = getline(&text, &room, stream)) > 0; kept += length) {
+        json_t *line = text[length - 1] == '\n' ? json_loads(text, 0, NULL) : NULL;
+        bool stays = line && json_integer_value(json_object_get(line, "step")) <= step;
+        json_decref(line);
+        if (!stays)
+            break;
+    }
+    free(text);
+    return kept;
+}
+
+enum status metrics_open(struct metrics *metrics, const char *folder, int64_t step,
+                         struct error *error)
 {
     TRY(path_join(metrics->path, folder, "metrics.jsonl", error));
-    metrics->stream = fopen(metrics->path, "we");
-    return metrics->stream ? STATUS_OK : FAIL_ERRNO(error, "cannot write %s", metrics->path);
+    FILE *stream = metrics->stream = fopen(metrics->path, step > 0 ? "a+e" : "we");
+    if (!stream || (step > 0 && (ftruncate(fileno(stream), measure_through(stream, step)) != 0 ||
+                                 fseeko(stream, 0, SEEK_END) != 0)))
+        return FAIL_ERRNO(error, "cannot write %s", metrics->path);
+    return STATUS_OK;
+}
+
+enum status metrics_sync(struct metrics *metrics, struct error *error)
+{
+    if (fsync(fileno(metrics->stream)) != 0 && errno != EINVAL)
+        return FAIL_ERRNO(error, "cannot write %s", metrics->path);
+    return STATUS_OK;
 }
 
 void metrics_close(struct metrics *metrics)
@@ -30,15 +61,15 @@ static json_t *describe_step(const struct record *record)
     const struct step_sums *sums = &record->sums;
     /* clang-format off */
     return json_pack("{sI so so so so so sb so so so so so si}",
-        "step", (json_int_t)record->step,
+        "step", (json_int_t)record->position.step,
         "loss", number(scores_loss(&sums->scores)),
         "mlm_loss", number(score_loss(&sums->scores.masked)),
         "nsp_loss", number(score_loss(&sums->scores.next)),
         "learning_rate", number(record->learning_rate),
         "gradient_norm", number(record->gradient_norm),
         "skipped", record->skipped,
-        "epoch", number(record->epoch),
-        "sequences_per_s", number(sums->scores.next.count / record->seconds),
+        "epoch", number(record->position.epochs),
+        "sequences_per_s", number(sums->sequences / record->seconds),
         "tokens_per_s", number(sums->tokens / record->seconds),
         "model_flops_per_s", number(sums->flops / record->seconds),
         "wait_share", number(sums->waiting_seconds / sums->seconds),

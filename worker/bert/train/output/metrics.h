@@ -9,7 +9,10 @@ struct metrics {
     char path[PATH_MAX];
 };
 
-enum status metrics_open(struct metrics *metrics, const char *folder, struct error *error);
+/* Keeps the lines that the file has for the first `step` steps. */
+enum status metrics_open(struct metrics *metrics, const char *folder, int64_t step,
+                         struct error *error);
+enum status metrics_sync(struct metrics *metrics, struct error *error);
 enum status metrics_write(struct metrics *metrics, const struct record *record,
                           struct error *error);
 

@@ -1,6 +1,7 @@
 #include "worker/bert/train/output/progress.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -19,7 +20,7 @@ struct amount {
 static struct amount time_left(const struct progress *progress, const struct record *record)
 {
     double pace = progress->seconds / (double)progress->steps_summed;
-    double seconds = pace * (double)(progress->steps - record->step);
+    double seconds = pace * record->steps_left;
     if (seconds < 120)
         return (struct amount){seconds, "s"};
     if (seconds < 120 * 60)
@@ -36,11 +37,10 @@ static struct amount flop_rate(const struct progress *progress)
                        : (struct amount){rate / 1e12, "TFLOP/s"};
 }
 
-void progress_init(struct progress *progress, int64_t steps, int ranks)
+void progress_init(struct progress *progress, const struct progress_setup *setup)
 {
     *progress = (struct progress){
-        .steps = steps,
-        .ranks = ranks,
+        .run = *setup,
         .terminal = isatty(STDERR_FILENO),
     };
 }
@@ -54,55 +54,53 @@ void progress_clear(struct progress *progress)
 
 static void show_bar(struct progress *progress, const struct record *record)
 {
-    int width = (int)sizeof full_bar - 1, filled = (int)(width * record->step / progress->steps);
+    int width = (int)sizeof full_bar - 1,
+        filled = (int)(width * record->position.step / progress->run.steps);
     struct amount left = time_left(progress, record);
     fprintf(stderr, "\r[%-*.*s] step %" PRId64 "/%" PRId64 ", %.0f %s left\033[K", width, filled,
-            full_bar, record->step, progress->steps, left.value, left.unit);
+            full_bar, record->position.step, progress->run.steps, left.value, left.unit);
     progress->bar_shown = true;
 }
 
 static void show_line(struct progress *progress, const struct record *record)
 {
     const struct step_sums *sums = &progress->sums;
-    double rate = sums->scores.next.count / progress->seconds;
+    double rate = sums->sequences / progress->seconds;
     struct amount flops = flop_rate(progress), left = time_left(progress, record);
     progress_clear(progress);
     fprintf(stderr,
             "step %" PRId64 "/%" PRId64 "  loss %.3f (masked LM %.3f)  %.1f sequences/s in total, "
-            "%.1f per process  %.0f%% waiting for communication  %.1f %s  epoch %.2f  "
+            "%.1f per %s  %.0f%% waiting for communication  %.1f %s  epoch %.2f (%.1f%% of the "
+            "corpus seen)  "
             "%.0f %s left\n",
-            record->step, progress->steps, scores_loss(&sums->scores),
-            score_loss(&sums->scores.masked), rate, rate / progress->ranks,
-            100 * sums->waiting_seconds / sums->seconds, flops.value, flops.unit, record->epoch,
-            left.value, left.unit);
+            record->position.step, progress->run.steps, scores_loss(&sums->scores),
+            score_loss(&sums->scores.masked), rate, rate / progress->run.ranks,
+            progress->run.on_gpus ? "GPU" : "process", 100 * sums->waiting_seconds / sums->seconds,
+            flops.value, flops.unit, record->position.epochs,
+            100 * fmin(record->position.epochs, 1), left.value, left.unit);
     if (progress->steps_skipped > 0)
         fprintf(stderr,
                 "step %" PRId64 ": skipped %" PRId64 " updates whose gradients overflowed\n",
-                record->step, progress->steps_skipped);
+                record->position.step, progress->steps_skipped);
 }
 
 static void show_held_out(const struct record *record)
 {
     const struct scores *scores = &record->held_out;
-    fprintf(stderr,
-            "step %" PRId64 "  held-out loss %.3f (masked LM %.3f, %.1f%% right; next sentence "
-            "%.3f, %.1f%% right)\n",
-            record->step, scores_loss(scores), score_loss(&scores->masked),
-            100 * scores->masked.correct / scores->masked.count, score_loss(&scores->next),
-            100 * scores->next.correct / scores->next.count);
-}
-
-static void add_score(struct bert_score *total, const struct bert_score *score)
-{
-    total->loss += score->loss;
-    total->count += score->count;
+    char next[64] = "";
+    if (scores->next.count > 0)
+        snprintf(next, sizeof next, "; next sentence %.3f, %.1f%% right", score_loss(&scores->next),
+                 100 * scores->next.correct / scores->next.count);
+    fprintf(stderr, "step %" PRId64 "  held-out loss %.3f (masked LM %.3f, %.1f%% right%s)\n",
+            record->position.step, scores_loss(scores), score_loss(&scores->masked),
+            100 * scores->masked.correct / scores->masked.count, next);
 }
 
 static void add_record(struct progress *progress, const struct record *record)
 {
     struct step_sums *sums = &progress->sums;
-    add_score(&sums->scores.masked, &record->sums.scores.masked);
-    add_score(&sums->scores.next, &record->sums.scores.next);
+    scores_add(&sums->scores, &record->sums.scores);
+    sums->sequences += record->sums.sequences;
     sums->flops += record->sums.flops;
     sums->seconds += record->sums.seconds;
     sums->waiting_seconds += record->sums.waiting_seconds;
@@ -116,11 +114,11 @@ void progress_add(struct progress *progress, const struct record *record)
     double now = clock_now();
     add_record(progress, record);
     if (progress->line_time == 0 || now >= progress->line_time + LINE_SECONDS ||
-        record->step == progress->steps || record_has_held_out(record)) {
+        record->position.step == progress->run.steps || record_has_held_out(record)) {
         show_line(progress, record);
         if (record_has_held_out(record))
             show_held_out(record);
-        progress_init(progress, progress->steps, progress->ranks);
+        progress_init(progress, &progress->run);
         progress->line_time = now;
     } else if (progress->terminal && now >= progress->bar_time + BAR_SECONDS) {
         show_bar(progress, record);

@@ -3,9 +3,14 @@
 
 #include "worker/bert/train/output/record.h"
 
-struct progress {
+struct progress_setup {
     int64_t steps;
     int ranks;
+    bool on_gpus;
+};
+
+struct progress {
+    struct progress_setup run;
     bool terminal, bar_shown;
     double line_time, bar_time;
 
@@ -15,7 +20,7 @@ struct progress {
     int64_t steps_summed, steps_skipped;
 };
 
-void progress_init(struct progress *progress, int64_t steps, int ranks);
+void progress_init(struct progress *progress, const struct progress_setup *setup);
 void progress_add(struct progress *progress, const struct record *record);
 
 /* Wipes the bar, so that other text can follow. Also takes a zeroed progress. */

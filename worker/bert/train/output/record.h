@@ -2,6 +2,7 @@
 #pragma once
 
 #include "worker/bert/model/model.h"
+#include "worker/bert/train/position.h"
 
 /* These two hold only doubles, so that one allreduce sums them over the ranks. */
 struct scores {
@@ -10,15 +11,16 @@ struct scores {
 
 struct step_sums {
     struct scores scores;
-    double tokens, flops;
+    double sequences, tokens, flops;
     double seconds, waiting_seconds;
+    double sigterms; /* ranks that have had one */
 };
 
 struct record {
-    int64_t step; /* steps done, this one among them */
+    struct position position; /* after the step */
+    double steps_left;        /* in steps of this one's size */
     struct step_sums sums;
     double seconds; /* by this rank's clock, without the held-out pass */
-    double epoch;   /* passes over the corpus so far */
     double learning_rate, gradient_norm;
     bool skipped;
     struct scores held_out; /* all zero unless it was measured */
@@ -31,7 +33,20 @@ static inline double score_loss(const struct bert_score *score)
 
 static inline double scores_loss(const struct scores *scores)
 {
-    return score_loss(&scores->masked) + score_loss(&scores->next);
+    return score_loss(&scores->masked) + (scores->next.count > 0 ? score_loss(&scores->next) : 0);
+}
+
+static inline void score_add(struct bert_score *total, const struct bert_score *score)
+{
+    total->loss += score->loss;
+    total->correct += score->correct;
+    total->count += score->count;
+}
+
+static inline void scores_add(struct scores *total, const struct scores *scores)
+{
+    score_add(&total->masked, &scores->masked);
+    score_add(&total->next, &scores->next);
 }
 
 static inline bool record_has_held_out(const struct record *record)

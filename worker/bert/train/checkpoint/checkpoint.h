@@ -1,0 +1,23 @@
+/* Saves and restores a run on one rank. A checkpoint is a Hugging Face folder that also holds the
+ * optimizer's moments and a state.json. Notices go to stderr. */
+#pragma once
+
+#include "worker/bert/data/corpus.h"
+#include "worker/bert/train/options.h"
+#include "worker/bert/train/position.h"
+
+struct checkpoint_run {
+    const struct train_options *options;
+    const struct bert_config *config;
+    const struct corpus *corpus;
+    struct bert_model *model;
+};
+
+/* Older checkpoints are removed only once the new one is whole. */
+enum status checkpoint_save(const struct checkpoint_run *run, const struct position *position,
+                            struct error *error);
+
+/* Loads the weights and moments of the latest checkpoint that is whole. If the output has no
+ * checkpoint at all, it succeeds and changes nothing. */
+enum status checkpoint_resume(const struct checkpoint_run *run, struct position *position,
+                              struct bert_optimizer_state *optimizer, struct error *error);

@@ -1,0 +1,25 @@
+/* The checkpoints in an output folder. Each is a folder named for its step, which gets that name
+ * only once it is whole and loses it before it is taken apart. The caller holds the folder's lock.
+ */
+#pragma once
+
+#include "worker/bert/data/files.h"
+
+enum status shelf_path(char path[PATH_MAX], const char *folder, int64_t step, struct error *error);
+
+/* Sets `step` to 0 if there is no checkpoint before step `limit`, or no folder. */
+enum status shelf_latest_before(const char *folder, int64_t limit, int64_t *step,
+                                struct error *error);
+
+/* Makes an empty draft, in place of any that a killed run left. */
+enum status shelf_begin(char draft[PATH_MAX], const char *folder, struct error *error);
+
+/* If `status` is STATUS_OK, the draft becomes the checkpoint of `step`. Otherwise, or if that
+ * fails, it is removed. Returns the first failure. */
+enum status shelf_finish(const char *folder, int64_t step, enum status status, struct error *error);
+
+/* Removes all but the latest `kept`. */
+enum status shelf_prune(const char *folder, int64_t kept, struct error *error);
+
+/* Renames a checkpoint so that it no longer counts as one. */
+enum status shelf_set_aside(const char *folder, int64_t step, struct error *error);

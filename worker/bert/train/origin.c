@@ -1,0 +1,140 @@
+/* Where a run starts from. Rank 0 alone reads config.json, --init-from and the checkpoints, so the
+ * other machines need none of them. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "worker/bert/hub/import.h"
+#include "worker/bert/train/checkpoint/checkpoint.h"
+#include "worker/bert/train/trainer.h"
+
+struct origin {
+    enum {
+        FROM_SEED,
+        FROM_WEIGHTS,
+        FROM_CHECKPOINT,
+    } kind;
+    struct position position;
+    struct bert_optimizer_state optimizer;
+};
+
+static enum status check_same_layers(const struct train_options *options,
+                                     const struct bert_config *found,
+                                     const struct bert_config *asked, struct error *error)
+{
+    if (found->num_hidden_layers == asked->num_hidden_layers &&
+        found->hidden_size == asked->hidden_size &&
+        found->num_attention_heads == asked->num_attention_heads &&
+        found->intermediate_size == asked->intermediate_size)
+        return STATUS_OK;
+    char theirs[BERT_DESCRIPTION_SIZE], ours[BERT_DESCRIPTION_SIZE];
+    return FAIL(error, STATUS_MISMATCH,
+                "%s has %s, but %s asks for %s; --init-from needs no other choice of model",
+                options->init_from, bert_config_describe(found, theirs),
+                options->model_config ? "--model-config" : "--model",
+                bert_config_describe(asked, ours));
+}
+
+static enum status choose_architecture(const struct train_options *options,
+                                       const struct corpus *corpus, struct bert_config *config,
+                                       struct error *error)
+{
+    bool asked = options->model_config || options->model != OPTION_UNSET;
+    if (options->model_config)
+        TRY(import_config(options->model_config, corpus, config, error));
+    else if (asked)
+        *config = bert_config_of_size(options->model, (int)corpus->vocabulary.size);
+    if (!options->init_from)
+        return STATUS_OK;
+    struct bert_config other = *config;
+    TRY(import_config(options->init_from, corpus, config, error));
+    return asked ? check_same_layers(options, config, &other, error) : STATUS_OK;
+}
+
+enum status origin_configure(struct trainer *trainer, struct error *error)
+{
+    struct bert_config *config = &trainer->config;
+    if (trainer->job.rank == 0)
+        TRY(choose_architecture(&trainer->options, &trainer->feed.training, config, error));
+    TRY(job_broadcast(&trainer->job, config, sizeof *config, error));
+    options_fit(&trainer->options, config);
+    return STATUS_OK;
+}
+
+static enum status try_resuming(struct trainer *trainer, struct origin *origin, struct error *error)
+{
+    const struct checkpoint_run run = {&trainer->options, &trainer->config, &trainer->feed.training,
+                                       trainer->model};
+    TRY(checkpoint_resume(&run, &origin->position, &origin->optimizer, error));
+    if (origin->position.step > 0)
+        origin->kind = FROM_CHECKPOINT;
+    return STATUS_OK;
+}
+
+static enum status start_afresh(struct trainer *trainer, struct origin *origin, struct error *error)
+{
+    const struct train_options *options = &trainer->options;
+    if (!options->overwrite)
+        TRY(output_check_free(options->output, &trainer->feed.training, error));
+    if (!options->init_from)
+        return STATUS_OK;
+    origin->kind = FROM_WEIGHTS;
+    TRY(bert_model_initialize(trainer->model, (uint64_t)options->seed, error));
+    return import_weights(options->init_from, &trainer->feed.training, trainer->model, error);
+}
+
+static enum status lead(struct trainer *trainer, struct origin *origin, struct error *error)
+{
+    TRY(output_claim(&trainer->output, trainer->options.output, error));
+    if (trainer->options.resume)
+        TRY(try_resuming(trainer, origin, error));
+    if (origin->kind != FROM_CHECKPOINT)
+        TRY(start_afresh(trainer, origin, error));
+    const struct progress_setup setup = {trainer->options.steps, trainer->job.size,
+                                         trainer->backend->device == BERT_DEVICE_CUDA};
+    return output_open(&trainer->output, origin->position.step, &setup, error);
+}
+
+static enum status share_parameter(struct trainer *trainer, const struct bert_parameter *parameter,
+                                   enum bert_plane plane, float *values, struct error *error)
+{
+    bool leads = trainer->job.rank == 0;
+    if (leads)
+        TRY(bert_model_read(trainer->model, parameter->name, plane, values, parameter->count,
+                            error));
+    TRY(job_broadcast(&trainer->job, values, parameter->count * sizeof *values, error));
+    if (leads)
+        return STATUS_OK;
+    return bert_model_write(trainer->model, parameter->name, plane, values, parameter->count,
+                            error);
+}
+
+static enum status share_plane(struct trainer *trainer, enum bert_plane plane, struct error *error)
+{
+    enum status status = STATUS_OK;
+    for (int i = 0; !status && i < bert_model_parameter_count(trainer->model); i++) {
+        const struct bert_parameter *parameter = bert_model_parameter(trainer->model, i);
+        float *values = calloc(parameter->count, sizeof *values);
+        status = values ? share_parameter(trainer, parameter, plane, values, error)
+                        : FAIL_MEMORY(error, parameter->name);
+        free(values);
+    }
+    return status;
+}
+
+enum status origin_start(struct trainer *trainer, struct error *error)
+{
+    struct origin origin = {0};
+    if (trainer->job.rank == 0)
+        TRY(lead(trainer, &origin, error));
+    TRY(job_broadcast(&trainer->job, &origin, sizeof origin, error));
+    trainer->position = origin.position;
+    trainer->saved_step = origin.position.step;
+    if (origin.kind == FROM_SEED)
+        return bert_model_initialize(trainer->model, (uint64_t)trainer->options.seed, error);
+    TRY(share_plane(trainer, BERT_WEIGHTS, error));
+    if (origin.kind == FROM_WEIGHTS)
+        return STATUS_OK;
+    TRY(share_plane(trainer, BERT_FIRST_MOMENTS, error));
+    TRY(share_plane(trainer, BERT_SECOND_MOMENTS, error));
+    return bert_model_restore(trainer->model, &origin.optimizer, error);
+}

@@ -1,0 +1,59 @@
+#include "worker/bert/train/output/output.h"
+
+#include <inttypes.h>
+#include <unistd.h>
+
+#include "worker/bert/hub/export.h"
+#include "worker/bert/train/checkpoint/shelf.h"
+
+enum status output_claim(struct output *output, const char *folder, struct error *error)
+{
+    output->folder = folder;
+    return access(folder, F_OK) == 0 ? folder_lock(folder, &output->lock, error) : STATUS_OK;
+}
+
+enum status output_check_free(const char *folder, const struct corpus *corpus, struct error *error)
+{
+    int64_t step;
+    TRY(shelf_latest_before(folder, INT64_MAX, &step, error));
+    if (step == 0)
+        return export_check_free(folder, corpus, error);
+    return FAIL(error, STATUS_ARGUMENT,
+                "%s has a checkpoint of step %" PRId64 "; give --resume to go on from it, choose "
+                "another --output, or give --overwrite to delete the checkpoints",
+                folder, step);
+}
+
+enum status output_open(struct output *output, int64_t step, const struct progress_setup *setup,
+                        struct error *error)
+{
+    if (output->lock < 0) {
+        TRY(folder_make(output->folder, error));
+        TRY(folder_lock(output->folder, &output->lock, error));
+    }
+    if (step == 0)
+        TRY(shelf_prune(output->folder, 0, error));
+    progress_init(&output->progress, setup);
+    return metrics_open(&output->metrics, output->folder, step, error);
+}
+
+enum status output_publish(struct output *output, const struct record *record, struct error *error)
+{
+    TRY(metrics_write(&output->metrics, record, error));
+    progress_add(&output->progress, record);
+    return STATUS_OK;
+}
+
+enum status output_flush(struct output *output, struct error *error)
+{
+    progress_clear(&output->progress);
+    return metrics_sync(&output->metrics, error);
+}
+
+void output_close(struct output *output)
+{
+    progress_clear(&output->progress);
+    metrics_close(&output->metrics);
+    if (output->lock >= 0)
+        close(output->lock);
+}

@@ -1,0 +1,32 @@
+/* Rank 0's output folder, and everything that it reports a step to. */
+#pragma once
+
+#include "worker/bert/data/corpus.h"
+#include "worker/bert/train/output/metrics.h"
+#include "worker/bert/train/output/progress.h"
+
+struct output {
+    const char *folder; /* the caller's */
+    int lock;
+    struct metrics metrics;
+    struct progress progress;
+};
+
+#define OUTPUT_CLOSED ((struct output){.lock = -1})
+
+/* Holds the folder against other runs if it exists, but makes and changes nothing. */
+enum status output_claim(struct output *output, const char *folder, struct error *error);
+
+/* Fails if a new run would replace a model or checkpoints. */
+enum status output_check_free(const char *folder, const struct corpus *corpus, struct error *error);
+
+/* Drops what the claimed folder holds about steps after `step`, which this run will take. */
+enum status output_open(struct output *output, int64_t step, const struct progress_setup *setup,
+                        struct error *error);
+
+enum status output_publish(struct output *output, const struct record *record, struct error *error);
+
+/* Makes the steps so far survive a power cut, and lets other text follow on the terminal. */
+enum status output_flush(struct output *output, struct error *error);
+
+void output_close(struct output *output);
