@@ -1,4 +1,5 @@
-zmq_dep = dependency('libzmq')
+zmq_dep = dependency('libzmq', version: '>=4.3')
+sodium_dep = dependency('libsodium')
 
 # Only libibverbs's header is needed: the library is loaded at run time.
 has_verbs = cc.has_header_symbol('infiniband/verbs.h', 'ibv_query_gid_ex',
@@ -8,11 +9,13 @@ verbs_sources = not has_verbs ? files('net/verbs/absent.c') : files(
   'net/verbs/queue_pair.c', 'net/verbs/verbs.c')
 
 common_lib = static_library('common',
+  'auth/greeting.c', 'auth/keys.c', 'auth/refusal.c',
   'control/client.c', 'control/describe.c', 'control/member.c', 'control/message.c',
   'control/daemon.c', 'control/notice.c', 'control/roster.c',
   'net/loop.c', 'net/mesh.c', 'net/socket.c', 'net/wiring.c',
   'net/transport/channel.c', 'net/transport/handshake.c', 'net/transport/pipe.c',
   'net/transport/shm.c', 'net/transport/tcp.c',
   'net/verbs/choice.c', verbs_sources,
-  dependencies: [base_dep, proto_dep, zmq_dep])
-common_dep = declare_dependency(link_with: common_lib, dependencies: [base_dep, proto_dep, zmq_dep])
+  dependencies: [base_dep, proto_dep, zmq_dep, sodium_dep])
+common_dep = declare_dependency(link_with: common_lib,
+  dependencies: [base_dep, proto_dep, zmq_dep, sodium_dep])

@@ -172,5 +172,7 @@ int run_main(int argc, char **argv)
         log_error("%s", error.message);
         return 2;
     }
+    if (settings.secret.size == 0)
+        process_export_random("GRADSUM_SECRET");
     return run_job(&job);
 }

@@ -1,10 +1,11 @@
-/* The data plane's wire format. A connection opens with a hello each way, and then carries
- * frames: a 64-byte header and, with FRAME_HAS_PAYLOAD, `bytes` of payload padded to a multiple of
- * 64. Numbers are little-endian. */
+/* The data plane's wire format. A connection opens with a hello each way and a proof each way, and
+ * then carries frames: a 64-byte header and, with FRAME_HAS_PAYLOAD, `bytes` of payload padded to a
+ * multiple of 64. Numbers are little-endian. */
 #pragma once
 
 #include <stdint.h>
 
+#include "proto/limits.h"
 #include "proto/wire.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
@@ -16,8 +17,6 @@ enum {
     HELLO_MAGIC = 0x6d757367,
     FRAME_ALIGNMENT = 64,
     EVERYONE = 0xffff, /* as a frame's source or target */
-    MAX_NAME_BYTES = 255,
-    MAX_TENSORS = 1 << 20,
 };
 
 struct hello {
@@ -28,6 +27,12 @@ struct hello {
     uint32_t lane;
     uint32_t from; /* indices into the roster */
     uint32_t to;
+    uint8_t nonce[16]; /* random, so that no proof serves twice */
+};
+
+/* BLAKE2b of the sender's hello and then the receiver's, keyed with the job's data key. */
+struct proof {
+    uint8_t bytes[32];
 };
 
 enum collective {
@@ -98,7 +103,7 @@ struct frame {
     uint32_t landing;
 };
 
-_Static_assert(sizeof(struct hello) == 32, "the hello has no padding");
+_Static_assert(sizeof(struct hello) == 48, "the hello has no padding");
 _Static_assert(sizeof(struct description) == 16, "a description has no padding");
 _Static_assert(sizeof(struct frame) == FRAME_ALIGNMENT, "a header keeps its payload aligned");
 

@@ -1,4 +1,4 @@
-/* How a connection moves off its socket, to verbs or to shared memory. After the hellos each end
+/* How a connection moves off its socket, to verbs or to shared memory. After the proofs each end
  * sends an offer, and OFFER_ACCEPTED once it can receive. The socket then carries nothing more.
  * PROTOCOL_VERSION in frame.h is the version of this file too. */
 #pragma once

@@ -1,6 +1,7 @@
 #include "scheduler/membership.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <search.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -85,8 +86,35 @@ static bool worker_is_sound(const Gs__Join *join)
            join->machine < (int64_t)join->machine_count;
 }
 
-static enum status check_join(const struct membership *membership, uint64_t token,
-                              const Gs__Join *join, const char *who, struct error *error)
+static bool texts_are_sound(const Gs__Join *join)
+{
+    const char *const names[] = {join->node->host, join->machine_key, join->boot_id, join->network,
+                                 join->link};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        if (strlen(names[i]) > MAX_NAME_BYTES)
+            return false;
+    }
+    return strlen(join->node->address) < ADDRESS_SIZE;
+}
+
+static bool is_duration(double seconds)
+{
+    return seconds > 0 && isfinite(seconds);
+}
+
+enum status membership_screen(uint64_t token, const Gs__Join *join, struct error *error)
+{
+    if (!join->node || join->node->token != token || join->node->port > UINT16_MAX ||
+        !join->wishes || !texts_are_sound(join) || !is_duration(join->timeout) ||
+        !is_duration(join->heartbeat_interval) || !(join->is_server || worker_is_sound(join)))
+        return FAIL(error, STATUS_SETTING,
+                    "its request to join is malformed, or not of protocol version %d",
+                    PROTOCOL_VERSION);
+    return STATUS_OK;
+}
+
+static enum status check_join(const struct membership *membership, const Gs__Join *join,
+                              const char *who, struct error *error)
 {
     const char *self = "the scheduler";
     TRY(check_equal(who, "protocol version", join->protocol, self, PROTOCOL_VERSION, error));
@@ -95,9 +123,6 @@ static enum status check_join(const struct membership *membership, uint64_t toke
     if (!membership_is_complete(membership) && settings_distributed(membership->settings))
         TRY(check_equal(who, "DMLC_NUM_SERVER", join->server_count, self,
                         (uint64_t)membership->settings->server_count, error));
-    if (!join->node || join->node->token != token || !join->wishes ||
-        !(join->is_server || worker_is_sound(join)))
-        return FAIL(error, STATUS_SETTING, "%s sent a malformed request to join", who);
 
     const struct peer *other = membership->newest;
     if (other && other->join->uses_rdma != join->uses_rdma)
@@ -213,11 +238,11 @@ enum status membership_admit(struct membership *membership, uint64_t token, Gs__
     const Gs__Join *join = envelope->join;
     char who[LABEL_SIZE];
     snprintf(who, sizeof who, "a %s (host %.80s)", join->is_server ? "server" : "worker",
-             join->node ? join->node->host : "unknown");
+             join->node->host);
 
     uint32_t seat = 0;
     Gs__Geometry wishes = membership->wishes;
-    TRY(check_join(membership, token, join, who, error));
+    TRY(check_join(membership, join, who, error));
     TRY(merge_wishes(&wishes, join->wishes, who, error));
     bool is_first_worker = !join->is_server && !membership->first_worker;
     if (!membership->nodes || is_first_worker)

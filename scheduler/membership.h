@@ -51,7 +51,11 @@ static inline bool membership_is_complete(const struct membership *membership)
     return membership->peer_count == membership_size(membership);
 }
 
-/* Takes over the envelope, a Join, if it succeeds. A complete membership admits only servers. */
+/* Fails for a request that cannot be from a node of this job, and so says nothing about the job. */
+enum status membership_screen(uint64_t token, const Gs__Join *join, struct error *error);
+
+/* Takes over the envelope, a screened Join, if it succeeds. A complete membership admits only
+ * servers. */
 enum status membership_admit(struct membership *membership, uint64_t token, Gs__Envelope *envelope,
                              double now, struct error *error);
 

@@ -168,8 +168,10 @@ static void receive_join(struct scheduler *scheduler, uint64_t token, Gs__Envelo
         message_free(envelope);
         return;
     }
-    if (membership_admit(&scheduler->membership, token, envelope, now, &error) != STATUS_OK) {
-        if (scheduler->phase == PHASE_ASSEMBLING)
+    bool belongs = membership_screen(token, envelope->join, &error) == STATUS_OK;
+    if (!belongs ||
+        membership_admit(&scheduler->membership, token, envelope, now, &error) != STATUS_OK) {
+        if (belongs && scheduler->phase == PHASE_ASSEMBLING)
             scheduler_end(scheduler, &error, now);
         else
             log_warning("turned a node away: %s", error.message);
@@ -286,6 +288,7 @@ static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
                             const Gs__Envelope *envelope, double now, struct error *error)
 {
     switch (envelope->body_case) {
+    case GS__ENVELOPE__BODY_JOIN: /* again, since no answer came */
     case GS__ENVELOPE__BODY_HEARTBEAT:
         send_heartbeat(scheduler, peer->token);
         return STATUS_OK;
@@ -379,6 +382,17 @@ void scheduler_tick(struct scheduler *scheduler, double now)
 uint32_t scheduler_expected_nodes(const struct scheduler *scheduler)
 {
     return membership_size(&scheduler->membership);
+}
+
+uint32_t scheduler_missing_nodes(const struct scheduler *scheduler)
+{
+    return scheduler_expected_nodes(scheduler) - scheduler->membership.peer_count;
+}
+
+const char *scheduler_address_of(const struct scheduler *scheduler, uint64_t token)
+{
+    const struct peer *peer = membership_find(&scheduler->membership, token);
+    return peer ? peer->join->node->address : NULL;
 }
 
 bool scheduler_finished(const struct scheduler *scheduler, double now, struct error *verdict)

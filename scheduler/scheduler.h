@@ -30,5 +30,9 @@ void scheduler_end(struct scheduler *scheduler, const struct error *verdict, dou
 /* True, with the verdict, once every node has heard it or has had its chance. */
 bool scheduler_finished(const struct scheduler *scheduler, double now, struct error *verdict);
 
-/* How many nodes the job has, as far as is known yet. */
+/* How many nodes the job has, as far as is known yet, and how many of those have yet to join. */
 uint32_t scheduler_expected_nodes(const struct scheduler *scheduler);
+uint32_t scheduler_missing_nodes(const struct scheduler *scheduler);
+
+/* Where a node listens for data, or NULL if it is not in the job. */
+const char *scheduler_address_of(const struct scheduler *scheduler, uint64_t token);

@@ -1,67 +1,30 @@
 #include "scheduler/service.h"
 
-#include <errno.h>
-#include <poll.h>
 #include <stdlib.h>
-#include <string.h>
 #include <zmq.h>
 
 #include "common/base/clock.h"
-#include "common/control/member.h"
 #include "common/net/socket.h"
+#include "proto/limits.h"
+#include "scheduler/port/door.h"
 #include "scheduler/scheduler.h"
 
-#define MAX_MESSAGE_BYTES (16 * KIB)
-
 struct service {
-    struct channel channel;
+    struct door door;
     struct scheduler *scheduler;
 };
 
 static void send_packed(void *owner, uint64_t token, struct packed packed)
 {
-    struct service *service = owner;
-    zmq_send(service->channel.socket, &token, sizeof token, ZMQ_SNDMORE | ZMQ_DONTWAIT);
-    zmq_send(service->channel.socket, packed.bytes, packed.size, ZMQ_DONTWAIT);
-}
-
-static void choose_endpoint(char endpoint[ENDPOINT_SIZE], const struct settings *settings)
-{
-    if (!settings_distributed(settings)) {
-        endpoint_for_machine(endpoint, settings);
-        return;
-    }
-    /* A name may stand for a service in front of this host, or resolve to loopback only here. */
-    const char *host = settings->scheduler_host;
-    if (strcmp(host, "localhost") == 0)
-        host = "127.0.0.1";
-    else if (settings->kubernetes || !address_is_numeric(host))
-        host = strchr(host, ':') ? "::" : "*";
-    endpoint_for_tcp(endpoint, host, settings->scheduler_port);
-}
-
-/* The scheduler of the job's previous attempt may still be giving its verdict. */
-static enum status bind_patiently(void *socket, const char *endpoint, struct error *error)
-{
-    const int retry_ms = 50;
-    double deadline = clock_now() + 2;
-    while (zmq_bind(socket, endpoint) != 0) {
-        if (errno != EADDRINUSE || clock_now() > deadline)
-            return FAIL_ERRNO(error, "the scheduler cannot listen at %s", endpoint);
-        poll(NULL, 0, retry_ms);
-    }
-    return STATUS_OK;
+    void *socket = ((struct service *)owner)->door.channel.socket;
+    zmq_send(socket, &token, sizeof token, ZMQ_SNDMORE | ZMQ_DONTWAIT);
+    zmq_send(socket, packed.bytes, packed.size, ZMQ_DONTWAIT);
 }
 
 static enum status start(struct service *service, const struct settings *settings,
                          struct error *error)
 {
-    char endpoint[ENDPOINT_SIZE];
-    choose_endpoint(endpoint, settings);
-    TRY(channel_open(&service->channel, ZMQ_ROUTER, endpoint, MAX_MESSAGE_BYTES, error));
-    const int on = 1;
-    zmq_setsockopt(service->channel.socket, ZMQ_ROUTER_HANDOVER, &on, sizeof on);
-    TRY(bind_patiently(service->channel.socket, endpoint, error));
+    TRY(door_open(&service->door, settings, error));
     struct postman postman = {send_packed, service};
     return scheduler_create(settings, postman, clock_now(), &service->scheduler, error);
 }
@@ -83,18 +46,23 @@ enum status service_open(const struct settings *settings, struct service **creat
 /* All that has arrived is read before anyone is judged silent. */
 static void deliver_mail(struct service *service)
 {
-    uint64_t token = 0;
+    struct sender sender;
     Gs__Envelope *envelope = NULL;
-    while (message_receive(service->channel.socket, &token, &envelope)) {
-        if (envelope)
-            scheduler_receive(service->scheduler, token, envelope, clock_now());
+    while (message_receive(service->door.channel.socket, &sender, &envelope)) {
+        if (!envelope)
+            continue;
+        bool joins = envelope->body_case == GS__ENVELOPE__BODY_JOIN;
+        scheduler_receive(service->scheduler, sender.token, envelope, clock_now());
+        const char *address = joins ? scheduler_address_of(service->scheduler, sender.token) : NULL;
+        if (address)
+            door_admit(&service->door, sender.fd, address);
     }
 }
 
 /* ZeroMQ stops accepting, without a word, at the limit on open files. */
 static enum status make_room(struct service *service, uint32_t *room, struct error *error)
 {
-    uint32_t expected = scheduler_expected_nodes(service->scheduler);
+    uint32_t expected = scheduler_expected_nodes(service->scheduler) + MAX_STRANGERS;
     if (expected > *room)
         TRY(descriptors_reserve(expected - *room, error));
     *room = expected;
@@ -103,13 +71,14 @@ static enum status make_room(struct service *service, uint32_t *room, struct err
 
 enum status service_run(struct service *service, struct interrupt stop, struct error *error)
 {
-    zmq_pollitem_t item = {.socket = service->channel.socket, .events = ZMQ_POLLIN};
     uint32_t room = 0;
     double next_check = 0;
     while (!scheduler_finished(service->scheduler, clock_now(), error)) {
-        zmq_poll(&item, 1, clock_ms_until(next_check));
+        door_wait(&service->door, next_check);
         deliver_mail(service);
         double now = clock_now();
+        strangers_evict(&service->door.strangers,
+                        scheduler_missing_nodes(service->scheduler) + MAX_STRANGERS, now);
         if (now < next_check)
             continue;
         next_check = now + INTERRUPT_PERIOD;
@@ -128,6 +97,6 @@ void service_close(struct service *service)
     if (!service)
         return;
     scheduler_destroy(service->scheduler);
-    channel_close(&service->channel);
+    door_close(&service->door);
     free(service);
 }

@@ -142,6 +142,8 @@ static bool store(const struct setting *setting, const char *text, void *field)
         return store_text(setting, text, field);
     case SETTING_CORES:
         return are_core_lists(text, (int)setting->max) && store_text(setting, text, field);
+    case SETTING_SECRET:
+        return secret_parse(text, strlen(text), field);
     case SETTING_REFUSED:
         return parse_choice(text, setting->choices, &index);
     case SETTING_ACCEPTED:
@@ -155,8 +157,8 @@ static void reject(struct reader *reader, const struct setting *setting, const c
 {
     char values[128];
     setting_describe(setting, values, sizeof values);
-    if (setting->secret)
-        mistake(reader, "%s is refused: %s", name, setting->help);
+    if (setting->kind == SETTING_SECRET)
+        mistake(reader, "%s takes %s", name, values);
     else if (setting->kind == SETTING_REFUSED)
         mistake(reader, "%s=%.40s is refused: %s", name, text, setting->help);
     else
@@ -275,6 +277,18 @@ static void check_tuning(struct reader *reader)
                 lookup(reader, "GRADSUM_CHUNK_BYTES"), lookup(reader, "GRADSUM_WINDOW_BYTES"));
 }
 
+static void read_secret_file(struct reader *reader)
+{
+    struct settings *settings = reader->settings;
+    struct error cause;
+    if (!settings->secret_file[0])
+        return;
+    if (lookup(reader, "GRADSUM_SECRET"))
+        mistake(reader, "GRADSUM_SECRET and GRADSUM_SECRET_FILE are both set; unset one");
+    else if (secret_read(settings->secret_file, &settings->secret, &cause) != STATUS_OK)
+        mistake(reader, "GRADSUM_SECRET_FILE=%.160s %.100s", settings->secret_file, cause.message);
+}
+
 /* ---- Variables that are not in the table ---- */
 
 static bool matches(const char *name, const char *const *patterns)
@@ -335,6 +349,7 @@ static enum status read_all(struct reader *reader)
     *settings = (struct settings){0};
     for (const struct setting *setting = settings_table; setting->name; setting++)
         read_setting(reader, setting);
+    read_secret_file(reader);
     check_role(reader);
     check_job(reader);
     check_ranks(reader);

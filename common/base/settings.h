@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #include "common/base/log.h"
+#include "common/base/secret.h"
 #include "common/base/status.h"
 
 enum role {
@@ -44,6 +45,9 @@ struct settings {
     int node_port;                          /* DMLC_PORT; 0 for a free one */
     char link[SETTING_TEXT_SIZE];           /* GRADSUM_LINK */
     char machine_key[SETTING_TEXT_SIZE];    /* GRADSUM_MACHINE_KEY */
+
+    struct secret secret;                /* GRADSUM_SECRET, or what the file holds */
+    char secret_file[SETTING_LIST_SIZE]; /* GRADSUM_SECRET_FILE */
 
     double timeout;            /* GRADSUM_TIMEOUT, or PS_HEARTBEAT_TIMEOUT */
     double heartbeat_interval; /* PS_HEARTBEAT_INTERVAL */

@@ -19,7 +19,6 @@ static const char *const levels[] = {"trace", "debug", "info", "warning", "error
 static const char *const off[] = {"0", "false", "no", "off", NULL};
 static const char *const transports[] = {"0", "zmq", "1", "ibverbs", NULL};
 static const char *const one[] = {"1", NULL};
-static const char *const nothing[] = {NULL};
 
 const struct setting settings_table[] = {
     {"DMLC_ROLE", "What `gradsum launch` becomes. It must not contradict the program.",
@@ -69,6 +68,13 @@ const struct setting settings_table[] = {
      "Names this node's network link: nodes with equal names share its bandwidth. By default, "
      "nodes with the same boot id and network namespace do.",
      FIELD(SETTING_TEXT, link)},
+
+    {"GRADSUM_SECRET",
+     "Only nodes that have it can [take part in the job](security.md). Set it alike for every "
+     "role. `gradsum run` makes one.",
+     FIELD(SETTING_SECRET, secret), .section = "Security"},
+    {"GRADSUM_SECRET_FILE", "A file that holds the secret, in place of `GRADSUM_SECRET`.",
+     FIELD(SETTING_TEXT, secret_file)},
 
     {"DMLC_ENABLE_RDMA",
      "1 or `ibverbs` sends tensors by [RDMA](rdma.md). Set it alike on every worker and server.",
@@ -153,14 +159,11 @@ const struct setting settings_table[] = {
      .choices = off},
     {"DMLC_GROUP_SIZE", "Groups of instances are not supported.", .kind = SETTING_REFUSED,
      .choices = one},
-    {"GRADSUM_SECRET", "Authentication is not supported yet, so the job would be unprotected.",
-     .kind = SETTING_REFUSED, .choices = nothing, .secret = true},
     {0},
 };
 
 static void describe_choices(const char *const *choices, char *text, size_t size)
 {
-    snprintf(text, size, "no value");
     size_t used = 0;
     for (int i = 0; choices[i] && used < size; i++) {
         const char *joint = choices[i + 1] ? ", " : " or ";
@@ -190,6 +193,9 @@ void setting_describe(const struct setting *setting, char *text, size_t size)
         snprintf(text, size, "%s",
                  setting->max > 1 ? "lists of cores such as 0-3,8:4-7,9"
                                   : "a list of cores such as 0-3,8");
+        break;
+    case SETTING_SECRET:
+        snprintf(text, size, "a secret of 1 to %d bytes", MAX_SECRET_BYTES);
         break;
     case SETTING_CHOICE:
     case SETTING_REFUSED:

@@ -13,6 +13,7 @@ enum setting_kind {
     SETTING_CHOICE,  /* int, an index into `choices` */
     SETTING_TEXT,    /* char[size] */
     SETTING_CORES,   /* char[size]: lists such as 0,2,4-7, of which up to `max` joined by colons */
+    SETTING_SECRET,  /* struct secret; its value is never printed */
 
     /* These store nothing. */
     SETTING_ACCEPTED, /* needs no action here */
@@ -28,7 +29,6 @@ struct setting {
     enum setting_kind kind;
     bool workers_only; /* other roles ignore it, as it often leaks into their environment */
     bool may_be_unset; /* an int whose default is SETTING_UNSET */
-    bool secret;       /* its value is never printed */
     size_t offset, size;
     double min, max;
     const char *const *choices; /* ends with NULL */

@@ -9,11 +9,9 @@
 #include <unistd.h>
 #include <zmq.h>
 
+#include "common/auth/refusal.h"
 #include "common/base/clock.h"
 #include "common/base/fifo.h"
-
-#define MONITOR_ENDPOINT "inproc://monitor"
-#define MAX_ROSTER_BYTES (64 * MIB)
 
 static const double notice_period = 30;
 
@@ -23,6 +21,7 @@ static const double disconnect_grace = 0.2;
 struct control {
     const struct settings *settings;
     struct control_hooks hooks;
+    char endpoint[ENDPOINT_SIZE];
     char scheduler_label[ENDPOINT_SIZE];
     uint64_t token;
     double opened_at;
@@ -32,11 +31,11 @@ struct control {
 
     /* The control thread's own. */
     struct channel channel;
-    void *monitor;
     struct packed join;
     double last_heard;
     double next_heartbeat;
     double disconnected_at;
+    double refused_since;
 
     pthread_mutex_t mutex; /* guards what follows */
     pthread_cond_t changed;
@@ -173,29 +172,62 @@ static void transmit(struct control *control, struct packed packed)
 
 static void connected(struct control *control, int fd)
 {
-    if (control->answered)
-        return;
     pthread_mutex_lock(&control->mutex);
-    if (!address_of_socket(fd, control->address))
+    if (!control->contacted && !address_of_socket(fd, control->address))
         snprintf(control->address, sizeof control->address, "127.0.0.1");
+    pthread_mutex_unlock(&control->mutex);
+}
+
+static void let_in(struct control *control)
+{
+    control->refused_since = INFINITY;
+    pthread_mutex_lock(&control->mutex);
     control->contacted = true;
     pthread_cond_broadcast(&control->changed);
     pthread_mutex_unlock(&control->mutex);
     transmit(control, control->join);
 }
 
+/* ZeroMQ calls again after the other end has hung up, which the scheduler of the job's previous
+ * attempt may do for a while. After any other failure it gives up. */
+static void refused(struct control *control, bool is_final)
+{
+    control->refused_since = fmin(control->refused_since, clock_now());
+    if (!is_final && clock_now() < control->refused_since + HANDOVER_SECONDS)
+        return;
+    control->refused_since = INFINITY;
+    const char *cause = refusal_explain(control->channel.context, control->endpoint,
+                                        control->settings->secret.size > 0);
+    struct error verdict;
+    if (cause)
+        error_set(&verdict, STATUS_SETTING,
+                  "was refused by %s: %s; set GRADSUM_SECRET or GRADSUM_SECRET_FILE alike for "
+                  "every role",
+                  control->scheduler_label, cause);
+    else if (is_final)
+        error_set(&verdict, STATUS_SETTING,
+                  "got a strange answer from %s; has another program "
+                  "that port, or has it another GRADSUM_SECRET?",
+                  control->scheduler_label);
+    else
+        return;
+    error_prefix(&verdict, "%s ", control->label);
+    conclude(control, &verdict);
+}
+
 static void read_monitor(struct control *control)
 {
-    struct __attribute__((packed)) {
-        uint16_t kind;
-        int32_t fd;
-    } event;
-    while (zmq_recv(control->monitor, &event, sizeof event, ZMQ_DONTWAIT) == sizeof event) {
-        zmq_recv(control->monitor, NULL, 0, ZMQ_DONTWAIT); /* the endpoint's name */
-        if (event.kind == ZMQ_EVENT_CONNECTED)
-            connected(control, event.fd);
-        else if (control->answered)
-            control->disconnected_at = fmin(control->disconnected_at, clock_now());
+    for (struct channel_event event; channel_next_event(&control->channel, &event);) {
+        if (control->answered) {
+            if (event.kind == ZMQ_EVENT_DISCONNECTED)
+                control->disconnected_at = fmin(control->disconnected_at, clock_now());
+        } else if (event.kind == ZMQ_EVENT_CONNECTED) {
+            connected(control, event.value);
+        } else if (event.kind == ZMQ_EVENT_HANDSHAKE_SUCCEEDED) {
+            let_in(control);
+        } else if (event.kind & HANDSHAKE_FAILURES) {
+            refused(control, event.kind != ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL);
+        }
     }
 }
 
@@ -250,7 +282,7 @@ static void *run(void *argument)
     struct control *control = argument;
     zmq_pollitem_t items[] = {
         {.socket = control->channel.socket, .events = ZMQ_POLLIN},
-        {.socket = control->monitor, .events = ZMQ_POLLIN},
+        {.socket = control->channel.monitor, .events = ZMQ_POLLIN},
         {.fd = control->wake_fd, .events = ZMQ_POLLIN},
     };
     for (;;) {
@@ -270,20 +302,21 @@ static void *run(void *argument)
     }
 }
 
-static enum status start(struct control *control, const char *endpoint, struct error *error)
+static enum status start(struct control *control, struct error *error)
 {
     control->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (control->wake_fd < 0 || getrandom(&control->token, sizeof control->token, 0) < 0)
         return FAIL_ERRNO(error, "cannot start the control thread");
     control->token |= 1; /* ZeroMQ reserves ids whose first byte is 0 */
 
-    TRY(channel_open(&control->channel, ZMQ_DEALER, endpoint, MAX_ROSTER_BYTES, error));
-    void *socket = control->channel.socket;
-    zmq_setsockopt(socket, ZMQ_ROUTING_ID, &control->token, sizeof control->token);
-    control->monitor = zmq_socket(control->channel.context, ZMQ_PAIR);
-    if (zmq_socket_monitor(socket, MONITOR_ENDPOINT,
-                           ZMQ_EVENT_CONNECTED | ZMQ_EVENT_DISCONNECTED) != 0 ||
-        zmq_connect(control->monitor, MONITOR_ENDPOINT) != 0 || zmq_connect(socket, endpoint) != 0)
+    struct channel *channel = &control->channel;
+    TRY(channel_open(channel, ZMQ_DEALER, control->endpoint, &control->settings->secret, error));
+    TRY(channel_monitor(channel,
+                        ZMQ_EVENT_CONNECTED | ZMQ_EVENT_HANDSHAKE_SUCCEEDED | HANDSHAKE_FAILURES |
+                            ZMQ_EVENT_DISCONNECTED,
+                        error));
+    zmq_setsockopt(channel->socket, ZMQ_ROUTING_ID, &control->token, sizeof control->token);
+    if (zmq_connect(channel->socket, control->endpoint) != 0)
         return FAIL_ERRNO(error, "cannot connect to %s", control->scheduler_label);
 
     TRY(thread_start(&control->thread, "gradsum-control", run, control, error));
@@ -303,14 +336,16 @@ enum status control_open(const struct control_params *params, struct control **c
         .opened_at = clock_now(),
         .last_heard = INFINITY,
         .disconnected_at = INFINITY,
+        .refused_since = INFINITY,
         .mutex = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
         .outbox = FIFO_OF(struct letter),
     };
+    snprintf(control->endpoint, ENDPOINT_SIZE, "%s", params->endpoint);
     snprintf(control->scheduler_label, ENDPOINT_SIZE, "%s", params->scheduler_label);
     snprintf(control->label, LABEL_SIZE, "%s", params->own_label);
 
-    enum status status = start(control, params->endpoint, error);
+    enum status status = start(control, error);
     if (status != STATUS_OK)
         control_close(control);
     else
@@ -328,10 +363,6 @@ void control_close(struct control *control)
         pthread_mutex_unlock(&control->mutex);
         eventfd_write(control->wake_fd, 1);
         pthread_join(control->thread, NULL);
-    }
-    if (control->monitor) {
-        zmq_socket_monitor(control->channel.socket, NULL, 0);
-        zmq_close(control->monitor);
     }
     channel_close(&control->channel);
     for (struct letter *letter; (letter = fifo_front(&control->outbox)); fifo_pop(&control->outbox))

@@ -130,6 +130,7 @@ enum status member_join(struct member *member, enum role role, struct control_ho
     int port = 0;
     member->listener = -1;
     find_place(&place);
+    TRY(keys_derive(&member->settings->secret, &member->keys, error));
     TRY(open_control(member, role, hooks, &place, error));
     TRY(control_await_contact(member->control, member->interrupt, address, error));
 
@@ -221,6 +222,7 @@ enum status member_connect(struct member *member, struct error *error)
     struct wiring_params wiring = {
         .roster = member->latest,
         .listener = member->listener,
+        .key = member->keys.data,
         .timeout = member_patience(member),
         .congestion = member->settings->congestion,
         .interrupt = member_epoch_interrupt(member),

@@ -10,6 +10,7 @@ struct member {
     struct interrupt interrupt; /* the caller's way to give up */
     struct control *control;
     int listener;
+    struct keys keys;
     struct fabric *fabric; /* NULL without RDMA */
 
     /* The first roster that carries tensors lasts until the member is closed. What it says of the

@@ -8,6 +8,9 @@
 #include <zmq.h>
 
 #include "common/net/socket.h"
+#include "proto/limits.h"
+
+#define MONITOR_ENDPOINT "inproc://monitor"
 
 struct packed message_pack(const Gs__Envelope *envelope)
 {
@@ -18,9 +21,9 @@ struct packed message_pack(const Gs__Envelope *envelope)
     return packed;
 }
 
-bool message_receive(void *socket, uint64_t *token, Gs__Envelope **envelope)
+bool message_receive(void *socket, struct sender *sender, Gs__Envelope **envelope)
 {
-    int body_index = token ? 1 : 0;
+    int body_index = sender ? 1 : 0;
     bool sound = true;
     zmq_msg_t part;
     zmq_msg_init(&part);
@@ -29,8 +32,10 @@ bool message_receive(void *socket, uint64_t *token, Gs__Envelope **envelope)
     int index = 0;
     for (; zmq_msg_recv(&part, socket, ZMQ_DONTWAIT) >= 0; index++) {
         bool last = !zmq_msg_more(&part);
-        if (index < body_index && (sound = zmq_msg_size(&part) == sizeof *token))
-            memcpy(token, zmq_msg_data(&part), sizeof *token);
+        if (index < body_index && (sound = zmq_msg_size(&part) == sizeof sender->token))
+            memcpy(&sender->token, zmq_msg_data(&part), sizeof sender->token);
+        if (sender && last)
+            sender->fd = zmq_msg_get(&part, ZMQ_SRCFD);
         if (index == body_index && last && sound)
             *envelope = gs__envelope__unpack(NULL, zmq_msg_size(&part), zmq_msg_data(&part));
         if (last) {
@@ -70,8 +75,29 @@ void endpoint_for_tcp(char endpoint[ENDPOINT_SIZE], const char *host, int port)
              port);
 }
 
+static bool set_key(const struct channel *channel, int option, const struct key *key)
+{
+    return zmq_setsockopt(channel->socket, option, key->bytes, KEY_BYTES) == 0;
+}
+
+static enum status use_curve(struct channel *channel, bool is_scheduler,
+                             const struct secret *secret, struct error *error)
+{
+    const struct keys *keys = &channel->keys;
+    TRY(keys_derive(secret, &channel->keys, error));
+    const struct key_pair *own = is_scheduler ? &keys->scheduler : &keys->node;
+    bool has_role = is_scheduler ? zmq_setsockopt(channel->socket, ZMQ_CURVE_SERVER, &(int){1},
+                                                  sizeof(int)) == 0
+                                 : set_key(channel, ZMQ_CURVE_SERVERKEY, &keys->scheduler.public);
+    if (!has_role || !set_key(channel, ZMQ_CURVE_PUBLICKEY, &own->public) ||
+        !set_key(channel, ZMQ_CURVE_SECRETKEY, &own->private))
+        return FAIL(error, STATUS_UNSUPPORTED,
+                    "cannot use a secret, since this libzmq was built without CURVE");
+    return STATUS_OK;
+}
+
 enum status channel_open(struct channel *channel, int type, const char *endpoint,
-                         int64_t max_message_bytes, struct error *error)
+                         const struct secret *secret, struct error *error)
 {
     /* ZeroMQ aborts the process if it runs out of descriptors. */
     TRY(descriptors_reserve(16, error));
@@ -92,12 +118,36 @@ enum status channel_open(struct channel *channel, int type, const char *endpoint
     };
     for (size_t i = 0; i < COUNT_OF(options); i++)
         zmq_setsockopt(channel->socket, options[i].name, &options[i].value, sizeof(int));
-    zmq_setsockopt(channel->socket, ZMQ_MAXMSGSIZE, &max_message_bytes, sizeof max_message_bytes);
+    int64_t most_bytes = type == ZMQ_ROUTER ? MAX_REQUEST_BYTES : MAX_ANSWER_BYTES;
+    zmq_setsockopt(channel->socket, ZMQ_MAXMSGSIZE, &most_bytes, sizeof most_bytes);
+    return secret->size > 0 ? use_curve(channel, type == ZMQ_ROUTER, secret, error) : STATUS_OK;
+}
+
+/* The queue has no limit, since ZeroMQ's thread would wait for room in it. */
+enum status channel_monitor(struct channel *channel, int kinds, struct error *error)
+{
+    channel->monitor = zmq_socket(channel->context, ZMQ_PAIR);
+    if (zmq_setsockopt(channel->monitor, ZMQ_RCVHWM, &(int){0}, sizeof(int)) != 0 ||
+        zmq_socket_monitor(channel->socket, MONITOR_ENDPOINT, kinds) != 0 ||
+        zmq_connect(channel->monitor, MONITOR_ENDPOINT) != 0)
+        return FAIL_ERRNO(error, "cannot watch a control socket");
     return STATUS_OK;
+}
+
+bool channel_next_event(struct channel *channel, struct channel_event *event)
+{
+    if (zmq_recv(channel->monitor, event, sizeof *event, ZMQ_DONTWAIT) != sizeof *event)
+        return false;
+    zmq_recv(channel->monitor, NULL, 0, ZMQ_DONTWAIT); /* the endpoint's name */
+    return true;
 }
 
 void channel_close(struct channel *channel)
 {
+    if (channel->monitor) {
+        zmq_socket_monitor(channel->socket, NULL, 0);
+        zmq_close(channel->monitor);
+    }
     if (channel->socket)
         zmq_close(channel->socket);
     while (channel->context && zmq_ctx_term(channel->context) != 0 && errno == EINTR)

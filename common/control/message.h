@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 
+#include "common/auth/keys.h"
 #include "common/base/settings.h"
 #include "proto/control.pb-c.h"
 
@@ -21,9 +22,14 @@ struct packed {
 
 struct packed message_pack(const Gs__Envelope *envelope);
 
+struct sender {
+    uint64_t token;
+    int fd; /* of its connection, which is ZeroMQ's */
+};
+
 /* Takes one message without waiting; false if there is none. `*envelope` is to be freed with
- * message_free(), and is NULL for anything malformed. A ROUTER also gives the sender's `token`. */
-bool message_receive(void *socket, uint64_t *token, Gs__Envelope **envelope);
+ * message_free(), and is NULL for anything malformed. A ROUTER also gives the `sender`. */
+bool message_receive(void *socket, struct sender *sender, Gs__Envelope **envelope);
 void message_free(Gs__Envelope *envelope);
 
 /* A status from the wire as one that this version knows. */
@@ -38,13 +44,33 @@ enum {
 
 void endpoint_for_tcp(char endpoint[ENDPOINT_SIZE], const char *host, int port);
 
-/* A socket in a context of its own, which never blocks or drops, and refuses larger messages. */
+/* How long the scheduler of a job's previous attempt may still be holding the port. */
+#define HANDOVER_SECONDS 2.0
+
+/* A socket in a context of its own, which never blocks or drops, and hangs up on a peer whose
+ * message is over the limit. With a secret it is encrypted. */
 struct channel {
     void *context;
     void *socket;
+    void *monitor; /* NULL before channel_monitor() */
+    struct keys keys;
 };
 
-/* On failure too, the caller closes it. */
+/* A ZMQ_ROUTER is the scheduler's end. On failure too, the caller closes it. */
 enum status channel_open(struct channel *channel, int type, const char *endpoint,
-                         int64_t max_message_bytes, struct error *error);
+                         const struct secret *secret, struct error *error);
 void channel_close(struct channel *channel);
+
+#define HANDSHAKE_FAILURES                                                        \
+    (ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL | ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL | \
+     ZMQ_EVENT_HANDSHAKE_FAILED_AUTH)
+
+struct __attribute__((packed)) channel_event {
+    uint16_t kind; /* a ZMQ_EVENT_* */
+    int32_t value; /* a descriptor, or the cause of a failure */
+};
+
+enum status channel_monitor(struct channel *channel, int kinds, struct error *error);
+
+/* Without waiting; false if there is none. */
+bool channel_next_event(struct channel *channel, struct channel_event *event);

@@ -9,13 +9,13 @@
 
 #include "common/control/message.h"
 
-static void deliver(const char *endpoint, struct packed packed)
+static void deliver(const char *endpoint, const struct secret *secret, struct packed packed)
 {
     const int patience_ms = 1000;
     const uint64_t stranger = (uint64_t)getpid() << 8 | 1;
     struct channel channel = {0};
     struct error ignored;
-    if (channel_open(&channel, ZMQ_DEALER, endpoint, KIB, &ignored) == STATUS_OK) {
+    if (channel_open(&channel, ZMQ_DEALER, endpoint, secret, &ignored) == STATUS_OK) {
         zmq_setsockopt(channel.socket, ZMQ_LINGER, &patience_ms, sizeof patience_ms);
         zmq_setsockopt(channel.socket, ZMQ_ROUTING_ID, &stranger, sizeof stranger);
         if (zmq_connect(channel.socket, endpoint) == 0)
@@ -41,7 +41,7 @@ void notice_send(const struct settings *settings, enum role role, const struct e
     endpoint_for_tcp(endpoint, settings->scheduler_host, settings->scheduler_port);
     struct packed packed = message_pack(ENVELOPE(FAULT, fault, &fault));
     if (packed.bytes)
-        deliver(endpoint, packed);
+        deliver(endpoint, &settings->secret, packed);
     free(packed.bytes);
 }
 

@@ -46,6 +46,15 @@ bool address_of_socket(int fd, char address[ADDRESS_SIZE])
            address_format((struct sockaddr *)&own, address);
 }
 
+int socket_own_port(int fd)
+{
+    union address own = {0};
+    if (getsockname(fd, &own.any, &(socklen_t){sizeof own}) != 0 ||
+        (own.any.sa_family != AF_INET && own.any.sa_family != AF_INET6))
+        return -1;
+    return ntohs(own.v4.sin_port);
+}
+
 enum status address_of_host(const char *host, char address[ADDRESS_SIZE], struct error *error)
 {
     struct addrinfo *found = NULL;
@@ -132,15 +141,13 @@ static int close_keeping_errno(int fd)
 static int listen_at(const char *text, int *port)
 {
     union address address;
-    socklen_t size = sizeof address;
     int fd = open_socket(text, *port, &address);
     if (fd < 0)
         return -1;
     set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
-    if (bind(fd, &address.any, size) != 0 || listen(fd, SOMAXCONN) != 0 ||
-        getsockname(fd, &address.any, &size) != 0)
+    if (bind(fd, &address.any, sizeof address) != 0 || listen(fd, SOMAXCONN) != 0)
         return close_keeping_errno(fd);
-    *port = ntohs(address.v4.sin_port);
+    *port = socket_own_port(fd);
     return fd;
 }
 

@@ -7,22 +7,16 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "common/auth/greeting.h"
 #include "common/base/clock.h"
-#include "proto/frame.h"
-
-/* Room for accepted sockets beyond those expected. When strays fill it, one is dropped. */
-enum {
-    STRAY_ROOM = 16
-};
 
 /* A peer that has yet to hear of this epoch hangs up, and is called again after this long. */
 static const double redial_delay = 0.02;
 
-/* A socket that has yet to hear its hello. */
+/* A socket whose greeting is under way. */
 struct attempt {
     struct wire *wire; /* NULL for an accepted socket, whose hello will say which it is */
-    struct hello heard;
-    size_t heard_bytes;
+    struct greeting greeting;
 };
 
 struct wiring {
@@ -46,29 +40,33 @@ static struct hello hello_for(const struct roster *roster, uint32_t lane, uint32
                               uint32_t to)
 {
     return (struct hello){HELLO_MAGIC, PROTOCOL_VERSION, roster->job, roster->epoch, lane, from,
-                          to};
+                          to,          .nonce = {0}};
 }
 
-static bool say_hello(const struct wiring *wiring, int fd, const struct wire *wire)
+static bool say_hello(const struct wiring *wiring, struct greeting *greeting,
+                      const struct wire *wire)
 {
-    struct hello hello = hello_for(wiring->roster, wire->lane, wiring->roster->self, wire->peer);
-    return send(fd, &hello, sizeof hello, MSG_NOSIGNAL) == sizeof hello;
+    const struct roster *roster = wiring->roster;
+    return greeting_say_hello(greeting, hello_for(roster, wire->lane, roster->self, wire->peer));
 }
 
 static bool is_hello_of(const struct wiring *wiring, const struct hello *heard,
                         const struct wire *wire)
 {
     struct hello hello = hello_for(wiring->roster, wire->lane, wire->peer, wiring->roster->self);
-    return memcmp(heard, &hello, sizeof hello) == 0;
+    return memcmp(heard, &hello, offsetof(struct hello, nonce)) == 0;
 }
 
 static enum status fail_to_reach(const struct wiring *wiring, const struct wire *wire,
                                  struct error *error)
 {
     const struct node *peer = &wiring->roster->nodes[wire->peer];
-    error_set_errno(error, "cannot reach %s at %s port %d", peer->label, peer->address, peer->port);
+    const char *cause =
+        errno == EKEYREJECTED ? "what answers there lacks the job's secret" : strerror(errno);
+    error_set(error, STATUS_PEER, "cannot reach %s at %s port %d: %s", peer->label, peer->address,
+              peer->port, cause);
     error->breach = (struct breach){BREACH_UNMADE, wire->peer};
-    return error->status = STATUS_PEER;
+    return STATUS_PEER;
 }
 
 static void drop(struct pollfd *polled)
@@ -78,18 +76,23 @@ static void drop(struct pollfd *polled)
     polled->fd = -1;
 }
 
-/* Takes a free slot, or else that of an accepted socket which has been silent for long. */
+/* The first lap looks for a free slot. The second would also take that of an accepted socket which
+ * has said no hello, and the third that of any accepted socket. */
+static bool is_available(const struct wiring *wiring, size_t slot, size_t lap)
+{
+    const struct attempt *attempt = &wiring->attempts[slot];
+    return wiring->polled[slot].fd < 0 ||
+           (!attempt->wire && lap > (size_t)greeting_has_hello(&attempt->greeting));
+}
+
 static void add_attempt(struct wiring *wiring, int fd, struct wire *wire)
 {
     size_t slot = wiring->next_attempt;
-    for (size_t tried = 0; wiring->polled[slot].fd >= 0; tried++) {
-        if (tried >= wiring->attempt_count && !wiring->attempts[slot].wire)
-            drop(&wiring->polled[slot]);
-        else
-            slot = (slot + 1) % wiring->attempt_count;
-    }
+    for (size_t tried = 0; !is_available(wiring, slot, tried / wiring->attempt_count); tried++)
+        slot = (slot + 1) % wiring->attempt_count;
+    drop(&wiring->polled[slot]);
     wiring->polled[slot] = (struct pollfd){.fd = fd, .events = wire ? POLLOUT : POLLIN};
-    wiring->attempts[slot] = (struct attempt){.wire = wire};
+    wiring->attempts[slot] = (struct attempt){wire, {.fd = fd, .dialled = wire != NULL}};
     wiring->next_attempt = (slot + 1) % wiring->attempt_count;
 }
 
@@ -105,26 +108,24 @@ static struct wire *find_inbound(const struct wiring *wiring, const struct hello
 /* Moves an attempt on. False, with errno set, if it has failed. */
 static bool advance(struct wiring *wiring, struct pollfd *polled, struct attempt *attempt)
 {
+    struct greeting *greeting = &attempt->greeting;
     if (attempt->wire && polled->events == POLLOUT) {
         polled->events = POLLIN;
-        return say_hello(wiring, polled->fd, attempt->wire);
+        return say_hello(wiring, greeting, attempt->wire);
     }
+    enum greeting_news news = greeting_hear(greeting, &wiring->params->key);
+    if (news == GREETING_WAITS || news == GREETING_HAS_FAILED)
+        return news == GREETING_WAITS;
 
-    ssize_t got = recv(polled->fd, (char *)&attempt->heard + attempt->heard_bytes,
-                       sizeof attempt->heard - attempt->heard_bytes, 0);
-    if (got == 0)
-        errno = ECONNRESET;
-    if (got <= 0)
-        return errno == EAGAIN;
-    attempt->heard_bytes += (size_t)got;
-    if (attempt->heard_bytes < sizeof attempt->heard)
-        return true;
-
-    struct wire *wire = attempt->wire ? attempt->wire : find_inbound(wiring, &attempt->heard);
+    /* A hello alone reserves no wire, so a stranger cannot keep a peer from its place. */
+    const struct hello *heard = &greeting->heard.hello;
+    struct wire *wire = attempt->wire ? attempt->wire : find_inbound(wiring, heard);
     errno = EPROTO;
-    if (!wire || !is_hello_of(wiring, &attempt->heard, wire) ||
-        (!wire->outbound && !say_hello(wiring, polled->fd, wire)))
+    if (!wire || !is_hello_of(wiring, heard, wire))
         return false;
+    if (news == GREETING_HAS_HELLO)
+        return wire->outbound ? greeting_prove(greeting, &wiring->params->key)
+                              : say_hello(wiring, greeting, wire);
     wire->fd = polled->fd;
     polled->fd = -1;
     wiring->missing_count--;
@@ -140,13 +141,13 @@ static enum status poll_once(struct wiring *wiring, struct error *error)
         if (!wiring->polled[i].revents || advance(wiring, &wiring->polled[i], &wiring->attempts[i]))
             continue;
         struct wire *wire = wiring->attempts[i].wire;
-        if (wire && errno != ECONNRESET)
+        if (wire && errno != ECONNRESET && errno != EPIPE)
             return fail_to_reach(wiring, wire, error);
         if (wire)
             wiring->undialled[wiring->undialled_count++] = wire;
         drop(&wiring->polled[i]);
     }
-    for (size_t i = 0; i < STRAY_ROOM; i++) {
+    for (size_t i = 0; i < MAX_DATA_STRANGERS; i++) {
         int fd = accept4(wiring->params->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (fd < 0)
             break;
@@ -208,7 +209,7 @@ static enum status connect_all(struct wiring *wiring, struct error *error)
     return STATUS_OK;
 }
 
-/* A server may count a wire as made before its hello has come back. */
+/* A server may count a wire as made before its proof has come back. */
 static void end_attempts(struct wiring *wiring)
 {
     for (size_t i = 0; i < wiring->attempt_count; i++) {
@@ -222,7 +223,7 @@ static void end_attempts(struct wiring *wiring)
 enum status wiring_run(const struct wiring_params *params, struct wire *wires, size_t count,
                        struct error *error)
 {
-    size_t attempt_count = count + STRAY_ROOM;
+    size_t attempt_count = count + MAX_DATA_STRANGERS;
     TRY(descriptors_reserve(attempt_count, error));
     struct wiring wiring = {
         .params = params,

@@ -1,7 +1,8 @@
-/* Makes all of a node's sockets for one epoch at once, on the calling thread. Each is proved by a
- * hello both ways, so every link has been tried before the first tensor. */
+/* Makes all of a node's sockets for one epoch at once, on the calling thread. Each opens with a
+ * greeting, so every link has been tried, and every peer proved, before the first tensor. */
 #pragma once
 
+#include "common/auth/keys.h"
 #include "common/base/thread.h"
 #include "common/control/roster.h"
 
@@ -15,6 +16,7 @@ struct wire {
 struct wiring_params {
     const struct roster *roster;
     int listener;
+    struct key key;
     double timeout;
     const char *congestion; /* as for socket_set_congestion() */
     struct interrupt interrupt;

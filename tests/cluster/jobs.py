@@ -73,6 +73,27 @@ class Job:
             assert all(re.search(pattern, end.stderr) for pattern in patterns), logs(ends)
 
 
+class Running:
+    """A job whose ranks check every kind of operation, over and over, until finish()."""
+
+    def __init__(self, job, tmp_path):
+        self.job, self.stop = job, tmp_path / "stop"
+        self.ranks = job.start_all("until", str(self.stop)).running_ranks()
+
+    def signal(self, name, sent):
+        server = self.job.nodes.pop(name)
+        server.send_signal(sent)
+        return server
+
+    def pause(self):
+        """Worker 0's words about its next pause."""
+        return read_until(self.job.nodes["worker 0"].stderr, "paused for")
+
+    def finish(self):
+        self.stop.touch()
+        return self.job.succeeds()
+
+
 def logs(ends):
     return "\n".join(f"{name} ({end.returncode}): {end.stderr}" for name, end in ends.items())
 

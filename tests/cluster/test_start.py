@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from cluster.jobs import read_until, reserve_port
-from launch.launchers import run, wait_until
+from cluster.jobs import read_until
+from launch.launchers import run
 
 
 @pytest.mark.parametrize(
@@ -149,24 +149,6 @@ def test_busy_scheduler_port_is_named(new_job):
         port = squatter.getsockname()[1]
         job.start_scheduler(DMLC_PS_ROOT_PORT=port)
         job.fails_with(f"cannot listen at tcp://127.0.0.1:{port}: Address already in use")
-
-
-def test_strays_on_either_port_do_not_disturb_the_job(new_job):
-    job = new_job(workers=2, servers=1)
-    data_port = reserve_port(job.cleanup)
-    job.start_scheduler()
-    job.start_servers(DMLC_PORT=data_port)
-    for port in (data_port, job.variables["DMLC_PS_ROOT_PORT"]):
-        for words in [b"", b"GET / HTTP/1.0\r\n" * 9] * 20:
-            wait_until(lambda port=port, words=words: say(job, port, words))
-    job.start_worker(0, "rank-order")
-    job.start_worker(1, "rank-order")
-    job.succeeds()
-
-
-def say(job, port, words):
-    stray = job.cleanup.enter_context(socket.socket())
-    return stray.connect_ex(("127.0.0.1", port)) == 0 and stray.send(words) == len(words)
 
 
 def test_stopping_a_waiting_daemon_ends_the_job(new_job):

@@ -170,7 +170,8 @@ static void test_a_wrong_value_is_named_once(void **state)
         "DMLC_ENABLE_UCX=1",
         "BYTEPS_ENABLE_ASYNC=1",
         "DMLC_GROUP_SIZE=2",
-        "GRADSUM_SECRET=hunter2",
+        "GRADSUM_SECRET= ",
+        "GRADSUM_SECRET_FILE=/",
         "DMLC_ROLE=server",
     };
     for (size_t i = 0; i < COUNT_OF(wrong); i++) {
@@ -202,9 +203,11 @@ static void test_an_incomplete_job_is_refused(void **state)
 static void test_mistakes_are_reported_together(void **state)
 {
     (void)state;
-    struct outcome outcome =
-        read_as(ROLE_WORKER, ENVIRONMENT("DMLC_NUM_WORKER=2", "GRADSUM_SECRET=hunter2"));
-    assert_contains(outcome.error.message, "3 settings are wrong:\n  GRADSUM_SECRET is refused");
+    char secret[2 * MAX_SECRET_BYTES];
+    snprintf(secret, sizeof secret, "GRADSUM_SECRET=hunter2%0*d", MAX_SECRET_BYTES, 0);
+    struct outcome outcome = read_as(ROLE_WORKER, ENVIRONMENT("DMLC_NUM_WORKER=2", secret));
+    assert_contains(outcome.error.message,
+                    "3 settings are wrong:\n  GRADSUM_SECRET takes a secret");
     assert_contains(outcome.error.message, "\n  DMLC_PS_ROOT_URI is not set");
     assert_contains(outcome.error.message, "\n  DMLC_PS_ROOT_PORT is not set");
     assert_null(strstr(outcome.error.message, "hunter2"));

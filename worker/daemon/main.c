@@ -1,8 +1,6 @@
 /* gradsum-worker: starts and supervises the processes of one worker machine. */
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/random.h>
 #include <unistd.h>
 
 #include "common/base/cli.h"
@@ -48,12 +46,9 @@ static enum status read_machine(struct machine *machine, struct error *error)
     return STATUS_OK;
 }
 
-static enum status export_machine(const struct settings *settings, struct error *error)
+static void export_machine(const struct settings *settings)
 {
-    uint64_t key[2];
-    if (getrandom(key, sizeof key, 0) != sizeof key)
-        return FAIL_ERRNO(error, "cannot get random bytes");
-    process_export("GRADSUM_MACHINE_KEY", "%016" PRIx64 "%016" PRIx64, key[0], key[1]);
+    process_export_random("GRADSUM_MACHINE_KEY");
     process_export("DMLC_ROLE", "worker");
     process_export("BYTEPS_LOCAL_SIZE", "%d", settings->local_size);
     process_export("LOCAL_WORLD_SIZE", "%d", settings->local_size);
@@ -66,7 +61,6 @@ static enum status export_machine(const struct settings *settings, struct error 
     if (!getenv("MASTER_PORT"))
         process_export("MASTER_PORT", "%d", alone ? process_reserve_port() : torchrun_port);
     setenv("PYTHONUNBUFFERED", "1", 0);
-    return STATUS_OK;
 }
 
 static void export_ranks(const struct settings *settings, int local_rank)
@@ -111,12 +105,12 @@ int main(int argc, char **argv)
         cli_refuse(&command, "give the command to run");
 
     struct error error;
-    if (read_machine(&machine, &error) != STATUS_OK ||
-        export_machine(&machine.settings, &error) != STATUS_OK) {
+    if (read_machine(&machine, &error) != STATUS_OK) {
         log_error("%s", error.message);
         notice_send(&machine.settings, ROLE_WORKER, &error);
-        return error.status == STATUS_SETTING ? 2 : 1;
+        return 2;
     }
+    export_machine(&machine.settings);
     machine.assembly_watch = assembly_watch_open(getenv("GRADSUM_MACHINE_KEY"));
 
     struct child children[MAX_LOCAL_SIZE] = {0};

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -27,6 +28,17 @@ void process_export(const char *name, const char *format, ...)
     if (length < 0 || setenv(name, value, 1) != 0)
         give_up(1, "set", name);
     free(value);
+}
+
+void process_export_random(const char *name)
+{
+    uint8_t bits[32];
+    char text[2 * sizeof bits + 1];
+    if (getrandom(bits, sizeof bits, 0) != sizeof bits)
+        give_up(1, "get random bytes for", name);
+    for (size_t i = 0; i < sizeof bits; i++)
+        snprintf(text + 2 * i, 3, "%02x", bits[i]);
+    process_export(name, "%s", text);
 }
 
 int process_reserve_port(void)

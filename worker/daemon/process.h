@@ -6,6 +6,9 @@
 /* Sets an environment variable. */
 PRINTF_LIKE(2) void process_export(const char *name, const char *format, ...);
 
+/* Sets an environment variable to 256 random bits, in hexadecimal. */
+void process_export_random(const char *name);
+
 /* A free loopback port. It stays ours until we exit, yet a child that sets SO_REUSEADDR, as
  * servers do, can listen on it. */
 int process_reserve_port(void);

@@ -142,6 +142,9 @@ struct control_hooks intake_hooks(struct intake *intake)
 static enum status add_name(struct intake *intake, const struct request *request, const char *text,
                             int32_t priority, struct name **added, struct error *error)
 {
+    if (intake->name_count == MAX_TENSORS)
+        return FAIL(error, STATUS_UNSUPPORTED, "\"%s\" is one more than the %d names of a job",
+                    text, MAX_TENSORS);
     struct name *name = calloc(1, sizeof *name);
     if (name)
         memcpy(name->text, text, strlen(text) + 1);

@@ -1,0 +1,24 @@
+/* The keys that follow from a job's secret: one for each purpose, the same on every node. */
+#pragma once
+
+#include "common/base/secret.h"
+
+enum {
+    KEY_BYTES = 32
+};
+
+struct key {
+    uint8_t bytes[KEY_BYTES];
+};
+
+struct key_pair {
+    struct key public, private;
+};
+
+struct keys {
+    struct key_pair scheduler, node; /* for ZeroMQ's CURVE */
+    struct key data;                 /* for the proofs that open a data connection */
+};
+
+/* Without a secret, they are keys that anybody can derive. */
+enum status keys_derive(const struct secret *secret, struct keys *keys, struct error *error);

@@ -1,0 +1,14 @@
+/* How much a peer may ask of a node. Each is checked before any memory is set aside. */
+#pragma once
+
+enum {
+    MAX_REQUEST_BYTES = 16 << 10, /* of a message to the scheduler */
+    MAX_ANSWER_BYTES = 64 << 20,  /* of one from it */
+    MAX_NAME_BYTES = 255,         /* of a tensor, a host or a link */
+    MAX_TENSORS = 1 << 20,
+
+    /* Connections that have yet to prove themselves, beyond those that are awaited. */
+    MAX_STRANGERS = 64,    /* on the scheduler's port, */
+    STRANGER_SECONDS = 10, /* where each has this long to join */
+    MAX_DATA_STRANGERS = 16,
+};

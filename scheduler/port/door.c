@@ -1,0 +1,168 @@
+#include "scheduler/port/door.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <string.h>
+#include <zmq.h>
+
+#include "common/base/clock.h"
+#include "common/control/member.h"
+#include "common/net/socket.h"
+
+/* Where ZeroMQ asks whom to let in, by its authentication protocol, ZAP. */
+#define CHECKER_ENDPOINT "inproc://zeromq.zap.01"
+
+enum {
+    ZAP_VERSION = 0,
+    ZAP_REQUEST_ID = 1,
+    ZAP_CLIENT_KEY = 6,
+    ZAP_REQUEST_PARTS,
+};
+
+static const size_t shortest_sound_secret = 16;
+static const double complaint_period = 30;
+
+static const char *host_to_bind(const struct settings *settings)
+{
+    /* A name may stand for a service in front of this host, or resolve to loopback only here. */
+    const char *host = settings->scheduler_host;
+    if (strcmp(host, "localhost") == 0)
+        return "127.0.0.1";
+    if (settings->kubernetes || !address_is_numeric(host))
+        return strchr(host, ':') ? "::" : "*";
+    return host;
+}
+
+/* The scheduler of the job's previous attempt may still be giving its verdict. */
+static enum status bind_patiently(void *socket, const char *endpoint, struct error *error)
+{
+    const int retry_ms = 50;
+    double deadline = clock_now() + HANDOVER_SECONDS;
+    while (zmq_bind(socket, endpoint) != 0) {
+        if (errno != EADDRINUSE || clock_now() > deadline)
+            return FAIL_ERRNO(error, "the scheduler cannot listen at %s", endpoint);
+        poll(NULL, 0, retry_ms);
+    }
+    return STATUS_OK;
+}
+
+static void warn_if_exposed(struct door *door, const char *address)
+{
+    if (door->checker || door->has_warned || address_is_loopback(address))
+        return;
+    door->has_warned = true;
+    log_warning("this job listens beyond loopback without a secret, so whoever reaches it can join "
+                "or end it; set GRADSUM_SECRET or GRADSUM_SECRET_FILE for every role");
+}
+
+static enum status open_checker(struct door *door, const struct secret *secret, struct error *error)
+{
+    if (secret->size < shortest_sound_secret)
+        log_warning("a secret of under %zu bytes can be guessed; `openssl rand -hex 32` makes one "
+                    "that cannot",
+                    shortest_sound_secret);
+    door->checker = zmq_socket(door->channel.context, ZMQ_REP);
+    if (!door->checker || zmq_setsockopt(door->checker, ZMQ_LINGER, &(int){0}, sizeof(int)) != 0 ||
+        zmq_bind(door->checker, CHECKER_ENDPOINT) != 0)
+        return FAIL_ERRNO(error, "the scheduler cannot check keys");
+    return STATUS_OK;
+}
+
+enum status door_open(struct door *door, const struct settings *settings, struct error *error)
+{
+    char endpoint[ENDPOINT_SIZE];
+    if (settings_distributed(settings))
+        endpoint_for_tcp(endpoint, host_to_bind(settings), settings->scheduler_port);
+    else
+        endpoint_for_machine(endpoint, settings);
+    *door = (struct door){.strangers.port = settings->scheduler_port};
+
+    TRY(channel_open(&door->channel, ZMQ_ROUTER, endpoint, &settings->secret, error));
+    TRY(channel_monitor(&door->channel,
+                        ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED | HANDSHAKE_FAILURES, error));
+    zmq_setsockopt(door->channel.socket, ZMQ_ROUTER_HANDOVER, &(int){1}, sizeof(int));
+    if (settings->secret.size > 0)
+        TRY(open_checker(door, &settings->secret, error));
+    TRY(bind_patiently(door->channel.socket, endpoint, error));
+    if (settings_distributed(settings))
+        warn_if_exposed(door, host_to_bind(settings));
+    return STATUS_OK;
+}
+
+void door_close(struct door *door)
+{
+    if (door->checker)
+        zmq_close(door->checker);
+    channel_close(&door->channel);
+    strangers_free(&door->strangers);
+}
+
+/* By now CURVE has shown that the caller holds the private half of its key. False if none asks. */
+static bool check_key(struct door *door)
+{
+    struct {
+        char bytes[KEY_BYTES];
+        size_t size;
+    } parts[ZAP_REQUEST_PARTS];
+    for (size_t i = 0; i < ZAP_REQUEST_PARTS; i++) {
+        int size = zmq_recv(door->checker, parts[i].bytes, KEY_BYTES, ZMQ_DONTWAIT);
+        if (size < 0)
+            return false;
+        parts[i].size = min_u64((uint64_t)size, KEY_BYTES);
+    }
+    bool is_ours = parts[ZAP_CLIENT_KEY].size == KEY_BYTES &&
+                   !memcmp(parts[ZAP_CLIENT_KEY].bytes, &door->channel.keys.node.public, KEY_BYTES);
+    for (size_t i = ZAP_VERSION; i <= ZAP_REQUEST_ID; i++)
+        zmq_send(door->checker, parts[i].bytes, parts[i].size, ZMQ_SNDMORE);
+    zmq_send(door->checker, is_ours ? "200" : "400", 3, ZMQ_SNDMORE);
+    zmq_send(door->checker, "", 0, ZMQ_SNDMORE); /* a reason, */
+    zmq_send(door->checker, "", 0, ZMQ_SNDMORE); /* a user, */
+    zmq_send(door->checker, "", 0, 0);           /* and metadata */
+    return true;
+}
+
+/* A caller that merely hangs up, as a health check does, is not worth a line. */
+static void complain(struct door *door, struct channel_event event)
+{
+    bool is_about_keys = event.kind == ZMQ_EVENT_HANDSHAKE_FAILED_AUTH ||
+                         event.value == ZMQ_PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC ||
+                         event.value == ZMQ_PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH;
+    if (!is_about_keys || clock_now() < door->next_complaint)
+        return;
+    door->next_complaint = clock_now() + complaint_period;
+    log_warning("turned a node away: %s", door->checker ? "it lacks this job's secret"
+                                                        : "it has a secret, but this job has none");
+}
+
+static void read_events(struct door *door)
+{
+    for (struct channel_event event; channel_next_event(&door->channel, &event);) {
+        if (event.kind == ZMQ_EVENT_ACCEPTED)
+            strangers_add(&door->strangers, event.value, clock_now());
+        else if (event.kind == ZMQ_EVENT_DISCONNECTED)
+            strangers_forget(&door->strangers, event.value);
+        else
+            complain(door, event);
+    }
+}
+
+void door_wait(struct door *door, double deadline)
+{
+    zmq_pollitem_t items[] = {
+        {.socket = door->channel.socket, .events = ZMQ_POLLIN},
+        {.socket = door->channel.monitor, .events = ZMQ_POLLIN},
+        {.socket = door->checker, .events = ZMQ_POLLIN},
+    };
+    zmq_poll(items, door->checker ? 3 : 2, clock_ms_until(deadline));
+    if (items[1].revents)
+        read_events(door);
+    while (items[2].revents && check_key(door))
+        continue;
+}
+
+void door_admit(struct door *door, int fd, const char *address)
+{
+    read_events(door); /* or the news of this connection might come afterwards */
+    strangers_forget(&door->strangers, fd);
+    warn_if_exposed(door, address);
+}

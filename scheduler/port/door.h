@@ -1,0 +1,25 @@
+/* The scheduler's socket, and who gets through it. With a secret, only holders of the job's key can
+ * send a message. With or without, a connection that does not join is soon closed. */
+#pragma once
+
+#include "common/control/message.h"
+#include "scheduler/port/strangers.h"
+
+struct door {
+    struct channel channel;
+    void *checker; /* answers ZeroMQ's questions about keys; NULL without a secret */
+    struct strangers strangers;
+    bool has_warned;
+    double next_complaint;
+};
+
+/* Listens where the job's nodes will look for their scheduler. On failure too, the caller closes
+ * it. */
+enum status door_open(struct door *door, const struct settings *settings, struct error *error);
+void door_close(struct door *door);
+
+/* Attends to handshakes and new connections, after waiting until `deadline` for those or mail. */
+void door_wait(struct door *door, double deadline);
+
+/* A node has joined on this connection, and listens at `address`. */
+void door_admit(struct door *door, int fd, const char *address);

@@ -1,0 +1,225 @@
+/* Callers that know everything about a job but its secret, on real sockets. */
+#include <poll.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+#include <zmq.h>
+
+#include "common/auth/greeting.h"
+#include "common/base/clock.h"
+#include "common/net/wiring.h"
+#include "scheduler/port/door.h"
+#include "tests/unit/unit.h"
+
+#define LOOPBACK "127.0.0.1"
+
+enum {
+    MEMBER,
+    SERVER,
+    PATIENCE_MS = 60000,
+};
+
+static const struct hello members_hello = {HELLO_MAGIC, PROTOCOL_VERSION, .job = 7,
+                                           .epoch = 1,  .from = MEMBER,   .to = SERVER};
+
+static struct keys keys_of(const char *text)
+{
+    struct secret secret;
+    struct keys keys;
+    struct error error;
+    assert_true(secret_parse(text, strlen(text), &secret));
+    assert_int_equal(keys_derive(&secret, &keys, &error), STATUS_OK);
+    return keys;
+}
+
+/* One end of a wire, made on a thread of its own. The test plays the other. */
+struct end {
+    struct node nodes[2];
+    struct roster roster;
+    struct wiring_params params;
+    struct wire wire;
+    int servers_listener;
+    pthread_t thread;
+    struct error error;
+};
+
+static void *wire_up(void *argument)
+{
+    struct end *end = argument;
+    wiring_run(&end->params, &end->wire, 1, &end->error);
+    return NULL;
+}
+
+static void start_end(struct end *end, uint32_t self)
+{
+    *end = (struct end){
+        .nodes = {{"the member", LOOPBACK, .port = 0}, {"the server", LOOPBACK, .port = 0}},
+        .roster = {.job = 7, .epoch = 1, .self = self, .node_count = 2, .nodes = end->nodes},
+        .params = {&end->roster, -1, keys_of("right").data, .timeout = PATIENCE_MS / 1e3},
+        .wire = {.peer = !self, .outbound = self == MEMBER, .fd = -1},
+    };
+    assert_int_equal(
+        socket_listen(LOOPBACK, &end->nodes[SERVER].port, &end->servers_listener, &end->error), 0);
+    if (self == SERVER)
+        end->params.listener = end->servers_listener;
+    assert_int_equal(pthread_create(&end->thread, NULL, wire_up, end), 0);
+}
+
+static void await(int fd, short events)
+{
+    assert_int_equal(poll(&(struct pollfd){fd, events, 0}, 1, PATIENCE_MS), 1);
+}
+
+static enum greeting_news hear(struct greeting *greeting, const struct key *key)
+{
+    enum greeting_news news;
+    do
+        await(greeting->fd, POLLIN);
+    while ((news = greeting_hear(greeting, key)) == GREETING_WAITS);
+    return news;
+}
+
+static struct greeting dial(const struct end *server)
+{
+    struct greeting greeting = {socket_connect(LOOPBACK, server->nodes[SERVER].port),
+                                .dialled = true};
+    await(greeting.fd, POLLOUT);
+    return greeting;
+}
+
+static struct greeting swap_hellos(const struct end *server)
+{
+    struct greeting greeting = dial(server);
+    assert_true(greeting_say_hello(&greeting, members_hello));
+    assert_int_equal(hear(&greeting, NULL), GREETING_HAS_HELLO);
+    return greeting;
+}
+
+static void assert_dropped_without_a_word(int fd)
+{
+    await(fd, POLLIN);
+    assert_true(recv(fd, &(char){0}, 1, 0) <= 0);
+    close(fd);
+}
+
+static void assert_member_still_gets_in(struct end *server)
+{
+    struct greeting member = swap_hellos(server);
+    assert_true(greeting_prove(&member, &server->params.key));
+    assert_int_equal(hear(&member, &server->params.key), GREETING_IS_DONE);
+    pthread_join(server->thread, NULL);
+    assert_int_equal(server->error.status, STATUS_OK);
+
+    char byte = 0;
+    assert_int_equal(send(member.fd, "m", 1, 0), 1);
+    await(server->wire.fd, POLLIN);
+    assert_true(recv(server->wire.fd, &byte, 1, 0) == 1 && byte == 'm');
+}
+
+static void test_a_caller_with_a_wrong_key_or_none_learns_nothing(void **state)
+{
+    (void)state;
+    struct end server;
+    struct keys wrong[2] = {keys_of("wrong")};
+    assert_int_equal(keys_derive(&(struct secret){0}, &wrong[1], &(struct error){0}), STATUS_OK);
+    start_end(&server, SERVER);
+    for (size_t i = 0; i < COUNT_OF(wrong); i++) {
+        struct greeting stranger = swap_hellos(&server);
+        assert_true(greeting_prove(&stranger, &wrong[i].data));
+        assert_dropped_without_a_word(stranger.fd);
+    }
+    assert_member_still_gets_in(&server);
+}
+
+static void test_a_greeting_that_was_overheard_cannot_be_used_again(void **state)
+{
+    (void)state;
+    struct end server;
+    start_end(&server, SERVER);
+    struct greeting overheard = swap_hellos(&server);
+    struct greeting copy = dial(&server);
+    assert_int_equal(send(copy.fd, &overheard.own, sizeof overheard.own, 0), sizeof overheard.own);
+    assert_int_equal(hear(&copy, NULL), GREETING_HAS_HELLO);
+    overheard.fd = copy.fd;
+    assert_true(greeting_prove(&overheard, &server.params.key));
+    assert_dropped_without_a_word(copy.fd);
+    assert_member_still_gets_in(&server);
+}
+
+static void test_callers_that_stop_half_way_give_up_their_places(void **state)
+{
+    (void)state;
+    struct end server;
+    start_end(&server, SERVER);
+    int first = swap_hellos(&server).fd;
+    for (int i = 0; i < MAX_DATA_STRANGERS + 1; i++)
+        swap_hellos(&server);
+    assert_dropped_without_a_word(first);
+    assert_member_still_gets_in(&server);
+}
+
+static void test_a_listener_that_repeats_the_callers_proof_is_named(void **state)
+{
+    (void)state;
+    struct end member;
+    start_end(&member, MEMBER);
+    await(member.servers_listener, POLLIN);
+    struct greeting impostor = {.fd = accept(member.servers_listener, NULL, NULL)};
+    struct hello hello = members_hello;
+    hello.from = SERVER;
+    hello.to = MEMBER;
+    assert_int_equal(hear(&impostor, NULL), GREETING_HAS_HELLO);
+    assert_true(greeting_say_hello(&impostor, hello));
+    struct proof proof;
+    assert_int_equal(recv(impostor.fd, &proof, sizeof proof, MSG_WAITALL), sizeof proof);
+    assert_int_equal(send(impostor.fd, &proof, sizeof proof, 0), sizeof proof);
+
+    pthread_join(member.thread, NULL);
+    assert_int_equal(member.error.status, STATUS_PEER);
+    assert_non_null(strstr(member.error.message, "cannot reach the server at 127.0.0.1 port"));
+    assert_non_null(strstr(member.error.message, "lacks the job's secret"));
+}
+
+/* How the handshake ends for a caller that knows the scheduler's public key, and has these. */
+static int call_with(struct key_pair pair)
+{
+    struct settings settings = {.machine_count = 2, .scheduler_host = LOOPBACK};
+    settings.secret = (struct secret){16, "sixteen letters."};
+    char endpoint[ENDPOINT_SIZE];
+    struct door door;
+    struct channel caller = {0};
+    struct channel_event event;
+    struct error error;
+    assert_int_equal(door_open(&door, &settings, &error), STATUS_OK);
+    zmq_getsockopt(door.channel.socket, ZMQ_LAST_ENDPOINT, endpoint, &(size_t){sizeof endpoint});
+    assert_int_equal(channel_open(&caller, ZMQ_DEALER, endpoint, &settings.secret, &error), 0);
+    assert_int_equal(
+        channel_monitor(&caller, ZMQ_EVENT_HANDSHAKE_SUCCEEDED | HANDSHAKE_FAILURES, &error), 0);
+    zmq_setsockopt(caller.socket, ZMQ_CURVE_PUBLICKEY, &pair.public, KEY_BYTES);
+    zmq_setsockopt(caller.socket, ZMQ_CURVE_SECRETKEY, &pair.private, KEY_BYTES);
+    assert_int_equal(zmq_connect(caller.socket, endpoint), 0);
+    while (!channel_next_event(&caller, &event))
+        door_wait(&door, clock_now() + 0.01);
+    channel_close(&caller);
+    door_close(&door);
+    return event.kind;
+}
+
+static void test_the_scheduler_checks_the_callers_own_key(void **state)
+{
+    (void)state;
+    assert_int_equal(call_with(keys_of("sixteen letters.").node), ZMQ_EVENT_HANDSHAKE_SUCCEEDED);
+    assert_int_equal(call_with(keys_of("wrong").node), ZMQ_EVENT_HANDSHAKE_FAILED_AUTH);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_a_caller_with_a_wrong_key_or_none_learns_nothing),
+        cmocka_unit_test(test_a_greeting_that_was_overheard_cannot_be_used_again),
+        cmocka_unit_test(test_callers_that_stop_half_way_give_up_their_places),
+        cmocka_unit_test(test_a_listener_that_repeats_the_callers_proof_is_named),
+        cmocka_unit_test(test_the_scheduler_checks_the_callers_own_key),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
