@@ -5,7 +5,7 @@
 #include "deploy/plan/predict.h"
 
 /* More spare servers are not worth having if they cannot shorten the time by this much. */
-#define WORTHWHILE_GAIN 0.02
+#define WORTHWHILE_GAIN 0.05
 
 struct plan {
     struct scenario scenario;

@@ -16,10 +16,12 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from links import Shape, median_of, print_head, print_row, run_parts, verdict
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from benchmarks.links import Shape, median_of, print_head, print_row, run_parts, verdict
 from rigs.lab import finish
 
 LONGEST_PRIORITY_STEP = 1.25  # in M/B
@@ -68,7 +70,7 @@ SUMS = [
     Case(Shape(4, 4), "--bytes 32M"),
     Case(Shape(4, 2), "--bytes 32M"),
     Case(Shape(4, 0), "--bytes 32M"),
-    Case(Shape(4, 0), "--bytes 32M", by_ring=True),
+    Case(Shape(4, 0), "--bytes 64M", by_ring=True),
     Case(Shape(3, 1, rate="100mbit"), "--bytes 4M"),
     Case(Shape(8, 8, rate="200mbit"), "--bytes 16M"),
     Case(Shape(4, 4), "--bytes 64M --wire bf16"),

@@ -1,0 +1,123 @@
+"""gradsum plan against closed forms. tests/benchmarks/replay.py holds it against measurements."""
+
+import json
+import subprocess
+
+import pytest
+
+pytestmark = pytest.mark.sanitize
+
+MIB = 2**20
+
+
+def run(options):
+    words = ["gradsum", "plan", *options.split()]
+    return subprocess.run(words, capture_output=True, text=True, timeout=60)
+
+
+def plan(options):
+    done = run(f"{options} --json")
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("model", "parameters", "tensors"),
+    [
+        ("bert-base", 110_106_428, 206),  # Hugging Face's BertForPreTraining
+        ("bert-large", 336_226_108, 398),
+        ("transformer-xl", 285_205_322, 249),  # the checkpoint transfo-xl-wt103
+        ("resnet-50", 25_557_032, 161),  # torchvision's
+        ("vgg-16", 138_357_544, 32),
+    ],
+)
+def test_models_have_the_real_ones_parameters(model, parameters, tensors):
+    result = plan(f"--workers 2 --rate 1gbit --model {model}")
+    assert (result["bytes"], result["tensors"]) == (4 * parameters, tensors)
+
+
+@pytest.mark.parametrize(
+    ("workers", "servers", "gain"),
+    [(4, 0, 1), (4, 2, 1.25), (4, 4, 1.5), (4, 9, 1.5), (8, 8, 1.75), (2, 2, 1)],
+)
+def test_a_large_sum_gains_what_the_bound_allows(workers, servers, gain):
+    result = plan(f"--workers {workers} --servers {servers} --rate 8gbit --bytes 16G")
+    ring = 2 * (workers - 1) / workers * 16 * 2**30 / 1e9
+    assert result["ring_s"] == pytest.approx(ring, rel=1e-3)
+    assert result["bound_s"] == pytest.approx(ring / gain, rel=1e-5)
+    assert result["bound_s"] < result["predicted_s"] < 1.001 * result["bound_s"]
+    assert result["speedup"] == pytest.approx(gain, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "bytes_sent"),
+    [("--wire bf16", 32), ("--wire fp16", 32), ("--wire int8", 16.5), ("--dtype bf16", 64)],
+)
+def test_the_wire_format_decides_the_bytes(options, bytes_sent):
+    result = plan(f"--workers 4 --servers 4 --rate 400mbit --bytes 64M {options}")
+    assert result["bound_s"] == pytest.approx(bytes_sent * MIB / 5e7, rel=1e-5)
+    assert result["ring_s"] == pytest.approx(1.5 * 64 * MIB / 5e7, rel=1e-3)
+    if "wire" in options:
+        assert result["ring_16_bit_s"] == pytest.approx(result["ring_s"] / 2, rel=1e-3)
+
+
+def test_priority_hides_the_forward_pass_and_fifo_cannot():
+    """With compute as long as the sending, which is the unit here."""
+    job = "--workers 4 --servers 4 --rate 10759.235456mbit --model bert-large --compute-ms 1000"
+    priority, fifo = (plan(f"{job} --schedule {each}") for each in ("priority", "fifo"))
+    assert fifo["bound_s"] == pytest.approx(1, rel=1e-5)
+    assert fifo["predicted_s"] == pytest.approx(1 + 1 / 3, rel=0.015)
+    assert fifo["ring_s"] == priority["ring_s"] == pytest.approx(1.5 + 1 / 3, rel=0.015)
+    embeddings = 30522 * 1024 / 336_226_108  # made last, and needed first
+    assert 1 + embeddings < priority["predicted_s"] < 1.05 + embeddings
+
+
+@pytest.mark.parametrize(
+    ("options", "servers"),
+    [
+        ("--workers 8 --bytes 1G", 8),
+        ("--workers 2 --bytes 1G", 0),
+        ("--workers 8 --model resnet-50 --compute-ms 1000", 0),
+        ("--workers 256 --bytes 16G", 231),  # the first within 5% of 256's time
+    ],
+)
+def test_servers_are_worth_having_while_they_save_time(options, servers):
+    result = plan(f"--rate 10gbit {options}")
+    assert result["servers_worth_having"] == result["servers"] == servers
+    assert result["predicted_s"] == result["predicted_s_by_servers"][servers]
+
+
+def test_the_table_has_the_ring_and_the_servers_asked_for():
+    options = "--workers 64 --servers 13 --rate 25gbit --model vgg-16 --compute-ms 200 --wire int8"
+    text, result = run(options).stdout, plan(options)
+    rows = {line[:32].strip(): line[32:].split() for line in text.splitlines() if " ms  " in line}
+    assert len(rows) <= 13 and "Ring allreduce of 16 bits" in rows
+    assert float(rows["Ring allreduce"][0]) == pytest.approx(1e3 * result["ring_s"], abs=0.01)
+    assert rows["gradsum, 13 spare servers"][2] == f"{result['speedup']:.2f}x"
+    assert f"Spare servers worth having: {result['servers_worth_having']}." in text
+
+
+@pytest.mark.parametrize("rate", ["2.5gbit", "2500Mbit/s", "2.5Gbps", "2500000kbit"])
+def test_rates_are_read_in_their_usual_spellings(rate):
+    assert plan(f"--workers 2 --bytes 4 --rate {rate}")["link_bits_per_s"] == 2.5e9
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        *(
+            (f"--bytes 4 --rate={rate}", "--rate takes bits a second")
+            for rate in ("", "100", "10G", "3GB/s", "3GBps", "0gbit", "-1gbit", "nangbit", "gbit")
+        ),
+        ("", "give either --model, or --bytes"),
+        ("--bytes 4 --model vgg-16", "give either --model, or --bytes"),
+        ("--bytes 6", "--bytes must be a multiple of 4 for f32"),
+        ("--bytes 4 --compute-ms 5", "need a --model"),
+        ("--bytes 4 --dtype f16 --wire int8", "--wire int8 is for f32, not f16"),
+        ("--bytes 4 --workers 1", "--workers takes a whole number from 2"),
+    ],
+)
+def test_impossible_requests_are_refused(options, message):
+    done = run(f"--workers 4 --rate 1gbit {options}")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
