@@ -56,38 +56,61 @@ static void print_help(const struct cli_command *command)
     printf("\nExample:\n  %s\n", command->example);
 }
 
-static void store_value(const struct cli_command *command, const struct cli_option *option,
-                        const char *text)
+static enum status store_flag(bool *flag, const char *text, struct error *error)
 {
-    const char *name = option->name;
+    static const char *const words[] = {"false", "true", "no", "yes", "off", "on", "0", "1", NULL};
+    int index;
+    if (!parse_choice(text, words, &index))
+        return FAIL(error, STATUS_ARGUMENT, "takes true or false, not '%s'", text);
+    *flag = index % 2;
+    return STATUS_OK;
+}
+
+enum status cli_store(const struct cli_option *option, const char *text, struct error *error)
+{
     int64_t *integer = option->target;
     double *number = option->target;
     char choices[128];
 
     switch (option->kind) {
+    case CLI_FLAG:
+        return store_flag(option->target, text, error);
     case CLI_INTEGER:
         if (!parse_integer(text, integer) || (double)*integer < option->min ||
             (double)*integer > option->max)
-            cli_refuse(command, "--%s takes a whole number from %.0f to %.0f, not '%s'", name,
-                       option->min, option->max, text);
+            return FAIL(error, STATUS_ARGUMENT, "takes a whole number from %.0f to %.0f, not '%s'",
+                        option->min, option->max, text);
         break;
     case CLI_NUMBER:
         if (!parse_number(text, number) || *number < option->min || *number > option->max)
-            cli_refuse(command, "--%s takes a number from %g to %g, not '%s'", name, option->min,
-                       option->max, text);
+            return FAIL(error, STATUS_ARGUMENT, "takes a number from %g to %g, not '%s'",
+                        option->min, option->max, text);
         break;
     case CLI_SIZE:
         if (!parse_size(text, option->target))
-            cli_refuse(command, "--%s takes a size such as 4096, 16K or 64M, not '%s'", name, text);
+            return FAIL(error, STATUS_ARGUMENT, "takes a size such as 4096, 16K or 64M, not '%s'",
+                        text);
         break;
     case CLI_CHOICE:
         describe_value(option, choices, sizeof choices);
         if (!parse_choice(text, option->choices, option->target))
-            cli_refuse(command, "--%s takes %s, not '%s'", name, choices, text);
+            return FAIL(error, STATUS_ARGUMENT, "takes %s, not '%s'", choices, text);
         break;
-    default:
+    case CLI_TEXT:
         *(const char **)option->target = text;
+        break;
+    case CLI_LIST:
+        return FAIL(error, STATUS_ARGUMENT, "takes a list, which only the command line can give");
     }
+    return STATUS_OK;
+}
+
+static void store_value(const struct cli_command *command, const struct cli_option *option,
+                        const char *text)
+{
+    struct error error;
+    if (cli_store(option, text, &error) != STATUS_OK)
+        cli_refuse(command, "--%s %s", option->name, error.message);
 }
 
 static bool is_option(const char *word)
@@ -112,9 +135,7 @@ static int take_option(const struct cli_command *command, const struct cli_optio
 {
     char *equals = strchr(argv[at], '=');
     if (option->kind == CLI_FLAG) {
-        if (equals)
-            cli_refuse(command, "--%s takes no value", option->name);
-        *(bool *)option->target = true;
+        store_value(command, option, equals ? equals + 1 : "true");
         return at + 1;
     }
     if (equals)
@@ -147,9 +168,9 @@ static void answer_and_exit_if_asked(const struct cli_command *command, const ch
     }
 }
 
-int cli_parse(const struct cli_command *command, int argc, char **argv)
+int cli_read(const struct cli_command *command, int argc, char **argv, uint64_t *given)
 {
-    uint64_t given = 0;
+    *given = 0;
     int at = 1;
     while (at < argc && argv[at][0] == '-') {
         if (strcmp(argv[at], "--") == 0) {
@@ -158,15 +179,27 @@ int cli_parse(const struct cli_command *command, int argc, char **argv)
         }
         answer_and_exit_if_asked(command, argv[at]);
         const struct cli_option *option = find_option(command, argv[at]);
-        assert(option - command->options < 64);
-        given |= (uint64_t)1 << (option - command->options);
+        assert(option - command->options < CLI_MAX_OPTIONS);
+        *given |= (uint64_t)1 << (option - command->options);
         at = take_option(command, option, argc, argv, at);
     }
     if (at < argc && !command->takes_words)
         cli_refuse(command, "unexpected argument '%s'", argv[at]);
+    return at;
+}
+
+void cli_require(const struct cli_command *command, uint64_t given)
+{
     for (int i = 0; command->options && command->options[i].name; i++) {
         if (command->options[i].required && !(given >> i & 1))
             cli_refuse(command, "--%s is required", command->options[i].name);
     }
+}
+
+int cli_parse(const struct cli_command *command, int argc, char **argv)
+{
+    uint64_t given;
+    int at = cli_read(command, argc, argv, &given);
+    cli_require(command, given);
     return at;
 }

@@ -5,5 +5,6 @@
 #include "common/base/status.h"
 
 enum status prepare_command(int argc, char **argv, struct error *error);
+enum status presets_command(int argc, char **argv, struct error *error);
 enum status tokenize_command(int argc, char **argv, struct error *error);
 enum status train_command(int argc, char **argv, struct error *error);

@@ -11,6 +11,7 @@ static const struct {
     enum status (*run)(int argc, char **argv, struct error *error);
 } commands[] = {
     {"prepare", prepare_command},
+    {"presets", presets_command},
     {"tokenize", tokenize_command},
     {"train", train_command},
 };
@@ -21,6 +22,7 @@ static const struct cli_command program = {
     .summary = "Pretrains BERT, in one process or across a gradsum job.\n\n"
                "Commands, each with a --help of its own:\n"
                "  prepare                   Turn text into a corpus of token shards\n"
+               "  presets                   Show presets of options for train\n"
                "  tokenize                  Turn lines of text into lines of token ids\n"
                "  train                     Pretrain on a corpus",
     .example = "gradsum-bert prepare --input text.txt --output corpus --vocab-size 8192\n"
@@ -32,7 +34,7 @@ int main(int argc, char **argv)
 {
     int at = cli_parse(&program, argc, argv);
     if (at == argc)
-        cli_refuse(&program, "name a command: prepare, tokenize or train");
+        cli_refuse(&program, "name a command: prepare, presets, tokenize or train");
 
     /* A limit on file size then fails a write as a full disk does, and the file is cleaned up. */
     signal(SIGXFSZ, SIG_IGN);
@@ -45,5 +47,6 @@ int main(int argc, char **argv)
         log_error("%s", error.message);
         return 1;
     }
-    cli_refuse(&program, "'%s' is not a command; they are prepare, tokenize and train", argv[at]);
+    cli_refuse(&program, "'%s' is not a command; they are prepare, presets, tokenize and train",
+               argv[at]);
 }

@@ -11,13 +11,15 @@ if not have_bert
 endif
 
 # Each folder declares a dependency: bert_model_dep (the model with its back ends), bert_text_dep,
-# bert_data_dep, bert_hub_dep and bert_train_dep.
+# bert_data_dep, bert_hub_dep, bert_presets_dep and bert_train_dep.
 subdir('cpu')
 subdir('cuda')
 subdir('model')
 subdir('text')
 subdir('data')
 subdir('hub')
+subdir('presets')
 subdir('train')
 
-executable('gradsum-bert', 'main.c', dependencies: bert_train_dep, install: true)
+executable('gradsum-bert', 'main.c', dependencies: [bert_presets_dep, bert_train_dep],
+  install: true)
