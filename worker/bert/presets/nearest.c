@@ -8,9 +8,10 @@
 
 enum {
     COMPARED_BYTES = 64,
-    /* Names are more often cut short than padded, so a letter left out counts for less. */
+    /* A letter left out, unless the first, counts for little, so that "lr" finds "learning-rate".
+     */
     OMISSION = 1,
-    MISTAKE = 2,
+    MISTAKE = 10,
 };
 
 static bool alike(char a, char b)
@@ -25,7 +26,7 @@ static int edit_distance(const char *typed, const char *name)
     size_t rows = strnlen(typed, COMPARED_BYTES), columns = strnlen(name, COMPARED_BYTES);
     uint64_t cost[COMPARED_BYTES + 1][COMPARED_BYTES + 1];
     for (size_t j = 0; j <= columns; j++)
-        cost[0][j] = j * OMISSION;
+        cost[0][j] = j ? MISTAKE + j * OMISSION : 0;
     for (size_t i = 1; i <= rows; i++) {
         cost[i][0] = i * MISTAKE;
         for (size_t j = 1; j <= columns; j++) {

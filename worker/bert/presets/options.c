@@ -92,6 +92,8 @@ static enum status store(const struct cli_option *option, const struct node *val
 {
     if (value->kind != NODE_SCALAR)
         return FAIL(error, STATUS_ARGUMENT, "takes one value, not a list or a mapping");
+    if (json_is_null(value->meaning))
+        return FAIL(error, STATUS_ARGUMENT, "has no value; write null to keep its default");
     bool numeric = option->kind == CLI_INTEGER || option->kind == CLI_NUMBER;
     if (!numeric || !json_is_number(value->meaning))
         return cli_store(option, value->text, error);
@@ -120,6 +122,12 @@ static bool is_overridden(const struct cli_option *options, size_t index, uint64
     return false;
 }
 
+/* A value left empty is more likely forgotten than meant as null. */
+static bool is_unset(const struct node *value)
+{
+    return json_is_null(value->meaning) && value->text[0];
+}
+
 /* A value that a flag overrides is checked all the same, and a null leaves the default. */
 static enum status apply_section(const struct tree *tree, const struct node *section,
                                  const struct cli_option *options, uint64_t *given,
@@ -132,7 +140,7 @@ static enum status apply_section(const struct tree *tree, const struct node *sec
     }
     uint64_t flags = *given;
     for (size_t i = 0; options[i].name; i++) {
-        if (!last[i] || json_is_null(last[i]->value->meaning))
+        if (!last[i] || is_unset(last[i]->value))
             continue;
         struct cli_option option = options[i];
         max_align_t discarded;

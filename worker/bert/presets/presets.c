@@ -15,6 +15,31 @@ void preset_choice_options(struct preset_choice *choice,
                                      .help = "The preset to take from them"};
 }
 
+#define NO_BREAK_SPACE "\xc2\xa0"
+
+/* To YAML it is a letter, so an option indented with it would silently leave its preset. */
+static bool has_false_space(const char *content)
+{
+    const char *found = memmem(content, strcspn(content, "#\"'\n"), NO_BREAK_SPACE, 2);
+    return found && (found == content || found[-1] == ':');
+}
+
+static enum status tidy_lines(const struct tree *tree, struct whole_text *whole,
+                              struct error *error)
+{
+    int number = 1;
+    char *end = whole->text + whole->length;
+    for (char *line = whole->text; line < end; line = (char *)rawmemchr(line, '\n') + 1, number++) {
+        size_t blanks = strspn(line, " \t");
+        if (has_false_space(line + blanks))
+            return TREE_FAIL(tree, number, error, "a no-break space; replace it with a plain one");
+        /* libyaml takes a tab on an otherwise empty line for indentation, and refuses it. */
+        if (line[blanks] == '\n')
+            memset(line, ' ', blanks);
+    }
+    return STATUS_OK;
+}
+
 static enum status parse(struct tree *tree, const char *file, struct error *error)
 {
     if (!file)
@@ -22,14 +47,16 @@ static enum status parse(struct tree *tree, const char *file, struct error *erro
                           error);
     struct whole_text whole;
     TRY(whole_text_read(file, &whole, error));
-    enum status status = tree_parse(tree, file, whole.text, whole.length, error);
+    enum status status = tidy_lines(tree, &whole, error);
+    if (!status)
+        status = tree_parse(tree, file, whole.text, whole.length, error);
     free(whole.text);
     return status;
 }
 
 enum status presets_read(struct tree *tree, const char *file, struct error *error)
 {
-    *tree = (struct tree){0};
+    *tree = (struct tree){.name = file};
     TRY(parse(tree, file, error));
     const struct node *root = tree->root;
     if (!root || root->kind != NODE_MAPPING || root->count == 0)
