@@ -21,5 +21,4 @@ subdir('hub')
 subdir('presets')
 subdir('train')
 
-executable('gradsum-bert', 'main.c', dependencies: [bert_presets_dep, bert_train_dep],
-  install: true)
+executable('gradsum-bert', 'main.c', dependencies: bert_train_dep, install: true)

@@ -5,14 +5,15 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "common/base/cli.h"
 #include "worker/bert/data/sampler.h"
+#include "worker/bert/presets/options.h"
 #include "worker/bert/train/exchange/exchange.h"
 
 enum {
     MAX_DEFAULT_WARMUP = 10000,
     USUAL_CHECKPOINT_EVERY = 1000,
     MAX_BATCH = 1 << 20,
+    SHAPE_GROUP = 1,
 };
 
 static const char *const schedule_names[] = {"linear", "cosine", "constant", NULL};
@@ -97,9 +98,10 @@ void options_parse(struct train_options *options, int argc, char **argv)
          .required = true},
         {"overwrite", CLI_FLAG, &o->overwrite,
          .help = "Replace a model and checkpoints that are there"},
-        {"model", CLI_CHOICE, &o->model, .help = "The model's size", .choices = bert_size_names},
+        {"model", CLI_CHOICE, &o->model, .help = "The model's size", .choices = bert_size_names,
+         .group = SHAPE_GROUP},
         {"model-config", CLI_TEXT, &o->model_config, "FILE",
-         .help = "A Hugging Face config.json, in place of a size"},
+         .help = "A Hugging Face config.json, in place of a size", .group = SHAPE_GROUP},
         {"init-from", CLI_TEXT, &o->init_from, "DIR",
          .help = "Start from a Hugging Face BERT's weights"},
         {"steps", CLI_INTEGER, &o->steps, "N", "Optimizer steps", .required = true, .min = 1,
@@ -173,7 +175,7 @@ void options_parse(struct train_options *options, int argc, char **argv)
                    "      --output model --model tiny --seq-len 128 --global-batch 32 --steps 400",
         .options = table,
     };
-    cli_parse(&command, argc, argv);
+    preset_parse(&command, argc, argv);
     settle(&command, options);
 }
 
