@@ -10,6 +10,7 @@ recipe: &recipe
   steps: 8600
   seq_len: 128
   global_batch: 65536
+  long_seq_len: 512 # for the last tenth of the steps
 
 base: &base
   <<: *recipe
@@ -22,47 +23,47 @@ large: &large
 # A step on few GPUs is long, so they save and measure after fewer steps. 4x8gpu is four machines
 # of eight.
 base_1gpu:
-  train: {<<: *base, held_out_every: 25}
+  train: {<<: *base, checkpoint_every: 25, held_out_every: 25}
 base_2gpu:
-  train: {<<: *base, held_out_every: 50}
+  train: {<<: *base, checkpoint_every: 50, held_out_every: 50}
 base_4gpu:
-  train: {<<: *base, held_out_every: 100}
+  train: {<<: *base, checkpoint_every: 100, held_out_every: 100}
 base_8gpu:
-  train: {<<: *base, held_out_every: 200}
+  train: {<<: *base, checkpoint_every: 200, held_out_every: 200}
 base_16gpu:
-  train: {<<: *base, held_out_every: 400}
+  train: {<<: *base, checkpoint_every: 400, held_out_every: 400}
 base_2x8gpu:
-  train: {<<: *base, held_out_every: 400}
+  train: {<<: *base, checkpoint_every: 400, held_out_every: 400}
 base_4x8gpu:
-  train: {<<: *base, held_out_every: 800}
+  train: {<<: *base, checkpoint_every: 800, held_out_every: 800}
 base_8x8gpu:
-  train: {<<: *base, held_out_every: 1000}
+  train: {<<: *base, checkpoint_every: 1000, held_out_every: 1000}
 base_2x16gpu:
-  train: {<<: *base, held_out_every: 800}
+  train: {<<: *base, checkpoint_every: 800, held_out_every: 800}
 base_4x16gpu:
-  train: {<<: *base, held_out_every: 1000}
+  train: {<<: *base, checkpoint_every: 1000, held_out_every: 1000}
 base_8x16gpu:
-  train: {<<: *base, held_out_every: 1000}
+  train: {<<: *base, checkpoint_every: 1000, held_out_every: 1000}
 
 large_1gpu:
-  train: {<<: *large, held_out_every: 25}
+  train: {<<: *large, checkpoint_every: 25, held_out_every: 25}
 large_2gpu:
-  train: {<<: *large, held_out_every: 50}
+  train: {<<: *large, checkpoint_every: 50, held_out_every: 50}
 large_4gpu:
-  train: {<<: *large, held_out_every: 100}
+  train: {<<: *large, checkpoint_every: 100, held_out_every: 100}
 large_8gpu:
-  train: {<<: *large, held_out_every: 200}
+  train: {<<: *large, checkpoint_every: 200, held_out_every: 200}
 large_16gpu:
-  train: {<<: *large, held_out_every: 400}
+  train: {<<: *large, checkpoint_every: 400, held_out_every: 400}
 large_2x8gpu:
-  train: {<<: *large, held_out_every: 400}
+  train: {<<: *large, checkpoint_every: 400, held_out_every: 400}
 large_4x8gpu:
-  train: {<<: *large, held_out_every: 800}
+  train: {<<: *large, checkpoint_every: 800, held_out_every: 800}
 large_8x8gpu:
-  train: {<<: *large, held_out_every: 1000}
+  train: {<<: *large, checkpoint_every: 1000, held_out_every: 1000}
 large_2x16gpu:
-  train: {<<: *large, held_out_every: 800}
+  train: {<<: *large, checkpoint_every: 800, held_out_every: 800}
 large_4x16gpu:
-  train: {<<: *large, held_out_every: 1000}
+  train: {<<: *large, checkpoint_every: 1000, held_out_every: 1000}
 large_8x16gpu:
-  train: {<<: *large, held_out_every: 1000}
+  train: {<<: *large, checkpoint_every: 1000, held_out_every: 1000}
