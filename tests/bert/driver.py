@@ -69,7 +69,7 @@ def column(output: Path, name: str) -> list[float]:
 
 
 def contents(folder: Path) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
 def write_vocabulary(path: Path, tokens: Sequence[str]) -> Path:

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 enum {
@@ -34,7 +35,9 @@ enum status metrics_open(struct metrics *metrics, const char *folder, int64_t st
     if (!stream || (step > 0 && (ftruncate(fileno(stream), measure_through(stream, step)) != 0 ||
                                  fseeko(stream, 0, SEEK_END) != 0)))
         return FAIL_ERRNO(error, "cannot write %s", metrics->path);
-    return STATUS_OK;
+    char board[PATH_MAX];
+    TRY(path_join(board, folder, "tensorboard", error));
+    return events_open(&metrics->events, board, step + 1, error);
 }
 
 enum status metrics_sync(struct metrics *metrics, struct error *error)
@@ -48,6 +51,7 @@ void metrics_close(struct metrics *metrics)
 {
     if (metrics->stream)
         fclose(metrics->stream);
+    events_close(&metrics->events);
 }
 
 /* JSON has no infinity and no NaN. */
@@ -89,6 +93,18 @@ static json_t *describe_held_out(const struct scores *scores)
     /* clang-format on */
 }
 
+static enum status plot(struct events *events, json_t *line, int64_t step, struct error *error)
+{
+    const char *name;
+    json_t *value;
+    json_object_foreach (line, name, value) {
+        double height = json_is_null(value) ? NAN : json_number_value(value) + json_is_true(value);
+        if (strcmp(name, "step") != 0 && strcmp(name, "version") != 0)
+            TRY(events_write(events, name, step, height, error));
+    }
+    return events_flush(events, error);
+}
+
 enum status metrics_write(struct metrics *metrics, const struct record *record, struct error *error)
 {
     json_t *line = describe_step(record);
@@ -99,6 +115,8 @@ enum status metrics_write(struct metrics *metrics, const struct record *record, 
     else if (json_dumpf(line, metrics->stream, JSON_REAL_PRECISION(9)) != 0 ||
              fputc('\n', metrics->stream) == EOF || fflush(metrics->stream) != 0)
         status = FAIL_ERRNO(error, "cannot write %s", metrics->path);
+    else
+        status = plot(&metrics->events, line, record->position.step, error);
     json_decref(line);
     return status;
 }

@@ -1,12 +1,15 @@
-/* metrics.jsonl: one line of JSON for each step, in the file as soon as the step is known. */
+/* metrics.jsonl: one line of JSON for each step, in the file as soon as the step is known.
+ * TensorBoard gets the same numbers. */
 #pragma once
 
 #include "worker/bert/data/files.h"
+#include "worker/bert/train/output/events.h"
 #include "worker/bert/train/output/record.h"
 
 struct metrics {
     FILE *stream;
     char path[PATH_MAX];
+    struct events events;
 };
 
 /* Keeps the lines that the file has for the first `step` steps. */
