@@ -32,3 +32,9 @@ def held_out(corpus: Path) -> Path:
     path.write_text(made_up_text(seed=2, documents=25))
     prepare(path, corpus.parent / "held-out", "--vocab", corpus / "vocab.txt")
     return corpus.parent / "held-out"
+
+
+@pytest.fixture(scope="session")
+def reference():
+    pytest.importorskip("transformers")
+    return pytest.importorskip("bert.reference")

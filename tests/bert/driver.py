@@ -60,6 +60,10 @@ def train_command(data: Path, output: Path, *options: object) -> list[object]:
     ]
 
 
+def job(workers: int, servers: int, procs: int = 1) -> list[object]:
+    return ["gradsum", "run", "--workers", workers, "--servers", servers, "--procs", procs, "--"]
+
+
 def read_metrics(output: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
 

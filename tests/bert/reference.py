@@ -34,7 +34,8 @@ def losses(model: Any, batch: Sequence[Sample]) -> tuple[torch.Tensor, torch.Ten
     rows, positions, labels = torch.tensor(masks).T
     words, order = model.cls(hidden.last_hidden_state[rows, positions], hidden.pooler_output)
     next_labels = torch.tensor([sample.random_next for sample in batch])
-    return cross_entropy(words, labels), cross_entropy(order, next_labels)
+    following = cross_entropy(order, next_labels) if next_labels.min() >= 0 else torch.zeros(())
+    return cross_entropy(words, labels), following
 
 
 def evaluate(model: Any, batch: Sequence[Sample]) -> tuple[float, float]:
@@ -55,8 +56,9 @@ def train(
     rates: Sequence[float],
     weight_decay: float = 0.01,
     clip_norm: float = 1.0,
+    clips_late: bool = False,
 ) -> dict[str, list[float]]:
-    """Returns columns named as in metrics.jsonl."""
+    """Returns columns named as in metrics.jsonl. `clips_late` goes by the previous step's norm."""
     torch.manual_seed(0)
     weights = list(model.train().parameters())
     groups = [
@@ -69,7 +71,9 @@ def train(
         masked, following = losses(model, batch)
         optimizer.zero_grad()
         torch.autograd.backward(masked + following)
-        norm = torch.nn.utils.clip_grad_norm_(weights, clip_norm)
+        norm = torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
+        previous = torch.tensor([0.0, *history["gradient_norm"]][-1])
+        torch.nn.utils.clip_grads_with_norm_(weights, clip_norm, previous if clips_late else norm)
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.step()

@@ -9,6 +9,7 @@ import pytest
 from bert.driver import (
     attempt,
     column,
+    job,
     prepare,
     read_metrics,
     read_weights,
@@ -17,10 +18,6 @@ from bert.driver import (
 )
 
 COMPARED = ("loss", "mlm_loss", "gradient_norm", "held_out_loss")
-
-
-def job(workers, servers, procs=1):
-    return ["gradsum", "run", "--workers", workers, "--servers", servers, "--procs", procs, "--"]
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +84,27 @@ def test_two_runs_give_the_same_bits_whatever_the_servers(run):
     first, second = run(job(3, 2)), run(job(3, 0))
     assert read_weights(first) == read_weights(second)
     assert column(first, "loss") == column(second, "loss")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "options",
+    [(), ("--optimizer", "lamb", "--micro-batch", 2), ("--order", "fifo", "--no-next-sentence")],
+)
+def test_overlap_without_clipping_gives_the_bits_of_the_plain_loop(run, options):
+    plain = run(job(2, 1), "--clip-norm", 0, *options)
+    overlapped = run(job(2, 1), "--clip-norm", 0, "--overlap", *options)
+    assert read_weights(overlapped) == read_weights(plain)
+    for name in COMPARED:
+        assert column(overlapped, name) == pytest.approx(column(plain, name), rel=1e-7), name
+    assert all(0 < share < 1 for share in column(overlapped, "wait_share")[1:3])
+
+
+@pytest.mark.parametrize("wire", ["bf16", "fp16", "int8"])
+def test_a_lossy_wire_stays_near_the_exact_run(run, alone, wire):
+    lossy = run(job(2, 1), "--wire", wire)
+    assert column(lossy, "loss") == pytest.approx(column(alone, "loss"), rel=1e-2)
+    assert math.dist(read_weights(lossy), read_weights(alone)) > 1e-3
 
 
 def test_only_ranks_that_have_peers_wait_for_communication(run, alone):

@@ -29,12 +29,6 @@ OUTPUTS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def reference():
-    pytest.importorskip("transformers")
-    return pytest.importorskip("bert.reference")
-
-
 def test_steps_and_held_out_loss_follow_pytorch(tmp_path, corpus, held_out, reference):
     """The gradient norm would show a wrong divisor, which AdamW hides from the loss."""
     shared = ("--seed", 5, "--dropout", 0, "--global-batch", 10, "--micro-batch", 4)

@@ -86,6 +86,15 @@ static void signal_children(const struct family *family, int signal, bool with_d
     }
 }
 
+/* The auxiliary children stay, so that the others can finish a step and save it. */
+static void ask_to_finish(const struct family *family)
+{
+    for (int i = 0; i < family->count; i++) {
+        if (family->children[i].pid > 0 && !family->children[i].auxiliary)
+            kill(family->children[i].pid, SIGTERM);
+    }
+}
+
 static void enter(struct keeper *keeper, enum phase phase, double seconds)
 {
     keeper->phase = phase;
@@ -169,7 +178,9 @@ static void obey(struct keeper *keeper, int relay)
     } else if (signal.number == SIGUSR1 || signal.number == SIGUSR2) {
         signal_children(family, signal.number, false);
     } else {
-        if (!signal.from_keyboard)
+        if (signal.number == SIGTERM && family->children_forward)
+            ask_to_finish(family);
+        else if (!signal.from_keyboard)
             signal_children(family, signal.number, !family->children_forward);
         if (keeper->phase == PHASE_RUNNING)
             enter(keeper, PHASE_INTERRUPTED, seconds_to_wind_up);
