@@ -43,8 +43,8 @@ def data(tmp_path_factory, shared_data):
     return folder
 
 
-def train_at_4_and_2(data, output):
-    options = (*RECIPE, "--steps", STEPS, "--held-out", data / "held-out")
+def train_at_4_and_2(data, output, *more):
+    options = (*RECIPE, "--steps", STEPS, "--held-out", data / "held-out", *more)
     train_in_lab(train_command(data / "train", output, *options), workers=4, servers=2)
     return output
 
@@ -81,6 +81,14 @@ def test_two_runs_give_the_same_bits(tmp_path, data, distributed):
     again = train_at_4_and_2(data, tmp_path)
     assert column(again, "loss") == column(distributed, "loss")
     assert read_weights(again) == read_weights(distributed)
+
+
+@pytest.mark.parametrize("wire", ["bf16", "fp16", "int8"])
+def test_a_lossy_wire_ends_within_one_percent(tmp_path, data, distributed, wire):
+    (lossy,) = column(train_at_4_and_2(data, tmp_path, "--wire", wire), "held_out_mlm_loss")
+    (exact,) = column(distributed, "held_out_mlm_loss")
+    print(f"\nheld-out masked-LM loss: {wire} {lossy:.4f}, exact {exact:.4f}")
+    assert lossy == pytest.approx(exact, rel=0.01)
 
 
 def test_bert_base_on_two_workers_matches_one_process(tmp_path, data):
