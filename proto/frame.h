@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#include "proto/limits.h"
+#include "proto/quotas.h"
 #include "proto/wire.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__

@@ -5,7 +5,7 @@
 
 #include "common/base/clock.h"
 #include "common/net/socket.h"
-#include "proto/limits.h"
+#include "proto/quotas.h"
 #include "scheduler/port/door.h"
 #include "scheduler/scheduler.h"
 

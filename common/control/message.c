@@ -8,7 +8,7 @@
 #include <zmq.h>
 
 #include "common/net/socket.h"
-#include "proto/limits.h"
+#include "proto/quotas.h"
 
 #define MONITOR_ENDPOINT "inproc://monitor"
 

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "common/net/socket.h"
-#include "proto/limits.h"
+#include "proto/quotas.h"
 
 /* ZeroMQ's thread may close a descriptor at any time, and then its number is used again. So the
  * socket is known by its inode. */
