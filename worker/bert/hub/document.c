@@ -10,8 +10,10 @@ enum status document_read(struct document *document, const char *path, struct er
     TRY(whole_text_read(path, &document->whole, error));
     /* Without its last line end, a file that stops short is reported on a line that it has. */
     size_t length = document->whole.length - (document->whole.length > 0);
+    /* Transformers writes "no limit" as an integer of 31 digits. */
+    size_t flags = JSON_REJECT_DUPLICATES | JSON_DECODE_INT_AS_REAL;
     json_error_t problem;
-    document->root = json_loadb(document->whole.text, length, JSON_REJECT_DUPLICATES, &problem);
+    document->root = json_loadb(document->whole.text, length, flags, &problem);
     if (!document->root)
         return FAIL(error, STATUS_ARGUMENT, "%s, line %d: %s", path, problem.line, problem.text);
     if (!json_is_object(document->root))

@@ -8,7 +8,7 @@
 struct document {
     const char *path; /* the caller's */
     struct whole_text whole;
-    json_t *root;
+    json_t *root; /* every number is a real */
 };
 
 /* Whatever the result, the document must be freed. */
