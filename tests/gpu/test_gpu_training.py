@@ -45,6 +45,18 @@ def test_gpus_follow_the_cpus_loss(tmp_path, corpus, on_cpu, layout, comm):
 
 
 @pytest.mark.parametrize("comm", ["gradsum", "nccl"])
+def test_overlap_and_a_16_bit_wire_stay_near_the_cpus_loss(tmp_path, corpus, comm):
+    options = ("--global-batch", 2, "--clip-norm", 0)
+    succeed(*train_command(corpus, tmp_path / "cpu", *SMALL, *options))
+    lossy = (*ON_GPU, *options, "--comm", comm, "--overlap", "--wire", "bf16")
+    Layout(2, 1).calls(tmp_path / "traces", *train_command(corpus, tmp_path / "gpu", *lossy))
+    for name in ("loss", "gradient_norm"):
+        expected = column(tmp_path / "cpu", name)
+        assert column(tmp_path / "gpu", name) == pytest.approx(expected, rel=2e-3), name
+    assert math.dist(read_weights(tmp_path / "gpu"), read_weights(tmp_path / "cpu")) > 1e-3
+
+
+@pytest.mark.parametrize("comm", ["gradsum", "nccl"])
 def test_rank_that_dies_inside_nccl_ends_the_training(tmp_path, corpus, comm):
     command = train_command(corpus, tmp_path / "model", *ON_GPU, "--global-batch", 2)
     [log] = Layout(1, 2).last_words(tmp_path, *command, "--comm", comm)

@@ -74,6 +74,12 @@ enum status baseline_open(gradsum_context *job, struct baseline **created, struc
     return status;
 }
 
+enum status baseline_narrow(struct baseline *baseline, gradsum_dtype type, uint64_t count,
+                            struct error *error)
+{
+    return baseline->module->narrow(baseline->ring, (enum dtype)type, count, error);
+}
+
 enum status baseline_start(struct baseline *baseline, void *buffer, uint64_t count,
                            gradsum_dtype dtype, void *stream, struct error *error)
 {

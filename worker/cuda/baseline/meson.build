@@ -1,4 +1,5 @@
 cuda_modules += {'baseline': {
+  'kernels': files('../convert.cu'),
   'sources': files('module.c', '../communicator.c', '../gpu.c'),
   'libraries': ['nccl'],
   'dependencies': [base_dep]}}

@@ -5,6 +5,7 @@
 #include "common/base/clock.h"
 #include "common/base/module.h"
 #include "worker/cuda/communicator.h"
+#include "worker/cuda/convert.h"
 #include "worker/cuda/gpu.h"
 
 struct ring {
@@ -13,6 +14,10 @@ struct ring {
     cudaStream_t stream;
     cudaEvent_t input_ready;
     bool idle;
+
+    /* Sums take turns on the stream, so one buffer serves them all. */
+    void *narrowed; /* or NULL */
+    enum dtype narrow_type;
 };
 
 typedef enum status condition(struct ring *ring, struct error *error);
@@ -59,16 +64,43 @@ static enum status ring_open(const struct ring_members *members, struct ring **r
     return STATUS_OK;
 }
 
+static enum status ring_narrow(struct ring *ring, enum dtype type, uint64_t count,
+                               struct error *error)
+{
+    ring->narrow_type = type;
+    TRY_GPU(cudaMalloc(&ring->narrowed, count * dtype_size(type)), error);
+    return GPU_CHECK(convert_load(ring->stream), error);
+}
+
+static enum status sum_in_place(struct ring *ring, void *buffer, uint64_t count, enum dtype dtype,
+                                struct error *error)
+{
+    struct collective_call call = {CALL_ALLREDUCE, buffer, buffer,
+                                   count,          dtype,  .reduction = REDUCE_SUM};
+    communicator_call(&ring->communicator, &call, ring->stream);
+    return wait_until(accepted, ring, error);
+}
+
+static enum status sum_narrowed(struct ring *ring, void *buffer, uint64_t count,
+                                struct error *error)
+{
+    struct conversion there = {ring->narrowed, buffer, ring->narrow_type, DTYPE_F32,
+                               .count = count};
+    struct conversion back = {buffer, ring->narrowed, DTYPE_F32, ring->narrow_type, .count = count};
+    TRY_GPU(convert(&there, ring->stream), error);
+    TRY(sum_in_place(ring, ring->narrowed, count, ring->narrow_type, error));
+    return GPU_CHECK(convert(&back, ring->stream), error);
+}
+
 static enum status ring_start(struct ring *ring, void *buffer, uint64_t count, enum dtype dtype,
                               void *stream, struct error *error)
 {
     ring->idle = false;
     TRY_GPU(cudaEventRecord(ring->input_ready, stream), error);
     TRY_GPU(cudaStreamWaitEvent(ring->stream, ring->input_ready, 0), error);
-    struct collective_call call = {CALL_ALLREDUCE, buffer, buffer,
-                                   count,          dtype,  .reduction = REDUCE_SUM};
-    communicator_call(&ring->communicator, &call, ring->stream);
-    return wait_until(accepted, ring, error);
+    if (ring->narrowed && dtype == DTYPE_F32)
+        return sum_narrowed(ring, buffer, count, error);
+    return sum_in_place(ring, buffer, count, dtype, error);
 }
 
 static enum status ring_finish(struct ring *ring, struct error *error)
@@ -81,6 +113,8 @@ static enum status ring_finish(struct ring *ring, struct error *error)
 static void ring_close(struct ring *ring)
 {
     communicator_leave(&ring->communicator, ring->idle);
+    if (ring->narrowed && ring->idle) /* freeing waits for work that may never end */
+        cudaFree(ring->narrowed);
     if (ring->input_ready)
         cudaEventDestroy(ring->input_ready);
     if (ring->stream)
@@ -88,5 +122,6 @@ static void ring_close(struct ring *ring)
     free(ring);
 }
 
-static const struct baseline_module table = {ring_open, ring_start, ring_finish, ring_close};
+static const struct baseline_module table = {ring_open, ring_narrow, ring_start, ring_finish,
+                                             ring_close};
 MODULE_EXPORT(table);

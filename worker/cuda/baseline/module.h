@@ -18,6 +18,7 @@ struct baseline_module {
     /* Sets `ring` even if it fails, unless memory ran out. */
     enum status (*open)(const struct ring_members *members, struct ring **ring,
                         struct error *error);
+    enum status (*narrow)(struct ring *ring, enum dtype type, uint64_t count, struct error *error);
     enum status (*start)(struct ring *ring, void *buffer, uint64_t count, enum dtype dtype,
                          void *stream, struct error *error);
     enum status (*finish)(struct ring *ring, struct error *error);

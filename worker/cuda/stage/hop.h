@@ -2,7 +2,7 @@
 #pragma once
 
 #include "worker/cuda/communicator.h"
-#include "worker/cuda/stage/convert.h"
+#include "worker/cuda/convert.h"
 #include "worker/lib/stage/stage.h"
 
 /* One NCCL call, which is the same on all local ranks, between two conversions that may be empty.

@@ -1,5 +1,5 @@
 cuda_modules += {'stage': {
-  'kernels': files('convert.cu'),
+  'kernels': files('../convert.cu'),
   'sources': files('callers.c', 'hop.c', 'lifetime.c', 'phases.c', 'tickets.c',
     '../communicator.c', '../gpu.c'),
   'libraries': ['nccl'],

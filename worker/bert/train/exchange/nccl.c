@@ -10,13 +10,20 @@ struct nccl {
     void *stream;
 };
 
+static uint64_t largest_bucket(const struct bert_model *model)
+{
+    uint64_t count = 0;
+    for (int i = 0; i < bert_model_bucket_count(model); i++)
+        count = max_u64(count, bert_model_bucket(model, i)->count);
+    return count;
+}
+
 static enum status nccl_open(const struct exchange_setup *setup, struct exchange **exchange,
                              struct error *error)
 {
     const struct bert_backend *backend = setup->backend;
-    if (setup->wire != EXCHANGE_EXACT)
-        return FAIL(error, STATUS_ARGUMENT, "--comm nccl has no --wire %s",
-                    exchange_wire_names[setup->wire]);
+    if (setup->wire == EXCHANGE_INT8)
+        return FAIL(error, STATUS_ARGUMENT, "--comm nccl has no --wire int8; it has bf16 and fp16");
     if (backend->device != BERT_DEVICE_CUDA)
         return FAIL(error, STATUS_ARGUMENT, "--comm nccl needs a GPU, but the model is on %s",
                     backend->description);
@@ -25,7 +32,12 @@ static enum status nccl_open(const struct exchange_setup *setup, struct exchange
         return FAIL_MEMORY(error, "the gradient exchange");
     *self = (struct nccl){.public.ops = &nccl_exchange, .stream = backend->stream};
     *exchange = &self->public;
-    return baseline_open(setup->job->context, &self->baseline, error);
+    TRY(baseline_open(setup->job->context, &self->baseline, error));
+    if (setup->wire == EXCHANGE_EXACT)
+        return STATUS_OK;
+    return baseline_narrow(self->baseline,
+                           setup->wire == EXCHANGE_BF16 ? GRADSUM_BF16 : GRADSUM_F16,
+                           largest_bucket(setup->model), error);
 }
 
 static enum status nccl_start(struct exchange *exchange, const struct bert_bucket *bucket,

@@ -1,4 +1,4 @@
-#include "worker/cuda/stage/convert.h"
+#include "worker/cuda/convert.h"
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
