@@ -8,7 +8,6 @@ import shlex
 import shutil
 import signal
 import subprocess
-import time
 
 import pytest
 
@@ -23,6 +22,8 @@ from bert.driver import (
     succeed,
     train_command,
 )
+from bert.upheavals import ENDLESS, steps_done
+from launch.launchers import wait_until
 
 TWENTY = ("--steps", 20, "--global-batch", 3, "--seq-len", 16, "--checkpoint-every", 5)
 
@@ -238,10 +239,7 @@ def under_way(command, output):
     """A run that would never end by itself, once it has taken some steps."""
     with subprocess.Popen([str(word) for word in command], stderr=subprocess.PIPE) as process:
         try:
-            metrics, deadline = output / "metrics.jsonl", time.monotonic() + 120
-            while not metrics.exists() or metrics.read_text().count("\n") < 3:
-                assert process.poll() is None and time.monotonic() < deadline
-                time.sleep(0.01)
+            wait_until(lambda: steps_done(output) >= 3)
             yield process
             process.communicate(timeout=120)
         finally:
@@ -261,9 +259,8 @@ def test_a_run_that_is_ended_saves_its_latest_step(
     tmp_path, corpus, launcher, options, victim, number, status
 ):
     def command(name, *more):
-        steady = ("--steps", 10**9, "--warmup-steps", 2, "--schedule", "constant")
         telling = ("sh", "-c", f'echo $$ >{tmp_path}/pid.$DMLC_WORKER_ID; exec "$@"', "sh")
-        usual = (*steady, "--checkpoint-every", 0, *options, *more)
+        usual = (*ENDLESS, "--checkpoint-every", 0, *options, *more)
         return [*launcher, *telling, *train_command(corpus, tmp_path / name, *usual)]
 
     with under_way(command("cut"), tmp_path / "cut") as process:

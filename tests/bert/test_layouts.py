@@ -16,6 +16,7 @@ from bert.driver import (
     succeed,
     train_command,
 )
+from bert.upheavals import ENDLESS, steps_done, train_through_upheavals
 
 COMPARED = ("loss", "mlm_loss", "gradient_norm", "held_out_loss")
 
@@ -105,6 +106,15 @@ def test_a_lossy_wire_stays_near_the_exact_run(run, alone, wire):
     lossy = run(job(2, 1), "--wire", wire)
     assert column(lossy, "loss") == pytest.approx(column(alone, "loss"), rel=1e-2)
     assert math.dist(read_weights(lossy), read_weights(alone)) > 1e-3
+
+
+def test_losing_and_gaining_servers_changes_no_bit(tmp_path, corpus, netlab):
+    shaken, options = tmp_path / "shaken", (*ENDLESS, "--overlap", "--wire", "int8")
+    command = train_command(corpus, shaken, *options)
+    train_through_upheavals(netlab(hosts=7, rate="100mbit"), command, shaken, 3, 3, gap=2)
+    steps = steps_done(shaken)
+    succeed(*job(3, 0), *train_command(corpus, tmp_path / "calm", *options, "--steps", steps))
+    assert read_weights(shaken / f"checkpoint-{steps}") == read_weights(tmp_path / "calm")
 
 
 def test_only_ranks_that_have_peers_wait_for_communication(run, alone):

@@ -53,6 +53,7 @@ class Job:
     workers: list[Node]
     servers: list[Node]
     scheduler: Node
+    variables: Variables  # that every node has
 
     @property
     def nodes(self) -> list[Node]:
@@ -122,6 +123,7 @@ class Lab(Network):
             **(variables or {}),
         }
         return Job(
+            variables=common,
             scheduler=self.start("the scheduler", last, ["gradsum-scheduler"], common),
             servers=[
                 self.start(f"the server on host{host}", host, ["gradsum-server"], common)
