@@ -1,0 +1,140 @@
+/* Runs whole jobs on one thread, each decided by a seed. See README.md. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "common/base/cli.h"
+#include "tests/simulation/job.h"
+#include "tests/simulation/workload.h"
+
+enum {
+    TINY_CHUNK = 128, /* the least that holds a block of int8 */
+    TINY_PARTITION = 256,
+    WALL_SECONDS = 900,
+    SEEDS_THAT_COVER_ALL = 200,
+};
+
+struct run {
+    int64_t first_seed, seeds, machines;
+    bool verbose;
+    struct tally *tally; /* shared with the jobs' processes */
+};
+
+/* Sizes are far below the settings' limits, so that small tensors fill many windows. */
+static struct shape draw_shape(void)
+{
+    struct shape shape = {.workers = 1 + below(6), .geometry = GS__GEOMETRY__INIT};
+    shape.servers = (shape.workers == 1) + below(shape.workers + 2);
+    shape.mishaps = one_in(8) ? 0 : any_magnitude(1, 32);
+    shape.geometry.window_bytes = one_in(8) ? 0 : any_magnitude(256, 16384);
+    shape.geometry.chunk_bytes = any_magnitude(TINY_CHUNK, 1024);
+    shape.geometry.partition_bytes = any_magnitude(TINY_PARTITION, 8192);
+    shape.geometry.credit = below(8);
+    shape.geometry.stripes = one_in(3) ? 2 + below(2) : 1;
+    return shape;
+}
+
+static void run_random_job(const struct run *run, uint32_t unused)
+{
+    (void)unused;
+    struct shape shape = draw_shape();
+    workload_draw(shape.workers, any_magnitude(1024, 32768));
+    job_run(shape, run->tally, run->verbose);
+}
+
+static void run_large_job(const struct run *run, uint32_t partitions)
+{
+    uint32_t machines = (uint32_t)run->machines;
+    struct shape shape = {machines, machines, GS__GEOMETRY__INIT, .is_plain = true};
+    shape.geometry.chunk_bytes = TINY_CHUNK;
+    shape.geometry.partition_bytes = TINY_PARTITION;
+    shape.geometry.window_bytes = machines * frame_span(TINY_CHUNK);
+    workload_of_one_tensor(machines, partitions * TINY_PARTITION);
+    job_run(shape, run->tally, run->verbose);
+}
+
+/* In a process of its own, so that a crash or an endless loop is laid to its seed too. */
+static bool passes(const struct run *run, int64_t seed,
+                   void (*simulate)(const struct run *, uint32_t), uint32_t argument)
+{
+    fflush(stdout);
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(WALL_SECONDS);
+        events_seed((uint64_t)seed);
+        simulate(run, argument);
+        _exit(0);
+    }
+    int status = 0;
+    if (child < 0 || waitpid(child, &status, 0) < 0)
+        fail("cannot run a job: %m");
+    if (status != 0)
+        fprintf(stderr,
+                "seed %" PRId64 " failed%s; repeat it with --first %" PRId64
+                " --seeds 1 --verbose\n",
+                seed, WIFSIGNALED(status) ? " by a signal" : "", seed);
+    return status == 0;
+}
+
+static bool random_jobs_pass(const struct run *run)
+{
+    const struct tally *tally = run->tally;
+    for (int64_t seed = run->first_seed; seed < run->first_seed + run->seeds; seed++) {
+        if (!passes(run, seed, run_random_job, 0))
+            return false;
+    }
+    printf("%" PRId64 " jobs: %" PRIu64 " results checked, %" PRIu64 " epochs, %" PRIu64
+           " chunks served from a ledger, %" PRIu64 " jobs ended by a lost worker\n",
+           run->seeds, tally->results, tally->epochs, tally->settled_chunks, tally->lost_jobs);
+    if (run->seeds >= SEEDS_THAT_COVER_ALL && !(tally->settled_chunks && tally->lost_jobs))
+        fail("the mishaps no longer reach what they should");
+    return true;
+}
+
+static bool scheduler_load_is_flat(const struct run *run)
+{
+    const uint32_t partitions[] = {4, 1024};
+    uint64_t messages[COUNT_OF(partitions)];
+    for (size_t i = 0; i < COUNT_OF(partitions); i++) {
+        *run->tally = (struct tally){0};
+        if (!passes(run, run->first_seed, run_large_job, partitions[i]))
+            return false;
+        messages[i] = run->tally->scheduler_messages;
+        printf("%" PRId64 "+%" PRId64 " machines, %u partitions: %" PRIu64
+               " messages to and from the scheduler\n",
+               run->machines, run->machines, partitions[i], messages[i]);
+    }
+    return messages[0] > 0 && messages[1] == messages[0];
+}
+
+int main(int argc, char **argv)
+{
+    struct run run = {.first_seed = 1, .seeds = 500};
+    const struct cli_option options[] = {
+        {"seeds", CLI_INTEGER, &run.seeds, "N", "Random jobs to run (default 500)", .min = 1,
+         .max = 1e9},
+        {"first", CLI_INTEGER, &run.first_seed, "SEED", "The first one's (default 1)", .max = 1e15},
+        {"machines", CLI_INTEGER, &run.machines, "N",
+         "Instead, count the scheduler's messages with N workers and N servers", .min = 2,
+         .max = MAX_HOSTS / 2.0},
+        {"verbose", CLI_FLAG, &run.verbose, .help = "Log the mishaps, and as the scheduler does"},
+        {0},
+    };
+    const struct cli_command command = {
+        .name = "simulator",
+        .usage = "[OPTION...]",
+        .summary = "Drives gradsum's real code through seeded delays, orders, failures and joins.",
+        .example = "simulator --seeds 10000",
+        .options = options,
+    };
+    cli_parse(&command, argc, argv);
+    struct error error;
+    MUST(descriptors_reserve(8 * (size_t)run.machines, &error));
+    run.tally =
+        mmap(NULL, sizeof *run.tally, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (run.tally == MAP_FAILED)
+        fail("out of memory");
+    return (run.machines ? scheduler_load_is_flat(&run) : random_jobs_pass(&run)) ? 0 : 1;
+}

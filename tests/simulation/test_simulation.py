@@ -1,0 +1,36 @@
+import re
+import subprocess
+
+import pytest
+
+
+def simulate(*words):
+    done = subprocess.run(["simulator", *words], capture_output=True, text=True, timeout=3000)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.mark.parametrize(
+    ("first", "seeds"),
+    [
+        (1, 500),
+        pytest.param(501, 40, marks=pytest.mark.sanitize),
+        pytest.param(1001, 10_000, marks=pytest.mark.slow),
+    ],
+)
+def test_every_result_is_right_and_no_job_deadlocks(first, seeds):
+    done = simulate("--first", str(first), "--seeds", str(seeds))
+    assert int(re.match(rf"{seeds} jobs: (\d+) results checked", done.stdout)[1]) > 10 * seeds
+
+
+def test_a_seed_repeats_its_job_exactly():
+    one, other = (simulate("--seeds", "10", "--verbose") for _ in range(2))
+    assert " is killed" in one.stderr
+    assert (one.stdout, one.stderr) == (other.stdout, other.stderr)
+
+
+@pytest.mark.parametrize("machines", [8, pytest.param(256, marks=pytest.mark.slow)])
+def test_the_schedulers_load_does_not_grow_with_the_partitions(machines):
+    output = simulate("--machines", str(machines)).stdout
+    few, many = map(int, re.findall(r"partitions: (\d+) messages", output))
+    assert few == many <= 8 * 2 * machines
