@@ -3,78 +3,176 @@
 
 A step is the forward and backward pass with dropout, clipping and AdamW, until its loss is on the
 host. "full" batches have sequences of the whole length. In "ragged" ones lengths are uniform from a
-quarter of it, and both sides pack them. On a GPU this fails below 1.1 times eager PyTorch.
+quarter of it, and both sides pack them.
+
+On a GPU this fails below 1.1 times eager PyTorch. On the CPU both sides get the same one core and
+take turns step by step, and PyTorch gets whichever operations a trial finds fastest. There it fails
+below 1.3 times for tiny and mini, and below 1 for the larger models.
 
 model-throughput is taken from PATH, or else from the build in GRADSUM_BUILD or build/.
 """
 
 import argparse
+import ctypes
+import dataclasses
 import itertools
 import json
+import os
 import random
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from subprocess import PIPE, Popen
+from typing import Any, NamedTuple
+
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch reads this once, and then uses huge pages
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from benchmarks.bert_pytorch import Step, train
+from benchmarks.bert_pytorch import USUAL, Step, Tuning, train
 from model.cases import Batch, Shape, random_batch, write_case
 from rigs.programs import BUILD
 
-TARGET = 1.1
-WARM_UP = 5
+
+class Plan(NamedTuple):
+    tokens: int
+    steps: int
+    target: float
+
+
 SIZES = {"tiny": (2, 128), "mini": (4, 256), "base": (12, 768), "large": (24, 1024)}
+PLANS = {
+    "cuda": dict.fromkeys(SIZES, Plan(16384, 15, 1.1)),
+    "cpu": {
+        "tiny": Plan(1024, 21, 1.3),
+        "mini": Plan(1024, 21, 1.3),
+        "base": Plan(512, 3, 1.0),
+        "large": Plan(512, 3, 1.0),
+    },
+}
+DEFAULTS = {
+    "cuda": {"models": ["base", "large"], "lengths": [128, 512]},
+    "cpu": {"models": ["tiny", "mini", "base"], "lengths": [128]},
+}
+WARM_UP = {"cuda": 5, "cpu": 2}
+MOST_TRIAL_STEPS = 9
+DEADLINE = ["timeout", "3600"]
 
 
-def make_batches(options: argparse.Namespace, length: int, layout: str) -> list[Batch]:
+def make_batches(shape: Shape, tokens: int, length: int, layout: str, steps: int) -> list[Batch]:
     draw = random.Random(0)
     shortest = length if layout == "full" else length // 4
-    count = max(options.tokens // length, 1)
+    count = max(tokens // length, 1)
     return [
         random_batch(
             [length] + [draw.randint(shortest, length) for _ in range(count - 1)],
-            options.vocab_size,
+            shape.vocab_size,
             seed,
         )
-        for seed in range(WARM_UP + options.steps)
+        for seed in range(steps)
     ]
 
 
-def run_ours(shape: Shape, batches: list[Batch], device: str) -> tuple[str, list[Step], float]:
-    """The back end's name, its steps, and their median model FLOP/s."""
-    program = shutil.which("model-throughput") or str(BUILD / "tests/model/model-throughput")
-    with tempfile.TemporaryDirectory() as folder:
-        write_case(Path(folder, "case"), shape, batches)
-        command = [program, "--case", f"{folder}/case", "--device", device]
-        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=3600).stdout
-    header, *lines = map(json.loads, output.splitlines())
-    flops = statistics.median(line["flops"] / line["seconds"] for line in lines[WARM_UP:])
-    return header["backend"], [Step(line["seconds"], line["loss"]) for line in lines], flops
+def take_one_core() -> None:
+    """For this process and its children. Also stops glibc from giving freed tensors back to the
+    system, which would cost PyTorch a page fault for every page of every step."""
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    trim_threshold, mmap_max = -1, -4  # from malloc.h
+    ctypes.CDLL(None).mallopt(trim_threshold, -1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
+def in_turns(runs: list[Iterator[Step]]) -> list[list[Step]]:
+    """One step of each run, then the next of each, so that drift in speed hits all alike."""
+    return [list(steps) for steps in zip(*zip(*runs, strict=True), strict=True)]
+
+
+def speed_ratio(steps: list[Step], others: list[Step]) -> float:
+    return statistics.median(b.seconds / a.seconds for a, b in zip(steps, others, strict=True))
+
+
+def scale_model(shape: Shape) -> Shape:
+    """One layer, with a head as large in proportion."""
+    words = max(shape.vocab_size // shape.num_hidden_layers, 2)
+    return dataclasses.replace(shape, num_hidden_layers=1, vocab_size=words)
+
+
+def tune(shape: Shape, batches: list[Batch]) -> Tuning:
+    """Tries each departure in turn, and keeps it if it is faster."""
+    best, warm_up = USUAL, WARM_UP["cpu"]
+    for field in dataclasses.fields(Tuning):
+        if field.name == "onednn" and not torch.backends.mkldnn.is_available():
+            continue
+        changed = dataclasses.replace(best, **{field.name: True})
+        old, new = in_turns([train(shape, batches, "cpu", tuning) for tuning in (best, changed)])
+        best = changed if speed_ratio(new[warm_up:], old[warm_up:]) > 1 else best
+    return best
+
+
+def read_report(process: Popen[bytes]) -> Any:
+    assert process.stdout
+    line = process.stdout.readline()
+    return json.loads(line or sys.exit(f"model-throughput ended with status {process.wait()}"))
+
+
+class Ours:
+    """model-throughput, a step at a time."""
+
+    def __init__(self, shape: Shape, batches: list[Batch], device: str) -> None:
+        self.shape, self.batches, self.device = shape, batches, device
+        self.backend = ""
+        self.flop_rates: list[float] = []
+
+    def train(self) -> Iterator[Step]:
+        program = shutil.which("model-throughput") or str(BUILD / "tests/model/model-throughput")
+        with tempfile.NamedTemporaryFile() as case:
+            write_case(Path(case.name), self.shape, self.batches)
+            command = [program, "--case", case.name, "--device", self.device, "--paced"]
+            with Popen([*DEADLINE, *command], stdin=PIPE, stdout=PIPE, bufsize=0) as process:
+                assert process.stdin
+                self.backend = read_report(process)["backend"]
+                for _ in self.batches:
+                    process.stdin.write(b"\n")
+                    report = read_report(process)
+                    self.flop_rates.append(report["flops"] / report["seconds"])
+                    yield Step(report["seconds"], report["loss"])
 
 
 def measure(options: argparse.Namespace, size: str, length: int, layout: str) -> dict[str, Any]:
-    layers, hidden = SIZES[size]
+    device, (layers, hidden) = options.device, SIZES[size]
     shape = Shape(options.vocab_size, hidden, layers, hidden // 64, 4 * hidden)
-    batches = make_batches(options, length, layout)
-    sequences = len(batches[0].tokens)
-    backend, ours, flops = run_ours(shape, batches, options.device)
-    runs = {"gradsum": ours, "eager": train(shape, batches, options.device, compiled=False)}
+    plan, warm_up = PLANS[device][size], WARM_UP[device]
+    tokens, count = options.tokens or plan.tokens, warm_up + (options.steps or plan.steps)
+    batches = make_batches(shape, tokens, length, layout, count)
+    tuning = USUAL
+    if device == "cpu" and not options.untuned:
+        small, trials = scale_model(shape), min(count, MOST_TRIAL_STEPS)
+        tuning = tune(small, make_batches(small, tokens, length, layout, trials))
+
+    ours = Ours(shape, batches, device)
+    runs = {"gradsum": ours.train(), "eager": train(shape, batches, device, tuning)}
     if options.compile:
-        runs["compiled"] = train(shape, batches, options.device, compiled=True)
+        runs["compiled"] = train(shape, batches, device, USUAL, compiled=True)
+    # A GPU may not hold two models at once.
+    results = in_turns([*runs.values()]) if device == "cpu" else map(list, runs.values())
+    timed = {name: steps[warm_up:] for name, steps in zip(runs, results, strict=True)}
     torch.cuda.empty_cache()
 
+    sequences = len(batches[0].tokens)
     row = {"model": size, "length": length, "layout": layout, "batch": sequences}
-    row |= {"backend": backend, "pytorch": torch.__version__, "model_flops_per_s": flops}
-    for name, steps in runs.items():
-        row[name] = sequences / statistics.median(step.seconds for step in steps[WARM_UP:])
+    row |= {"backend": ours.backend, "pytorch": torch.__version__}
+    row["tuning"] = [name for name, used in dataclasses.asdict(tuning).items() if used]
+    row["model_flops_per_s"] = statistics.median(ours.flop_rates[warm_up:])
+    for name, steps in timed.items():
+        row[name] = sequences / statistics.median(step.seconds for step in steps)
         row[f"{name}_loss"] = steps[-1].loss
+        row[f"{name}_ratio"] = speed_ratio(timed["gradsum"], steps)
     return row
 
 
@@ -83,8 +181,8 @@ def describe(row: dict[str, Any]) -> str:
     line += f" ({row['model_flops_per_s'] / 1e12:.3g} model TFLOP/s)"
     for name in ("eager", "compiled"):
         if name in row:
-            line += f"; {row['gradsum'] / row[name]:.2f} x {name} ({row[name]:.1f})"
-    return line
+            line += f"; {row[f'{name}_ratio']:.2f} x {name} ({row[name]:.1f})"
+    return line + (f"; eager with {', '.join(row['tuning'])}" if row["tuning"] else "")
 
 
 def parse() -> argparse.Namespace:
@@ -92,20 +190,27 @@ def parse() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--models", nargs="+", choices=SIZES, default=["base", "large"])
-    parser.add_argument("--lengths", nargs="+", type=int, default=[128, 512])
+    parser.add_argument("--models", nargs="+", choices=SIZES)
+    parser.add_argument("--lengths", nargs="+", type=int)
     layouts = ["full", "ragged"]
     parser.add_argument("--layouts", nargs="+", choices=layouts, default=layouts)
-    parser.add_argument("--tokens", type=int, default=16384, help="in a full batch")
+    parser.add_argument("--tokens", type=int, help="in a full batch")
     parser.add_argument("--vocab-size", type=int, default=30522)
-    parser.add_argument("--steps", type=int, default=15, help=f"timed, after {WARM_UP} more")
+    parser.add_argument("--steps", type=int, help="timed, after a few more")
+    parser.add_argument(
+        "--untuned", action="store_true", help="on the CPU, keep PyTorch's usual operations"
+    )
     parser.add_argument("--compile", action="store_true", help="also time torch.compile'd layers")
+    parser.add_argument("--no-targets", action="store_true", help="do not fail for being slow")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    parser.set_defaults(**DEFAULTS[parser.parse_args().device])
     return parser.parse_args()
 
 
 def main() -> None:
     options = parse()
+    if options.device == "cpu":
+        take_one_core()
     rows: list[dict[str, Any]] = []
     for case in itertools.product(options.models, options.lengths, options.layouts):
         rows.append(measure(options, *case))
@@ -117,8 +222,10 @@ def main() -> None:
     # The first weights differ, but a side that skipped work would not learn like the other.
     if not all(abs(row["gradsum_loss"] / row["eager_loss"] - 1) < 0.1 for row in rows):
         sys.exit("gradsum and PyTorch ended with losses more than 10% apart")
-    if options.device == "cuda" and any(row["gradsum"] < TARGET * row["eager"] for row in rows):
-        sys.exit(f"the target of {TARGET} times eager PyTorch is not met")
+    for row in rows:
+        target = PLANS[options.device][row["model"]].target
+        if row["eager_ratio"] < target and not options.no_targets:
+            sys.exit(f"{row['model']} misses its target of {target} times eager PyTorch")
 
 
 if __name__ == "__main__":

@@ -9,8 +9,10 @@ import torch
 from transformers import BertConfig, BertForPreTraining
 
 from benchmarks import bert_throughput
-from benchmarks.bert_pytorch import Bert, Packed
+from benchmarks.bert_pytorch import USUAL, Bert, Operations, Packed, Tuning
 from model.cases import random_batch
+
+TUNED = Tuning(plain_attention=True, onednn=torch.backends.mkldnn.is_available(), short_draws=True)
 
 
 def hugging_face_twin(baseline, config):
@@ -35,8 +37,9 @@ def hugging_face_twin(baseline, config):
     return twin
 
 
+@pytest.mark.parametrize("tuning", [USUAL, TUNED], ids=["usual", "tuned"])
 @pytest.mark.parametrize("lengths", [[12, 12], [12, 5, 9]])
-def test_the_baseline_computes_what_hugging_face_does(lengths):
+def test_the_baseline_computes_what_hugging_face_does(lengths, tuning):
     config = BertConfig(
         vocab_size=64,
         hidden_size=32,
@@ -45,23 +48,37 @@ def test_the_baseline_computes_what_hugging_face_does(lengths):
         intermediate_size=48,
     )
     torch.manual_seed(0)
-    baseline = Bert(config, dropout=0)
+    baseline = Bert(config, dropout=0, tuning=tuning)
     for parameter in baseline.parameters():
         parameter.data *= 10 if parameter.dim() == 2 else 1
     batch = random_batch(lengths, config.vocab_size, seed=0)
-    expected = hugging_face_twin(baseline, config)(
+    twin = hugging_face_twin(baseline, config)
+    expected = twin(
         input_ids=batch.tokens,
         token_type_ids=batch.types,
         attention_mask=batch.present,
         labels=batch.labels,
         next_sentence_label=batch.next_labels,
     ).loss
-    assert baseline(Packed(batch, "cpu")).item() == pytest.approx(expected.item(), rel=1e-5)
+    loss = baseline(Packed(batch, "cpu"))
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    (loss + expected).backward()
+    words, layer = twin.bert.embeddings.word_embeddings, twin.bert.encoder.layer[0]
+    torch.testing.assert_close(baseline.words.weight.grad, words.weight.grad)
+    torch.testing.assert_close(baseline.layers[0].shrink.bias.grad, layer.output.dense.bias.grad)
+
+
+def test_the_baselines_own_dropout_has_its_rate_and_scale():
+    torch.manual_seed(0)
+    dropped = Operations(0.1, TUNED).drop(torch.ones(501, 499))
+    assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.9])
+    assert (dropped == 0).float().mean().item() == pytest.approx(0.1, abs=0.003)
 
 
 def test_the_benchmark_runs_without_a_gpu(tmp_path):
     options = "--device cpu --models tiny --lengths 16 --tokens 64 --vocab-size 128 --steps 1"
-    command = [sys.executable, bert_throughput.__file__, *options.split(), "--json", "out.json"]
+    options += " --no-targets --json out.json"
+    command = [sys.executable, bert_throughput.__file__, *options.split()]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=300)
     rows = json.loads((tmp_path / "out.json").read_text())
     assert [row["layout"] for row in rows] == ["full", "ragged"]

@@ -30,10 +30,12 @@ int main(int argc, char **argv)
     const char *path = NULL;
     int device = BERT_DEVICE_AUTO;
     int precision = BERT_PRECISION_AUTO;
+    bool paced = false;
     const struct cli_option options[] = {
         {"case", CLI_TEXT, &path, "FILE", "as written by cases.py", .required = true},
         {"device", CLI_CHOICE, &device, "NAME", "where to compute", .choices = bert_device_names},
         {"precision", CLI_CHOICE, &precision, "NAME", "in what", .choices = bert_precision_names},
+        {"paced", CLI_FLAG, &paced, .help = "start each step when a byte comes on stdin"},
         {0},
     };
     const struct cli_command command = {
@@ -54,8 +56,9 @@ int main(int argc, char **argv)
     must(bert_backend_open(&where, &backend, &error), &error);
     must(bert_model_create(backend, &test_case.config, &test_case.limits, &model, &error), &error);
     must(bert_model_initialize(model, 1, &error), &error);
+    setlinebuf(stdout);
     printf("{\"backend\": \"%s\"}\n", backend->description);
-    for (int step = 0; step < test_case.batch_count; step++)
+    for (int step = 0; step < test_case.batch_count && (!paced || getchar() != EOF); step++)
         time_step(model, &test_case, step);
 
     bert_model_destroy(model);
