@@ -53,8 +53,11 @@ def read(folder, prefix, name, like):
     return torch.from_numpy(np.fromfile(folder / f"{prefix}.{name}", np.float32)).view_as(like)
 
 
+@pytest.mark.parametrize("threads", ["1", "2"])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_loss_and_every_gradient_match_hugging_face(tmp_path, shape):
+def test_loss_and_every_gradient_match_hugging_face(tmp_path, monkeypatch, shape, threads):
+    """One thread multiplies with our own kernels, and several with OpenBLAS."""
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", threads)
     model = reference_model(shape)
     batch = random_batch([128, 1, 37, 64, 65, 2, 90], model.config.vocab_size, seed=1)
     [ours] = run_probe(tmp_path, model, [batch])

@@ -1,10 +1,14 @@
 /* Attention, one head of one sequence at a time, so that its square of probabilities stays in the
  * cache. The backward pass computes that square again instead of storing it. */
-#include <cblas.h>
-
 #include "worker/bert/cpu/operations.h"
 
+enum layout {
+    AS_STORED,
+    TRANSPOSED,
+};
+
 struct head {
+    const struct multiplier *multiplier;
     const struct attention_op *op;
     int index, first_token, length;
     int hidden;
@@ -13,11 +17,13 @@ struct head {
     float *log_sums;
 };
 
-static struct head head_of(const struct attention_op *op, int sequence, int index)
+static struct head head_of(struct bert_backend *backend, const struct attention_op *op,
+                           int sequence, int index)
 {
     int first = op->offsets[sequence];
     int hidden = op->heads * op->head_size;
     return (struct head){
+        .multiplier = cpu_multiplier(backend),
         .op = op,
         .index = index,
         .first_token = first,
@@ -34,18 +40,34 @@ static struct head head_of(const struct attention_op *op, int sequence, int inde
 static void compare(const struct head *head, float *square, float factor, const float *a,
                     int a_stride, const float *b)
 {
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, head->length, head->length,
-                head->op->head_size, factor, a, a_stride, b, 3 * head->hidden, 0, square,
-                head->length);
+    const struct product product = {
+        .m = head->length,
+        .n = head->length,
+        .k = head->op->head_size,
+        .a = {.values = a, .stride = a_stride},
+        .b = {.values = b, .stride = 3 * head->hidden, .transposed = true},
+        .factor = factor,
+        .c = square,
+        .c_stride = head->length,
+    };
+    product_run(head->multiplier, &product);
 }
 
 /* to = factor * square from, with the square transposed or not. */
-static void mix(const struct head *head, float *to, int to_stride, float factor,
-                enum CBLAS_TRANSPOSE transpose, const float *square, const float *from,
-                int from_stride)
+static void mix(const struct head *head, float *to, int to_stride, float factor, enum layout layout,
+                const float *square, const float *from, int from_stride)
 {
-    cblas_sgemm(CblasRowMajor, transpose, CblasNoTrans, head->length, head->op->head_size,
-                head->length, factor, square, head->length, from, from_stride, 0, to, to_stride);
+    const struct product product = {
+        .m = head->length,
+        .n = head->op->head_size,
+        .k = head->length,
+        .a = {.values = square, .stride = head->length, .transposed = layout == TRANSPOSED},
+        .b = {.values = from, .stride = from_stride},
+        .factor = factor,
+        .c = to,
+        .c_stride = to_stride,
+    };
+    product_run(head->multiplier, &product);
 }
 
 static void drop(const struct head *head, float *to, const float *from, int query)
@@ -69,16 +91,15 @@ static void attend(const struct head *head)
         drop(head, row, row, query);
         head->log_sums[query] = largest + logf(sum);
     }
-    mix(head, (float *)op->output + head->in_output, head->hidden, 1, CblasNoTrans, op->scratch,
+    mix(head, (float *)op->output + head->in_output, head->hidden, 1, AS_STORED, op->scratch,
         queries + 2 * head->hidden, wide);
 }
 
 void cpu_attention(struct bert_backend *backend, const struct attention_op *op)
 {
-    (void)backend;
     for (int sequence = 0; sequence < op->sequences; sequence++) {
         for (int index = 0; index < op->heads; index++) {
-            struct head head = head_of(op, sequence, index);
+            struct head head = head_of(backend, op, sequence, index);
             attend(&head);
         }
     }
@@ -112,19 +133,18 @@ static void attend_backward(const struct head *head, const float *output_gradien
         softmax_backward(gradient, probability, length);
         drop(head, probability, probability, query);
     }
-    mix(head, query_gradient, wide, head->scale, CblasNoTrans, gradients, keys, wide);
-    mix(head, query_gradient + hidden, wide, head->scale, CblasTrans, gradients, queries, wide);
-    mix(head, query_gradient + 2 * hidden, wide, 1, CblasTrans, probabilities, output_gradient,
+    mix(head, query_gradient, wide, head->scale, AS_STORED, gradients, keys, wide);
+    mix(head, query_gradient + hidden, wide, head->scale, TRANSPOSED, gradients, queries, wide);
+    mix(head, query_gradient + 2 * hidden, wide, 1, TRANSPOSED, probabilities, output_gradient,
         hidden);
 }
 
 void cpu_attention_backward(struct bert_backend *backend, const struct attention_op *op,
                             const void *output_gradient, void *qkv_gradient)
 {
-    (void)backend;
     for (int sequence = 0; sequence < op->sequences; sequence++) {
         for (int index = 0; index < op->heads; index++) {
-            struct head head = head_of(op, sequence, index);
+            struct head head = head_of(backend, op, sequence, index);
             attend_backward(&head, (const float *)output_gradient + head.in_output,
                             (float *)qkv_gradient + head.in_qkv);
         }

@@ -7,17 +7,21 @@
 #include <unistd.h>
 
 #include "common/base/clock.h"
+#include "worker/bert/cpu/memory.h"
 #include "worker/bert/cpu/operations.h"
 
 struct cpu_backend {
     struct bert_backend public;
-    int neighbours;
+    int neighbours, threads;
+    struct multiplier multiplier;
     double stamps[2];
 };
 
 static void cpu_close(struct bert_backend *backend)
 {
-    free(CONTAINER_OF(backend, struct cpu_backend, public));
+    struct cpu_backend *cpu = CONTAINER_OF(backend, struct cpu_backend, public);
+    multiplier_free(&cpu->multiplier);
+    free(cpu);
 }
 
 static enum status cpu_check(struct bert_backend *backend, struct error *error)
@@ -48,7 +52,7 @@ static uint64_t cpu_available_bytes(struct bert_backend *backend)
 static void *cpu_allocate(struct bert_backend *backend, uint64_t bytes)
 {
     (void)backend;
-    return aligned_alloc(256, round_up(bytes, 256));
+    return memory_allocate(bytes);
 }
 
 static void cpu_release(struct bert_backend *backend, void *memory)
@@ -82,15 +86,30 @@ static void cpu_narrow(struct bert_backend *backend, void *to, const float *from
         cpu_upload(backend, to, from, count * sizeof *from);
 }
 
+const struct multiplier *cpu_multiplier(struct bert_backend *backend)
+{
+    return &CONTAINER_OF(backend, struct cpu_backend, public)->multiplier;
+}
+
 static void cpu_matmul(struct bert_backend *backend, const struct matmul_op *op)
 {
-    (void)backend;
-    for (int row = 0; op->bias && row < op->m; row++)
-        memcpy(row_of(op->c, row, op->n), op->bias, op->n * sizeof(float));
-    cblas_sgemm(CblasRowMajor, op->transpose_a ? CblasTrans : CblasNoTrans,
-                op->transpose_b ? CblasTrans : CblasNoTrans, op->m, op->n, op->k, 1, op->a,
-                op->transpose_a ? op->m : op->k, op->b, op->transpose_b ? op->k : op->n,
-                op->accumulate || op->bias ? 1 : 0, op->c, op->n);
+    const struct cpu_backend *cpu = CONTAINER_OF(backend, struct cpu_backend, public);
+    const struct product product = {
+        .m = op->m,
+        .n = op->n,
+        .k = op->k,
+        .a = {op->a, op->transpose_a ? op->m : op->k, op->transpose_a},
+        .b = {op->b, op->transpose_b ? op->k : op->n, op->transpose_b},
+        .factor = 1,
+        .c = op->c,
+        .c_stride = op->n,
+        .addend = op->accumulate ? op->c : op->bias,
+        .addend_stride = op->accumulate ? op->n : 0,
+    };
+    if (cpu->threads > 1)
+        product_run_with_openblas(&product);
+    else
+        product_run(&cpu->multiplier, &product);
 }
 
 static const struct bert_ops cpu_ops = {
@@ -142,13 +161,17 @@ enum status cpu_backend_open(const struct bert_backend_options *options,
     struct cpu_backend *cpu = calloc(1, sizeof *cpu);
     if (!cpu)
         return FAIL_MEMORY(error, "the CPU back end");
+    if (multiplier_init(&cpu->multiplier, product_best_method(), error) != STATUS_OK) {
+        free(cpu);
+        return error->status;
+    }
     cpu->neighbours = (int)max_u64(options->local_size, options->neighbours);
     cpu->public.ops = &cpu_ops;
     cpu->public.device = BERT_DEVICE_CPU;
     cpu->public.precision = BERT_PRECISION_FP32;
-    int threads = share_cores(cpu->neighbours);
+    cpu->threads = share_cores(cpu->neighbours);
     snprintf(cpu->public.description, sizeof cpu->public.description, "the CPU (%d thread%s)",
-             threads, threads == 1 ? "" : "s");
+             cpu->threads, cpu->threads == 1 ? "" : "s");
     *backend = &cpu->public;
     return STATUS_OK;
 }

@@ -1,4 +1,4 @@
-/* The CPU back end: fp32, with OpenBLAS for matrix products. Operations finish before returning. */
+/* The CPU back end: fp32. Operations finish before returning. */
 #pragma once
 
 #include "worker/bert/model/ops/ops.h"

@@ -1,6 +1,7 @@
 /* The CPU back end's entries in the operations table, and the loops that they share. */
 #pragma once
 
+#include "worker/bert/cpu/product/product.h"
 #include "worker/bert/model/ops/ops.h"
 
 /* Compiles a function for each vector width; the loader picks one. All give the same bits. */
@@ -32,6 +33,8 @@ void row_exp(float *x, float shift, int count);
 /* to = dropout(from), which may be the same row. */
 void row_dropout(float *to, const float *from, const struct dropout *dropout, int token, int head,
                  int count);
+
+const struct multiplier *cpu_multiplier(struct bert_backend *backend);
 
 void cpu_add_column_sums(struct bert_backend *backend, float *sums, const void *matrix, int rows,
                          int width);

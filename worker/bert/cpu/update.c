@@ -41,11 +41,19 @@ static void descend(const struct update_op *op, const struct slice *slice, float
     row_add(op->planes[BERT_WEIGHTS] + slice->offset, direction, slice->count);
 }
 
-static void adamw(const struct update_op *op, const struct slice *first, const struct slice *end)
+/* In one pass, so that the arithmetic hides behind the traffic to memory. */
+VECTORISED static void adamw(const struct update_op *op, const struct slice *slice)
 {
-    for (const struct slice *slice = first; slice < end; slice++) {
-        observe(op, slice);
-        descend(op, slice, (float)op->options.learning_rate);
+    const struct adam adam = adam_for(op, slice);
+    const float rate = (float)op->options.learning_rate;
+    const float *gradients = op->planes[BERT_GRADIENTS] + slice->offset;
+    float *weights = op->planes[BERT_WEIGHTS] + slice->offset;
+    float *first = op->planes[BERT_FIRST_MOMENTS] + slice->offset;
+    float *second = op->planes[BERT_SECOND_MOMENTS] + slice->offset;
+#pragma omp simd
+    for (int i = 0; i < slice->count; i++) {
+        adam_observe(&adam, gradients[i], &first[i], &second[i]);
+        weights[i] -= rate * adam_direction(&adam, weights[i], first[i], second[i]);
     }
 }
 
@@ -70,11 +78,11 @@ void cpu_update(struct bert_backend *backend, const struct update_op *op)
     (void)backend;
     if (op->ledger->report.skipped)
         return;
-    for (int i = op->first_slice; i < op->end_slice; i = op->slices[i].end_peer) {
-        const struct slice *end = &op->slices[op->slices[i].end_peer];
-        if (op->options.optimizer == BERT_LAMB)
-            lamb(op, &op->slices[i], end);
-        else
-            adamw(op, &op->slices[i], end);
+    if (op->options.optimizer == BERT_LAMB) {
+        for (int i = op->first_slice; i < op->end_slice; i = op->slices[i].end_peer)
+            lamb(op, &op->slices[i], &op->slices[op->slices[i].end_peer]);
+    } else {
+        for (int i = op->first_slice; i < op->end_slice; i++)
+            adamw(op, &op->slices[i]);
     }
 }
