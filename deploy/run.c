@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "common/base/cli.h"
+#include "common/control/notice.h"
 #include "deploy/commands.h"
 #include "deploy/ssh/remote.h"
 #include "worker/daemon/gpus.h"
@@ -14,6 +15,9 @@
 struct job {
     int64_t workers, servers;
     int64_t procs; /* 0 until it is known */
+    int64_t max_restarts;
+    bool makes_secret;
+    struct settings settings; /* of the present attempt */
     struct gpus gpus;
     struct remote remote;
     char **words;
@@ -29,6 +33,8 @@ static void read_command_line(struct job *job, int argc, char **argv)
         {"procs", CLI_INTEGER, &job->procs, "L",
          "Processes of each worker (default: its share of the GPUs, or 1)", .min = 1,
          .max = MAX_LOCAL_SIZE},
+        {"max-restarts", CLI_INTEGER, &job->max_restarts, "R",
+         "How often to start the job again after a failure (default 0)", .max = MAX_RESTARTS},
         REMOTE_OPTIONS(&job->remote),
         {0},
     };
@@ -127,6 +133,7 @@ static struct child describe_node(const struct job *job, int index)
     enum role role = role_of(job, index);
     struct child child = {.name = "the scheduler",
                           .auxiliary = role != ROLE_WORKER,
+                          .vital = role == ROLE_SCHEDULER,
                           .expendable = role == ROLE_SERVER};
     if (role == ROLE_WORKER)
         snprintf(child.name, sizeof child.name, "worker %d", index);
@@ -135,7 +142,50 @@ static struct child describe_node(const struct job *job, int index)
     return child;
 }
 
-static int run_job(const struct job *job)
+/* A job that is still assembling would wait for the node. Any other pays no heed. */
+static void tell_job(const void *user, int index, const char *what_happened)
+{
+    const struct job *job = user;
+    struct error cause;
+    error_set(&cause, STATUS_PEER, "%s", what_happened);
+    notice_send_within(&job->settings, role_of(job, index), &cause, job->settings.join_timeout);
+}
+
+/* With a new secret and count, whatever is left of an earlier attempt cannot get in. The settings
+ * are checked here, so that a mistake is reported once and not by every node. */
+static enum status prepare_attempt(struct job *job, int restart_count, struct error *error)
+{
+    process_export("GRADSUM_RESTART_COUNT", "%d", restart_count);
+    if (job->makes_secret)
+        process_export_random("GRADSUM_SECRET");
+    return settings_read_for_launcher(&job->settings, environ, error);
+}
+
+static int run_attempts(struct job *job, struct child *children, int count)
+{
+    bool was_told_to_stop = false;
+    for (int restarts = 0;; restarts++) {
+        struct error error;
+        if (prepare_attempt(job, restarts, &error) != STATUS_OK) {
+            log_error("%s", error.message);
+            return 2;
+        }
+        int status = supervise(&(struct family){.children = children,
+                                                .count = count,
+                                                .become = become_node,
+                                                .lost = tell_job,
+                                                .user = job,
+                                                .seconds_to_save = job->settings.stop_timeout,
+                                                .was_told_to_stop = &was_told_to_stop,
+                                                .children_forward = true});
+        if (status == 0 || was_told_to_stop || restarts == job->max_restarts)
+            return status;
+        log_warning("the job failed with status %d; starting it again (restart %d of %d)", status,
+                    restarts + 1, (int)job->max_restarts);
+    }
+}
+
+static int run_job(struct job *job)
 {
     int count = (int)(job->workers + job->servers) + needs_scheduler(job);
     struct child *children = calloc((size_t)count, sizeof *children);
@@ -145,13 +195,15 @@ static int run_job(const struct job *job)
     }
     for (int i = 0; i < count; i++)
         children[i] = describe_node(job, i);
-    int status = supervise(&(struct family){.children = children,
-                                            .count = count,
-                                            .become = become_node,
-                                            .user = job,
-                                            .children_forward = true});
+    int status = run_attempts(job, children, count);
     free(children);
     return status;
+}
+
+static bool is_set(const char *name)
+{
+    const char *value = getenv(name);
+    return value && value[0];
 }
 
 int run_main(int argc, char **argv)
@@ -164,15 +216,6 @@ int run_main(int argc, char **argv)
             job.procs = job.gpus.count > job.workers ? job.gpus.count / job.workers : 1;
     }
     export_job(&job);
-
-    /* Checked here, so that a mistake is reported once and not by every node. */
-    struct settings settings;
-    struct error error;
-    if (settings_read_for_launcher(&settings, environ, &error) != STATUS_OK) {
-        log_error("%s", error.message);
-        return 2;
-    }
-    if (settings.secret.size == 0)
-        process_export_random("GRADSUM_SECRET");
+    job.makes_secret = !is_set("GRADSUM_SECRET") && !is_set("GRADSUM_SECRET_FILE");
     return run_job(&job);
 }

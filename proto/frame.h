@@ -16,7 +16,8 @@ enum {
     PROTOCOL_VERSION = 2, /* of this file, offer.h and control.proto together */
     HELLO_MAGIC = 0x6d757367,
     FRAME_ALIGNMENT = 64,
-    EVERYONE = 0xffff, /* as a frame's source or target */
+    TRIAL_LANE = INT32_MAX, /* in the hello of a connection that only tries a port */
+    EVERYONE = 0xffff,      /* as a frame's source or target */
 };
 
 struct hello {

@@ -3,12 +3,12 @@
 #include <inttypes.h>
 #include <math.h>
 #include <search.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "proto/frame.h"
+#include "scheduler/reports/phrases.h"
 
 /* The settings that shape the data plane, which all nodes that set them must set alike. */
 static const struct {
@@ -102,7 +102,14 @@ static bool is_duration(double seconds)
     return seconds > 0 && isfinite(seconds);
 }
 
-enum status membership_screen(uint64_t token, const Gs__Join *join, struct error *error)
+bool membership_is_of_attempt(const struct membership *membership, uint32_t attempt)
+{
+    uint32_t own = settings_attempt(membership->settings);
+    return attempt == own || attempt == 0 || own == 0;
+}
+
+enum status membership_screen(const struct membership *membership, uint64_t token,
+                              const Gs__Join *join, struct error *error)
 {
     if (!join->node || join->node->token != token || join->node->port > UINT16_MAX ||
         !join->wishes || !texts_are_sound(join) || !is_duration(join->timeout) ||
@@ -110,6 +117,12 @@ enum status membership_screen(uint64_t token, const Gs__Join *join, struct error
         return FAIL(error, STATUS_SETTING,
                     "its request to join is malformed, or not of protocol version %d",
                     PROTOCOL_VERSION);
+    if (!membership_is_of_attempt(membership, join->attempt))
+        return FAIL(error, STATUS_SETTING,
+                    "a %s (host %.80s) is of another attempt of the job: it has "
+                    "GRADSUM_RESTART_COUNT=%u, but the scheduler has %d",
+                    join->is_server ? "server" : "worker", join->node->host, join->attempt - 1,
+                    membership->settings->restart_count);
     return STATUS_OK;
 }
 
@@ -169,7 +182,7 @@ static bool share_machine(const Gs__Join *one, const Gs__Join *other)
 static uint32_t assign_machine(const struct membership *membership, const Gs__Join *join)
 {
     uint32_t taken = 0;
-    for (uint32_t rank = 0; rank < membership->machine_count * membership->local_size; rank++) {
+    for (uint32_t rank = 0; rank < membership_worker_count(membership); rank++) {
         const struct peer *peer = membership->nodes[rank];
         if (peer && share_machine(peer->join, join))
             return rank / membership->local_size;
@@ -183,7 +196,7 @@ static enum status find_seat(const struct membership *membership, const Gs__Join
                              const char *who, uint32_t *seat, struct error *error)
 {
     if (join->is_server) {
-        *seat = membership->machine_count * membership->local_size + membership->servers_ever;
+        *seat = membership_worker_count(membership) + membership->servers_ever;
         return STATUS_OK;
     }
     uint32_t machine =
@@ -289,45 +302,32 @@ void membership_remove_server(struct membership *membership, struct peer *server
     free_peer(server);
 }
 
-PRINTF_LIKE(2) static void append(char text[MISSING_SIZE], const char *format, ...)
-{
-    size_t used = strlen(text);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text + used, MISSING_SIZE - used, format, arguments);
-    va_end(arguments);
-}
-
 void membership_describe_missing(const struct membership *membership, char text[MISSING_SIZE])
 {
-    enum {
-        MOST_LISTED = 12
-    };
-    uint32_t worker_count = membership->machine_count * membership->local_size;
-    uint32_t workers = 0;
+    uint32_t worker_count = membership_worker_count(membership);
+    struct rank_list workers = {0};
     uint32_t servers = 0;
-    char ranks[MISSING_SIZE] = "";
     for (uint32_t seat = 0; seat < membership_size(membership); seat++) {
         if (membership->nodes && membership->nodes[seat])
             continue;
         if (seat >= worker_count)
             servers++;
-        else if (++workers <= MOST_LISTED)
-            append(ranks, "%s%u", workers > 1 ? ", " : "", seat);
+        else
+            rank_list_add(&workers, seat);
     }
 
     const struct settings *settings = membership->settings;
     text[0] = '\0';
-    if (workers)
-        append(text, "worker%s %s%s (of %u)%s", workers > 1 ? "s" : "", ranks,
-               workers > MOST_LISTED ? ", ..." : "", worker_count, servers ? " and " : "");
+    if (workers.count)
+        phrase_append(text, MISSING_SIZE, "worker%s %s (of %u)%s", workers.count > 1 ? "s" : "",
+                      workers.text, worker_count, servers ? " and " : "");
     if (servers)
-        append(text, "%u server%s (of %u)", servers, servers > 1 ? "s" : "",
-               membership->server_count);
+        phrase_append(text, MISSING_SIZE, "%u server%s (of %u)", servers, servers > 1 ? "s" : "",
+                      membership->server_count);
     if (settings_distributed(settings))
-        append(text, "; is %s right, and can they reach %s:%d?",
-               workers ? "DMLC_NUM_WORKER" : "DMLC_NUM_SERVER", settings->scheduler_host,
-               settings->scheduler_port);
+        phrase_append(text, MISSING_SIZE, "; is %s right, and can they reach %s:%d?",
+                      workers.count ? "DMLC_NUM_WORKER" : "DMLC_NUM_SERVER",
+                      settings->scheduler_host, settings->scheduler_port);
 }
 
 enum status membership_check_addresses(const struct membership *membership, struct error *error)

@@ -4,10 +4,21 @@
 #include "common/base/settings.h"
 #include "common/control/message.h"
 #include "common/control/roster.h"
+#include "proto/quotas.h"
 #include "scheduler/geometry.h"
 
 enum {
     MISSING_SIZE = 512
+};
+
+/* A connection between a worker and a server has failed, and one end has been asked whether it is
+ * alive. If it is, the server goes. */
+struct inquiry {
+    bool is_open;
+    uint32_t epoch;
+    struct peer *server; /* for as long as that epoch lasts */
+    double asked_at;
+    struct error cause;
 };
 
 struct peer {
@@ -20,6 +31,9 @@ struct peer {
     double last_heard;
     uint32_t ready_in; /* the last epoch that it has measured */
     bool said_goodbye;
+    struct inquiry inquiry;
+    uint32_t counted_in; /* the last census that it has answered, */
+    bool has_submitted;  /* and how */
 };
 
 struct membership {
@@ -41,9 +55,14 @@ struct membership {
 void membership_init(struct membership *membership, const struct settings *settings);
 void membership_free(struct membership *membership);
 
+static inline uint32_t membership_worker_count(const struct membership *membership)
+{
+    return membership->machine_count * membership->local_size;
+}
+
 static inline uint32_t membership_size(const struct membership *membership)
 {
-    return membership->machine_count * membership->local_size + membership->server_count;
+    return membership_worker_count(membership) + membership->server_count;
 }
 
 static inline bool membership_is_complete(const struct membership *membership)
@@ -52,7 +71,11 @@ static inline bool membership_is_complete(const struct membership *membership)
 }
 
 /* Fails for a request that cannot be from a node of this job, and so says nothing about the job. */
-enum status membership_screen(uint64_t token, const Gs__Join *join, struct error *error);
+enum status membership_screen(const struct membership *membership, uint64_t token,
+                              const Gs__Join *join, struct error *error);
+
+/* False only if both the node and the scheduler know their attempts, and those differ. */
+bool membership_is_of_attempt(const struct membership *membership, uint32_t attempt);
 
 /* Takes over the envelope, a screened Join, if it succeeds. A complete membership admits only
  * servers. */

@@ -7,6 +7,7 @@
 
 #include "common/base/clock.h"
 #include "scheduler/epochs.h"
+#include "scheduler/reports/census.h"
 #include "scheduler/tensors.h"
 
 static const double notice_period = 30;
@@ -16,18 +17,13 @@ static const double notice_period = 30;
 static const double farewell_seconds = 3;
 static const double brief_farewell_seconds = 0.5;
 
+/* For a worker whose connection has closed to show that it is alive. */
+static const double roll_call_seconds = 1;
+
 enum phase {
     PHASE_ASSEMBLING,
     PHASE_RUNNING,
     PHASE_ENDED,
-};
-
-/* A connection to a server has failed, and its other end has been asked whether it is alive. If it
- * is not, its silence will be the cause. */
-struct inquiry {
-    struct peer *asked; /* NULL if there is no inquiry */
-    struct peer *server;
-    struct error cause;
 };
 
 struct scheduler {
@@ -43,7 +39,7 @@ struct scheduler {
     struct tensors tensors;
     struct epochs epochs;
     bool servers_have_changed;
-    struct inquiry inquiry;
+    struct census census;
 
     Gs__Leaving least_submitted;
     uint32_t leaving_count;
@@ -98,7 +94,6 @@ static enum status begin_epoch(struct scheduler *scheduler, const char *news, st
     struct packed roster;
     TRY(epochs_begin(&scheduler->epochs, &scheduler->membership, news, &roster, error));
     scheduler->phase = PHASE_RUNNING;
-    scheduler->inquiry.asked = NULL;
     send_to_all(scheduler, roster);
     return STATUS_OK;
 }
@@ -163,12 +158,14 @@ static void receive_join(struct scheduler *scheduler, uint64_t token, Gs__Envelo
     struct error error;
     if (scheduler->phase == PHASE_ENDED) {
         /* Unless it was awaited, the newcomer belongs to the next job, and will try again. */
-        if (scheduler->awaits_latecomers)
+        if (scheduler->awaits_latecomers &&
+            membership_is_of_attempt(&scheduler->membership, envelope->join->attempt))
             send_end(scheduler, token, &scheduler->verdict);
         message_free(envelope);
         return;
     }
-    bool belongs = membership_screen(token, envelope->join, &error) == STATUS_OK;
+    bool belongs =
+        membership_screen(&scheduler->membership, token, envelope->join, &error) == STATUS_OK;
     if (!belongs ||
         membership_admit(&scheduler->membership, token, envelope, now, &error) != STATUS_OK) {
         if (belongs && scheduler->phase == PHASE_ASSEMBLING)
@@ -205,7 +202,7 @@ static enum status receive_leaving(struct scheduler *scheduler, const Gs__Envelo
         least->push_pulls = leaving->push_pulls;
         send_to_all(scheduler, message_pack(envelope));
     }
-    uint32_t worker_count = scheduler->membership.machine_count * scheduler->membership.local_size;
+    uint32_t worker_count = membership_worker_count(&scheduler->membership);
     if (scheduler->leaving_count < worker_count)
         return STATUS_OK;
     return tensors_check_shared(&scheduler->tensors, worker_count, error);
@@ -222,7 +219,7 @@ static enum status receive_goodbye(struct scheduler *scheduler, struct peer *pee
         return lose(scheduler, peer, error);
     }
     peer->said_goodbye = true;
-    if (++scheduler->goodbye_count == membership->machine_count * membership->local_size)
+    if (++scheduler->goodbye_count == membership_worker_count(membership))
         scheduler_end(scheduler, &(struct error){STATUS_OK, .message = ""}, now);
     return STATUS_OK;
 }
@@ -240,34 +237,41 @@ static bool is_misplaced(const struct scheduler *scheduler, const struct error *
     return cause->breach.kind == BREACH_UNMADE && scheduler->epochs.number == 1;
 }
 
-static enum status judge_breach(struct scheduler *scheduler, struct peer *reporter,
+/* A connection that the worker's end seems to have closed may have been reset on the way. */
+static enum status judge_breach(struct scheduler *scheduler, struct peer *reporter, double now,
                                 struct error *cause)
 {
     struct peer *other = scheduler->membership.nodes[cause->breach.peer];
     bool dispensable = other->join->is_server && !is_misplaced(scheduler, cause);
-    if (dispensable || cause->breach.kind == BREACH_CLOSED ||
-        !(other->join->is_server || reporter->join->is_server))
+    if (dispensable || !(other->join->is_server || reporter->join->is_server))
         return lose(scheduler, other, cause);
-    if (!scheduler->inquiry.asked) {
-        scheduler->inquiry =
-            (struct inquiry){other, other->join->is_server ? other : reporter, *cause};
+    if (!other->inquiry.is_open || other->inquiry.epoch != scheduler->epochs.number) {
+        other->inquiry = (struct inquiry){true, scheduler->epochs.number,
+                                          other->join->is_server ? other : reporter, now, *cause};
         send_to(scheduler, other->token, EMPTY_ENVELOPE(ROLL_CALL, roll_call));
     }
     return STATUS_OK;
 }
 
-static enum status receive_roll_call(struct scheduler *scheduler, const struct peer *peer,
+static enum status receive_roll_call(struct scheduler *scheduler, struct peer *peer,
                                      struct error *error)
 {
-    if (peer != scheduler->inquiry.asked)
+    struct inquiry *inquiry = &peer->inquiry;
+    bool is_current = inquiry->is_open && inquiry->epoch == scheduler->epochs.number;
+    inquiry->is_open = false;
+    if (!is_current)
         return STATUS_OK;
-    *error = scheduler->inquiry.cause;
-    return is_misplaced(scheduler, error) ? error->status
-                                          : lose(scheduler, scheduler->inquiry.server, error);
+    *error = inquiry->cause;
+    if (is_misplaced(scheduler, error))
+        return error->status;
+    if (error->breach.kind == BREACH_CLOSED)
+        error_set(error, STATUS_PEER, "%s was cut off from %s: something reset their connection",
+                  inquiry->server->label, peer->label);
+    return lose(scheduler, inquiry->server, error);
 }
 
 static enum status receive_fault(struct scheduler *scheduler, struct peer *peer,
-                                 const Gs__Fault *fault, struct error *error)
+                                 const Gs__Fault *fault, double now, struct error *error)
 {
     if (read_fault(fault, error) == STATUS_OK)
         return STATUS_OK;
@@ -281,7 +285,14 @@ static enum status receive_fault(struct scheduler *scheduler, struct peer *peer,
     if (scheduler->phase != PHASE_RUNNING || fault->epoch != scheduler->epochs.number ||
         fault->peer >= membership_size(&scheduler->membership))
         return STATUS_OK;
-    return judge_breach(scheduler, peer, error);
+    return judge_breach(scheduler, peer, now, error);
+}
+
+static void receive_stall(struct scheduler *scheduler, const Gs__Stall *stall, double now)
+{
+    Gs__Census question = GS__CENSUS__INIT;
+    if (scheduler->phase == PHASE_RUNNING && census_open(&scheduler->census, stall, now, &question))
+        send_to_all(scheduler, message_pack(ENVELOPE(CENSUS, census, &question)));
 }
 
 static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
@@ -305,7 +316,13 @@ static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
     case GS__ENVELOPE__BODY_ROLL_CALL:
         return receive_roll_call(scheduler, peer, error);
     case GS__ENVELOPE__BODY_FAULT:
-        return receive_fault(scheduler, peer, envelope->fault, error);
+        return receive_fault(scheduler, peer, envelope->fault, now, error);
+    case GS__ENVELOPE__BODY_STALL:
+        receive_stall(scheduler, envelope->stall, now);
+        return STATUS_OK;
+    case GS__ENVELOPE__BODY_CENSUS_ANSWER:
+        census_note(&scheduler->census, peer, envelope->census_answer);
+        return census_close_if_due(&scheduler->census, &scheduler->membership, now, error);
     default:
         return STATUS_OK;
     }
@@ -328,23 +345,36 @@ void scheduler_receive(struct scheduler *scheduler, uint64_t token, Gs__Envelope
             scheduler_end(scheduler, &error, now);
     } else if (scheduler->phase == PHASE_ASSEMBLING &&
                envelope->body_case == GS__ENVELOPE__BODY_FAULT &&
+               membership_is_of_attempt(&scheduler->membership, envelope->fault->attempt) &&
                read_fault(envelope->fault, &error) != STATUS_OK) {
         scheduler_end(scheduler, &error, now); /* a node that will never join */
     }
     message_free(envelope);
 }
 
+static enum status check_peer(const struct scheduler *scheduler, const struct peer *peer,
+                              double now, struct error *error)
+{
+    const struct inquiry *inquiry = &peer->inquiry;
+    if (inquiry->is_open && inquiry->cause.breach.kind == BREACH_CLOSED &&
+        now - fmax(inquiry->asked_at, scheduler->awake_since) > roll_call_seconds) {
+        *error = inquiry->cause;
+        return error->status;
+    }
+    double timeout = fmax(fmin(scheduler->settings->timeout, peer->join->timeout),
+                          2 * peer->join->heartbeat_interval);
+    if (now - fmax(peer->last_heard, scheduler->awake_since) <= timeout)
+        return STATUS_OK;
+    return FAIL(error, STATUS_PEER, "%s was lost: silent for %g s (GRADSUM_TIMEOUT)", peer->label,
+                timeout);
+}
+
 static enum status check_liveness(struct scheduler *scheduler, double now, struct error *error)
 {
     for (struct peer *peer = scheduler->membership.newest, *older; peer; peer = older) {
-        double timeout = fmax(fmin(scheduler->settings->timeout, peer->join->timeout),
-                              2 * peer->join->heartbeat_interval);
         older = peer->older;
-        if (now - fmax(peer->last_heard, scheduler->awake_since) <= timeout)
-            continue;
-        error_set(error, STATUS_PEER, "%s was lost: silent for %g s (GRADSUM_TIMEOUT)", peer->label,
-                  timeout);
-        TRY(lose(scheduler, peer, error));
+        if (check_peer(scheduler, peer, now, error) != STATUS_OK)
+            TRY(lose(scheduler, peer, error));
     }
     return STATUS_OK;
 }
@@ -374,8 +404,11 @@ void scheduler_tick(struct scheduler *scheduler, double now)
     scheduler->last_tick = now;
 
     struct error error;
+    if (scheduler->phase == PHASE_ENDED)
+        return;
     if (check_liveness(scheduler, now, &error) != STATUS_OK ||
-        check_assembly(scheduler, now, &error) != STATUS_OK)
+        check_assembly(scheduler, now, &error) != STATUS_OK ||
+        census_close_if_due(&scheduler->census, &scheduler->membership, now, &error) != STATUS_OK)
         scheduler_end(scheduler, &error, now);
 }
 

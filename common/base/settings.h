@@ -22,6 +22,7 @@ enum {
     MAX_SERVERS = 4096,
     MAX_LOCAL_SIZE = 64,
     MAX_LANES = 16,
+    MAX_RESTARTS = 1000000,
     FIRST_RDMA_TRANSPORT = 2, /* the names of TCP come before it */
 };
 
@@ -34,6 +35,7 @@ struct settings {
     int local_rank;         /* BYTEPS_LOCAL_RANK */
     int local_size;         /* BYTEPS_LOCAL_SIZE */
     int global_rank;        /* BYTEPS_GLOBAL_RANK, or SETTING_UNSET */
+    int restart_count;      /* GRADSUM_RESTART_COUNT, or SETTING_UNSET */
     bool force_distributed; /* BYTEPS_FORCE_DISTRIBUTED */
 
     char scheduler_host[SETTING_TEXT_SIZE]; /* DMLC_PS_ROOT_URI */
@@ -53,6 +55,7 @@ struct settings {
     double heartbeat_interval; /* PS_HEARTBEAT_INTERVAL */
     double join_timeout;       /* GRADSUM_JOIN_TIMEOUT */
     double stall_timeout;      /* GRADSUM_STALL_TIMEOUT */
+    double stop_timeout;       /* GRADSUM_STOP_TIMEOUT */
 
     uint64_t window_bytes;              /* GRADSUM_WINDOW_BYTES */
     uint64_t chunk_bytes;               /* GRADSUM_CHUNK_BYTES */
@@ -94,6 +97,12 @@ enum status settings_read_for_launcher(struct settings *settings, char *const *e
 static inline bool settings_distributed(const struct settings *settings)
 {
     return settings->machine_count > 1 || settings->force_distributed;
+}
+
+/* Which of the job's attempts this is, from 1; or 0 if that is not known. */
+static inline uint32_t settings_attempt(const struct settings *settings)
+{
+    return (uint32_t)(settings->restart_count - SETTING_UNSET);
 }
 
 static inline bool settings_use_rdma(const struct settings *settings)

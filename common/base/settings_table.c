@@ -47,6 +47,10 @@ const struct setting settings_table[] = {
     {"GRADSUM_MACHINE_KEY",
      "A token by which a machine's processes find each other. `gradsum-worker` sets it.",
      FIELD(SETTING_TEXT, machine_key), .workers_only = true},
+    {"GRADSUM_RESTART_COUNT",
+     "How often the job has been started again. A node with another count than the scheduler's is "
+     "turned away. `gradsum run` sets it.",
+     FIELD(SETTING_INTEGER, restart_count), RANGE(0, MAX_RESTARTS), .may_be_unset = true},
 
     {"DMLC_PS_ROOT_URI", "The scheduler's name or address.", FIELD(SETTING_TEXT, scheduler_host),
      .section = "Addresses"},
@@ -108,6 +112,10 @@ const struct setting settings_table[] = {
      FIELD(SETTING_SECONDS, join_timeout), RANGE(0.01, MAX_SECONDS), .fallback = "600"},
     {"GRADSUM_STALL_TIMEOUT", "How long a pending operation may go without progress.",
      FIELD(SETTING_SECONDS, stall_timeout), RANGE(0.01, MAX_SECONDS), .fallback = "1800"},
+    {"GRADSUM_STOP_TIMEOUT",
+     "How long `gradsum run` and `gradsum-worker` leave a command to save its work, from SIGTERM "
+     "to SIGKILL.",
+     FIELD(SETTING_SECONDS, stop_timeout), RANGE(0.01, MAX_SECONDS), .fallback = "60"},
 
     {"GRADSUM_WINDOW_BYTES",
      "How far a machine may send past its oldest unanswered chunk. By default it follows the "

@@ -156,6 +156,7 @@ static void handle(struct control *control, const Gs__Envelope *envelope)
         break;
     case GS__ENVELOPE__BODY_TENSOR_ID:
     case GS__ENVELOPE__BODY_LEAVING:
+    case GS__ENVELOPE__BODY_CENSUS:
         if (control->hooks.message)
             control->hooks.message(control->hooks.owner, envelope);
         break;

@@ -17,7 +17,7 @@ struct control;
 
 /* Called on the control thread. Either may be NULL. */
 struct control_hooks {
-    void (*message)(void *owner, const Gs__Envelope *envelope); /* a TensorId or a Leaving */
+    void (*message)(void *owner, const Gs__Envelope *envelope); /* TensorId, Leaving or Census */
     void (*failed)(void *owner, const struct error *verdict);
     void *owner;
 };

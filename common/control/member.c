@@ -119,6 +119,7 @@ static void send_join(const struct member *member, enum role role, struct place 
     join.wishes = &wishes;
     join.uses_rdma = settings_use_rdma(settings);
     join.shares_memory = settings->ipc;
+    join.attempt = settings_attempt(settings);
     control_send(member->control, ENVELOPE(JOIN, join, &join));
 }
 

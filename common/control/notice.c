@@ -1,5 +1,7 @@
 #include "common/control/notice.h"
 
+#include <limits.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/socket.h>
@@ -9,9 +11,10 @@
 
 #include "common/control/message.h"
 
-static void deliver(const char *endpoint, const struct secret *secret, struct packed packed)
+static void deliver(const char *endpoint, const struct secret *secret, struct packed packed,
+                    double patience)
 {
-    const int patience_ms = 1000;
+    const int patience_ms = (int)fmin(patience * 1e3, INT_MAX);
     const uint64_t stranger = (uint64_t)getpid() << 8 | 1;
     struct channel channel = {0};
     struct error ignored;
@@ -24,7 +27,8 @@ static void deliver(const char *endpoint, const struct secret *secret, struct pa
     channel_close(&channel);
 }
 
-void notice_send(const struct settings *settings, enum role role, const struct error *cause)
+void notice_send_within(const struct settings *settings, enum role role, const struct error *cause,
+                        double patience)
 {
     if (role == ROLE_SCHEDULER || !settings->scheduler_host[0] || settings->scheduler_port <= 0)
         return;
@@ -37,11 +41,12 @@ void notice_send(const struct settings *settings, enum role role, const struct e
     Gs__Fault fault = GS__FAULT__INIT;
     fault.status = told.status;
     fault.message = told.message;
+    fault.attempt = settings_attempt(settings);
     char endpoint[ENDPOINT_SIZE];
     endpoint_for_tcp(endpoint, settings->scheduler_host, settings->scheduler_port);
     struct packed packed = message_pack(ENVELOPE(FAULT, fault, &fault));
     if (packed.bytes)
-        deliver(endpoint, &settings->secret, packed);
+        deliver(endpoint, &settings->secret, packed, patience);
     free(packed.bytes);
 }
 

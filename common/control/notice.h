@@ -4,9 +4,17 @@
 
 #include "common/base/settings.h"
 
-/* Tries for a second to reach the scheduler, if the settings, which may be faulty, say where it is.
- */
-void notice_send(const struct settings *settings, enum role role, const struct error *cause);
+/* Tries for `patience` seconds to reach the scheduler, if the settings, which may be faulty, say
+ * where it is. */
+void notice_send_within(const struct settings *settings, enum role role, const struct error *cause,
+                        double patience);
+
+/* For a process that is about to exit. */
+static inline void notice_send(const struct settings *settings, enum role role,
+                               const struct error *cause)
+{
+    notice_send_within(settings, role, cause, 1);
+}
 
 /* Once a job has assembled it notices failures itself, and a notice might reach the next job. So
  * workers tell the daemon that started them. The watch is a descriptor, or -1. */

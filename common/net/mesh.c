@@ -75,6 +75,31 @@ static void list_wires(struct mesh *mesh, uint32_t id, struct destination *desti
     }
 }
 
+static bool machine_sums(const struct roster *roster, uint32_t machine)
+{
+    for (uint32_t i = 0; i < roster->summer_count; i++) {
+        if (roster->summers[i].node == machine * roster->local_size)
+            return true;
+    }
+    return false;
+}
+
+/* A machine that has no share gets one when servers leave, so the first epoch tries its ports. */
+static void list_trials(struct mesh *mesh)
+{
+    const struct roster *roster = mesh->roster;
+    if (roster->epoch != 1 || roster->self >= roster_worker_count(roster))
+        return;
+    bool is_tried = !machine_sums(roster, roster_own_machine(roster));
+    for (uint32_t machine = 0; machine < roster->machine_count; machine++) {
+        uint32_t peer = machine * roster->local_size + roster_own_local_rank(roster);
+        if (peer != roster->self && !machine_sums(roster, machine))
+            mesh->wires[mesh->wire_count++] = (struct wire){TRIAL_LANE, peer, true, -1};
+        if (peer != roster->self && is_tried)
+            mesh->wires[mesh->wire_count++] = (struct wire){TRIAL_LANE, peer, false, -1};
+    }
+}
+
 /* Takes the wire's socket: for a TCP connection, or for a handshake. */
 static enum status assign_wire(struct mesh *mesh, struct wire *wire, struct destination destination,
                                struct error *error)
@@ -95,7 +120,11 @@ static enum status connect_wires(struct mesh *mesh, const struct wiring_params *
 {
     for (uint32_t lane = 0; lane < roster_lane_count(mesh->roster); lane++)
         list_wires(mesh, lane, destinations);
+    size_t lasting_count = mesh->wire_count;
+    list_trials(mesh);
     TRY(wiring_run(wiring, mesh->wires, mesh->wire_count, error));
+    while (mesh->wire_count > lasting_count)
+        close(mesh->wires[--mesh->wire_count].fd);
 
     for (size_t i = 0; i < mesh->wire_count; i++) {
         TRY(socket_set_congestion(mesh->wires[i].fd, wiring->congestion, error));
@@ -116,7 +145,7 @@ enum status mesh_connect(struct mesh *mesh, const struct wiring_params *wiring, 
     if (!(mesh->lanes = calloc(roster_lane_count(roster), sizeof *mesh->lanes)))
         return FAIL_MEMORY(error, "connections");
 
-    size_t most = 1;
+    size_t most = 2 * (size_t)roster->machine_count; /* for the trials */
     for (uint32_t id = 0; id < roster_lane_count(roster); id++) {
         TRY(plan_lane(mesh, id, error));
         most += mesh->lanes[id].to_servers ? roster->summer_count : 0;

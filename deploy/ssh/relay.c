@@ -64,6 +64,8 @@ static _Noreturn void become_ssh(const struct relay_options *options, const int 
     char *script = NULL, line[PATH_MAX + 64];
     write_far_line(line, sizeof line);
     setsid();
+    signal(SIGINT, SIG_DFL);
+    signal(SIGTERM, SIG_DFL);
     for (int i = 0; i < 3; i++)
         dup2(streams[i], i);
     if (asprintf(&script, "exec %s \"$@\"", options->ssh ? options->ssh : usual_ssh) >= 0)

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from cluster.jobs import HOST, block_path
+from cluster.jobs import HOST, block_path, read_until
 from launch.launchers import wait_until
 
 
@@ -42,7 +42,35 @@ def test_disagreement_on_one_machine_is_named(new_job):
 
 def test_tensor_that_one_rank_never_submits_is_named(new_job):
     job = new_job(2, 1, GRADSUM_STALL_TIMEOUT=3).start_all("disagree", "named-typo")
-    job.fails_with(r'GRADSUM_STALL_TIMEOUT\) waiting for the push_pull of "w(ei|ie)ght"')
+    job.fails_with(
+        rf'STALL_TIMEOUT\) waiting for the push_pull of "(\w+)"; worker (\d) {HOST} has not '
+        r'submitted it, and worker \2 is waiting for the push_pull of "(?!\1)w(ei|ie)ght"'
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "operation"),
+    [
+        pytest.param("", "collective 2, allreduce (sum) of i32[1]", marks=pytest.mark.slow),
+        ("w", 'the push_pull of "w"'),
+    ],
+    ids=["collective", "named"],
+)
+def test_scheduler_says_once_which_ranks_hold_the_others_up(new_job, name, operation):
+    job = new_job(2, 1, 2, GRADSUM_STALL_TIMEOUT=5).start_all("idle", name)
+    pids = job.running_ranks()
+    line = read_until(job.nodes["scheduler"].stderr, "still waiting")
+    assert line.endswith(f"for {operation}; workers 1, 3 (2 of 4) have not submitted it\n")
+    for rank in (1, 3):
+        os.kill(pids[rank], signal.SIGUSR1)
+    assert job.succeeds()["scheduler"].stderr == ""
+
+
+@pytest.mark.slow
+def test_stall_names_a_rank_that_does_not_answer(new_job):
+    job = new_job(2, GRADSUM_TIMEOUT=600, GRADSUM_STALL_TIMEOUT=3).start_all("endless")
+    os.kill(job.running_ranks()[1], signal.SIGSTOP)
+    job.fails_with(rf"STALL_TIMEOUT.*; worker 1 {HOST} does not answer", but=["worker 1"])
 
 
 @pytest.mark.parametrize(
@@ -63,6 +91,27 @@ def test_job_restarts_at_once_after_a_kill(new_job):
     assert first.nodes["worker 0"].finish().returncode == 1
     port = first.variables["DMLC_PS_ROOT_PORT"]
     new_job(2, 1, DMLC_PS_ROOT_PORT=port).start_all("rank-order").succeeds()
+
+
+def test_node_of_an_earlier_attempt_is_turned_away_and_cannot_end_the_job(new_job):
+    job = new_job(2, GRADSUM_RESTART_COUNT=1)
+    job.start_scheduler()
+    job.start_worker(1, "rank-order", GRADSUM_RESTART_COUNT=0)
+    end = job.nodes.pop("worker 1").finish()
+    assert end.returncode == 1 and "RESTART_COUNT=0, but the scheduler has 1" in end.stderr
+    job.start_worker(0, "rank-order")
+    job.start_worker(1, "rank-order", GRADSUM_RESTART_COUNT="")
+    job.succeeds()
+
+
+def test_killed_worker_that_only_servers_see_is_named(new_job):
+    job = new_job(2, 2, GRADSUM_TIMEOUT=600)
+    job.start_scheduler()
+    for i in range(2):
+        job.start(f"server {i}", "server", GRADSUM_LINK=i)
+        job.start_worker(i, "endless")
+    os.kill(job.running_ranks()[1], signal.SIGKILL)
+    job.fails_with(rf"worker 1 {HOST} was lost: server .* connection close", but=["worker 1"])
 
 
 def test_job_that_is_suspended_as_a_whole_goes_on(new_job):
@@ -150,6 +199,14 @@ def test_unreachable_data_port_names_both_ends_before_the_first_tensor(netlab):
     block_path(lab, 1, 2)
     job = lab.start_job(["scenario", "endless"], 2, 1, variables={"GRADSUM_TIMEOUT": 3})
     assert_all_fail_with(job, job.nodes, "worker 1 (host host1)", "server 0 (host host2)", " port ")
+    assert not any(worker.output for worker in job.workers)
+
+
+def test_workers_ports_are_tried_although_the_servers_sum_everything(netlab):
+    lab = netlab(hosts=5)
+    block_path(lab, 0, 1)
+    job = lab.start_job(["scenario", "endless"], 2, 2, variables={"GRADSUM_TIMEOUT": 3})
+    assert_all_fail_with(job, job.nodes, "worker 0 (host host0)", "worker 1 (host host1)", " port ")
     assert not any(worker.output for worker in job.workers)
 
 

@@ -24,7 +24,10 @@ MOST_STRANGERS = 64
 @pytest.mark.parametrize(
     ("jobs", "causes"),
     [
-        (SECRET, {OTHER: "their secrets differ", "": "the job has a secret, but this node has none"}),
+        (
+            SECRET,
+            {OTHER: "their secrets differ", "": "the job has a secret, but this node has none"},
+        ),
         ("", {OTHER: "this node has a secret, but the scheduler has none"}),
     ],
     ids=["secret", "none"],

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster.jobs import HOST, Running, block_path, read_until
+from cluster.jobs import HOST, Running, block_path, read_until, reserve_port
 from launch.launchers import started, wait_until
 
 
@@ -35,6 +35,19 @@ def test_stopped_server_is_left_behind_and_told_so_when_it_wakes(new_job, tmp_pa
     end = server.finish()
     assert end.returncode == 1 and "the job goes on without this server" in end.stderr
     running.finish()
+
+
+@pytest.mark.sanitize
+def test_reset_that_only_the_server_sees_is_not_laid_to_the_worker(new_job):
+    job = new_job(2, 1, GRADSUM_TIMEOUT=600)
+    port = reserve_port(job.cleanup)
+    job.start_scheduler()
+    job.start_servers(DMLC_PORT=port)
+    for machine in range(2):
+        job.start_worker(machine, "hang-up", str(port))
+    server = job.nodes.pop("server 0").finish()
+    assert re.search(rf"server 0 {HOST} was cut off from worker 0", server.stderr), server.stderr
+    job.succeeds()
 
 
 def test_job_that_is_suspended_during_a_pause_goes_on(new_job, tmp_path):

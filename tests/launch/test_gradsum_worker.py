@@ -112,7 +112,7 @@ def test_siblings_of_a_failed_process_may_report_and_are_then_ended():
         2) trap 'echo terminated; exit' TERM; sleep 300 & wait;;
         3) trap '' TERM; sleep 300;;
     esac"""
-    done = run("gradsum-worker", script, BYTEPS_LOCAL_SIZE=4)
+    done = run("gradsum-worker", script, BYTEPS_LOCAL_SIZE=4, GRADSUM_STOP_TIMEOUT=2)
     assert (done.returncode, done.stdout) == (7, "reported\nterminated\n")
     assert "local rank 0 exited with status 7" in done.stderr
 

@@ -126,5 +126,6 @@ int main(int argc, char **argv)
                                       .count = machine.settings.local_size,
                                       .become = become_rank,
                                       .failed = tell_job,
-                                      .user = &machine});
+                                      .user = &machine,
+                                      .seconds_to_save = machine.settings.stop_timeout});
 }

@@ -18,10 +18,9 @@
 #include "common/base/log.h"
 #include "worker/daemon/descendants.h"
 
-static const double seconds_to_report = 5;   /* from a failure to SIGTERM for the others */
-static const double seconds_to_linger = 2;   /* for what outlasts the children that matter */
-static const double seconds_to_obey = 5;     /* from our SIGTERM to SIGKILL */
-static const double seconds_to_wind_up = 30; /* from the user's signal to SIGKILL */
+static const double seconds_to_report = 5; /* from a failure to SIGTERM for the others */
+static const double seconds_to_linger = 2; /* for what outlasts the children that matter */
+static const double seconds_to_obey = 5;   /* from SIGTERM to SIGKILL, for the same */
 
 static const int watched_signals[] = {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 
@@ -43,11 +42,19 @@ struct keeper {
     double deadline; /* of the phase */
     int awaited;     /* children that are running and not auxiliary */
     int status;
+    bool has_told_of_loss;
+    pid_t messenger; /* the process that does so; 0 if there is none */
 };
 
 static int exit_status(int wait_status)
 {
     return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
+}
+
+/* Any other signal that is relayed tells the children to stop. */
+static bool is_users_own(int signal)
+{
+    return signal == SIGUSR1 || signal == SIGUSR2;
 }
 
 static int report_errno(const char *what)
@@ -66,6 +73,10 @@ static bool start_child(const struct family *family, int index)
         family->children[index].pid = pid;
         return pid > 0;
     }
+    if (family->children[index].auxiliary)
+        signal(SIGINT, SIG_IGN);
+    if (family->children[index].vital)
+        signal(SIGTERM, SIG_IGN);
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
@@ -76,22 +87,14 @@ static bool start_child(const struct family *family, int index)
     _exit(1);
 }
 
+/* The auxiliary children stay, so that the others can finish a step and save it. */
 static void signal_children(const struct family *family, int signal, bool with_descendants)
 {
     if (with_descendants && descendants_signal(signal))
         return;
     for (int i = 0; i < family->count; i++) {
-        if (family->children[i].pid > 0)
-            kill(family->children[i].pid, signal);
-    }
-}
-
-/* The auxiliary children stay, so that the others can finish a step and save it. */
-static void ask_to_finish(const struct family *family)
-{
-    for (int i = 0; i < family->count; i++) {
         if (family->children[i].pid > 0 && !family->children[i].auxiliary)
-            kill(family->children[i].pid, SIGTERM);
+            kill(family->children[i].pid, signal);
     }
 }
 
@@ -113,6 +116,22 @@ static bool interrupt_is_pending(void)
     return sigpending(&pending) == 0 && sigismember(&pending, SIGINT);
 }
 
+struct ending {
+    char text[128];
+};
+
+static struct ending describe_ending(const struct child *child, int wait_status)
+{
+    struct ending ending;
+    if (WIFSIGNALED(wait_status))
+        snprintf(ending.text, sizeof ending.text, "%s was ended by signal %d (%s)", child->name,
+                 WTERMSIG(wait_status), strsignal(WTERMSIG(wait_status)));
+    else
+        snprintf(ending.text, sizeof ending.text, "%s exited with status %d", child->name,
+                 WEXITSTATUS(wait_status));
+    return ending;
+}
+
 static void record_failure(struct keeper *keeper, const struct child *child, int wait_status)
 {
     int status = exit_status(wait_status);
@@ -124,15 +143,24 @@ static void record_failure(struct keeper *keeper, const struct child *child, int
     hasten(keeper, seconds_to_report);
     if (interrupt_is_pending())
         return;
-    char text[128];
-    if (WIFSIGNALED(wait_status))
-        snprintf(text, sizeof text, "%s was ended by signal %d (%s)", child->name,
-                 WTERMSIG(wait_status), strsignal(WTERMSIG(wait_status)));
-    else
-        snprintf(text, sizeof text, "%s exited with status %d", child->name, status);
-    log_error("%s", text);
+    struct ending ending = describe_ending(child, wait_status);
+    log_error("%s", ending.text);
     if (keeper->family->failed)
-        keeper->family->failed(keeper->family->user, text);
+        keeper->family->failed(keeper->family->user, ending.text);
+}
+
+static void tell_of_loss(struct keeper *keeper, const struct child *child, int wait_status)
+{
+    const struct family *family = keeper->family;
+    if (!family->lost || keeper->has_told_of_loss)
+        return;
+    keeper->has_told_of_loss = true;
+    if ((keeper->messenger = fork()) != 0)
+        return;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    family->lost(family->user, (int)(child - family->children),
+                 describe_ending(child, wait_status).text);
+    _exit(0);
 }
 
 /* Any other status says that it could not even start, and the others would wait for it in vain. */
@@ -144,10 +172,20 @@ static bool is_bearable(const struct child *child, int wait_status)
 static void record_exit(struct keeper *keeper, struct child *child, int wait_status)
 {
     child->pid = 0;
-    if (wait_status != 0 && !is_bearable(child, wait_status) && keeper->phase != PHASE_ENDING)
-        record_failure(keeper, child, wait_status);
-    if (!child->auxiliary && --keeper->awaited == 0)
-        hasten(keeper, seconds_to_linger);
+    if (wait_status != 0 && keeper->phase != PHASE_ENDING) {
+        bool bearable = is_bearable(child, wait_status);
+        if (!bearable)
+            record_failure(keeper, child, wait_status);
+        if (keeper->awaited > 0 && (bearable || keeper->phase == PHASE_INTERRUPTED))
+            tell_of_loss(keeper, child, wait_status);
+    }
+    if (child->auxiliary || --keeper->awaited > 0)
+        return;
+    if (keeper->messenger > 0)
+        kill(keeper->messenger, SIGKILL);
+    /* Children that forward signals have seen their own descendants out. */
+    bool is_done = keeper->phase != PHASE_RUNNING && keeper->family->children_forward;
+    hasten(keeper, is_done ? 0 : seconds_to_linger);
 }
 
 /* Adopted orphans are reaped too, and the work is over when there is nobody left. */
@@ -159,6 +197,8 @@ static void reap(struct keeper *keeper, int deaths)
     int wait_status = 0;
     pid_t pid = 0;
     while ((pid = waitpid(-1, &wait_status, WNOHANG)) > 0) {
+        if (pid == keeper->messenger)
+            keeper->messenger = 0;
         for (int i = 0; i < keeper->family->count; i++) {
             if (keeper->family->children[i].pid == pid)
                 record_exit(keeper, &keeper->family->children[i], wait_status);
@@ -175,26 +215,26 @@ static void obey(struct keeper *keeper, int relay)
     if (read(relay, &signal, sizeof signal) != sizeof signal ||
         (signal.from_keyboard && keeper->phase != PHASE_RUNNING)) {
         keeper->phase = PHASE_OVER; /* the other process was killed, or a second Ctrl-C */
-    } else if (signal.number == SIGUSR1 || signal.number == SIGUSR2) {
+    } else if (is_users_own(signal.number)) {
         signal_children(family, signal.number, false);
     } else {
-        if (signal.number == SIGTERM && family->children_forward)
-            ask_to_finish(family);
-        else if (!signal.from_keyboard)
+        if (!signal.from_keyboard)
             signal_children(family, signal.number, !family->children_forward);
         if (keeper->phase == PHASE_RUNNING)
-            enter(keeper, PHASE_INTERRUPTED, seconds_to_wind_up);
+            enter(keeper, PHASE_INTERRUPTED, family->seconds_to_save);
     }
 }
 
 static void pass_deadline(struct keeper *keeper)
 {
-    if (keeper->phase != PHASE_RUNNING) {
+    const struct family *family = keeper->family;
+    if (keeper->phase != PHASE_RUNNING || (keeper->awaited == 0 && family->children_forward)) {
         keeper->phase = PHASE_OVER;
         return;
     }
-    signal_children(keeper->family, SIGTERM, !keeper->family->children_forward);
-    enter(keeper, PHASE_ENDING, seconds_to_obey);
+    signal_children(family, SIGTERM, !family->children_forward);
+    signal_children(family, SIGCONT, true);
+    enter(keeper, PHASE_ENDING, keeper->awaited > 0 ? family->seconds_to_save : seconds_to_obey);
 }
 
 static void watch(struct keeper *keeper, int relay, int deaths)
@@ -258,12 +298,13 @@ static sigset_t block_signals(void)
 }
 
 /* Returns the keeper's wait status. */
-static int relay_signals(const sigset_t *signals, pid_t keeper, int relay, bool *interrupted)
+static int relay_signals(const sigset_t *signals, pid_t keeper, int relay, sigset_t *received)
 {
     for (;;) {
         siginfo_t info;
         int number = sigwaitinfo(signals, &info);
-        *interrupted = *interrupted || number == SIGINT;
+        if (number > 0 && number != SIGCHLD && !is_users_own(number))
+            sigaddset(received, number);
         int wait_status = 0;
         for (pid_t pid = 0; (pid = waitpid(-1, &wait_status, WNOHANG)) > 0;) {
             if (pid == keeper)
@@ -292,12 +333,15 @@ int supervise(const struct family *family)
     if (keeper == 0)
         _exit(keep(family, relay[0]));
 
-    bool interrupted = false;
-    int wait_status = relay_signals(&signals, keeper, relay[1], &interrupted);
+    sigset_t received;
+    sigemptyset(&received);
+    int wait_status = relay_signals(&signals, keeper, relay[1], &received);
     close(relay[1]);
     if (WIFSIGNALED(wait_status))
         descendants_kill();
-    if (interrupted && exit_status(wait_status) == 128 + SIGINT) {
+    if (family->was_told_to_stop)
+        *family->was_told_to_stop = !sigisemptyset(&received);
+    if (sigismember(&received, SIGINT) && exit_status(wait_status) == 128 + SIGINT) {
         raise(SIGINT);
         sigprocmask(SIG_UNBLOCK, &signals, NULL);
     }

@@ -117,10 +117,31 @@ static void hear_id(struct intake *intake, const Gs__TensorId *answer)
     unlock_with_news(intake);
 }
 
+static void answer_census(struct intake *intake, const Gs__Census *census)
+{
+    char awaits[REQUEST_TEXT_SIZE] = "";
+    Gs__CensusAnswer answer = GS__CENSUS_ANSWER__INIT;
+    answer.number = census->number;
+    answer.awaits = awaits;
+    pthread_mutex_lock(&intake->mutex);
+    const struct name *name = find_name(intake, census->name);
+    uint64_t uses = name ? name->uses : 0;
+    answer.has_submitted =
+        census->ordinal <= (census->name[0] ? uses : intake->submitted[ORDER_CALL]);
+    if (intake->oldest)
+        describe_request(intake->oldest, awaits, sizeof awaits);
+    struct control *control = intake->control;
+    pthread_mutex_unlock(&intake->mutex);
+    if (control)
+        control_send(control, ENVELOPE(CENSUS_ANSWER, census_answer, &answer));
+}
+
 static void hear_message(void *owner, const Gs__Envelope *envelope)
 {
     if (envelope->body_case == GS__ENVELOPE__BODY_TENSOR_ID)
         hear_id(owner, envelope->tensor_id);
+    else if (envelope->body_case == GS__ENVELOPE__BODY_CENSUS)
+        answer_census(owner, envelope->census);
     else
         hear_departure(owner, envelope->leaving);
 }
@@ -365,6 +386,22 @@ bool intake_describe_oldest(struct intake *intake, struct progress *progress, ch
     }
     pthread_mutex_unlock(&intake->mutex);
     return oldest != NULL;
+}
+
+void intake_report_stall(struct intake *intake, const char *complaint, bool gives_up)
+{
+    Gs__Stall stall = GS__STALL__INIT;
+    stall.complaint = (char *)complaint;
+    stall.gives_up = gives_up;
+    pthread_mutex_lock(&intake->mutex);
+    const struct request *oldest = intake->oldest;
+    stall.name = oldest->name ? oldest->name->text : "";
+    stall.ordinal = oldest->name ? oldest->name->uses : oldest->sequence + 1;
+    pthread_mutex_unlock(&intake->mutex);
+    if (intake->control)
+        control_send(intake->control, ENVELOPE(STALL, stall, &stall));
+    else if (gives_up)
+        FAULT(intake->faults, STATUS_TIMEOUT, "%s", complaint);
 }
 
 enum status intake_drain(struct intake *intake, struct error *error)

@@ -88,5 +88,8 @@ struct progress {
 bool intake_describe_oldest(struct intake *intake, struct progress *progress, char *text,
                             size_t size);
 
+/* For the same, when there is one: has the scheduler find out who holds it up. */
+void intake_report_stall(struct intake *intake, const char *complaint, bool gives_up);
+
 /* Tells the job that this rank will submit no more, and waits for what it has submitted. */
 enum status intake_drain(struct intake *intake, struct error *error);

@@ -1,6 +1,7 @@
 #include "worker/lib/watchdog.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 static const double warn_after = 60;
@@ -26,15 +27,18 @@ static void check(struct timer *timer)
     const char *self = roster_own_label(watchdog->mesh->roster);
     bool is_over = countdown_is_over(&watchdog->patience);
     double waited = watchdog->timeout - watchdog->patience.left;
+    char complaint[LABEL_SIZE + sizeof what + 128];
     if (is_over) {
-        FAULT(watchdog->mesh->faults, STATUS_TIMEOUT,
-              "%s gave up after %g s (GRADSUM_STALL_TIMEOUT) waiting for %s; has every rank "
-              "submitted it?",
-              self, watchdog->timeout, what);
-    } else if (waited >= warn_after && !watchdog->warned) {
+        snprintf(complaint, sizeof complaint,
+                 "%s gave up after %g s (GRADSUM_STALL_TIMEOUT) waiting for %s", self,
+                 watchdog->timeout, what);
+        intake_report_stall(watchdog->intake, complaint, true);
+    } else if (waited >= fmin(warn_after, watchdog->timeout / 2) && !watchdog->warned) {
         watchdog->warned = true;
-        log_warning("%s is still waiting after %.0f s for %s; has every rank submitted it?", self,
-                    waited, what);
+        snprintf(complaint, sizeof complaint, "%s is still waiting after %.0f s for %s", self,
+                 waited, what);
+        log_warning("%s", complaint);
+        intake_report_stall(watchdog->intake, complaint, false);
     }
     watchdog_wake(watchdog);
 }

@@ -29,6 +29,11 @@ void finish(gradsum_handle *handle)
     gradsum_release(handle);
 }
 
+void announce(const struct rank *self)
+{
+    printf("rank %d is running as %d\n", self->rank, (int)getpid());
+}
+
 void *allocate(size_t bytes)
 {
     void *memory = calloc(bytes + 1, 1);
@@ -104,7 +109,7 @@ void run_until(const struct rank *self)
     sized.word = "50021";
     must(gradsum_barrier(self->job, NULL, NULL));
     uint64_t digest = digest_wire_formats(self);
-    printf("rank %d is running as %d\n", self->rank, (int)getpid());
+    announce(self);
     for (int32_t round = 0, stop = 0; !stop || round < 2; round++) {
         (round % 2 ? run_named : run_collectives)(&sized);
         CHECK(digest_wire_formats(self) == digest);
@@ -134,6 +139,10 @@ int main(int argc, char **argv)
         {"late", run_late},
         {"disagree", run_disagree},
         {"orphans", run_orphans},
+        {"linger", run_linger},
+        {"idle", run_idle},
+        {"hang-up", run_hang_up},
+        {"until-told", run_until_told},
         {"endless", run_endless},
         {"until", run_until},
     };

@@ -1,4 +1,6 @@
 /* Scenarios in which a caller misbehaves, or the job is to fail. */
+#include <netinet/in.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -177,12 +179,73 @@ void run_orphans(const struct rank *self)
     }
 }
 
+static volatile sig_atomic_t was_told;
+
+static void note_signal(int number)
+{
+    was_told = number;
+}
+
+/* Two sums, with the word as their name. The odd ranks wait for SIGUSR1 before the second. */
+void run_idle(const struct rank *self)
+{
+    const char *name = self->word[0] ? self->word : NULL;
+    int32_t value = 1;
+    signal(SIGUSR1, note_signal);
+    must(sum(self, name, &value, 1, GRADSUM_I32, NULL));
+    announce(self);
+    while (self->rank % 2 && !was_told)
+        usleep(10000);
+    must(sum(self, name, &value, 1, GRADSUM_I32, NULL));
+}
+
+/* The others leave, while rank 0 stays until the file named by the word exists. */
+void run_linger(const struct rank *self)
+{
+    check_job_works(self);
+    announce(self);
+    while (self->rank == 0 && access(self->word, F_OK) != 0)
+        usleep(10000);
+}
+
+/* Rank 0 ends its side of a connection to the port in the word, so that only the server sees
+ * anything amiss. It sums again when that connection is gone. */
+void run_hang_up(const struct rank *self)
+{
+    check_job_works(self);
+    struct sockaddr_in peer = {0};
+    int last = -1, port = (int)strtol(self->word, NULL, 10);
+    for (int fd = 0; fd < 256 && self->rank == 0 && last < 0; fd++) {
+        if (getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) == 0 &&
+            peer.sin_family == AF_INET && ntohs(peer.sin_port) == port)
+            CHECK(shutdown(last = fd, SHUT_WR) == 0);
+    }
+    while (getpeername(last, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) == 0 &&
+           ntohs(peer.sin_port) == port)
+        usleep(1000);
+    check_job_works(self);
+}
+
+/* After SIGTERM or SIGINT it takes half a second, and one more sum, to stop. */
+void run_until_told(const struct rank *self)
+{
+    signal(SIGTERM, note_signal);
+    signal(SIGINT, note_signal);
+    check_job_works(self);
+    announce(self);
+    while (!was_told)
+        usleep(10000);
+    for (int i = 0; i < 50; i++)
+        usleep(10000);
+    check_job_works(self);
+}
+
 /* Prints its process id, and sums until the job fails. */
 void run_endless(const struct rank *self)
 {
     static float values[1000000];
     check_job_works(self);
-    printf("rank %d is running as %d\n", self->rank, (int)getpid());
+    announce(self);
     for (int step = 0; step < 100000; step++)
         must(sum(self, step % 2 ? "w" : NULL, values, sizeof values / sizeof *values, GRADSUM_F32,
                  NULL));

@@ -31,6 +31,9 @@ double get(const void *array, gradsum_dtype dtype, uint64_t index);
 /* Checks every reduction in every wire format, and returns a digest of this rank's results. */
 uint64_t digest_wire_formats(const struct rank *self);
 
+/* Prints this rank's process id, for the test that waits for it. */
+void announce(const struct rank *self);
+
 void run_collectives(const struct rank *self);
 void run_numerics(const struct rank *self);
 void run_rank_order(const struct rank *self);
@@ -46,5 +49,9 @@ void run_memory(const struct rank *self);
 void run_late(const struct rank *self);
 void run_disagree(const struct rank *self);
 void run_orphans(const struct rank *self);
+void run_linger(const struct rank *self);
+void run_idle(const struct rank *self);
+void run_hang_up(const struct rank *self);
+void run_until_told(const struct rank *self);
 void run_endless(const struct rank *self);
 void run_until(const struct rank *self);

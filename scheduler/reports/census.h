@@ -1,0 +1,31 @@
+/* Explains a stall: when a worker has long waited for an operation, all are asked whether they have
+ * submitted it. One census runs at a time. */
+#pragma once
+
+#include "scheduler/membership.h"
+
+/* Zero it. */
+struct census {
+    uint32_t number; /* of the latest */
+    bool is_open;
+    double deadline;
+    uint32_t answer_count;
+    struct error complaint; /* with STATUS_OK unless the worker has given up */
+
+    char name[MAX_NAME_BYTES + 1];
+    uint64_t ordinal;
+
+    uint32_t laggard; /* the lowest rank that has not submitted it, and waits for something else */
+    char laggard_awaits[512];
+};
+
+/* Fills in the question for all workers, which borrows from the census; or gives false if one is
+ * under way, or has already explained this. */
+bool census_open(struct census *census, const Gs__Stall *stall, double now, Gs__Census *question);
+
+void census_note(struct census *census, struct peer *worker, const Gs__CensusAnswer *answer);
+
+/* Once all have answered or had their time, logs the finding, or fails with it if the worker has
+ * given up. */
+enum status census_close_if_due(struct census *census, const struct membership *membership,
+                                double now, struct error *error);
