@@ -5,3 +5,5 @@ endif
 executable('dump_batches', 'dump_batches.c', dependencies: [bert_data_dep, bert_model_dep])
 test('shards', executable('test_shards', 'test_shards.c',
   dependencies: [bert_data_dep, bert_model_dep, cmocka_dep]))
+test('text', executable('test_text', 'test_text.c',
+  dependencies: [bert_text_dep, utf8proc_dep, cmocka_dep]))

@@ -108,3 +108,66 @@ struct character character_normalise(int32_t code, bool cased)
     append(&character, code);
     return character;
 }
+
+/* ---- UTF-8 ---- */
+
+enum {
+    LANES = 16,
+    HISTORY = 3, /* the bytes before one that decide what it may be */
+};
+
+typedef uint8_t lanes __attribute__((vector_size(LANES)));
+
+static inline lanes load(const char *bytes)
+{
+    lanes loaded;
+    memcpy(&loaded, bytes, sizeof loaded);
+    return loaded;
+}
+
+/* Marks the bytes that may not stand after the three before them. */
+static inline lanes find_faults(const char *bytes)
+{
+    lanes own = load(bytes), before = load(bytes - 1);
+    lanes must_continue =
+        (lanes)((before >= 0xc0) | (load(bytes - 2) >= 0xe0) | (load(bytes - 3) >= 0xf0));
+    lanes overlong = (lanes)(((own & 0xfe) == 0xc0) | ((before == 0xe0) & (own < 0xa0)) |
+                             ((before == 0xf0) & (own < 0x90)));
+    lanes no_character = (lanes)(((before == 0xed) & (own > 0x9f)) |
+                                 ((before == 0xf4) & (own > 0x8f)) | (own > 0xf4));
+    return (must_continue ^ (lanes)((own & 0xc0) == 0x80)) | overlong | no_character;
+}
+
+/* Zeros stand for what lies outside the text. */
+static lanes find_faults_at_edge(const char *text, size_t length, size_t at)
+{
+    char padded[HISTORY + LANES] = {0};
+    size_t history = min_u64(at, HISTORY);
+    memcpy(padded + HISTORY - history, text + at - history, history + min_u64(length - at, LANES));
+    return find_faults(padded + HISTORY);
+}
+
+static bool is_utf8(const char *text, size_t length)
+{
+    lanes faults = {0};
+    for (size_t at = 0; at <= length; at += LANES)
+        faults |= at > 0 && at + LANES <= length ? find_faults(text + at)
+                                                 : find_faults_at_edge(text, length, at);
+    uint64_t halves[2];
+    memcpy(halves, &faults, sizeof halves);
+    return !(halves[0] | halves[1]);
+}
+
+/* One thread checks the text for all the others, and utf8proc alone would hold them up. */
+size_t utf8_valid_length(const char *text, size_t length)
+{
+    if (is_utf8(text, length))
+        return length;
+    for (size_t at = 0;;) {
+        int32_t code;
+        ssize_t size = utf8proc_iterate((const uint8_t *)text + at, (ssize_t)(length - at), &code);
+        if (size <= 0)
+            return at;
+        at += (size_t)size;
+    }
+}

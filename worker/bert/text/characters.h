@@ -1,7 +1,9 @@
-/* What BERT's normaliser makes of one character, as Hugging Face's tokenizers define it. */
+/* UTF-8, and what BERT's normaliser makes of one character as Hugging Face's tokenizers define it.
+ */
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 enum character_kind {
@@ -20,6 +22,9 @@ struct character {
 };
 
 struct character character_normalise(int32_t code, bool cased);
+
+/* The length of the longest prefix that is UTF-8. */
+size_t utf8_valid_length(const char *text, size_t length);
 
 /* Whether a byte of UTF-8 is any but the first of its character. */
 static inline bool utf8_continues(char byte)

@@ -7,11 +7,12 @@
 #include "worker/bert/commands.h"
 #include "worker/bert/text/vocabulary.h"
 
-/* An id's digits and a space. Copying these is several times as fast as printf(). */
+/* An id's digits, and zeros after them. Copying these is several times as fast as printf(). */
 struct numeral {
-    char text[15];
-    uint8_t length;
+    char digits[8];
 };
+
+_Static_assert(VOCABULARY_MAX_SIZE <= 100000000, "an id has at most eight digits");
 
 struct tokenizer {
     struct splitter splitter;
@@ -21,6 +22,13 @@ struct tokenizer {
     char output[64 * 1024];
 };
 
+/* Without a branch, and without waiting for the numeral to be loaded. */
+static inline size_t count_digits(uint32_t id)
+{
+    return 1 + (id >= 10) + (id >= 100) + (id >= 1000) + (id >= 10000) + (id >= 100000) +
+           (id >= 1000000) + (id >= 10000000);
+}
+
 static enum status make_numerals(struct tokenizer *tokenizer, struct error *error)
 {
     tokenizer->numerals = calloc(tokenizer->vocabulary.size, sizeof *tokenizer->numerals);
@@ -28,7 +36,8 @@ static enum status make_numerals(struct tokenizer *tokenizer, struct error *erro
         return FAIL_MEMORY(error, "the tokenizer");
     for (uint32_t id = 0; id < tokenizer->vocabulary.size; id++) {
         struct numeral *numeral = &tokenizer->numerals[id];
-        numeral->length = (uint8_t)snprintf(numeral->text, sizeof numeral->text, "%u ", id);
+        *numeral = tokenizer->numerals[id / 10];
+        numeral->digits[id < 10 ? 0 : count_digits(id / 10)] = (char)('0' + id % 10);
     }
     return STATUS_OK;
 }
@@ -47,13 +56,15 @@ static enum status put_word(struct tokenizer *tokenizer, const struct word *word
 {
     uint32_t ids[WORD_MAX_CHARACTERS];
     size_t count = vocabulary_encode(&tokenizer->vocabulary, word, ids);
-    if (tokenizer->used + count * sizeof(struct numeral) > sizeof tokenizer->output)
+    if (tokenizer->used + count * (sizeof(struct numeral) + 1) > sizeof tokenizer->output)
         TRY(hand_over(tokenizer, error));
+    char *end = tokenizer->output + tokenizer->used;
     for (size_t i = 0; i < count; i++) {
-        const struct numeral *numeral = &tokenizer->numerals[ids[i]];
-        memcpy(tokenizer->output + tokenizer->used, numeral, sizeof *numeral);
-        tokenizer->used += numeral->length;
+        memcpy(end, &tokenizer->numerals[ids[i]], sizeof(struct numeral));
+        end += count_digits(ids[i]);
+        *end++ = ' ';
     }
+    tokenizer->used = (size_t)(end - tokenizer->output);
     return STATUS_OK;
 }
 

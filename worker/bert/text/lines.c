@@ -5,6 +5,7 @@
 #include <string.h>
 #include <utf8proc.h>
 
+#include "worker/bert/text/characters.h"
 #include "worker/bert/text/stream.h"
 
 enum {
@@ -169,28 +170,6 @@ static enum status decode_raw(struct reader *reader, struct error *error)
     return STATUS_OK;
 }
 
-/* The length of the longest prefix that is UTF-8. */
-static size_t valid_length(const uint8_t *text, size_t length)
-{
-    size_t at = 0;
-    while (at < length) {
-        uint64_t eight = UINT64_MAX;
-        if (at + sizeof eight <= length)
-            memcpy(&eight, text + at, sizeof eight);
-        if (!(eight & 0x8080808080808080)) {
-            at += sizeof eight;
-            continue;
-        }
-        int32_t code;
-        ssize_t size =
-            text[at] < 0x80 ? 1 : utf8proc_iterate(text + at, (ssize_t)(length - at), &code);
-        if (size < 0)
-            break;
-        at += (size_t)size;
-    }
-    return at;
-}
-
 static enum status refuse_long_line(const struct reader *reader, struct error *error)
 {
     return FAIL(error, STATUS_ARGUMENT,
@@ -212,7 +191,7 @@ static enum status take_line(struct reader *reader, size_t length, struct error 
     reader->line.length = length;
     reader->line.number++;
 
-    size_t valid = valid_length((const uint8_t *)text, length);
+    size_t valid = utf8_valid_length(text, length);
     if (valid == length)
         return STATUS_OK;
     if (reader->encoding != UTF8)

@@ -3,79 +3,35 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "common/base/log.h"
 #include "worker/bert/text/array.h"
-#include "worker/bert/text/hash.h"
 
-#define NO_ID UINT32_MAX
-
-/* A slot alone decides nearly every look-up, so a look-up is one cache miss. */
-struct vocabulary_slot {
-    uint32_t id;
-    uint32_t tag; /* 0 when free */
+/* No word could use a longer token. */
+enum {
+    TOKEN_MAX_BYTES = WORD_MAX_BYTES + 2
 };
 
-/* A token as words are matched against it: without the "##" of one that continues a word. */
-struct piece {
-    const char *text;
-    size_t length;
-    bool continues;
-};
-
-static inline struct piece piece_of(const struct vocabulary *vocabulary, uint32_t id)
+static const char *text_of(const struct vocabulary *vocabulary, uint32_t id)
 {
-    const char *text = vocabulary->text + vocabulary->starts[id];
-    size_t length = vocabulary->starts[id + 1] - vocabulary->starts[id] - 1;
-    if (length > 2 && text[0] == '#' && text[1] == '#')
-        return (struct piece){text + 2, length - 2, true};
-    return (struct piece){text, length, false};
+    return vocabulary->text + vocabulary->starts[id];
+}
+
+static size_t length_of(const struct vocabulary *vocabulary, uint32_t id)
+{
+    return vocabulary->starts[id + 1] - vocabulary->starts[id] - 1;
+}
+
+static uint32_t find_id(const struct vocabulary *vocabulary, const char *text, size_t length)
+{
+    uint32_t node = trie_find(&vocabulary->trie, text, length);
+    return node == TRIE_NONE ? TRIE_NONE : vocabulary->trie.cells[node].string;
 }
 
 bool vocabulary_continues_word(const struct vocabulary *vocabulary, uint32_t id)
 {
-    return piece_of(vocabulary, id).continues;
-}
-
-static inline bool same_piece(struct piece a, struct piece b)
-{
-    return a.length == b.length && a.continues == b.continues &&
-           memcmp(a.text, b.text, a.length) == 0;
-}
-
-/* The piece's slot, or the free one where it belongs. */
-static inline struct vocabulary_slot *find_slot(const struct vocabulary *vocabulary,
-                                                struct piece piece, uint32_t *tag)
-{
-    uint64_t hash = XXH3_64bits_withSeed(piece.text, piece.length, piece.continues);
-    *tag = (uint32_t)(hash >> 32) | 1;
-    for (;; hash++) {
-        struct vocabulary_slot *slot = &vocabulary->slots[hash & vocabulary->slot_mask];
-        if (!slot->tag || (slot->tag == *tag && same_piece(piece_of(vocabulary, slot->id), piece)))
-            return slot;
-    }
-}
-
-static inline uint32_t find_id(const struct vocabulary *vocabulary, struct piece piece)
-{
-    uint32_t tag;
-    const struct vocabulary_slot *slot = find_slot(vocabulary, piece, &tag);
-    return slot->tag ? slot->id : NO_ID;
-}
-
-/* Shortens the piece, a character at a time, until the vocabulary has it. */
-static inline uint32_t find_longest(const struct vocabulary *vocabulary, struct piece *piece)
-{
-    for (;;) {
-        uint32_t id = piece->length <= vocabulary->longest ? find_id(vocabulary, *piece) : NO_ID;
-        if (id != NO_ID)
-            return id;
-        do
-            piece->length--;
-        while (piece->length > 0 && utf8_continues(piece->text[piece->length]));
-        if (piece->length == 0)
-            return NO_ID;
-    }
+    return length_of(vocabulary, id) > 2 && memcmp(text_of(vocabulary, id), "##", 2) == 0;
 }
 
 size_t vocabulary_encode(const struct vocabulary *vocabulary, const struct word *word,
@@ -85,17 +41,19 @@ size_t vocabulary_encode(const struct vocabulary *vocabulary, const struct word 
         ids[0] = vocabulary->special[word->special];
         return 1;
     }
-    size_t count = 0;
-    for (size_t at = 0; at < word->length; count++) {
-        struct piece piece = {word->text + at, word->length - at, at > 0};
-        ids[count] = find_longest(vocabulary, &piece);
-        if (ids[count] == NO_ID) {
-            ids[0] = vocabulary->special[SPECIAL_UNK];
-            return 1;
-        }
+    size_t count = 0, at = 0;
+    for (uint32_t node = TRIE_ROOT; node != TRIE_NONE; node = vocabulary->continuing) {
+        struct trie_match piece =
+            trie_longest(&vocabulary->trie, node, word->text + at, word->length - at);
+        if (piece.string == TRIE_NONE)
+            break;
+        ids[count++] = piece.string;
         at += piece.length;
+        if (at == word->length)
+            return count;
     }
-    return count;
+    ids[0] = vocabulary->special[SPECIAL_UNK];
+    return 1;
 }
 
 enum status vocabulary_add(struct vocabulary *vocabulary, const char *token, size_t length,
@@ -122,9 +80,8 @@ static enum status find_specials(struct vocabulary *vocabulary, const char *name
 {
     for (enum special special = 0; special < SPECIAL_COUNT; special++) {
         const char *token = special_tokens[special];
-        vocabulary->special[special] =
-            find_id(vocabulary, (struct piece){token, strlen(token), false});
-        if (vocabulary->special[special] == NO_ID)
+        vocabulary->special[special] = find_id(vocabulary, token, strlen(token));
+        if (vocabulary->special[special] == TRIE_NONE)
             return FAIL(error, STATUS_ARGUMENT,
                         "%s: none of its %" PRIu32 " lines is %s; a vocabulary has one token a "
                         "line, among them [PAD], [UNK], [CLS], [SEP] and [MASK]",
@@ -135,22 +92,11 @@ static enum status find_specials(struct vocabulary *vocabulary, const char *name
 
 enum status vocabulary_finish(struct vocabulary *vocabulary, const char *name, struct error *error)
 {
-    size_t slot_count = 16;
-    while (slot_count < 3 * (size_t)vocabulary->size)
-        slot_count *= 2;
-    vocabulary->slot_mask = slot_count - 1;
-    vocabulary->slots = calloc(slot_count, sizeof *vocabulary->slots);
-    if (!vocabulary->slots)
-        return FAIL_MEMORY(error, "the vocabulary");
-
     /* Of repeated tokens the last wins, as in Hugging Face. */
-    for (uint32_t id = 0; id < vocabulary->size; id++) {
-        struct piece piece = piece_of(vocabulary, id);
-        uint32_t tag;
-        struct vocabulary_slot *slot = find_slot(vocabulary, piece, &tag);
-        *slot = (struct vocabulary_slot){id, tag};
-        vocabulary->longest = max_u64(vocabulary->longest, piece.length);
-    }
+    const struct trie_strings tokens = {vocabulary->text, vocabulary->starts, vocabulary->size,
+                                        TOKEN_MAX_BYTES};
+    TRY(trie_build(&vocabulary->trie, &tokens, error));
+    vocabulary->continuing = trie_find(&vocabulary->trie, "##", 2);
     return find_specials(vocabulary, name, error);
 }
 
@@ -186,30 +132,23 @@ void vocabulary_free(struct vocabulary *vocabulary)
 {
     free(vocabulary->text);
     free(vocabulary->starts);
-    free(vocabulary->slots);
+    trie_free(&vocabulary->trie);
 }
 
 static void warn_of_unreachable_ids(const struct vocabulary *vocabulary, const char *name)
 {
-    uint32_t count = 0, first = 0;
-    for (uint32_t id = vocabulary->size; id-- > 0;) {
-        struct piece piece = piece_of(vocabulary, id);
-        if (piece.length == 0 || find_id(vocabulary, piece) != id) {
-            count++;
-            first = id;
-        }
-    }
-    if (count > 0)
+    const struct trie *trie = &vocabulary->trie;
+    if (trie->hidden_count > 0)
         log_warning("warning: %s, line %" PRIu32 ": empty, or repeated further down (%" PRIu32
                     " such lines); each takes an id that no text gets",
-                    name, first + 1, count);
+                    name, trie->first_hidden + 1, trie->hidden_count);
 }
 
 static void warn_of_wrong_case(const struct vocabulary *vocabulary, const char *name, bool cased)
 {
     uint32_t lower = 0, upper = 0;
     for (uint32_t id = 0; id < vocabulary->size; id++) {
-        char initial = vocabulary->text[vocabulary->starts[id]];
+        char initial = *text_of(vocabulary, id);
         lower += initial >= 'a' && initial <= 'z';
         upper += initial >= 'A' && initial <= 'Z';
     }

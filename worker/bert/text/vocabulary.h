@@ -2,13 +2,12 @@
  * built it does not change, and any thread may use it. */
 #pragma once
 
+#include "worker/bert/text/trie.h"
 #include "worker/bert/text/words.h"
 
 enum {
     VOCABULARY_MAX_SIZE = 1 << 24
 };
-
-struct vocabulary_slot;
 
 struct vocabulary {
     uint32_t size;
@@ -18,9 +17,8 @@ struct vocabulary {
 
     uint32_t *starts; /* of each token in `text` */
     size_t text_capacity, starts_capacity;
-    struct vocabulary_slot *slots;
-    size_t slot_mask;
-    size_t longest; /* in bytes */
+    struct trie trie;
+    uint32_t continuing; /* the node after "##", or TRIE_NONE */
 };
 
 /* Whatever the result, the vocabulary must be freed. */

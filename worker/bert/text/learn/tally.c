@@ -3,8 +3,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* For keys as short as words, a call would cost more than the hash. */
+#ifndef __clang_analyzer__
+#define XXH_INLINE_ALL
+#endif
+#include <xxhash.h>
+
 #include "worker/bert/text/array.h"
-#include "worker/bert/text/hash.h"
 
 /* The string's slot, or the free one where it belongs. */
 static uint32_t *find_slot(const struct tally *tally, const void *text, size_t length)
