@@ -8,6 +8,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/signalfd.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
@@ -58,12 +59,21 @@ static void write_far_line(char *line, size_t size)
         snprintf(line, size, "exec gradsum tether");
 }
 
-/* It has a session of its own, since Ctrl-C would end it before it has seen the node out. */
+/* Ctrl-C would end ssh before it has seen the node out, and a prompt should fail at once. A new
+ * session would do too, but would lose this one's share of the CPU. */
+static void leave_terminal(void)
+{
+    setpgid(0, 0);
+    int terminal = open("/dev/tty", O_RDWR | O_CLOEXEC);
+    if (terminal >= 0)
+        ioctl(terminal, TIOCNOTTY);
+}
+
 static _Noreturn void become_ssh(const struct relay_options *options, const int streams[3])
 {
     char *script = NULL, line[PATH_MAX + 64];
     write_far_line(line, sizeof line);
-    setsid();
+    leave_terminal();
     signal(SIGINT, SIG_DFL);
     signal(SIGTERM, SIG_DFL);
     for (int i = 0; i < 3; i++)
