@@ -24,6 +24,9 @@ subdir('common')
 subdir('scheduler')
 subdir('server')
 
+# What a wheel holds as data lands in the environment's prefix, beside bin/.
+module_dir = get_option('wheel') ? get_option('datadir') / 'lib/gradsum' : get_option('libdir') / 'gradsum'
+
 # Folders under worker/ add their GPU modules to this, and worker/cuda builds them all.
 cuda_modules = {}
 subdir('worker')

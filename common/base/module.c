@@ -73,7 +73,9 @@ static bool find(struct search *search)
     if (!find_own_folder(own))
         return false;
     /* An installed program must not load from a build tree, which others may write by now. */
-    if (is_within(own, MODULE_BUILD_ROOT) && look_in(search, "%s/worker/cuda", MODULE_BUILD_ROOT))
+    if (is_within(own, MODULE_BUILD_ROOT) &&
+        (look_in(search, "%s/worker/cuda", MODULE_BUILD_ROOT) ||
+         look_in(search, "%s/worker/bert/train/exchange/ring", MODULE_BUILD_ROOT)))
         return true;
     /* The Python package's library is in lib/python3.N/site-packages/gradsum. */
     return look_in(search, "%s/gradsum", own) ||
@@ -96,15 +98,20 @@ static enum status check(const struct module_export *module, const char *path, s
     return STATUS_OK;
 }
 
+static const char *build_option(const char *module)
+{
+    return strcmp(module, "mpi") == 0 || strcmp(module, "gloo") == 0 ? module : "cuda";
+}
+
 enum status module_load(const char *name, size_t table_size, const void **table,
                         struct error *error)
 {
     struct search search = {.name = name};
     if (!find(&search))
         return FAIL(error, STATUS_UNSUPPORTED,
-                    "the module %s.so is not in %s; build gradsum with -Dcuda=enabled, or name its "
+                    "the module %s.so is not in %s; build gradsum with -D%s=enabled, or name its "
                     "folder in GRADSUM_MODULE_PATH",
-                    name, search.tried);
+                    name, search.tried, build_option(name));
 
     void *library = dlopen(search.path, RTLD_NOW | RTLD_LOCAL);
     if (!library)

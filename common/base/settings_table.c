@@ -145,7 +145,7 @@ const struct setting settings_table[] = {
      .kind = SETTING_ACCEPTED, .section = "GPUs and cores"},
     {"CUDA_VISIBLE_DEVICES", "The GPUs for which `gradsum-worker` starts a process each.",
      .kind = SETTING_ACCEPTED},
-    {"GRADSUM_MODULE_PATH", "Where to look first for the GPU modules.", .kind = SETTING_ACCEPTED},
+    {"GRADSUM_MODULE_PATH", "Where to look first for run-time modules.", .kind = SETTING_ACCEPTED},
     {"BYTEPS_NUMA_ON", "Whether `gradsum-worker` pins processes to cores.",
      FIELD(SETTING_FLAG, pin), .fallback = "1", .workers_only = true},
     {"BYTEPS_VISIBLE_CPU_CORES",

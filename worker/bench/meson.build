@@ -7,7 +7,6 @@ bench_sources = ['comm_gradsum.c', 'comm_nccl.c', 'device.c', 'main.c', 'measure
 bench_flags = []
 bench_deps = [models_dep, baseline_dep, libgradsum_static_dep]
 
-mpi_dep = dependency('mpi', language: 'c', required: get_option('mpi'), include_type: 'system')
 if mpi_dep.found()
   bench_sources += 'comm_mpi.c'
   bench_flags += '-DHAVE_MPI'

@@ -68,9 +68,6 @@ endif
 nvcc_compile = generator(nvcc, output: '@PLAINNAME@.o', depfile: '@PLAINNAME@.d',
   arguments: nvcc_args + ['-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'])
 
-# What a wheel holds as data lands in the environment's prefix, beside bin/.
-module_dir = get_option('wheel') ? get_option('datadir') / 'lib/gradsum' : get_option('libdir') / 'gradsum'
-
 foreach name, module : cuda_modules
   libraries = []
   foreach library : module.get('libraries', [])

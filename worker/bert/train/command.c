@@ -161,6 +161,8 @@ enum status train_command(int argc, char **argv, struct error *error)
 {
     struct trainer trainer = {.output = OUTPUT_CLOSED};
     options_parse(&trainer.options, argc, argv);
+    if (exchange_ways[trainer.options.comm]->prepare)
+        TRY(exchange_ways[trainer.options.comm]->prepare(error));
     TRY(job_join(&trainer.job, error));
     enum status status = job_leave(&trainer.job, train(&trainer, error), error);
     take_down(&trainer);

@@ -29,6 +29,9 @@ struct exchange_setup {
 };
 
 struct exchange_ops {
+    /* May be NULL. Called before the job is joined, to describe it in the environment. */
+    enum status (*prepare)(struct error *error);
+
     /* Every rank calls it. If it has set `exchange`, that must be closed even after a failure. */
     enum status (*open)(const struct exchange_setup *setup, struct exchange **exchange,
                         struct error *error);
@@ -51,4 +54,4 @@ extern const char *const exchange_wire_names[];
 extern const char *const exchange_names[];
 extern const struct exchange_ops *const exchange_ways[];
 
-extern const struct exchange_ops push_pull_exchange, nccl_exchange;
+extern const struct exchange_ops push_pull_exchange, nccl_exchange, mpi_exchange, gloo_exchange;

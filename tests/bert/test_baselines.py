@@ -1,0 +1,78 @@
+"""The trainer over Open MPI and over Gloo, on loopback."""
+
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from bert.driver import column, refusal, succeed, train_command
+from launch.launchers import started, wait_until
+
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+MPIRUN += ["--mca", "oob_tcp_if_include", "lo", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
+MPIRUN += ["-x", "DMLC_PS_ROOT_URI=127.0.0.1"]
+LAUNCHERS = {"mpi": [*MPIRUN, "-n", "3"], "gloo": ["gradsum", "run", "--workers", "3", "--"]}
+
+
+@pytest.fixture(params=LAUNCHERS)
+def train(request, build, corpus, tmp_path):
+    comm = request.param
+    if not (build / f"worker/bert/train/exchange/ring/{comm}.so").exists():
+        pytest.skip(f"the build has no {comm}.so; configure it with -D{comm}=enabled")
+    return lambda *options: [
+        *LAUNCHERS[comm],
+        *map(str, train_command(corpus, tmp_path, "--comm", comm, *options)),
+    ]
+
+
+@pytest.fixture(scope="module")
+def alone(corpus, tmp_path_factory):
+    output = tmp_path_factory.mktemp("alone")
+    succeed(*train_command(corpus, output, "--clip-norm", 0))
+    return output
+
+
+@pytest.mark.parametrize(
+    ("options", "least", "most"),
+    [
+        (["--overlap"], 0, 2e-6),
+        (["--wire", "bf16"], 2e-6, 2e-3),
+        pytest.param(["--wire", "fp16"], 1e-7, 2e-4, marks=pytest.mark.slow),
+    ],
+)
+def test_a_library_gives_one_processs_gradients(train, alone, tmp_path, options, least, most):
+    succeed(*train("--clip-norm", 0, *options))
+    norms = zip(column(tmp_path, "gradient_norm"), column(alone, "gradient_norm"), strict=True)
+    assert least <= max(abs(ours / theirs - 1) for ours, theirs in norms) < most
+    assert column(tmp_path, "loss") == pytest.approx(column(alone, "loss"), abs=10 * most)
+
+
+def test_int8_is_refused(train):
+    assert "has no --wire int8" in refusal(*train("--wire", "int8"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_rank_ends_the_others(train, tmp_path, number):
+    with started(*train("--steps", 10**6), GRADSUM_TIMEOUT=4) as job:
+        wait_until(lambda: (tmp_path / "metrics.jsonl").exists() and column(tmp_path, "step"))
+        os.kill(max(pid for pid, name in job.processes().items() if name == "gradsum-bert"), number)
+        done = job.finish()
+    assert done.returncode != 0
+    assert ("silent for 4 s" if number == signal.SIGSTOP else "signal 9") in done.stderr
+    assert "egmentation" not in done.stderr
+
+
+def test_mpi_under_another_launcher_is_refused(corpus, tmp_path):
+    words = train_command(corpus, tmp_path, "--comm", "mpi")
+    assert "with mpirun alone" in refusal("gradsum", "run", "--workers", 1, "--", *words)
+
+
+def test_the_trainer_needs_neither_library(corpus, tmp_path):
+    program = shutil.copy(shutil.which("gradsum-bert"), tmp_path)
+    linked = subprocess.check_output(["ldd", program], text=True)
+    assert "libmpi" not in linked and "libgloo" not in linked
+    words = train_command(corpus, tmp_path / "model", "--comm", "mpi")[1:]
+    assert "build gradsum with -Dmpi=enabled" in refusal(program, *words)
