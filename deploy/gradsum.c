@@ -14,6 +14,7 @@ static const struct cli_command command = {
                "  run      Run a whole job, on this machine or through ssh\n"
                "  launch   Become a worker, a server or the scheduler, as DMLC_ROLE says\n"
                "  plan     Predict a step's time, and how many spare servers are worth having\n"
+               "  compare  Train over allreduce libraries and over gradsum, and plot the speeds\n"
                "  doctor   Check this host's devices and limits, and a job's links",
     .example = "gradsum run --workers 4 --servers 2 -- gradsum-bench --bytes 64M",
     .takes_words = true,
@@ -23,16 +24,19 @@ int main(int argc, char **argv)
 {
     int at = cli_parse(&command, argc, argv);
     if (at == argc)
-        cli_refuse(&command, "give a command: run, launch, plan or doctor");
+        cli_refuse(&command, "give a command: run, launch, plan, compare or doctor");
     if (strcmp(argv[at], "run") == 0)
         return run_main(argc - at, argv + at);
     if (strcmp(argv[at], "launch") == 0)
         return launch_main("gradsum launch", argc - at, argv + at);
     if (strcmp(argv[at], "plan") == 0)
         return plan_main(argc - at, argv + at);
+    if (strcmp(argv[at], "compare") == 0)
+        return compare_main(argc - at, argv + at);
     if (strcmp(argv[at], "doctor") == 0)
         return doctor_main(argc - at, argv + at);
     if (strcmp(argv[at], "tether") == 0)
         return tether_main(argc - at, argv + at);
-    cli_refuse(&command, "unknown command '%s'; there are run, launch, plan and doctor", argv[at]);
+    cli_refuse(&command, "unknown command '%s'; there are run, launch, plan, compare and doctor",
+               argv[at]);
 }

@@ -1,1 +1,11 @@
 """gradsum compare: one training over allreduce libraries and over gradsum, side by side."""
+
+import sys
+
+
+class Failure(Exception):
+    """Its message is for the user."""
+
+
+def say(text: str) -> None:
+    print(f"gradsum compare: {text}", file=sys.stderr, flush=True)

@@ -1,0 +1,152 @@
+"""The machines of a comparison, real or emulated, and how commands reach them."""
+
+import contextlib
+import os
+import re
+import secrets
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from . import Failure, mpi
+from .emulation import Network, why_unavailable
+
+SSH = ["ssh", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20", "-o", "ServerAliveInterval=10"]
+JOB_PREFIXES = ("DMLC_", "BYTEPS_", "GRADSUM_", "PS_")
+THREADS = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS")
+
+FACTS = {
+    "name": "hostname",
+    "kernel": "uname -sr",
+    "boot_id": "cat /proc/sys/kernel/random/boot_id",
+    "cores": "nproc",
+    "cpu": "sed -n 's/^model name[^:]*: //p' /proc/cpuinfo",
+    "gpu": "nvidia-smi --query-gpu=name --format=csv,noheader",
+    "tcp_congestion": "{ ip route | sed -n 's/.*congctl //p'; "
+    "cat /proc/sys/net/ipv4/tcp_congestion_control; }",
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    workers: int
+    servers: int
+    procs: int
+
+    @property
+    def processes(self) -> int:
+        return self.workers * self.procs
+
+    def __str__(self) -> str:
+        return f"{self.workers}+{self.servers}" + (f"x{self.procs}" if self.procs > 1 else "")
+
+
+@dataclass
+class Cluster:
+    workers: list[str]
+    servers: list[str]
+    ssh: list[str]
+    scheduler_address: str | None = None
+    network: Network | None = None
+    variables: dict[str, str] = field(default_factory=dict)  # for every run
+    folder: Path = Path()  # for host files; set by opened(), as is the next
+    scratch: str = ""  # a folder that each worker has
+
+    def shell(self, host: str, line: str, feed: bytes = b"") -> bytes:
+        try:
+            done = subprocess.run(
+                [*self.ssh, host, line], input=feed, capture_output=True, timeout=120
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise Failure(f"cannot reach {host}: {error}") from None
+        if done.returncode != 0:
+            raise Failure(f"on {host}: {done.stderr.decode(errors='replace').strip() or line}")
+        return done.stdout
+
+    def on_each(self, hosts: Sequence[str], line: str, feed: bytes = b"") -> list[bytes]:
+        with ThreadPoolExecutor(8) as pool:
+            return list(pool.map(lambda host: self.shell(host, line, feed), hosts))
+
+    def describe(self) -> list[dict[str, str]]:
+        line = "; ".join(f'echo "$({each} 2>/dev/null | head -n 1)"' for each in FACTS.values())
+        hosts = self.workers + self.servers
+        return [
+            dict(zip(FACTS, answer.decode().splitlines()[-len(FACTS) :], strict=True), host=host)
+            for host, answer in zip(hosts, self.on_each(hosts, line), strict=True)
+        ]
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        prefix = f"gradsum-compare-{os.getpid()}-"
+        self.scratch = f"/tmp/{prefix}{secrets.token_hex(8)}"
+        with tempfile.TemporaryDirectory(prefix=prefix) as folder:
+            self.folder = Path(folder)
+            for name, hosts in (("workers", self.workers), ("servers", self.servers)):
+                (self.folder / name).write_text("".join(host + "\n" for host in hosts))
+            try:
+                self.on_each(self.workers, f"mkdir -p -m 700 {self.scratch}")
+                yield
+            finally:
+                with ThreadPoolExecutor(8) as pool:  # a host that is gone keeps no other waiting
+                    for host in self.workers:
+                        pool.submit(self.shell, host, f"rm -rf {self.scratch}")
+
+    def gradsum_run(self, workers: int, servers: int, procs: int | None) -> list[str]:
+        words = ["gradsum", "run", "--ssh", shlex.join(self.ssh)]
+        words += ["--worker-hostfile", str(self.folder / "workers"), "--workers", str(workers)]
+        words += ["--server-hostfile", str(self.folder / "servers"), "--servers", str(servers)]
+        words += ["--procs", str(procs)] if procs else []
+        words += ["--scheduler-address", self.scheduler_address] if self.scheduler_address else []
+        threads = [name for name in THREADS if name in self.variables or name in os.environ]
+        return [*words, *(["--env", *threads] if threads else []), "--"]
+
+    def mpirun(self, shape: Shape, tuning: str) -> tuple[list[str], dict[str, str]]:
+        """The words, and the variables that they need. The user's own OMPI_MCA_* prevail."""
+        ours = mpi.variables(self.ssh, self.network is not None, tuning)
+        variables = {name: value for name, value in ours.items() if name not in os.environ}
+        variables["DMLC_PS_ROOT_URI"] = self.scheduler_address or self.workers[0].split("@")[-1]
+        words = self.network.beside(self.network.hosts - 1) if self.network else []
+        words += mpi.mpirun(self.workers[: shape.workers], shape.procs, self.folder)
+        for name in os.environ | self.variables | variables:
+            if name.startswith(JOB_PREFIXES) or name in ("PATH", "LD_LIBRARY_PATH", *THREADS):
+                words += ["-x", name]
+        return words, variables
+
+
+def read_hosts(path: Path) -> list[str]:
+    """The format of gradsum run's host files."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        raise Failure(f"cannot read the host file {path}: {error}") from None
+    names = [line.partition("#")[0].strip() for line in lines]
+    for number, name in enumerate(names, 1):
+        if name and (not re.fullmatch(r"\w[\w.@:%-]*", name) or name.count(":") == 1):
+            raise Failure(f"{path}, line {number}: {name!r} is not one HOST or USER@HOST")
+    return [name for name in names if name]
+
+
+@contextlib.contextmanager
+def emulated(shape: Shape, bits_per_second: float) -> Iterator[Cluster]:
+    """One more host than the shape's is for mpirun."""
+    if reason := why_unavailable():
+        raise Failure(
+            f"cannot emulate a cluster: {reason}. Run it as root on Linux with iproute2, or name "
+            "real machines with --worker-hostfile"
+        )
+    count = shape.workers + shape.servers
+    with Network(count + 1, f"{bits_per_second / 1e3:.0f}kbit") as network:
+        hosts = [network.address(host) for host in range(count)]
+        workers, servers = hosts[: shape.workers], hosts[shape.workers :]
+        cluster = Cluster(workers, servers, network.command("rsh"), network=network)
+        # gradsum picks CUBIC for itself where the default is BBR, and so must the others get it.
+        cluster.on_each(hosts, "ip route change $(ip route) congctl cubic || true")
+        # Or a smaller job's machines would be larger ones.
+        if not any(name in os.environ for name in THREADS):
+            cores = len(os.sched_getaffinity(0))
+            cluster.variables[THREADS[0]] = str(max(1, cores // shape.processes))
+        yield cluster

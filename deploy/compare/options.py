@@ -1,0 +1,118 @@
+"""The command line."""
+
+import argparse
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from .methods import LIBRARIES, WIRE_BYTES
+
+SUMMARY = """\
+Trains BERT with the same data and seed in one process, over allreduce libraries and over gradsum.
+It prints a table, and writes it with results.json and two plots into a folder. Without host files
+it emulates a cluster on this machine, which needs root. Defaults are in ()."""
+
+EXAMPLE = """\
+examples:
+  sudo gradsum compare --workers 4 --servers 4 --rate 200mbit
+  gradsum compare --worker-hostfile gpus --server-hostfile spares --rate 25gbit \\
+      --data corpus --model large --seq-len 128 --global-batch 2048 -- --optimizer lamb"""
+
+# The trainer's options that the comparison sets, or that would spoil it.
+OURS = {"data", "model", "seq-len", "global-batch", "steps", "seed", "device", "comm", "wire"}
+OURS |= {"output", "resume", "stop-after", "long-seq-len"}
+MOST_EMULATED_HOSTS = 250
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not re.fullmatch(r"[0-9]+", text) or int(text) < least:
+            raise argparse.ArgumentTypeError(f"takes a whole number from {least}, not '{text}'")
+        return int(text)
+
+    return read
+
+
+def bits_per_second(text: str) -> float:
+    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([kmg])(?:bit(?:/s)?)", text, re.I)
+    rate = float(found[1]) * 1e3 ** ("kmg".index(found[2].lower()) + 1) if found else 0
+    if rate < 1e3:
+        raise argparse.ArgumentTypeError(f"takes a rate such as 400mbit or 25gbit, not '{text}'")
+    return rate
+
+
+def add_cluster_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the cluster").add_argument
+    add("--workers", type=at_least(2), metavar="N", help="worker machines (4, or every host)")
+    add("--servers", type=at_least(0), metavar="K", help="spare machines (N, or every host)")
+    add("--procs", type=at_least(1), metavar="L", help="a worker's processes (one a GPU, or 1)")
+    add("--rate", type=bits_per_second, help="of each link (emulated: 200mbit); gives the bound")
+    add("--worker-hostfile", type=Path, metavar="FILE", help="real machines, as for gradsum run")
+    add("--server-hostfile", type=Path, metavar="FILE")
+    add("--ssh", type=shlex.split, metavar="COMMAND", help="in place of ssh")
+    add("--scheduler-address", metavar="HOST", help="how the hosts reach the first worker")
+
+
+def add_training_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the training").add_argument
+    add("--data", type=Path, metavar="DIR", help="a corpus that every worker has (made-up text)")
+    add("--model", default="mini", metavar="SIZE", help="tiny, mini, base or large (mini)")
+    add("--seq-len", type=at_least(1), default=64, metavar="N", help="(64)")
+    add("--global-batch", type=at_least(1), metavar="N", help="(4 for each process)")
+    add("--steps", type=at_least(1), default=5, metavar="N", help="timed steps (5)")
+    add("--warmup", type=at_least(0), default=2, metavar="N", help="steps before those (2)")
+    add("--seed", type=at_least(0), default=0, metavar="N", help="(0)")
+    add("--device", choices=["auto", "cpu", "cuda"], help="(auto; emulated: cpu)")
+    add("options", nargs="*", metavar="-- OPTION", help="more options for gradsum-bert train")
+
+
+def add_comparison_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the comparison").add_argument
+    comms, wires = list(LIBRARIES), list(WIRE_BYTES)
+    add("--comms", nargs="+", choices=comms, default=comms, metavar="NAME",
+        help=f"of {', '.join(comms)} (all)")  # fmt: skip
+    add("--wires", nargs="+", choices=wires, default=["exact", "bf16", "int8"], metavar="NAME",
+        help=f"of {', '.join(wires)} (all but fp16)")  # fmt: skip
+    add("--scaling", nargs="*", type=at_least(2), metavar="N",
+        help="fewer workers to run too; give no N for none (2, 3, 4, 6, 8, 12...)")  # fmt: skip
+    add("--output", type=Path, default=Path("comparison"), metavar="DIR", help="(comparison)")
+    add("--overwrite", action="store_true", help="replace the results that are there")
+    add("--redraw", action="store_true", help="only make the table and plots from results.json")
+    add("--timeout", type=at_least(1), default=1800, metavar="S", help="for each run (1800)")
+
+
+def check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    for word in options.options:
+        if word.startswith("--") and (name := word[2:].partition("=")[0]) in OURS:
+            parser.error(f"--{name} cannot follow '--': the comparison decides it")
+    if options.worker_hostfile:
+        return
+    if options.server_hostfile or options.ssh or options.scheduler_address:
+        parser.error("the options for other hosts need --worker-hostfile")
+    options.workers = options.workers or 4
+    options.servers = options.workers if options.servers is None else options.servers
+    options.procs = options.procs or 1
+    options.rate = options.rate or 200e6
+    options.device = options.device or "cpu"
+    if options.workers + options.servers > MOST_EMULATED_HOSTS:
+        parser.error(f"at most {MOST_EMULATED_HOSTS} machines can be emulated")
+
+
+def parse(words: Sequence[str], version: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="gradsum compare",
+        usage="%(prog)s [OPTION...] [-- TRAINER_OPTION...]",
+        description=SUMMARY,
+        epilog=EXAMPLE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"gradsum {version}")
+    add_cluster_options(parser)
+    add_training_options(parser)
+    add_comparison_options(parser)
+    options = parser.parse_args(words)
+    options.comms, options.wires = [*dict.fromkeys(options.comms)], [*dict.fromkeys(options.wires)]
+    check(parser, options)
+    return options

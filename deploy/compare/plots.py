@@ -1,0 +1,145 @@
+"""The two plots. Only this module needs matplotlib."""
+
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import NullLocator, PercentFormatter
+
+from .methods import LIBRARIES, WIRE_BYTES
+from .table import describe_links, describe_sharing, describe_training
+from .training import Record
+
+# From Okabe and Ito's palette, which the colour-blind can tell apart.
+COLOURS = {"nccl": "#009e73", "mpi": "#e69f00", "gloo": "#cc79a7", "gradsum": "#0072b2"}
+WITHOUT_SPARES = "#56b4e9"
+MARKERS = {"nccl": "D", "mpi": "s", "gloo": "^", "gradsum": "o"}
+INK, FAINT = "#222222", "#666666"
+WIRE_TITLES = {"exact": "fp32, exact", "bf16": "bf16", "fp16": "fp16", "int8": "int8"}
+
+
+def lacks_spares(results: Record, run: Record) -> bool:
+    return run["comm"] == "gradsum" and not run["spares"] and results["cluster"]["servers"] > 0
+
+
+def name_of(results: Record, run: Record) -> str:
+    return LIBRARIES[run["comm"]] + ", no spares" * lacks_spares(results, run)
+
+
+def colour_of(results: Record, run: Record) -> str:
+    return WITHOUT_SPARES if lacks_spares(results, run) else COLOURS[run["comm"]]
+
+
+def by_wire(runs: list[Record]) -> dict[str, list[Record]]:
+    groups = {wire: [run for run in runs if run["wire"] == wire] for wire in WIRE_BYTES}
+    return {wire: group for wire, group in groups.items() if group}
+
+
+def new_figure(results: Record, title: str, width: float, height: float) -> Figure:
+    """The heading takes the top 0.85 inches."""
+    figure = Figure(figsize=(width, height), dpi=110, layout="constrained")
+    figure.set_layout_engine("constrained", rect=(0, 0, 1, 1 - 0.85 / height))
+    where = "; ".join(filter(None, [describe_links(results), describe_sharing(results)]))
+    details = f"{describe_training(results)}\n{where[0].upper()}{where[1:]}"
+    figure.text(0.012, 1 - 0.1 / height, title, va="top", size=12, weight="bold", color=INK)
+    figure.text(0.012, 1 - 0.38 / height, details, va="top", size=9, color=FAINT, linespacing=1.4)
+    return figure
+
+
+def tidy(axes: Axes, grid_along: str) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color("#bbbbbb")
+    axes.tick_params(color="#bbbbbb", labelsize=9, labelcolor=INK)
+    (axes.xaxis if grid_along == "x" else axes.yaxis).grid(color="#eaeaea")
+    axes.set_axisbelow(True)
+
+
+def draw_bar(axes: Axes, results: Record, run: Record, place: float) -> None:
+    rate = run["sequences_per_s"]
+    most = results["training"]["global_batch"] / run["bound_s"] if run["bound_s"] else 0
+    axes.barh(place, rate, height=0.72, color=colour_of(results, run))
+    if most:
+        axes.barh(place, most, height=0.72, color="#e2e2e2", zorder=0.9)
+        axes.plot([most, most], [place - 0.36, place + 0.36], color=INK, solid_capstyle="butt")
+    text = f"{rate:,.1f}" if rate < 1000 else f"{rate:,.0f}"
+    margin = axes.get_yaxis_transform()
+    axes.text(1.1, place, text, transform=margin, ha="right", va="center", size=9, weight="bold")
+
+
+def throughput(results: Record) -> Figure:
+    """A bar for each method on the whole cluster, in groups by wire format."""
+    cluster = results["cluster"]
+    groups = by_wire([run for run in results["runs"] if run["workers"] == cluster["workers"]])
+    title = f"Throughput on {cluster['workers']} workers and {cluster['servers']} spare machines"
+    lines = sum(len(runs) + 1 for runs in groups.values())
+    figure = new_figure(results, title, 7.2, 1.5 + 0.27 * lines)
+    axes = figure.subplots()
+    labels: list[str] = []
+    for wire, runs in groups.items():
+        labels.append(WIRE_TITLES[wire])
+        for run in runs:
+            draw_bar(axes, results, run, len(labels))
+            labels.append(name_of(results, run))
+    tidy(axes, "x")
+    axes.set_yticks(range(len(labels)), labels)
+    axes.tick_params(axis="y", length=0)
+    for label in axes.get_yticklabels():
+        label.set_fontweight("bold" if label.get_text() in WIRE_TITLES.values() else "normal")
+    axes.set_ylim(len(labels) - 0.4, -0.5)
+    axes.set_xlabel("Sequences a second", size=9)
+    if cluster["link_bits_per_s"]:
+        mark = Line2D([], [], color=INK, marker="|", markersize=12, markeredgewidth=1.5, ls="")
+        axes.legend(
+            [mark], ["The bound"], loc="upper right", frameon=False, fontsize=9, handlelength=0
+        )
+    return figure
+
+
+def draw_curves(axes: Axes, results: Record, runs: list[Record]) -> None:
+    for name in dict.fromkeys(name_of(results, run) for run in runs):
+        curve = sorted((r for r in runs if name_of(results, r) == name), key=lambda r: r["workers"])
+        first, workers = curve[0], [run["workers"] for run in curve]
+        efficiency = [run["efficiency"] for run in curve]
+        style = MARKERS[first["comm"]] + "-"
+        axes.plot(workers, efficiency, style, color=colour_of(results, first), label=name, ms=5)
+        if first["bound_s"]:
+            best = [run["efficiency"] * run["step_s"] / run["bound_s"] for run in curve]
+            label = "Bound with spares" if first["spares"] else "Bound of a ring"
+            dashes = "_--" if first["spares"] else "_:"
+            axes.plot(workers, best, dashes, color=INK, linewidth=1, label=label, zorder=1.5)
+
+
+def scaling(results: Record) -> Figure:
+    """A panel for each wire format, with efficiency against the number of workers."""
+    groups = by_wire(results["runs"])
+    title = "Scaling efficiency: throughput for each process, against one process alone"
+    figure = new_figure(results, title, max(7.2, 2.9 * len(groups)), 4.5)
+    panels = figure.subplots(1, len(groups), sharex=True, squeeze=False)[0]
+    sizes = sorted({run["workers"] for run in results["runs"]})
+    legend = {}
+    for axes, (wire, runs) in zip(panels, groups.items(), strict=True):
+        draw_curves(axes, results, runs)
+        tidy(axes, "y")
+        axes.set_title(WIRE_TITLES[wire], size=10, weight="bold", loc="left")
+        axes.set_xlabel("Worker machines", size=9)
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.03)
+        axes.locator_params(axis="y", nbins=6, steps=[1, 2, 5, 10])
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        legend |= {str(line.get_label()): line for line in axes.get_lines()}
+    first = panels[0]
+    first.set_xscale("log")
+    first.set_xticks(sizes, map(str, sizes))
+    first.xaxis.set_minor_locator(NullLocator())
+    first.set_xlim(sizes[0] / 1.1, sizes[-1] * 1.1)
+    names = sorted(legend, key=lambda name: name.startswith("Bound"))
+    # Older releases of matplotlib make no room for a figure's legend.
+    figure.set_layout_engine("constrained", rect=(0, 0.11, 1, 0.70))
+    lines = [legend[name] for name in names]
+    figure.legend(lines, names, loc="lower center", ncols=3, frameon=False, fontsize=9)
+    return figure
+
+
+def draw(results: Record, folder: Path) -> None:
+    throughput(results).savefig(folder / "throughput.png")
+    scaling(results).savefig(folder / "scaling.png")

@@ -1,0 +1,112 @@
+"""The results as Markdown that also reads well in a terminal."""
+
+import textwrap
+from collections.abc import Callable, Iterator
+
+from .cluster import Shape
+from .methods import LIBRARIES, WIRE_BYTES
+from .training import Record
+
+
+def describe_links(results: Record) -> str:
+    cluster = results["cluster"]
+    rate = cluster["link_bits_per_s"]
+    if not rate:
+        return "links of unknown rate"
+    speed = f"{rate / 1e9:g} Gbit/s" if rate >= 1e9 else f"{rate / 1e6:g} Mbit/s"
+    return f"{'emulated links' if cluster['emulated'] else 'links'} of {speed}"
+
+
+def describe_training(results: Record) -> str:
+    training = results["training"]
+    return (
+        f"BERT-{training['model']}, {training['parameters'] / 1e6:.1f} million parameters, "
+        f"{training['global_batch']} sequences of up to {training['seq_len']} tokens a step"
+    )
+
+
+def describe_sharing(results: Record) -> str | None:
+    hosts = results["cluster"]["hosts"]
+    if len({host["boot_id"] for host in hosts}) > 1:
+        return None
+    return f"all machines share one computer's {hosts[0]['cores']} cores"
+
+
+def against(results: Record, run: Record, wire_bytes: int) -> str:
+    """The run's throughput over that of the fastest library with as many workers."""
+    rivals = [
+        other["step_s"]
+        for other in results["runs"]
+        if other["comm"] != "gradsum"
+        and other["workers"] == run["workers"]
+        and WIRE_BYTES[other["wire"]] == wire_bytes
+    ]
+    comparable = rivals and WIRE_BYTES[run["wire"]] <= wire_bytes
+    return f"{min(rivals) / run['step_s']:.2f}x" if comparable else ""
+
+
+def shape_of(run: Record) -> str:
+    return str(Shape(run["workers"], run["servers"], run["procs"]))
+
+
+def rows(results: Record) -> Iterator[list[str]]:
+    columns: dict[str, Callable[[Record], str]] = {
+        "Machines": shape_of,
+        "Method": lambda run: LIBRARIES[run["comm"]],
+        "Wire": lambda run: run["wire"],
+        "Step": lambda run: f"{run['step_s']:.3f} s",
+        "Sequences/s": lambda run: f"{run['sequences_per_s']:.1f}",
+        "Of bound": lambda run: f"{run['bound_s'] / run['step_s']:.0%}" if run["bound_s"] else "",
+        "Efficiency": lambda run: f"{run['efficiency']:.1%}",
+        "vs fp32": lambda run: against(results, run, 4),
+        "vs 16-bit": lambda run: against(results, run, 2),
+        "Loss gap": lambda run: f"{run['loss_gap']:.0e}",
+    }
+    yield list(columns)
+    alone = [columns[title](results["one_process"]) for title in ("Step", "Sequences/s")]
+    yield ["1", "one process", "", *alone, "", "100.0%", "", "", ""]
+    for run in sorted(results["runs"], key=lambda run: run["workers"]):
+        yield [cell(run) for cell in columns.values()]
+
+
+def aligned(table: list[list[str]], left: int) -> list[str]:
+    """The first `left` columns are words, and the rest numbers."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    rule = ["-" * (width - 1) + "-:"[i >= left] for i, width in enumerate(widths)]
+    return [
+        "| "
+        + " | ".join(f"{cell:{'<>'[i >= left]}{widths[i]}}" for i, cell in enumerate(row))
+        + " |"
+        for row in [table[0], rule, *table[1:]]
+    ]
+
+
+def notes(results: Record) -> Iterator[str]:
+    yield "Machines are workers + spare ones. Efficiency is against one process, for each process."
+    yield '"vs" is throughput over that of the fastest library with that type on the wire.'
+    yield "The loss gap is the largest difference from one process's loss, over all steps."
+    for tunings in filter(None, (run.get("tunings_step_s") for run in results["runs"])):
+        times = [f"{name}, {tunings[name]:.3f} s" for name in sorted(tunings, key=tunings.get)]
+        yield f"Open MPI ran with the fastest of: {'; '.join(times)}."
+    if any(host["tcp_congestion"] == "bbr" for host in results["cluster"]["hosts"]):
+        yield "Hosts use BBR, which gradsum avoids. Over TCP, the others may be faster with CUBIC."
+    if not results["cluster"]["link_bits_per_s"]:
+        yield "Give --rate for the bound."
+    wires: dict[tuple[str, str], list[str]] = {}
+    for each in results["not_run"]:
+        wires.setdefault((LIBRARIES[each["comm"]], each["reason"]), []).append(each["wire"])
+    for (library, reason), names in wires.items():
+        yield f"Not run: {library} ({', '.join(names)}): {reason}."
+
+
+def render(results: Record) -> str:
+    training = results["training"]
+    where = ", and ".join(filter(None, [describe_links(results), describe_sharing(results)]))
+    heading = (
+        f"{describe_training(results)}, on {results['one_process']['device']}. The text is "
+        f"{'made up' if training['made_up_text'] else training['data']}. The cluster has {where}. "
+        f"Times are medians of {training['steps']} steps."
+    )
+    table = aligned(list(rows(results)), left=3)
+    lines = [textwrap.fill(heading, 100), "", *table, "", *(f"- {each}" for each in notes(results))]
+    return "\n".join(lines) + "\n"

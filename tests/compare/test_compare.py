@@ -1,0 +1,162 @@
+"""gradsum compare, on emulated links and through sshd."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from deploy.compare import methods, table
+from deploy.compare.cluster import Shape
+from deploy.compare.comparison import choose_shapes, judge
+
+from launch.launchers import run, started
+
+QUICK = ["--model", "tiny", "--seq-len", "16", "--steps", "1", "--warmup", "1"]
+PNG = b"\x89PNG"
+
+
+@pytest.fixture(autouse=True)
+def this_python_and_a_trainer(build, monkeypatch, tmp_path):
+    if not (build / "worker/bert/gradsum-bert").exists():
+        pytest.skip("the build left gradsum-bert out; configure it with -Dbert=enabled")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def baselines(build):
+    if len(list((build / "worker/bert/train/exchange/ring").glob("*.so"))) < 2:
+        pytest.skip("the build lacks the module of Open MPI or of Gloo")
+
+
+def compare(*words):
+    done = subprocess.run(words, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    for name in ("throughput.png", "scaling.png"):
+        assert Path("comparison", name).read_bytes().startswith(PNG)
+    assert Path("comparison/table.md").read_text() == done.stdout
+    return done.stdout, json.loads(Path("comparison/results.json").read_text())
+
+
+def methods_of(results):
+    return [(run["comm"], run["wire"], run["workers"], run["servers"]) for run in results["runs"]]
+
+
+def test_one_command_compares_on_an_emulated_cluster(netlab, baselines):
+    options = ["--workers", "2", "--servers", "1", "--rate", "1gbit", "--wires", "exact"]
+    text, results = compare("gradsum", "compare", *QUICK, *options)
+    assert methods_of(results) == [
+        ("mpi", "exact", 2, 0),
+        ("gloo", "exact", 2, 0),
+        ("gradsum", "exact", 2, 0),
+        ("gradsum", "exact", 2, 1),
+    ]
+    assert results["training"]["parameters"] == 1_024_514
+    for each in results["runs"]:
+        assert each["loss_gap"] < 1e-5 and len(each["losses"]) == 2
+        assert each["link_bound_s"] == pytest.approx(4 * 1_024_514 * 8 / 1e9)
+    tunings = results["runs"][0]["tunings_step_s"]
+    assert len(tunings) == 3 and results["runs"][0]["step_s"] == min(tunings.values())
+    assert "emulated links of 1 Gbit/s" in " ".join(text.split())
+    assert "Not run: NCCL (exact): it needs GPUs" in text
+
+    assert "give --overwrite" in run("gradsum", "compare").stderr
+    Path("comparison/scaling.png").unlink()
+    assert compare("gradsum", "compare", "--redraw")[0] == text
+
+
+@pytest.mark.slow
+def test_the_installed_command_compares_through_sshd(sshd_lab, baselines, build, tmp_path):
+    install = ["meson", "install", "-C", build, "--no-rebuild", "--destdir", tmp_path / "root"]
+    subprocess.run(install, check=True, capture_output=True)
+    (gradsum,) = (tmp_path / "root").glob("**/bin/gradsum")
+    lab, ssh = sshd_lab(hosts=5, rate="1gbit")
+    Path("workers").write_text("".join(f"root@{lab.address(host)}\n" for host in range(3)))
+    Path("spares").write_text(f"# one\n{lab.address(3)}\n")
+    # In its own view of the files, the command has neither the checkout nor the build.
+    hide = 'mount -t tmpfs none "$0" && mount -t tmpfs none "$1" && shift && exec "$@"'
+    root = Path(__file__).parents[2]
+    words = ["unshare", "--mount", "sh", "-c", hide, build, root, *lab.beside(4), gradsum]
+    words += ["compare", *QUICK, "--ssh", shlex.join(ssh), "--wires", "int8"]
+    text, results = compare(*words, "--worker-hostfile", "workers", "--server-hostfile", "spares")
+    assert methods_of(results) == [
+        (comm, wire, workers, servers)
+        for workers in (3, 2)
+        for comm, wire, servers in [("mpi", "bf16", 0), ("gloo", "bf16", 0), ("gradsum", "int8", 1)]
+    ]
+    assert [host["name"] for host in results["cluster"]["hosts"]] == [f"host{i}" for i in range(4)]
+    assert "Give --rate for the bound" in text and "share one computer" in " ".join(text.split())
+
+
+@pytest.mark.slow
+def test_a_baseline_that_fails_is_listed_with_its_reason(netlab, baselines):
+    options = ["--workers", "2", "--servers", "0", "--wires", "exact", "--comms", "gloo", "gradsum"]
+    text, _ = compare("env", "GLOO_SOCKET_IFNAME=absent0", "gradsum", "compare", *QUICK, *options)
+    assert "Not run: Gloo (exact): " in text and "absent0" in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_leaves_nothing_behind(netlab, number):
+    with started("gradsum", "compare", "--workers", "2", "--steps", "100000") as job:
+        job.wait_for("gradsum-keeper", 2)
+        assert list(Path("/tmp").glob(f"gradsum-compare-{job.pid}-*"))
+        os.kill(job.pid, number)
+        assert job.finish().returncode == 128 + number
+    assert f"gradsum{job.pid}x" not in subprocess.check_output(["ip", "netns", "list"], text=True)
+    assert not list(Path("/tmp").glob(f"gradsum-compare-{job.pid}-*"))
+
+
+def test_without_root_it_says_why_it_cannot_emulate():
+    as_another = ["unshare", "--user"] if os.geteuid() == 0 else []
+    if as_another and run(*as_another, "true").returncode != 0:
+        pytest.skip("root cannot become another user here, for want of user namespaces")
+    done = run(*as_another, "gradsum", "compare")
+    assert done.returncode == 1
+    assert "cannot emulate a cluster: network namespaces need root" in done.stderr
+    assert not Path("comparison").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--rate", "100"], "takes a rate such as 400mbit"),
+        (["--", "--comm=mpi"], "--comm cannot follow '--'"),
+        (["--worker-hostfile", "hosts"], "hosts, line 2: 'b slots=2' is not one HOST"),
+        (["--redraw", "--output", "."], "results.json has version 2, but this gradsum reads 1"),
+    ],
+)
+def test_mistakes_are_named(words, message):
+    Path("hosts").write_text("a\nb slots=2\n")
+    Path("results.json").write_text('{"version": 2}')
+    done = run("gradsum", "compare", *words)
+    assert done.returncode != 0 and message in done.stderr
+
+
+def test_smaller_jobs_keep_the_share_of_spare_machines():
+    shapes = choose_shapes(Shape(8, 4, 2), scaling=None)
+    assert list(map(str, shapes)) == ["8+4x2", "6+3x2", "4+2x2", "3+2x2", "2+1x2"]
+
+
+def test_runs_are_judged_by_the_bound_and_against_the_fastest_library():
+    results = {
+        "one_process": {"step_s": 2.0, "losses": [9.0, 8.0]},
+        "cluster": {"link_bits_per_s": 32e6},
+        "training": {"parameters": 10**6},
+    }
+    timed = [("mpi", "exact", 0, 2), ("gloo", "exact", 0, 1.8), ("gloo", "bf16", 0, 0.9)]
+    timed += [("gradsum", "exact", 4, 1.2), ("gradsum", "int8", 4, 0.6)]
+    common = {"workers": 4, "procs": 1, "losses": [9.0, 8.25]}
+    runs = results["runs"] = [
+        judge(dict(zip(["comm", "wire", "servers", "step_s"], each, strict=True)) | common, results)
+        for each in timed
+    ]
+    assert [run["bound_s"] for run in runs] == [1.5, 1.5, 0.75, 1, 0.5]
+    assert (runs[3]["efficiency"], runs[3]["loss_gap"]) == (0.5 / 1.2, 0.25)
+    assert [table.against(results, run, 4) for run in runs[3:]] == ["1.50x", "3.00x"]
+    assert [table.against(results, run, 2) for run in runs[3:]] == ["", "1.50x"]
+    assert methods.bound_seconds(4, 9, 1, 8) == methods.bound_seconds(4, 4, 1, 8)
