@@ -117,7 +117,7 @@ def scaling(results: Record) -> Figure:
     figure = new_figure(results, title, max(7.2, 2.9 * len(groups)), 4.5)
     panels = figure.subplots(1, len(groups), sharex=True, squeeze=False)[0]
     sizes = sorted({run["workers"] for run in results["runs"]})
-    legend = {}
+    legend: dict[str, Line2D] = {}
     for axes, (wire, runs) in zip(panels, groups.items(), strict=True):
         draw_curves(axes, results, runs)
         tidy(axes, "y")

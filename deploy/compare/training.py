@@ -133,6 +133,8 @@ class Runner:
     def read_metrics(self) -> Record:
         text = self.cluster.shell(self.cluster.workers[0], f"cat {self.output}/metrics.jsonl")
         steps = [json.loads(line) for line in text.splitlines() if line.startswith(b"{")]
+        if len(steps) < self.training.warmup + self.training.steps:
+            raise Failure(f"it was stopped after {len(steps)} steps")
         seconds = [self.training.global_batch / step["sequences_per_s"] for step in steps]
         timed = slice(self.training.warmup, None)
         median = statistics.median(seconds[timed])
