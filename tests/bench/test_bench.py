@@ -30,6 +30,12 @@ def test_sums_of_every_type_are_verified(dtype):
     assert "GRADSUM_MACHINE_KEY" not in result["environment"]
 
 
+@pytest.mark.parametrize("size", ["40", "200008"])
+def test_a_sum_divided_among_names_is_verified(size):
+    result = result_of(*JOB, "gradsum-bench", "--bytes", size, "--named", "--tensors", "37")
+    assert (result["verified"], result["tensors"]) == (True, 37)
+
+
 @pytest.mark.parametrize("wire", ["bf16", "fp16", "int8"])
 def test_sums_in_every_wire_format_are_verified(wire):
     result = result_of(*JOB, "gradsum-bench", "--bytes", "200008", "--wire", wire, "--iters", "2")
@@ -122,6 +128,7 @@ def test_a_replay_in_words_says_so_too():
         (["--model", "vgg-16", "--comm", "nccl"], 2, "--comm nccl has no --model"),
         (["--wire", "int8", "--dtype", "f16"], 2, "--wire int8 needs --dtype f32"),
         (["--wire", "int8", "--comm", "nccl"], 2, "--comm nccl has no --wire"),
+        (["--tensors", "2"], 2, "--tensors needs --named"),
         (["--iters", "0"], 2, "--iters takes a whole number from 1"),
         (["--comm", "mpi", "--named"], 2, " has no --"),
         (["--bytes", "8000000000G"], 1, "out of memory for 8589934592000000000 bytes"),

@@ -52,6 +52,8 @@ class Shape:
         """The least possible time in seconds. Servers beyond one for each worker gain nothing."""
         n, k = self.workers, min(self.servers, self.workers)
         crossings = 2 * n * (n - 1) / (n * n + k * n - 2 * k) if n > 1 else 1
+        if self.rate == "none":
+            return 0
         bits_per_second = float(self.rate[:-4]) * {"k": 1e3, "m": 1e6, "g": 1e9}[self.rate[-4]]
         return crossings * 8 * bytes_of(self.size) / bits_per_second
 

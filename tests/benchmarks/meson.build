@@ -1,2 +1,3 @@
 executable('idle-worker', 'idle.c', include_directories: public_include,
   dependencies: libgradsum_static_dep)
+executable('sum-rate', 'sum_rate.c', dependencies: [base_dep, sum_dep])

@@ -44,6 +44,11 @@ def test_bits_are_the_same_on_every_rank_whatever_the_window_and_servers():
     assert digests == digests[:1] * 12
 
 
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_every_wire_format_gives_the_bits_of_the_host_path(gpus):
+    Layout(2, gpus, servers=1).succeed("gpu-scenario", "wire", BYTEPS_PARTITION_BYTES=9000)
+
+
 def test_one_machine_uses_nccl_and_no_host_copies(tmp_path):
     for calls in Layout(1, 2).calls(tmp_path, *BENCH, "--device", "cuda"):
         assert calls["ncclAllReduce"] == 6

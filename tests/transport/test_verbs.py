@@ -26,7 +26,7 @@ CASES = [
     *("conformance", "collectives", "fork", "two_devices", "loss", "doctor"),
     *("killed", "stopped", "server_replaced", "broken_path", "low_memlock", "mixed", "port_down"),
     *(("bert", "bert_tcp") if HAS_BERT else ()),
-    *(("bert_gpus",) if HAS_DOUBLES else ()),
+    *(("bert_gpus", "wire_gpus") if HAS_DOUBLES else ()),
 ]
 
 pytestmark = pytest.mark.skipif(
@@ -164,6 +164,10 @@ def test_bert_has_the_same_weights_as_over_tcp(guest):
     assert rdma.counted("rcvd_pkts") > 3 * len(bytes(weights)) / 4096
     direct, copied = rdma.payload("worker1")
     assert direct > 100 * copied
+
+
+def test_wire_formats_work_from_simulated_gpus(guest):
+    assert guest("wire_gpus").ends_with(0).counted("rdma_recvs") > 0
 
 
 def test_bert_on_simulated_gpus_never_copies_its_staging(guest, gpu_doubles, tmp_path):

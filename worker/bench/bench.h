@@ -12,6 +12,7 @@ struct request {
     const struct model *model;     /* to replay, or NULL */
     uint64_t min_bytes, max_bytes; /* equal, unless it sweeps */
     int64_t factor;                /* from one size to the next */
+    int64_t tensors;               /* into which a push_pull is divided */
     int64_t iterations, warmups;
     bool sweeps, on_gpu, named, json;
 };

@@ -19,6 +19,7 @@ struct tensor {
 struct comm {
     const struct comm_kind *kind;
     int rank, size, local_size;
+    uint64_t names;            /* among which `push_pull` divides a tensor */
     void *state;               /* the kind's own */
     struct baseline *baseline; /* also NCCL's own */
 };

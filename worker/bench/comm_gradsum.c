@@ -1,7 +1,9 @@
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "worker/bench/comm.h"
+#include "worker/bench/pattern.h"
 
 static enum status check(gradsum_status status, struct error *error)
 {
@@ -59,11 +61,36 @@ enum status comm_gradsum_wait(gradsum_handle *handle, struct error *error)
 }
 
 /* A name keeps its size, so each size of a sweep needs its own. */
+static enum status start_part(struct comm *comm, const struct tensor *tensor, uint64_t index,
+                              gradsum_handle **handle, struct error *error)
+{
+    uint64_t most = divide_up(tensor->count, comm->names);
+    uint64_t first = min_u64(index * most, tensor->count);
+    struct tensor part = *tensor;
+    part.data = (char *)tensor->data + first * element_size(tensor->dtype);
+    part.count = min_u64(most, tensor->count - first);
+    char name[48];
+    snprintf(name, sizeof name, "bench.%" PRIu64 ".%" PRIu64, tensor->count, index);
+    return comm_gradsum_start(comm, name, &part, 0, handle, error);
+}
+
 static enum status push_pull(struct comm *comm, const struct tensor *tensor, struct error *error)
 {
-    char name[32];
-    snprintf(name, sizeof name, "bench.%" PRIu64, tensor->count);
-    return comm_gradsum_start(comm, name, tensor, 0, NULL, error);
+    gradsum_handle **handles = calloc(comm->names, sizeof *handles);
+    if (!handles)
+        return FAIL_MEMORY(error, "the handles");
+    enum status status = STATUS_OK;
+    for (uint64_t i = 0; i < comm->names && status == STATUS_OK; i++)
+        status = start_part(comm, tensor, i, i + 1 < comm->names ? &handles[i] : NULL, error);
+    if (status != STATUS_OK)
+        gradsum_abort(comm->state, error->message);
+    for (uint64_t i = 0; i < comm->names && handles[i]; i++) {
+        gradsum_status result = gradsum_wait(handles[i]);
+        status = status == STATUS_OK ? check(result, error) : status;
+        gradsum_release(handles[i]);
+    }
+    free(handles);
+    return status;
 }
 
 static enum status greatest(struct comm *comm, double *value, struct error *error)

@@ -40,6 +40,8 @@ static void check_request(const struct cli_command *command, const struct reques
         cli_refuse(command, "--comm %s has no --wire", request->comm_name);
     if (request->wire != GRADSUM_WIRE_EXACT && request->dtype != GRADSUM_F32)
         cli_refuse(command, "--wire %s needs --dtype f32", request->wire_name);
+    if (request->tensors > 1 && (!request->named || request->model))
+        cli_refuse(command, "--tensors needs --named, and no --model");
     if (request->named && !request->kind->push_pull)
         cli_refuse(command, "--comm %s has no --named", request->comm_name);
     if (request->kind != &comm_gradsum && request->on_gpu != (request->kind == &comm_nccl))
@@ -76,8 +78,11 @@ static void settle_sizes(const struct cli_command *command, struct request *requ
 
 static struct request read_request(int argc, char **argv, struct model *model)
 {
-    struct request request = {
-        .min_bytes = SIZE_UNSET, .max_bytes = SIZE_UNSET, .iterations = 5, .warmups = 1};
+    struct request request = {.min_bytes = SIZE_UNSET,
+                              .max_bytes = SIZE_UNSET,
+                              .tensors = 1,
+                              .iterations = 5,
+                              .warmups = 1};
     struct model_choice choice = MODEL_CHOICE_INIT;
     uint64_t bytes = SIZE_UNSET;
     int comm = 0, device = DEVICE_UNSET, dtype = GRADSUM_F32, wire = GRADSUM_WIRE_EXACT;
@@ -92,6 +97,8 @@ static struct request read_request(int argc, char **argv, struct model *model)
          "From each size of the sweep to the next (default 2)", .min = 2, .max = 1 << 30},
         MODEL_OPTIONS(choice),
         {"named", CLI_FLAG, &request.named, .help = "Time push_pull instead of allreduce"},
+        {"tensors", CLI_INTEGER, &request.tensors, "N",
+         "With --named, divide the bytes among this many names (default 1)", .min = 1, .max = 1e6},
         {"dtype", CLI_CHOICE, &dtype, .help = "The elements' type (default f32)",
          .choices = dtype_names},
         {"wire", CLI_CHOICE, &wire, .help = "How f32 travels between machines (default exact)",
@@ -141,7 +148,7 @@ int main(int argc, char **argv)
 {
     struct model model;
     struct request request = read_request(argc, argv, &model);
-    struct comm comm = {.kind = request.kind};
+    struct comm comm = {.kind = request.kind, .names = (uint64_t)request.tensors};
     bool verified = false;
     struct error error;
     if (comm.kind->open(&comm, &error) != STATUS_OK)

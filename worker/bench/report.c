@@ -69,6 +69,8 @@ static void print_json(const struct request *request, const struct comm *comm,
     json_object_set_new(line, "comm", json_string(request->comm_name));
     json_object_set_new(line, "device", json_string(request->on_gpu ? "cuda" : "cpu"));
     json_object_set_new(line, "named", json_boolean(request->named));
+    if (!request->model)
+        json_object_set_new(line, "tensors", json_integer(request->tensors));
     json_object_set_new(line, "dtype", json_string(request->dtype_name));
     json_object_set_new(line, "wire", json_string(request->wire_name));
     json_object_set_new(line, "bytes", json_integer((json_int_t)result->bytes));
@@ -90,6 +92,8 @@ static const char *verdict(const struct result *result)
 static void print_kind(const struct request *request, const struct comm *comm)
 {
     fputs(request->dtype_name, stdout);
+    if (request->tensors > 1)
+        printf(" in %" PRId64 " tensors", request->tensors);
     if (request->wire != GRADSUM_WIRE_EXACT)
         printf(" sent as %s", request->wire_name);
     printf(" on %d %s%s", comm->size, request->on_gpu ? "GPU rank" : "rank",

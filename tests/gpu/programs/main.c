@@ -80,7 +80,7 @@ static const struct scenario {
     {"collectives", run_collectives}, {"some-collectives", run_some_collectives},
     {"chains", run_chains},           {"digest", run_digest},
     {"refusals", run_refusals},       {"death", run_death},
-    {"first-use", run_first_use},
+    {"first-use", run_first_use},     {"wire", run_wire},
 };
 
 static void open_gpu(struct rank *self)

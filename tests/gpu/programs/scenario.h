@@ -33,5 +33,6 @@ void run_collectives(struct rank *self);
 void run_some_collectives(struct rank *self);
 void run_chains(struct rank *self);
 void run_digest(struct rank *self);
+void run_wire(struct rank *self);
 void run_refusals(struct rank *self);
 void run_death(struct rank *self);

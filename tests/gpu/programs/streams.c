@@ -80,11 +80,16 @@ void run_chains(struct rank *self)
 }
 
 /* Prints a digest of sums whose bits depend on the order of their terms. */
+static void fill_with_fractions(const struct rank *self, float values[COUNT])
+{
+    for (int i = 0; i < COUNT; i++)
+        values[i] = 1 / (float)(1 + mix(i * 131 + self->rank) % 1000);
+}
+
 void run_digest(struct rank *self)
 {
     float values[COUNT];
-    for (int i = 0; i < COUNT; i++)
-        values[i] = 1 / (float)(1 + mix(i * 131 + self->rank) % 1000);
+    fill_with_fractions(self, values);
     void *buffer = upload(self, values);
     order_after(self, start_sum(self, "digest", buffer, GRADSUM_F32), self->consumer);
     uint32_t bits[COUNT];
@@ -93,6 +98,28 @@ void run_digest(struct rank *self)
     for (int i = 0; i < COUNT; i++)
         digest = mix(digest ^ bits[i]);
     printf("digest %016" PRIx64 "\n", digest);
+}
+
+/* For up to two GPUs a machine, whose sum has only one order. */
+void run_wire(struct rank *self)
+{
+    gradsum_options on_host = GRADSUM_OPTIONS_INIT;
+    on_host.use_count = self->options.use_count = 1;
+    for (int wire = GRADSUM_WIRE_BF16; wire <= GRADSUM_WIRE_INT8; wire++) {
+        float values[COUNT], found[COUNT];
+        fill_with_fractions(self, values);
+        void *buffer = upload(self, values);
+        on_host.wire = self->options.wire = (gradsum_wire)wire;
+        must(self, gradsum_allreduce(self->job, buffer, buffer, COUNT, GRADSUM_F32, GRADSUM_MEAN,
+                                     &self->options, NULL));
+        must(self, gradsum_allreduce(self->job, values, values, COUNT, GRADSUM_F32, GRADSUM_MEAN,
+                                     &on_host, NULL));
+        copy(self, found, buffer, BYTES, self->consumer);
+        synchronize(self, self->consumer);
+        for (int i = 0; i < COUNT; i++)
+            expect(found[i] == values[i], "format %d: element %d is %a, not %a", wire, i, found[i],
+                   values[i]);
+    }
 }
 
 static void expect_refusal(const struct rank *self, const void *input, void *output,
