@@ -121,13 +121,32 @@ static void set_option(int fd, int level, int name, int value)
     setsockopt(fd, level, name, &value, sizeof value);
 }
 
+static bool try_congestion(int fd, const char *name)
+{
+    return setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, (socklen_t)strlen(name)) == 0;
+}
+
+/* The lane's window already keeps the queues short. BBR paces each connection at the rate that it
+ * has seen, which is only the connection's share, so a lane cannot catch up after a delay. It must
+ * go before the connection is made: one that began with it keeps a timer for each packet. */
+static void avoid_bbr(int fd)
+{
+    char current[32] = "";
+    getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, current, &(socklen_t){sizeof current - 1});
+    if (strncmp(current, "bbr", 3) == 0 && !try_congestion(fd, "cubic"))
+        try_congestion(fd, "reno"); /* which needs no privilege */
+}
+
 static int open_socket(const char *text, int port, union address *address)
 {
     if (!address_parse(text, port, address)) {
         errno = EINVAL;
         return -1;
     }
-    return socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd >= 0)
+        avoid_bbr(fd);
+    return fd;
 }
 
 static int close_keeping_errno(int fd)
@@ -180,21 +199,10 @@ void socket_tune(int fd, double timeout)
     set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)fmin(timeout * 1e3, 2e9));
 }
 
-static bool try_congestion(int fd, const char *name)
-{
-    return setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, (socklen_t)strlen(name)) == 0;
-}
-
-/* The lane's window already keeps the queues short. BBR paces each connection at the rate that it
- * has seen, which is only the connection's share, so a lane cannot catch up after a delay. */
 enum status socket_set_congestion(int fd, const char *name, struct error *error)
 {
     if (name[0] && !try_congestion(fd, name))
         return FAIL_ERRNO(error, "cannot use GRADSUM_TCP_CONGESTION=%s", name);
-    char current[32] = "";
-    getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, current, &(socklen_t){sizeof current - 1});
-    if (!name[0] && strncmp(current, "bbr", 3) == 0 && !try_congestion(fd, "cubic"))
-        try_congestion(fd, "reno"); /* which needs no privilege */
     return STATUS_OK;
 }
 
