@@ -10,6 +10,7 @@ enum {
     LANES = VECTOR_BYTES / sizeof(float),
     BLOCK_VECTORS = BLOCK_COUNT / LANES,
     ROW_VECTORS = BLOCK_COLUMNS / LANES,
+    BATCH_BLOCKS = 16,
     INFINITY_BITS = 0x7f800000,
 };
 
@@ -17,7 +18,7 @@ enum {
 
 static inline int32_t greatest(i32s values);
 
-/* The slow paths work on a copy, so that `values` can stay in registers. */
+/* The slow path works on a copy, so that `values` can stay in registers. */
 ALWAYS_INLINE void unpack_levels(vector values[BLOCK_VECTORS], const struct int8_block *block)
 {
     if (block->scale & SCALE_HAS_SPECIALS) {
@@ -54,25 +55,14 @@ ALWAYS_INLINE vector round_randomly(f32s quotients, uint32_t first_draw)
 }
 
 ALWAYS_INLINE void pack_levels(struct int8_block *block, const vector values[BLOCK_VECTORS],
-                               uint32_t draw)
+                               uint16_t scale, uint32_t draw)
 {
-    union {
-        int32_t bits;
-        float value;
-    } largest = {largest_magnitude(values)};
-    if (largest.bits >= INFINITY_BITS) {
-        float plain[BLOCK_COUNT];
-        EACH_VECTOR (v)
-            store_whole((char *)&plain[v * LANES], values[v]);
-        block_pack(block, plain, draw);
-        return;
-    }
-    uint16_t scale = block->scale = block_scale_for(largest.value);
     vector columns[ROW_VECTORS] = {0};
     EACH_VECTOR (v) {
         vector levels = round_randomly((f32s)values[v] / block_divisor(scale), draw + v * LANES);
         columns[v % ROW_VECTORS] |= (levels & 0xff) << 8 * (v / ROW_VECTORS);
     }
+    block->scale = scale;
     memcpy(block->levels, columns, sizeof columns);
 }
 
@@ -90,36 +80,72 @@ ALWAYS_INLINE void load_block(vector values[BLOCK_VECTORS], enum wire_format wir
     }
 }
 
-ALWAYS_INLINE void store_block(char *to, enum wire_format wire, const vector values[BLOCK_VECTORS],
-                               uint32_t draw)
+ALWAYS_INLINE void sum_block(vector sums[BLOCK_VECTORS], const struct sum_task *task,
+                             enum wire_format from, size_t block)
 {
-    if (wire == WIRE_INT8) {
-        pack_levels((struct int8_block *)to, values, draw);
-        return;
+    size_t at = block * wire_bytes(from, DTYPE_F32, BLOCK_COUNT);
+    load_block(sums, from, (const char *)task->inputs[0] + at);
+    for (uint32_t i = 1; i < task->input_count; i++) {
+        vector next[BLOCK_VECTORS];
+        load_block(next, from, (const char *)task->inputs[i] + at);
+        EACH_VECTOR (v)
+            sums[v] = add_f32(sums[v], next[v]);
     }
-    store_step *store = wire == WIRE_BF16 ? store_bf16 : wire == WIRE_F16 ? store_f16 : store_whole;
-    EACH_VECTOR (v)
-        store(to + wire_bytes(wire, DTYPE_F32, v * LANES), finish_f32(values[v], 1));
+    if (task->reduction == REDUCE_MEAN) {
+        EACH_VECTOR (v)
+            sums[v] = (vector)((f32s)sums[v] / (float)task->divisor);
+    }
+}
+
+/* A block's steps each wait for the one before. Taking a batch through each step in turn lets the
+ * CPU work on several blocks at once. */
+ALWAYS_INLINE void pack_batch(const struct sum_task *task, enum wire_format from, size_t first,
+                              size_t count)
+{
+    union {
+        vector vectors[BLOCK_VECTORS];
+        float values[BLOCK_COUNT];
+    } batch[BATCH_BLOCKS];
+    union {
+        int32_t bits;
+        float value;
+    } largest[BATCH_BLOCKS];
+    uint16_t scales[BATCH_BLOCKS];
+    for (size_t i = 0; i < count; i++) {
+        vector sums[BLOCK_VECTORS];
+        sum_block(sums, task, from, first + i);
+        EACH_VECTOR (v)
+            batch[i].vectors[v] = sums[v];
+    }
+    for (size_t i = 0; i < count; i++)
+        largest[i].bits = largest_magnitude(batch[i].vectors);
+    for (size_t i = 0; i < count; i++)
+        scales[i] = block_scale_for(largest[i].value);
+    for (size_t i = 0; i < count; i++) {
+        struct int8_block *block = (struct int8_block *)task->output + first + i;
+        uint32_t draw = block_draw(task, (first + i) * BLOCK_COUNT);
+        if (largest[i].bits >= INFINITY_BITS)
+            block_pack(block, batch[i].values, draw);
+        else
+            pack_levels(block, batch[i].vectors, scales[i], draw);
+    }
 }
 
 ALWAYS_INLINE size_t sweep_blocks(struct sum_task task, enum wire_format from, enum wire_format to)
 {
     size_t blocks = task.count / BLOCK_COUNT;
+    if (to == WIRE_INT8) {
+        for (size_t at = 0; at < blocks; at += BATCH_BLOCKS)
+            pack_batch(&task, from, at, blocks - at < BATCH_BLOCKS ? blocks - at : BATCH_BLOCKS);
+        return blocks * BLOCK_COUNT;
+    }
+    store_step *store = to == WIRE_BF16 ? store_bf16 : to == WIRE_F16 ? store_f16 : store_whole;
     for (size_t block = 0; block < blocks; block++) {
-        size_t input_at = block * wire_bytes(from, DTYPE_F32, BLOCK_COUNT);
-        vector sums[BLOCK_VECTORS], next[BLOCK_VECTORS];
-        load_block(sums, from, (const char *)task.inputs[0] + input_at);
-        for (uint32_t i = 1; i < task.input_count; i++) {
-            load_block(next, from, (const char *)task.inputs[i] + input_at);
-            EACH_VECTOR (v)
-                sums[v] = add_f32(sums[v], next[v]);
-        }
-        if (task.reduction == REDUCE_MEAN) {
-            EACH_VECTOR (v)
-                sums[v] = (vector)((f32s)sums[v] / (float)task.divisor);
-        }
-        store_block((char *)task.output + block * wire_bytes(to, DTYPE_F32, BLOCK_COUNT), to, sums,
-                    block_draw(&task, block * BLOCK_COUNT));
+        vector sums[BLOCK_VECTORS];
+        sum_block(sums, &task, from, block);
+        char *output = (char *)task.output + block * wire_bytes(to, DTYPE_F32, BLOCK_COUNT);
+        EACH_VECTOR (v)
+            store(output + wire_bytes(to, DTYPE_F32, v * LANES), finish_f32(sums[v], 1));
     }
     return blocks * BLOCK_COUNT;
 }
