@@ -10,6 +10,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/thread.h"
+#include "common/net/lender.h"
 
 enum {
     EVENT_BATCH = 64,
@@ -23,6 +24,7 @@ struct loop {
     pthread_t thread;
     bool joinable;
     atomic_bool stopping;
+    struct lender lender;
 
     pthread_mutex_t mutex; /* guards what follows, and each task's `next` and `posted` */
     struct task *first;
@@ -60,8 +62,14 @@ void loop_destroy(struct loop *loop)
         return;
     close(loop->epoll_fd);
     close(loop->wake_fd);
+    lender_close(&loop->lender);
     pthread_mutex_destroy(&loop->mutex);
     free(loop);
+}
+
+struct lender *loop_lender(struct loop *loop)
+{
+    return &loop->lender;
 }
 
 void loop_post(struct loop *loop, struct task *task)

@@ -34,6 +34,9 @@ void loop_destroy(struct loop *loop);
 /* Starts a new or stopped loop, and leaves a running one alone. */
 enum status loop_start(struct loop *loop, struct error *error);
 
+/* One for all the sockets that the loop sends to. */
+struct lender *loop_lender(struct loop *loop);
+
 /* Runs what is ready on the calling thread, without waiting: a simulation's way to run a loop. */
 void loop_step(struct loop *loop);
 

@@ -36,7 +36,8 @@ int socket_connect(const char *address, int port);
 /* Prepares a socket for frames. The kernel breaks it after `timeout` seconds without an answer. */
 void socket_tune(int fd, double timeout);
 
-/* Chooses the congestion control by name, or by default if `name` is empty. */
+/* Chooses the congestion control. With an empty `name` it stays the system's, unless that is BBR.
+ */
 enum status socket_set_congestion(int fd, const char *name, struct error *error);
 
 /* Makes sure that the process may open `count` more descriptors, raising its soft limit if needed.

@@ -8,3 +8,5 @@ if has_verbs
   test('addressing', executable('test-addressing', 'test_addressing.c',
     link_args: '-Wl,--wrap=ibv_load', dependencies: [common_dep, cmocka_dep]))
 endif
+
+test('tcp', executable('test-tcp', 'test_tcp.c', dependencies: [common_dep, cmocka_dep]))

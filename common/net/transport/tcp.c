@@ -7,7 +7,11 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "common/net/lender.h"
 #include "common/net/transport/channel.h"
+
+/* Below this, a copy costs less than two more system calls. */
+#define LEAST_LENT_BYTES (48 * KIB)
 
 enum {
     VECTORS_PER_FRAME = 3,
@@ -93,8 +97,16 @@ static void receive(struct tcp *tcp, bool closing)
         loop_post(tcp->channel.params.loop, tcp->channel.conn.reader);
 }
 
-/* Describes the outbox's unsent bytes, and returns how many it covers. */
-static size_t gather(const struct tcp *tcp, struct msghdr *message)
+/* A chunk may lie in the caller's tensor, and a failed job hands that back while its pages could
+ * still be on their way. A server's results never change before they have arrived. */
+static bool may_lend(const struct frame *frame, size_t bytes)
+{
+    return frame->type == FRAME_RESULT && bytes >= LEAST_LENT_BYTES;
+}
+
+/* Describes the outbox's unsent bytes, and returns how many it covers. It stops before a payload
+ * that may be lent, which it puts in `loan`. */
+static size_t gather(const struct tcp *tcp, struct msghdr *message, struct iovec *loan)
 {
     static const char padding[FRAME_ALIGNMENT];
     size_t skip = tcp->front_sent;
@@ -110,12 +122,17 @@ static size_t gather(const struct tcp *tcp, struct msghdr *message)
         };
         for (size_t part = 0; part < VECTORS_PER_FRAME; part++) {
             size_t skipped = min_u64(skip, parts[part].iov_len);
-            size_t left = parts[part].iov_len - skipped;
             skip -= skipped;
-            total += left;
-            if (left > 0)
-                message->msg_iov[message->msg_iovlen++] =
-                    (struct iovec){(char *)parts[part].iov_base + skipped, left};
+            if (skipped == parts[part].iov_len)
+                continue;
+            struct iovec rest = {(char *)parts[part].iov_base + skipped,
+                                 parts[part].iov_len - skipped};
+            if (may_lend(&out->frame, rest.iov_len)) {
+                *loan = rest;
+                return total;
+            }
+            message->msg_iov[message->msg_iovlen++] = rest;
+            total += rest.iov_len;
         }
     }
     return total;
@@ -132,14 +149,26 @@ static void drop_sent(struct tcp *tcp, size_t bytes)
     }
 }
 
+/* Tries to send `*wanted` bytes. */
+static ssize_t send_some(struct tcp *tcp, size_t *wanted)
+{
+    struct iovec vectors[MAX_VECTORS], loan = {0};
+    struct msghdr message = {.msg_iov = vectors};
+    *wanted = gather(tcp, &message, &loan);
+    if (*wanted > 0)
+        return sendmsg(tcp->channel.fd, &message, MSG_NOSIGNAL | (loan.iov_len ? MSG_MORE : 0));
+    ssize_t sent = lender_send(loop_lender(tcp->channel.params.loop), tcp->channel.fd, &loan,
+                               tcp->queued_bytes > loan.iov_len);
+    *wanted = loan.iov_len;
+    return sent;
+}
+
 static void flush(struct task *task)
 {
     struct tcp *tcp = CONTAINER_OF(task, struct tcp, flush);
     while (tcp->outbox.count > 0 && !tcp->socket_full && !tcp->channel.broken) {
-        struct iovec vectors[MAX_VECTORS];
-        struct msghdr message = {.msg_iov = vectors};
-        size_t wanted = gather(tcp, &message);
-        ssize_t sent = sendmsg(tcp->channel.fd, &message, MSG_NOSIGNAL);
+        size_t wanted = 0;
+        ssize_t sent = send_some(tcp, &wanted);
         if (sent > 0)
             drop_sent(tcp, (size_t)sent);
         else if (errno != EAGAIN)

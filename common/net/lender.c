@@ -1,0 +1,69 @@
+#include "common/net/lender.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "common/base/util.h"
+
+#define PIPE_BYTES (512 * KIB)
+
+static bool open_pipe(struct lender *lender)
+{
+    if (lender->is_open || lender->is_refused || pipe2(lender->pipe, O_NONBLOCK | O_CLOEXEC) != 0)
+        return lender->is_open;
+    fcntl(lender->pipe[1], F_SETPIPE_SZ, (int)PIPE_BYTES); /* a smaller one only takes more calls */
+    return lender->is_open = true;
+}
+
+void lender_close(struct lender *lender)
+{
+    int cause = errno;
+    if (lender->is_open) {
+        close(lender->pipe[0]);
+        close(lender->pipe[1]);
+    }
+    lender->is_open = false;
+    errno = cause;
+}
+
+/* What the socket does not take is dropped with the pipe. */
+static ssize_t empty_pipe(struct lender *lender, int fd, size_t bytes, bool more_follows)
+{
+    unsigned flags = SPLICE_F_NONBLOCK | (more_follows ? SPLICE_F_MORE : 0);
+    size_t sent = 0;
+    while (sent < bytes) {
+        ssize_t moved = splice(lender->pipe[0], NULL, fd, NULL, bytes - sent, flags);
+        if (moved <= 0) {
+            lender_close(lender);
+            return sent > 0 ? (ssize_t)sent : -1;
+        }
+        sent += (size_t)moved;
+    }
+    return (ssize_t)sent;
+}
+
+/* As against what the socket has to say. */
+static bool is_refusal(int cause)
+{
+    return cause == ENOSYS || cause == EPERM || cause == EACCES || cause == EINVAL ||
+           cause == EFAULT || cause == ENOMEM || cause == EOPNOTSUPP;
+}
+
+ssize_t lender_send(struct lender *lender, int fd, struct iovec *part, bool more_follows)
+{
+    if (open_pipe(lender)) {
+        ssize_t sent = vmsplice(lender->pipe[1], part, 1, SPLICE_F_NONBLOCK);
+        if (sent > 0) {
+            more_follows |= (size_t)sent < part->iov_len;
+            part->iov_len = (size_t)sent;
+            sent = empty_pipe(lender, fd, part->iov_len, more_follows);
+        }
+        if (sent > 0 || !is_refusal(errno))
+            return sent;
+        lender_close(lender);
+        lender->is_refused = true;
+    }
+    return send(fd, part->iov_base, part->iov_len, MSG_NOSIGNAL | (more_follows ? MSG_MORE : 0));
+}

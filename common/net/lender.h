@@ -1,0 +1,22 @@
+/* Hands memory to a socket without a copy. The kernel sends from the pages themselves, so they must
+ * not change until the peer has read them; they may be unmapped at any time.
+ *
+ * The pages pass through a pipe that is empty between calls, so one lender serves all of a thread's
+ * sockets. That thread must block SIGPIPE. */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/uio.h>
+
+/* Starts zeroed. */
+struct lender {
+    int pipe[2];
+    bool is_open;
+    bool is_refused; /* as by a container's filter of system calls */
+};
+
+/* As send() on a non-blocking socket, which it falls back on. It first shortens `part` to what it
+ * tries to send, so a smaller result means that the socket is full or broken. */
+ssize_t lender_send(struct lender *lender, int fd, struct iovec *part, bool more_follows);
+
+void lender_close(struct lender *lender);
