@@ -100,6 +100,15 @@ def test_gradsum_run_makes_a_secret_for_each_job_and_shows_it_nowhere():
     assert run(*show, GRADSUM_SECRET=SECRET).stdout.strip() == SECRET
 
 
+def test_gradsum_worker_makes_a_secret_only_if_it_is_the_whole_job(new_job):
+    show = ["printenv", "GRADSUM_SECRET"]
+    assert re.fullmatch(
+        r"([0-9a-f]{64}\n)\1", run("gradsum-worker", *show, BYTEPS_LOCAL_SIZE=2).stdout
+    )
+    end = new_job(2).start("worker", "worker", "echo ${GRADSUM_SECRET-none}").finish()
+    assert end.stdout == "none\n"
+
+
 @pytest.mark.parametrize(("secret", "warnings"), [("", 1), (SECRET, 0)], ids=["none", "secret"])
 def test_job_without_a_secret_warns_once_beyond_loopback(netlab, secret, warnings):
     lab = netlab(hosts=4)

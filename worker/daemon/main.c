@@ -49,6 +49,8 @@ static enum status read_machine(struct machine *machine, struct error *error)
 static void export_machine(const struct settings *settings)
 {
     process_export_random("GRADSUM_MACHINE_KEY");
+    if (!settings_distributed(settings) && settings->secret.size == 0)
+        process_export_random("GRADSUM_SECRET"); /* the job is this machine */
     process_export("DMLC_ROLE", "worker");
     process_export("BYTEPS_LOCAL_SIZE", "%d", settings->local_size);
     process_export("LOCAL_WORLD_SIZE", "%d", settings->local_size);
