@@ -43,9 +43,9 @@ static json_t *read_integer(const char *text)
     errno = 0;
     json_int_t value = binary ? strtoll(digits + 2, &end, 2) : strtoll(digits, &end, 0);
     bool fits = errno == 0;
-    while (*end == ':')
-        fits &= !__builtin_mul_overflow(value, 60, &value) &
-                !__builtin_add_overflow(value, strtoll(end + 1, &end, 10), &value);
+    while (fits && *end == ':')
+        fits = !__builtin_mul_overflow(value, 60, &value) &&
+               !__builtin_add_overflow(value, strtoll(end + 1, &end, 10), &value);
     return fits ? json_integer(sign * value) : json_string(text);
 }
 

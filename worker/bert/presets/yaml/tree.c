@@ -1,6 +1,7 @@
 /* The tree is built from libyaml's events, so that a limit stops the reading where it is passed. */
 #include "worker/bert/presets/yaml/tree.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 #include <yaml.h>
@@ -202,6 +203,7 @@ static enum status end(struct builder *builder, struct error *error)
 {
     struct frame *frame = &builder->frames[builder->depth - 1];
     struct node *node = frame->node;
+    assert(node);
     if (node->kind == NODE_MAPPING)
         TRY(merge_resolve(builder->tree, node, error));
     TRY(gather_meaning(node, error));
