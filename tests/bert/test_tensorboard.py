@@ -37,6 +37,12 @@ def test_every_metric_is_a_scalar(tmp_path, corpus, held_out):
     assert abs(points[-1].wall_time - (tmp_path / "metrics.jsonl").stat().st_mtime) < 60
 
 
+def test_a_task_that_is_off_gets_no_chart(tmp_path, corpus):
+    succeed(*train_command(corpus, tmp_path, "--no-next-sentence"))
+    tags = accumulated(tmp_path).Tags()["scalars"]
+    assert "mlm_loss" in tags and "nsp_loss" not in tags
+
+
 def test_a_resumed_run_replaces_the_points_after_its_checkpoint(tmp_path, corpus):
     command = train_command(corpus, tmp_path, "--steps", 9, "--checkpoint-every", 3, "--resume")
     succeed(*command, "--stop-after", 6)

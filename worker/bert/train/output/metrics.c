@@ -98,8 +98,8 @@ static enum status plot(struct events *events, json_t *line, int64_t step, struc
     const char *name;
     json_t *value;
     json_object_foreach (line, name, value) {
-        double height = json_is_null(value) ? NAN : json_number_value(value) + json_is_true(value);
-        if (strcmp(name, "step") != 0 && strcmp(name, "version") != 0)
+        double height = json_number_value(value) + json_is_true(value);
+        if (!json_is_null(value) && strcmp(name, "step") != 0 && strcmp(name, "version") != 0)
             TRY(events_write(events, name, step, height, error));
     }
     return events_flush(events, error);
