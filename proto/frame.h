@@ -16,6 +16,7 @@ enum {
     PROTOCOL_VERSION = 2, /* of this file, offer.h and control.proto together */
     HELLO_MAGIC = 0x6d757367,
     FRAME_ALIGNMENT = 64,
+    MAX_BRIEF_COUNT = 8192,
     TRIAL_LANE = INT32_MAX, /* in the hello of a connection that only tries a port */
     EVERYONE = 0xffff,      /* as a frame's source or target */
 };
@@ -117,6 +118,14 @@ static inline uint64_t frame_span(uint64_t bytes)
 static inline uint32_t frame_payload_bytes(const struct frame *frame)
 {
     return frame->flags & FRAME_HAS_PAYLOAD ? frame->bytes : 0;
+}
+
+/* Whether it is part of a collective so small that waking up would be most of its time. */
+static inline bool frame_is_brief(const struct frame *frame)
+{
+    const struct description *description = &frame->description;
+    return description->collective >= COLLECTIVE_ALLREDUCE &&
+           description->collective <= COLLECTIVE_BARRIER && description->count <= MAX_BRIEF_COUNT;
 }
 
 /* For the rounding of a member's copy of the chunk or, for EVERYONE, of its result. */

@@ -160,6 +160,8 @@ static void answer(struct engine *engine)
         member->ops->send(member, &frame, result);
     }
     engine->summoned = false;
+    if (frame_is_brief(&frame))
+        loop_linger(engine->params.loop);
 }
 
 static void progress(struct task *task)

@@ -1,5 +1,7 @@
 #include "common/net/loop.h"
 
+#include <math.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
@@ -18,6 +20,12 @@ enum {
     TIMER_SLACK_NS = 2000,
 };
 
+static const double linger_seconds = 200e-6;
+
+/* A thread that has yielded to a busy one waits out its time slice, where a sleeper would have been
+ * woken at once. After a wait this long, the loop does not linger for so many times as long. */
+static const double long_yield = 1e-3, rests_per_yield = 100, longest_rest = 1;
+
 struct loop {
     int epoll_fd;
     int wake_fd;
@@ -25,6 +33,10 @@ struct loop {
     bool joinable;
     atomic_bool stopping;
     struct lender lender;
+
+    bool asked_to_linger;
+    double linger_until; /* 0 when it does not */
+    double rest_until;
 
     pthread_mutex_t mutex; /* guards what follows, and each task's `next` and `posted` */
     struct task *first;
@@ -136,15 +148,18 @@ static bool run_tasks(struct loop *loop)
     return false;
 }
 
+static void mark_awake(struct loop *loop)
+{
+    pthread_mutex_lock(&loop->mutex);
+    loop->asleep = false;
+    pthread_mutex_unlock(&loop->mutex);
+}
+
 static void run_watches(struct loop *loop, bool may_sleep)
 {
     struct epoll_event events[EVENT_BATCH];
     int count = epoll_wait(loop->epoll_fd, events, EVENT_BATCH, may_sleep ? -1 : 0);
-
-    pthread_mutex_lock(&loop->mutex);
-    loop->asleep = false;
-    pthread_mutex_unlock(&loop->mutex);
-
+    mark_awake(loop);
     for (int i = 0; i < count && !loop->stopping; i++) {
         struct watch *watch = events[i].data.ptr;
         if (watch)
@@ -158,13 +173,39 @@ void loop_step(struct loop *loop)
     run_tasks(loop);
 }
 
+void loop_linger(struct loop *loop)
+{
+    loop->asked_to_linger = true;
+}
+
+/* Yields once, if the loop is lingering. */
+static bool linger(struct loop *loop)
+{
+    if (!loop->asked_to_linger && loop->linger_until == 0)
+        return false;
+    double now = clock_now();
+    if (loop->asked_to_linger && now >= loop->rest_until)
+        loop->linger_until = now + linger_seconds;
+    loop->asked_to_linger = false;
+    if (now >= loop->linger_until) {
+        loop->linger_until = 0;
+        return false;
+    }
+    mark_awake(loop);
+    sched_yield();
+    double away = clock_now() - now;
+    if (away > long_yield)
+        loop->rest_until = now + fmin(away * rests_per_yield, longest_rest);
+    return true;
+}
+
 static void *run(void *argument)
 {
     struct loop *loop = argument;
     current_loop = loop;
     prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NS);
     while (!loop->stopping)
-        run_watches(loop, run_tasks(loop));
+        run_watches(loop, run_tasks(loop) && !linger(loop));
     return NULL;
 }
 

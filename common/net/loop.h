@@ -34,6 +34,10 @@ void loop_destroy(struct loop *loop);
 /* Starts a new or stopped loop, and leaves a running one alone. */
 enum status loop_start(struct loop *loop, struct error *error);
 
+/* More news is due at any moment. For a short while the loop polls instead of sleeping, since to
+ * wake a CPU takes longer than a small sum does. It gives way to any thread that wants the CPU. */
+void loop_linger(struct loop *loop);
+
 /* One for all the sockets that the loop sends to. */
 struct lender *loop_lender(struct loop *loop);
 

@@ -57,6 +57,8 @@ static void send_chunk(struct lane *lane, struct chunk *chunk)
     chunk->server = server;
     chunk->server_at = server->sent_bytes;
     conn->ops->send(conn, &chunk->frame, chunk->payload);
+    if (frame_is_brief(&chunk->frame))
+        loop_linger(lane->loop);
 }
 
 static void fill_window(struct lane *lane)
@@ -123,6 +125,8 @@ static bool take_result(struct lane *lane, struct server *server, const struct f
         frame_payload_bytes(frame) != (chunk->output ? chunk->frame.bytes : 0))
         return false;
     chunk->awaited = false;
+    if (frame_is_brief(frame))
+        loop_linger(lane->loop); /* for the caller's next one */
     server->answered_bytes += frame_span(chunk->frame.bytes);
     if (!chunk->answered)
         ledger_answer(chunk, frame->landing ? chunk->output : payload);
