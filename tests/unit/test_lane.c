@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "common/net/transport/tcp.h"
+#include "common/sum/sum.h"
 #include "server/engine.h"
 #include "unit.h"
 #include "worker/lib/lane/lane.h"
@@ -235,20 +236,60 @@ static int32_t contribution(uint32_t member, uint64_t index)
     return (int32_t)((index + 1) << 2 * member);
 }
 
+static void contribute(void *values, const struct segment *segment, uint32_t member)
+{
+    for (uint64_t i = 0; i < segment->count; i++) {
+        int32_t whole = contribution(member, segment->offset + i);
+        float real = (float)whole;
+        memcpy((int32_t *)values + i, segment->dtype == DTYPE_F32 ? (void *)&real : &whole, 4);
+    }
+}
+
+static void expect_exact(int32_t *expected, const struct segment *segment)
+{
+    for (uint64_t i = 0; i < segment->count; i++) {
+        expected[i] = 0;
+        for (uint32_t member = 0; member < MEMBERS; member++)
+            expected[i] +=
+                party_includes(segment->source, member) * contribution(member, segment->offset + i);
+    }
+}
+
+/* What the whole segment would give as one chunk. */
+static void expect_coded(int32_t *expected, const struct segment *segment)
+{
+    static int32_t coded[MEMBERS][COUNT / SEGMENTS];
+    const struct frame frame = {.key = segment->key};
+    const void *plain = expected, *copies[MEMBERS];
+    struct sum_task task = {.inputs = &plain,
+                            .input_count = 1,
+                            .count = segment->count,
+                            .output_wire = segment->description.wire,
+                            .offset = segment->offset};
+    for (uint32_t member = 0; member < MEMBERS; member++) {
+        contribute(expected, segment, member);
+        copies[member] = task.output = coded[member];
+        task.seed = frame_seed(&frame, member);
+        sum_run(&task);
+    }
+    task.inputs = copies;
+    task.input_count = MEMBERS;
+    task.input_wire = task.output_wire;
+    task.output = coded[0];
+    task.seed = frame_seed(&frame, EVERYONE);
+    sum_run(&task);
+    sum_run(&(struct sum_task){expected, copies, 1, segment->count, .input_wire = task.input_wire});
+}
+
 /* As a caller would, it uses the tensor for something else as soon as it has it back. */
 static void check_and_spoil(struct segment *segment)
 {
     struct node_rig *node = segment->owner;
-    int32_t *values = (int32_t *)segment->output;
-    for (uint64_t i = 0; i < segment->count; i++) {
-        int32_t expected = 0;
-        for (uint32_t member = 0; member < MEMBERS; member++)
-            expected +=
-                party_includes(segment->source, member) * contribution(member, segment->offset + i);
-        if (party_includes(segment->target, node->roster.self))
-            assert_int_equal(values[i], expected);
-        values[i] = -1;
-    }
+    int32_t expected[COUNT / SEGMENTS];
+    (segment->dtype == DTYPE_F32 ? expect_coded : expect_exact)(expected, segment);
+    if (party_includes(segment->target, node->roster.self))
+        assert_true(memcmp(segment->output, expected, segment->count * sizeof *expected) == 0);
+    memset(segment->output, 0xff, segment->count * sizeof *expected);
     assert_ptr_equal(segment, &node->segments[node->done++]);
 }
 
@@ -268,8 +309,12 @@ static void append_random(struct node_rig *node, uint32_t number, uint64_t seed)
     segment->source = draw_party(&seed);
     segment->target = draw_party(&seed);
     segment->input = segment->output = (char *)&node->values[segment->offset];
-    for (uint64_t i = segment->offset; i < segment->offset + segment->count; i++)
-        node->values[i] = contribution(node->roster.self, i);
+    if (segment->source == EVERYONE && draw(&seed, 2)) {
+        segment->dtype = DTYPE_F32;
+        segment->description.wire = draw(&seed, 2) ? WIRE_INT8 : WIRE_BF16;
+        segment->key = number;
+    }
+    contribute(segment->output, segment, node->roster.self);
     lane_append(node->lane, segment);
 }
 

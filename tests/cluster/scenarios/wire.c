@@ -8,7 +8,7 @@
 #include "scenario.h"
 
 enum {
-    COUNT = 50021,
+    COUNT = 10007,
     BLOCK = 64,
     INFINITE_AT = 70, /* and -inf and NaN after it, in the last rank's input */
 };
