@@ -11,10 +11,11 @@ struct pipe {
     double latency; /* from an element's turn until its sum is back */
     double
         lookahead; /* how long before its turn an element is committed, and cannot be overtaken */
+    uint64_t least_bucket; /* elements that wait for each other */
     bool by_priority;
 };
 
-/* The layers' gradients during one step. */
+/* The layers' gradients during one step. A bucket's are laid to its layer nearest the input. */
 struct traffic {
     double made[MAX_LAYERS];
     double unsent[MAX_LAYERS]; /* in seconds of the pipe */
@@ -63,10 +64,15 @@ static double step_time(const struct scenario *scenario, const struct pipe *pipe
 
     struct traffic traffic = {0};
     double now = 0;
+    uint64_t bucket = 0;
     for (int i = model->layer_count - 1; i >= 0; i--) {
         now += model->layers[i].backward;
         traffic.made[i] = now;
-        traffic.unsent[i] = sending_time(scenario, pipe, layer_elements(&model->layers[i]));
+        bucket += layer_elements(&model->layers[i]);
+        if (i > 0 && bucket < pipe->least_bucket)
+            continue;
+        traffic.unsent[i] = sending_time(scenario, pipe, bucket);
+        bucket = 0;
     }
     send_layers(&traffic, model->layer_count, pipe);
     for (int i = 0; i < model->layer_count; i++)
@@ -119,5 +125,7 @@ double predict_ring(const struct scenario *scenario, enum wire_format wire)
         .bytes_per_second = summing_rate(scenario, 0),
         .latency = (scenario->workers - 1) * scenario->round_trip,
     };
+    if (scenario->model)
+        pipe.least_bucket = model_least_bucket(scenario->model, dtype_size(scenario->dtype));
     return step_time(scenario, &pipe);
 }

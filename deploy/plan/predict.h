@@ -19,5 +19,5 @@ double predict_bound(const struct scenario *scenario, uint32_t servers);
 
 double predict_gradsum(const struct scenario *scenario, uint32_t servers);
 
-/* A perfect ring that sends `wire`, and overlaps a model's sums with its backward pass. */
+/* A perfect ring that sends `wire`, and overlaps a model's buckets with its backward pass. */
 double predict_ring(const struct scenario *scenario, enum wire_format wire);

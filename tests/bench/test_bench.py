@@ -58,13 +58,16 @@ def test_a_job_of_one_needs_no_launcher():
     assert done.stdout.endswith(", verified\n")
 
 
-def test_mpi_is_timed_and_verified_in_the_same_way():
+@pytest.mark.parametrize(
+    "what", ["--bytes 1M", "--model resnet-50 --scale 0.01 --compute-ms 20 --schedule fifo"]
+)
+def test_mpi_is_timed_and_verified_in_the_same_way(what):
     if (
         not shutil.which("mpirun")
         or "has no --comm" in run("gradsum-bench", "--comm=mpi", "--named").stderr
     ):
         pytest.skip("this needs mpirun, and a build with MPI")
-    result = result_of(*MPIRUN, "gradsum-bench", "--comm", "mpi", "--bytes", "1M")
+    result = result_of(*MPIRUN, "gradsum-bench", "--comm", "mpi", *what.split())
     assert (result["comm"], result["ranks"], result["verified"]) == ("mpi", 3, True)
 
 
@@ -125,7 +128,7 @@ def test_a_replay_in_words_says_so_too():
         (["--compute-ms", "0"], 2, "need a --model"),
         (["--model", "gpt"], 2, "bert-base|bert-large|transformer-xl|resnet-50|vgg-16"),
         (["--model", "vgg-16", "--scale", "0"], 2, "--scale takes a number from"),
-        (["--model", "vgg-16", "--comm", "nccl"], 2, "--comm nccl has no --model"),
+        (["--model", "vgg-16", "--comm", "nccl"], 2, "has no priorities; add --schedule fifo"),
         (["--wire", "int8", "--dtype", "f16"], 2, "--wire int8 needs --dtype f32"),
         (["--wire", "int8", "--comm", "nccl"], 2, "--comm nccl has no --wire"),
         (["--tensors", "2"], 2, "--tensors needs --named"),

@@ -67,7 +67,7 @@ def test_priority_hides_the_forward_pass_and_fifo_cannot():
     priority, fifo = (plan(f"{job} --schedule {each}") for each in ("priority", "fifo"))
     assert fifo["bound_s"] == pytest.approx(1, rel=1e-5)
     assert fifo["predicted_s"] == pytest.approx(1 + 1 / 3, rel=0.015)
-    assert fifo["ring_s"] == priority["ring_s"] == pytest.approx(1.5 + 1 / 3, rel=0.015)
+    assert 1.5 + 1 / 3 < fifo["ring_s"] == priority["ring_s"] < 1.54 + 1 / 3  # and a bucket
     embeddings = 30522 * 1024 / 336_226_108  # made last, and needed first
     assert 1 + embeddings < priority["predicted_s"] < 1.05 + embeddings
 

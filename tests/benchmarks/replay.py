@@ -2,7 +2,7 @@
 """Times replays and sums on netlab's emulated links, beside what `gradsum plan` predicts for each.
 It prints Markdown, and exits 1 if it misses a target.
 
-schedule  BERT-large by priority and by FIFO, with compute as long as its bytes take on one link
+schedule  BERT-large by priority, by FIFO and by Open MPI's ring, with compute as long as M/B
 models    other models, shapes and amounts of compute
 sums      plain allreduces, by gradsum and by Open MPI's ring
 
@@ -107,17 +107,17 @@ def measure_schedule(iterations: int) -> Iterator[bool]:
     unit = 8 * plan["bytes"] / plan["link_bits_per_s"]
     steps = {}
     print_prediction_head()
-    for schedule in ("priority", "fifo"):
+    for name, schedule in {"priority": "priority", "fifo": "fifo", "ring": "fifo"}.items():
         options = f"{model} --compute-ms {unit * 1e3:.0f} --schedule {schedule}"
-        steps[schedule], met = check_prediction(Case(shape, options), iterations)
+        steps[name], met = check_prediction(Case(shape, options, name == "ring"), iterations)
         yield met
 
     priority, fifo = steps["priority"] / unit, steps["fifo"] / unit
     met = priority <= LONGEST_PRIORITY_STEP and fifo / priority >= LEAST_GAIN_OVER_FIFO
     target = f"{LONGEST_PRIORITY_STEP} M/B and {LEAST_GAIN_OVER_FIFO:.2f}x: {verdict(met)}"
-    print_head("M/B", "Priority", "FIFO", "Gain", "Target")
-    cells = f"{priority:.3f} M/B", f"{fifo:.3f} M/B", f"{fifo / priority:.2f}x"
-    print_row(f"{unit:.3f} s", *cells, target)
+    print_head("M/B", "Priority", "FIFO", "Open MPI's ring", "FIFO / priority", "Target")
+    cells = [f"{seconds / unit:.3f} M/B" for seconds in steps.values()]
+    print_row(f"{unit:.3f} s", *cells, f"{fifo / priority:.2f}x", target)
     yield met
 
 

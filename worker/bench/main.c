@@ -34,8 +34,6 @@ static void check_request(const struct cli_command *command, const struct reques
 {
     if (!request->kind)
         cli_refuse(command, "this build has no --comm %s", request->comm_name);
-    if (request->model && request->kind != &comm_gradsum)
-        cli_refuse(command, "--comm %s has no --model", request->comm_name);
     if (request->wire != GRADSUM_WIRE_EXACT && request->kind != &comm_gradsum)
         cli_refuse(command, "--comm %s has no --wire", request->comm_name);
     if (request->wire != GRADSUM_WIRE_EXACT && request->dtype != GRADSUM_F32)
@@ -44,6 +42,8 @@ static void check_request(const struct cli_command *command, const struct reques
         cli_refuse(command, "--tensors needs --named, and no --model");
     if (request->named && !request->kind->push_pull)
         cli_refuse(command, "--comm %s has no --named", request->comm_name);
+    if (request->model && request->model->by_priority && !request->kind->push_pull)
+        cli_refuse(command, "--comm %s has no priorities; add --schedule fifo", request->comm_name);
     if (request->kind != &comm_gradsum && request->on_gpu != (request->kind == &comm_nccl))
         cli_refuse(command, "--comm %s has no --device %s", request->comm_name,
                    device_names[request->on_gpu]);
@@ -133,7 +133,7 @@ static struct request read_request(int argc, char **argv, struct model *model)
     request.wire_name = wire_names[wire];
     request.model = model_build(&command, &choice, model) ? model : NULL;
     check_request(&command, &request);
-    request.named |= request.model != NULL;
+    request.named |= request.model && request.kind->push_pull;
     settle_sizes(&command, &request, bytes);
     return request;
 }

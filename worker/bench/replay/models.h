@@ -60,6 +60,13 @@ bool model_build(const struct cli_command *command, const struct model_choice *c
 /* A new object, for the line that a command prints. */
 json_t *model_as_json(const struct model *model);
 
+/* The elements that an allreduce library gathers before it sums them: 25 MiB, as PyTorch's DDP
+ * does, but no more than lets a small model overlap. */
+static inline uint64_t model_least_bucket(const struct model *model, size_t element_bytes)
+{
+    return min_u64(25 * MIB / element_bytes, model->count / 8);
+}
+
 static inline uint64_t layer_elements(const struct layer *layer)
 {
     return layer->counts[0] + layer->counts[1];

@@ -46,6 +46,27 @@ static enum status backward(struct step *step, const struct tensor *gradients, s
     return STATUS_OK;
 }
 
+/* Blocking does not hold the backward pass up, since that keeps a time of its own. */
+static enum status backward_in_buckets(struct step *step, const struct tensor *gradients,
+                                       struct error *error)
+{
+    const struct model *model = step->model;
+    struct tensor bucket = *gradients;
+    uint64_t least = model_least_bucket(model, element_size(bucket.dtype));
+    bucket.count = 0;
+    for (int layer = model->layer_count - 1; layer >= 0; layer--) {
+        compute(step, model->layers[layer].backward);
+        bucket.count += layer_elements(&model->layers[layer]);
+        if (layer > 0 && bucket.count < least)
+            continue;
+        TRY(step->comm->kind->allreduce(step->comm, &bucket, error));
+        bucket.data = (char *)bucket.data + bucket.count * element_size(bucket.dtype);
+        bucket.count = 0;
+    }
+    step->busy_until = clock_now();
+    return STATUS_OK;
+}
+
 static enum status forward(struct step *step, struct error *error)
 {
     for (int layer = 0; layer < step->model->layer_count; layer++) {
@@ -65,6 +86,10 @@ enum status replay_step(struct comm *comm, const struct model *model,
                         const struct tensor *gradients, struct error *error)
 {
     struct step step = {.comm = comm, .model = model, .busy_until = clock_now()};
+    if (!comm->kind->push_pull) {
+        TRY(backward_in_buckets(&step, gradients, error));
+        return forward(&step, error);
+    }
     enum status status = backward(&step, gradients, error);
     if (status == STATUS_OK)
         status = forward(&step, error);
