@@ -3,9 +3,9 @@
 #include <search.h>
 #include <string.h>
 
-#include "tests/simulation/control.h"
-#include "tests/simulation/network.h"
-#include "tests/simulation/workload.h"
+#include "tests/simulation/program/workload.h"
+#include "tests/simulation/world/control.h"
+#include "tests/simulation/world/network.h"
 
 /* Stands in for a loop's thread: each post wakes it, after a delay. */
 struct runner {

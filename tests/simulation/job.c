@@ -4,10 +4,10 @@
 #include <string.h>
 
 #include "scheduler/scheduler.h"
-#include "tests/simulation/control.h"
 #include "tests/simulation/host.h"
 #include "tests/simulation/mishaps.h"
-#include "tests/simulation/workload.h"
+#include "tests/simulation/program/workload.h"
+#include "tests/simulation/world/control.h"
 
 /* Far longer than the loss of a node holds a job up. */
 static const double deadlock_seconds = 60;

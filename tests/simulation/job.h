@@ -1,7 +1,7 @@
 /* One simulated job: its hosts, and the scheduler that they write to. */
 #pragma once
 
-#include "tests/simulation/events.h"
+#include "tests/simulation/world/events.h"
 #include "worker/lib/context.h"
 
 enum {

@@ -7,7 +7,7 @@
 
 #include "common/base/cli.h"
 #include "tests/simulation/job.h"
-#include "tests/simulation/workload.h"
+#include "tests/simulation/program/workload.h"
 
 enum {
     TINY_CHUNK = 128, /* the least that holds a block of int8 */

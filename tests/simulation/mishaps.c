@@ -1,8 +1,8 @@
 #include "tests/simulation/mishaps.h"
 
-#include "tests/simulation/control.h"
 #include "tests/simulation/host.h"
-#include "tests/simulation/network.h"
+#include "tests/simulation/world/control.h"
+#include "tests/simulation/world/network.h"
 
 static void kill_host(struct host *host)
 {

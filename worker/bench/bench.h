@@ -1,7 +1,7 @@
 /* One run of gradsum-bench: what was asked for, and what was measured. */
 #pragma once
 
-#include "worker/bench/comm.h"
+#include "worker/bench/comm/comm.h"
 #include "worker/bench/replay/models.h"
 
 struct request {

@@ -15,7 +15,8 @@ enum status device_open(struct device *device, const struct comm *comm, const st
     const void *table;
     TRY(module_load("buffers", sizeof *device->buffers, &table, error));
     device->buffers = table;
-    device->tensor = (struct tensor){.count = host->count, .dtype = host->dtype, .wire = host->wire};
+    device->tensor =
+        (struct tensor){.count = host->count, .dtype = host->dtype, .wire = host->wire};
     TRY(device->buffers->open(comm->rank % comm->local_size, &device->tensor.stream, error));
     return device->buffers->allocate(max_u64(bytes_of(host), 1), &device->tensor.data, error);
 }

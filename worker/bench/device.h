@@ -1,7 +1,7 @@
 /* The tensor's twin on a GPU, for --device cuda. */
 #pragma once
 
-#include "worker/bench/comm.h"
+#include "worker/bench/comm/comm.h"
 
 /* Starts zeroed. */
 struct device {

@@ -5,7 +5,7 @@
 
 #include <stddef.h>
 
-#include "worker/bench/comm.h"
+#include "worker/bench/comm/comm.h"
 
 size_t element_size(gradsum_dtype dtype);
 

@@ -1,10 +1,10 @@
-#include "tests/simulation/oracle.h"
+#include "tests/simulation/program/oracle.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "tests/simulation/events.h"
+#include "tests/simulation/world/events.h"
 
 static uint64_t input_count(const struct problem *problem)
 {

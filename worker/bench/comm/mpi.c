@@ -2,7 +2,7 @@
  * or do not return. */
 #include <mpi.h>
 
-#include "worker/bench/comm.h"
+#include "worker/bench/comm/comm.h"
 #include "worker/bench/pattern.h"
 
 static enum status join(struct comm *comm, struct error *error)

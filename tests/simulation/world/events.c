@@ -1,4 +1,4 @@
-#include "tests/simulation/events.h"
+#include "tests/simulation/world/events.h"
 
 #include <math.h>
 #include <stdarg.h>

@@ -1,5 +1,5 @@
 /* NCCL sums the tensor. A gradsum job introduces the ranks to each other and keeps them in step. */
-#include "worker/bench/comm.h"
+#include "worker/bench/comm/comm.h"
 #include "worker/cuda/baseline/baseline.h"
 
 static enum status join(struct comm *comm, struct error *error)

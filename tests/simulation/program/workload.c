@@ -1,11 +1,11 @@
-#include "tests/simulation/workload.h"
+#include "tests/simulation/program/workload.h"
 
 #include <stdio.h>
 #include <string.h>
 
 #include "common/control/describe.h"
-#include "tests/simulation/control.h"
-#include "tests/simulation/oracle.h"
+#include "tests/simulation/program/oracle.h"
+#include "tests/simulation/world/control.h"
 
 enum {
     MOST_CALLS = 48,

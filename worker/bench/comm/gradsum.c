@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "worker/bench/comm.h"
+#include "worker/bench/comm/comm.h"
 #include "worker/bench/pattern.h"
 
 static enum status check(gradsum_status status, struct error *error)

@@ -1,4 +1,4 @@
-#include "tests/simulation/control.h"
+#include "tests/simulation/world/control.h"
 
 #include <stdlib.h>
 
