@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include "common/base/parse.h"
+#include "common/base/placement.h"
 #include "common/base/settings_table.h"
 
 enum {
@@ -21,6 +22,7 @@ struct reader {
     char *const *environment;
     enum role role;
     bool for_launcher;
+    struct placement placement;
     struct error *error;
     int mistakes;
     int unlisted; /* mistakes for which the message had no room */
@@ -69,12 +71,8 @@ static enum status verdict(const struct reader *reader)
 
 static const char *lookup(const struct reader *reader, const char *name)
 {
-    size_t length = strlen(name);
-    for (char *const *entry = reader->environment; entry && *entry; entry++) {
-        if (strncmp(*entry, name, length) == 0 && (*entry)[length] == '=')
-            return (*entry)[length + 1] ? *entry + length + 1 : NULL;
-    }
-    return NULL;
+    const char *text = environment_lookup(reader->environment, name);
+    return text ? text : placement_lookup(&reader->placement, name);
 }
 
 static bool parse_flag(const char *text, bool *value)
@@ -347,6 +345,10 @@ static enum status read_all(struct reader *reader)
 {
     struct settings *settings = reader->settings;
     *settings = (struct settings){0};
+    struct error cause;
+    if (reader->role == ROLE_WORKER && !reader->for_launcher &&
+        placement_read(reader->environment, &reader->placement, &cause) != STATUS_OK)
+        mistake(reader, "%s", cause.message);
     for (const struct setting *setting = settings_table; setting->name; setting++)
         read_setting(reader, setting);
     read_secret_file(reader);

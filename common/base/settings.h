@@ -84,7 +84,7 @@ struct settings {
 
 /* Reads `environment`, a list of NAME=value that ends with NULL, for a process of this role, and
  * configures the log. The first entry for a name wins, and an empty value is unset. All mistakes
- * are reported together. */
+ * are reported together. A worker's missing ranks come from its launcher: see placement.h. */
 enum status settings_read(struct settings *settings, enum role role, char *const *environment,
                           struct error *error);
 

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -88,6 +88,16 @@ def finish(nodes: Sequence[Node], timeout: float) -> None:
         )
 
 
+def wait_until(condition: Callable[[], object], *needed: Node, seconds: float = 300) -> None:
+    """It gives up, with their logs, if one of the `needed` nodes fails."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline or any(wait_for(needed, 0)):
+            finish(needed, timeout=0)
+            raise NetlabError(f"waited {seconds:g} s in vain")
+        time.sleep(0.2)
+
+
 class Lab(Network):
     """A network whose processes have logs."""
 
@@ -155,10 +165,7 @@ class Lab(Network):
         server += [f"-oAuthorizedKeysFile={key}.pub", "-oAuthenticationMethods=publickey"]
         server += ["-oStrictModes=no", "-oPidFile=none"]
         nodes = [self.start("sshd", host, server, {}) for host in range(self.hosts)]
-        deadline = time.monotonic() + 60
-        while not all("listening" in node.errors for node in nodes):
-            if time.monotonic() > deadline or any(wait_for(nodes, 0.05)):
-                finish(nodes, timeout=0)
+        wait_until(lambda: all("listening" in node.errors for node in nodes), *nodes)
         client = ["ssh", "-F", "/dev/null", "-i", str(key), f"-oUserKnownHostsFile={known}"]
         return [*client, "-oBatchMode=yes", "-oKexAlgorithms=curve25519-sha256"]
 

@@ -256,6 +256,81 @@ static void test_a_launcher_learns_whether_the_local_size_was_given(void **state
     assert_int_equal(settings.local_size, 4);
 }
 
+#define SRUN(tasks, per_node)                                                               \
+    "SLURM_STEP_NUM_TASKS=" tasks, "SLURM_STEP_TASKS_PER_NODE=" per_node, "SLURM_PROCID=5", \
+        "SLURM_NODEID=1", "SLURM_LOCALID=1", "SLURM_JOB_ID=77", "SLURM_STEP_NODELIST=n[08-11]"
+
+static void test_a_launcher_s_ranks_place_a_worker(void **state)
+{
+    (void)state;
+    struct settings slurm = accepted(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4(x2)")));
+    assert_memory_equal(
+        ((int[]){slurm.machine, slurm.machine_count, slurm.local_rank, slurm.local_size}),
+        ((int[]){1, 2, 1, 4}), 4 * sizeof(int));
+    assert_true(slurm.hosted_scheduler);
+
+    struct settings next =
+        accepted(ROLE_WORKER, ENVIRONMENT("SLURM_STEP_ID=1", SRUN("8", "4(x2)")));
+    assert_int_not_equal(next.scheduler_port, slurm.scheduler_port);
+    assert_string_not_equal(next.machine_key, slurm.machine_key);
+
+    struct settings nested =
+        accepted(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4(x2)"), "TORCHELASTIC_RUN_ID=none", "RANK=4",
+                                          "WORLD_SIZE=6", "LOCAL_RANK=0", "LOCAL_WORLD_SIZE=2",
+                                          "GROUP_RANK=2", "MASTER_ADDR=first"));
+    assert_int_equal(nested.machine, 2);
+    assert_int_equal(nested.machine_count, 3);
+    assert_string_equal(nested.scheduler_host, "first");
+}
+
+static void test_the_scheduler_is_on_the_first_of_slurm_s_nodes(void **state)
+{
+    (void)state;
+    static char *const lists[][2] = {
+        {"SLURM_STEP_NODELIST=gpu-[03-05,9],cpu1", "gpu-03"},
+        {"SLURM_STEP_NODELIST=a.example,b[1-2]", "a.example"},
+        {"SLURM_STEP_NODELIST=rack[2,4]n[01-16]-ib", "rack2n01-ib"},
+        {"SLURM_STEP_NODELIST=cut[7", "cut7"},
+    };
+    for (size_t i = 0; i < COUNT_OF(lists); i++) {
+        struct settings settings = accepted(ROLE_WORKER, ENVIRONMENT(lists[i][0], SRUN("8", "4")));
+        assert_string_equal(settings.scheduler_host, lists[i][1]);
+    }
+}
+
+static void test_stated_settings_come_before_a_launcher_s(void **state)
+{
+    (void)state;
+    struct settings settings =
+        accepted(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4"), "DMLC_WORKER_ID=0"));
+    assert_int_equal(settings.machine_count * settings.local_size, 1);
+    settings = accepted(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4"), TWO_MACHINES));
+    assert_int_equal(settings.machine, 1);
+    assert_false(settings.hosted_scheduler);
+    settings = accepted(ROLE_WORKER, ENVIRONMENT(SRUN("8", "5,3"), "DMLC_NUM_WORKER=8"));
+    assert_int_equal(settings.machine, 5);
+    assert_int_equal(settings.local_size, 1);
+    settings = accepted(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4"), SCHEDULER, "DMLC_NUM_WORKER=3"));
+    assert_int_equal(settings.machine, SETTING_UNSET);
+
+    /* A batch script has these too, but is not a task among others. */
+    settings = accepted(ROLE_WORKER, ENVIRONMENT("SLURM_PROCID=0", "SLURM_NTASKS=8"));
+    assert_int_equal(settings.machine_count, 1);
+}
+
+static void test_a_launcher_s_layout_may_be_refused(void **state)
+{
+    (void)state;
+    assert_one_mistake(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4,2(x2)")), "8 processes unevenly");
+    assert_one_mistake(ROLE_WORKER, ENVIRONMENT(SRUN("8", "0")), "is set as by srun, but");
+    assert_contains(
+        read_as(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4"), "BYTEPS_LOCAL_SIZE=2")).error.message,
+        "BYTEPS_LOCAL_SIZE is 2, but srun has started 4");
+    assert_contains(
+        read_as(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4"), "DMLC_NUM_SERVER=1")).error.message,
+        "DMLC_PS_ROOT_URI is not set");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -270,6 +345,10 @@ int main(void)
         cmocka_unit_test(test_mistakes_that_do_not_fit_are_counted),
         cmocka_unit_test(test_other_variables_get_one_notice_a_machine),
         cmocka_unit_test(test_a_launcher_learns_whether_the_local_size_was_given),
+        cmocka_unit_test(test_a_launcher_s_ranks_place_a_worker),
+        cmocka_unit_test(test_the_scheduler_is_on_the_first_of_slurm_s_nodes),
+        cmocka_unit_test(test_stated_settings_come_before_a_launcher_s),
+        cmocka_unit_test(test_a_launcher_s_layout_may_be_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "common/base/cli.h"
+#include "common/base/placement.h"
 #include "common/base/settings.h"
 #include "common/control/notice.h"
 #include "worker/daemon/gpus.h"
@@ -26,6 +27,7 @@ static const struct cli_command command = {
 
 struct machine {
     struct settings settings;
+    struct placement placement;
     struct gpus gpus;
     char **words;
     int assembly_watch;
@@ -34,6 +36,9 @@ struct machine {
 static enum status read_machine(struct machine *machine, struct error *error)
 {
     struct settings *settings = &machine->settings;
+    TRY(placement_read(environ, &machine->placement, error));
+    for (int i = 0; i < machine->placement.count; i++)
+        putenv(machine->placement.entries[i]);
     TRY(settings_read_for_launcher(settings, environ, error));
     if (settings->pin || settings->local_size == SETTING_UNSET)
         gpus_find(&machine->gpus);
@@ -46,11 +51,15 @@ static enum status read_machine(struct machine *machine, struct error *error)
     return STATUS_OK;
 }
 
-static void export_machine(const struct settings *settings)
+static void export_tokens(const struct settings *settings)
 {
     process_export_random("GRADSUM_MACHINE_KEY");
     if (!settings_distributed(settings) && settings->secret.size == 0)
         process_export_random("GRADSUM_SECRET"); /* the job is this machine */
+}
+
+static void export_machine(const struct settings *settings)
+{
     process_export("DMLC_ROLE", "worker");
     process_export("BYTEPS_LOCAL_SIZE", "%d", settings->local_size);
     process_export("LOCAL_WORLD_SIZE", "%d", settings->local_size);
@@ -113,6 +122,12 @@ int main(int argc, char **argv)
         return 2;
     }
     export_machine(&machine.settings);
+    if (machine.placement.has_siblings) {
+        /* Their launcher pins and supervises them. */
+        export_ranks(&machine.settings, machine.settings.local_rank);
+        process_exec(machine.words);
+    }
+    export_tokens(&machine.settings);
     machine.assembly_watch = assembly_watch_open(getenv("GRADSUM_MACHINE_KEY"));
 
     struct child children[MAX_LOCAL_SIZE] = {0};

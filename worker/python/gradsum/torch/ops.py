@@ -37,8 +37,8 @@ def _join() -> Job:
 
 
 def init(lazy: bool = True) -> None:
-    """Joins the job that BytePS's variables describe, or else torchrun's. With neither, the job is
-    this process alone. `lazy` has no effect."""
+    """Joins the job that BytePS's variables describe, or else that of torchrun, srun or mpirun.
+    With neither, the job is this process alone. `lazy` has no effect."""
     _backward.listen_for_interrupts()
     world.acquire(_USER, _join)
 
