@@ -11,3 +11,10 @@ executable('bpslaunch', 'bpslaunch.c', 'launch.c', dependencies: launcher_dep, i
 
 install_subdir('compare', install_dir: module_dir, install_tag: 'runtime',
   exclude_files: 'start.c', exclude_directories: '__pycache__')
+
+if not get_option('wheel')
+  foreach folder : ['kubernetes', 'slurm']
+    install_subdir(folder, install_dir: get_option('datadir') / 'gradsum')
+  endforeach
+  subdir('systemd')
+endif

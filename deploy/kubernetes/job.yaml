@@ -1,0 +1,26 @@
+# What workers and servers share.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gradsum
+data:
+  DMLC_NUM_WORKER: "1" # both counts come from the Jobs
+  DMLC_NUM_SERVER: "0"
+  # Inside worker 0 the scheduler outlasts every worker, in whatever order the pods are stopped.
+  GRADSUM_HOST_SCHEDULER: "1"
+  DMLC_PS_ROOT_URI: gradsum-worker-0.gradsum
+  DMLC_PS_ROOT_PORT: "9000"
+  DMLC_ENABLE_RDMA: "1"
+  GRADSUM_SECRET_FILE: /run/gradsum/secret
+---
+# Gives each worker's pod its name in DNS.
+apiVersion: v1
+kind: Service
+metadata:
+  name: gradsum
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {app.kubernetes.io/name: gradsum, app.kubernetes.io/component: worker}
+  ports:
+    - {name: scheduler, port: 9000}

@@ -1,0 +1,55 @@
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: gradsum-worker
+spec:
+  completions: 4 # worker machines
+  parallelism: 1 # follows completions
+  completionMode: Indexed
+  # When one pod fails or is evicted, all exit. Their replacements resume from the checkpoint.
+  backoffLimitPerIndex: 6
+  maxFailedIndexes: 0
+  podReplacementPolicy: Failed
+  podFailurePolicy:
+    rules:
+      - {action: Ignore, onExitCodes: {operator: In, values: [143]}} # SIGTERM to some worker
+      - {action: FailJob, onExitCodes: {operator: In, values: [2]}} # a bad option or variable
+  # The servers go with this Job, and so do its pods' logs.
+  ttlSecondsAfterFinished: 3600
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: gradsum, app.kubernetes.io/component: worker}
+    spec:
+      subdomain: gradsum
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 90
+      automountServiceAccountToken: false
+      enableServiceLinks: false # the Service would add GRADSUM_* variables
+      containers:
+        - name: worker
+          image: gradsum-worker
+          command: [gradsum-worker]
+          args: [gradsum-bert, train, --data, /data/corpus, --output, /data/model, --resume,
+                 --model, base, --steps, "100000"]
+          envFrom:
+            - configMapRef: {name: gradsum}
+          env:
+            - name: DMLC_WORKER_ID
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - name: GRADSUM_LINK # pods on one node share its NIC
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          resources:
+            limits: {nvidia.com/gpu: 8, rdma/hca_shared_devices_a: 1}
+          securityContext:
+            capabilities: {add: [IPC_LOCK]} # RDMA pins memory
+          volumeMounts:
+            - {name: secret, mountPath: /run/gradsum, readOnly: true}
+            - {name: data, mountPath: /data}
+            - {name: shm, mountPath: /dev/shm} # for NCCL
+      volumes:
+        - {name: secret, secret: {secretName: gradsum}}
+        - {name: data, persistentVolumeClaim: {claimName: gradsum-data}}
+        - {name: shm, emptyDir: {medium: Memory}}

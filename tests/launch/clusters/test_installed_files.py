@@ -1,0 +1,42 @@
+"""What `meson install` lays down for clusters, and whether systemd accepts the units."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+ROLES = ["scheduler", "secret", "server", "worker"]
+
+
+@pytest.fixture(scope="module")
+def stage(build, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stage")
+    install = ["meson", "install", "-C", build, "--no-rebuild", "--quiet", "--destdir", folder]
+    subprocess.run(install, check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def prefix(stage):
+    return next(stage.rglob("bin/gradsum")).parents[1]
+
+
+def test_the_examples_are_under_share(prefix):
+    examples = prefix / "share/gradsum"
+    assert (examples / "slurm/gradsum.sbatch").is_file()
+    assert (examples / "kubernetes/kustomization.yaml").is_file()
+    assert os.access(examples / "kubernetes/submit", os.X_OK)
+
+
+def test_systemd_accepts_the_units(stage, prefix):
+    if not shutil.which("systemd-analyze"):
+        pytest.skip("systemd-analyze is missing; tests/run leaves it out, as it is the init system")
+    units = prefix / "lib/systemd/system"
+    for role in ROLES:
+        unit = units / f"gradsum-{role}@.service"
+        unit.write_text(unit.read_text().replace("ExecStart=/", f"ExecStart={stage}/"))
+    names = [f"{units}/gradsum-{role}@bert.service" for role in ROLES]
+    done = subprocess.run(["systemd-analyze", "verify", *names], capture_output=True, text=True)
+    # A key that is misspelt is only a warning.
+    assert done.returncode == 0 and "gradsum" not in done.stderr, done.stderr
