@@ -47,7 +47,7 @@ def add_cluster_options(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=at_least(2), metavar="N", help="worker machines (4, or every host)")
     add("--servers", type=at_least(0), metavar="K", help="spare machines (N, or every host)")
     add("--procs", type=at_least(1), metavar="L", help="a worker's processes (one a GPU, or 1)")
-    add("--rate", type=bits_per_second, help="of each link (emulated: 200mbit); gives the bound")
+    add("--rate", type=bits_per_second, help="of each link (emulated: 100mbit); gives the bound")
     add("--worker-hostfile", type=Path, metavar="FILE", help="real machines, as for gradsum run")
     add("--server-hostfile", type=Path, metavar="FILE")
     add("--ssh", type=shlex.split, metavar="COMMAND", help="in place of ssh")
@@ -93,7 +93,7 @@ def check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     options.workers = options.workers or 4
     options.servers = options.workers if options.servers is None else options.servers
     options.procs = options.procs or 1
-    options.rate = options.rate or 200e6
+    options.rate = options.rate or 100e6
     options.device = options.device or "cpu"
     if options.workers + options.servers > MOST_EMULATED_HOSTS:
         parser.error(f"at most {MOST_EMULATED_HOSTS} machines can be emulated")

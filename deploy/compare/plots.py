@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import NullLocator, PercentFormatter
+from matplotlib.ticker import NullLocator
 
 from .methods import LIBRARIES, WIRE_BYTES
 from .table import describe_links, describe_sharing, describe_training
@@ -55,16 +55,24 @@ def tidy(axes: Axes, grid_along: str) -> None:
     axes.set_axisbelow(True)
 
 
+def best_rate(run: Record) -> float:
+    """What the bound allows, or 0 if it is unknown."""
+    return run["sequences_per_s"] * run["step_s"] / run["bound_s"] if run["bound_s"] else 0
+
+
 def draw_bar(axes: Axes, results: Record, run: Record, place: float) -> None:
     rate = run["sequences_per_s"]
-    most = results["training"]["global_batch"] / run["bound_s"] if run["bound_s"] else 0
+    most = best_rate(run)
+    widest = max(max(each["sequences_per_s"], best_rate(each)) for each in results["runs"])
     axes.barh(place, rate, height=0.72, color=colour_of(results, run))
     if most:
         axes.barh(place, most, height=0.72, color="#e2e2e2", zorder=0.9)
         axes.plot([most, most], [place - 0.36, place + 0.36], color=INK, solid_capstyle="butt")
     text = f"{rate:,.1f}" if rate < 1000 else f"{rate:,.0f}"
-    margin = axes.get_yaxis_transform()
-    axes.text(1.1, place, text, transform=margin, ha="right", va="center", size=9, weight="bold")
+    label = axes.annotate(text, (rate, place), (4, -1), textcoords="offset points", va="center")
+    label.set(size=9, color=INK, weight="bold")
+    if rate > widest / 9:
+        label.set(x=-4, ha="right", color="white")
 
 
 def throughput(results: Record) -> Figure:
@@ -87,12 +95,8 @@ def throughput(results: Record) -> Figure:
     for label in axes.get_yticklabels():
         label.set_fontweight("bold" if label.get_text() in WIRE_TITLES.values() else "normal")
     axes.set_ylim(len(labels) - 0.4, -0.5)
-    axes.set_xlabel("Sequences a second", size=9)
-    if cluster["link_bits_per_s"]:
-        mark = Line2D([], [], color=INK, marker="|", markersize=12, markeredgewidth=1.5, ls="")
-        axes.legend(
-            [mark], ["The bound"], loc="upper right", frameon=False, fontsize=9, handlelength=0
-        )
+    marks = "; the black marks are the bounds" if cluster["link_bits_per_s"] else ""
+    axes.set_xlabel(f"Sequences a second{marks}", size=9)
     return figure
 
 
@@ -125,7 +129,7 @@ def scaling(results: Record) -> Figure:
         axes.set_xlabel("Worker machines", size=9)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.03)
         axes.locator_params(axis="y", nbins=6, steps=[1, 2, 5, 10])
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
         legend |= {str(line.get_label()): line for line in axes.get_lines()}
     first = panels[0]
     first.set_xscale("log")

@@ -23,7 +23,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from rigs.lab import Lab, NetlabError, Node, finish, why_unavailable
+from rigs.lab import Lab, NetlabError, Node, bound_seconds, finish, why_unavailable
 from rigs.programs import put_on_path
 
 NAMED_ALLOWANCE = 1.03
@@ -49,13 +49,10 @@ class Shape:
 
     @property
     def bound(self) -> float:
-        """The least possible time in seconds. Servers beyond one for each worker gain nothing."""
-        n, k = self.workers, min(self.servers, self.workers)
-        crossings = 2 * n * (n - 1) / (n * n + k * n - 2 * k) if n > 1 else 1
         if self.rate == "none":
             return 0
         bits_per_second = float(self.rate[:-4]) * {"k": 1e3, "m": 1e6, "g": 1e9}[self.rate[-4]]
-        return crossings * 8 * bytes_of(self.size) / bits_per_second
+        return bound_seconds(self.workers, self.servers, bytes_of(self.size), bits_per_second)
 
     @property
     def target(self) -> float:

@@ -160,3 +160,15 @@ def test_runs_are_judged_by_the_bound_and_against_the_fastest_library():
     assert [table.against(results, run, 4) for run in runs[3:]] == ["1.50x", "3.00x"]
     assert [table.against(results, run, 2) for run in runs[3:]] == ["", "1.50x"]
     assert methods.bound_seconds(4, 9, 1, 8) == methods.bound_seconds(4, 4, 1, 8)
+
+
+@pytest.mark.slow
+def test_on_gpus_nccl_is_the_baseline(gpu_doubles):
+    Path("workers").write_text("127.0.0.1\n127.0.0.2\n")
+    here = ["--worker-hostfile", "workers", "--ssh", """sh -c 'exec sh -c "$2"' ssh"""]
+    options = ["--device", "cuda", "--global-batch", "2", "--wires", "exact", "bf16"]
+    text, results = compare("gradsum", "compare", *QUICK, *here, *options)
+    assert methods_of(results) == [
+        (comm, wire, 2, 0) for wire in ("exact", "bf16") for comm in ("nccl", "gradsum")
+    ]
+    assert "Not run: Gloo (exact, bf16): it sums host memory" in text

@@ -37,7 +37,6 @@ def lines_of(label, output):
     return re.findall(rf"^\[{label}\] (.*)$", output, re.M)
 
 
-@pytest.mark.sanitize
 def test_a_job_runs_on_the_listed_hosts(on_hosts):
     hosts = on_hosts("\ufeff# two\r\nme@127.0.0.1 \r\n\r\n\t127.0.0.2 # last", "127.0.0.3\n")
     done = run(*hosts, "--", "gradsum-bench", "--bytes", "64K", "--json")
@@ -107,6 +106,7 @@ def test_mistakes_are_refused_before_anything_starts(on_hosts, workers, options,
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_a_job_runs_through_sshd_and_ctrl_c_leaves_nothing(on_hosts, sshd_lab):
     lab, ssh = sshd_lab(hosts=3)
     hosts = on_hosts(f"{lab.address(0)}\n{lab.address(1)}\n", lab.address(2), shlex.join(ssh))

@@ -23,6 +23,7 @@ from deploy.compare import mpi
 from deploy.compare.emulation import NetlabError as NetlabError
 from deploy.compare.emulation import Network
 from deploy.compare.emulation import why_unavailable as why_unavailable
+from deploy.compare.methods import bound_seconds as bound_seconds
 
 SCHEDULER_PORT = 9000
 SSHD = Path("/usr/sbin/sshd")
