@@ -272,3 +272,18 @@ def test_a_run_that_is_ended_saves_its_latest_step(
     succeed(*command("cut", "--resume", "--steps", steps))
     succeed(*command("whole", "--steps", steps))
     assert read_weights(tmp_path / "cut") == read_weights(tmp_path / "whole")
+
+
+def test_gradsum_run_starts_a_run_again_that_has_lost_its_first_rank(tmp_path, corpus):
+    def command(name, *launcher):
+        options = (*TWENTY, "--global-batch", 4, "--resume")
+        return [*launcher, *train_command(corpus, tmp_path / name, *options)]
+
+    # The first attempt ends at step 10, and rank 0 then dies.
+    dying = """[ $GRADSUM_RESTART_COUNT = 0 ] || exec "$@"
+        "$@" --stop-after 10; [ $RANK != 0 ] || kill -KILL $$"""
+    restarting = (*job(2, 1)[:-1], "--max-restarts", 1, "--", "sh", "-c", dying, "sh")
+    log = succeed(*command("cut", *restarting)).stderr
+    assert "restart 1 of 1" in log and log.count("so this is a new run") == 1
+    succeed(*command("whole", *job(2, 1)))
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
