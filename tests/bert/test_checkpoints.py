@@ -274,6 +274,7 @@ def test_a_run_that_is_ended_saves_its_latest_step(
     assert read_weights(tmp_path / "cut") == read_weights(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_gradsum_run_starts_a_run_again_that_has_lost_its_first_rank(tmp_path, corpus):
     def command(name, *launcher):
         options = (*TWENTY, "--global-batch", 4, "--resume")

@@ -48,10 +48,11 @@ def test_tensor_that_one_rank_never_submits_is_named(new_job):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "operation"),
     [
-        pytest.param("", "collective 2, allreduce (sum) of i32[1]", marks=pytest.mark.slow),
+        ("", "collective 2, allreduce (sum) of i32[1]"),
         ("w", 'the push_pull of "w"'),
     ],
     ids=["collective", "named"],
@@ -104,6 +105,7 @@ def test_node_of_an_earlier_attempt_is_turned_away_and_cannot_end_the_job(new_jo
     job.succeeds()
 
 
+@pytest.mark.slow
 def test_killed_worker_that_only_servers_see_is_named(new_job):
     job = new_job(2, 2, GRADSUM_TIMEOUT=600)
     job.start_scheduler()
@@ -202,6 +204,7 @@ def test_unreachable_data_port_names_both_ends_before_the_first_tensor(netlab):
     assert not any(worker.output for worker in job.workers)
 
 
+@pytest.mark.slow
 def test_workers_ports_are_tried_although_the_servers_sum_everything(netlab):
     lab = netlab(hosts=5)
     block_path(lab, 0, 1)

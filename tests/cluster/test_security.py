@@ -28,7 +28,11 @@ MOST_STRANGERS = 64
             SECRET,
             {OTHER: "their secrets differ", "": "the job has a secret, but this node has none"},
         ),
-        ("", {OTHER: "this node has a secret, but the scheduler has none"}),
+        pytest.param(
+            "",
+            {OTHER: "this node has a secret, but the scheduler has none"},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["secret", "none"],
 )
@@ -140,13 +144,18 @@ def relay(listener, job, heard):
                         is_open = is_open and heard[-1]
 
 
-@pytest.mark.parametrize("secret", ["", SECRET], ids=["none", "secret"])
-def test_proxy_is_not_taken_for_a_refusal_and_reads_names_only_without_a_secret(new_job, secret):
+@pytest.mark.parametrize(
+    ("secret", "delay"),
+    # That delay is longer than a node bears with a refusal.
+    [("", 0), (SECRET, 0), pytest.param(SECRET, 3, marks=pytest.mark.slow)],
+    ids=["none", "secret", "late-scheduler"],
+)
+def test_job_runs_through_a_proxy_that_reads_names_only_without_a_secret(new_job, secret, delay):
     job, heard = new_job(2, GRADSUM_SECRET=secret, GRADSUM_LINK="a-telltale-name"), []
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=relay, args=(listener, job, heard), daemon=True).start()
         job.start_worker(0, "rank-order", DMLC_PS_ROOT_PORT=listener.getsockname()[1])
-        time.sleep(2.5 if secret else 0)  # longer than a node bears with a refusal
+        time.sleep(delay)
         job.start_scheduler()
         job.start_worker(1, "rank-order")
         job.succeeds()
@@ -190,6 +199,7 @@ def test_strays_on_either_port_do_not_disturb_the_job(new_job, secret):
     job.succeeds()
 
 
+@pytest.mark.slow
 def test_strangers_beyond_the_limits_are_dropped(new_job, tmp_path):
     running = Running(new_job(2, 1), tmp_path)
     job, port = running.job, running.job.variables["DMLC_PS_ROOT_PORT"]
