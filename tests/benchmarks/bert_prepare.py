@@ -83,7 +83,8 @@ def measure(text: Path, label: str, options: list[str], runs: int) -> tuple[floa
 
 
 def compare(small: Path, large: Path, label: str, options: list[str]) -> bool:
-    small_seconds, small_fits = measure(small, label, options, runs=3)
+    # Without learning, the small text is done so soon that one run would be mostly noise.
+    small_seconds, small_fits = measure(small, label, options, runs=3 if label == "given" else 1)
     large_seconds, large_fits = measure(large, label, options, runs=1)
     print(f"1 GB takes {large_seconds / small_seconds:.1f} times as long")
     return small_fits and large_fits and large_seconds <= MAX_RATIO * small_seconds

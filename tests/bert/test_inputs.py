@@ -173,7 +173,8 @@ def test_json_that_is_not_one_object_a_line_is_not_taken_for_text(tmp_path):
     assert "all.json, line 1" in message and "one whole object on each line" in message
 
 
-def test_threads_and_the_ends_of_chunks_change_nothing(tmp_path):
+@pytest.mark.slow
+def test_the_ends_of_chunks_do_not_change_which_words_are_forgotten(tmp_path):
     """Over a million different words, so that some are forgotten, and one line of 2.4 MB."""
     dice = random.Random(4)
     words = [f"{dice.getrandbits(22):x}" for _ in range(1_700_000)]
@@ -187,6 +188,17 @@ def test_threads_and_the_ends_of_chunks_change_nothing(tmp_path):
         result = prepare(tmp_path / "text.txt", tmp_path / "out", *options)
         results.append((result.stdout, contents(tmp_path / "out")))
     assert results[0] == results[1]
+
+
+def test_threads_change_nothing(tmp_path):
+    """The last line is too long to be counted apart."""
+    dice = random.Random(4)
+    words = [f"{dice.getrandbits(14):x}" + dice.choice(" \n") for _ in range(300_000)]
+    (tmp_path / "text.txt").write_text("".join(words) + "\n" + "zyzzyva " * 300_000)
+    for threads in 1, 7:
+        prepare(tmp_path / "text.txt", tmp_path / f"{threads}", *LEARN, "--threads", threads)
+    assert contents(tmp_path / "1") == contents(tmp_path / "7")
+    assert "zyzzyva" in (tmp_path / "7/vocab.txt").read_text().split()
 
 
 def test_documents_and_sentences_survive_many_chunks(tmp_path, text, corpus):

@@ -8,6 +8,7 @@
 enum {
     MAX_WORDS = 1 << 20,
     MAX_WORD_TEXT = 12 << 20,
+    MAX_SPELLED_TEXT = 5 << 20, /* joining takes up to 40 bytes of memory for each of these */
     PIECE_MAX_BYTES = WORD_MAX_BYTES + 2,
 };
 
@@ -119,13 +120,33 @@ static enum status spell_word(struct learner *learner, uint32_t word, uint32_t s
     return STATUS_OK;
 }
 
+static size_t bytes_commoner_than(const struct tally *words, uint64_t count)
+{
+    size_t bytes = 0;
+    for (size_t word = 0; word < words->size; word++)
+        bytes += words->entries[word].count > count ? words->entries[word].length : 0;
+    return bytes;
+}
+
+/* Spells the commonest words, and as many of the next commonest as there is room for. */
 static enum status spell_words(struct learner *learner, struct error *error)
 {
-    learner->spellings = calloc(learner->words->size + 1, sizeof *learner->spellings);
-    learner->spelled = calloc(learner->words->text_length + 1, sizeof *learner->spelled);
+    const struct tally *words = learner->words;
+    learner->spellings = calloc(words->size + 1, sizeof *learner->spellings);
+    learner->spelled = calloc(MAX_SPELLED_TEXT, sizeof *learner->spelled);
     if (!learner->spellings || !learner->spelled)
         return FAIL_MEMORY(error, "learning the vocabulary");
-    for (uint32_t word = 0, start = 0; word < learner->words->size; word++) {
+    uint64_t rare = 0;
+    while (bytes_commoner_than(words, rare) > MAX_SPELLED_TEXT)
+        rare = max_u64(1, 2 * rare);
+    size_t spare = MAX_SPELLED_TEXT - bytes_commoner_than(words, rare);
+    for (uint32_t word = 0, start = 0; word < words->size; word++) {
+        const struct tally_entry *entry = &words->entries[word];
+        if (entry->count <= rare) {
+            if (entry->count <= rare / 2 || entry->length > spare)
+                continue;
+            spare -= entry->length;
+        }
         TRY(spell_word(learner, word, start, error));
         start += learner->spellings[word].length;
     }

@@ -66,10 +66,32 @@ enum status tally_add(struct tally *tally, const void *text, size_t length, uint
     return STATUS_OK;
 }
 
+/* Where the search for `other`'s entry starts. */
+static const uint32_t *first_slot(const struct tally *tally, const struct tally *other, size_t i)
+{
+    uint64_t hash = XXH3_64bits(tally_text(other, i), other->entries[i].length);
+    return &tally->slots[hash & (tally->slot_count - 1)];
+}
+
+/* A look-up misses the cache three times: at the slot, the entry and the text. This starts one of
+ * those loads for each of three later look-ups. */
+static void look_ahead(const struct tally *tally, const struct tally *other, size_t i)
+{
+    const size_t step = 8;
+    if (tally->size == 0 || i + 3 * step >= other->size)
+        return;
+    __builtin_prefetch(first_slot(tally, other, i + 3 * step));
+    uint32_t later = *first_slot(tally, other, i + 2 * step),
+             sooner = *first_slot(tally, other, i + step);
+    __builtin_prefetch(&tally->entries[later - (later > 0)]);
+    __builtin_prefetch(tally_text(tally, sooner - (sooner > 0)));
+}
+
 enum status tally_merge(struct tally *tally, const struct tally *other, struct error *error)
 {
     for (size_t i = 0; i < other->size; i++) {
         uint32_t number;
+        look_ahead(tally, other, i);
         TRY(tally_add(tally, tally_text(other, i), other->entries[i].length,
                       other->entries[i].count, &number, error));
     }

@@ -28,7 +28,7 @@ struct crew;
 
 /* The task and the meter must outlive the crew. Whatever the result, it must be finished. */
 enum status crew_start(const struct task *task, int threads, bool cased, struct meter *meter,
-                       struct crew **crew, struct error *error);
+                       struct crew **started, struct error *error);
 
 /* Takes the chunk's lines and leaves it empty. Waits while the crew has enough to do, and fails
  * once an earlier chunk has. */
