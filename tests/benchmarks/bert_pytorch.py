@@ -22,12 +22,13 @@ DROPOUT = 0.1
 class Tuning:
     """Departures from the usual operations, which are faster on some CPUs."""
 
+    onednn: bool = False  # for linear layers, instead of the BLAS that PyTorch was built with
     short_draws: bool = False  # dropout from 16 random bits for each value, as in gradsum-bert
     plain_attention: bool = False  # two products and a softmax, instead of SDPA
-    onednn: bool = False  # for linear layers, instead of the BLAS that PyTorch was built with
 
 
 USUAL = Tuning()
+TUNED = Tuning(onednn=torch.backends.mkldnn.is_available(), short_draws=True, plain_attention=True)
 
 
 class OneDnnLinear(torch.autograd.Function):

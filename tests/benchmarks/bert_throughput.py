@@ -33,7 +33,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
 
-from benchmarks.bert_pytorch import USUAL, Step, Tuning, train
+from benchmarks.bert_pytorch import TUNED, USUAL, Step, Tuning, train
 from model.cases import Batch, Shape, random_batch, write_case
 from rigs.programs import BUILD
 
@@ -59,7 +59,7 @@ DEFAULTS = {
     "cpu": {"models": ["tiny", "mini", "base"], "lengths": [128]},
 }
 WARM_UP = {"cuda": 5, "cpu": 2}
-MOST_TRIAL_STEPS = 9
+MOST_TRIAL_STEPS = 7
 DEADLINE = ["timeout", "3600"]
 
 
@@ -97,21 +97,21 @@ def speed_ratio(steps: list[Step], others: list[Step]) -> float:
     return statistics.median(b.seconds / a.seconds for a, b in zip(steps, others, strict=True))
 
 
-def scale_model(shape: Shape) -> Shape:
-    """One layer, with a head as large in proportion."""
+def trial_shape(shape: Shape) -> Shape:
+    """A small model itself. For a large one, a single layer with a head in proportion."""
+    if shape.num_hidden_layers <= 4:
+        return shape
     words = max(shape.vocab_size // shape.num_hidden_layers, 2)
     return dataclasses.replace(shape, num_hidden_layers=1, vocab_size=words)
 
 
 def tune(shape: Shape, batches: list[Batch]) -> Tuning:
-    """Tries each departure in turn, and keeps it if it is faster."""
-    best, warm_up = USUAL, WARM_UP["cpu"]
+    """Gives up a departure only if that is clearly faster, so that noise does not flatter us."""
+    best, warm_up = TUNED, WARM_UP["cpu"]
     for field in dataclasses.fields(Tuning):
-        if field.name == "onednn" and not torch.backends.mkldnn.is_available():
-            continue
-        changed = dataclasses.replace(best, **{field.name: True})
+        changed = dataclasses.replace(best, **{field.name: False})
         old, new = in_turns([train(shape, batches, "cpu", tuning) for tuning in (best, changed)])
-        best = changed if speed_ratio(new[warm_up:], old[warm_up:]) > 1 else best
+        best = changed if speed_ratio(new[warm_up:], old[warm_up:]) > 1.02 else best
     return best
 
 
@@ -152,7 +152,7 @@ def measure(options: argparse.Namespace, size: str, length: int, layout: str) ->
     batches = make_batches(shape, tokens, length, layout, count)
     tuning = USUAL
     if device == "cpu" and not options.untuned:
-        small, trials = scale_model(shape), min(count, MOST_TRIAL_STEPS)
+        small, trials = trial_shape(shape), min(count, MOST_TRIAL_STEPS)
         tuning = tune(small, make_batches(small, tokens, length, layout, trials))
 
     ours = Ours(shape, batches, device)

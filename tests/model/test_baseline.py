@@ -9,10 +9,8 @@ import torch
 from transformers import BertConfig, BertForPreTraining
 
 from benchmarks import bert_throughput
-from benchmarks.bert_pytorch import USUAL, Bert, Operations, Packed, Tuning
+from benchmarks.bert_pytorch import TUNED, USUAL, Bert, Operations, Packed
 from model.cases import random_batch
-
-TUNED = Tuning(plain_attention=True, onednn=torch.backends.mkldnn.is_available(), short_draws=True)
 
 
 def hugging_face_twin(baseline, config):
