@@ -13,9 +13,8 @@
 
 /* Sums stay in registers only if every loop over them is unrolled. */
 #define INLINED static inline __attribute__((always_inline))
-#define UNROLLED(index, count)                                     \
-    _Pragma("GCC unroll 8") for (int index = 0; (index) < (count); \
-                                 (index)++) /* NOLINT(bugprone-macro-parentheses) */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses) */
+#define UNROLLED(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
 
 INLINED void fetch_a_line(struct lookahead *ahead)
 {
