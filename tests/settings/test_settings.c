@@ -256,8 +256,8 @@ static void test_a_launcher_learns_whether_the_local_size_was_given(void **state
     assert_int_equal(settings.local_size, 4);
 }
 
-#define SRUN(tasks, per_node)                                                               \
-    "SLURM_STEP_NUM_TASKS=" tasks, "SLURM_STEP_TASKS_PER_NODE=" per_node, "SLURM_PROCID=5", \
+#define SRUN(tasks, per_node)                                                                   \
+    ("SLURM_STEP_NUM_TASKS=" tasks), ("SLURM_STEP_TASKS_PER_NODE=" per_node), "SLURM_PROCID=5", \
         "SLURM_NODEID=1", "SLURM_LOCALID=1", "SLURM_JOB_ID=77", "SLURM_STEP_NODELIST=n[08-11]"
 
 static void test_a_launcher_s_ranks_place_a_worker(void **state)
