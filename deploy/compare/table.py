@@ -105,7 +105,7 @@ def render(results: Record) -> str:
     heading = (
         f"{describe_training(results)}, on {results['one_process']['device']}. The text is "
         f"{'made up' if training['made_up_text'] else training['data']}. The cluster has {where}. "
-        f"Times are medians of {training['steps']} steps."
+        f"A step's time is the median of {training['steps']}."
     )
     table = aligned(list(rows(results)), left=3)
     lines = [textwrap.fill(heading, 100), "", *table, "", *(f"- {each}" for each in notes(results))]

@@ -165,7 +165,7 @@ def test_runs_are_judged_by_the_bound_and_against_the_fastest_library():
 @pytest.mark.slow
 def test_on_gpus_nccl_is_the_baseline(gpu_doubles):
     Path("workers").write_text("127.0.0.1\n127.0.0.2\n")
-    here = ["--worker-hostfile", "workers", "--ssh", """sh -c 'exec sh -c "$2"' ssh"""]
+    here = ["--worker-hostfile", "workers", "--ssh", """sh -c 'NCCL_HOSTID=$1 sh -c "$2"' ssh"""]
     options = ["--device", "cuda", "--global-batch", "2", "--wires", "exact", "bf16"]
     text, results = compare("gradsum", "compare", *QUICK, *here, *options)
     assert methods_of(results) == [
