@@ -17,6 +17,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -46,7 +47,7 @@ def write_text(path: Path, size: int) -> None:
     with path.open("wb") as file:
         while file.tell() < size:
             rank = (10 * (WORDS / 10) ** dice.random(WORDS_AT_ONCE)).astype(np.int32)
-            columns = [1 + rank % 7]
+            columns: list[Any] = [1 + rank % 7]
             while rank.any():
                 rank, digit = np.divmod(rank, len(SYLLABLES))
                 columns.append(np.where(rank + digit > 0, 1 + digit, 0))
