@@ -74,9 +74,14 @@ static inline vector load_bf16(const char *from)
 }
 
 /* Rounds by hand, since the instructions for it flush subnormals. */
+static inline vector round_to_upper_half(vector values)
+{
+    return values + 0x7fff + (values >> 16 & 1);
+}
+
 static inline void store_bf16(char *to, vector values)
 {
-    store_halves(to, narrow((values + 0x7fff + (values >> 16 & 1)) >> 16));
+    store_halves(to, narrow(round_to_upper_half(values) >> 16));
 }
 
 /* load_NAME_as_i64 and store_NAME_from_i64, for integer means. */
@@ -219,6 +224,27 @@ ALWAYS_INLINE size_t sweep(const struct sum_task *task, size_t stride, load_step
     return at / dtype_size(task->dtype);
 }
 
+/* A bf16 is the upper half of an f32, so a register of them splits into its even and its odd
+ * elements, and joins again, with no shuffling. */
+ALWAYS_INLINE size_t sweep_bf16(struct sum_task task, combine_step combine, finish_step finish)
+{
+    const uint32_t upper = 0xffff0000;
+    size_t end = task.count * sizeof(uint16_t) / VECTOR_BYTES * VECTOR_BYTES;
+    for (size_t at = 0; at < end; at += VECTOR_BYTES) {
+        vector pairs = load_whole((const char *)task.inputs[0] + at);
+        vector even = pairs << 16, odd = pairs & upper;
+        for (uint32_t i = 1; i < task.input_count; i++) {
+            pairs = load_whole((const char *)task.inputs[i] + at);
+            even = combine(even, pairs << 16);
+            odd = combine(odd, pairs & upper);
+        }
+        even = round_to_upper_half(finish(even, task.divisor));
+        odd = round_to_upper_half(finish(odd, task.divisor));
+        store_whole((char *)task.output + at, even >> 16 | (odd & upper));
+    }
+    return end / sizeof(uint16_t);
+}
+
 /* Every reduction but the mean, for which types differ more. */
 ALWAYS_INLINE size_t reduce(const struct sum_task *task, size_t stride, load_step load,
                             combine_step add, combine_step min, combine_step max,
@@ -251,9 +277,12 @@ ALWAYS_INLINE size_t sum_vectors(const struct sum_task *task)
                     : reduce(task, whole / 2, load_f16, add_f32, min_f32, max_f32, finish_f32,
                              store_f16);
     case DTYPE_BF16:
-        return mean ? sweep(task, whole / 2, load_bf16, add_f32, divide_f32, store_bf16)
-                    : reduce(task, whole / 2, load_bf16, add_f32, min_f32, max_f32, finish_f32,
-                             store_bf16);
+        if (task->reduction == REDUCE_MIN)
+            return sweep_bf16(*task, min_f32, finish_f32);
+        if (task->reduction == REDUCE_MAX)
+            return sweep_bf16(*task, max_f32, finish_f32);
+        return mean ? sweep_bf16(*task, add_f32, divide_f32)
+                    : sweep_bf16(*task, add_f32, finish_f32);
     case DTYPE_F64:
         return mean ? sweep(task, whole, load_whole, add_f64, divide_f64, store_whole)
                     : reduce(task, whole, load_whole, add_f64, min_f64, max_f64, finish_f64,
