@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "common/base/util.h"
@@ -51,19 +50,18 @@ static bool is_refusal(int cause)
            cause == EFAULT || cause == ENOMEM || cause == EOPNOTSUPP;
 }
 
-ssize_t lender_send(struct lender *lender, int fd, struct iovec *part, bool more_follows)
+ssize_t lender_send(struct lender *lender, int fd, const struct msghdr *message, size_t *bytes)
 {
-    if (open_pipe(lender)) {
-        ssize_t sent = vmsplice(lender->pipe[1], part, 1, SPLICE_F_NONBLOCK);
-        if (sent > 0) {
-            more_follows |= (size_t)sent < part->iov_len;
-            part->iov_len = (size_t)sent;
-            sent = empty_pipe(lender, fd, part->iov_len, more_follows);
-        }
-        if (sent > 0 || !is_refusal(errno))
-            return sent;
-        lender_close(lender);
-        lender->is_refused = true;
+    if (!open_pipe(lender))
+        return sendmsg(fd, message, MSG_NOSIGNAL);
+    ssize_t taken =
+        vmsplice(lender->pipe[1], message->msg_iov, message->msg_iovlen, SPLICE_F_NONBLOCK);
+    ssize_t sent = taken > 0 ? empty_pipe(lender, fd, (size_t)taken, (size_t)taken < *bytes) : -1;
+    if (taken > 0 && (sent > 0 || !is_refusal(errno))) {
+        *bytes = (size_t)taken;
+        return sent;
     }
-    return send(fd, part->iov_base, part->iov_len, MSG_NOSIGNAL | (more_follows ? MSG_MORE : 0));
+    lender_close(lender);
+    lender->is_refused = true;
+    return sendmsg(fd, message, MSG_NOSIGNAL);
 }

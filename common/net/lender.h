@@ -6,7 +6,7 @@
 #pragma once
 
 #include <stdbool.h>
-#include <sys/uio.h>
+#include <sys/socket.h>
 
 /* Starts zeroed. */
 struct lender {
@@ -15,8 +15,8 @@ struct lender {
     bool is_refused; /* as by a container's filter of system calls */
 };
 
-/* As send() on a non-blocking socket, which it falls back on. It first shortens `part` to what it
- * tries to send, so a smaller result means that the socket is full or broken. */
-ssize_t lender_send(struct lender *lender, int fd, struct iovec *part, bool more_follows);
+/* As sendmsg() on a non-blocking socket, which it falls back on. It lowers the message's `*bytes`
+ * to what it tries to send, so a smaller result means that the socket is full or broken. */
+ssize_t lender_send(struct lender *lender, int fd, const struct msghdr *message, size_t *bytes);
 
 void lender_close(struct lender *lender);

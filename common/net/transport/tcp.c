@@ -7,11 +7,12 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "common/base/pages.h"
 #include "common/net/lender.h"
 #include "common/net/transport/channel.h"
 
-/* Below this, a copy costs less than two more system calls. */
-#define LEAST_LENT_BYTES (48 * KIB)
+/* Below this, a copy costs less than lending the pages. */
+#define LEAST_LENT_BYTES (12 * KIB)
 
 enum {
     VECTORS_PER_FRAME = 3,
@@ -28,6 +29,9 @@ struct tcp {
     size_t front_sent; /* bytes of the outbox's first frame that have left */
     size_t queued_bytes;
     bool socket_full;
+
+    struct frame *lent_headers; /* a ring, in pages that nothing else will reuse */
+    uint64_t lent_count;        /* of the frames that have left that way */
 };
 
 static struct tcp *tcp_of(struct conn *conn)
@@ -99,40 +103,48 @@ static void receive(struct tcp *tcp, bool closing)
 
 /* A chunk may lie in the caller's tensor, and a failed job hands that back while its pages could
  * still be on their way. A server's results never change before they have arrived. */
-static bool may_lend(const struct frame *frame, size_t bytes)
+static bool is_lent(const struct frame *frame)
 {
-    return frame->type == FRAME_RESULT && bytes >= LEAST_LENT_BYTES;
+    return frame->type == FRAME_RESULT && frame_payload_bytes(frame) >= LEAST_LENT_BYTES;
 }
 
-/* Describes the outbox's unsent bytes, and returns how many it covers. It stops before a payload
- * that may be lent, which it puts in `loan`. */
-static size_t gather(const struct tcp *tcp, struct msghdr *message, struct iovec *loan)
+/* More than a window has room for, so a header has arrived by the time its place comes round. */
+static size_t lent_header_count(const struct tcp *tcp)
+{
+    return tcp->channel.ring.size / LEAST_LENT_BYTES + 2;
+}
+
+/* Describes the outbox's unsent bytes, as far as they are all `lent` or all not, and returns how
+ * many it covers. */
+static size_t gather(struct tcp *tcp, bool lent, struct msghdr *message)
 {
     static const char padding[FRAME_ALIGNMENT];
     size_t skip = tcp->front_sent;
     size_t total = 0;
     size_t frame_count = min_u64(tcp->outbox.count, MAX_VECTORS / VECTORS_PER_FRAME);
     for (size_t i = 0; i < frame_count; i++) {
-        const struct outgoing *out = fifo_at(&tcp->outbox, i);
-        size_t payload_bytes = frame_payload_bytes(&out->frame);
+        struct outgoing *out = fifo_at(&tcp->outbox, i);
+        struct frame *header = &out->frame;
+        if (is_lent(header) != lent)
+            break;
+        if (lent) {
+            header = &tcp->lent_headers[(tcp->lent_count + i) % lent_header_count(tcp)];
+            *header = out->frame;
+        }
+        size_t payload_bytes = frame_payload_bytes(header);
         const struct iovec parts[VECTORS_PER_FRAME] = {
-            {(void *)&out->frame, sizeof out->frame},
+            {header, sizeof *header},
             {(void *)out->payload, payload_bytes},
-            {(void *)padding, frame_wire_bytes(&out->frame) - sizeof out->frame - payload_bytes},
+            {(void *)padding, frame_wire_bytes(header) - sizeof *header - payload_bytes},
         };
         for (size_t part = 0; part < VECTORS_PER_FRAME; part++) {
             size_t skipped = min_u64(skip, parts[part].iov_len);
+            size_t left = parts[part].iov_len - skipped;
             skip -= skipped;
-            if (skipped == parts[part].iov_len)
-                continue;
-            struct iovec rest = {(char *)parts[part].iov_base + skipped,
-                                 parts[part].iov_len - skipped};
-            if (may_lend(&out->frame, rest.iov_len)) {
-                *loan = rest;
-                return total;
-            }
-            message->msg_iov[message->msg_iovlen++] = rest;
-            total += rest.iov_len;
+            total += left;
+            if (left > 0)
+                message->msg_iov[message->msg_iovlen++] =
+                    (struct iovec){(char *)parts[part].iov_base + skipped, left};
         }
     }
     return total;
@@ -146,21 +158,20 @@ static void drop_sent(struct tcp *tcp, size_t bytes)
         if (tcp->front_sent < frame_wire_bytes(&out->frame))
             break;
         tcp->front_sent -= frame_wire_bytes(&out->frame);
+        tcp->lent_count += is_lent(&out->frame);
     }
 }
 
 /* Tries to send `*wanted` bytes. */
 static ssize_t send_some(struct tcp *tcp, size_t *wanted)
 {
-    struct iovec vectors[MAX_VECTORS], loan = {0};
+    struct iovec vectors[MAX_VECTORS];
     struct msghdr message = {.msg_iov = vectors};
-    *wanted = gather(tcp, &message, &loan);
-    if (*wanted > 0)
-        return sendmsg(tcp->channel.fd, &message, MSG_NOSIGNAL | (loan.iov_len ? MSG_MORE : 0));
-    ssize_t sent = lender_send(loop_lender(tcp->channel.params.loop), tcp->channel.fd, &loan,
-                               tcp->queued_bytes > loan.iov_len);
-    *wanted = loan.iov_len;
-    return sent;
+    const struct outgoing *front = fifo_front(&tcp->outbox);
+    *wanted = gather(tcp, is_lent(&front->frame), &message);
+    if (!is_lent(&front->frame))
+        return sendmsg(tcp->channel.fd, &message, MSG_NOSIGNAL);
+    return lender_send(loop_lender(tcp->channel.params.loop), tcp->channel.fd, &message, wanted);
 }
 
 static void flush(struct task *task)
@@ -204,6 +215,7 @@ static void tcp_destroy(struct conn *conn)
     struct tcp *tcp = tcp_of(conn);
     channel_release(&tcp->channel, &tcp->flush);
     fifo_free(&tcp->outbox);
+    pages_unmap(tcp->lent_headers, lent_header_count(tcp) * sizeof(struct frame));
     free(tcp->channel.ring.bytes);
     free(tcp);
 }
@@ -232,8 +244,10 @@ enum status tcp_create(const struct conn_params *params, int fd, struct conn **c
     channel->conn.route = "TCP";
     channel->watch.ready = socket_ready;
     channel->ring.bytes = aligned_alloc(FRAME_ALIGNMENT, channel_ring_room(channel));
-    enum status status = channel->ring.bytes ? loop_watch(params->loop, fd, &channel->watch, error)
-                                             : FAIL_MEMORY(error, "a connection's ring");
+    tcp->lent_headers = pages_map(lent_header_count(tcp) * sizeof(struct frame));
+    enum status status = channel->ring.bytes && tcp->lent_headers
+                             ? loop_watch(params->loop, fd, &channel->watch, error)
+                             : FAIL_MEMORY(error, "a connection's ring");
     if (status != STATUS_OK)
         tcp_destroy(&tcp->channel.conn);
     else
