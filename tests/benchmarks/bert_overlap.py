@@ -10,18 +10,17 @@ It needs root, and a build in $GRADSUM_BUILD or build/.
 
 import argparse
 import json
-import signal
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.links import print_head, print_row
+from benchmarks.links import print_head, print_row, run_parts
 from bert.driver import column, made_up_text, prepare
-from rigs.lab import Lab, NetlabError, why_unavailable
-from rigs.programs import put_on_path
+from rigs.lab import Lab
 
 WORKERS = SERVERS = 4
 WARM_UP = 2
@@ -42,16 +41,20 @@ def time_steps(lab: Lab, folder: Path, batch: int, steps: int, options: list[str
     return [batch / rate for rate in column(folder / "model", "sequences_per_s")[WARM_UP:-1]]
 
 
-def measure(folder: Path, batch: int, steps: int, rounds: int) -> dict[str, float]:
-    (folder / "config.json").write_text(json.dumps(MODEL))
-    (folder / "text.txt").write_text(made_up_text(seed=1, documents=2000))
-    prepare(folder / "text.txt", folder / "corpus", "--vocab-size", 200)
+def measure(batch: int, steps: int, rounds: int) -> Iterator[bool]:
     seconds: dict[str, list[float]] = {name: [] for name in LOOPS}
-    with Lab(WORKERS + SERVERS + 1, "400mbit") as lab:
-        for _ in range(rounds):
-            for name, options in LOOPS.items():
-                seconds[name] += time_steps(lab, folder, batch, steps, options)
-    return {name: statistics.median(times) for name, times in seconds.items()}
+    with tempfile.TemporaryDirectory() as scratch, Lab(WORKERS + SERVERS + 1, "400mbit") as lab:
+        folder = Path(scratch)
+        (folder / "config.json").write_text(json.dumps(MODEL))
+        (folder / "text.txt").write_text(made_up_text(seed=1, documents=2000))
+        prepare(folder / "text.txt", folder / "corpus", "--vocab-size", 200)
+        for name in [*LOOPS] * rounds:
+            seconds[name] += time_steps(lab, folder, batch, steps, LOOPS[name])
+    medians = {name: statistics.median(times) for name, times in seconds.items()}
+    print_head("Loop", "Step", "Speed-up")
+    for name, median in medians.items():
+        print_row(name, f"{median:.3f} s", f"{medians['Plain'] / median:.2f}×")
+    yield medians["Overlap, priority"] == min(medians.values())
 
 
 def main() -> int:
@@ -62,20 +65,8 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=6, help="timed in each round (default 6)")
     parser.add_argument("--rounds", type=int, default=2, help="(default 2)")
     arguments = parser.parse_args()
-    put_on_path()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if reason := why_unavailable():
-        sys.exit(f"bert_overlap.py: {reason}")
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            steps = measure(Path(folder), arguments.global_batch, arguments.steps, arguments.rounds)
-    except NetlabError as error:
-        sys.exit(f"bert_overlap.py: a job failed\n{error}")
-    print("Emulated links on one machine; median times.")
-    print_head("Loop", "Step", "Speed-up")
-    for name, seconds in steps.items():
-        print_row(name, f"{seconds:.3f} s", f"{steps['Plain'] / seconds:.2f}×")
-    return 0 if steps["Overlap, priority"] == min(steps.values()) else 1
+    part = measure(arguments.global_batch, arguments.steps, arguments.rounds)
+    return run_parts("Emulated links on one machine; median times.", [part])
 
 
 if __name__ == "__main__":

@@ -8,19 +8,18 @@ It needs root, and a build in $GRADSUM_BUILD or build/.
 """
 
 import argparse
-import signal
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.links import Shape, print_head, print_row, verdict
+from benchmarks.links import Shape, print_head, print_row, run_parts, verdict
 from bert.driver import column, job, made_up_text, prepare, read_weights, succeed, train_command
 from bert.upheavals import ENDLESS, TIMEOUT, UPHEAVALS, steps_done, train_through_upheavals
-from rigs.lab import Lab, NetlabError, why_unavailable
-from rigs.programs import put_on_path
+from rigs.lab import Lab
 
 WORKERS = SERVERS = BATCH = 4
 GAP = 4
@@ -44,7 +43,7 @@ def report(seconds: list[float], starts: list[int], rate: str, size: int) -> boo
     return all_met
 
 
-def measure(folder: Path, rate: str) -> bool:
+def measure(folder: Path, rate: str) -> Iterator[bool]:
     corpus, shaken, calm = folder / "corpus", folder / "shaken", folder / "calm"
     (folder / "text.txt").write_text(made_up_text(seed=1, documents=200))
     prepare(folder / "text.txt", corpus, "--vocab-size", 200)
@@ -56,11 +55,10 @@ def measure(folder: Path, rate: str) -> bool:
     weights = read_weights(calm)
     same = read_weights(shaken / f"checkpoint-{steps}") == weights
 
-    print(f"Emulated links of {rate} on one machine, with GRADSUM_TIMEOUT={TIMEOUT}.")
     seconds = [BATCH / pace for pace in column(shaken, "sequences_per_s")]
     met = report(seconds, starts, rate, 4 * len(weights))
     print(f"\nThe same weights as an undisturbed run, after {steps} steps: {verdict(same)}")
-    return met and same
+    yield met and same
 
 
 def main() -> int:
@@ -68,16 +66,10 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--rate", default="100mbit", help="of each link (default 100mbit)")
-    arguments = parser.parse_args()
-    put_on_path()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if reason := why_unavailable():
-        sys.exit(f"failover.py: {reason}")
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            return 0 if measure(Path(folder), arguments.rate) else 1
-    except NetlabError as error:
-        sys.exit(f"failover.py: a job failed\n{error}")
+    rate = parser.parse_args().rate
+    title = f"Emulated links of {rate} on one machine, with GRADSUM_TIMEOUT={TIMEOUT}."
+    with tempfile.TemporaryDirectory() as folder:
+        return run_parts(title, [measure(Path(folder), rate)])
 
 
 if __name__ == "__main__":
