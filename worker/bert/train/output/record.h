@@ -31,9 +31,11 @@ static inline double score_loss(const struct bert_score *score)
     return score->loss / score->count;
 }
 
+/* A task may be off, and a small batch of long whole words may have no mask. */
 static inline double scores_loss(const struct scores *scores)
 {
-    return score_loss(&scores->masked) + (scores->next.count > 0 ? score_loss(&scores->next) : 0);
+    return (scores->masked.count > 0 ? score_loss(&scores->masked) : 0) +
+           (scores->next.count > 0 ? score_loss(&scores->next) : 0);
 }
 
 static inline void score_add(struct bert_score *total, const struct bert_score *score)
