@@ -143,8 +143,6 @@ def emulated(shape: Shape, bits_per_second: float) -> Iterator[Cluster]:
         hosts = [network.address(host) for host in range(count)]
         workers, servers = hosts[: shape.workers], hosts[shape.workers :]
         cluster = Cluster(workers, servers, network.command("rsh"), network=network)
-        # gradsum picks CUBIC for itself where the default is BBR, and so must the others get it.
-        cluster.on_each(hosts, "ip route change $(ip route) congctl cubic || true")
         # Or a smaller job's machines would be larger ones.
         if not any(name in os.environ for name in THREADS):
             cores = len(os.sched_getaffinity(0))

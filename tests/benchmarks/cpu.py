@@ -21,10 +21,10 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-from links import Shape, bench, median_of, print_head, print_row, run_parts, time_sum, verdict
+from links import Shape, bench, print_head, print_row, run_parts, time_mpi, time_sum, verdict
 from pytorch_links import time_task
 
-from rigs.lab import Lab, finish
+from rigs.lab import Lab
 
 LEAST_GAIN = 1.0
 MOST_LATENCY = 1.5
@@ -37,10 +37,7 @@ def unshaped(size: str) -> Shape:
 
 
 def time_untuned_mpi(lab: Lab, shape: Shape, iterations: int) -> float:
-    words = bench(shape, iterations, "--comm", "mpi")
-    mpirun = lab.start_mpi_ring(["env", "OMPI_MCA_coll_tuned_use_dynamic_rules=0", *words], 4)
-    finish([mpirun], timeout=120)
-    return median_of(mpirun)
+    return time_mpi(lab, shape, bench(shape, iterations), 120, ["its own choice"])
 
 
 def allreduces(lab: Lab, shape: Shape, iterations: int) -> dict[str, Callable[[], float]]:

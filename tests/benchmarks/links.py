@@ -17,7 +17,7 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -30,6 +30,7 @@ NAMED_ALLOWANCE = 1.03
 MEMORY_LIMIT_MIB = 64
 IDLE_LIMIT = 0.01
 IDLE_SECONDS = 10
+RINGS = ("ring", "ring with eager sends")  # Open MPI's best on slow links
 LEAST_GAINS = {"bf16": 2.7, "fp16": 2.7, "int8": 5.0}  # over a ring in fp32, at 4+4
 
 
@@ -91,13 +92,22 @@ def median_of(node: Node) -> float:
     return float(json.loads(node.output.splitlines()[-1])["median_s"])
 
 
+def time_mpi(
+    lab: Lab, shape: Shape, words: list[str], timeout: float, tunings: Sequence[str] = RINGS
+) -> float:
+    """The best of the tunings."""
+    times = []
+    for tuning in tunings:
+        mpirun = lab.start_mpi([*words, "--comm", "mpi"], shape.workers, shape.procs, tuning)
+        finish([mpirun], timeout)
+        times.append(median_of(mpirun))
+    return min(times)
+
+
 def time_sum(lab: Lab, shape: Shape, mode: str, iterations: int, *flags: str) -> float:
     timeout = 60 + 10 * (iterations + 1) * shape.bound
     if mode == "mpi":
-        words = bench(shape, iterations, "--comm", "mpi", *flags)
-        mpirun = lab.start_mpi_ring(words, shape.workers, shape.procs)
-        finish([mpirun], timeout)
-        return median_of(mpirun)
+        return time_mpi(lab, shape, bench(shape, iterations, *flags), timeout)
     words = bench(shape, iterations, *["--named"] * (mode == "named"), *flags)
     job = lab.start_job(words, shape.workers, shape.servers, shape.procs)
     job.finish(timeout)

@@ -21,8 +21,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.links import Shape, median_of, print_head, print_row, run_parts, verdict
-from rigs.lab import finish
+from benchmarks.links import Shape, median_of, print_head, print_row, run_parts, time_mpi, verdict
 
 LONGEST_PRIORITY_STEP = 1.25  # in M/B
 LEAST_GAIN_OVER_FIFO = 1.10
@@ -47,9 +46,7 @@ class Case:
         timeout = 60 + 10 * (iterations + 1) * self.plan()["ring_s"]
         with shape.lab() as lab:
             if self.by_ring:
-                mpirun = lab.start_mpi_ring([*words, "--comm", "mpi"], shape.workers)
-                finish([mpirun], timeout)
-                return median_of(mpirun)
+                return time_mpi(lab, shape, words, timeout)
             job = lab.start_job(words, shape.workers, shape.servers, shape.procs)
             job.finish(timeout)
             return median_of(job.workers[0])

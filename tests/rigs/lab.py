@@ -148,11 +148,11 @@ class Lab(Network):
             ],
         )
 
-    def start_mpi_ring(self, words: Sequence[str], workers: int, procs: int = 1) -> Node:
-        """Open MPI on the first hosts, held to its ring, which is its best on slow links."""
+    def start_mpi(self, words: Sequence[str], workers: int, procs: int, tuning: str) -> Node:
+        """Open MPI on the first hosts, with one of mpi.TUNINGS."""
         last = self.hosts - 1
         mpirun = mpi.mpirun([self.address(host) for host in range(workers)], procs, self._logs)
-        variables = mpi.variables(self.command("rsh"), emulated=True)
+        variables = mpi.variables(self.command("rsh"), emulated=True, tuning=tuning)
         return self._spawn("mpirun", last, [*self.beside(last), *mpirun, *words], variables)
 
     def start_sshd(self) -> list[str]:
