@@ -60,11 +60,11 @@ class Slurm:
         self._start_munge()
         self._start_slurm()
 
-    def run(self, *words: object, **variables: str) -> subprocess.CompletedProcess[str]:
+    def run(self, *words: object) -> subprocess.CompletedProcess[str]:
         """Runs a command on host 0."""
         return subprocess.run(
             self.lab.command("exec", 0, *words),
-            env=os.environ | self.variables | variables,
+            env=os.environ | self.variables,
             cwd=self.folder,
             stdin=subprocess.DEVNULL,
             capture_output=True,
