@@ -75,6 +75,10 @@ def test_a_submitted_job_outlives_an_eviction_and_goes_when_deleted(
     assert not ours(plane)
 
     set_count(folder / "workers.yaml", 2)
+    set_count(folder / "servers.yaml", 0)
+    rehearsal = plane.run("kubectl", "create", "-k", folder, "--dry-run=server", "-o", "yaml")
+    assert 'DMLC_NUM_SERVER: "0"' in rehearsal.stdout, rehearsal.stderr
+
     set_count(folder / "servers.yaml", 1)
     submitted = plane.run(folder / "submit")
     assert (submitted.returncode, submitted.stderr) == (0, "")
