@@ -23,8 +23,9 @@ enum {
 static const double linger_seconds = 200e-6;
 
 /* A thread that has yielded to a busy one waits out its time slice, where a sleeper would have been
- * woken at once. After a wait this long, the loop does not linger for so many times as long. */
-static const double long_yield = 1e-3, rests_per_yield = 100, longest_rest = 1;
+ * woken at once. The loop rests from lingering for as long as it takes to keep such long waits
+ * within a small share of the latest period. */
+static const double long_yield = 1e-3, tolerated_share = 0.02, rest_period = 1;
 
 struct loop {
     int epoll_fd;
@@ -195,7 +196,8 @@ static bool linger(struct loop *loop)
     sched_yield();
     double away = clock_now() - now;
     if (away > long_yield)
-        loop->rest_until = now + fmin(away * rests_per_yield, longest_rest);
+        loop->rest_until = fmin(fmax(loop->rest_until, now - rest_period) + away / tolerated_share,
+                                now + rest_period);
     return true;
 }
 

@@ -225,7 +225,9 @@ void block_unpack(float values[BLOCK_COUNT], const struct int8_block *block)
 {
     bool has_specials = block->scale & SCALE_HAS_SPECIALS;
     for (int i = 0; i < BLOCK_COUNT; i++) {
-        float level = block->levels[i % BLOCK_COLUMNS][i / BLOCK_COLUMNS];
+        const int8_t *column = block->levels[i % BLOCK_COLUMNS];
+        size_t row = i / BLOCK_COLUMNS;
+        float level = column[row];
         if (has_specials && fabsf(level) > LEVEL_MOST)
             values[i] = level == LEVEL_NAN ? NAN : level * INFINITY;
         else

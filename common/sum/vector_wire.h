@@ -14,6 +14,7 @@ enum {
     INFINITY_BITS = 0x7f800000,
 };
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): `v` is declared */
 #define EACH_VECTOR(v) _Pragma("GCC unroll 16") for (size_t v = 0; v < BLOCK_VECTORS; v++)
 
 static inline int32_t greatest(i32s values);

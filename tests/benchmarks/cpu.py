@@ -20,10 +20,21 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 
-from links import Shape, bench, print_head, print_row, run_parts, time_mpi, time_sum, verdict
-from pytorch_links import time_task
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from benchmarks.links import (
+    Shape,
+    bench,
+    print_head,
+    print_row,
+    run_parts,
+    time_mpi,
+    time_sum,
+    verdict,
+)
+from benchmarks.pytorch_links import time_task
 from rigs.lab import Lab
 
 LEAST_GAIN = 1.0
@@ -52,7 +63,7 @@ def race(task: str, contenders: Mapping[str, Callable[[], float]], turns: int, m
     """The first contender may take `most` times as long as the best of the others."""
     times = [[run() for run in contenders.values()] for _ in range(turns)]
     ours, *others = medians = [statistics.median(each) for each in zip(*times, strict=True)]
-    ratio = ours / min(others)
+    ratio: float = ours / min(others)
     cells = [f"{seconds * 1e3:.3g} ms" for seconds in medians]
     print_head("Task", *contenders, "Time against the best", "Target")
     print_row(task, *cells, f"{ratio:.2f}×", f"at most {most:g}×: {verdict(ratio <= most)}")
