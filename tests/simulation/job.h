@@ -32,6 +32,7 @@ struct shape {
     uint32_t workers, servers;
     Gs__Geometry geometry; /* without a window, the job's first epoch measures the links */
     uint32_t mishaps;      /* at most */
+    bool has_tight_rings;  /* that fill before the window does */
     bool is_plain;         /* with one pace and no colocated server */
 };
 

@@ -33,6 +33,7 @@ static struct shape draw_shape(void)
     shape.geometry.partition_bytes = any_magnitude(TINY_PARTITION, 8192);
     shape.geometry.credit = below(8);
     shape.geometry.stripes = one_in(3) ? 2 + below(2) : 1;
+    shape.has_tight_rings = one_in(4);
     return shape;
 }
 

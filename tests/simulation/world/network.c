@@ -37,6 +37,15 @@ struct link {
 static void *links;
 static struct link *last_used;
 
+__typeof__(roster_ring_bytes) __real_roster_ring_bytes, __wrap_roster_ring_bytes;
+
+/* Real rings have so much slack that a lane hardly ever has to wait for room in one. */
+uint64_t __wrap_roster_ring_bytes(const struct roster *roster, uint32_t lane, uint32_t summer)
+{
+    uint64_t slack = job.shape.has_tight_rings ? frame_span(roster_lane_chunk(roster, lane)) : 0;
+    return __real_roster_ring_bytes(roster, lane, summer) - slack;
+}
+
 static struct end *end_of(struct conn *conn)
 {
     return CONTAINER_OF(conn, struct end, conn);
