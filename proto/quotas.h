@@ -8,7 +8,8 @@ enum {
     MAX_TENSORS = 1 << 20,
 
     /* Connections that have yet to prove themselves, beyond those that are awaited. */
-    MAX_STRANGERS = 64,    /* on the scheduler's port, */
-    STRANGER_SECONDS = 10, /* where each has this long to join */
+    MAX_STRANGERS = 64,            /* on the scheduler's port, */
+    STRANGER_SECONDS = 10,         /* where each has this long to join */
+    MAX_STRANGER_BYTES = 64 << 10, /* and may send this much; ZeroMQ has read it by then */
     MAX_DATA_STRANGERS = 16,
 };

@@ -43,12 +43,15 @@ enum status service_open(const struct settings *settings, struct service **creat
     return status;
 }
 
-/* All that has arrived is read before anyone is judged silent. */
-static void deliver_mail(struct service *service)
+/* False if it had to leave some, so that a stranger who never pauses can be stopped. */
+static bool deliver_mail(struct service *service)
 {
     struct sender sender;
     Gs__Envelope *envelope = NULL;
-    while (message_receive(service->door.channel.socket, &sender, &envelope)) {
+    double deadline = clock_now() + INTERRUPT_PERIOD;
+    while (clock_now() < deadline) {
+        if (!message_receive(service->door.channel.socket, &sender, &envelope))
+            return true;
         if (!envelope)
             continue;
         bool joins = envelope->body_case == GS__ENVELOPE__BODY_JOIN;
@@ -57,6 +60,7 @@ static void deliver_mail(struct service *service)
         if (address)
             door_admit(&service->door, sender.fd, address);
     }
+    return false;
 }
 
 /* ZeroMQ stops accepting, without a word, at the limit on open files. */
@@ -75,14 +79,16 @@ enum status service_run(struct service *service, struct interrupt stop, struct e
     double next_check = 0;
     while (!scheduler_finished(service->scheduler, clock_now(), error)) {
         door_wait(&service->door, next_check);
-        deliver_mail(service);
+        bool has_read_all = deliver_mail(service);
         double now = clock_now();
         strangers_evict(&service->door.strangers,
                         scheduler_missing_nodes(service->scheduler) + MAX_STRANGERS, now);
         if (now < next_check)
             continue;
         next_check = now + INTERRUPT_PERIOD;
-        scheduler_tick(service->scheduler, now);
+        strangers_silence(&service->door.strangers);
+        if (has_read_all) /* or a node might be judged silent that is not */
+            scheduler_tick(service->scheduler, now);
         if (interrupt_check(stop, error) != STATUS_OK ||
             make_room(service, &room, error) != STATUS_OK) {
             error_prefix(error, "the scheduler ");

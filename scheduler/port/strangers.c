@@ -1,6 +1,8 @@
 #include "scheduler/port/strangers.h"
 
 #include <fcntl.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -75,6 +77,18 @@ void strangers_evict(struct strangers *strangers, size_t room, double now)
         hang_up(strangers, &strangers->list[evicted++]);
     if (evicted > 0)
         remove_some(strangers, 0, evicted);
+}
+
+void strangers_silence(struct strangers *strangers)
+{
+    for (size_t i = strangers->count; i-- > 0;) {
+        struct tcp_info info = {0};
+        getsockopt(strangers->list[i].fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+        if (info.tcpi_bytes_received <= MAX_STRANGER_BYTES)
+            continue;
+        hang_up(strangers, &strangers->list[i]);
+        remove_some(strangers, i, 1);
+    }
 }
 
 void strangers_free(struct strangers *strangers)

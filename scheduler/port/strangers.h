@@ -17,4 +17,8 @@ void strangers_forget(struct strangers *strangers, int fd);
 /* Hangs up on those that have had their time, and on the oldest until at most `room` are left. */
 void strangers_evict(struct strangers *strangers, size_t room, double now);
 
+/* Hangs up on those that have sent too much. ZeroMQ limits each part of a message, but keeps any
+ * number of parts while it awaits the last. */
+void strangers_silence(struct strangers *strangers);
+
 void strangers_free(struct strangers *strangers);

@@ -163,12 +163,26 @@ def test_job_runs_through_a_proxy_that_reads_names_only_without_a_secret(new_job
     assert (b"a-telltale-name" in b"".join(heard)) == (not secret)
 
 
-def zmtp(*messages):
-    """What a ZeroMQ DEALER without a secret sends."""
-    greeting = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")
-    ready = b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER\x08Identity\0\0\0\x08stranger"
-    frames = [b"\x02" + struct.pack(">Q", len(each)) + each for each in messages]
-    return greeting + bytes([4, len(ready)]) + ready + b"".join(frames)
+# How a ZeroMQ DEALER without a secret begins.
+GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")
+READY = b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER\x08Identity\0\0\0\x08"
+
+
+def call_as_dealer(job):
+    """ZeroMQ would hang up on any message that came before the end of its handshake."""
+    ready = READY + os.urandom(4).hex().encode()
+    caller = call(
+        job, job.variables["DMLC_PS_ROOT_PORT"], GREETING + bytes([4, len(ready)]) + ready
+    )
+    heard = b""
+    while b"ROUTER" not in heard:
+        assert select.select([caller], [], [], PATIENCE)[0] and (more := caller.recv(256))
+        heard += more
+    return caller
+
+
+def part(body, is_last=True):
+    return struct.pack(">BQ", 2 if is_last else 3, len(body)) + body
 
 
 def is_dropped(caller):
@@ -189,13 +203,34 @@ def test_strays_on_either_port_do_not_disturb_the_job(new_job, secret):
     data_port = reserve_port(job.cleanup)
     job.start_scheduler()
     job.start_servers(DMLC_PORT=data_port)
-    empty_join = b"\x0a\x00"
-    noise = [b"", b"GET / HTTP/1.0\r\n" * 9, zmtp()[:40], zmtp(b"\xff" * 99, b"", empty_join)]
+    noise = [b"", b"GET / HTTP/1.0\r\n" * 9, GREETING[:40], GREETING + part(b"\xff" * 99)]
     for port in (data_port, job.variables["DMLC_PS_ROOT_PORT"]):
         for words in noise * 10:
             call(job, port, words)
+    if not secret:
+        empty_join = b"\x0a\x00"
+        call_as_dealer(job).sendall(b"".join(map(part, [b"\xff" * 99, b"", empty_join])))
+        read_until(job.nodes["scheduler"].stderr, "its request to join is malformed")
     job.start_worker(0, "rank-order")
     job.start_worker(1, "rank-order")
+    job.succeeds()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [part(bytes(16385))[:9], part(bytes(16384), is_last=False) * 4, part(bytes(16384)) * 4],
+    ids=["long-message", "endless-message", "many-messages"],
+)
+def test_caller_that_says_too_much_is_dropped_and_the_job_goes_on(new_job, words):
+    job = new_job(2)
+    job.start_scheduler()
+    modest, caller = call_as_dealer(job), call_as_dealer(job)
+    modest.sendall(part(bytes(16384)))
+    caller.sendall(words)
+    wait_until(lambda: is_dropped(caller), seconds=8)  # any stranger is after 10
+    assert not is_dropped(modest)
+    for machine in range(2):
+        job.start_worker(machine, "rank-order")
     job.succeeds()
 
 
@@ -203,8 +238,6 @@ def test_strays_on_either_port_do_not_disturb_the_job(new_job, secret):
 def test_strangers_beyond_the_limits_are_dropped(new_job, tmp_path):
     running = Running(new_job(2, 1), tmp_path)
     job, port = running.job, running.job.variables["DMLC_PS_ROOT_PORT"]
-    oversized = call(job, port, zmtp() + b"\x02" + struct.pack(">Q", (16 << 10) + 1))
-    wait_until(lambda: is_dropped(oversized), seconds=8)
     callers = [call(job, port) for _ in range(3 * MOST_STRANGERS)]
     wait_until(lambda: sum(not is_dropped(each) for each in callers) <= MOST_STRANGERS, seconds=8)
     job.start("newcomer", "server")
@@ -217,6 +250,7 @@ def test_strangers_beyond_the_limits_are_dropped(new_job, tmp_path):
 def test_caller_that_never_joins_is_dropped_but_members_are_not(new_job, tmp_path, secret):
     running = Running(new_job(2, 1, GRADSUM_SECRET=secret), tmp_path)
     port = running.job.variables["DMLC_PS_ROOT_PORT"]
-    callers = [call(running.job, port, words) for words in (b"", zmtp()[:40], zmtp())]
+    callers = [call(running.job, port, words) for words in (b"", GREETING[:40], GREETING)]
+    callers += [] if secret else [call_as_dealer(running.job)]
     wait_until(lambda: all(map(is_dropped, callers)), seconds=20)
     running.finish()
