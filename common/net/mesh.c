@@ -133,7 +133,9 @@ static enum status connect_wires(struct mesh *mesh, const struct wiring_params *
     }
     if (mesh->handshake_count == 0)
         return STATUS_OK;
-    return handshakes_run(mesh->handshakes, mesh->handshake_count, wiring->timeout,
+    /* A peer makes no offer while it is dialling a third node. It must give up first, and name that
+     * one. A path that breaks is noticed sooner, by the kernel. */
+    return handshakes_run(mesh->handshakes, mesh->handshake_count, 2 * wiring->timeout,
                           wiring->interrupt, error);
 }
 

@@ -169,3 +169,21 @@ def test_job_outlives_a_server_that_it_cannot_reach(netlab, tmp_path, harm, caus
     assert re.search(cause, job.workers[0].errors)
     (tmp_path / "stop").touch()
     assert job.wait(timeout=60) == [0, 0, 1, 0]
+
+
+@pytest.mark.slow
+def test_unreachable_newcomer_is_not_laid_to_a_node_that_it_holds_up(netlab, tmp_path):
+    lab = netlab(hosts=4, rate="1gbit")
+    words = ["scenario", "until", str(tmp_path / "stop")]
+    job = lab.start_job(words, 2, variables={"GRADSUM_TIMEOUT": 4})
+    wait_until(lambda: all("running" in worker.output for worker in job.workers))
+    # It awaits worker 0's shared memory, as any node would await RDMA keys. With equal timeouts,
+    # chance would decide which of the two reports first.
+    lab.start("a neighbour", 0, ["gradsum-server"], {**job.variables, "GRADSUM_TIMEOUT": 3})
+    wait_until(lambda: "paused for" in job.workers[0].errors)
+    block_path(lab, 0, 3)
+    lab.start("a newcomer", 3, ["gradsum-server"], job.variables)
+    wait_until(lambda: job.workers[0].errors.count("paused for") == 2)
+    (tmp_path / "stop").touch()
+    job.finish(timeout=60)
+    assert re.findall(r"going on with (\d)", job.scheduler.errors) == ["1", "2", "1"]
