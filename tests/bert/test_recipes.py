@@ -107,3 +107,10 @@ def test_a_batch_in_which_no_whole_word_can_be_masked_is_no_divergence(tmp_path)
     options = ("--whole-words", "--no-next-sentence", "--global-batch", 1)
     succeed(*train_command(tmp_path / "corpus", tmp_path / "out", *options))
     assert column(tmp_path / "out", "mlm_loss") == [None] * 4
+
+
+def test_a_step_with_no_word_short_enough_to_mask_is_not_a_divergence(tmp_path, corpus):
+    small = ("--whole-words", "--global-batch", 1, "--seq-len", 8, "--steps", 60)
+    succeed(*train_command(corpus, tmp_path, *small))
+    assert {loss is None for loss in column(tmp_path, "mlm_loss")} == {True, False}
+    assert not any(column(tmp_path, "skipped"))
