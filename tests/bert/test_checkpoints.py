@@ -274,6 +274,27 @@ def test_a_run_that_is_ended_saves_its_latest_step(
     assert read_weights(tmp_path / "cut") == read_weights(tmp_path / "whole")
 
 
+@pytest.mark.parametrize(
+    ("launcher", "options"),
+    [
+        pytest.param([], (), id="alone", marks=pytest.mark.slow),
+        pytest.param(job(2, 1), ("--overlap",), id="overlap"),
+    ],
+)
+def test_sigterm_does_not_wait_for_a_very_long_step(tmp_path, corpus, launcher, options):
+    def command(name, *more):
+        phases = ("--steps", 5, "--long-steps", 1, "--long-seq-len", 64, *options, *more)
+        return [*launcher, *train_command(corpus, tmp_path / name, *phases)]
+
+    with under_way(command("cut", "--long-global-batch", 2**20), tmp_path / "cut") as process:
+        process.terminate()
+    assert process.returncode == 143
+    assert checkpoints(tmp_path / "cut") == ["checkpoint-4"]
+    succeed(*command("cut", "--resume"))
+    succeed(*command("whole"))
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+
+
 @pytest.mark.slow
 def test_gradsum_run_starts_a_run_again_that_has_lost_its_first_rank(tmp_path, corpus):
     def command(name, *launcher):

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/log.h"
 #include "worker/bert/commands.h"
 #include "worker/bert/hub/export.h"
 #include "worker/bert/train/trainer.h"
@@ -166,8 +167,10 @@ enum status train_command(int argc, char **argv, struct error *error)
     TRY(job_join(&trainer.job, error));
     enum status status = job_leave(&trainer.job, train(&trainer, error), error);
     take_down(&trainer);
+    if (trainer.gave_up)
+        log_error("%s", error->message);
     /* A script must not take a run that was cut short for a finished one. */
-    if (!status && trainer.terminated && !is_finished(&trainer))
+    if (trainer.gave_up || (!status && trainer.terminated && !is_finished(&trainer)))
         exit(128 + SIGTERM);
     return status;
 }

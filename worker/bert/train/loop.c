@@ -10,12 +10,30 @@
 #include "worker/bert/train/schedule.h"
 #include "worker/bert/train/trainer.h"
 
+/* Of the 30 s that Kubernetes and Slurm leave after SIGTERM, most must go to the save. */
+#define SIGTERM_PATIENCE 5.0
+
 static volatile sig_atomic_t had_sigterm;
 
 static void note_sigterm(int number)
 {
     (void)number;
     had_sigterm = 1;
+}
+
+enum status trainer_check_going(struct trainer *trainer, struct error *error)
+{
+    TRY(job_check(gradsum_check(trainer->job.context), error));
+    if (!had_sigterm || trainer->job.rank != 0)
+        return STATUS_OK;
+    if (trainer->give_up_time == 0)
+        trainer->give_up_time = clock_now() + SIGTERM_PATIENCE;
+    trainer->gave_up = clock_now() >= trainer->give_up_time;
+    if (!trainer->gave_up)
+        return STATUS_OK;
+    return FAIL(error, STATUS_ABORTED,
+                "a step was still unfinished %.0f s after SIGTERM; add --resume to go on",
+                SIGTERM_PATIENCE);
 }
 
 /* Every rank sees the same sums, so all stop together after SIGTERM or when the loss is lost. */
@@ -134,8 +152,8 @@ static enum status run_steps(struct trainer *trainer, struct error *error)
 }
 
 /* Every rank has the whole model, so losing the others need not lose the steps since the latest
- * checkpoint. This also serves when SIGTERM has reached the scheduler, which ends the job at once.
- */
+ * checkpoint. This also serves when SIGTERM has reached the scheduler, which ends the job at once,
+ * and when rank 0 has given up a long step. */
 static void salvage(struct trainer *trainer, enum status cause)
 {
     bool lost_others = cause == STATUS_PEER || cause == STATUS_ABORTED || cause == STATUS_TIMEOUT;

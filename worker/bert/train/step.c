@@ -72,6 +72,17 @@ enum status step_collect(struct trainer *trainer, struct step_sums *sums, struct
     return STATUS_OK;
 }
 
+/* A step of many micro-batches can take minutes. Between two of them the model is whole, once an
+ * overlapped update has been collected. */
+static enum status leave_if_ended(struct trainer *trainer, struct step_sums *sums,
+                                  struct error *error)
+{
+    enum status status = trainer_check_going(trainer, error);
+    if (status)
+        TRY(step_collect(trainer, sums, error));
+    return status;
+}
+
 enum status step_compute(struct trainer *trainer, const struct plan *plan, struct step_sums *sums,
                          struct error *error)
 {
@@ -95,6 +106,8 @@ enum status step_compute(struct trainer *trainer, const struct plan *plan, struc
         sums->sequences += batch->sequence_count;
         sums->tokens += bert_batch_tokens(batch);
         sums->flops += bert_batch_flops(batch, &trainer->config);
+        if (!last)
+            TRY(leave_if_ended(trainer, sums, error));
     }
     return STATUS_OK;
 }

@@ -25,8 +25,10 @@ struct trainer {
     struct record record;
     bool record_pending;
 
-    bool terminated;    /* some rank has had SIGTERM, and all know it */
-    int64_t saved_step; /* of the latest checkpoint, or 0 */
+    bool terminated;     /* some rank has had SIGTERM, and all know it */
+    bool gave_up;        /* a step, since it went on past give_up_time */
+    double give_up_time; /* 0 until rank 0 notices its own SIGTERM */
+    int64_t saved_step;  /* of the latest checkpoint, or 0 */
 
     struct output output; /* rank 0's */
 };
@@ -55,6 +57,9 @@ enum status step_collect(struct trainer *trainer, struct step_sums *sums, struct
 enum status step_settle(struct trainer *trainer, struct error *error);
 
 /* ---- loop.c ---- */
+
+/* Fails if the job has ended, or if SIGTERM has waited too long for the step to end. */
+enum status trainer_check_going(struct trainer *trainer, struct error *error);
 
 /* Runs until the last step, --stop-after or SIGTERM. */
 enum status trainer_run(struct trainer *trainer, struct error *error);
