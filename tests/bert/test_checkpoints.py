@@ -222,6 +222,14 @@ def test_another_model_or_corpus_is_refused(tmp_path, text, held_out, half, resu
     assert len(column(half, "step")) == 10
 
 
+def test_a_longer_length_adds_positions(half, resume, reference):
+    succeed(*resume, "--seq-len", 520, "--stop-after", 1, "--learning-rate", 0)
+    name = "bert.embeddings.position_embeddings.weight"
+    old, new = (reference.load(half / f"checkpoint-{n}").state_dict()[name] for n in (10, 11))
+    assert new[:512].equal(old)
+    assert float(new[512:].std()) == pytest.approx(0.02, rel=0.2)
+
+
 def test_checkpoints_are_deleted_only_on_request(corpus, half):
     assert "give --resume to go on" in refusal(*train_command(corpus, half))
     succeed(*train_command(corpus, half, "--overwrite"))

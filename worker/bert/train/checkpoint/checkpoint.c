@@ -74,12 +74,17 @@ static enum status find_whole(const char *output, int64_t *step, char path[PATH_
     return STATUS_OK;
 }
 
-static enum status check_same_model(const struct checkpoint_run *run, const char *path,
-                                    struct error *error)
+static enum status match_model(const struct checkpoint_run *run, const char *path,
+                               struct error *error)
 {
     struct bert_config config;
     char theirs[BERT_DESCRIPTION_SIZE], ours[BERT_DESCRIPTION_SIZE];
     TRY(import_config(path, run->corpus, &config, error));
+    /* A longer length may add positions. */
+    if (config.max_position_embeddings < run->config->max_position_embeddings) {
+        config.max_position_embeddings = run->config->max_position_embeddings;
+        TRY(bert_model_initialize(run->model, (uint64_t)run->options->seed, error));
+    }
     if (strcmp(bert_config_describe(&config, theirs), bert_config_describe(run->config, ours)) == 0)
         return STATUS_OK;
     return FAIL(error, STATUS_MISMATCH,
@@ -104,7 +109,7 @@ static enum status check_same_run(const struct checkpoint_run *run, const char *
     if (state->position.step > run->options->steps)
         return FAIL(error, STATUS_ARGUMENT, "%s is already past --steps %" PRId64, path,
                     run->options->steps);
-    return check_same_model(run, path, error);
+    return STATUS_OK;
 }
 
 /* Both hold lines of "NAME VALUE". */
@@ -143,6 +148,7 @@ enum status checkpoint_resume(const struct checkpoint_run *run, struct position 
         return STATUS_OK;
     }
     TRY(check_same_run(run, path, &state, error));
+    TRY(match_model(run, path, error));
     TRY(import_plane(path, WEIGHTS_FILE, run->model, BERT_WEIGHTS, error));
     TRY(import_plane(path, FIRST_MOMENTS_FILE, run->model, BERT_FIRST_MOMENTS, error));
     TRY(import_plane(path, SECOND_MOMENTS_FILE, run->model, BERT_SECOND_MOMENTS, error));
