@@ -236,6 +236,17 @@ def test_checkpoints_are_deleted_only_on_request(corpus, half):
     assert checkpoints(half) == []
 
 
+def test_a_run_does_not_destroy_the_checkpoint_that_it_names(tmp_path, corpus, half):
+    latest = tmp_path / "latest"
+    latest.symlink_to(half / "checkpoint-10")
+    before = contents(latest)
+    anew = train_command(corpus, half, "--overwrite", "--init-from", f"{latest}/")
+    assert "which it starts from; choose another --output" in refusal(*anew)
+    inside = train_command(corpus, latest, "--overwrite", "--resume")
+    assert "is a checkpoint; --resume takes the folder above it" in refusal(*inside)
+    assert contents(latest) == before
+
+
 def test_resume_without_a_checkpoint_is_a_new_run(tmp_path, corpus, whole):
     log = succeed(*train_command(corpus, tmp_path / "new", *TWENTY, "--resume")).stderr
     assert "so this is a new run" in log

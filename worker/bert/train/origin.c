@@ -5,6 +5,7 @@
 
 #include "worker/bert/hub/import.h"
 #include "worker/bert/train/checkpoint/checkpoint.h"
+#include "worker/bert/train/checkpoint/shelf.h"
 #include "worker/bert/train/trainer.h"
 
 struct origin {
@@ -73,6 +74,11 @@ static enum status try_resuming(struct trainer *trainer, struct origin *origin, 
 static enum status start_afresh(struct trainer *trainer, struct origin *origin, struct error *error)
 {
     const struct train_options *options = &trainer->options;
+    if (options->init_from && shelf_holds(options->output, options->init_from))
+        return FAIL(error, STATUS_ARGUMENT,
+                    "a new run in %s would delete %s, which it starts from; choose another "
+                    "--output, or go on with --resume",
+                    options->output, options->init_from);
     if (!options->overwrite)
         TRY(output_check_free(options->output, &trainer->feed.training, error));
     if (!options->init_from)

@@ -8,6 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "worker/bert/train/checkpoint/state.h"
+
 #define PREFIX "checkpoint-"
 #define DRAFT "checkpoint.partial"
 
@@ -53,6 +55,20 @@ enum status shelf_latest_before(const char *folder, int64_t limit, int64_t *step
     }
     closedir(listing);
     return STATUS_OK;
+}
+
+bool shelf_is_checkpoint(const char *path)
+{
+    char moments[PATH_MAX];
+    return !path_join(moments, path, FIRST_MOMENTS_FILE, &(struct error){0}) &&
+           access(moments, F_OK) == 0;
+}
+
+bool shelf_holds(const char *folder, const char *path)
+{
+    char real[PATH_MAX], ours[PATH_MAX];
+    int64_t step = realpath(path, real) ? step_of(strrchr(real, '/') + 1) : 0;
+    return step > 0 && !shelf_path(ours, folder, step, &(struct error){0}) && path_same(ours, real);
 }
 
 static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk)

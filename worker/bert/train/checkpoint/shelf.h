@@ -11,6 +11,11 @@ enum status shelf_path(char path[PATH_MAX], const char *folder, int64_t step, st
 enum status shelf_latest_before(const char *folder, int64_t limit, int64_t *step,
                                 struct error *error);
 
+bool shelf_is_checkpoint(const char *path);
+
+/* Whether `path` is one of the folder's checkpoints, however either is spelled. */
+bool shelf_holds(const char *folder, const char *path);
+
 /* Makes an empty draft, in place of any that a killed run left. */
 enum status shelf_begin(char draft[PATH_MAX], const char *folder, struct error *error);
 

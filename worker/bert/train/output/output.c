@@ -9,6 +9,11 @@
 enum status output_claim(struct output *output, const char *folder, struct error *error)
 {
     output->folder = folder;
+    if (shelf_is_checkpoint(folder))
+        return FAIL(error, STATUS_ARGUMENT,
+                    "%s is a checkpoint; --resume takes the folder above it as --output, and "
+                    "--init-from starts a new run from its weights",
+                    folder);
     return access(folder, F_OK) == 0 ? folder_lock(folder, &output->lock, error) : STATUS_OK;
 }
 
