@@ -247,6 +247,15 @@ def test_a_run_does_not_destroy_the_checkpoint_that_it_names(tmp_path, corpus, h
     assert contents(latest) == before
 
 
+def test_init_from_says_which_folder_it_wants(tmp_path, corpus, half):
+    def message(source):
+        return refusal(*train_command(corpus, tmp_path / "new", "--init-from", source))
+
+    assert f"has not finished; give --init-from {half}/checkpoint-10" in message(half)
+    for wrong in "bert-base-uncased", half / "checkpoint-10/model.safetensors":
+        assert "--init-from takes a model's folder on this machine" in message(wrong)
+
+
 def test_resume_without_a_checkpoint_is_a_new_run(tmp_path, corpus, whole):
     log = succeed(*train_command(corpus, tmp_path / "new", *TWENTY, "--resume")).stderr
     assert "so this is a new run" in log

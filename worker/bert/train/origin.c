@@ -2,7 +2,9 @@
  * other machines need none of them. */
 #include <inttypes.h>
 #include <stdlib.h>
+#include <unistd.h>
 
+#include "worker/bert/hub/folder.h"
 #include "worker/bert/hub/import.h"
 #include "worker/bert/train/checkpoint/checkpoint.h"
 #include "worker/bert/train/checkpoint/shelf.h"
@@ -35,6 +37,25 @@ static enum status check_same_layers(const struct train_options *options,
                 bert_config_describe(asked, ours));
 }
 
+/* People give a file, a name on the Hub, or the output of a run that has not finished. */
+static enum status check_model_folder(const char *folder, struct error *error)
+{
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, ".", error));
+    if (access(path, F_OK) != 0)
+        return FAIL_ERRNO(error,
+                          "--init-from takes a model's folder on this machine, but cannot open %s",
+                          folder);
+    int64_t step;
+    TRY(shelf_latest_before(folder, INT64_MAX, &step, error));
+    TRY(path_join(path, folder, CONFIG_FILE, error));
+    if (step == 0 || access(path, F_OK) == 0)
+        return STATUS_OK;
+    TRY(shelf_path(path, folder, step, error));
+    return FAIL(error, STATUS_ARGUMENT, "the run in %s has not finished; give --init-from %s",
+                folder, path);
+}
+
 static enum status choose_architecture(const struct train_options *options,
                                        const struct corpus *corpus, struct bert_config *config,
                                        struct error *error)
@@ -46,6 +67,7 @@ static enum status choose_architecture(const struct train_options *options,
         *config = bert_config_of_size(options->model, (int)corpus->vocabulary.size);
     if (!options->init_from)
         return STATUS_OK;
+    TRY(check_model_folder(options->init_from, error));
     struct bert_config other = *config;
     TRY(import_config(options->init_from, corpus, config, error));
     return asked ? check_same_layers(options, config, &other, error) : STATUS_OK;
