@@ -273,7 +273,6 @@ def test_a_stopped_run_is_not_taken_for_a_corpus(tmp_path, text, corpus, stop):
         ("missing.txt", ("--vocab-size", 99), "cannot open missing.txt"),
         ("-", ("--vocab-size", 99), "stdin is empty"),
         ("-", ("--vocab-size", 99, "--plain-text", "--json-field", "a"), "not both"),
-        ("-", (), "either --vocab or --vocab-size"),
         ("-", ("--vocab", "v", "--vocab-size", 99), "either --vocab or --vocab-size"),
         ("-", ("--vocab", "missing.txt"), "cannot open missing.txt"),
     ],
@@ -281,3 +280,9 @@ def test_a_stopped_run_is_not_taken_for_a_corpus(tmp_path, text, corpus, stop):
 def test_mistakes_in_the_command_are_named(tmp_path, name, options, message):
     assert message in refusal(*prepare_command(name, tmp_path / "out", *options))
     assert not (tmp_path / "out").exists()
+
+
+def test_a_vocabulary_is_learnt_when_none_is_given(tmp_path, text):
+    assert "of the 30000 tokens asked for" in prepare(text, tmp_path / "usual").stderr
+    prepare(text, tmp_path / "asked", "--vocab-size", 30000)
+    assert contents(tmp_path / "usual") == contents(tmp_path / "asked")

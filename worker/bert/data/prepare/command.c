@@ -7,6 +7,10 @@
 #include "worker/bert/data/prepare/prepare.h"
 #include "worker/bert/text/learn/learn.h"
 
+enum {
+    USUAL_VOCABULARY_SIZE = 30000
+};
+
 static volatile sig_atomic_t stop_asked;
 
 static void ask_to_stop(int signal_number)
@@ -41,7 +45,7 @@ enum status prepare_command(int argc, char **argv, struct error *error)
          .required = true},
         {"output", CLI_TEXT, &options.output, "DIR", "Where the corpus goes", .required = true},
         {"vocab", CLI_TEXT, &options.vocabulary, "FILE", .help = "Use this WordPiece vocabulary"},
-        {"vocab-size", CLI_INTEGER, &size, "N", "Learn a vocabulary of N tokens from the text",
+        {"vocab-size", CLI_INTEGER, &size, "N", "Otherwise learn one of N tokens (30000)",
          .min = LEARN_MIN_SIZE, .max = VOCABULARY_MAX_SIZE},
         {"cased", CLI_FLAG, &options.cased, .help = "Keep capitals and accents"},
         {"json-field", CLI_TEXT, &options.json_field, "NAME",
@@ -53,7 +57,7 @@ enum status prepare_command(int argc, char **argv, struct error *error)
     };
     const struct cli_command command = {
         .name = "gradsum-bert prepare",
-        .usage = "--input PATH... --output DIR (--vocab FILE | --vocab-size N) [OPTION...]",
+        .usage = "--input PATH... --output DIR [--vocab FILE | --vocab-size N] [OPTION...]",
         .summary = "Turns text into a corpus for 'gradsum-bert train'. A line holds a sentence or\n"
                    "a paragraph. A blank line, or the end of a file, ends a document. In JSON\n"
                    "Lines, the field \"text\" of each record is a document. Files may be gzipped.",
@@ -61,8 +65,10 @@ enum status prepare_command(int argc, char **argv, struct error *error)
         .options = table,
     };
     cli_parse(&command, argc, argv);
-    if (!options.vocabulary == !size)
+    if (options.vocabulary && size)
         cli_refuse(&command, "give either --vocab or --vocab-size");
+    if (!options.vocabulary && !size)
+        size = USUAL_VOCABULARY_SIZE;
     if (options.json_field && options.plain_text)
         cli_refuse(&command, "give --json-field or --plain-text, not both");
     options.threads = (int)threads;
