@@ -244,3 +244,9 @@ def test_aliases_cannot_multiply_without_end(tmp_path, seed, body, line):
     path = write(tmp_path, f"l0: &l0 {seed}\n{levels}")
     said = refusal("gradsum-bert", "presets", "--config-file", path)
     assert f"line {line}: with its aliases written out" in said
+
+
+def test_a_file_given_as_the_preset_is_sent_to_its_flag(tmp_path):
+    (tmp_path / "mine.yaml").write_text(PRESETS)
+    said = refusal("gradsum-bert", "train", "--config", tmp_path / "mine.yaml")
+    assert "is a file; give presets to --config-file" in said

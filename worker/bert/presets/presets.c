@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "worker/bert/presets/nearest.h"
 #include "worker/bert/text/whole.h"
@@ -76,6 +77,11 @@ enum status presets_find(const struct tree *tree, const char *name, const struct
                          name);
     if (*preset)
         return STATUS_OK;
+    if (strpbrk(name, "./") && access(name, F_OK) == 0)
+        return FAIL(error, STATUS_ARGUMENT,
+                    "--config takes a preset's name, but %s is a file; give presets to "
+                    "--config-file, and a model's config.json to --model-config",
+                    name);
     struct nearest nearest = {.typed = name};
     for (size_t i = 0; i < tree->root->count; i++)
         nearest_offer(&nearest, tree->root->entries[i].key->text);
