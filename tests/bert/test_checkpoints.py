@@ -232,6 +232,8 @@ def test_a_longer_length_adds_positions(half, resume, reference):
 
 def test_checkpoints_are_deleted_only_on_request(corpus, half):
     assert "give --resume to go on" in refusal(*train_command(corpus, half))
+    restarted = ("env", "GRADSUM_RESTART_COUNT=1", *train_command(corpus, half, "--overwrite"))
+    assert "--overwrite would delete the checkpoint of step 10" in refusal(*restarted)
     succeed(*train_command(corpus, half, "--overwrite"))
     assert checkpoints(half) == []
 

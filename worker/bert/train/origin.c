@@ -93,6 +93,21 @@ static enum status try_resuming(struct trainer *trainer, struct origin *origin, 
     return STATUS_OK;
 }
 
+/* --overwrite was meant for what the first attempt found, not for what it has saved since. */
+static enum status check_overwrite_meant(const char *output, struct error *error)
+{
+    const char *restarts = getenv("GRADSUM_RESTART_COUNT"); /* checked on joining the job */
+    int64_t step;
+    TRY(shelf_latest_before(output, INT64_MAX, &step, error));
+    if (!restarts || strtol(restarts, NULL, 10) == 0 || step == 0)
+        return STATUS_OK;
+    return FAIL(
+        error, STATUS_ARGUMENT,
+        "the job was restarted, and --overwrite would delete the checkpoint of step %" PRId64
+        " in %s; give --resume to go on from it",
+        step, output);
+}
+
 static enum status start_afresh(struct trainer *trainer, struct origin *origin, struct error *error)
 {
     const struct train_options *options = &trainer->options;
@@ -101,8 +116,8 @@ static enum status start_afresh(struct trainer *trainer, struct origin *origin, 
                     "a new run in %s would delete %s, which it starts from; choose another "
                     "--output, or go on with --resume",
                     options->output, options->init_from);
-    if (!options->overwrite)
-        TRY(output_check_free(options->output, &trainer->feed.training, error));
+    TRY(options->overwrite ? check_overwrite_meant(options->output, error)
+                           : output_check_free(options->output, &trainer->feed.training, error));
     if (!options->init_from)
         return STATUS_OK;
     origin->kind = FROM_WEIGHTS;

@@ -141,7 +141,7 @@ enum status checkpoint_resume(const struct checkpoint_run *run, struct position 
     const char *output = run->options->output;
     char path[PATH_MAX];
     int64_t step;
-    struct checkpoint_state state;
+    struct checkpoint_state state = {0};
     TRY(find_whole(output, &step, path, &state, error));
     if (step == 0) {
         fprintf(stderr, "%s has no checkpoint to resume from, so this is a new run\n", output);
