@@ -11,6 +11,8 @@ int run_main(int argc, char **argv);
 int compare_main(int argc, char **argv);
 int doctor_main(int argc, char **argv);
 int plan_main(int argc, char **argv);
+int status_main(int argc, char **argv);
+int trace_main(int argc, char **argv);
 
 /* Becomes the daemon of a role. Only a worker takes `words`, its command. */
 _Noreturn void become_daemon(enum role role, char *const *words);

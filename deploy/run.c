@@ -7,6 +7,7 @@
 #include "common/control/notice.h"
 #include "deploy/commands.h"
 #include "deploy/ssh/remote.h"
+#include "worker/daemon/card.h"
 #include "worker/daemon/gpus.h"
 #include "worker/daemon/process.h"
 #include "worker/daemon/supervisor.h"
@@ -170,6 +171,8 @@ static int run_attempts(struct job *job, struct child *children, int count)
             log_error("%s", error.message);
             return 2;
         }
+        if (needs_scheduler(job))
+            card_publish(&job->settings, job->words);
         int status = supervise(&(struct family){.children = children,
                                                 .count = count,
                                                 .become = become_node,
@@ -196,6 +199,7 @@ static int run_job(struct job *job)
     for (int i = 0; i < count; i++)
         children[i] = describe_node(job, i);
     int status = run_attempts(job, children, count);
+    card_withdraw();
     free(children);
     return status;
 }

@@ -8,6 +8,7 @@
 #include "common/base/clock.h"
 #include "scheduler/epochs.h"
 #include "scheduler/reports/census.h"
+#include "scheduler/reports/survey.h"
 #include "scheduler/tensors.h"
 
 static const double notice_period = 30;
@@ -40,6 +41,7 @@ struct scheduler {
     struct epochs epochs;
     bool servers_have_changed;
     struct census census;
+    struct survey survey;
 
     Gs__Leaving least_submitted;
     uint32_t leaving_count;
@@ -295,6 +297,13 @@ static void receive_stall(struct scheduler *scheduler, const Gs__Stall *stall, d
         send_to_all(scheduler, message_pack(ENVELOPE(CENSUS, census, &question)));
 }
 
+static void return_clock_check(struct scheduler *scheduler, const struct peer *peer,
+                               Gs__ClockCheck check, double now)
+{
+    check.answered_at = now;
+    send_to(scheduler, peer->token, ENVELOPE(CLOCK_CHECK, clock_check, &check));
+}
+
 static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
                             const Gs__Envelope *envelope, double now, struct error *error)
 {
@@ -323,6 +332,12 @@ static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
     case GS__ENVELOPE__BODY_CENSUS_ANSWER:
         census_note(&scheduler->census, peer, envelope->census_answer);
         return census_close_if_due(&scheduler->census, &scheduler->membership, now, error);
+    case GS__ENVELOPE__BODY_ACTIVITY:
+        survey_note(&scheduler->survey, peer, envelope->activity, now);
+        return STATUS_OK;
+    case GS__ENVELOPE__BODY_CLOCK_CHECK:
+        return_clock_check(scheduler, peer, *envelope->clock_check, now);
+        return STATUS_OK;
     default:
         return STATUS_OK;
     }
@@ -343,6 +358,8 @@ void scheduler_receive(struct scheduler *scheduler, uint64_t token, Gs__Envelope
         peer->last_heard = now;
         if (dispatch(scheduler, peer, envelope, now, &error) != STATUS_OK)
             scheduler_end(scheduler, &error, now);
+    } else if (envelope->body_case == GS__ENVELOPE__BODY_LOOK) {
+        survey_add_observer(&scheduler->survey, token, now);
     } else if (scheduler->phase == PHASE_ASSEMBLING &&
                envelope->body_case == GS__ENVELOPE__BODY_FAULT &&
                membership_is_of_attempt(&scheduler->membership, envelope->fault->attempt) &&
@@ -406,6 +423,7 @@ void scheduler_tick(struct scheduler *scheduler, double now)
     struct error error;
     if (scheduler->phase == PHASE_ENDED)
         return;
+    survey_tick(&scheduler->survey, now);
     if (check_liveness(scheduler, now, &error) != STATUS_OK ||
         check_assembly(scheduler, now, &error) != STATUS_OK ||
         census_close_if_due(&scheduler->census, &scheduler->membership, now, &error) != STATUS_OK)
@@ -449,6 +467,7 @@ enum status scheduler_create(const struct settings *settings, struct postman pos
         .postman = postman,
         .started_at = now,
         .next_notice = notice_period,
+        .survey = {&scheduler->membership, &scheduler->epochs, postman, .job_started_at = now},
     };
     membership_init(&scheduler->membership, settings);
     *created = scheduler;

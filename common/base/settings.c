@@ -275,6 +275,15 @@ static void check_tuning(struct reader *reader)
                 lookup(reader, "GRADSUM_CHUNK_BYTES"), lookup(reader, "GRADSUM_WINDOW_BYTES"));
 }
 
+static void check_trace(struct reader *reader)
+{
+    const struct settings *settings = reader->settings;
+    if (settings->trace && settings->trace_last_step > 0 &&
+        settings->trace_first_step > settings->trace_last_step)
+        mistake(reader, "BYTEPS_TRACE_START_STEP (%d) must not exceed BYTEPS_TRACE_END_STEP (%d)",
+                settings->trace_first_step, settings->trace_last_step);
+}
+
 static void read_secret_file(struct reader *reader)
 {
     struct settings *settings = reader->settings;
@@ -356,6 +365,7 @@ static enum status read_all(struct reader *reader)
     check_job(reader);
     check_ranks(reader);
     check_tuning(reader);
+    check_trace(reader);
     TRY(verdict(reader));
 
     derive_defaults(settings);

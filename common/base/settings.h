@@ -77,6 +77,11 @@ struct settings {
     bool hide_time; /* BYTEPS_LOG_HIDE_TIME */
     int verbosity;  /* PS_VERBOSE */
 
+    bool trace;                           /* BYTEPS_TRACE_ON */
+    char trace_folder[SETTING_LIST_SIZE]; /* BYTEPS_TRACE_DIR */
+    int trace_first_step;                 /* BYTEPS_TRACE_START_STEP */
+    int trace_last_step;                  /* BYTEPS_TRACE_END_STEP */
+
     bool pin;                              /* BYTEPS_NUMA_ON */
     char cores_by_rank[SETTING_LIST_SIZE]; /* BYTEPS_VISIBLE_CPU_CORES */
     char avoided_cores[SETTING_LIST_SIZE]; /* BYTEPS_CPU_BLACKLIST */

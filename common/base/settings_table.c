@@ -11,6 +11,7 @@
 
 enum {
     MAX_PORT = 65535,
+    MAX_STEP = 1000000000,
     MAX_SECONDS = 30 * 24 * 3600,
 };
 
@@ -160,6 +161,16 @@ const struct setting settings_table[] = {
      .fallback = "0"},
     {"PS_VERBOSE", "1 prints `info` lines too, and 2 also `debug` lines.",
      FIELD(SETTING_INTEGER, verbosity), RANGE(0, 2), .fallback = "0"},
+
+    {"BYTEPS_TRACE_ON", "Each rank writes a [trace](observing.md#traces) of some steps.",
+     FIELD(SETTING_FLAG, trace), .fallback = "0", .workers_only = true, .section = "Traces"},
+    {"BYTEPS_TRACE_DIR", "Rank R writes `R/comm.json` in this folder.",
+     FIELD(SETTING_TEXT, trace_folder), .fallback = "trace", .workers_only = true},
+    {"BYTEPS_TRACE_START_STEP", "The first step to trace. Steps count from 1.",
+     FIELD(SETTING_INTEGER, trace_first_step), RANGE(0, MAX_STEP), .fallback = "10",
+     .workers_only = true},
+    {"BYTEPS_TRACE_END_STEP", "The last step to trace.", FIELD(SETTING_INTEGER, trace_last_step),
+     RANGE(1, MAX_STEP), .fallback = "20", .workers_only = true},
 
     {"DMLC_ENABLE_UCX", "UCX is not supported; unset it, and set DMLC_ENABLE_RDMA=1 for RDMA.",
      .kind = SETTING_REFUSED, .choices = off, .section = "Refused"},

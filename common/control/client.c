@@ -45,6 +45,7 @@ struct control {
     char address[ADDRESS_SIZE];
     bool answered;
     char waiting_for[512];
+    struct clock_offset clock_offset;
     struct roster *next_roster;
     struct loop *follower_loop; /* NULL unless someone follows the rosters */
     struct task *follower;
@@ -131,6 +132,37 @@ static void accept_roster(struct control *control, const Gs__Roster *message)
     pthread_mutex_unlock(&control->mutex);
 }
 
+static void answer_survey(struct control *control, const Gs__Survey *survey)
+{
+    char awaits[AWAITS_SIZE] = "";
+    Gs__Activity activity = GS__ACTIVITY__INIT;
+    activity.survey = survey->number;
+    activity.clock = clock_now();
+    activity.awaits = awaits;
+    if (control->hooks.surveyed)
+        control->hooks.surveyed(control->hooks.owner, &activity);
+    control_send(control, ENVELOPE(ACTIVITY, activity, &activity));
+}
+
+static void check_clock(struct control *control, uint32_t repeats)
+{
+    if (!control->settings->trace)
+        return;
+    Gs__ClockCheck check = GS__CLOCK_CHECK__INIT;
+    check.asked_at = clock_now();
+    check.repeats = repeats;
+    control_send(control, ENVELOPE(CLOCK_CHECK, clock_check, &check));
+}
+
+static void hear_clock(struct control *control, const Gs__ClockCheck *check)
+{
+    pthread_mutex_lock(&control->mutex);
+    clock_offset_refine(&control->clock_offset, check->asked_at, check->answered_at, clock_now());
+    pthread_mutex_unlock(&control->mutex);
+    if (check->repeats > 0)
+        check_clock(control, check->repeats - 1);
+}
+
 static void handle(struct control *control, const Gs__Envelope *envelope)
 {
     control->last_heard = clock_now();
@@ -145,6 +177,15 @@ static void handle(struct control *control, const Gs__Envelope *envelope)
     switch (envelope->body_case) {
     case GS__ENVELOPE__BODY_ROSTER:
         accept_roster(control, envelope->roster);
+        break;
+    case GS__ENVELOPE__BODY_HEARTBEAT:
+        check_clock(control, CLOCK_CHECK_REPEATS);
+        break;
+    case GS__ENVELOPE__BODY_CLOCK_CHECK:
+        hear_clock(control, envelope->clock_check);
+        break;
+    case GS__ENVELOPE__BODY_SURVEY:
+        answer_survey(control, envelope->survey);
         break;
     case GS__ENVELOPE__BODY_END:
         control_send(control, EMPTY_ENVELOPE(HEARD_END, heard_end));
@@ -378,6 +419,14 @@ void control_close(struct control *control)
 uint64_t control_token(const struct control *control)
 {
     return control->token;
+}
+
+struct clock_offset control_clock_offset(struct control *control)
+{
+    pthread_mutex_lock(&control->mutex);
+    struct clock_offset offset = control->clock_offset;
+    pthread_mutex_unlock(&control->mutex);
+    return offset;
 }
 
 /* Called with the mutex held, until the first roster has come. */

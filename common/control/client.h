@@ -9,16 +9,18 @@
 
 #include "common/base/settings.h"
 #include "common/base/thread.h"
+#include "common/control/clock_offset.h"
 #include "common/control/message.h"
 #include "common/control/roster.h"
 #include "common/net/conn.h"
 
 struct control;
 
-/* Called on the control thread. Either may be NULL. */
+/* Called on the control thread. Any may be NULL. */
 struct control_hooks {
     void (*message)(void *owner, const Gs__Envelope *envelope); /* TensorId, Leaving or Census */
     void (*failed)(void *owner, const struct error *verdict);
+    void (*surveyed)(void *owner, Gs__Activity *activity); /* `awaits` has AWAITS_SIZE bytes */
     void *owner;
 };
 
@@ -35,6 +37,9 @@ enum status control_open(const struct control_params *params, struct control **c
 void control_close(struct control *control);
 
 uint64_t control_token(const struct control *control);
+
+/* Kept only with BYTEPS_TRACE_ON. */
+struct clock_offset control_clock_offset(struct control *control);
 
 /* Waits until the scheduler has been reached, and gives the address that reached it. */
 enum status control_await_contact(struct control *control, struct interrupt interrupt,

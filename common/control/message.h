@@ -39,7 +39,8 @@ enum status message_status(uint32_t status);
 Gs__Geometry message_wishes(const struct settings *settings);
 
 enum {
-    ENDPOINT_SIZE = 320
+    ENDPOINT_SIZE = 320,
+    AWAITS_SIZE = 320, /* for an operation in words, in an Activity */
 };
 
 void endpoint_for_tcp(char endpoint[ENDPOINT_SIZE], const char *host, int port);

@@ -108,7 +108,7 @@ static void test_the_first_entry_wins_and_an_empty_one_unsets(void **state)
     struct settings settings =
         accepted(ROLE_WORKER, ENVIRONMENT("GRADSUM_LANES=2", "GRADSUM_LANES=wrong",
                                           "GRADSUM_TIMEOUT=", "GRADSUM_TIMEOUT=5",
-                                          "BYTEPS_TRACE_ON=", "BYTEPS_TRACE_ON=1"));
+                                          "BYTEPS_KEY_HASH_FN=", "BYTEPS_KEY_HASH_FN=1"));
     assert_int_equal(settings.lanes, 2);
     assert_true(settings.timeout == 30);
 }
@@ -232,7 +232,7 @@ static void test_other_variables_get_one_notice_a_machine(void **state)
     (void)state;
     char *const *environment =
         ENVIRONMENT("BYTEPS_LOCAL_RANK=1", "BYTEPS_LOCAL_RANK=0", "BYTEPS_LOCAL_SIZE=2",
-                    "BYTEPS_LOG_HIDE_TIME=1", "BYTEPS_TRACE_ON=1", "PS_RESEND=1", "PS_RESEND=2",
+                    "BYTEPS_LOG_HIDE_TIME=1", "BYTEPS_KEY_HASH_FN=1", "PS_RESEND=1", "PS_RESEND=2",
                     "GRADSUM_TIMOUT=3", "BYTEPS_WITHOUT_MXNET=1", "BYTEPS_NCCL_HOME=/opt",
                     "GRADSUM_BUILD=b", "GRADSUM_MODULE_PATH=m", "GRADSUM_TEST_X=1", "PS1=$");
     accepted(ROLE_WORKER, environment);
@@ -240,7 +240,7 @@ static void test_other_variables_get_one_notice_a_machine(void **state)
     assert_int_equal(outcome.status, STATUS_OK);
     assert_string_equal(
         outcome.log,
-        "gradsum: these BytePS settings have no effect here: BYTEPS_TRACE_ON, PS_RESEND\n"
+        "gradsum: these BytePS settings have no effect here: BYTEPS_KEY_HASH_FN, PS_RESEND\n"
         "gradsum: these are not settings of this version; check their spelling: GRADSUM_TIMOUT\n");
 }
 

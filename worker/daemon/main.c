@@ -7,6 +7,7 @@
 #include "common/base/placement.h"
 #include "common/base/settings.h"
 #include "common/control/notice.h"
+#include "worker/daemon/card.h"
 #include "worker/daemon/gpus.h"
 #include "worker/daemon/pinning.h"
 #include "worker/daemon/process.h"
@@ -56,6 +57,16 @@ static void export_tokens(const struct settings *settings)
     process_export_random("GRADSUM_MACHINE_KEY");
     if (!settings_distributed(settings) && settings->secret.size == 0)
         process_export_random("GRADSUM_SECRET"); /* the job is this machine */
+}
+
+/* A job of one machine is found only through the tokens. With one process it has no scheduler. */
+static void publish_job(const struct machine *machine)
+{
+    struct settings settings;
+    struct error ignored;
+    if (!settings_distributed(&machine->settings) && machine->settings.local_size > 1 &&
+        settings_read_for_launcher(&settings, environ, &ignored) == STATUS_OK)
+        card_publish(&settings, machine->words);
 }
 
 static void export_machine(const struct settings *settings)
@@ -128,6 +139,7 @@ int main(int argc, char **argv)
         process_exec(machine.words);
     }
     export_tokens(&machine.settings);
+    publish_job(&machine);
     machine.assembly_watch = assembly_watch_open(getenv("GRADSUM_MACHINE_KEY"));
 
     struct child children[MAX_LOCAL_SIZE] = {0};
@@ -139,10 +151,12 @@ int main(int argc, char **argv)
             snprintf(child->name, sizeof child->name, "machine %d's local rank %d",
                      machine.settings.machine, i);
     }
-    return supervise(&(struct family){.children = children,
-                                      .count = machine.settings.local_size,
-                                      .become = become_rank,
-                                      .failed = tell_job,
-                                      .user = &machine,
-                                      .seconds_to_save = machine.settings.stop_timeout});
+    int status = supervise(&(struct family){.children = children,
+                                            .count = machine.settings.local_size,
+                                            .become = become_rank,
+                                            .failed = tell_job,
+                                            .user = &machine,
+                                            .seconds_to_save = machine.settings.stop_timeout});
+    card_withdraw();
+    return status;
 }

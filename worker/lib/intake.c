@@ -155,9 +155,20 @@ static void hear_failure(void *owner, const struct error *verdict)
     unlock_with_news(intake);
 }
 
+static void hear_survey(void *owner, Gs__Activity *activity)
+{
+    struct intake *intake = owner;
+    gauge_read(&intake->gauge, activity);
+    pthread_mutex_lock(&intake->mutex);
+    activity->submitted = intake->submitted[ORDER_CALL] + intake->submitted[ORDER_PRIORITY];
+    if (intake->oldest)
+        describe_request(intake->oldest, activity->awaits, AWAITS_SIZE);
+    pthread_mutex_unlock(&intake->mutex);
+}
+
 struct control_hooks intake_hooks(struct intake *intake)
 {
-    return (struct control_hooks){hear_message, hear_failure, intake};
+    return (struct control_hooks){hear_message, hear_failure, hear_survey, intake};
 }
 
 static enum status add_name(struct intake *intake, const struct request *request, const char *text,
@@ -243,6 +254,8 @@ static uint32_t rounding_key(const struct request *request)
 static void enlist(struct intake *intake, struct request *request)
 {
     request_hold(request);
+    if (intake->notes_times)
+        request->times.submitted = clock_now();
     request->sequence = intake->submitted[request_order(request)]++;
     if (request->description.wire == WIRE_INT8)
         request->key = rounding_key(request);

@@ -5,6 +5,7 @@
 
 #include "common/control/client.h"
 #include "common/net/mesh.h"
+#include "worker/lib/observe/gauge.h"
 #include "worker/lib/request.h"
 
 struct intake {
@@ -31,6 +32,8 @@ struct intake {
     } departures[ORDER_COUNT]; /* of the ranks that have left, the one that had done least */
 
     struct error failure;
+    struct gauge gauge; /* needs no lock */
+    bool notes_times;   /* for a trace; set before the first request */
 };
 
 struct name {

@@ -3,6 +3,7 @@ libgradsum_sources = files(
   'watchdog.c',
   'lane/allocator.c', 'lane/dealer.c', 'lane/lane.c', 'lane/lanes.c', 'lane/ledger.c',
   'lane/probe.c',
+  'observe/timeline.c', 'observe/trace.c',
   'order/ballot.c', 'order/cut.c', 'order/local.c', 'order/sequencer.c',
   'stage/device.c', 'stage/host.c')
 

@@ -10,6 +10,7 @@ struct passage {
     struct request *request;
     struct partition partition;
     struct step step;
+    struct partition_times times; /* if its request is being traced */
 
     struct segment *segments; /* room for one on each stripe */
     atomic_uint open_segments;

@@ -7,6 +7,7 @@
 #include "common/base/clock.h"
 #include "common/base/fifo.h"
 #include "common/net/verbs/fabric.h"
+#include "worker/lib/observe/trace.h"
 #include "worker/lib/order/local.h"
 #include "worker/lib/order/sequencer.h"
 #include "worker/lib/passage.h"
@@ -48,6 +49,7 @@ struct pipeline {
     struct timer poll;
     double waiting_since; /* for a GPU; 0 after any progress */
     struct watchdog watchdog;
+    struct trace *trace; /* NULL without BYTEPS_TRACE_ON */
 };
 
 static void wake(struct pipeline *pipeline)
@@ -121,6 +123,9 @@ static enum status announce_ready(struct pipeline *pipeline, struct error *error
     struct request_list ready = {0};
     enum status status = intake_take_ready(pipeline->intake, &ready, error);
     for (struct request *request; (request = request_list_take(&ready, NULL));) {
+        gauge_note_ready(&pipeline->intake->gauge);
+        if (pipeline->trace)
+            trace_note_ready(pipeline->trace, request);
         if (request->name)
             TRY(keep_tensor(pipeline, request, error));
         else
@@ -156,16 +161,20 @@ static enum status carry_out(struct pipeline *pipeline, const struct note *comma
         plan_step(pipeline, passage, command);
 
     struct stage *stage = passage->request->stage;
+    trace_stamp(passage, &passage->times.started[command->phase]);
     if (command->phase == PHASE_ENTER) {
         TRY(stage->ops->enter(stage, &passage->step, error));
     } else if (command->phase == PHASE_COMBINE) {
         TRY(stage->ops->combine(stage, &passage->step, error));
+        trace_stamp(passage, &passage->times.sent);
         passage_send(passage, pipeline->roster, pipeline->lanes, number);
     } else {
         TRY(stage->ops->leave(stage, &passage->step, error));
         if (passage->partition.is_last)
             TRY(intake_seal(pipeline->intake, passage->request, error));
     }
+    if (command->phase != PHASE_COMBINE && !stage->ops->test)
+        trace_stamp(passage, &passage->times.ended[command->phase]);
     flow->started[command->phase]++;
     pipeline->waiting_since = 0;
     return STATUS_OK;
@@ -180,6 +189,18 @@ static enum status obey_commands(struct pipeline *pipeline, struct error *error)
     return STATUS_OK;
 }
 
+static void finish_step(struct pipeline *pipeline, struct passage *passage)
+{
+    gauge_note_partition(&pipeline->intake->gauge,
+                         passage->step.count * dtype_size(passage->step.dtype),
+                         passage->partition.is_last);
+    if (passage->request->traced_step)
+        trace_note_partition(pipeline->trace, passage);
+    if (passage->partition.is_last)
+        intake_finish(pipeline->intake, passage->request);
+    passage->request = NULL;
+}
+
 static enum status report_phase(struct pipeline *pipeline, enum order order, enum phase phase,
                                 struct error *error)
 {
@@ -191,14 +212,13 @@ static enum status report_phase(struct pipeline *pipeline, enum order order, enu
             break;
         if (phase != PHASE_COMBINE && stage->ops->test)
             TRY(stage->ops->test(stage, &passage->step, error));
+        if (phase == PHASE_COMBINE || stage->ops->test)
+            trace_stamp(passage, &passage->times.ended[phase]);
 
         tell_sequencer(pipeline,
                        (struct note){.type = NOTE_REPORT, .order = order, .phase = phase});
-        if (phase != PHASE_LEAVE)
-            continue;
-        if (passage->partition.is_last)
-            intake_finish(pipeline->intake, passage->request);
-        passage->request = NULL;
+        if (phase == PHASE_LEAVE)
+            finish_step(pipeline, passage);
     }
     return STATUS_OK;
 }
@@ -375,6 +395,9 @@ enum status pipeline_open(struct member *member, const struct lanes *lanes, stru
                              &pipeline->sequencer, error));
     TRY(timer_open(&pipeline->poll, mesh->loops[0], poll_expired, error));
     TRY(watchdog_open(&pipeline->watchdog, intake, mesh, member->settings->stall_timeout, error));
+    if (member->settings->trace)
+        TRY(trace_open(member, &pipeline->trace, error));
+    intake->notes_times = member->settings->trace;
     intake_attach(intake, mesh, member->control, &pipeline->task);
     return STATUS_OK;
 }
@@ -383,6 +406,7 @@ void pipeline_close(struct pipeline *pipeline)
 {
     if (!pipeline)
         return;
+    trace_close(pipeline->trace);
     watchdog_close(&pipeline->watchdog);
     timer_close(&pipeline->poll);
     sequencer_destroy(pipeline->sequencer);

@@ -8,6 +8,7 @@
 
 #include "common/control/roster.h"
 #include "proto/frame.h"
+#include "worker/lib/observe/record.h"
 #include "worker/lib/stage/stage.h"
 
 struct name;
@@ -32,6 +33,8 @@ struct request {
     /* The intake's until the input is ready, then the pipeline's. */
     struct request *next;
     uint64_t next_partition;
+    struct operation_times times;
+    uint64_t traced_step; /* 0 unless it is being traced */
 
     pthread_mutex_t mutex; /* guards the ticket's life, and what follows */
     pthread_cond_t changed;

@@ -139,6 +139,7 @@ int main(int argc, char **argv)
         {"late", run_late},
         {"disagree", run_disagree},
         {"orphans", run_orphans},
+        {"straggler", run_straggler},
         {"linger", run_linger},
         {"idle", run_idle},
         {"hang-up", run_hang_up},

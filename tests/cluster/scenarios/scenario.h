@@ -49,6 +49,7 @@ void run_memory(const struct rank *self);
 void run_late(const struct rank *self);
 void run_disagree(const struct rank *self);
 void run_orphans(const struct rank *self);
+void run_straggler(const struct rank *self);
 void run_linger(const struct rank *self);
 void run_idle(const struct rank *self);
 void run_hang_up(const struct rank *self);

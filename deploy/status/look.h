@@ -1,0 +1,9 @@
+/* One look at a job. Each takes a connection of its own, since the scheduler soon closes one on
+ * which no node has joined. */
+#pragma once
+
+#include "worker/daemon/card.h"
+
+/* Gives an envelope with a checked Overview whose texts are printable, for message_free().
+ * STATUS_PEER if nothing listens there, or it hangs up. */
+enum status look_at_job(const struct card *target, Gs__Envelope **answer, struct error *error);
