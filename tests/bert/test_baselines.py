@@ -70,6 +70,15 @@ def test_mpi_under_another_launcher_is_refused(corpus, tmp_path):
     assert "with mpirun alone" in refusal("gradsum", "run", "--workers", 1, "--", *words)
 
 
+def test_a_job_that_mpi_takes_for_single_processes_is_refused(build, corpus, tmp_path):
+    """As under torchrun or another MPI's mpirun. Each rank would train on its own gradients."""
+    if not (build / "worker/bert/train/exchange/ring/mpi.so").exists():
+        pytest.skip("the build has no mpi.so; configure it with -Dmpi=enabled")
+    launcher = ["gradsum", "run", "--workers", 2, "--", "env", "-u", "GRADSUM_MACHINE_KEY"]
+    said = refusal(*launcher, *train_command(corpus, tmp_path, "--comm", "mpi"))
+    assert "the job has 2 processes, but Open MPI counts 1" in said
+
+
 def test_the_trainer_needs_neither_library(corpus, tmp_path):
     program = shutil.copy(shutil.which("gradsum-bert"), tmp_path)
     linked = subprocess.check_output(["ldd", program], text=True)

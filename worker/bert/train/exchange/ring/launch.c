@@ -55,5 +55,7 @@ enum status mpi_launch(struct error *error)
     TRY(library->introduce(&rank, &size, &card, sizeof card, error));
     if (size > 1)
         export_job(rank, size, &card);
+    else if (card.secret[0])
+        unsetenv("GRADSUM_SECRET"); /* another launcher's processes would each have their own */
     return STATUS_OK;
 }

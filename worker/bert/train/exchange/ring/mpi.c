@@ -48,9 +48,16 @@ static void reduce_halves(void *input, void *sum, int *count, MPI_Datatype *unus
     add_halves(sum, sum, input, (size_t)*count);
 }
 
+/* Under a launcher that MPI does not know, each process would sum with itself alone. */
 static enum status connect_ranks(const struct ring_members *members, struct error *error)
 {
-    (void)error;
+    int size = 0;
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    if (size != members->size)
+        return FAIL(error, STATUS_ARGUMENT,
+                    "the job has %d processes, but Open MPI counts %d; start --comm mpi with Open "
+                    "MPI's own mpirun",
+                    members->size, size);
     add_halves = members->add_halves;
     type = add_halves ? MPI_UINT16_T : MPI_FLOAT;
     operation = MPI_SUM;
