@@ -55,6 +55,9 @@ def open_cluster(options: argparse.Namespace) -> Iterator[Cluster]:
 
 
 def save(results: Record, path: Path) -> None:
+    """An earlier comparison's files go only now, so a command with a mistake costs nothing."""
+    for name in ("table.md", "throughput.png", "scaling.png"):
+        path.with_name(name).unlink(missing_ok=True)
     unfinished = path.with_suffix(".new")
     unfinished.write_text(json.dumps(results, indent=1) + "\n")
     unfinished.replace(path)
@@ -76,8 +79,6 @@ def measure(options: argparse.Namespace, version: str, path: Path) -> Record:
         raise Failure(f"{path} exists; choose another --output, or give --overwrite to replace it")
     with open_cluster(options) as cluster:
         (options.output / "logs").mkdir(parents=True, exist_ok=True)
-        for name in ("results.json", "table.md", "throughput.png", "scaling.png"):
-            (options.output / name).unlink(missing_ok=True)
         return compare(cluster, options, version, lambda results: save(results, path))
 
 

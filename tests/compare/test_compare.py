@@ -65,6 +65,8 @@ def test_one_command_compares_on_an_emulated_cluster(netlab, baselines):
     assert "Not run: NCCL (exact): it needs GPUs" in text
 
     assert "give --overwrite" in run("gradsum", "compare").stderr
+    mistaken = run("gradsum", "compare", *options, "--overwrite", "--scaling", "3")
+    assert "--scaling 3 is more than the 2 workers" in mistaken.stderr
     Path("comparison/scaling.png").unlink()
     assert compare("gradsum", "compare", "--redraw")[0] == text
 
