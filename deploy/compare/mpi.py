@@ -10,10 +10,10 @@ EAGER = {
     f"btl_tcp_{name}": "4194304" for name in ("eager_limit", "rndv_eager_limit", "max_send_size")
 }
 
-# Which is best depends on the links, so a comparison tries each.
+# Which is best depends on the links, so a comparison tries each. The plainest comes first.
 TUNINGS = {
-    "ring with eager sends": RING | EAGER,
     "ring": RING,
+    "ring with eager sends": RING | EAGER,
     "its own choice": {"coll_tuned_allreduce_algorithm": "0"},
 }
 

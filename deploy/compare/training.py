@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from . import Failure, mpi
+from . import Failure, mpi, say
 from .cluster import Cluster, Shape
 from .methods import Method
 
@@ -109,7 +109,8 @@ class Runner:
         words, variables = self.launcher(method, shape)
         words += self.training.words(method, self.output)
         variables |= self.cluster.variables
-        log = self.logs / f"{shape}-{method.comm}-{method.wire}.log"
+        tuning = self.mpi_tuning.split() if method.comm == "mpi" else []
+        log = self.logs / ("-".join([str(shape), method.comm, method.wire, *tuning]) + ".log")
         output = execute(words, variables, log, self.timeout)
         device = re.search(r"million parameters, on (.*)", output)
         return {
@@ -122,10 +123,16 @@ class Runner:
         }
 
     def tune_mpi(self, method: Method, shape: Shape) -> Record:
-        """Returns the fastest tuning's run, and keeps that tuning for later runs."""
-        runs = {}
+        """Returns the fastest tuning's run, and keeps that tuning for later runs. Only the
+        first must work."""
+        runs: dict[str, Record] = {}
         for self.mpi_tuning in mpi.TUNINGS:
-            runs[self.mpi_tuning] = self.run(method, shape)
+            try:
+                runs[self.mpi_tuning] = self.run(method, shape)
+            except Failure as failure:
+                if not runs:
+                    raise
+                say(f"Open MPI fails with {self.mpi_tuning}: {failure}")
         seconds = {tuning: run["step_s"] for tuning, run in runs.items()}
         self.mpi_tuning = min(seconds, key=seconds.__getitem__)
         return runs[self.mpi_tuning] | {"tunings_step_s": seconds}

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -99,6 +100,19 @@ def test_a_baseline_that_fails_is_listed_with_its_reason(netlab, baselines):
     options = ["--workers", "2", "--servers", "0", "--wires", "exact", "--comms", "gloo", "gradsum"]
     text, _ = compare("env", "GLOO_SOCKET_IFNAME=absent0", "gradsum", "compare", *QUICK, *options)
     assert "Not run: Gloo (exact): " in text and "absent0" in text
+
+
+@pytest.mark.slow
+def test_a_tuning_that_fails_does_not_cost_open_mpi_its_place(netlab, baselines, tmp_path):
+    refuses = '[ -z "$OMPI_MCA_btl_tcp_eager_limit" ] || { echo no memory; exit 1; }'
+    Path("mpirun").write_text(f'#!/bin/sh\n{refuses}\nexec {shutil.which("mpirun")} "$@"\n')
+    Path("mpirun").chmod(0o755)
+    options = ["--workers", "2", "--servers", "0", "--wires", "exact", "--comms", "mpi"]
+    path = f"PATH={tmp_path}:{os.environ['PATH']}"
+    _, results = compare("env", path, "gradsum", "compare", *QUICK, *options)
+    assert list(results["runs"][0]["tunings_step_s"]) == ["ring", "its own choice"]
+    log = Path("comparison/logs/2+0-mpi-exact-ring-with-eager-sends.log")
+    assert log.read_text() == "no memory\n"
 
 
 @pytest.mark.slow
