@@ -35,8 +35,9 @@ def at_least(least: int) -> Callable[[str], int]:
 
 
 def bits_per_second(text: str) -> float:
-    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([kmg])(?:bit(?:/s)?)", text, re.I)
-    rate = float(found[1]) * 1e3 ** ("kmg".index(found[2].lower()) + 1) if found else 0
+    """As gradsum plan reads it. "GBps" would be bytes."""
+    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([kmgt])(?:bit(?:/s)?|(?-i:b)ps)", text, re.I)
+    rate = float(found[1]) * 1e3 ** ("kmgt".index(found[2].lower()) + 1) if found else 0
     if rate < 1e3:
         raise argparse.ArgumentTypeError(f"takes a rate such as 400mbit or 25gbit, not '{text}'")
     return rate

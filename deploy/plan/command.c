@@ -24,7 +24,8 @@ static double read_rate(const struct cli_command *command, const char *text)
     const char *prefix = *end ? strchr(prefixes, tolower((unsigned char)*end)) : NULL;
     int unit = 0;
     double bits = prefix ? number * pow(1e3, (double)(prefix - prefixes + 1)) : 0;
-    if (!(bits >= 1e3 && bits <= 1e15) || !parse_choice(end + 1, units, &unit) || end[1] == 'B')
+    if (!(bits >= 1e3 && bits <= 1e15) || !parse_choice(end + 1, units, &unit) ||
+        (end[1] == 'B' && strcmp(units[unit], "bps") == 0))
         cli_refuse(command, "--rate takes bits a second, such as 400mbit or 25gbit, not '%s'",
                    text);
     return bits / 8;

@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+from deploy.compare.options import bits_per_second
 
 pytestmark = pytest.mark.sanitize
 
@@ -97,9 +98,10 @@ def test_the_table_has_the_ring_and_the_servers_asked_for():
     assert f"Spare servers worth having: {result['servers_worth_having']}." in text
 
 
-@pytest.mark.parametrize("rate", ["2.5gbit", "2500Mbit/s", "2.5Gbps", "2500000kbit"])
+@pytest.mark.parametrize("rate", ["2.5gbit", "2500Mbit/s", "2.5Gbps", "2500000kbit", "2.5GBit"])
 def test_rates_are_read_in_their_usual_spellings(rate):
     assert plan(f"--workers 2 --bytes 4 --rate {rate}")["link_bits_per_s"] == 2.5e9
+    assert bits_per_second(rate) == 2.5e9, "gradsum compare must take it too"
 
 
 @pytest.mark.parametrize(
