@@ -19,6 +19,11 @@ def check_is_rounded(found, exact):
 
 
 def use_the_backend():
+    for mistake in "bf16", bps.Compression.bf16:
+        with pytest.raises(TypeError, match="pg_options must be like"):
+            dist.init_process_group(
+                "gradsum", store=dist.HashStore(), rank=0, world_size=1, pg_options=mistake
+            )
     dist.init_process_group("gradsum", pg_options=bps.Wire("bf16"))
     own = values_of(dist.get_rank())
     expected = (values_of(0).bfloat16().float() + values_of(1).bfloat16()).bfloat16().float()

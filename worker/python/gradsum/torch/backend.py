@@ -269,9 +269,18 @@ class ProcessGroup(dist.ProcessGroup):
         return self._description
 
 
+def _wire_from(pg_options: object) -> Wire:
+    """Other backends' options are passed over, but not what was surely meant as a format."""
+    if isinstance(pg_options, Wire):
+        return pg_options
+    if isinstance(pg_options, str) or hasattr(pg_options, "compress"):
+        raise TypeError(f'pg_options must be like gradsum.torch.Wire("bf16"), not {pg_options!r}')
+    return EXACT
+
+
 def _create(options: Any, pg_options: object) -> ProcessGroup:
     """The first group that has all ranks gets the environment's job, and with it the servers."""
-    wire = pg_options if isinstance(pg_options, Wire) else EXACT  # others are for other backends
+    wire = _wire_from(pg_options)
     _backward.listen_for_interrupts()
     ranks = list(options.global_ranks_in_group)
     has_all = not ranks or ranks == list(range(dist.get_world_size()))
