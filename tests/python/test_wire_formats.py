@@ -70,6 +70,21 @@ def test_int8_differs_from_use_to_use_and_repeats_from_a_given_step():
     ranks.succeed(push_and_pull)
 
 
+def share_a_wire_among_groups():
+    wire = bps.Wire("int8", step=lambda: 7)
+    dist.init_process_group("gradsum", pg_options=wire)
+    first_alone = dist.new_group([0], pg_options=wire)
+    own = values_of(dist.get_rank())
+    if dist.get_rank() == 0:
+        dist.all_reduce(own, group=first_alone)
+    dist.all_reduce(own)
+    check_is_rounded(own, values_of(0) + values_of(1))
+
+
+def test_one_wire_with_a_step_serves_groups_of_different_ranks():
+    ranks.succeed(share_a_wire_among_groups)
+
+
 def train_in_int8():
     rank, _ = ranks.join("gloo")
     bps.init()

@@ -84,7 +84,7 @@ class Transfer:
         self._copied: torch.Event | torch.cuda.Event | None = None
         options = Options(ctypes.sizeof(Options), priority, MEMORY_HOST)
         options.wire = WIRES.index(wire.name)
-        options.use_count = wire.next_use_count(is_named=name == "push_pull")
+        options.use_count = wire.next_use_count(job, is_named=name == "push_pull")
         if self.device.type == "cuda":
             self._stream = torch.cuda.current_stream(self.device)
             options.memory, options.stream = MEMORY_CUDA, self._stream.cuda_stream

@@ -1,5 +1,6 @@
 """Narrower types for gradients on their way through the network."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -47,17 +48,18 @@ class Wire:
         self.name = name
         self._step = step
         self._latest_step: int | None = None
-        self._collectives = 0  # of that step
+        self._collectives: Counter[int] = Counter()  # of that step, by the id of their job
 
-    def next_use_count(self, *, is_named: bool) -> int:
-        """For gradsum_options. Collectives have no name to tell them apart, so they are counted."""
+    def next_use_count(self, job: object, *, is_named: bool) -> int:
+        """For gradsum_options. Collectives have no name to tell them apart, so they are counted:
+        for each job, since its ranks may differ in which other groups they are in."""
         if self._step is None:
             return 0
         step = int(self._step())
         if step != self._latest_step:
-            self._latest_step, self._collectives = step, 0
-        self._collectives += not is_named
-        count = step * _COLLECTIVES_PER_STEP + (0 if is_named else self._collectives)
+            self._latest_step, self._collectives = step, Counter()
+        self._collectives[id(job)] += not is_named
+        count = step * _COLLECTIVES_PER_STEP + (0 if is_named else self._collectives[id(job)])
         return count % (2**32 - 1) + 1
 
     def compress(self, tensor: Tensor) -> tuple[Tensor, None]:
