@@ -71,6 +71,10 @@ def load(path: Path) -> Record:
         raise Failure(f"{path} is not a comparison's results: {error!r}") from None
     if version != RESULTS_VERSION:
         raise Failure(f"{path} has version {version}, but this gradsum reads {RESULTS_VERSION}")
+    try:
+        table.render(results)
+    except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise Failure(f"{path} is damaged, or not a comparison's results: {error!r}") from None
     return results
 
 

@@ -145,11 +145,14 @@ def test_without_root_it_says_why_it_cannot_emulate():
         (["--", "--comm=mpi"], "--comm cannot follow '--'"),
         (["--worker-hostfile", "hosts"], "hosts, line 2: 'b slots=2' is not one HOST"),
         (["--redraw", "--output", "."], "results.json has version 2, but this gradsum reads 1"),
+        (["--redraw", "--output", "other"], "is damaged, or not a comparison's results"),
     ],
 )
 def test_mistakes_are_named(words, message):
     Path("hosts").write_text("a\nb slots=2\n")
     Path("results.json").write_text('{"version": 2}')
+    Path("other").mkdir()
+    Path("other/results.json").write_text('{"version": 1}')
     done = run("gradsum", "compare", *words)
     assert done.returncode != 0 and message in done.stderr
 
