@@ -6,12 +6,10 @@ from bert.driver import (
     column,
     dump_batches,
     epoch_samples,
-    prepare,
     read_metrics,
     refusal,
     succeed,
     train_command,
-    write_vocabulary,
 )
 
 STEPS, RATE = 6, 3e-3
@@ -98,15 +96,6 @@ def test_both_phases_fit_the_models_memory(tmp_path, corpus, held_out):
 )
 def test_a_second_phase_that_makes_no_sense_is_refused(tmp_path, corpus, options, message):
     assert message in refusal(*train_command(corpus, tmp_path, *options))
-
-
-def test_a_batch_in_which_no_whole_word_can_be_masked_is_no_divergence(tmp_path):
-    (tmp_path / "text.txt").write_text("Abbbb abbbb\n\n" * 9)
-    vocabulary = write_vocabulary(tmp_path / "vocab.txt", ["a", "##b"])
-    prepare(tmp_path / "text.txt", tmp_path / "corpus", "--vocab", vocabulary)
-    options = ("--whole-words", "--no-next-sentence", "--global-batch", 1)
-    succeed(*train_command(tmp_path / "corpus", tmp_path / "out", *options))
-    assert column(tmp_path / "out", "mlm_loss") == [None] * 4
 
 
 def test_a_step_with_no_word_short_enough_to_mask_is_not_a_divergence(tmp_path, corpus):

@@ -47,8 +47,7 @@ static enum status publish_record(struct trainer *trainer, struct error *error)
     trainer->terminated |= record->sums.sigterms > 0;
     if (trainer->job.rank == 0)
         TRY(output_publish(&trainer->output, record, error));
-    /* Not the means: with whole words, a very small batch may have nothing masked. */
-    if (isfinite(record->sums.scores.masked.loss + record->sums.scores.next.loss))
+    if (isfinite(scores_loss(&record->sums.scores)))
         return STATUS_OK;
     return FAIL(error, STATUS_ARGUMENT,
                 "training diverged: the loss of step %" PRId64 " is not finite; lower "

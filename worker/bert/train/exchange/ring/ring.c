@@ -83,7 +83,7 @@ static enum status connect_library(struct ring *self, const struct ring_library 
     const struct job *job = self->setup.job;
     struct settings settings;
     char address[ADDRESS_SIZE];
-    TRY(settings_read_for_launcher(&settings, environ, error));
+    TRY(settings_read(&settings, ROLE_WORKER, environ, error));
     TRY(find_address(&settings, address, error));
     self->stall_timeout = settings.stall_timeout;
     struct ring_members members = {
