@@ -63,10 +63,9 @@ static enum status show(const struct request *request, const Gs__Overview *earli
     return fflush(stdout) == 0 ? STATUS_OK : FAIL_ERRNO(error, "cannot write its output");
 }
 
-/* `*latest` comes in as the first look. A job that has only just begun to carry tensors takes one
- * more, so that there are rates. */
-static enum status follow(const struct request *request, const struct card *target,
-                          Gs__Envelope **latest, struct error *error)
+/* `*latest` comes in as the first look. There are no rates across the job's beginning. */
+static enum status follow(const struct request *request, struct card *target, Gs__Envelope **latest,
+                          struct error *error)
 {
     if (!request->watch && !(*latest)->overview->geometry)
         return show(request, (*latest)->overview, (*latest)->overview, error);
@@ -74,6 +73,8 @@ static enum status follow(const struct request *request, const struct card *targ
     do {
         struct timespec pause = clock_timespec(request->interval);
         nanosleep(&pause, NULL);
+        if (target->launcher) /* each restart has a new secret; with no card, the look will fail */
+            target_find(NULL, target->launcher, target, error);
         Gs__Envelope *next = NULL;
         TRY(look_at_job(target, &next, error));
         bool has_just_begun = next->overview->geometry && !(*latest)->overview->geometry;

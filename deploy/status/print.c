@@ -60,7 +60,7 @@ static json_t *node_as_json(const struct node_reading *node)
         (int)sighting->node->number, "host", sighting->node->host, "address",
         sighting->node->address, "port", (int)sighting->node->port, "transport", node->transport,
         "share", sighting->share, "answers", activity != NULL, "holds_up", node->is_blamed);
-    if (node->has_rates)
+    if (activity && node->has_rates)
         json_object_update_new(
             object,
             json_pack("{sf sf sf sI sI sI ss?}", "bytes_per_s", node->bytes_per_second,

@@ -135,6 +135,28 @@ def test_a_stopped_rank_is_named_and_the_job_goes_on(new_job, tmp_path):
     job.succeeds()
 
 
+@pytest.mark.parametrize(
+    ("first", "condition", "culprits"),
+    [(["idle", "weight"], "stuck", []), (["orphans", "busy"], "late", [("worker", 1)])],
+)
+def test_a_deadlock_shows_what_each_rank_waits_for(new_job, first, condition, culprits):
+    job = new_job(2)
+    job.start_scheduler()
+    job.start_worker(0, *first)
+    job.start_worker(1, "idle", "wieght")
+
+    def is_shown():
+        done = run("gradsum", "status", "--json", "--interval", "0.1", **job.variables)
+        reading = json.loads(done.stdout or '{"nodes": []}')
+        return (
+            [node.get("awaits") for node in reading["nodes"]][1:] == ['the push_pull of "wieght"']
+            and all(node.get("waiting", 0) > 0.99 for node in reading["nodes"])
+            and (reading["condition"], blamed(reading)) == (condition, culprits)
+        )
+
+    wait_until(is_shown)
+
+
 def test_jobs_are_told_apart_and_a_killed_launcher_leaves_no_secret(tmp_path, cards):
     stop = tmp_path / "stop"
     with (
