@@ -63,26 +63,26 @@ static enum status show(const struct request *request, const Gs__Overview *earli
     return fflush(stdout) == 0 ? STATUS_OK : FAIL_ERRNO(error, "cannot write its output");
 }
 
-/* `*latest` comes in as the first look. There are no rates across the job's beginning. */
+/* `*latest` comes in as the first look. */
 static enum status follow(const struct request *request, struct card *target, Gs__Envelope **latest,
                           struct error *error)
 {
     if (!request->watch && !(*latest)->overview->geometry)
         return show(request, (*latest)->overview, (*latest)->overview, error);
-    enum status status;
-    do {
+    enum status status = STATUS_OK;
+    for (bool has_shown = false; status == STATUS_OK && (request->watch || !has_shown);) {
         struct timespec pause = clock_timespec(request->interval);
         nanosleep(&pause, NULL);
         if (target->launcher) /* each restart has a new secret; with no card, the look will fail */
             target_find(NULL, target->launcher, target, error);
         Gs__Envelope *next = NULL;
         TRY(look_at_job(target, &next, error));
-        bool has_just_begun = next->overview->geometry && !(*latest)->overview->geometry;
-        status =
-            has_just_begun ? STATUS_OK : show(request, (*latest)->overview, next->overview, error);
+        has_shown = reading_is_possible((*latest)->overview, next->overview);
+        if (has_shown)
+            status = show(request, (*latest)->overview, next->overview, error);
         message_free(*latest);
         *latest = next;
-    } while (status == STATUS_OK && request->watch);
+    }
     return status;
 }
 

@@ -26,12 +26,10 @@ static const char *transport_of(const Gs__Overview *overview, const struct node_
     return is_colocated ? "tcp+shm" : "tcp";
 }
 
-/* Workers keep their seats for as long as a job lasts, but the port may have passed to another. */
 static void measure(struct node_reading *node, const Gs__Sighting *earlier)
 {
     const Gs__Activity *before = earlier->activity, *after = node->sighting->activity;
-    if (!before || !after || earlier->node->token != node->sighting->node->token ||
-        after->clock <= before->clock)
+    if (!before || !after || after->clock <= before->clock)
         return;
     double seconds = after->clock - before->clock;
     node->has_rates = true;
@@ -134,6 +132,12 @@ static enum condition judge(struct reading *reading)
         return judge_running(reading);
     FIND(reading, "The job is measuring its links.");
     return CONDITION_MEASURING;
+}
+
+bool reading_is_possible(const Gs__Overview *earlier, const Gs__Overview *later)
+{
+    return later->n_nodes == 0 ||
+           (earlier->n_nodes > 0 && earlier->nodes[0]->node->token == later->nodes[0]->node->token);
 }
 
 enum status reading_take(const Gs__Overview *earlier, const Gs__Overview *later,

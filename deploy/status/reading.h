@@ -35,5 +35,8 @@ struct reading {
     char finding[1024]; /* a sentence */
 };
 
+/* False if the job has begun to carry tensors in between, or has been started again. */
+bool reading_is_possible(const Gs__Overview *earlier, const Gs__Overview *later);
+
 enum status reading_take(const Gs__Overview *earlier, const Gs__Overview *later,
                          struct reading *reading, struct error *error);
