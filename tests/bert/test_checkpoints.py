@@ -8,6 +8,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -339,3 +340,12 @@ def test_gradsum_run_starts_a_run_again_that_has_lost_its_first_rank(tmp_path, c
     assert "restart 1 of 1" in log and log.count("so this is a new run") == 1
     succeed(*command("whole", *job(2, 1)))
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_a_stored_corpus_and_checkpoint_of_version_1_still_resume(tmp_path):
+    """The losses are those of the run that wrote them. Never make these files again."""
+    out = shutil.copytree(Path(__file__).with_name("stored") / "version-1", tmp_path / "out")
+    recipe = ("--seq-len", 16, "--global-batch", 4, "--steps", 8, "--learning-rate", 0.05)
+    options = (*recipe, "--model-config", out / "checkpoint-4", "--resume")
+    assert "resuming with" not in succeed(*train_command(out / "corpus", out, *options)).stderr
+    assert column(out, "loss") == pytest.approx([4.84653, 4.82484, 4.69638, 4.77528], rel=1e-4)
