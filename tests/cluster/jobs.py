@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import random
 import re
 import select
+import signal
 import socket
 import subprocess
+import time
 from dataclasses import dataclass, field
 
 from launch.launchers import PATIENCE, Launcher, started
@@ -76,9 +79,9 @@ class Job:
 class Running:
     """A job whose ranks check every kind of operation, over and over, until finish()."""
 
-    def __init__(self, job, tmp_path):
+    def __init__(self, job, tmp_path, scenario="until"):
         self.job, self.stop = job, tmp_path / "stop"
-        self.ranks = job.start_all("until", str(self.stop)).running_ranks()
+        self.ranks = job.start_all(scenario, str(self.stop)).running_ranks()
 
     def signal(self, name, sent):
         server = self.job.nodes.pop(name)
@@ -88,6 +91,19 @@ class Running:
     def pause(self):
         """Worker 0's words about its next pause."""
         return read_until(self.job.nodes["worker 0"].stderr, "paused for")
+
+    def churn(self, seed, changes, longest_wait=0.1):
+        """Servers come and go, often before the last change is over, and in the end all go."""
+        dice = random.Random(seed)
+        for change in range(changes):
+            servers = [name for name in self.job.nodes if name.startswith("server")]
+            if dice.random() * 4 > len(servers):
+                self.job.start(f"server {change + 100}", "server")
+            else:
+                self.signal(dice.choice(servers), dice.choice([signal.SIGKILL, signal.SIGTERM]))
+            time.sleep(dice.random() * longest_wait)
+        for name in [name for name in self.job.nodes if name.startswith("server")]:
+            self.signal(name, signal.SIGKILL)
 
     def finish(self):
         self.stop.touch()

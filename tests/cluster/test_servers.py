@@ -1,7 +1,6 @@
 """A job outlives its servers, and takes on new ones, with every result still right."""
 
 import os
-import random
 import re
 import signal
 import time
@@ -113,20 +112,6 @@ def test_unfit_newcomer_fails_alone(new_job, tmp_path, variables, words):
     running.finish()
 
 
-def churn(running, seed, changes):
-    """Changes come so fast that many meet the one before them."""
-    dice = random.Random(seed)
-    for change in range(changes):
-        servers = [name for name in running.job.nodes if name.startswith("server")]
-        if dice.random() * 4 > len(servers):
-            running.job.start(f"server {change + 100}", "server")
-        else:
-            running.signal(dice.choice(servers), dice.choice([signal.SIGKILL, signal.SIGTERM]))
-        time.sleep(dice.random() * 0.1)
-    for name in [name for name in running.job.nodes if name.startswith("server")]:
-        running.signal(name, signal.SIGKILL)
-
-
 def open_files(running):
     return [len(os.listdir(f"/proc/{pid}/fd")) for pid in running.ranks.values()]
 
@@ -135,7 +120,7 @@ def open_files(running):
 def test_churn_leaves_sums_right_and_no_descriptor_open(new_job, tmp_path):
     running = Running(new_job(3, 0, 2, GRADSUM_TIMEOUT=10), tmp_path)
     before = open_files(running)
-    churn(running, seed=1, changes=40)
+    running.churn(seed=1, changes=40)
     wait_until(lambda: open_files(running) == before)
     assert running.finish()["scheduler"].stderr.count("going on with") > 10
 

@@ -146,6 +146,7 @@ int main(int argc, char **argv)
         {"until-told", run_until_told},
         {"endless", run_endless},
         {"until", run_until},
+        {"paced", run_paced},
     };
     CHECK(argc >= 2);
     size_t chosen = 0;

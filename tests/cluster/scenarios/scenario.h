@@ -56,3 +56,4 @@ void run_hang_up(const struct rank *self);
 void run_until_told(const struct rank *self);
 void run_endless(const struct rank *self);
 void run_until(const struct rank *self);
+void run_paced(const struct rank *self);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "scenario.h"
 
@@ -219,4 +220,24 @@ void run_rank_order(const struct rank *self)
         CHECK(values[i] == sum / (float)self->size);
     }
     free(values);
+}
+
+/* Checks one sum after another, with little CPU, until the file named by the word exists. One rank
+ * is late for each, so that the others' chunks are nearly always unanswered. */
+void run_paced(const struct rank *self)
+{
+    struct trial trial = {.self = self, .dtype = GRADSUM_F32, .op = GRADSUM_SUM, .count = 20011};
+    must(gradsum_barrier(self->job, NULL, NULL));
+    announce(self);
+    uint64_t round = 0;
+    for (; !reduce_one(self, GRADSUM_I32, GRADSUM_MAX, access(self->word, F_OK) == 0); round++) {
+        /* The number is also the tensor's name, and names are never forgotten. */
+        trial.number = round % 16;
+        trial.kind = mix(round) % 2 ? PUSH_PULL : ALLREDUCE;
+        trial.in_place = mix(~round) % 2;
+        if (round % (uint64_t)self->size == (uint64_t)self->rank)
+            usleep(50000);
+        run_trial(&trial);
+    }
+    printf("checked %d sums\n", (int)round);
 }
