@@ -85,8 +85,8 @@ static void size_from_window(const struct layout *layout, const Gs__Geometry *wi
         round_up(min_u64(window, MAX_PARTITION), geometry->chunk_bytes * layout->local_size);
     uint64_t partition = wished_or(wishes->partition_bytes, whole_chunks);
     geometry->partition_bytes = round_down(partition, FRAME_ALIGNMENT);
-    geometry->credit = wished_or(
-        wishes->credit, max_u64(WINDOWS_PER_CREDIT * window / partition, WINDOWS_PER_CREDIT));
+    geometry->credit = wished_or(wishes->credit, clamp_u64(WINDOWS_PER_CREDIT * window / partition,
+                                                           WINDOWS_PER_CREDIT, MAX_CREDIT));
 
     /* NCCL orders its sums by size, so a GPU tensor's cuts must not follow a measurement. */
     uint64_t fixed = layout->summer_count ? MAX_PARTITION : LOCAL_DEVICE_PARTITION;

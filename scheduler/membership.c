@@ -112,8 +112,9 @@ enum status membership_screen(const struct membership *membership, uint64_t toke
                               const Gs__Join *join, struct error *error)
 {
     if (!join->node || join->node->token != token || join->node->port > UINT16_MAX ||
-        !join->wishes || !texts_are_sound(join) || !is_duration(join->timeout) ||
-        !is_duration(join->heartbeat_interval) || !(join->is_server || worker_is_sound(join)))
+        !geometry_is_within_limits(join->wishes) || !texts_are_sound(join) ||
+        !is_duration(join->timeout) || !is_duration(join->heartbeat_interval) ||
+        !(join->is_server || worker_is_sound(join)))
         return FAIL(error, STATUS_SETTING,
                     "its request to join is malformed, or not of protocol version %d",
                     PROTOCOL_VERSION);

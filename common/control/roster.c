@@ -39,25 +39,43 @@ static enum status roster_allocate(size_t node_count, struct roster **created, s
     return STATUS_OK;
 }
 
+static bool is_unset_or_within(uint64_t value, uint64_t least, uint64_t most)
+{
+    return value == 0 || (value >= least && value <= most);
+}
+
+bool geometry_is_within_limits(const Gs__Geometry *geometry)
+{
+    return geometry && is_unset_or_within(geometry->window_bytes, FRAME_ALIGNMENT, GIB) &&
+           is_unset_or_within(geometry->chunk_bytes, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES) &&
+           is_unset_or_within(geometry->partition_bytes, FRAME_ALIGNMENT, GIB) &&
+           geometry->device_partition_bytes <= GIB && geometry->credit <= MAX_CREDIT &&
+           geometry->stripes <= MAX_LANES;
+}
+
 static bool geometry_is_sound(const Gs__Geometry *geometry)
 {
-    if (!geometry)
+    if (!geometry_is_within_limits(geometry))
         return false;
     const uint64_t sizes[] = {geometry->window_bytes, geometry->chunk_bytes,
                               geometry->partition_bytes, geometry->device_partition_bytes};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
-        if (sizes[i] == 0 || sizes[i] > GIB || sizes[i] % FRAME_ALIGNMENT != 0)
+        if (sizes[i] == 0 || sizes[i] % FRAME_ALIGNMENT != 0)
             return false;
     }
-    return geometry->credit >= 1 && geometry->credit <= MIB && geometry->stripes <= MAX_LANES;
+    return geometry->credit >= 1;
 }
 
 static bool message_is_sound(const Gs__Roster *message)
 {
+    for (size_t i = 0; i < message->n_weights; i++) {
+        if (message->weights[i] > MAX_WEIGHT)
+            return false;
+    }
     uint64_t worker_count = (uint64_t)message->machine_count * message->local_size;
     return message->machine_count >= 1 && message->machine_count <= MAX_MACHINES &&
            message->local_size >= 1 && message->local_size <= MAX_LOCAL_SIZE &&
-           message->n_nodes >= worker_count &&
+           message->n_nodes >= worker_count && message->n_nodes - worker_count <= MAX_SERVERS &&
            message->n_weights == message->machine_count + (message->n_nodes - worker_count) &&
            geometry_is_sound(message->geometry);
 }

@@ -57,6 +57,9 @@ struct roster {
     uint64_t total_weight;
 };
 
+/* For a roster's geometry, or a node's wishes: whether all that it sets could be used. */
+bool geometry_is_within_limits(const Gs__Geometry *geometry);
+
 /* Checks the scheduler's message, and finds this node in it by its token. */
 enum status roster_read(const Gs__Roster *message, uint64_t token, struct roster **created,
                         struct error *error);
