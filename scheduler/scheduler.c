@@ -186,6 +186,9 @@ static void receive_join(struct scheduler *scheduler, uint64_t token, Gs__Envelo
 static enum status receive_declare(struct scheduler *scheduler, const struct peer *peer,
                                    const Gs__Declare *declare, struct error *error)
 {
+    /* A tensor keeps its declarer's label, and only workers last as long as the job. */
+    if (peer->join->is_server)
+        return STATUS_OK;
     Gs__TensorId answer = GS__TENSOR_ID__INIT;
     TRY(tensors_declare(&scheduler->tensors, peer->label, declare, &answer, error));
     send_to(scheduler, peer->token, ENVELOPE(TENSOR_ID, tensor_id, &answer));
