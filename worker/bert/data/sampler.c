@@ -86,6 +86,19 @@ struct pair {
     uint32_t tokens[SAMPLE_MAX_LENGTH];
 };
 
+static enum status read_tokens(const struct sampler *sampler, const struct shard *shard,
+                               struct span span, uint32_t *tokens, struct error *error)
+{
+    TRY(shard_read(shard, span, tokens, error));
+    for (uint32_t i = 0; i < span.length; i++) {
+        if (token_id(tokens[i]) >= sampler->passages.corpus->vocabulary.size)
+            return FAIL(error, STATUS_ARGUMENT,
+                        "%s holds the id %u, which its vocabulary lacks; prepare it again",
+                        shard->path, token_id(tokens[i]));
+    }
+    return STATUS_OK;
+}
+
 /* At the start of a sentence, or anywhere if the passage lies within one. */
 static uint32_t choose_split(const struct pair *pair, struct dice *dice)
 {
@@ -142,15 +155,15 @@ static bool find_stranger(const struct sampler *sampler, const struct pair *pair
 }
 
 /* The stranger is moved back to the start of its sentence if the true second part starts one. */
-static enum status replace_second_part(struct pair *pair, const struct passage *stranger,
-                                       struct error *error)
+static enum status replace_second_part(const struct sampler *sampler, struct pair *pair,
+                                       const struct passage *stranger, struct error *error)
 {
     uint32_t tokens[SENTENCE_REACH + SAMPLE_MAX_LENGTH], back = 0;
     struct span span = stranger->span;
     if (token_starts_sentence(pair->tokens[pair->split]))
         back = (uint32_t)min_u64(SENTENCE_REACH, span.start - stranger->document.start);
-    TRY(shard_read(stranger->shard, (struct span){span.start - back, span.length + back}, tokens,
-                   error));
+    TRY(read_tokens(sampler, stranger->shard, (struct span){span.start - back, span.length + back},
+                    tokens, error));
     while (back > 0 && !token_starts_sentence(tokens[back]))
         back--;
     memcpy(pair->tokens + pair->split, tokens + back, span.length * sizeof *tokens);
@@ -162,7 +175,7 @@ static enum status make_pair(const struct sampler *sampler, uint64_t sample, str
 {
     struct dice dice = dice_for(sampler, RANDOM_PAIRING, sample);
     pair->passage = passages_get(&sampler->passages, sampler_passage(sampler, sample));
-    TRY(shard_read(pair->passage.shard, pair->passage.span, pair->tokens, error));
+    TRY(read_tokens(sampler, pair->passage.shard, pair->passage.span, pair->tokens, error));
     if (sampler->settings.single_segment) {
         pair->split = pair->passage.span.length;
         pair->label = BERT_NO_LABEL;
@@ -171,7 +184,7 @@ static enum status make_pair(const struct sampler *sampler, uint64_t sample, str
     pair->split = choose_split(pair, &dice);
     struct passage stranger;
     pair->label = throw_below(&dice, 2) && find_stranger(sampler, pair, &dice, &stranger);
-    return pair->label ? replace_second_part(pair, &stranger, error) : STATUS_OK;
+    return pair->label ? replace_second_part(sampler, pair, &stranger, error) : STATUS_OK;
 }
 
 /* Where the passage's token stands in the sample. */
