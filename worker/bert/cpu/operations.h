@@ -4,8 +4,10 @@
 #include "worker/bert/cpu/product/product.h"
 #include "worker/bert/model/ops/ops.h"
 
-/* Compiles a function for each vector width; the loader picks one. All give the same bits. */
-#ifdef __x86_64__
+/* Compiles a function for each vector width; the loader picks one. All give the same bits.
+ * Clang 14 cannot call such a function from another file, and the choice would be made before
+ * ThreadSanitizer is ready for it. */
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
 #define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define VECTORISED
