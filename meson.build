@@ -12,6 +12,11 @@ add_project_arguments(
   '-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla',
   language: 'c')
 
+# tests/fuzz/run builds with this flag. Arithmetic kernels parse nothing, and keep only ASan there,
+# since clang takes minutes to put the rest into them.
+has_libfuzzer = get_option('c_args').contains('-fsanitize=fuzzer-no-link')
+unfuzzed_flags = has_libfuzzer ? ['-fno-sanitize=undefined,fuzzer-no-link'] : []
+
 root_include = include_directories('.')
 threads_dep = dependency('threads')
 math_dep = cc.find_library('m')

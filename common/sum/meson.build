@@ -5,7 +5,7 @@ sum_kernel_flags = {
 }
 sum_kernel_objects = []
 foreach name, flags : sum_kernel_flags.get(host_machine.cpu_family(), {})
-  sum_kernel_objects += static_library('sum-' + name, name + '.c', c_args: flags,
+  sum_kernel_objects += static_library('sum-' + name, name + '.c', c_args: flags + unfuzzed_flags,
     include_directories: root_include).extract_all_objects(recursive: false)
 endforeach
 

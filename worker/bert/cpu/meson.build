@@ -2,8 +2,8 @@
 tile_kernel_flags = {'x86_64': {'avx2': ['-mavx2', '-mfma'], 'avx512': ['-mavx512f']}}
 tile_kernel_objects = []
 foreach name, flags : tile_kernel_flags.get(host_machine.cpu_family(), {})
-  tile_kernel_objects += static_library('tiles-' + name, 'product' / name + '.c', c_args: flags,
-    include_directories: root_include,
+  tile_kernel_objects += static_library('tiles-' + name, 'product' / name + '.c',
+    c_args: flags + unfuzzed_flags, include_directories: root_include,
     override_options: 'optimization=2').extract_all_objects(recursive: false)
 endforeach
 
@@ -11,5 +11,5 @@ endforeach
 bert_cpu_lib = static_library('bert_cpu', 'activation.c', 'attention.c', 'cpu.c',
   'cross_entropy.c', 'memory.c', 'norm.c', 'rows.c', 'update.c', 'vectors.c',
   'product/product.c', 'product/tiles.c', objects: tile_kernel_objects,
-  c_args: ['-fno-math-errno', '-fno-trapping-math', '-fopenmp-simd'],
+  c_args: ['-fno-math-errno', '-fno-trapping-math', '-fopenmp-simd'] + unfuzzed_flags,
   dependencies: [base_dep, openblas_dep], override_options: 'optimization=3')

@@ -1,0 +1,175 @@
+/* Frames, through a transport's ring into an engine or a lane. The first byte chooses among those.
+ * Then come pieces: a byte for which of two peers send it and how often, a length, and the bytes.
+ */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include "common/net/transport/channel.h"
+#include "common/net/transport/tcp.h"
+#include "server/engine.h"
+#include "tests/fuzz/rig/fuzz.h"
+#include "worker/lib/lane/lane.h"
+
+enum {
+    PEERS = 2,
+    CHUNK = 128,
+    WINDOW = 4 * (CHUNK + sizeof(struct frame)),
+    COUNT = 70,
+    NO_SOCKET = -1,
+
+    INTO_LANE = 1,
+    WRITTEN_INTO_RING = 2, /* as by shared memory and verbs */
+};
+
+static struct input unread;
+
+__typeof__(recv) __wrap_recv;
+__typeof__(sendmsg) __wrap_sendmsg;
+__typeof__(loop_watch) __wrap_loop_watch;
+
+ssize_t __wrap_recv(int fd, void *bytes, size_t room, int flags)
+{
+    (void)fd, (void)flags;
+    struct input got = take_bytes(&unread, room);
+    memcpy(bytes, got.bytes, got.size);
+    errno = EAGAIN;
+    return got.size ? (ssize_t)got.size : -1;
+}
+
+ssize_t __wrap_sendmsg(int fd, const struct msghdr *message, int flags)
+{
+    (void)fd, (void)flags;
+    size_t total = 0;
+    for (size_t i = 0; i < message->msg_iovlen; total += message->msg_iov[i++].iov_len)
+        digest_of(message->msg_iov[i].iov_base, message->msg_iov[i].iov_len);
+    return (ssize_t)total;
+}
+
+enum status __wrap_loop_watch(struct loop *loop, int fd, struct watch *watch, struct error *error)
+{
+    (void)loop, (void)fd, (void)watch, (void)error;
+    return STATUS_OK;
+}
+
+static void note_fault(void *has_failed, const struct error *error)
+{
+    *(bool *)has_failed = !accepted(error->status, error);
+}
+
+static void deliver(struct conn *conn, struct input piece, uint8_t mode)
+{
+    struct channel *channel = CONTAINER_OF(conn, struct channel, conn);
+    if (!(mode & WRITTEN_INTO_RING)) {
+        unread = piece;
+        channel->watch.ready(&channel->watch, EPOLLIN);
+    } else if (!channel->broken) {
+        char *place = memset(channel->ring.bytes + channel->ring.partial, 0, sizeof(struct frame));
+        memcpy(place, piece.bytes, min_u64(piece.size, frame_span(CHUNK)));
+        channel_admit(channel);
+    }
+}
+
+static void play(struct loop *loop, struct conn **conns, struct input input, uint8_t mode)
+{
+    while (input.size > 0) {
+        uint8_t manner = take_byte(&input);
+        struct input piece = take_bytes(&input, take_byte(&input));
+        for (int repeat = 0; repeat <= manner >> PEERS; repeat++) {
+            for (int i = 0; i < PEERS; i++) {
+                if (manner >> i & 1)
+                    deliver(conns[i], piece, mode);
+            }
+            loop_step(loop);
+        }
+    }
+}
+
+static void serve(struct mesh *mesh, struct conn **conns, struct input input, uint8_t mode)
+{
+    struct engines engines;
+    struct error error;
+    mesh->lanes->to_members = conns;
+    REQUIRE(engines_attach(&engines, mesh, &error) == STATUS_OK);
+    play(mesh->loops[0], conns, input, mode);
+    engines_detach(&engines);
+}
+
+static void count_done(struct segment *segment)
+{
+    ++*(int *)segment->owner;
+}
+
+/* True if a sum in every wire format has had its answer. */
+static bool await_sums(struct mesh *mesh, struct conn **conns, struct input input, uint8_t mode)
+{
+    struct lane *lane;
+    struct error error;
+    mesh->lanes->to_servers = conns;
+    REQUIRE(lane_create(mesh, 0, &lane, &error) == STATUS_OK);
+    REQUIRE(lane_connect(lane, mesh, &error) == STATUS_OK);
+
+    int done = 0;
+    struct segment segments[WIRE_COUNT];
+    for (int wire = 0; wire < WIRE_COUNT; wire++) {
+        char *values = calloc(COUNT, sizeof(float));
+        segments[wire] = (struct segment){
+            .description.wire = wire & 0xf,
+            .count = COUNT,
+            .divisor = 1,
+            .source = EVERYONE,
+            .target = EVERYONE,
+            .input = values,
+            .output = values,
+            .done = count_done,
+            .owner = &done,
+        };
+        lane_append(lane, &segments[wire]);
+    }
+    play(mesh->loops[0], conns, input, mode);
+    loop_clear(mesh->loops[0]);
+    lane_disconnect(lane);
+    lane_destroy(lane);
+    for (int wire = 0; wire < WIRE_COUNT; wire++)
+        free(segments[wire].output);
+    REQUIRE(done <= WIRE_COUNT);
+    return done == WIRE_COUNT;
+}
+
+bool fuzz(struct input input)
+{
+    static struct loop *loop;
+    struct error error;
+    REQUIRE(loop || loop_create(&loop, &error) == STATUS_OK);
+
+    struct summer summers[PEERS] = {{.weight = 1}, {.weight = 1}};
+    const struct roster roster = {
+        .epoch = 1,
+        .machine_count = PEERS,
+        .local_size = 1,
+        .geometry = {.window_bytes = WINDOW, .chunk_bytes = CHUNK},
+        .summer_count = PEERS,
+        .summers = summers,
+        .total_weight = PEERS,
+    };
+    bool has_failed = false;
+    struct mesh mesh = {&roster, .faults = {note_fault, &has_failed}, .loop_count = 1,
+                        .loops = &loop, .lanes = &(struct mesh_lane){0}};
+    const struct conn_params params = {
+        loop, mesh.faults, "self", "peer", roster_ring_bytes(&roster, 0, 0), .chunk_bytes = CHUNK};
+    struct conn *conns[PEERS];
+    for (int i = 0; i < PEERS; i++)
+        REQUIRE(tcp_create(&params, NO_SOCKET, &conns[i], &error) == STATUS_OK);
+
+    uint8_t mode = take_byte(&input);
+    bool is_done = true;
+    if (mode & INTO_LANE)
+        is_done = await_sums(&mesh, conns, input, mode);
+    else
+        serve(&mesh, conns, input, mode);
+    for (int i = 0; i < PEERS; i++)
+        conns[i]->ops->destroy(conns[i]);
+    return is_done && !has_failed;
+}

@@ -1,0 +1,54 @@
+/* A file of presets, whose "default" gives the trainer its options. */
+#include <setjmp.h>
+#include <stdlib.h>
+
+#include "tests/fuzz/rig/fuzz.h"
+#include "worker/bert/presets/presets.h"
+#include "worker/bert/train/options.h"
+
+/* The trainer exits after a mistake, and keeps the tree until it does. */
+static jmp_buf refusal;
+static struct tree *kept_tree;
+
+__typeof__(cli_refuse) __wrap_cli_refuse;
+__typeof__(presets_read) __real_presets_read, __wrap_presets_read;
+
+void __wrap_cli_refuse(const struct cli_command *command, const char *format, ...)
+{
+    (void)command, (void)format;
+    longjmp(refusal, 1);
+}
+
+enum status __wrap_presets_read(struct tree *tree, const char *file, struct error *error)
+{
+    kept_tree = tree;
+    enum status status = __real_presets_read(tree, file, error);
+    if (accepted(status, error)) {
+        /* As `gradsum-bert presets` prints it. */
+        char *text = json_dumps(tree->root->meaning, 0);
+        REQUIRE(text);
+        free(text);
+    }
+    return status;
+}
+
+static bool parse_options(const char *path)
+{
+    char *words[] = {"train",      "--data=in", "--output=out", "--steps=100", "--config-file",
+                     (char *)path, NULL};
+    if (setjmp(refusal) != 0)
+        return false;
+    struct train_options options;
+    options_parse(&options, COUNT_OF(words) - 1, words);
+    REQUIRE(options.steps == 100 && options.long_steps <= options.steps);
+    char recipe[2048];
+    options_describe(&options, recipe, sizeof recipe);
+    return true;
+}
+
+bool fuzz(struct input input)
+{
+    bool is_parsed = parse_options(scratch_write("presets.yaml", input));
+    tree_free(kept_tree);
+    return is_parsed;
+}

@@ -1,0 +1,107 @@
+/* Text on its way to ids: a byte of flags, a vocabulary's file, and a file of text or JSON Lines.
+ * The text is read twice, and must give the same ids however it is cut or packed. */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#include <zlib.h>
+
+#include "tests/fuzz/rig/fuzz.h"
+#include "worker/bert/data/prepare/input/records.h"
+#include "worker/bert/data/prepare/sentences.h"
+#include "worker/bert/text/vocabulary.h"
+
+enum {
+    CASED = 1,
+    PACKED = 2,
+    GZIP_FIRST_BYTE = 0x1f,
+};
+
+struct reading {
+    const struct vocabulary *vocabulary;
+    struct splitter *splitter;
+    bool has_begun, has_records;
+    uint64_t digest;
+};
+
+static size_t most_read = SIZE_MAX;
+
+__typeof__(read) __real_read, __wrap_read;
+
+/* As from a pipe. */
+ssize_t __wrap_read(int fd, void *bytes, size_t room)
+{
+    return __real_read(fd, bytes, min_u64(room, most_read));
+}
+
+static enum status encode(void *user, const struct line *line, struct error *error)
+{
+    (void)error;
+    struct reading *reading = user;
+    REQUIRE(utf8_valid_length(line->text, line->length) == line->length);
+    REQUIRE(strchr("\n", line->text[line->length]));
+    struct sentence_finder finder = {0};
+    splitter_start(reading->splitter, line);
+    for (struct word word; splitter_next(reading->splitter, &word);) {
+        uint32_t ids[WORD_MAX_CHARACTERS];
+        size_t count = vocabulary_encode(reading->vocabulary, &word, ids);
+        REQUIRE(count >= 1 && count <= WORD_MAX_CHARACTERS);
+        for (size_t i = 0; i < count; i++)
+            REQUIRE(ids[i] < reading->vocabulary->size);
+        reading->digest = reading->digest * 31 + digest_of(ids, count * sizeof *ids) +
+                          sentence_starts(&finder, &word) + line->number;
+    }
+    return STATUS_OK;
+}
+
+static enum status visit(void *user, const struct line *line, struct error *error)
+{
+    struct reading *reading = user;
+    if (!reading->has_begun && !line_is_blank(line)) {
+        reading->has_begun = true;
+        reading->has_records = records_suspected("text", line);
+    }
+    return reading->has_records
+               ? record_visit("text", line, RECORDS_USUAL_FIELD, encode, user, error)
+               : encode(user, line, error);
+}
+
+static void pack(const char *path, struct input text)
+{
+    gzFile file = gzopen(path, "wb1");
+    REQUIRE(file && gzfwrite(text.bytes, 1, text.size, file) == text.size);
+    REQUIRE(gzclose(file) == Z_OK);
+}
+
+static bool read_twice(const struct vocabulary *vocabulary, struct input text, uint8_t flags)
+{
+    static struct splitter splitters[2];
+    struct splitter *splitter = &splitters[flags & CASED];
+    struct error error;
+    REQUIRE(splitter->known || splitter_init(splitter, flags & CASED, &error) == STATUS_OK);
+
+    struct reading first = {vocabulary, .splitter = splitter}, second = first;
+    const char *path = scratch_write("text", text);
+    bool is_read = accepted(lines_read(path, visit, &first, &error), &error);
+    if (flags & PACKED && text.size > 0 && text.bytes[0] != GZIP_FIRST_BYTE)
+        pack(path, text);
+    most_read = 1 + flags / 4;
+    REQUIRE(accepted(lines_read(path, visit, &second, &error), &error) == is_read);
+    most_read = SIZE_MAX;
+    REQUIRE(!is_read || first.digest == second.digest);
+    return is_read;
+}
+
+bool fuzz(struct input input)
+{
+    uint8_t flags = take_byte(&input);
+    const char *path = scratch_write("vocab.txt", take_part(&input));
+    struct vocabulary vocabulary;
+    struct error error;
+    bool is_read = accepted(vocabulary_read(&vocabulary, path, &error), &error);
+    if (is_read) {
+        vocabulary_warn(&vocabulary, path, flags & CASED);
+        is_read = read_twice(&vocabulary, input, flags);
+    }
+    vocabulary_free(&vocabulary);
+    return is_read;
+}
