@@ -29,6 +29,20 @@ def build() -> Path:
     return BUILD
 
 
+@pytest.fixture(autouse=True)
+def races(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
+    """A process that is killed has no exit status to tell of a race, so reports go to files."""
+    if not (options := os.environ.get("TSAN_OPTIONS")):
+        yield
+        return
+    folder = tmp_path_factory.mktemp("races")
+    os.environ["TSAN_OPTIONS"] = f"{options}:log_path='{folder}/race'"
+    yield
+    os.environ["TSAN_OPTIONS"] = options
+    if reports := [file.read_text() for file in folder.iterdir()]:
+        pytest.fail("".join(reports), pytrace=False)
+
+
 @pytest.fixture(scope="session")
 def shared_data() -> Path:
     """Corpora that are not part of the project."""

@@ -190,6 +190,7 @@ def test_the_ends_of_chunks_do_not_change_which_words_are_forgotten(tmp_path):
     assert results[0] == results[1]
 
 
+@pytest.mark.threads
 def test_threads_change_nothing(tmp_path):
     """The last line is too long to be counted apart."""
     dice = random.Random(4)

@@ -87,6 +87,7 @@ def test_two_runs_give_the_same_bits_whatever_the_servers(run):
     assert column(first, "loss") == column(second, "loss")
 
 
+@pytest.mark.threads
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     "options",

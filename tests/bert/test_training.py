@@ -73,6 +73,7 @@ def test_the_defaults_learn_from_context(tmp_path, corpus, held_out):
     assert column(tmp_path, "held_out_mlm_loss")[0] < best_without_context - 0.3
 
 
+@pytest.mark.threads
 @pytest.mark.sanitize
 def test_a_run_writes_its_outputs_and_reports_its_pace(tmp_path, corpus, held_out):
     options = ("--steps", 5, "--held-out", held_out, "--held-out-every", 2, "--held-out-samples", 9)

@@ -12,6 +12,7 @@ from cluster.jobs import HOST, Running, block_path, read_until, reserve_port
 from launch.launchers import started, wait_until
 
 
+@pytest.mark.threads
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("workers", "servers", "procs", "lanes"), [(3, 2, 1, 1), (2, 2, 2, 2), (1, 1, 1, 1)]
@@ -65,6 +66,7 @@ def test_job_that_is_suspended_during_a_pause_goes_on(new_job, tmp_path):
     running.finish()
 
 
+@pytest.mark.threads
 @pytest.mark.sanitize
 def test_server_joins_and_leaves_in_order(new_job, tmp_path):
     running = Running(new_job(3, 0, GRADSUM_TIMEOUT=600), tmp_path)
@@ -88,6 +90,7 @@ def test_more_servers_than_were_awaited_may_come_before_the_workers(new_job):
     job.succeeds()
 
 
+@pytest.mark.threads
 def test_machine_outlives_the_server_that_shared_its_memory(new_job, tmp_path):
     running = Running(new_job(1, 1, 2, GRADSUM_TIMEOUT=600), tmp_path)
     assert "gradsum-ring" in Path(f"/proc/{running.ranks[0]}/maps").read_text()
@@ -116,6 +119,7 @@ def open_files(running):
     return [len(os.listdir(f"/proc/{pid}/fd")) for pid in running.ranks.values()]
 
 
+@pytest.mark.threads
 @pytest.mark.sanitize
 def test_churn_leaves_sums_right_and_no_descriptor_open(new_job, tmp_path):
     running = Running(new_job(3, 0, 2, GRADSUM_TIMEOUT=10), tmp_path)

@@ -7,14 +7,14 @@ from launch.launchers import run
 TINY = {"GRADSUM_WINDOW_BYTES": "16K", "GRADSUM_CHUNK_BYTES": 1100, "BYTEPS_PARTITION_BYTES": 9000}
 STRIPED = {"GRADSUM_LANES": 3, "GRADSUM_CHUNK_BYTES": "4K", "BYTEPS_SCHEDULING_CREDIT": 1}
 
-sanitize = pytest.mark.sanitize
+sanitize, threads = pytest.mark.sanitize, pytest.mark.threads
 SHAPES = [
     pytest.param(1, 0, 3, {}, id="one-machine"),
     pytest.param(1, 2, 1, {}, id="forced"),
     pytest.param(2, 0, 1, {}, id="2+0"),
-    pytest.param(3, 2, 1, TINY, id="3+2-tiny", marks=sanitize),
+    pytest.param(3, 2, 1, TINY, id="3+2-tiny", marks=[sanitize, threads]),
     pytest.param(2, 1, 2, {}, id="2x2+1"),
-    pytest.param(2, 3, 3, STRIPED, id="2x3+3-striped", marks=sanitize),
+    pytest.param(2, 3, 3, STRIPED, id="2x3+3-striped", marks=[sanitize, threads]),
 ]
 
 
@@ -31,6 +31,7 @@ def test_every_collective_type_and_operation_is_right(new_job, workers, servers,
     new_job(workers, servers, procs, **cuts).start_all("collectives", largest).succeeds()
 
 
+@threads
 @pytest.mark.parametrize(("workers", "servers", "procs", "cuts"), SHAPES)
 def test_names_submitted_in_different_orders_are_summed_rightly(
     new_job, workers, servers, procs, cuts
@@ -51,6 +52,7 @@ def test_bits_do_not_depend_on_servers_or_cuts(new_job, servers, cuts, procs):
     new_job(3, servers, procs, **cuts).start_all("rank-order").succeeds()
 
 
+@threads
 @sanitize
 @pytest.mark.parametrize("scenario", ["refusals", "forks"])
 def test_refused_calls_leave_the_job_working(new_job, scenario):

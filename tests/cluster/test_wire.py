@@ -6,7 +6,7 @@ import pytest
 
 from cluster.test_sums import STRIPED, TINY
 
-pytestmark = pytest.mark.sanitize
+pytestmark = [pytest.mark.sanitize, pytest.mark.threads]
 
 
 @pytest.mark.parametrize("procs", [1, 2])

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-PATIENCE = 60
+PATIENCE = 300 if "TSAN_OPTIONS" in os.environ else 60
 
 # Each line is one write, so that processes do not interleave.
 PRINT_ENVIRONMENT = [
