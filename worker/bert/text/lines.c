@@ -10,7 +10,7 @@
 
 enum {
     READ_BYTES = 256 * 1024,
-    SNIFF_BYTES = 4,
+    SNIFF_BYTES = 512, /* all that foreign_format() looks at */
     /* A unit of UTF-16 becomes at most three bytes, and a line needs its zero. */
     DECODED_BYTES = READ_BYTES / 2 * 3 + 1,
 };
@@ -93,6 +93,7 @@ static const char *foreign_format(const struct reader *reader)
     return NULL;
 }
 
+/* A whole line is enough, since its writer may be waiting for an answer. */
 static enum status detect_encoding(struct reader *reader, struct error *error)
 {
     while (reader->raw_length < SNIFF_BYTES && !reader->ended &&
