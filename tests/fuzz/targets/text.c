@@ -19,7 +19,7 @@ enum {
 struct reading {
     const struct vocabulary *vocabulary;
     struct splitter *splitter;
-    bool has_begun, has_records;
+    bool has_lines, has_begun, has_records;
     uint64_t digest;
 };
 
@@ -56,6 +56,7 @@ static enum status encode(void *user, const struct line *line, struct error *err
 static enum status visit(void *user, const struct line *line, struct error *error)
 {
     struct reading *reading = user;
+    reading->has_lines = true;
     if (!reading->has_begun && !line_is_blank(line)) {
         reading->has_begun = true;
         reading->has_records = records_suspected("text", line);
@@ -82,12 +83,17 @@ static bool read_twice(const struct vocabulary *vocabulary, struct input text, u
     struct reading first = {vocabulary, .splitter = splitter}, second = first;
     const char *path = scratch_write("text", text);
     bool is_read = accepted(lines_read(path, visit, &first, &error), &error);
-    if (flags & PACKED && text.size > 0 && text.bytes[0] != GZIP_FIRST_BYTE)
+    bool is_packed = text.size > 0 && text.bytes[0] == GZIP_FIRST_BYTE;
+    if (flags & PACKED && !is_packed)
         pack(path, text);
     most_read = 1 + flags / 4;
-    REQUIRE(accepted(lines_read(path, visit, &second, &error), &error) == is_read);
+    bool is_reread = accepted(lines_read(path, visit, &second, &error), &error);
     most_read = SIZE_MAX;
-    REQUIRE(!is_read || first.digest == second.digest);
+
+    /* A pipe's format is judged as soon as it has given a line, and a file's by all at hand. */
+    bool may_differ =
+        (is_packed || memchr(text.bytes, '\n', text.size)) && first.has_lines != second.has_lines;
+    REQUIRE(may_differ || (is_read == is_reread && (!is_read || first.digest == second.digest)));
     return is_read;
 }
 
