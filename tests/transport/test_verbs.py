@@ -23,7 +23,7 @@ DEVICES = Path("/sys/class/infiniband")
 HAS_BERT = (BUILD / "worker/bert/gradsum-bert").exists()
 HAS_DOUBLES = HAS_BERT and (BUILD / "tests/gpu/libgpu_doubles.so").exists()
 CASES = [
-    *("conformance", "collectives", "fork", "two_devices", "loss", "doctor"),
+    *("conformance", "collectives", "wire", "fork", "two_devices", "loss", "doctor"),
     *("killed", "stopped", "server_replaced", "broken_path", "low_memlock", "mixed", "port_down"),
     *(("bert", "bert_tcp") if HAS_BERT else ()),
     *(("bert_gpus", "wire_gpus") if HAS_DOUBLES else ()),
@@ -105,6 +105,15 @@ def test_every_collective_is_right_and_a_receive_is_always_posted(guest):
     assert case.counted("send_rnr_err") == 0
 
 
+def test_wire_formats_have_the_same_bits_as_over_tcp(guest, new_job):
+    case = guest("wire").ends_with(0)
+    assert case.counted("rdma_recvs") > 0
+    ends = new_job(2, 1).start_all("wire").succeeds()
+    for rank in range(2):
+        [digest] = re.findall("digest .*", ends[f"worker {rank}"].stdout)
+        assert digest in case.log(f"worker{rank}")
+
+
 def test_registered_memory_outlasts_forks(guest):
     direct, copied = guest("fork").ends_with(0).payload("worker0")
     assert direct > 100 * copied
@@ -133,6 +142,16 @@ def test_job_outlives_a_server_and_takes_on_another(guest):
     log = guest("server_replaced").ends_with(0).log("scheduler")
     assert re.search(rf"server 0 {HOST} was lost", log)
     assert re.search(rf"server 1 {HOST} has joined", log)
+
+
+def test_job_with_a_secret_uses_rdma_and_refuses_those_that_lack_it(guest):
+    case = guest("server_replaced").ends_with(0)
+    assert case.counted("rdma_recvs") > 0
+    assert case.log("scheduler").count("has joined") == 1
+    assert re.findall(r"refused by the scheduler at \S+: (.*);.*\n(.*)", case.log("strangers")) == [
+        ("their secrets differ", "exited with 1"),
+        ("the job has a secret, but this node has none", "exited with 1"),
+    ]
 
 
 @pytest.mark.parametrize(("name", "words"), [("killed", ""), ("stopped", ": silent for 20 s")])
