@@ -1,5 +1,7 @@
 """A job outlives its servers, and takes on new ones, with every result still right."""
 
+import collections
+import contextlib
 import os
 import re
 import signal
@@ -115,8 +117,18 @@ def test_unfit_newcomer_fails_alone(new_job, tmp_path, variables, words):
     running.finish()
 
 
+def count_open_files(pid):
+    """Each event loop may keep one pipe, which it opens for its first large result."""
+    kinds = collections.Counter()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            kinds[re.sub(r":\[\d+]", "", os.readlink(link))] += 1
+    logs, loops = 2, kinds["anon_inode:[eventpoll]"]
+    return kinds.total() - min(kinds["pipe"], logs + 2 * loops)
+
+
 def open_files(running):
-    return [len(os.listdir(f"/proc/{pid}/fd")) for pid in running.ranks.values()]
+    return [count_open_files(pid) for pid in running.ranks.values()]
 
 
 @pytest.mark.threads
