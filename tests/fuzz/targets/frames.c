@@ -114,7 +114,7 @@ static bool await_sums(struct mesh *mesh, struct conn **conns, struct input inpu
     int done = 0;
     struct segment segments[WIRE_COUNT];
     for (int wire = 0; wire < WIRE_COUNT; wire++) {
-        char *values = calloc(COUNT, sizeof(float));
+        void *values = calloc(COUNT, sizeof(float));
         segments[wire] = (struct segment){
             .description.wire = wire & 0xf,
             .count = COUNT,
