@@ -22,6 +22,7 @@ _MAX_LOCAL_SIZE = 64
 _MAX_SECONDS = 30 * 24 * 3600
 _DEFAULT_SILENCE = 30
 _DAEMON_GRACE = 5
+_RECEIPT_PATIENCE = 30
 
 
 class _Card(TypedDict):
@@ -91,6 +92,11 @@ def _lead(
         plan = {"error": str(error)}
     for card in cards[1:]:
         store.set(card["ticket"], json.dumps(plan))
+    if "error" in plan:  # the store may end with this process, before the others have read why
+        receipts = [f"{card['ticket']}/read" for card in cards[1:]]
+        for _ in _polls(min(meeting.timeout, _RECEIPT_PATIENCE)):
+            if not receipts or store.check(receipts):
+                break
     return plan
 
 
@@ -98,7 +104,10 @@ def _follow(meeting: Meeting, card: _Card) -> dict[str, Any]:
     store, answered = meeting.store, None
     for _ in _polls(meeting.timeout):
         if store.check([card["ticket"]]):
-            return dict(json.loads(store.get(card["ticket"])))
+            plan = dict(json.loads(store.get(card["ticket"])))
+            if "error" in plan:
+                store.set(f"{card['ticket']}/read", "")
+            return plan
         if store.check(["call"]) and (call := store.get("call").decode()) != answered:
             store.set(f"{call}/{meeting.rank}", json.dumps(card))
             answered = call
