@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/base/parse.h"
 #include "common/base/placement.h"
@@ -288,12 +289,17 @@ static void read_secret_file(struct reader *reader)
 {
     struct settings *settings = reader->settings;
     struct error cause;
+    const char *secret = lookup(reader, "GRADSUM_SECRET");
+    if (secret && strchr(secret, '/') && access(secret, F_OK) == 0)
+        mistake(reader, "GRADSUM_SECRET is the path of a file; did you mean GRADSUM_SECRET_FILE?");
     if (!settings->secret_file[0])
         return;
-    if (lookup(reader, "GRADSUM_SECRET"))
+    /* A value that names no file is not shown, since it may be the secret itself. */
+    const char *shown = access(settings->secret_file, F_OK) == 0 ? settings->secret_file : "...";
+    if (secret)
         mistake(reader, "GRADSUM_SECRET and GRADSUM_SECRET_FILE are both set; unset one");
     else if (secret_read(settings->secret_file, &settings->secret, &cause) != STATUS_OK)
-        mistake(reader, "GRADSUM_SECRET_FILE=%.160s %.100s", settings->secret_file, cause.message);
+        mistake(reader, "GRADSUM_SECRET_FILE=%.160s %.100s", shown, cause.message);
 }
 
 /* ---- Variables that are not in the table ---- */

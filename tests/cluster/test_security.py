@@ -88,6 +88,13 @@ def test_bad_secret_file_is_named(tmp_path, make, variables, cause):
     assert done.returncode == 2 and "GRADSUM_SECRET_FILE" in done.stderr and cause in done.stderr
 
 
+def test_a_secret_and_its_file_in_each_others_place_are_refused_and_not_shown():
+    done = run("gradsum-worker", "true", GRADSUM_SECRET_FILE=SECRET)
+    assert done.returncode == 2 and SECRET not in done.stderr
+    done = run("gradsum-worker", "true", GRADSUM_SECRET=__file__)
+    assert done.returncode == 2 and "did you mean GRADSUM_SECRET_FILE?" in done.stderr
+
+
 def test_gradsum_run_makes_a_secret_for_each_job_and_shows_it_nowhere():
     words = ["gradsum", "run", "--workers", "2", "--servers", "1", "--"]
     with started(*words, "scenario", "endless", BYTEPS_LOG_LEVEL="trace") as job:
