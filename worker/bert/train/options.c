@@ -73,24 +73,26 @@ static void settle(const struct cli_command *command, struct train_options *o)
             o->resume || o->steps >= USUAL_CHECKPOINT_EVERY ? USUAL_CHECKPOINT_EVERY : 0;
 }
 
+static const struct train_options unparsed = {
+    .sequence_length = 128,
+    .global_batch = 256,
+    .model = OPTION_UNSET,
+    .long_steps = OPTION_UNSET,
+    .dropout = OPTION_UNSET,
+    .learning_rate = OPTION_UNSET,
+    .warmup_steps = OPTION_UNSET,
+    .checkpoint_every = OPTION_UNSET,
+    .keep_checkpoints = 3,
+    .weight_decay = 0.01,
+    .clip_norm = 1,
+    .held_out_every = 1000,
+    .held_out_samples = 2048,
+};
+
 void options_parse(struct train_options *options, int argc, char **argv)
 {
     struct train_options *o = options;
-    *o = (struct train_options){
-        .sequence_length = 128,
-        .global_batch = 256,
-        .model = OPTION_UNSET,
-        .long_steps = OPTION_UNSET,
-        .dropout = OPTION_UNSET,
-        .learning_rate = OPTION_UNSET,
-        .warmup_steps = OPTION_UNSET,
-        .checkpoint_every = OPTION_UNSET,
-        .keep_checkpoints = 3,
-        .weight_decay = 0.01,
-        .clip_norm = 1,
-        .held_out_every = 1000,
-        .held_out_samples = 2048,
-    };
+    *o = unparsed;
     const struct cli_option table[] = {
         {"data", CLI_TEXT, &o->data, "DIR", "A corpus from 'gradsum-bert prepare'",
          .required = true},
