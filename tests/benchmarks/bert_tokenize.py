@@ -91,6 +91,8 @@ def main() -> None:
     parser.add_argument("--vocabularies", nargs="+", choices=VOCABULARIES, default=VOCABULARIES)
     options = parser.parse_args()
     put_on_path()
+    # Or the trainer's OpenBLAS starts threads as it is loaded, which spin for a while and count.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     print(f"beside tokenizers {tokenizers.__version__}")
     ratios = [
         measure(path, name, options.megabytes)
