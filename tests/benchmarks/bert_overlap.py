@@ -61,7 +61,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--global-batch", type=int, default=32, help="(default 32)")
+    parser.add_argument("--global-batch", type=int, default=16, help="(default 16)")
     parser.add_argument("--steps", type=int, default=6, help="timed in each round (default 6)")
     parser.add_argument("--rounds", type=int, default=2, help="(default 2)")
     arguments = parser.parse_args()
