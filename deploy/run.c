@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "common/base/cli.h"
+#include "common/base/placement.h"
 #include "common/control/notice.h"
 #include "deploy/commands.h"
 #include "deploy/ssh/remote.h"
@@ -204,12 +205,6 @@ static int run_job(struct job *job)
     return status;
 }
 
-static bool is_set(const char *name)
-{
-    const char *value = getenv(name);
-    return value && value[0];
-}
-
 int run_main(int argc, char **argv)
 {
     struct job job = {.workers = SETTING_UNSET, .servers = SETTING_UNSET};
@@ -220,6 +215,7 @@ int run_main(int argc, char **argv)
             job.procs = job.gpus.count > job.workers ? job.gpus.count / job.workers : 1;
     }
     export_job(&job);
-    job.makes_secret = !is_set("GRADSUM_SECRET") && !is_set("GRADSUM_SECRET_FILE");
+    job.makes_secret = !environment_lookup(environ, "GRADSUM_SECRET") &&
+                       !environment_lookup(environ, "GRADSUM_SECRET_FILE");
     return run_job(&job);
 }

@@ -11,20 +11,12 @@ struct exchange {
     const struct exchange_ops *ops;
 };
 
-/* What gradients travel as. The values are those of gradsum_wire. */
-enum exchange_wire {
-    EXCHANGE_EXACT,
-    EXCHANGE_BF16,
-    EXCHANGE_FP16,
-    EXCHANGE_INT8,
-};
-
 /* The job, the back end and the model outlive the exchange. */
 struct exchange_setup {
     struct job *job;
     const struct bert_backend *backend;
     const struct bert_model *model;
-    enum exchange_wire wire;
+    gradsum_wire wire;
     bool fifo; /* buckets travel in the order of their starts, even where priority is possible */
 };
 
@@ -47,7 +39,7 @@ struct exchange_ops {
     void (*close)(struct exchange *exchange);
 };
 
-/* Indexed by enum exchange_wire, and ends with NULL. */
+/* Indexed by gradsum_wire, and ends with NULL. */
 extern const char *const exchange_wire_names[];
 
 /* Both are indexed by --comm, and the names end with NULL. */

@@ -22,7 +22,7 @@ static enum status nccl_open(const struct exchange_setup *setup, struct exchange
                              struct error *error)
 {
     const struct bert_backend *backend = setup->backend;
-    if (setup->wire == EXCHANGE_INT8)
+    if (setup->wire == GRADSUM_WIRE_INT8)
         return FAIL(error, STATUS_ARGUMENT, "--comm nccl has no --wire int8; it has bf16 and fp16");
     if (backend->device != BERT_DEVICE_CUDA)
         return FAIL(error, STATUS_ARGUMENT, "--comm nccl needs a GPU, but the model is on %s",
@@ -33,10 +33,10 @@ static enum status nccl_open(const struct exchange_setup *setup, struct exchange
     *self = (struct nccl){.public.ops = &nccl_exchange, .stream = backend->stream};
     *exchange = &self->public;
     TRY(baseline_open(setup->job->context, &self->baseline, error));
-    if (setup->wire == EXCHANGE_EXACT)
+    if (setup->wire == GRADSUM_WIRE_EXACT)
         return STATUS_OK;
     return baseline_narrow(self->baseline,
-                           setup->wire == EXCHANGE_BF16 ? GRADSUM_BF16 : GRADSUM_F16,
+                           setup->wire == GRADSUM_WIRE_BF16 ? GRADSUM_BF16 : GRADSUM_F16,
                            largest_bucket(setup->model), error);
 }
 

@@ -25,7 +25,7 @@ static enum status push_pull_open(const struct exchange_setup *setup, struct exc
     self->fifo = setup->fifo;
     self->bucket_count = bucket_count;
     self->options = (gradsum_options)GRADSUM_OPTIONS_INIT;
-    self->options.wire = (gradsum_wire)setup->wire;
+    self->options.wire = setup->wire;
     if (backend->device == BERT_DEVICE_CUDA) {
         self->options.memory = GRADSUM_MEMORY_CUDA;
         self->options.stream = backend->stream;

@@ -94,8 +94,8 @@ static enum status connect_library(struct ring *self, const struct ring_library 
         .gather = gather,
         .owner = job->context,
     };
-    if (self->setup.wire != EXCHANGE_EXACT)
-        members.add_halves = self->setup.wire == EXCHANGE_BF16 ? add_bf16 : add_fp16;
+    if (self->setup.wire != GRADSUM_WIRE_EXACT)
+        members.add_halves = self->setup.wire == GRADSUM_WIRE_BF16 ? add_bf16 : add_fp16;
     return library->connect(&members, error);
 }
 
@@ -103,7 +103,7 @@ static enum status open_ring(const struct exchange_ops *ops, const char *name,
                              const struct exchange_setup *setup, struct exchange **exchange,
                              struct error *error)
 {
-    if (setup->wire == EXCHANGE_INT8)
+    if (setup->wire == GRADSUM_WIRE_INT8)
         return FAIL(error, STATUS_ARGUMENT, "--comm %s has no --wire int8; try bf16 or fp16", name);
     if (setup->backend->device != BERT_DEVICE_CPU)
         return FAIL(error, STATUS_ARGUMENT,
@@ -119,7 +119,7 @@ static enum status open_ring(const struct exchange_ops *ops, const char *name,
     self->name = name;
     *exchange = &self->public;
     TRY(connect_library(self, library, error));
-    size_t element_size = setup->wire == EXCHANGE_EXACT ? sizeof(float) : sizeof(uint16_t);
+    size_t element_size = setup->wire == GRADSUM_WIRE_EXACT ? sizeof(float) : sizeof(uint16_t);
     return queue_open(library, setup->model, element_size, &self->queue, error);
 }
 
