@@ -24,6 +24,7 @@ dl_dep = cc.find_library('dl')
 
 subdir('proto')
 subdir('common/base')
+subdir('common/settings')
 subdir('common/sum')
 subdir('common')
 subdir('scheduler')

@@ -2,7 +2,7 @@
  * exit with. */
 #pragma once
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 
 /* `name` is what the user typed to get here. */
 int launch_main(const char *name, int argc, char **argv);

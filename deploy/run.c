@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "common/base/cli.h"
-#include "common/base/placement.h"
-#include "common/control/notice.h"
+#include "common/control/node/notice.h"
+#include "common/settings/placement.h"
 #include "deploy/commands.h"
 #include "deploy/ssh/remote.h"
 #include "worker/daemon/card.h"

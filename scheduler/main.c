@@ -1,5 +1,5 @@
 /* gradsum-scheduler: the scheduler on a TCP port. */
-#include "common/control/daemon.h"
+#include "common/control/node/daemon.h"
 #include "scheduler/service.h"
 
 static enum status schedule(const struct settings *settings, struct interrupt stop,

@@ -1,11 +1,11 @@
 /* Who has joined, checked against the job's settings and against each other. */
 #pragma once
 
-#include "common/base/settings.h"
 #include "common/control/message.h"
 #include "common/control/roster.h"
+#include "common/settings/settings.h"
 #include "proto/quotas.h"
-#include "scheduler/geometry.h"
+#include "scheduler/epoch/geometry.h"
 
 enum {
     MISSING_SIZE = 512

@@ -1,5 +1,6 @@
 scheduler_lib = static_library('scheduler',
-  'epochs.c', 'geometry.c', 'membership.c', 'scheduler.c', 'service.c', 'shares.c', 'tensors.c',
+  'membership.c', 'scheduler.c', 'service.c', 'tensors.c',
+  'epoch/epochs.c', 'epoch/geometry.c', 'epoch/shares.c',
   'port/door.c', 'port/strangers.c', 'reports/census.c', 'reports/phrases.c',
   'reports/survey.c',
   dependencies: common_dep)

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "common/base/clock.h"
-#include "scheduler/epochs.h"
+#include "scheduler/epoch/epochs.h"
 #include "scheduler/reports/census.h"
 #include "scheduler/reports/survey.h"
 #include "scheduler/tensors.h"

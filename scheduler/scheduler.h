@@ -3,8 +3,8 @@
  * decides which losses the job outlives. No tensor data or partition ever passes through it. */
 #pragma once
 
-#include "common/base/settings.h"
 #include "common/control/message.h"
+#include "common/settings/settings.h"
 
 struct scheduler;
 

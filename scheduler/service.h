@@ -1,9 +1,9 @@
 /* Runs a scheduler on a ZeroMQ socket and the real clock. For one thread at a time. */
 #pragma once
 
-#include "common/base/settings.h"
 #include "common/base/thread.h"
 #include "common/control/message.h"
+#include "common/settings/settings.h"
 
 struct service;
 

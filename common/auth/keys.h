@@ -1,7 +1,7 @@
 /* The keys that follow from a job's secret: one for each purpose, the same on every node. */
 #pragma once
 
-#include "common/base/secret.h"
+#include "common/settings/secret.h"
 
 enum {
     KEY_BYTES = 32

@@ -4,7 +4,7 @@
 #include <stdbool.h>
 
 #include "common/auth/keys.h"
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 #include "proto/control.pb-c.h"
 
 /* A pointer to a temporary envelope: ENVELOPE(HEARTBEAT, heartbeat, &heartbeat). */

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 #include "proto/frame.h"
 
 #define VOTE_WINDOW_BYTES (32 * KIB)

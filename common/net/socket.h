@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 
 enum {
     ADDRESS_SIZE = 64

@@ -1,7 +1,7 @@
 /* The two parts of gradsum doctor. Both print to stdout. */
 #pragma once
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 
 /* Examines this host, and returns how many findings would stop a job with these settings. */
 int doctor_check_host(const struct settings *settings);

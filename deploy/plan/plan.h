@@ -1,7 +1,7 @@
 /* What gradsum plan answers. */
 #pragma once
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 #include "deploy/plan/predict.h"
 
 /* More spare servers are not worth having if they cannot shorten the time by this much. */

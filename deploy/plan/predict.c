@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "scheduler/geometry.h"
+#include "scheduler/epoch/geometry.h"
 
 /* A way of summing, as a queue that serves one layer's gradients at a time. */
 struct pipe {

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "common/base/cli.h"
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 
 struct relay_options {
     const char *ssh; /* a shell command that takes a host and a line, or NULL for ssh itself */

@@ -6,7 +6,7 @@
 #include <stdio.h>
 
 #include "common/base/cli.h"
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 
 /* The orders' first word, and the line that the far end prints once it has accepted them. */
 #define TETHER_GREETING "gradsum tether " GRADSUM_VERSION_STRING

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 #include "worker/lib/observe/timeline.h"
 
 enum {

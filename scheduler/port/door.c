@@ -6,7 +6,7 @@
 #include <zmq.h>
 
 #include "common/base/clock.h"
-#include "common/control/member.h"
+#include "common/control/node/member.h"
 #include "common/net/socket.h"
 
 /* Where ZeroMQ asks whom to let in, by its authentication protocol, ZAP. */

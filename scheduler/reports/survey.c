@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "scheduler/shares.h"
+#include "scheduler/epoch/shares.h"
 
 static const double seconds_to_answer = 2;
 

@@ -3,7 +3,7 @@
  * fail the job. */
 #pragma once
 
-#include "scheduler/epochs.h"
+#include "scheduler/epoch/epochs.h"
 #include "scheduler/scheduler.h"
 
 /* Set the first four, and zero the rest. */

@@ -3,7 +3,7 @@ if not have_bert
 endif
 
 executable('dump_batches', 'dump_batches.c', dependencies: [bert_data_dep, bert_model_dep])
-test('shards', executable('test_shards', 'test_shards.c',
+test('shards', executable('test_shards', 'data/test_shards.c',
   dependencies: [bert_data_dep, bert_model_dep, cmocka_dep]))
-test('text', executable('test_text', 'test_text.c',
+test('text', executable('test_text', 'data/test_text.c',
   dependencies: [bert_text_dep, utf8proc_dep, cmocka_dep]))

@@ -3,7 +3,7 @@ fuzz_targets = {
   'control': [scheduler_dep, []],
   'frames': [[libgradsum_static_dep, common_dep], ['loop_watch', 'recv', 'sendmsg']],
   'greeting': [common_dep, ['accept4', 'poll', 'recv', 'send', 'socket_connect']],
-  'settings': [declare_dependency(sources: '../../deploy/ssh/hostfile.c'), []],
+  'settings': [[settings_dep, declare_dependency(sources: '../../deploy/ssh/hostfile.c')], []],
 }
 if have_bert
   fuzz_targets += {

@@ -1,5 +1,5 @@
 test('settings', executable('test-settings', 'test_settings.c',
-  dependencies: [base_dep, cmocka_dep]))
+  dependencies: [settings_dep, cmocka_dep]))
 
 # docs/settings.md is this program's output.
-executable('print-settings-manual', 'print_manual.c', dependencies: base_dep)
+executable('print-settings-manual', 'print_manual.c', dependencies: settings_dep)

@@ -1,10 +1,10 @@
 /* Prints docs/settings.md from the table of settings. */
 #include <stdio.h>
 
-#include "common/base/settings_table.h"
+#include "common/settings/settings_table.h"
 
 static const char introduction[] =
-    "<!-- Printed by tests/settings/print_manual.c from common/base/settings_table.c. -->\n"
+    "<!-- Printed by tests/settings/print_manual.c from common/settings/settings_table.c. -->\n"
     "# Settings\n"
     "\n"
     "Every role reads its settings from the environment, and BytePS's variables keep their\n"

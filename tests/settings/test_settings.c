@@ -8,8 +8,8 @@
 
 #include <cmocka.h>
 
-#include "common/base/settings.h"
-#include "common/base/settings_table.h"
+#include "common/settings/settings.h"
+#include "common/settings/settings_table.h"
 
 #define ENVIRONMENT(...) ((char *const[]){__VA_ARGS__, NULL})
 #define SCHEDULER "DMLC_PS_ROOT_URI=host0", "DMLC_PS_ROOT_PORT=9000"

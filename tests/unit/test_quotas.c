@@ -4,7 +4,7 @@
 #include "scheduler/membership.h"
 #include "scheduler/tensors.h"
 #include "tests/unit/unit.h"
-#include "worker/lib/intake.h"
+#include "worker/lib/intake/intake.h"
 
 static char *letters(size_t count)
 {

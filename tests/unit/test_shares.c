@@ -1,7 +1,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "scheduler/shares.h"
+#include "scheduler/epoch/shares.h"
 #include "unit.h"
 
 enum {

@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 
 struct gpus {
     int count;                        /* 0 without a driver */

@@ -4,9 +4,9 @@
 #include <unistd.h>
 
 #include "common/base/cli.h"
-#include "common/base/placement.h"
-#include "common/base/settings.h"
-#include "common/control/notice.h"
+#include "common/control/node/notice.h"
+#include "common/settings/placement.h"
+#include "common/settings/settings.h"
 #include "worker/daemon/card.h"
 #include "worker/daemon/gpus.h"
 #include "worker/daemon/pinning.h"

@@ -2,7 +2,7 @@
 launcher_lib = static_library('launcher', 'descendants.c', 'gpus.c', 'process.c', 'supervisor.c',
   dependencies: base_dep)
 launcher_dep = declare_dependency(link_with: launcher_lib,
-  dependencies: [base_dep, dl_dep])
+  dependencies: [settings_dep, dl_dep])
 
 card_dep = declare_dependency(
   link_with: static_library('card', 'card.c', dependencies: common_dep), dependencies: common_dep)

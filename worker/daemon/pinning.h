@@ -3,7 +3,7 @@
 
 #include <hwloc.h>
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 #include "worker/daemon/gpus.h"
 
 /* Pins the calling process, as `local_rank` of settings->local_size. */

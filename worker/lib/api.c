@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "worker/lib/context.h"
-#include "worker/lib/operation.h"
+#include "worker/lib/intake/operation.h"
 
 #define SAME(public, private) _Static_assert((int)(public) == (int)(private), #public)
 SAME(GRADSUM_PENDING, STATUS_PENDING);

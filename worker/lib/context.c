@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "common/base/clock.h"
-#include "common/control/notice.h"
-#include "scheduler/geometry.h"
+#include "common/control/node/notice.h"
+#include "scheduler/epoch/geometry.h"
 #include "worker/lib/lane/probe.h"
 
 static enum status check_dismissed(void *owner, struct error *error)

@@ -1,10 +1,10 @@
 /* One partition's passage through one rank: what the local stage and the lanes are asked to do. */
 #pragma once
 
+#include "worker/lib/intake/request.h"
 #include "worker/lib/lane/lanes.h"
 #include "worker/lib/order/cut.h"
 #include "worker/lib/order/note.h"
-#include "worker/lib/request.h"
 
 struct passage {
     struct request *request;

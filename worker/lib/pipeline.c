@@ -7,11 +7,11 @@
 #include "common/base/clock.h"
 #include "common/base/fifo.h"
 #include "common/net/verbs/fabric.h"
+#include "worker/lib/intake/watchdog.h"
 #include "worker/lib/observe/trace.h"
 #include "worker/lib/order/local.h"
 #include "worker/lib/order/sequencer.h"
 #include "worker/lib/passage.h"
-#include "worker/lib/watchdog.h"
 
 /* A GPU cannot wake a thread cheaply, so it is polled for as long as it has work of ours. The
  * period grows with the wait, which it thus lengthens by a few percent at most. */

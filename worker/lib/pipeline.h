@@ -3,8 +3,8 @@
  * finishes the requests. When the job fails, it stops the mesh and fails them. */
 #pragma once
 
-#include "common/control/member.h"
-#include "worker/lib/intake.h"
+#include "common/control/node/member.h"
+#include "worker/lib/intake/intake.h"
 #include "worker/lib/lane/lanes.h"
 
 struct pipeline;

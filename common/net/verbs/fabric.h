@@ -2,8 +2,8 @@
  * every connection. A process without RDMA has NULL for its fabric, which every call allows. */
 #pragma once
 
-#include "common/base/settings.h"
 #include "common/net/transport/handshake.h"
+#include "common/settings/settings.h"
 
 /* `address` is this node's. The settings are borrowed. On failure too, the caller closes it. */
 enum status fabric_open(const struct settings *settings, const char *address,

@@ -1,7 +1,7 @@
 /* A host's RDMA ports, and the choice among them. Any thread may call. */
 #pragma once
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 
 #define MEMLOCK_REMEDY \
     "set `ulimit -l unlimited` (systemd: LimitMEMLOCK=infinity; Docker: --ulimit memlock=-1)"

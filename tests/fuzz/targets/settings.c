@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 #include "deploy/ssh/hostfile.h"
 #include "tests/fuzz/rig/fuzz.h"
 

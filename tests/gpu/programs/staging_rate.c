@@ -9,7 +9,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/parse.h"
-#include "scheduler/geometry.h"
+#include "scheduler/epoch/geometry.h"
 #include "worker/cuda/gpu.h"
 #include "worker/lib/stage/stage.h"
 

@@ -3,7 +3,7 @@
 
 #include <jansson.h>
 
-#include "worker/bert/text/whole.h"
+#include "worker/bert/text/read/whole.h"
 
 struct document {
     const char *path; /* the caller's */

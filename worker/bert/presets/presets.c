@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "worker/bert/presets/nearest.h"
-#include "worker/bert/text/whole.h"
+#include "worker/bert/text/read/whole.h"
 
 void preset_choice_options(struct preset_choice *choice,
                            struct cli_option options[PRESET_OPTION_COUNT])

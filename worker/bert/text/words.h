@@ -3,7 +3,7 @@
 #pragma once
 
 #include "worker/bert/text/characters.h"
-#include "worker/bert/text/lines.h"
+#include "worker/bert/text/read/lines.h"
 
 enum {
     WORD_MAX_CHARACTERS = 100, /* a longer word is unknown */

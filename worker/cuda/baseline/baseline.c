@@ -5,7 +5,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/module.h"
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 #include "worker/cuda/baseline/module.h"
 
 struct baseline {

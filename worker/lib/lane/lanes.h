@@ -2,7 +2,7 @@
  * engines. No loop but the caller's may be running. */
 #pragma once
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 #include "server/engine.h"
 #include "worker/lib/lane/lane.h"
 

@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "worker/lib/intake.h"
+#include "worker/lib/intake/intake.h"
 #include "worker/lib/observe/timeline.h"
 
 enum {

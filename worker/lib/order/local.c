@@ -15,7 +15,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/fifo.h"
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 
 enum {
     NOTES_PER_PACKET = 128,

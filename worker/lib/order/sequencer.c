@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "common/base/fifo.h"
-#include "common/base/settings.h"
 #include "common/control/describe.h"
+#include "common/settings/settings.h"
 #include "worker/lib/order/ballot.h"
 
 /* A collective, or one granted partition of a named tensor. */

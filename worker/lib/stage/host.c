@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 #include "common/sum/sum.h"
 #include "worker/lib/stage/stage.h"
 

@@ -1,7 +1,7 @@
 /* Consecutive lines of one input: the work that a thread takes at a time. It starts zeroed. */
 #pragma once
 
-#include "worker/bert/text/lines.h"
+#include "worker/bert/text/read/lines.h"
 
 #define CHUNK_BYTES (512 * KIB)
 

@@ -11,7 +11,7 @@
 #include "worker/bert/data/files.h"
 #include "worker/bert/data/prepare/input/meter.h"
 #include "worker/bert/text/array.h"
-#include "worker/bert/text/stream.h"
+#include "worker/bert/text/read/stream.h"
 
 static enum status add_file(struct inputs *inputs, const char *path, const struct stat *facts,
                             struct error *error)

@@ -1,7 +1,7 @@
 /* JSON Lines: each line is an object, and one of its fields is a document. Any thread may call. */
 #pragma once
 
-#include "worker/bert/text/lines.h"
+#include "worker/bert/text/read/lines.h"
 
 #define RECORDS_USUAL_FIELD "text"
 

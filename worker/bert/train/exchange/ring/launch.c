@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "common/base/module.h"
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 #include "worker/bert/train/exchange/ring/library.h"
 #include "worker/daemon/process.h"
 

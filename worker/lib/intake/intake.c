@@ -1,4 +1,4 @@
-#include "worker/lib/intake.h"
+#include "worker/lib/intake/intake.h"
 
 #include <inttypes.h>
 #include <search.h>

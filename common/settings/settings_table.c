@@ -1,8 +1,8 @@
-#include "common/base/settings_table.h"
+#include "common/settings/settings_table.h"
 
 #include <stdio.h>
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 
 #define FIELD(type, member)                                      \
     .kind = (type), .offset = offsetof(struct settings, member), \

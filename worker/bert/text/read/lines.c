@@ -1,4 +1,4 @@
-#include "worker/bert/text/lines.h"
+#include "worker/bert/text/read/lines.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -6,7 +6,7 @@
 #include <utf8proc.h>
 
 #include "worker/bert/text/characters.h"
-#include "worker/bert/text/stream.h"
+#include "worker/bert/text/read/stream.h"
 
 enum {
     READ_BYTES = 256 * 1024,

@@ -1,4 +1,4 @@
-#include "worker/lib/request.h"
+#include "worker/lib/intake/request.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "common/base/placement.h"
+#include "common/settings/placement.h"
 
 #include <assert.h>
 #include <inttypes.h>
@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 
 /* Below PyTorch's 29500, and the ports that Linux hands to outgoing connections. */
 enum {

@@ -1,4 +1,4 @@
-#include "common/control/client.h"
+#include "common/control/node/client.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-#include "worker/bert/text/stream.h"
+#include "worker/bert/text/read/stream.h"
 
 #include <fcntl.h>
 #include <stdlib.h>

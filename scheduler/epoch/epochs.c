@@ -1,9 +1,9 @@
-#include "scheduler/epochs.h"
+#include "scheduler/epoch/epochs.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-#include "scheduler/shares.h"
+#include "scheduler/epoch/shares.h"
 
 /* Ranks cut their tensors by it, and keep chunks from one epoch to the next. */
 static void settle_geometry(struct epochs *epochs, const struct membership *membership,

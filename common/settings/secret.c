@@ -1,4 +1,4 @@
-#include "common/base/secret.h"
+#include "common/settings/secret.h"
 
 #include <fcntl.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "common/control/notice.h"
+#include "common/control/node/notice.h"
 
 #include <limits.h>
 #include <math.h>

@@ -1,4 +1,4 @@
-#include "worker/lib/operation.h"
+#include "worker/lib/intake/operation.h"
 
 #include <inttypes.h>
 #include <string.h>

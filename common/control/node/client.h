@@ -7,12 +7,12 @@
  * breach may be a new roster instead. */
 #pragma once
 
-#include "common/base/settings.h"
 #include "common/base/thread.h"
-#include "common/control/clock_offset.h"
 #include "common/control/message.h"
+#include "common/control/node/clock_offset.h"
 #include "common/control/roster.h"
 #include "common/net/conn.h"
+#include "common/settings/settings.h"
 
 struct control;
 

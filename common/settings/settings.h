@@ -5,8 +5,8 @@
 #include <stdint.h>
 
 #include "common/base/log.h"
-#include "common/base/secret.h"
 #include "common/base/status.h"
+#include "common/settings/secret.h"
 
 enum role {
     ROLE_WORKER,

@@ -1,4 +1,4 @@
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 
 #include <ctype.h>
 #include <fnmatch.h>
@@ -10,8 +10,8 @@
 #include <unistd.h>
 
 #include "common/base/parse.h"
-#include "common/base/placement.h"
-#include "common/base/settings_table.h"
+#include "common/settings/placement.h"
+#include "common/settings/settings_table.h"
 
 enum {
     MAX_CORE = 65535,

@@ -1,4 +1,4 @@
-#include "scheduler/shares.h"
+#include "scheduler/epoch/shares.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "common/control/member.h"
+#include "common/control/node/member.h"
 
 #include <math.h>
 #include <sched.h>
@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/control/notice.h"
+#include "common/control/node/notice.h"
 
 /* What tells the scheduler which nodes share a host or a link. */
 struct place {

@@ -344,7 +344,7 @@ def test_gradsum_run_starts_a_run_again_that_has_lost_its_first_rank(tmp_path, c
 
 def test_a_stored_corpus_and_checkpoint_of_version_1_still_resume(tmp_path):
     """The losses are those of the run that wrote them. Never make these files again."""
-    out = shutil.copytree(Path(__file__).with_name("stored") / "version-1", tmp_path / "out")
+    out = shutil.copytree(Path(__file__).parents[1] / "stored/version-1", tmp_path / "out")
     recipe = ("--seq-len", 16, "--global-batch", 4, "--steps", 8, "--learning-rate", 0.05)
     options = (*recipe, "--model-config", out / "checkpoint-4", "--resume")
     assert "resuming with" not in succeed(*train_command(out / "corpus", out, *options)).stderr

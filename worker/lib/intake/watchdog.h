@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/base/clock.h"
-#include "worker/lib/intake.h"
+#include "worker/lib/intake/intake.h"
 
 struct watchdog {
     struct timer timer;

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/base/cli.h"
-#include "common/base/settings.h"
 #include "common/base/thread.h"
+#include "common/settings/settings.h"
 
 typedef enum status daemon_run(const struct settings *settings, struct interrupt stop,
                                struct error *error);

@@ -3,10 +3,10 @@
  */
 #pragma once
 
-#include "common/control/client.h"
+#include "common/control/node/client.h"
 #include "common/net/mesh.h"
+#include "worker/lib/intake/request.h"
 #include "worker/lib/observe/gauge.h"
-#include "worker/lib/request.h"
 
 struct intake {
     pthread_mutex_t mutex;

@@ -2,7 +2,7 @@
  * need not wait out GRADSUM_JOIN_TIMEOUT to learn less. */
 #pragma once
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 
 /* Tries for `patience` seconds to reach the scheduler, if the settings, which may be faulty, say
  * where it is. */

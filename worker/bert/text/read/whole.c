@@ -1,11 +1,11 @@
-#include "worker/bert/text/whole.h"
+#include "worker/bert/text/read/whole.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "worker/bert/text/array.h"
-#include "worker/bert/text/lines.h"
+#include "worker/bert/text/read/lines.h"
 
 struct collector {
     const char *path;

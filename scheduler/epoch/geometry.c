@@ -1,4 +1,4 @@
-#include "scheduler/geometry.h"
+#include "scheduler/epoch/geometry.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -1,4 +1,4 @@
-#include "worker/lib/watchdog.h"
+#include "worker/lib/intake/watchdog.h"
 
 #include <math.h>
 #include <stdio.h>
