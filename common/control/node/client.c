@@ -1,45 +1,25 @@
 #include "common/control/node/client.h"
 
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
 #include <sys/random.h>
-#include <unistd.h>
-#include <zmq.h>
 
-#include "common/auth/refusal.h"
 #include "common/base/clock.h"
-#include "common/base/fifo.h"
+#include "common/control/node/line.h"
 
 static const double notice_period = 30;
-
-/* A message may still be on its way through ZeroMQ when the disconnection is announced. */
-static const double disconnect_grace = 0.2;
 
 struct control {
     const struct settings *settings;
     struct control_hooks hooks;
-    char endpoint[ENDPOINT_SIZE];
     char scheduler_label[ENDPOINT_SIZE];
     uint64_t token;
     double opened_at;
-    int wake_fd;
-    pthread_t thread;
-    bool running;
-
-    /* The control thread's own. */
-    struct channel channel;
-    struct packed join;
-    double last_heard;
-    double next_heartbeat;
-    double disconnected_at;
-    double refused_since;
+    struct line *line;
 
     pthread_mutex_t mutex; /* guards what follows */
     pthread_cond_t changed;
-    struct fifo outbox;
     char label[LABEL_SIZE];
     bool contacted;
     char address[ADDRESS_SIZE];
@@ -54,16 +34,11 @@ struct control {
     bool reported_failure;
     bool ended;
     struct error verdict;
-    bool closing;
 };
 
-struct letter {
-    struct packed packed;
-    bool is_join;
-};
-
-static void conclude(struct control *control, const struct error *verdict)
+static void conclude(void *owner, const struct error *verdict)
 {
+    struct control *control = owner;
     pthread_mutex_lock(&control->mutex);
     bool first = !control->ended;
     if (first)
@@ -77,18 +52,7 @@ static void conclude(struct control *control, const struct error *verdict)
 
 void control_send(struct control *control, const Gs__Envelope *envelope)
 {
-    struct packed packed = message_pack(envelope);
-    pthread_mutex_lock(&control->mutex);
-    struct letter *letter = packed.bytes ? fifo_push(&control->outbox) : NULL;
-    if (letter)
-        *letter = (struct letter){packed, envelope->body_case == GS__ENVELOPE__BODY_JOIN};
-    pthread_mutex_unlock(&control->mutex);
-    eventfd_write(control->wake_fd, 1);
-    if (!letter) {
-        free(packed.bytes);
-        conclude(control,
-                 &(struct error){STATUS_MEMORY, .message = "out of memory for a control message"});
-    }
+    line_send(control->line, envelope);
 }
 
 static void report(void *owner, const struct error *error)
@@ -163,9 +127,9 @@ static void hear_clock(struct control *control, const Gs__ClockCheck *check)
         check_clock(control, check->repeats - 1);
 }
 
-static void handle(struct control *control, const Gs__Envelope *envelope)
+static void handle(void *owner, const Gs__Envelope *envelope)
 {
-    control->last_heard = clock_now();
+    struct control *control = owner;
     pthread_mutex_lock(&control->mutex);
     control->answered = true;
     if (envelope->body_case == GS__ENVELOPE__BODY_HEARTBEAT)
@@ -206,188 +170,46 @@ static void handle(struct control *control, const Gs__Envelope *envelope)
     }
 }
 
-static void transmit(struct control *control, struct packed packed)
+static void note_contact(void *owner, const char *address)
 {
-    if (packed.bytes)
-        zmq_send(control->channel.socket, packed.bytes, packed.size, ZMQ_DONTWAIT);
-}
-
-static void connected(struct control *control, int fd)
-{
+    struct control *control = owner;
     pthread_mutex_lock(&control->mutex);
-    if (!control->contacted && !address_of_socket(fd, control->address))
-        snprintf(control->address, sizeof control->address, "127.0.0.1");
-    pthread_mutex_unlock(&control->mutex);
-}
-
-static void let_in(struct control *control)
-{
-    control->refused_since = INFINITY;
-    pthread_mutex_lock(&control->mutex);
+    if (!control->contacted)
+        snprintf(control->address, sizeof control->address, "%s", address);
     control->contacted = true;
     pthread_cond_broadcast(&control->changed);
     pthread_mutex_unlock(&control->mutex);
-    transmit(control, control->join);
-}
-
-/* ZeroMQ calls again after the other end has hung up, which the scheduler of the job's previous
- * attempt may do for a while. After any other failure it gives up. */
-static void refused(struct control *control, bool is_final)
-{
-    control->refused_since = fmin(control->refused_since, clock_now());
-    if (!is_final && clock_now() < control->refused_since + HANDOVER_SECONDS)
-        return;
-    control->refused_since = INFINITY;
-    const char *cause = refusal_explain(control->channel.context, control->endpoint,
-                                        control->settings->secret.size > 0);
-    struct error verdict;
-    if (cause)
-        error_set(&verdict, STATUS_SETTING,
-                  "was refused by %s: %s; set GRADSUM_SECRET or GRADSUM_SECRET_FILE alike for "
-                  "every role",
-                  control->scheduler_label, cause);
-    else if (is_final)
-        error_set(&verdict, STATUS_SETTING,
-                  "got a strange answer from %s; has another program "
-                  "that port, or has it another GRADSUM_SECRET?",
-                  control->scheduler_label);
-    else
-        return;
-    error_prefix(&verdict, "%s ", control->label);
-    conclude(control, &verdict);
-}
-
-static void read_monitor(struct control *control)
-{
-    for (struct channel_event event; channel_next_event(&control->channel, &event);) {
-        if (control->answered) {
-            if (event.kind == ZMQ_EVENT_DISCONNECTED)
-                control->disconnected_at = fmin(control->disconnected_at, clock_now());
-        } else if (event.kind == ZMQ_EVENT_CONNECTED) {
-            connected(control, event.value);
-        } else if (event.kind == ZMQ_EVENT_HANDSHAKE_SUCCEEDED) {
-            let_in(control);
-        } else if (event.kind & HANDSHAKE_FAILURES) {
-            refused(control, event.kind != ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL);
-        }
-    }
-}
-
-/* False once the client is closing. */
-static bool send_outbox(struct control *control)
-{
-    pthread_mutex_lock(&control->mutex);
-    for (struct letter *letter; (letter = fifo_front(&control->outbox));
-         fifo_pop(&control->outbox)) {
-        transmit(control, letter->packed);
-        if (letter->is_join)
-            control->join = letter->packed;
-        else
-            free(letter->packed.bytes);
-    }
-    bool closing = control->closing;
-    pthread_mutex_unlock(&control->mutex);
-    return !closing;
-}
-
-/* Returns when it next needs to run. */
-static double keep_time(struct control *control)
-{
-    double now = clock_now();
-    if (control->answered && now > control->next_heartbeat + OVERSLEPT_SECONDS)
-        control->last_heard = now;
-    if (now >= control->next_heartbeat) {
-        if (control->answered)
-            control_send(control,
-                         ENVELOPE(HEARTBEAT, heartbeat, &(Gs__Heartbeat)GS__HEARTBEAT__INIT));
-        control->next_heartbeat = now + control->settings->heartbeat_interval;
-    }
-
-    double deadline = fmin(control->disconnected_at + disconnect_grace,
-                           control->last_heard + control->settings->timeout);
-    if (now < deadline)
-        return fmin(deadline, control->next_heartbeat);
-
-    struct error verdict;
-    if (isfinite(control->disconnected_at))
-        error_set(&verdict, STATUS_PEER, "%s was lost: its connection closed",
-                  control->scheduler_label);
-    else
-        error_set(&verdict, STATUS_PEER, "%s was lost: silent for %g s (GRADSUM_TIMEOUT)",
-                  control->scheduler_label, control->settings->timeout);
-    conclude(control, &verdict);
-    return control->next_heartbeat;
-}
-
-static void *run(void *argument)
-{
-    struct control *control = argument;
-    zmq_pollitem_t items[] = {
-        {.socket = control->channel.socket, .events = ZMQ_POLLIN},
-        {.socket = control->channel.monitor, .events = ZMQ_POLLIN},
-        {.fd = control->wake_fd, .events = ZMQ_POLLIN},
-    };
-    for (;;) {
-        eventfd_t posts = 0;
-        eventfd_read(control->wake_fd, &posts);
-        Gs__Envelope *envelope = NULL;
-        while (message_receive(control->channel.socket, NULL, &envelope)) {
-            if (envelope && envelope->body_case != GS__ENVELOPE__BODY_JOIN)
-                handle(control, envelope);
-            message_free(envelope);
-        }
-        read_monitor(control);
-        double wake_at = keep_time(control);
-        if (!send_outbox(control))
-            return NULL;
-        zmq_poll(items, COUNT_OF(items), clock_ms_until(wake_at));
-    }
-}
-
-static enum status start(struct control *control, struct error *error)
-{
-    control->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (control->wake_fd < 0 || getrandom(&control->token, sizeof control->token, 0) < 0)
-        return FAIL_ERRNO(error, "cannot start the control thread");
-    control->token |= 1; /* ZeroMQ reserves ids whose first byte is 0 */
-
-    struct channel *channel = &control->channel;
-    TRY(channel_open(channel, ZMQ_DEALER, control->endpoint, &control->settings->secret, error));
-    TRY(channel_monitor(channel,
-                        ZMQ_EVENT_CONNECTED | ZMQ_EVENT_HANDSHAKE_SUCCEEDED | HANDSHAKE_FAILURES |
-                            ZMQ_EVENT_DISCONNECTED,
-                        error));
-    zmq_setsockopt(channel->socket, ZMQ_ROUTING_ID, &control->token, sizeof control->token);
-    if (zmq_connect(channel->socket, control->endpoint) != 0)
-        return FAIL_ERRNO(error, "cannot connect to %s", control->scheduler_label);
-
-    TRY(thread_start(&control->thread, "gradsum-control", run, control, error));
-    control->running = true;
-    return STATUS_OK;
 }
 
 enum status control_open(const struct control_params *params, struct control **created,
                          struct error *error)
 {
+    uint64_t token;
+    if (getrandom(&token, sizeof token, 0) < 0)
+        return FAIL_ERRNO(error, "cannot draw this node's token");
     struct control *control = malloc(sizeof *control);
     if (!control)
         return FAIL_MEMORY(error, "the control client");
     *control = (struct control){
         .settings = params->settings,
         .hooks = params->hooks,
+        .token = token | 1, /* ZeroMQ reserves ids whose first byte is 0 */
         .opened_at = clock_now(),
-        .last_heard = INFINITY,
-        .disconnected_at = INFINITY,
-        .refused_since = INFINITY,
         .mutex = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
-        .outbox = FIFO_OF(struct letter),
     };
-    snprintf(control->endpoint, ENDPOINT_SIZE, "%s", params->endpoint);
     snprintf(control->scheduler_label, ENDPOINT_SIZE, "%s", params->scheduler_label);
     snprintf(control->label, LABEL_SIZE, "%s", params->own_label);
 
-    enum status status = start(control, error);
+    struct line_params line = {
+        .settings = params->settings,
+        .endpoint = params->endpoint,
+        .scheduler_label = params->scheduler_label,
+        .own_label = params->own_label,
+        .token = control->token,
+        .hooks = {note_contact, handle, conclude, control},
+    };
+    enum status status = line_open(&line, &control->line, error);
     if (status != STATUS_OK)
         control_close(control);
     else
@@ -399,20 +221,8 @@ void control_close(struct control *control)
 {
     if (!control)
         return;
-    if (control->running) {
-        pthread_mutex_lock(&control->mutex);
-        control->closing = true;
-        pthread_mutex_unlock(&control->mutex);
-        eventfd_write(control->wake_fd, 1);
-        pthread_join(control->thread, NULL);
-    }
-    channel_close(&control->channel);
-    for (struct letter *letter; (letter = fifo_front(&control->outbox)); fifo_pop(&control->outbox))
-        free(letter->packed.bytes);
-    fifo_free(&control->outbox);
-    free(control->join.bytes);
+    line_close(control->line);
     roster_free(control->next_roster);
-    close(control->wake_fd);
     free(control);
 }
 

@@ -1,5 +1,4 @@
-/* A node's line to the scheduler, kept by a thread of its own so that heartbeats depend on nothing
- * else. Any thread may call.
+/* What a node knows of its job from the scheduler, and the waits for more. Any thread may call.
  *
  * A node never decides alone why the job has failed. It reports what it saw and waits for the
  * scheduler's verdict, which is the first report to arrive; so all nodes name the same cause. Only
