@@ -1,6 +1,6 @@
 /* gradsum-scheduler: the scheduler on a TCP port. */
 #include "common/control/node/daemon.h"
-#include "scheduler/service.h"
+#include "scheduler/port/service.h"
 
 static enum status schedule(const struct settings *settings, struct interrupt stop,
                             struct error *error)

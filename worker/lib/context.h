@@ -3,7 +3,7 @@
 
 #include <sys/types.h>
 
-#include "scheduler/service.h"
+#include "scheduler/port/service.h"
 #include "worker/lib/lane/allocator.h"
 #include "worker/lib/pipeline.h"
 

@@ -1,4 +1,4 @@
-#include "scheduler/service.h"
+#include "scheduler/port/service.h"
 
 #include <stdlib.h>
 #include <zmq.h>
