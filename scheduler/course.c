@@ -1,33 +1,16 @@
 #include "scheduler/course.h"
 
-#include <stdlib.h>
-
 /* How long the verdict is kept for nodes that have not confirmed it, or have not even joined. A
  * lost node never confirms it, and the job's next attempt may be waiting for the port. */
 static const double farewell_seconds = 3;
 static const double brief_farewell_seconds = 0.5;
-
-void scheduler_send(struct scheduler *scheduler, uint64_t token, const Gs__Envelope *envelope)
-{
-    struct packed packed = message_pack(envelope);
-    if (packed.bytes)
-        scheduler->postman.send(scheduler->postman.owner, token, packed);
-    free(packed.bytes);
-}
-
-void scheduler_send_to_all(struct scheduler *scheduler, struct packed packed)
-{
-    for (struct peer *peer = scheduler->membership.newest; packed.bytes && peer; peer = peer->older)
-        scheduler->postman.send(scheduler->postman.owner, peer->token, packed);
-    free(packed.bytes);
-}
 
 void scheduler_send_end(struct scheduler *scheduler, uint64_t token, const struct error *verdict)
 {
     Gs__End end = GS__END__INIT;
     end.status = verdict->status;
     end.message = (char *)verdict->message;
-    scheduler_send(scheduler, token, ENVELOPE(END, end, &end));
+    postman_send(scheduler->postman, token, ENVELOPE(END, end, &end));
 }
 
 void scheduler_end(struct scheduler *scheduler, const struct error *verdict, double now)
@@ -50,7 +33,7 @@ enum status scheduler_begin_epoch(struct scheduler *scheduler, const char *news,
     struct packed roster;
     TRY(epochs_begin(&scheduler->epochs, &scheduler->membership, news, &roster, error));
     scheduler->phase = PHASE_RUNNING;
-    scheduler_send_to_all(scheduler, roster);
+    postman_send_to_all(scheduler->postman, &scheduler->membership, roster);
     return STATUS_OK;
 }
 

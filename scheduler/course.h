@@ -40,11 +40,7 @@ struct scheduler {
     uint32_t heard_end_count;
 };
 
-void scheduler_send(struct scheduler *scheduler, uint64_t token, const Gs__Envelope *envelope);
 void scheduler_send_end(struct scheduler *scheduler, uint64_t token, const struct error *verdict);
-
-/* Frees `packed`. */
-void scheduler_send_to_all(struct scheduler *scheduler, struct packed packed);
 
 enum status scheduler_begin_epoch(struct scheduler *scheduler, const char *news,
                                   struct error *error);

@@ -47,7 +47,7 @@ static enum status judge_breach(struct scheduler *scheduler, struct peer *report
     if (!other->inquiry.is_open || other->inquiry.epoch != scheduler->epochs.number) {
         other->inquiry = (struct inquiry){true, scheduler->epochs.number,
                                           other->join->is_server ? other : reporter, now, *cause};
-        scheduler_send(scheduler, other->token, EMPTY_ENVELOPE(ROLL_CALL, roll_call));
+        postman_send(scheduler->postman, other->token, EMPTY_ENVELOPE(ROLL_CALL, roll_call));
     }
     return STATUS_OK;
 }

@@ -1,5 +1,5 @@
 scheduler_lib = static_library('scheduler',
-  'course.c', 'loss.c', 'membership.c', 'scheduler.c', 'tensors.c',
+  'course.c', 'loss.c', 'membership.c', 'postman.c', 'scheduler.c', 'tensors.c',
   'epoch/epochs.c', 'epoch/geometry.c', 'epoch/shares.c',
   'port/door.c', 'port/service.c', 'port/strangers.c',
   'reports/census.c', 'reports/phrases.c', 'reports/survey.c',

@@ -16,7 +16,7 @@ static void send_heartbeat(struct scheduler *scheduler, uint64_t token)
         membership_describe_missing(&scheduler->membership, missing);
     Gs__Heartbeat heartbeat = GS__HEARTBEAT__INIT;
     heartbeat.waiting_for = missing;
-    scheduler_send(scheduler, token, ENVELOPE(HEARTBEAT, heartbeat, &heartbeat));
+    postman_send(scheduler->postman, token, ENVELOPE(HEARTBEAT, heartbeat, &heartbeat));
 }
 
 static enum status welcome(struct scheduler *scheduler, struct error *error)
@@ -72,7 +72,7 @@ static enum status receive_declare(struct scheduler *scheduler, const struct pee
         return STATUS_OK;
     Gs__TensorId answer = GS__TENSOR_ID__INIT;
     TRY(tensors_declare(&scheduler->tensors, peer->label, declare, &answer, error));
-    scheduler_send(scheduler, peer->token, ENVELOPE(TENSOR_ID, tensor_id, &answer));
+    postman_send(scheduler->postman, peer->token, ENVELOPE(TENSOR_ID, tensor_id, &answer));
     return STATUS_OK;
 }
 
@@ -86,7 +86,7 @@ static enum status receive_leaving(struct scheduler *scheduler, const Gs__Envelo
         leaving->push_pulls < least->push_pulls) {
         least->collectives = leaving->collectives;
         least->push_pulls = leaving->push_pulls;
-        scheduler_send_to_all(scheduler, message_pack(envelope));
+        postman_send_to_all(scheduler->postman, &scheduler->membership, message_pack(envelope));
     }
     uint32_t worker_count = membership_worker_count(&scheduler->membership);
     if (scheduler->leaving_count < worker_count)
@@ -114,14 +114,15 @@ static void receive_stall(struct scheduler *scheduler, const Gs__Stall *stall, d
 {
     Gs__Census question = GS__CENSUS__INIT;
     if (scheduler->phase == PHASE_RUNNING && census_open(&scheduler->census, stall, now, &question))
-        scheduler_send_to_all(scheduler, message_pack(ENVELOPE(CENSUS, census, &question)));
+        postman_send_to_all(scheduler->postman, &scheduler->membership,
+                            message_pack(ENVELOPE(CENSUS, census, &question)));
 }
 
 static void return_clock_check(struct scheduler *scheduler, const struct peer *peer,
                                Gs__ClockCheck check, double now)
 {
     check.answered_at = now;
-    scheduler_send(scheduler, peer->token, ENVELOPE(CLOCK_CHECK, clock_check, &check));
+    postman_send(scheduler->postman, peer->token, ENVELOPE(CLOCK_CHECK, clock_check, &check));
 }
 
 static enum status dispatch(struct scheduler *scheduler, struct peer *peer,

@@ -3,15 +3,10 @@
  * decides which losses the job outlives. No tensor data or partition ever passes through it. */
 #pragma once
 
-#include "common/control/message.h"
 #include "common/settings/settings.h"
+#include "scheduler/postman.h"
 
 struct scheduler;
-
-struct postman {
-    void (*send)(void *owner, uint64_t token, struct packed packed); /* borrows `packed` */
-    void *owner;
-};
 
 enum status scheduler_create(const struct settings *settings, struct postman postman, double now,
                              struct scheduler **created, struct error *error);

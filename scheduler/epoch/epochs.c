@@ -19,12 +19,24 @@ static void settle_geometry(struct epochs *epochs, const struct membership *memb
     epochs->ready_count = 0;
 }
 
+static void log_shares(const Gs__Roster *roster)
+{
+    uint64_t sums[2] = {0};
+    for (size_t i = 0; i < roster->n_weights; i++)
+        sums[i >= roster->machine_count] += roster->weights[i];
+    if (roster->n_weights > roster->machine_count)
+        log_info("the servers sum %.1f%% of each tensor, and the workers the rest",
+                 100 * (double)sums[1] / (double)(sums[0] + sums[1]));
+}
+
 static enum status fill_roster(struct epochs *epochs, const struct membership *membership,
                                Gs__Roster *roster, struct error *error)
 {
     if (!roster->nodes || !roster->weights)
         return FAIL_MEMORY(error, "the roster");
     TRY(shares_assign(membership, roster->weights, error));
+    if (epochs->number == 0 || roster->news[0])
+        log_shares(roster);
     for (size_t i = 0; i < roster->n_nodes; i++) {
         roster->nodes[i] = membership->nodes[i]->join->node;
         roster->nodes[i]->memory_group = membership_memory_group(membership, (uint32_t)i);

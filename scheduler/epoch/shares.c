@@ -64,12 +64,5 @@ enum status shares_assign(const struct membership *membership, uint64_t *weights
     /* A lone machine that has lost its last server keeps its lanes, and serves them itself. */
     if (machine_count == 1 && membership->server_count == 0 && membership->servers_ever > 0)
         weights[0] = PART;
-
-    uint64_t sums[2] = {0};
-    for (uint32_t i = 0; i < machine_count + membership->server_count; i++)
-        sums[i >= machine_count] += weights[i];
-    if (membership->server_count > 0)
-        log_info("the servers sum %.1f%% of each tensor, and the workers the rest",
-                 100 * (double)sums[1] / (double)(sums[0] + sums[1]));
     return STATUS_OK;
 }

@@ -19,10 +19,8 @@ static void ask_nodes(struct survey *survey)
 {
     Gs__Survey question = GS__SURVEY__INIT;
     question.number = survey->number;
-    struct packed packed = message_pack(ENVELOPE(SURVEY, survey, &question));
-    for (struct peer *peer = survey->membership->newest; packed.bytes && peer; peer = peer->older)
-        survey->postman.send(survey->postman.owner, peer->token, packed);
-    free(packed.bytes);
+    postman_send_to_all(survey->postman, survey->membership,
+                        message_pack(ENVELOPE(SURVEY, survey, &question)));
 }
 
 static void tell_observers(const struct survey *survey, Gs__Overview *overview)

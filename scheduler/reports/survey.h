@@ -4,7 +4,7 @@
 #pragma once
 
 #include "scheduler/epoch/epochs.h"
-#include "scheduler/scheduler.h"
+#include "scheduler/postman.h"
 
 /* Set the first four, and zero the rest. */
 struct survey {

@@ -58,7 +58,7 @@ def test_colocated_servers_take_their_machines_shares(netlab):
         ]
     ]
     assert [node.process.wait(60) for node in nodes] == [0] * 5, [node.errors for node in nodes]
-    assert "the servers sum 100.0% of each tensor" in nodes[0].errors
+    assert nodes[0].errors.count("the servers sum 100.0% of each tensor") == 1
 
 
 def test_machines_without_ids_are_given_some(new_job):
