@@ -8,6 +8,17 @@
 #include "common/net/verbs/fabric.h"
 #include "common/sum/sum.h"
 
+struct engine_params {
+    struct loop *loop;
+    struct conn **members; /* borrowed */
+    uint32_t member_count;
+    uint32_t epoch;
+    uint64_t ring_bytes;
+    uint64_t chunk_bytes;
+    struct fault_sink faults;
+    struct fabric *fabric; /* results are registered with it */
+};
+
 struct engine {
     struct engine_params params;
     struct task task;
@@ -178,8 +189,18 @@ static void progress(struct task *task)
     }
 }
 
-enum status engine_create(const struct engine_params *params, struct engine **created,
-                          struct error *error)
+static void engine_destroy(struct engine *engine)
+{
+    loop_cancel(engine->params.loop, &engine->task);
+    free(engine->frames);
+    free(engine->payloads);
+    fabric_withdraw(engine->params.fabric, engine->results);
+    pages_unmap(engine->results, engine->result_bytes);
+    free(engine);
+}
+
+static enum status engine_create(const struct engine_params *params, struct engine **created,
+                                 struct error *error)
 {
     struct engine *engine = malloc(sizeof *engine);
     if (!engine)
@@ -204,16 +225,6 @@ enum status engine_create(const struct engine_params *params, struct engine **cr
         params->members[i]->reader = &engine->task;
     *created = engine;
     return STATUS_OK;
-}
-
-void engine_destroy(struct engine *engine)
-{
-    loop_cancel(engine->params.loop, &engine->task);
-    free(engine->frames);
-    free(engine->payloads);
-    fabric_withdraw(engine->params.fabric, engine->results);
-    pages_unmap(engine->results, engine->result_bytes);
-    free(engine);
 }
 
 enum status engines_attach(struct engines *engines, const struct mesh *mesh, struct error *error)

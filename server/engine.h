@@ -7,23 +7,7 @@
 
 struct engine;
 
-struct engine_params {
-    struct loop *loop;
-    struct conn **members; /* borrowed */
-    uint32_t member_count;
-    uint32_t epoch;
-    uint64_t ring_bytes;
-    uint64_t chunk_bytes;
-    struct fault_sink faults;
-    struct fabric *fabric; /* results are registered with it */
-};
-
-/* Becomes the reader of the members' connections. */
-enum status engine_create(const struct engine_params *params, struct engine **created,
-                          struct error *error);
-void engine_destroy(struct engine *engine);
-
-/* An engine for each lane that a node serves. */
+/* An engine for each lane that a node serves. Each is the reader of its members' connections. */
 struct engines {
     struct engine **items;
     uint32_t count;

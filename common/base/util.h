@@ -1,8 +1,10 @@
-/* Small arithmetic and macros that C lacks. */
+/* Small functions and macros that C lacks. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
@@ -40,4 +42,9 @@ static inline uint64_t round_up(uint64_t value, uint64_t multiple)
 static inline uint64_t round_down(uint64_t value, uint64_t multiple)
 {
     return value / multiple * multiple;
+}
+
+static inline bool starts_with(const char *text, const char *prefix)
+{
+    return strncmp(text, prefix, strlen(prefix)) == 0;
 }

@@ -69,7 +69,8 @@ enum status address_of_host(const char *host, char address[ADDRESS_SIZE], struct
     return STATUS_OK;
 }
 
-enum status address_of_interface(const char *name, char address[ADDRESS_SIZE], struct error *error)
+static enum status address_of_interface(const char *name, char address[ADDRESS_SIZE],
+                                        struct error *error)
 {
     struct ifaddrs *all = NULL;
     if (getifaddrs(&all) != 0)

@@ -15,9 +15,8 @@ bool address_of_socket(int fd, char address[ADDRESS_SIZE]);
 /* The port of a socket's own end, or -1 if it has none. */
 int socket_own_port(int fd);
 
-/* The numeric address of a host name, or of an interface. IPv4 is preferred. */
+/* The numeric address of a host name. IPv4 is preferred. */
 enum status address_of_host(const char *host, char address[ADDRESS_SIZE], struct error *error);
-enum status address_of_interface(const char *name, char address[ADDRESS_SIZE], struct error *error);
 
 /* Replaces `address` by the one that the settings tell this node to advertise, if they name any. */
 enum status address_of_node(const struct settings *settings, char address[ADDRESS_SIZE],

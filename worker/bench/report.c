@@ -7,11 +7,6 @@
 #include "worker/bench/bench.h"
 #include "worker/bench/pattern.h"
 
-static bool starts_with(const char *text, const char *prefix)
-{
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
 static bool is_reported(const char *entry)
 {
     static const char *const prefixes[] = {"BYTEPS_", "DMLC_",         "GRADSUM_",

@@ -4,18 +4,12 @@
 
 #include "worker/bench/comm/comm.h"
 #include "worker/bench/pattern.h"
-
-static enum status check(gradsum_status status, struct error *error)
-{
-    if (status == GRADSUM_OK)
-        return STATUS_OK;
-    return FAIL(error, (enum status)status, "%s", gradsum_last_error());
-}
+#include "worker/job_check.h"
 
 static enum status join(struct comm *comm, struct error *error)
 {
     gradsum_context *context = NULL;
-    TRY(check(gradsum_init(NULL, &context), error));
+    TRY(job_check(gradsum_init(NULL, &context), error));
     comm->state = context;
     comm->rank = gradsum_rank(context);
     comm->size = gradsum_size(context);
@@ -25,7 +19,7 @@ static enum status join(struct comm *comm, struct error *error)
 
 static enum status allocate(struct comm *comm, uint64_t bytes, void **memory, struct error *error)
 {
-    return check(gradsum_alloc(comm->state, bytes, memory), error);
+    return job_check(gradsum_alloc(comm->state, bytes, memory), error);
 }
 
 static gradsum_options options_for(const struct tensor *tensor)
@@ -40,9 +34,9 @@ static gradsum_options options_for(const struct tensor *tensor)
 static enum status allreduce(struct comm *comm, const struct tensor *tensor, struct error *error)
 {
     gradsum_options options = options_for(tensor);
-    return check(gradsum_allreduce(comm->state, tensor->data, tensor->data, tensor->count,
-                                   tensor->dtype, GRADSUM_SUM, &options, NULL),
-                 error);
+    return job_check(gradsum_allreduce(comm->state, tensor->data, tensor->data, tensor->count,
+                                       tensor->dtype, GRADSUM_SUM, &options, NULL),
+                     error);
 }
 
 enum status comm_gradsum_start(struct comm *comm, const char *name, const struct tensor *tensor,
@@ -50,14 +44,14 @@ enum status comm_gradsum_start(struct comm *comm, const char *name, const struct
 {
     gradsum_options options = options_for(tensor);
     options.priority = priority;
-    return check(gradsum_push_pull(comm->state, name, tensor->data, tensor->data, tensor->count,
-                                   tensor->dtype, GRADSUM_SUM, &options, handle),
-                 error);
+    return job_check(gradsum_push_pull(comm->state, name, tensor->data, tensor->data, tensor->count,
+                                       tensor->dtype, GRADSUM_SUM, &options, handle),
+                     error);
 }
 
 enum status comm_gradsum_wait(gradsum_handle *handle, struct error *error)
 {
-    return check(gradsum_wait(handle), error);
+    return job_check(gradsum_wait(handle), error);
 }
 
 /* A name keeps its size, so each size of a sweep needs its own. */
@@ -86,7 +80,7 @@ static enum status push_pull(struct comm *comm, const struct tensor *tensor, str
         gradsum_abort(comm->state, error->message);
     for (uint64_t i = 0; i < comm->names && handles[i]; i++) {
         gradsum_status result = gradsum_wait(handles[i]);
-        status = status == STATUS_OK ? check(result, error) : status;
+        status = status == STATUS_OK ? job_check(result, error) : status;
         gradsum_release(handles[i]);
     }
     free(handles);
@@ -95,7 +89,7 @@ static enum status push_pull(struct comm *comm, const struct tensor *tensor, str
 
 static enum status greatest(struct comm *comm, double *value, struct error *error)
 {
-    return check(
+    return job_check(
         gradsum_allreduce(comm->state, value, value, 1, GRADSUM_F64, GRADSUM_MAX, NULL, NULL),
         error);
 }
@@ -104,7 +98,7 @@ static enum status leave(struct comm *comm, const char *cause, struct error *err
 {
     if (cause)
         gradsum_abort(comm->state, cause);
-    return check(gradsum_finalize(comm->state), error);
+    return job_check(gradsum_finalize(comm->state), error);
 }
 
 const struct comm_kind comm_gradsum = {

@@ -52,11 +52,6 @@ static void names_tell(const struct names *names, const char *path, const char *
         log_warning("note: %s %s: %s", path, what, names->text);
 }
 
-static bool starts_with(const char *text, const char *start)
-{
-    return strncmp(text, start, strlen(start)) == 0;
-}
-
 static bool ends_with(const char *text, const char *end)
 {
     return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;

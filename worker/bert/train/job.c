@@ -9,13 +9,6 @@ enum {
     COMPUTER_ID_SIZE = 64
 };
 
-enum status job_check(gradsum_status status, struct error *error)
-{
-    if (status == GRADSUM_OK)
-        return STATUS_OK;
-    return FAIL(error, (enum status)status, "%s", gradsum_last_error());
-}
-
 enum status job_join(struct job *job, struct error *error)
 {
     *job = (struct job){0};

@@ -2,9 +2,7 @@
  * of one, nothing is communicated. One thread uses a job. */
 #pragma once
 
-#include <gradsum.h>
-
-#include "common/base/status.h"
+#include "worker/job_check.h"
 
 enum {
     JOB_TERMS_SIZE = 2048
@@ -35,6 +33,3 @@ enum status job_broadcast(struct job *job, void *bytes, size_t size, struct erro
 /* Sums `size` bytes of doubles over all ranks, in place. One sum is in flight at a time. */
 enum status job_start_sum(struct job *job, void *doubles, size_t size, struct error *error);
 enum status job_finish_sum(struct job *job, struct error *error);
-
-/* Turns the result of a call to libgradsum into ours. */
-enum status job_check(gradsum_status status, struct error *error);

@@ -7,6 +7,7 @@
 #include "common/base/module.h"
 #include "common/settings/settings.h"
 #include "worker/cuda/baseline/module.h"
+#include "worker/job_check.h"
 
 struct baseline {
     const struct baseline_module *module;
@@ -16,18 +17,11 @@ struct baseline {
     double called_at;
 };
 
-static enum status from_job(gradsum_status status, struct error *error)
-{
-    if (status == GRADSUM_OK)
-        return STATUS_OK;
-    return FAIL(error, (enum status)status, "%s", gradsum_last_error());
-}
-
 static enum status share(void *owner, void *bytes, size_t size, struct error *error)
 {
     struct baseline *baseline = owner;
-    return from_job(gradsum_broadcast(baseline->job, bytes, size, GRADSUM_U8, 0, NULL, NULL),
-                    error);
+    return job_check(gradsum_broadcast(baseline->job, bytes, size, GRADSUM_U8, 0, NULL, NULL),
+                     error);
 }
 
 static enum status watch_job(void *owner, struct error *error)
@@ -38,7 +32,7 @@ static enum status watch_job(void *owner, struct error *error)
                     "NCCL has made no progress for %g s (GRADSUM_STALL_TIMEOUT); does every rank "
                     "make the same calls?",
                     baseline->stall_timeout);
-    return from_job(gradsum_check(baseline->job), error);
+    return job_check(gradsum_check(baseline->job), error);
 }
 
 static enum status join(struct baseline *baseline, struct error *error)

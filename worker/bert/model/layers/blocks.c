@@ -52,14 +52,16 @@ static void multiply(const struct network *net, const struct linear *linear, con
     net->ops->matmul(net->backend, &op);
 }
 
-void linear_forward(const struct network *net, const struct linear *linear, const void *input,
-                    void *output, int rows)
+/* These two leave the bias to the operation that follows, which adds it at no cost. */
+static void linear_forward(const struct network *net, const struct linear *linear,
+                           const void *input, void *output, int rows)
 {
     multiply(net, linear, input, NULL, output, rows);
 }
 
-void linear_backward(const struct network *net, const struct linear *linear, const void *input,
-                     const void *output_gradient, void *input_gradient, bool accumulate, int rows)
+static void linear_backward(const struct network *net, const struct linear *linear,
+                            const void *input, const void *output_gradient, void *input_gradient,
+                            bool accumulate, int rows)
 {
     struct matmul_op to_weight = {
         .m = linear->outputs,

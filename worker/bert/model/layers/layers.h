@@ -47,12 +47,6 @@ struct linear {
 struct linear linear_declare(struct network *net, const char *prefix, const char *name, int inputs,
                              int outputs);
 
-/* These leave the bias to the operation that follows, which adds it at no cost. */
-void linear_forward(const struct network *net, const struct linear *linear, const void *input,
-                    void *output, int rows);
-void linear_backward(const struct network *net, const struct linear *linear, const void *input,
-                     const void *output_gradient, void *input_gradient, bool accumulate, int rows);
-
 /* These include the bias. */
 void affine_forward(const struct network *net, const struct linear *linear, const void *input,
                     void *output, int rows);

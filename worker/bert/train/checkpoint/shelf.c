@@ -26,7 +26,7 @@ static const char *name_for(char name[NAME_SIZE], int64_t step)
 /* 0 for any name that we would not have given. */
 static int64_t step_of(const char *name)
 {
-    if (strncmp(name, PREFIX, strlen(PREFIX)) != 0)
+    if (!starts_with(name, PREFIX))
         return 0;
     char ours[NAME_SIZE];
     int64_t step = strtoll(name + strlen(PREFIX), NULL, 10);

@@ -108,7 +108,7 @@ static uint64_t next_stamp(const char *folder)
     if (!listing)
         return stamp;
     for (const struct dirent *entry; (entry = readdir(listing));)
-        if (strncmp(entry->d_name, FILE_PREFIX, strlen(FILE_PREFIX)) == 0)
+        if (starts_with(entry->d_name, FILE_PREFIX))
             stamp = max_u64(stamp, strtoull(entry->d_name + strlen(FILE_PREFIX), NULL, 10) + 1);
     closedir(listing);
     return stamp;
