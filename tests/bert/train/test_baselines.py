@@ -1,5 +1,6 @@
 """The trainer over Open MPI and over Gloo, on loopback."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -8,7 +9,8 @@ import subprocess
 import pytest
 
 from bert.driver import column, refusal, succeed, train_command
-from launch.launchers import started, wait_until
+from cluster.jobs import reserve_port
+from launch.launchers import run, started, wait_until
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 MPIRUN += ["--mca", "oob_tcp_if_include", "lo", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
@@ -63,6 +65,15 @@ def test_a_lost_rank_ends_the_others(train, tmp_path, number):
     assert done.returncode != 0
     assert ("silent for 4 s" if number == signal.SIGSTOP else "signal 9") in done.stderr
     assert "egmentation" not in done.stderr
+
+
+@pytest.mark.parametrize("train", ["mpi"], indirect=True)
+def test_an_empty_secret_counts_as_none_so_that_the_job_makes_one(train, tmp_path):
+    with contextlib.ExitStack() as cleanup:
+        place = {"DMLC_PS_ROOT_URI": "127.0.0.1", "DMLC_PS_ROOT_PORT": reserve_port(cleanup)}
+        cleanup.enter_context(started(*train("--steps", 10**6), GRADSUM_SECRET="", **place))
+        wait_until((tmp_path / "metrics.jsonl").exists)
+        assert "was refused by the scheduler" in run("gradsum", "status", **place).stderr
 
 
 def test_mpi_under_another_launcher_is_refused(corpus, tmp_path):

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "common/base/module.h"
+#include "common/settings/placement.h"
 #include "common/settings/settings.h"
 #include "worker/bert/train/exchange/ring/library.h"
 #include "worker/daemon/process.h"
@@ -20,7 +21,8 @@ static void write_card(struct card *card)
 {
     gethostname(card->host, sizeof card->host - 1);
     card->port = process_reserve_port();
-    if (getenv("GRADSUM_SECRET") || getenv("GRADSUM_SECRET_FILE"))
+    if (environment_lookup(environ, "GRADSUM_SECRET") ||
+        environment_lookup(environ, "GRADSUM_SECRET_FILE"))
         return;
     process_export_random("GRADSUM_SECRET");
     snprintf(card->secret, sizeof card->secret, "%s", getenv("GRADSUM_SECRET"));
@@ -29,8 +31,9 @@ static void write_card(struct card *card)
 /* The job carries little but the losses, so each process may as well be a machine. */
 static void export_job(int rank, int size, const struct card *card)
 {
-    setenv("DMLC_PS_ROOT_URI", card->host, 0);
-    if (!getenv("DMLC_PS_ROOT_PORT"))
+    if (!environment_lookup(environ, "DMLC_PS_ROOT_URI"))
+        process_export("DMLC_PS_ROOT_URI", "%s", card->host);
+    if (!environment_lookup(environ, "DMLC_PS_ROOT_PORT"))
         process_export("DMLC_PS_ROOT_PORT", "%d", card->port);
     if (card->secret[0])
         process_export("GRADSUM_SECRET", "%s", card->secret);
@@ -43,7 +46,7 @@ static void export_job(int rank, int size, const struct card *card)
 
 enum status mpi_launch(struct error *error)
 {
-    if (getenv("GRADSUM_MACHINE_KEY"))
+    if (environment_lookup(environ, "GRADSUM_MACHINE_KEY"))
         return FAIL(error, STATUS_ARGUMENT,
                     "start --comm mpi with mpirun alone, not with gradsum run or gradsum-worker");
     const void *table;
