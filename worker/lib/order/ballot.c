@@ -20,6 +20,7 @@ struct tensor {
     struct description description;
     int32_t priority;
     uint32_t ready_ranks;
+    bool is_pending;    /* ready here, with partitions yet to be granted */
     uint64_t agreed_in; /* the round; among equal priorities, the earlier goes first */
     uint64_t next_partition;
 };
@@ -174,6 +175,10 @@ bool ballot_cast(struct ballot *ballot, struct vote *vote)
 enum status ballot_count(struct ballot *ballot, struct error *error)
 {
     const struct paper *paper = ballot->paper;
+    uint64_t level = (uint64_t)__builtin_popcountll(paper->room);
+    if (level > room_level(ballot) || (!paper->fits && ballot->word_count * 64 >= MAX_TENSORS))
+        return FAIL(error, STATUS_PEER, "%s got a result that no vote could have",
+                    roster_own_label(ballot->roster));
     for (size_t word = 0; word < min_u64(ballot->word_count, ballot->tensor_capacity / 64);
          word++) {
         uint64_t bits = paper->ready[word] & ballot->waiting[word];
@@ -185,7 +190,7 @@ enum status ballot_count(struct ballot *ballot, struct error *error)
             heap_push(ballot, id);
         }
     }
-    ballot->grantable = (uint64_t)__builtin_popcountll(paper->room) * ballot->credit / ROOM_LEVELS;
+    ballot->grantable = level * ballot->credit / ROOM_LEVELS;
     ballot->vote_is_out = false;
     ballot->round++;
     if (paper->fits)
@@ -206,8 +211,11 @@ bool ballot_next_grant(struct ballot *ballot, struct grant *grant)
     uint64_t cost = cost_of(ballot, grant);
     ballot->grantable -= cost;
     ballot->unfinished += cost;
-    ballot->tensors[ballot->agreed[0]].next_partition++;
-    if (cut_partition(ballot->roster, &grant->description, grant->partition).is_last)
+    struct tensor *tensor = &ballot->tensors[ballot->agreed[0]];
+    tensor->next_partition++;
+    tensor->is_pending =
+        !cut_partition(ballot->roster, &grant->description, grant->partition).is_last;
+    if (!tensor->is_pending)
         heap_pop(ballot);
     return true;
 }
@@ -219,9 +227,14 @@ enum status ballot_note_ready(struct ballot *ballot, const struct description *d
     if (!make_room_for(ballot, id))
         return FAIL_MEMORY(error, "votes");
     struct tensor *tensor = &ballot->tensors[id];
+    if (tensor->is_pending)
+        return FAIL(error, STATUS_PEER,
+                    "%s heard that tensor %u was ready again before it had left",
+                    roster_own_label(ballot->roster), id);
     if (++tensor->ready_ranks < ballot->roster->local_size)
         return STATUS_OK;
-    *tensor = (struct tensor){.description = *description, .priority = priority};
+    *tensor =
+        (struct tensor){.description = *description, .priority = priority, .is_pending = true};
     ballot->waiting[id / 64] |= (uint64_t)1 << id % 64;
     ballot->waiting_count++;
     ballot->has_news = true;

@@ -16,6 +16,7 @@
 #include "common/base/clock.h"
 #include "common/base/fifo.h"
 #include "common/settings/settings.h"
+#include "worker/lib/order/cut.h"
 
 enum {
     NOTES_PER_PACKET = 128,
@@ -67,10 +68,48 @@ static void flush(struct task *task)
     }
 }
 
+static bool suits_order(const struct description *description, enum order order)
+{
+    bool is_named = description->collective == COLLECTIVE_PUSH_PULL;
+    return description->collective <= COLLECTIVE_BARRIER && description->dtype < DTYPE_COUNT &&
+           description->reduction <= REDUCE_MAX && description->memory < MEMORY_COUNT &&
+           wire_suits(description->wire, description->dtype, description->reduction) &&
+           is_named == (order == ORDER_PRIORITY) && description->subject < MAX_TENSORS &&
+           description->count <= INT64_MAX;
+}
+
+/* Nearly every field will serve as an index. */
+static bool is_well_formed(const struct sibling *sibling, const struct note *note)
+{
+    const struct description *description = &note->description;
+    if (note->from != sibling - sibling->local->siblings || note->order >= ORDER_COUNT ||
+        note->phase >= PHASE_COUNT)
+        return false;
+    if (note->from > 0)
+        return note->type == NOTE_REPORT ||
+               (note->type == NOTE_READY && suits_order(description, note->order));
+    return note->type == NOTE_COMMAND &&
+           (note->phase != PHASE_ENTER ||
+            (suits_order(description, note->order) &&
+             note->staging_offset <
+                 cut_staging_bytes(sibling->local->roster, description->memory)));
+}
+
+static void hear(struct sibling *sibling, const struct note *note)
+{
+    const struct local_params *params = &sibling->local->params;
+    sibling->lost = !is_well_formed(sibling, note);
+    if (sibling->lost)
+        FAULT(params->mesh->faults, STATUS_PEER,
+              "%s sent a malformed note to %s; do both run the same release?", sibling->label,
+              roster_own_label(params->mesh->roster));
+    else
+        params->arrivals.deliver(params->arrivals.owner, note);
+}
+
 static void socket_ready(struct watch *watch, uint32_t events)
 {
     struct sibling *sibling = CONTAINER_OF(watch, struct sibling, watch);
-    struct note_sink arrivals = sibling->local->params.arrivals;
     while (events != EPOLLOUT && !sibling->lost) {
         struct note notes[NOTES_PER_PACKET];
         ssize_t got = recv(sibling->fd, notes, sizeof notes, 0);
@@ -78,8 +117,8 @@ static void socket_ready(struct watch *watch, uint32_t events)
             break;
         if (got <= 0)
             lose(sibling);
-        for (ssize_t i = 0; i < got / (ssize_t)sizeof *notes; i++)
-            arrivals.deliver(arrivals.owner, &notes[i]);
+        for (ssize_t i = 0; i < got / (ssize_t)sizeof *notes && !sibling->lost; i++)
+            hear(sibling, &notes[i]);
     }
     flush(&sibling->flush);
 }

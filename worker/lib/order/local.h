@@ -13,7 +13,7 @@ struct local_params {
     size_t shared_bytes;
     double timeout;
     struct interrupt interrupt;
-    struct note_sink arrivals;
+    struct note_sink arrivals; /* gets only well-formed notes */
 };
 
 /* Waits for all local ranks. On failure too, the caller closes `*created`. */

@@ -98,21 +98,30 @@ static enum status collective_ready(struct sequencer *sequencer, const struct no
     return STATUS_OK;
 }
 
-void sequencer_receive(struct sequencer *sequencer, const struct note *note)
+static enum status count_report(struct sequencer *sequencer, const struct note *note,
+                                struct error *error)
 {
     struct queue *queue = &sequencer->queues[note->order];
+    uint64_t step = queue->reported[note->from][note->phase]++;
+    if (step >= queue->started[note->phase])
+        return FAIL(error, STATUS_PEER, "%s reported a step that had not started",
+                    sequencer->roster->nodes[sequencer->roster->self + note->from].label);
+    queue->steps[step % MAX_OPEN_STEPS].reports[note->phase]++;
+    return STATUS_OK;
+}
+
+void sequencer_receive(struct sequencer *sequencer, const struct note *note)
+{
     struct error error;
     enum status status = STATUS_OK;
     if (sequencer->halted)
         return;
-    if (note->type == NOTE_REPORT) {
-        uint64_t step = queue->reported[note->from][note->phase]++;
-        queue->steps[step % MAX_OPEN_STEPS].reports[note->phase]++;
-    } else if (note->order == ORDER_CALL) {
+    if (note->type == NOTE_REPORT)
+        status = count_report(sequencer, note, &error);
+    else if (note->order == ORDER_CALL)
         status = collective_ready(sequencer, note, &error);
-    } else {
+    else
         status = ballot_note_ready(sequencer->ballot, &note->description, note->priority, &error);
-    }
     halt_on(sequencer, status, &error);
     wake(sequencer);
 }
