@@ -51,6 +51,12 @@ static enum status explain(const struct channel *channel, const struct card *tar
                 address_of(target));
 }
 
+/* False for NaN. */
+static bool is_within(double value, double least, double most)
+{
+    return value >= least && value <= most;
+}
+
 static bool accept_overview(const Gs__Envelope *envelope)
 {
     if (!envelope || envelope->body_case != GS__ENVELOPE__BODY_OVERVIEW)
@@ -60,10 +66,12 @@ static bool accept_overview(const Gs__Envelope *envelope)
         (uint64_t)overview->machine_count * overview->local_size + overview->server_count;
     if (overview->n_nodes != (overview->geometry ? size : 0) || overview->local_size == 0)
         return false;
+    if (!is_within(overview->age, 0, UINT32_MAX))
+        return false;
     make_printable(overview->waiting_for);
     for (size_t i = 0; i < overview->n_nodes; i++) {
         const Gs__Sighting *sighting = overview->nodes[i];
-        if (!sighting->node)
+        if (!sighting->node || !is_within(sighting->share, 0, 1))
             return false;
         make_printable(sighting->node->host);
         make_printable(sighting->node->address);

@@ -11,6 +11,9 @@
 /* Ranks whose waiting differs by less than this part of the time count as even. */
 static const double least_gap = 0.15;
 
+/* Over less, a rate could be infinite. */
+static const double least_seconds = 1e-9;
+
 static size_t worker_count(const Gs__Overview *overview)
 {
     return overview->n_nodes - overview->server_count;
@@ -29,9 +32,11 @@ static const char *transport_of(const Gs__Overview *overview, const struct node_
 static void measure(struct node_reading *node, const Gs__Sighting *earlier)
 {
     const Gs__Activity *before = earlier->activity, *after = node->sighting->activity;
-    if (!before || !after || after->clock <= before->clock)
+    if (!before || !after)
         return;
     double seconds = after->clock - before->clock;
+    if (isnan(seconds) || seconds < least_seconds)
+        return;
     node->has_rates = true;
     node->bytes_per_second = (double)(after->bytes - before->bytes) / seconds;
     node->operations_per_second = (double)(after->finished - before->finished) / seconds;

@@ -97,7 +97,7 @@ static void print_findings(const struct merge *merge, const char *path)
         if (lateness->count > 0)
             printf("  rank %d was last for %" PRIu64 ", by %.3f ms on average\n",
                    merge->sources[i].rank, lateness->count,
-                   (double)lateness->microseconds / 1e3 / (double)lateness->count);
+                   lateness->microseconds / 1e3 / (double)lateness->count);
         worst = lateness->microseconds > merge->lateness[worst].microseconds ? i : worst;
     }
     if (merge->lateness[worst].count > 0)

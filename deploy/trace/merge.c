@@ -90,7 +90,7 @@ static void count_meeting(const void *node, VISIT visit, void *owner)
         return;
     struct lateness *lateness = &merge->lateness[meeting->last - merge->sources];
     lateness->count++;
-    lateness->microseconds += meeting->last_ready - meeting->first_ready;
+    lateness->microseconds += (double)(meeting->last_ready - meeting->first_ready);
 }
 
 static void write_event(struct merger *merger, const json_t *event)

@@ -10,7 +10,7 @@
 /* For the operations of which a rank was the last to be ready. */
 struct lateness {
     uint64_t count;
-    json_int_t microseconds; /* after the first rank, summed */
+    double microseconds; /* after the first rank, summed */
 };
 
 struct merge {

@@ -10,6 +10,18 @@ enum {
     LINE_SIZE = 4096
 };
 
+/* In microseconds. Such times can be added without overflow, and a viewer holds them exactly. */
+static bool is_time(json_int_t time)
+{
+    const json_int_t limit = (json_int_t)1 << 53;
+    return time > -limit && time < limit;
+}
+
+static bool has_time(const json_t *object, const char *key)
+{
+    return is_time(json_integer_value(json_object_get(object, key)));
+}
+
 static enum status open_file(const struct source *source, FILE **file, char header[LINE_SIZE],
                              struct error *error)
 {
@@ -35,7 +47,7 @@ enum status source_read_header(struct source *source, struct error *error)
         json_unpack(header, "{ss si si sI}", "job", &job, "rank", &source->rank, "ranks",
                     &source->rank_count, "clock_error_us", &source->clock_error) == 0 &&
         source->rank >= 0 && source->rank < source->rank_count &&
-        source->rank_count <= MAX_MACHINES * MAX_LOCAL_SIZE;
+        source->rank_count <= MAX_MACHINES * MAX_LOCAL_SIZE && is_time(source->clock_error);
     snprintf(source->job, sizeof source->job, "%s", job);
     json_decref(root);
     if (format > TIMELINE_FORMAT)
@@ -56,7 +68,8 @@ static enum status visit_lines(const struct source *source, FILE *file, event_vi
         if (strncmp(line, "]}", 2) == 0)
             return STATUS_OK;
         json_t *event = json_loads(line, JSON_DISABLE_EOF_CHECK, NULL);
-        bool is_sound = json_is_object(event);
+        bool is_sound = json_is_object(event) && has_time(event, "ts") && has_time(event, "dur") &&
+                        has_time(json_object_get(event, "args"), "ready");
         if (is_sound)
             visit(owner, source, event);
         json_decref(event);

@@ -118,6 +118,13 @@ void card_withdraw(void)
     closedir(folder);
 }
 
+static bool is_whole(const struct card *card)
+{
+    return card->format == CARD_FORMAT && memchr(card->endpoint, 0, sizeof card->endpoint) &&
+           strstr(card->endpoint, "://") && memchr(card->command, 0, sizeof card->command) &&
+           card->secret.size <= sizeof card->secret.bytes;
+}
+
 static bool read_card(DIR *folder, const char *name, struct card *card)
 {
     int fd = openat(dirfd(folder), name, O_RDONLY | O_CLOEXEC);
@@ -125,7 +132,7 @@ static bool read_card(DIR *folder, const char *name, struct card *card)
         return false;
     struct stat file;
     bool is_sound = fstat(fd, &file) == 0 && file.st_uid == geteuid() &&
-                    read(fd, card, sizeof *card) == sizeof *card && card->format == CARD_FORMAT;
+                    read(fd, card, sizeof *card) == sizeof *card && is_whole(card);
     close(fd);
     return is_sound;
 }
