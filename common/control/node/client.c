@@ -153,7 +153,9 @@ static void handle(void *owner, const Gs__Envelope *envelope)
         break;
     case GS__ENVELOPE__BODY_END:
         control_send(control, EMPTY_ENVELOPE(HEARD_END, heard_end));
-        error_set(&verdict, message_status(envelope->end->status), "%s", envelope->end->message);
+        error_set(&verdict, message_status(envelope->end->status), "%s",
+                  envelope->end->message[0] ? envelope->end->message
+                                            : "the scheduler ended the job");
         conclude(control, &verdict);
         break;
     case GS__ENVELOPE__BODY_ROLL_CALL:

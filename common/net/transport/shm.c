@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -238,6 +239,10 @@ static enum status shm_finish(struct conn *conn, struct error *error)
 {
     struct shm *shm = shm_of(conn);
     TRY(take_letter(shm, error));
+    /* A write past the end of a smaller one would bring SIGBUS. */
+    struct stat ring;
+    if (fstat(shm->peers[RING], &ring) != 0 || (size_t)ring.st_size < mapped_bytes(shm))
+        return FAIL(error, STATUS_PEER, "was offered too little shared memory by %s", conn->peer);
     TRY(map_ring(shm, shm->peers[RING], &shm->peers_ring, error));
     drop(&shm->peers[RING]);
     drop(&shm->mailbox);
