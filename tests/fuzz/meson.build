@@ -1,9 +1,33 @@
+commands_parts = declare_dependency(sources: files(
+  'targets/commands/ssh.c', 'targets/commands/status.c',
+  '../../deploy/plan/command.c', '../../deploy/plan/predict.c', '../../deploy/plan/report.c',
+  '../../deploy/ssh/tether.c',
+  '../../deploy/status/look.c', '../../deploy/status/print.c', '../../deploy/status/reading.c',
+  '../../deploy/status/target.c',
+  '../../deploy/trace/command.c', '../../deploy/trace/merge.c', '../../deploy/trace/source.c'))
+offers_parts = declare_dependency(sources: files(
+  'targets/offers/shm.c', has_verbs ? 'targets/offers/verbs.c' : 'targets/offers/no_verbs.c'))
+
 # For each target: what it links, and the functions that it takes the place of.
 fuzz_targets = {
+  'commands': [[commands_parts, card_dep, models_dep, scheduler_dep],
+    ['calloc', 'channel_monitor', 'channel_next_event', 'channel_open', 'chdir', 'dup', 'exit',
+     'free', 'getdelim', 'memfd_create', 'message_receive', 'predict_gradsum', 'putenv', 'writev',
+     'zmq_close', 'zmq_connect', 'zmq_poll', 'zmq_recv', 'zmq_send', 'zmq_setsockopt',
+     'zmq_socket']],
   'control': [scheduler_dep, []],
   'frames': [[libgradsum_static_dep, common_dep], ['loop_watch', 'recv', 'sendmsg']],
   'greeting': [common_dep, ['accept4', 'poll', 'recv', 'send', 'socket_connect']],
-  'settings': [[settings_dep, declare_dependency(sources: '../../deploy/ssh/hostfile.c')], []],
+  'node': [[libgradsum_static_dep, common_dep],
+    ['getrandom', 'line_close', 'line_open', 'line_send']],
+  'notes': [[libgradsum_static_dep, common_dep],
+    ['accept4', 'bind', 'connect', 'getsockopt', 'lane_append', 'lane_on_summons', 'listen',
+     'loop_watch', 'poll', 'recv', 'recvmsg', 'send', 'sendmsg', 'socket']],
+  'offers': [[offers_parts, common_dep],
+    ['bind', 'getsockname', 'poll', 'poller_expect', 'poller_join', 'poller_leave', 'poller_queue',
+     'recv', 'recvmsg', 'send', 'sendmsg', 'socket']],
+  'settings': [[common_dep, launcher_dep,
+    declare_dependency(sources: '../../deploy/ssh/hostfile.c')], []],
 }
 if have_bert
   fuzz_targets += {

@@ -1,6 +1,7 @@
 #include "tests/fuzz/rig/fuzz.h"
 
 #include <dirent.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +12,8 @@
 
 static char folder[] = "/dev/shm/gradsum-fuzz-XXXXXX";
 static DIR *listing;
+
+const char *fuzz_skipped;
 
 void fuzz_fail(const char *condition, const char *file, int line)
 {
@@ -39,6 +42,12 @@ uint8_t take_byte(struct input *input)
     return taken.size ? taken.bytes[0] : 0;
 }
 
+void take_into(struct input *input, void *place, size_t size)
+{
+    struct input taken = take_bytes(input, size);
+    memcpy(memset(place, 0, size), taken.bytes, taken.size);
+}
+
 struct input take_part(struct input *input)
 {
     const uint8_t *end = memmem(input->bytes, input->size, SEPARATOR, strlen(SEPARATOR));
@@ -62,18 +71,26 @@ uint64_t digest_of(const void *bytes, size_t size)
     return digest;
 }
 
-static void empty_folder(void)
+static void empty_folder(DIR *emptied)
 {
-    rewinddir(listing);
-    for (const struct dirent *entry; (entry = readdir(listing));) {
-        if (entry->d_type == DT_REG)
-            REQUIRE(unlinkat(dirfd(listing), entry->d_name, 0) == 0);
+    rewinddir(emptied);
+    for (const struct dirent *entry; (entry = readdir(emptied));) {
+        bool is_folder = entry->d_type == DT_DIR;
+        if (is_folder && entry->d_name[0] == '.')
+            continue;
+        if (is_folder) {
+            DIR *inner = fdopendir(openat(dirfd(emptied), entry->d_name, O_RDONLY | O_CLOEXEC));
+            REQUIRE(inner);
+            empty_folder(inner);
+            closedir(inner);
+        }
+        REQUIRE(unlinkat(dirfd(emptied), entry->d_name, is_folder ? AT_REMOVEDIR : 0) == 0);
     }
 }
 
 static void remove_folder(void)
 {
-    empty_folder();
+    empty_folder(listing);
     closedir(listing);
     rmdir(folder);
 }
@@ -101,7 +118,8 @@ const char *scratch_write(const char *name, struct input content)
 bool fuzz_afresh(struct input input)
 {
     if (listing)
-        empty_folder();
+        empty_folder(listing);
+    fuzz_skipped = NULL;
     return fuzz(input);
 }
 

@@ -23,7 +23,10 @@ static void replay(DIR *folder, const char *name)
 
     fprintf(stderr, "== %s\n", name);
     bool was_accepted = fuzz_afresh((struct input){bytes, size});
-    REQUIRE(was_accepted ? strstr(name, "bad-") != name : strstr(name, "good-") != name);
+    if (fuzz_skipped)
+        fprintf(stderr, "skipped: %s\n", fuzz_skipped);
+    else
+        REQUIRE(was_accepted ? strstr(name, "bad-") != name : strstr(name, "good-") != name);
     free(bytes);
 }
 

@@ -30,17 +30,11 @@ static uint64_t digest_vocabulary(const char *path)
     return digest;
 }
 
-static void fill(void *place, struct input *input, size_t size)
-{
-    struct input taken = take_bytes(input, size);
-    memcpy(place, taken.bytes, taken.size);
-}
-
 /* Returns the checksum of its header. */
 static uint64_t write_shard(const char *name, struct input input, uint64_t vocabulary_digest)
 {
-    struct shard_header header = {0};
-    fill(&header, &input, sizeof header);
+    struct shard_header header;
+    take_into(&input, &header, sizeof header);
     size_t blocks = min_u64(divide_up(header.token_count, SHARD_BLOCK_TOKENS), MOST_BLOCKS);
     size_t block_bytes = min_u64(shard_block_bytes(&header), 8 * KIB);
     size_t table_bytes = blocks * sizeof(uint64_t);
@@ -50,8 +44,8 @@ static uint64_t write_shard(const char *name, struct input input, uint64_t vocab
     REQUIRE(file);
 
     uint8_t *tokens = file + sizeof header, *table = tokens + blocks * block_bytes;
-    fill(table + table_bytes, &input, end_bytes);
-    fill(tokens, &input, blocks * block_bytes);
+    take_into(&input, table + table_bytes, end_bytes);
+    take_into(&input, tokens, blocks * block_bytes);
     for (size_t i = 0; i < blocks; i++)
         ((uint64_t *)table)[i] = XXH3_64bits(tokens + i * block_bytes, block_bytes);
     header.vocabulary_digest ^= vocabulary_digest;

@@ -1,14 +1,17 @@
-/* The files of a Hugging Face model and of a checkpoint. The first byte says which follows. */
+/* The files of a Hugging Face model, a checkpoint or a run. The first byte says which follows. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 #include "tests/fuzz/rig/fuzz.h"
 #include "worker/bert/hub/folder.h"
 #include "worker/bert/hub/import.h"
 #include "worker/bert/hub/safetensors.h"
+#include "worker/bert/train/checkpoint/shelf.h"
 #include "worker/bert/train/checkpoint/state.h"
+#include "worker/bert/train/output/metrics.h"
 
 static struct corpus corpus = {.folder = "the corpus"};
 static struct bert_backend *backend;
@@ -120,10 +123,36 @@ static enum status read_state(struct input input, struct error *error)
     return bert_model_restore(model, &state.optimizer, error);
 }
 
+/* What --resume finds in the output folder: the name of one more file, and metrics.jsonl. */
+static enum status read_output(struct input input, struct error *error)
+{
+    char *name = copy_of(take_part(&input));
+    if (name[0] && name[0] != '.' && !strchr(name, '/') && strlen(name) <= NAME_MAX)
+        scratch_write(name, take_bytes(&input, 0));
+    free(name);
+    int64_t step;
+    char path[PATH_MAX];
+    TRY(shelf_latest_before(scratch_folder(), INT64_MAX, &step, error));
+    TRY(shelf_path(path, scratch_folder(), step, error));
+    REQUIRE(step == 0 || access(path, F_OK) == 0);
+
+    struct metrics metrics = {0};
+    enum status status = events_open(&metrics.events, scratch_folder(), step, error);
+    metrics_close(&metrics);
+    TRY(status);
+    metrics = (struct metrics){0};
+    scratch_write("metrics.jsonl", input);
+    status = metrics_open(&metrics, scratch_folder(), step, error);
+    size_t kept = status == STATUS_OK ? (size_t)ftello(metrics.stream) : 0;
+    REQUIRE(kept == 0 || (kept <= input.size && input.bytes[kept - 1] == '\n'));
+    metrics_close(&metrics);
+    return status;
+}
+
 bool fuzz(struct input input)
 {
     static enum status (*const readers[])(struct input, struct error *) = {
-        read_config, read_tokenizer, read_weights, read_weights_in_parts, read_state};
+        read_config, read_tokenizer, read_weights, read_weights_in_parts, read_state, read_output};
     struct error error;
     REQUIRE(model || make_smallest_model(&error) == STATUS_OK);
     size_t chosen = (uint8_t)(take_byte(&input) - '0') % COUNT_OF(readers);

@@ -2,10 +2,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
+#include "common/net/verbs/ports.h"
+#include "common/settings/placement.h"
 #include "common/settings/settings.h"
 #include "deploy/ssh/hostfile.h"
 #include "tests/fuzz/rig/fuzz.h"
+#include "worker/daemon/gpus.h"
 
 enum {
     MOST_VARIABLES = 64,
@@ -22,6 +26,47 @@ static void check_settings(const struct settings *settings, int role)
     if (role == ROLE_WORKER)
         REQUIRE(settings->local_rank < settings->local_size &&
                 settings_machine(settings) < settings->machine_count);
+}
+
+/* A process takes the place that torchrun, mpirun or srun gave it, and the user's variables win. */
+static void check_placement(char *const *environment, const struct settings *settings)
+{
+    struct placement placement;
+    struct error error;
+    REQUIRE(placement_read(environment, &placement, &error) == STATUS_OK);
+    for (int i = 0; i < placement.count; i++) {
+        char *value = placement.entries[i];
+        const char *name = strsep(&value, "=");
+        REQUIRE(value && value[0] && !environment_lookup(environment, name));
+        if (strcmp(name, "BYTEPS_LOCAL_RANK") == 0)
+            REQUIRE(settings->local_rank == strtol(value, NULL, 10));
+        if (strcmp(name, "DMLC_WORKER_ID") == 0)
+            REQUIRE(settings_machine(settings) == strtol(value, NULL, 10));
+    }
+    REQUIRE(!placement.has_siblings || (settings->local_size > 1 && settings->machine_key[0]));
+}
+
+/* The lists in NVIDIA_VISIBLE_DEVICES, CUDA_VISIBLE_DEVICES and GRADSUM_RDMA_DEVICES. */
+static bool choose_devices(char **environment, const struct settings *settings)
+{
+    char **own = environ;
+    environ = environment;
+    REQUIRE(gpus_process_count(&(struct gpus){0}) >= 1);
+    char name[16];
+    gpus_name(settings->local_rank, name, sizeof name);
+    REQUIRE(!strchr(name, ','));
+    environ = own;
+
+    static const struct ports all = {
+        {{"a", .name = "a:1"}, {"a", .name = "a:2", .problem = "down"}, {"b", .name = "b:1"}}, 3};
+    struct ports chosen;
+    struct error error;
+    if (!accepted(ports_choose(&all, settings, &chosen, &error), &error))
+        return false;
+    REQUIRE(chosen.count >= 1 && chosen.count <= MAX_PORTS);
+    for (uint32_t i = 0; i < chosen.count; i++)
+        REQUIRE(!chosen.items[i].problem[0]);
+    return true;
 }
 
 static bool read_environment(int role, struct input variables, struct input secret)
@@ -42,8 +87,11 @@ static bool read_environment(int role, struct input variables, struct input secr
                              : settings_read(&settings, (enum role)role, environment, &error);
     if (status == STATUS_OK)
         check_settings(&settings, role);
+    if (status == STATUS_OK && role == ROLE_WORKER)
+        check_placement(environment, &settings);
+    bool is_read = accepted(status, &error) && choose_devices(environment, &settings);
     free(text);
-    return accepted(status, &error);
+    return is_read;
 }
 
 static bool read_hosts(struct input file)

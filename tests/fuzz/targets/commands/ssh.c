@@ -1,0 +1,144 @@
+/* What crosses the ssh of `gradsum run`: orders one way, and a node's output the other. */
+#include <sys/eventfd.h>
+
+#include "deploy/commands.h"
+#include "tests/fuzz/targets/commands/commands.h"
+
+/* NOLINTNEXTLINE(bugprone-suspicious-include): its only entry forks, and never returns */
+#include "deploy/ssh/relay.c"
+
+enum {
+    MOST_STRINGS = 4096,
+};
+
+/* The tether frees little, since it ends in an exec. So here all is freed after it instead. */
+static struct {
+    bool is_running;
+    struct input orders;
+    void *blocks[MOST_STRINGS];
+    size_t block_count;
+    int line;
+} tether;
+
+static void *keep(void *block)
+{
+    if (tether.is_running)
+        tether.blocks[tether.block_count++] = block;
+    return block;
+}
+
+WRAP(void *, calloc)(size_t count, size_t size)
+{
+    return tether.is_running && count > MOST_STRINGS ? NULL : keep(__real_calloc(count, size));
+}
+
+WRAP(void, free)(void *block)
+{
+    if (!tether.is_running)
+        __real_free(block);
+}
+
+WRAP(ssize_t, getdelim)(char **text, size_t *room, int end, FILE *stream)
+{
+    ssize_t length = __real_getdelim(text, room, end, stream);
+    keep(*text);
+    return length;
+}
+
+WRAP(int, chdir)(const char *folder)
+{
+    (void)folder;
+    return 0;
+}
+
+static void require_ordered(const char *text)
+{
+    REQUIRE(memmem(tether.orders.bytes, tether.orders.size, text, strlen(text) + 1));
+}
+
+WRAP(int, putenv)(char *entry)
+{
+    require_ordered(entry);
+    return 0;
+}
+
+/* In place of stdin, whose end would bring SIGTERM. */
+WRAP(int, dup)(int fd)
+{
+    return tether.is_running ? (tether.line = eventfd(0, EFD_CLOEXEC)) : __real_dup(fd);
+}
+
+void become_daemon(enum role role, char *const *words)
+{
+    REQUIRE(role <= ROLE_SCHEDULER);
+    for (; *words; words++)
+        require_ordered(*words);
+    close(tether.line);
+    exit(0);
+}
+
+/* The orders, in which "VERSION" stands for this release's at the end of the greeting. */
+bool read_orders(struct input input)
+{
+    static const char blank[] = "gradsum tether VERSION";
+    tether.orders = take_bytes(&input, MOST_STRINGS - 2);
+    struct input rest = tether.orders;
+    FILE *real_stdin = stdin;
+    stdin = fopen(scratch_write("orders", take_bytes(&rest, 0)), "r+e");
+    REQUIRE(stdin);
+    if (rest.size >= strlen(blank) && memcmp(rest.bytes, blank, strlen(blank)) == 0) {
+        take_bytes(&rest, strlen(blank));
+        fputs(TETHER_GREETING, stdin);
+    }
+    fwrite(rest.bytes, 1, rest.size, stdin);
+    rewind(stdin);
+
+    capture_stdout();
+    tether.is_running = true;
+    int status = run_command(tether_main, 1, (char *[]){"tether", NULL});
+    tether.is_running = false;
+    char *answer = release_stdout();
+    REQUIRE(strcmp(answer, status == 0 ? TETHER_GREETING "\n" : "") == 0);
+    free(answer);
+    while (tether.block_count > 0)
+        free(tether.blocks[--tether.block_count]);
+    fclose(stdin);
+    stdin = real_stdin;
+    return status == 0;
+}
+
+static size_t relayed_bytes;
+
+WRAP(ssize_t, writev)(int fd, const struct iovec *parts, int count)
+{
+    (void)fd;
+    REQUIRE(count == 3 && !memchr(parts[1].iov_base, '\n', parts[1].iov_len));
+    relayed_bytes += parts[1].iov_len;
+    return 1;
+}
+
+/* A byte for how often, and what a node prints that often after its greeting. None of it is lost.
+ */
+bool relay_output(struct input input)
+{
+    static struct relay relay;
+    int times = 1 + take_byte(&input) % 16;
+    int fd = open(scratch_write("output", take_bytes(&input, 0)), O_RDWR | O_CLOEXEC);
+    REQUIRE(dprintf(fd, "%s\n", TETHER_GREETING) > 0);
+    size_t letters = 0;
+    for (size_t i = 0; i < input.size; i++)
+        letters += input.bytes[i] != '\n';
+    for (int i = 0; i < times; i++)
+        REQUIRE(write(fd, input.bytes, input.size) == (ssize_t)input.size);
+    REQUIRE(lseek(fd, 0, SEEK_SET) == 0);
+
+    struct output *output = &relay.outputs[0];
+    relay.greeted = false;
+    output->from = fd;
+    output->to = STDOUT_FILENO;
+    for (relayed_bytes = 0; output->from >= 0;)
+        pass_on(&relay, output);
+    close(fd);
+    REQUIRE(relay.greeted && relayed_bytes == letters * times);
+    return true;
+}
