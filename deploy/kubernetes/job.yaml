@@ -11,6 +11,8 @@ data:
   DMLC_PS_ROOT_URI: gradsum-worker-0.gradsum
   DMLC_PS_ROOT_PORT: "9000"
   DMLC_ENABLE_RDMA: "1"
+  # Any pod may be a replacement, so `gradsum-bert train --overwrite` must delete no checkpoint.
+  GRADSUM_RESTART_COUNT: "1"
   GRADSUM_SECRET_FILE: /run/gradsum/secret
 ---
 # Gives each worker's pod its name in DNS.

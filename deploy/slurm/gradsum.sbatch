@@ -5,7 +5,8 @@
 #   sbatch --nodes=8 --partition=gpu : --nodes=4 --partition=cpu gradsum.sbatch python train.py
 #
 # Three minutes before the time limit the workers get SIGTERM. Unless they then exit with 0, the job
-# is queued again. For a job without servers, delete the last two SBATCH lines.
+# is queued again with the same command, which must therefore resume from its checkpoint.
+# For a job without servers, delete the last two SBATCH lines.
 #
 #SBATCH --job-name=gradsum --time=4:00:00 --signal=B:USR1@180 --requeue --open-mode=append
 #SBATCH --nodes=4 --gpus-per-node=8 --exclusive --mem=0
@@ -14,7 +15,7 @@
 set -euo pipefail
 
 if [[ $# == 0 || -z ${SLURM_JOB_ID:-} ]]; then
-    sed -n '2,8s/^# \{0,1\}//p' "$0" >&2
+    sed -n '2,9s/^# \{0,1\}//p' "$0" >&2
     exit 2
 fi
 

@@ -16,8 +16,17 @@
 #include "deploy/commands.h"
 
 static const char *const carried[] = {
-    "DMLC_", "BYTEPS_", "GRADSUM_",         "PS_",         "MASTER_", "NCCL_",
-    "GLOO_", "PATH=",   "LD_LIBRARY_PATH=", "PYTHONPATH=",
+    "DMLC_",
+    "BYTEPS_",
+    "GRADSUM_",
+    "PS_",
+    "MASTER_",
+    "NCCL_",
+    "GLOO_",
+    "PATH=",
+    "LD_LIBRARY_PATH=",
+    "PYTHONPATH=",
+    "SLURM_RESTART_COUNT=",
 };
 
 static bool is_carried(const char *entry, const struct cli_list *variables)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -25,8 +26,10 @@ from bert.driver import (
 )
 from bert.upheavals import ENDLESS, steps_done
 from launch.launchers import wait_until
+from rigs.programs import ROOT
 
 TWENTY = ("--steps", 20, "--global-batch", 3, "--seq-len", 16, "--checkpoint-every", 5)
+RESTART_COUNTS = ("GRADSUM_RESTART_COUNT", "SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 
 
 def checkpoints(output):
@@ -233,10 +236,22 @@ def test_a_longer_length_adds_positions(half, resume, reference):
 
 def test_checkpoints_are_deleted_only_on_request(corpus, half):
     assert "give --resume to go on" in refusal(*train_command(corpus, half))
-    restarted = ("env", "GRADSUM_RESTART_COUNT=1", *train_command(corpus, half, "--overwrite"))
-    assert "--overwrite would delete the checkpoint of step 10" in refusal(*restarted)
-    succeed(*train_command(corpus, half, "--overwrite"))
+    first_attempt = [f"{name}=0" for name in RESTART_COUNTS]
+    anew = train_command(corpus, half, "--overwrite")
+    for name in RESTART_COUNTS:
+        message = refusal("env", *first_attempt, f"{name}=1", *anew)
+        assert name in message and "--overwrite would delete the checkpoint of step 10" in message
+    succeed("env", *first_attempt, *anew)
     assert checkpoints(half) == []
+
+
+@pytest.mark.parametrize("file", ["kubernetes/job.yaml", "systemd/gradsum-worker@.service.in"])
+def test_launchers_that_count_no_restarts_never_delete_checkpoints(corpus, half, file):
+    text = (ROOT / "deploy" / file).read_text()
+    name, value = re.search(r"(\w+_RESTART_COUNT)\W+(\d+)", text).groups()
+    anew = train_command(corpus, half, "--overwrite")
+    assert "give --resume" in refusal("env", f"{name}={value}", *anew)
+    assert checkpoints(half) == ["checkpoint-10", "checkpoint-5"]
 
 
 def test_a_run_does_not_destroy_the_checkpoint_that_it_names(tmp_path, corpus, half):

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/settings/placement.h"
 #include "worker/bert/hub/folder.h"
 #include "worker/bert/hub/import.h"
 #include "worker/bert/train/checkpoint/checkpoint.h"
@@ -93,19 +94,33 @@ static enum status try_resuming(struct trainer *trainer, struct origin *origin, 
     return STATUS_OK;
 }
 
+/* The variable by which a launcher says that this is not the job's first attempt, or NULL. One
+ * launcher may run inside another, and then counts from 0 again. */
+static const char *sign_of_restart(void)
+{
+    static const char *const counts[] = {"GRADSUM_RESTART_COUNT", "SLURM_RESTART_COUNT",
+                                         "TORCHELASTIC_RESTART_COUNT"};
+    for (size_t i = 0; i < COUNT_OF(counts); i++) {
+        const char *count = environment_lookup(environ, counts[i]);
+        if (count && strtol(count, NULL, 10) > 0)
+            return counts[i];
+    }
+    return NULL;
+}
+
 /* --overwrite was meant for what the first attempt found, not for what it has saved since. */
 static enum status check_overwrite_meant(const char *output, struct error *error)
 {
-    const char *restarts = getenv("GRADSUM_RESTART_COUNT"); /* checked on joining the job */
+    const char *sign = sign_of_restart();
     int64_t step;
     TRY(shelf_latest_before(output, INT64_MAX, &step, error));
-    if (!restarts || strtol(restarts, NULL, 10) == 0 || step == 0)
+    if (!sign || step == 0)
         return STATUS_OK;
-    return FAIL(
-        error, STATUS_ARGUMENT,
-        "the job was restarted, and --overwrite would delete the checkpoint of step %" PRId64
-        " in %s; give --resume to go on from it",
-        step, output);
+    return FAIL(error, STATUS_ARGUMENT,
+                "%s says that the job may have been restarted, and --overwrite would delete the "
+                "checkpoint of step %" PRId64
+                " in %s; give --resume to go on from it, or choose another --output",
+                sign, step, output);
 }
 
 static enum status start_afresh(struct trainer *trainer, struct origin *origin, struct error *error)
