@@ -31,11 +31,13 @@ static bool is_host(const char *name)
     return name[0] != '-' && (!colon || strchr(colon + 1, ':'));
 }
 
-static enum status add_line(char *line, size_t length, struct hosts *hosts, struct error *error)
+static enum status add_line(char *line, struct hosts *hosts, struct error *error)
 {
-    if (strlen(line) != length)
-        return FAIL(error, STATUS_ARGUMENT, "this is not plain text; save the file as UTF-8");
-    const char *name = strip(line);
+    char *name = strip(line);
+    for (char *at = name; *at; at++) {
+        if (iscntrl((unsigned char)*at) && *at != '\t')
+            *at = '?'; /* it would garble the message */
+    }
     if (!name[0])
         return STATUS_OK;
     if (!is_host(name))
@@ -52,25 +54,45 @@ static enum status add_line(char *line, size_t length, struct hosts *hosts, stru
     return STATUS_OK;
 }
 
+/* Takes the first line off `*text`, which becomes NULL after the last. A line ends with LF, CR LF
+ * or CR. */
+static char *take_line(char **text)
+{
+    char *end = strpbrk(*text, "\r\n");
+    if (end && strncmp(end, "\r\n", 2) == 0)
+        *end = ' ';
+    return strsep(text, "\r\n");
+}
+
+static enum status add_lines(const char *path, char *text, size_t length, struct hosts *hosts,
+                             struct error *error)
+{
+    if (strlen(text) != length)
+        return FAIL(error, STATUS_ARGUMENT, "%s is not plain text; save it as UTF-8", path);
+    enum status status = STATUS_OK;
+    for (int number = 1; !status && text; number++) {
+        status = add_line(take_line(&text), hosts, error);
+        if (status)
+            error_prefix(error, "%s, line %d: ", path, number);
+    }
+    return status;
+}
+
 enum status hostfile_read(const char *path, int most, struct hosts *hosts, struct error *error)
 {
     FILE *file = fopen(path, "re");
     if (!file)
         return FAIL_ERRNO(error, "cannot read the host file %s", path);
-    enum status status = STATUS_OK;
-    char *line = NULL;
+    char *text = NULL;
     size_t room = 0;
-    ssize_t length = 0;
-    for (int number = 1; !status && (length = getline(&line, &room, file)) >= 0; number++) {
-        status = add_line(line, (size_t)length, hosts, error);
-        if (status)
-            error_prefix(error, "%s, line %d: ", path, number);
-    }
+    ssize_t length = getdelim(&text, &room, '\0', file);
+    enum status status =
+        length > 0 ? add_lines(path, text, (size_t)length, hosts, error) : STATUS_OK;
     if (!status && ferror(file))
         status = FAIL_ERRNO(error, "cannot read the host file %s", path);
     if (!status && hosts->count > most)
         status = FAIL(error, STATUS_ARGUMENT, "%s lists more than %d hosts", path, most);
-    free(line);
+    free(text);
     fclose(file);
     return status;
 }

@@ -181,8 +181,8 @@ static void follow(struct relay *relay)
     }
 }
 
-/* ssh's own status stands for a lost connection and for a killed daemon alike. Either is a failure
- * that the job hears of by itself, as status 1 tells the supervisor. */
+/* ssh gives one status for a lost connection, a killed daemon and an exit with 255. Each is a
+ * failure that the job hears of by itself, as status 1 tells the supervisor. */
 static int node_status(const struct relay *relay)
 {
     int wait_status = 0;
@@ -198,7 +198,7 @@ static int node_status(const struct relay *relay)
     }
     if (status != SSH_FAILED)
         return status;
-    log_error("%swas killed, or its ssh connection was lost", relay->label);
+    log_error("%swas killed or exited with 255, or its ssh connection was lost", relay->label);
     return 1;
 }
 

@@ -4,11 +4,16 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 
 import pytest
 
-from launch.launchers import PRINT_ENVIRONMENT, run, started
+from bert.driver import column, made_up_text, prepare, train_command
+from bert.upheavals import ENDLESS
+from cluster.jobs import read_until
+from launch.clusters.sightings import checkpoints, steps_done
+from launch.launchers import PRINT_ENVIRONMENT, run, started, wait_until
 
 # Runs the line here, with a login's bare environment and folder.
 HERE = (
@@ -33,6 +38,20 @@ def on_hosts(tmp_path):
     return words
 
 
+@pytest.fixture
+def through_sshd(on_hosts, sshd_lab):
+    """A lab, and the words up to `--` that start two workers and a server on its hosts."""
+    lab, ssh = sshd_lab(hosts=3)
+    hosts = on_hosts(f"{lab.address(0)}\n{lab.address(1)}\n", lab.address(2), shlex.join(ssh))
+    return lab, [*lab.beside(0), *hosts, "--"]
+
+
+def wait_for_daemons(job):
+    """A login that is killed inside its shell's start-up files can leave their locks behind."""
+    job.wait_for("gradsum-server", 1)
+    job.wait_for("gradsum-schedul", 1)
+
+
 def lines_of(label, output):
     return re.findall(rf"^\[{label}\] (.*)$", output, re.M)
 
@@ -45,6 +64,16 @@ def test_a_job_runs_on_the_listed_hosts(on_hosts):
     assert (result["ranks"], result["verified"]) == (2, True)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"], ids=["lf", "crlf", "cr"])
+def test_any_line_end_ends_a_comment_and_counts_once(on_hosts, end):
+    lines = ["# hosts", "a # first", "", "b", ""]
+    done = run(*on_hosts(end.join(lines), ssh="false"), "--workers", "3", "--", "true")
+    assert "workers lists only 2" in done.stderr
+    done = run(*on_hosts(end.join([*lines, "c d", "e"]), ssh="false"), "--", "true")
+    assert "workers, line 6: 'c d' is not one HOST" in done.stderr
+
+
 def test_words_folder_and_variables_arrive_intact(on_hosts):
     words = ["a b", "", "$HOME", "it's", '"']
     script = 'printf "<%s>\\n" "$PWD" "$NAMED" "$UNNAMED" "$NCCL_DEBUG" "$@"; printf end >&2'
@@ -54,6 +83,12 @@ def test_words_folder_and_variables_arrive_intact(on_hosts):
     expected = [os.getcwd(), "x 'y'", "", "WARN", *words]
     assert lines_of("worker 0 on 127.0.0.1", done.stdout) == [f"<{each}>" for each in expected]
     assert done.stderr == "[worker 0 on 127.0.0.1] end\n"
+
+
+def test_hosts_learn_that_slurm_has_requeued_the_launcher(on_hosts):
+    words = ["printenv", "SLURM_RESTART_COUNT"]
+    done = run(*on_hosts("127.0.0.1\n"), "--", *words, SLURM_RESTART_COUNT=2)
+    assert done.stdout == "[worker 0 on 127.0.0.1] 2\n"
 
 
 def test_counts_take_the_first_hosts_and_the_scheduler_can_be_placed(on_hosts):
@@ -93,7 +128,9 @@ def test_ending_the_launcher_ends_every_node(on_hosts, number):
         ("a\nb slots=8\n", [], "workers, line 2: 'b slots=8' is not one HOST or USER@HOST"),
         ("a:2222\n", [], "line 1: 'a:2222' is not one HOST"),
         ("-v\n", [], "line 1: '-v' is not one HOST"),
-        ("a\0b\0", [], "line 1: this is not plain text"),
+        ("a\0b\0", [], "workers is not plain text"),
+        ("a\fb\n", [], "line 1: 'a?b' is not one HOST"),
+        ("", [], "workers lists no hosts"),
         ("# none\n", [], "workers lists no hosts"),
         ("a\n", ["--workers", "2"], "--workers is 2, but"),
         ("a\n", ["--server-hostfile", "/absent"], "cannot read the host file /absent"),
@@ -107,10 +144,8 @@ def test_mistakes_are_refused_before_anything_starts(on_hosts, workers, options,
 
 
 @pytest.mark.slow
-def test_a_job_runs_through_sshd_and_ctrl_c_leaves_nothing(on_hosts, sshd_lab):
-    lab, ssh = sshd_lab(hosts=3)
-    hosts = on_hosts(f"{lab.address(0)}\n{lab.address(1)}\n", lab.address(2), shlex.join(ssh))
-    launch = [*lab.beside(0), *hosts, "--"]
+def test_a_job_runs_through_sshd_and_ctrl_c_leaves_nothing(through_sshd):
+    lab, launch = through_sshd
     done = run(*launch, "gradsum-bench", "--bytes", "1M", "--json")
     assert done.returncode == 0, done.stderr
     assert '"verified":true' in done.stdout.replace(" ", "")
@@ -118,5 +153,68 @@ def test_a_job_runs_through_sshd_and_ctrl_c_leaves_nothing(on_hosts, sshd_lab):
 
     with started(*launch, "sleep", "300") as job:
         job.wait_for("sleep", 2)
+        wait_for_daemons(job)
         os.killpg(job.pid, signal.SIGINT)
         assert job.finish().returncode in (-signal.SIGINT, 128 + signal.SIGINT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("first", "statuses", "expected"),
+    [(0, (7, 9), 7), (1, (9, 7), 9), (1, (1, 9), 9), (1, (255, 0), 1)],
+)
+def test_the_first_failure_gives_its_status_through_sshd(
+    through_sshd, tmp_path, first, statuses, expected
+):
+    """The second node ends only once the launcher has reported the first."""
+    script = """trap '' TERM; echo up; file="$1/$DMLC_WORKER_ID"
+        until [ -s "$file" ]; do sleep 0.05; done; exit $(cat "$file")"""
+    with started(*through_sshd[1], "sh", "-c", script, "sh", str(tmp_path)) as job:
+        read_until(job.stdout, "] up", 2)
+        wait_for_daemons(job)
+        (tmp_path / str(first)).write_text(str(statuses[0]))
+        read_until(job.stderr, f"gradsum: worker {first} exited with status")
+        (tmp_path / str(1 - first)).write_text(str(statuses[1]))
+        assert job.finish().returncode == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["launcher", "group"])
+def test_sigterm_lets_bert_save_through_sshd_and_resume(through_sshd, tmp_path, send):
+    if not shutil.which("gradsum-bert"):
+        pytest.skip("the build left gradsum-bert out; configure it with -Dbert=enabled")
+    (tmp_path / "text").write_text(made_up_text(seed=1, documents=40))
+    prepare(tmp_path / "text", tmp_path / "corpus", "--vocab-size", 160)
+
+    def training(output, *options):
+        options = (*ENDLESS, "--checkpoint-every", 10**6, "--resume", *options)
+        return [*through_sshd[1], *map(str, train_command(tmp_path / "corpus", output, *options))]
+
+    cut, whole = tmp_path / "cut", tmp_path / "whole"
+    with started(*training(cut)) as job:
+        wait_until(lambda: steps_done(cut) > 2)
+        send(job.pid, signal.SIGTERM)
+        done = job.finish()
+    assert done.returncode == 128 + signal.SIGTERM, done.stderr
+    assert checkpoints(cut) == [saved := steps_done(cut)]
+
+    assert run(*training(cut, "--stop-after", 2)).returncode == 0
+    assert run(*training(whole, "--stop-after", saved + 2)).returncode == 0
+    assert checkpoints(cut) == [saved, saved + 2]
+    assert column(cut, "loss") == column(whole, "loss")
+
+
+@pytest.mark.slow
+def test_status_and_trace_point_to_a_slowed_rank_through_sshd(through_sshd, tmp_path):
+    lab, launch = through_sshd
+    stop, trace = tmp_path / "stop", tmp_path / "trace"
+    variables = {"GRADSUM_TEST_SLOW": 1, "GRADSUM_TEST_PAUSE_MS": 200, "BYTEPS_TRACE_ON": 1}
+    variables |= {"BYTEPS_TRACE_DIR": trace, "BYTEPS_TRACE_START_STEP": 2}
+    with started(*launch, "scenario", "straggler", str(stop), **variables) as job:
+        read_until(job.stdout, "running as", 2)
+        look = run(*lab.beside(0), "gradsum", "status", "--job", str(job.pid))
+        stop.touch()
+        assert job.finish().returncode == 0
+    assert "The others are waiting for worker 1 " in look.stdout, look.stderr
+    merge = run("gradsum", "trace", "--output", str(tmp_path / "merged.json"), str(trace))
+    assert merge.stdout.endswith("The others waited longest for rank 1.\n"), merge.stderr
