@@ -101,6 +101,16 @@ def test_rank_that_dies_inside_nccl_is_named_by_the_others(tmp_path, layout, com
         assert ("NCCL did not stop" in log) == (habit == "GPU_DOUBLE_ABORT_HANGS")
 
 
+def test_trace_points_to_a_slowed_rank(tmp_path):
+    bench = ("gradsum-bench", "--device", "cuda", "--model", "vgg-16", "--scale", 0.001)
+    script = 'exec "$@" --iters 1 --compute-ms $((RANK * 1000))'
+    variables = {"BYTEPS_TRACE_ON": 1, "BYTEPS_TRACE_DIR": tmp_path, "BYTEPS_TRACE_START_STEP": 2}
+    done = Layout(2, 1).attempt(*bench, script=script, **variables)
+    assert done.returncode == 0, done.stderr
+    findings = subprocess.check_output(["gradsum", "trace", "."], cwd=tmp_path, text=True)
+    assert findings.endswith("The others waited longest for rank 1.\n")
+
+
 def test_wrong_buffers_are_refused_and_the_job_goes_on():
     Layout(1, 2).succeed("gpu-scenario", "refusals")
 

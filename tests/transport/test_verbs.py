@@ -23,7 +23,7 @@ DEVICES = Path("/sys/class/infiniband")
 HAS_BERT = (BUILD / "worker/bert/gradsum-bert").exists()
 HAS_DOUBLES = HAS_BERT and (BUILD / "tests/gpu/libgpu_doubles.so").exists()
 CASES = [
-    *("conformance", "collectives", "wire", "fork", "two_devices", "loss", "doctor"),
+    *("conformance", "collectives", "wire", "fork", "two_devices", "loss", "doctor", "observed"),
     *("killed", "stopped", "server_replaced", "broken_path", "low_memlock", "mixed", "port_down"),
     *(("bert", "bert_tcp") if HAS_BERT else ()),
     *(("bert_gpus", "wire_gpus") if HAS_DOUBLES else ()),
@@ -136,6 +136,16 @@ def test_doctor_shows_the_gid_and_times_each_link(guest):
     assert re.search(r"ok .* rxe0:1 is active: RoCE, .* GID 1 \(::ffff:192.0.2.1\); chosen", log)
     for peer in ("worker 1", "server 0"):
         assert re.search(rf"link .* to {peer} {HOST} over rxe0:1: \S+ Gbit/s", log)
+
+
+def test_status_and_trace_point_to_a_slowed_rank(guest):
+    case = guest("observed").ends_with(0)
+    nodes = json.loads(re.search(r"\{.*\}", case.log("reading"))[0])["nodes"]
+    assert [node["transport"] for node in nodes] == ["rdma"] * 3
+    assert [node["holds_up"] for node in nodes] == [False, True, False]
+    merge = ["gradsum", "trace", "trace"]
+    findings = subprocess.check_output(merge, cwd=case.folder, text=True)
+    assert findings.endswith("The others waited longest for rank 1.\n")
 
 
 def test_job_outlives_a_server_and_takes_on_another(guest):
