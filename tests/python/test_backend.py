@@ -1,7 +1,9 @@
 """The torch.distributed backend: its collectives, its groups, and how it finds its job."""
 
 import contextlib
+import gc
 import os
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -143,3 +145,19 @@ def test_spare_servers_join_and_end_well_without_a_shutdown(daemon):
 def test_every_rank_hears_of_a_wrong_setting(variables, message):
     ends = ranks.run(ranks.join, **variables)
     assert all(end.status == 1 and message in end.log for end in ends), ranks.logs(ends)
+
+
+def make_and_destroy_groups():
+    ranks.join()
+    jobs = []
+    for _ in range(3):
+        group = dist.new_group()
+        dist.destroy_process_group(group)
+        group._job.wait_until_left()
+        jobs.append(weakref.ref(group._job))
+    gc.collect()
+    assert [job() for job in jobs[:2]] == [None, None]
+
+
+def test_destroyed_groups_are_not_kept():
+    ranks.succeed(make_and_destroy_groups)

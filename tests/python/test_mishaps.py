@@ -222,6 +222,14 @@ def test_only_an_uncaught_exit_with_a_failing_status_ends_the_job(last_words, st
     assert (end.returncode, end.stdout.strip()) == (status, cause), end.stderr
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="Python 3.11 has no sys.monitoring")
+@pytest.mark.parametrize(("status", "cause"), [(0, "None"), (3, "SystemExit(3)")])
+def test_a_raised_system_exit_counts_as_a_call_of_exit(status, cause):
+    script = (EXITING_SCRIPT % status).replace("sys.exit", "raise SystemExit")
+    end = run(sys.executable, "-c", script)
+    assert (end.returncode, end.stdout.strip(), end.stderr) == (status, cause, "")
+
+
 def press_ctrl_c_soon():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()

@@ -1,4 +1,6 @@
 import contextlib
+import copy
+import pickle
 
 import pytest
 import torch
@@ -7,6 +9,8 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
+import gradsum.torch as bps
+from gradsum.torch.cross_barrier import CrossBarrier
 from python import ranks, training
 
 
@@ -42,3 +46,36 @@ def use_ddps_options():
 
 def test_ddps_options_uneven_inputs_and_stock_hooks_work():
     ranks.succeed(use_ddps_options)
+
+
+def train_copies():
+    rank, _ = ranks.join()
+    bps.init()
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    plain = torch.optim.SGD(model.parameters(), lr=1, momentum=0.5)
+    optimizer = bps.DistributedOptimizer(plain, model.named_parameters(), bps.Compression.fp16, 2)
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        for _ in range(2):
+            model(torch.tensor([1.0 + 2 * rank])).backward()
+        assert model.weight.grad.item() == 4  # before step(), where a script would clip it
+        optimizer.step()
+        return model.weight.item()
+
+    assert step(model, optimizer) == -4
+    if rank == 0:
+        copy.deepcopy(optimizer)
+    copy.copy(optimizer)
+    copies = [copy.deepcopy((model, optimizer)), pickle.loads(pickle.dumps((model, optimizer)))]
+    for pair in *copies, (model, optimizer):
+        assert isinstance(pair[1], torch.optim.SGD)
+        assert step(*pair) == -10
+
+    crossing = CrossBarrier(model, plain, backward_passes_per_step=2)
+    assert step(*copy.deepcopy((model, crossing))) == -17
+
+
+def test_a_copied_or_pickled_optimizer_goes_on_with_its_own_state():
+    ranks.succeed(train_copies)

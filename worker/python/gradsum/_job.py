@@ -173,6 +173,11 @@ class Job:
     def is_leaving(self) -> bool:
         return self._leaving
 
+    @property
+    def is_over(self) -> bool:
+        """It has been left, and there is no failure to tell of."""
+        return self._left.is_set() and not self._failure
+
     def wait_until_left(self) -> None:
         """Waits for all ranks to leave, and raises a failure that the caller has yet to hear of."""
         if not self.is_ours():

@@ -20,11 +20,13 @@ from types import FrameType
 from gradsum._job import Job, Settings
 from gradsum._library import Error
 
+_UNRESERVED_TOOLS = (4, 3)  # of sys.monitoring
+
 _jobs: list[Job] = []
 
 
 class _Exit:
-    """Travels with the SystemExit of a call to exit(), of which Python tells atexit nothing."""
+    """Travels with a SystemExit, of which Python tells atexit nothing."""
 
     fatal_cause: str | None = None
 
@@ -37,23 +39,44 @@ class _Exit:
             type(self).fatal_cause = self._cause
 
 
+def _mark(exception: BaseException) -> None:
+    if isinstance(exception, SystemExit) and threading.current_thread() is threading.main_thread():
+        vars(exception)["_gradsum"] = _Exit(_describe(exception))
+
+
 def _watched(leave_python: Callable[..., object]) -> Callable[..., None]:
     @functools.wraps(leave_python)
     def call(*arguments: object, **keywords: object) -> None:
         try:
             leave_python(*arguments, **keywords)
         except SystemExit as exception:
-            if threading.current_thread() is threading.main_thread():
-                vars(exception)["_gradsum"] = _Exit(_describe(exception))
+            _mark(exception)
             raise
 
     return call
 
 
+def _watch_unwinding() -> None:
+    """From Python 3.12 on, this also sees a `raise SystemExit`. It runs only when an exception
+    leaves a function."""
+    monitoring = getattr(sys, "monitoring", None)
+    free = [tool for tool in _UNRESERVED_TOOLS if monitoring and not monitoring.get_tool(tool)]
+    if not monitoring or not free:
+        return
+    monitoring.use_tool_id(free[0], "gradsum")
+    unwind = monitoring.events.PY_UNWIND
+    monitoring.register_callback(free[0], unwind, lambda _code, _offset, error: _mark(error))
+    monitoring.set_events(free[0], unwind)
+    atexit.register(monitoring.set_events, free[0], 0)  # before this module's globals go
+
+
 def watch_exits() -> None:
     """Joining would be too late for this: `sys.exit(main())` looks the function up first."""
+    if hasattr(sys, "ps1"):
+        return
+    _watch_unwinding()
     for module, name in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
-        if hasattr(module, name) and not hasattr(sys, "ps1"):
+        if hasattr(module, name):
             setattr(module, name, _watched(getattr(module, name)))
 
 
@@ -61,7 +84,7 @@ def join(settings: Settings) -> Job:
     job = Job(settings)
     if not any(each.is_ours() for each in _jobs):
         _arrange_exit()
-    _jobs.append(job)
+    _jobs[:] = [each for each in _jobs if not each.is_over] + [job]
     return job
 
 

@@ -5,6 +5,7 @@ tensor of flags tells whether any rank had one: if none did, the gradient stays 
 """
 
 import collections
+import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Iterable
@@ -74,13 +75,18 @@ class Gradients:
     """Gradients are averaged by the time that the last backward() of a step returns."""
 
     def __init__(
-        self, named: Iterable[tuple[str, Tensor]], compression: Compressor, passes: int = 1
+        self,
+        named: Iterable[tuple[str, Tensor]],
+        compression: Compressor,
+        passes: int = 1,
+        *,
+        is_copy: bool = False,
     ) -> None:
         named = list(named)
         description = repr(sorted((name, tuple(p.shape), str(p.dtype)) for name, p in named))
-        digest = hashlib.sha256(description.encode()).hexdigest()[:8]
-        _namesakes[digest] += 1
-        self._tag = f"gradients {digest}.{_namesakes[digest]}"
+        self._digest = hashlib.sha256(description.encode()).hexdigest()[:8]
+        if not is_copy:
+            _ = self._tag
         self._compression = compression
         self._entries: dict[Tensor, _Entry] = {}
         self._ranked = 0
@@ -92,6 +98,17 @@ class Gradients:
         self.is_averaged = False
         self.set_passes(passes)
         self.add(named)
+
+    @functools.cached_property
+    def _tag(self) -> str:
+        """A copy takes its number once it trains, so that one rank alone may keep a copy."""
+        _namesakes[self._digest] += 1
+        return f"gradients {self._digest}.{_namesakes[self._digest]}"
+
+    @property
+    def options(self) -> tuple[Compressor, int]:
+        """The constructor's arguments after `named`."""
+        return self._compression, self._passes
 
     def set_passes(self, passes: int) -> None:
         if passes < 1:

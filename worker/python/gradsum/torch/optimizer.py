@@ -3,7 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -66,6 +66,17 @@ class AveragingOptimizer(Optimizer):
         super().add_param_group(param_group)
         self._gradients.add(self._named_parameters())
 
+    def __reduce__(self) -> tuple[Callable[..., "AveragingOptimizer"], tuple[Any, ...]]:
+        """Its class has no name to be found by, and its hooks do not travel with the parameters."""
+        self._plain.param_groups, self._plain.state = self.param_groups, self.state
+        return _restore, (self._plain, self._named_parameters(), *self._gradients.options)
+
+    def __copy__(self) -> Self:
+        """It has the same parameters, and so must not take their hooks."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def _named_parameters(self) -> list[tuple[str, Tensor]]:
         parameters = (p for group in self.param_groups for p in group["params"])
         return [(self._given_names.get(p, f"parameter {i}"), p) for i, p in enumerate(parameters)]
@@ -93,6 +104,15 @@ def extend(
     vars(extended).update({k: v for k, v in vars(optimizer).items() if k != "step"})
     extended._plain = optimizer
     extended._given_names = {p: name for name, p in sorted(pairs, key=lambda pair: pair[0])}
+    return extended
+
+
+def _restore(
+    plain: Optimizer, named: NamedParameters, compression: Compressor, passes: int
+) -> AveragingOptimizer:
+    """Pickles hold this function's name and arguments, so neither may change."""
+    extended = extend(plain, AveragingOptimizer, named)
+    extended._gradients = Gradients(named, compression, passes, is_copy=True)
     return extended
 
 
