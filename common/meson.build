@@ -11,12 +11,12 @@ verbs_sources = not has_verbs ? files('net/verbs/absent.c') : files(
 common_lib = static_library('common',
   'auth/greeting.c', 'auth/keys.c', 'auth/refusal.c',
   'control/describe.c', 'control/message.c', 'control/roster.c',
-  'control/node/client.c', 'control/node/clock_offset.c', 'control/node/daemon.c',
-  'control/node/line.c', 'control/node/member.c', 'control/node/notice.c',
   'net/lender.c', 'net/loop.c', 'net/mesh.c', 'net/socket.c', 'net/wiring.c',
   'net/transport/channel.c', 'net/transport/handshake.c', 'net/transport/pipe.c',
   'net/transport/shm.c', 'net/transport/tcp.c',
   'net/verbs/choice.c', verbs_sources,
+  'node/client.c', 'node/clock_offset.c', 'node/daemon.c', 'node/line.c', 'node/member.c',
+  'node/notice.c',
   dependencies: [settings_dep, proto_dep, zmq_dep, sodium_dep])
 common_dep = declare_dependency(link_with: common_lib,
   dependencies: [settings_dep, proto_dep, zmq_dep, sodium_dep])

@@ -5,6 +5,7 @@ enum {
     MAX_REQUEST_BYTES = 16 << 10, /* of a message to the scheduler */
     MAX_ANSWER_BYTES = 64 << 20,  /* of one from it */
     MAX_NAME_BYTES = 255,         /* of a tensor, a host or a link */
+    ADDRESS_SIZE = 64,            /* for a numeric address and its zero */
     MAX_TENSORS = 1 << 20,
 
     MIN_CHUNK_BYTES = 128, /* room for a block of int8 */

@@ -1,5 +1,5 @@
 /* gradsum-scheduler: the scheduler on a TCP port. */
-#include "common/control/node/daemon.h"
+#include "common/node/daemon.h"
 #include "scheduler/port/service.h"
 
 static enum status schedule(const struct settings *settings, struct interrupt stop,

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/net/socket.h"
 #include "proto/frame.h"
 #include "scheduler/reports/phrases.h"
 

@@ -1,6 +1,6 @@
 /* gradsum-server: runs a summing engine for every lane, epoch after epoch, until the job ends. */
-#include "common/control/node/daemon.h"
-#include "common/control/node/member.h"
+#include "common/node/daemon.h"
+#include "common/node/member.h"
 #include "server/engine.h"
 
 /* STATUS_PENDING if the epoch has come to nothing. */

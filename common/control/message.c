@@ -7,7 +7,7 @@
 #include <sys/socket.h>
 #include <zmq.h>
 
-#include "common/net/socket.h"
+#include "common/base/descriptors.h"
 #include "proto/quotas.h"
 
 #define MONITOR_ENDPOINT "inproc://monitor"

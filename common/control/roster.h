@@ -4,8 +4,9 @@
 
 #include <stdbool.h>
 
-#include "common/net/socket.h"
+#include "common/base/status.h"
 #include "proto/control.pb-c.h"
+#include "proto/quotas.h"
 
 enum {
     LABEL_SIZE = 128

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/net/socket.h"
 #include "common/net/transport/pipe.h"
 #include "common/net/transport/shm.h"
 #include "common/net/transport/tcp.h"

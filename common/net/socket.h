@@ -4,10 +4,7 @@
 #include <stdbool.h>
 
 #include "common/settings/settings.h"
-
-enum {
-    ADDRESS_SIZE = 64
-};
+#include "proto/quotas.h"
 
 /* The numeric address of a connected socket's own end; false if it has none. */
 bool address_of_socket(int fd, char address[ADDRESS_SIZE]);
@@ -38,7 +35,3 @@ void socket_tune(int fd, double timeout);
 /* Chooses the congestion control. With an empty `name` it stays the system's, unless that is BBR.
  */
 enum status socket_set_congestion(int fd, const char *name, struct error *error);
-
-/* Makes sure that the process may open `count` more descriptors, raising its soft limit if needed.
- */
-enum status descriptors_reserve(uint64_t count, struct error *error);

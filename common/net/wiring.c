@@ -9,6 +9,8 @@
 
 #include "common/auth/greeting.h"
 #include "common/base/clock.h"
+#include "common/base/descriptors.h"
+#include "common/net/socket.h"
 
 /* A peer that has yet to hear of this epoch hangs up, and is called again after this long. */
 static const double redial_delay = 0.02;

@@ -6,8 +6,8 @@
 #include <zmq.h>
 
 #include "common/base/clock.h"
-#include "common/control/node/member.h"
 #include "common/net/socket.h"
+#include "common/node/member.h"
 
 /* Where ZeroMQ asks whom to let in, by its authentication protocol, ZAP. */
 #define CHECKER_ENDPOINT "inproc://zeromq.zap.01"

@@ -4,7 +4,7 @@
 #include <zmq.h>
 
 #include "common/base/clock.h"
-#include "common/net/socket.h"
+#include "common/base/descriptors.h"
 #include "proto/quotas.h"
 #include "scheduler/port/door.h"
 #include "scheduler/scheduler.h"

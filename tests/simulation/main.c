@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "common/base/cli.h"
+#include "common/base/descriptors.h"
 #include "tests/simulation/job.h"
 #include "tests/simulation/program/workload.h"
 

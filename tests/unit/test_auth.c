@@ -7,6 +7,7 @@
 
 #include "common/auth/greeting.h"
 #include "common/base/clock.h"
+#include "common/net/socket.h"
 #include "common/net/wiring.h"
 #include "scheduler/port/door.h"
 #include "tests/unit/unit.h"

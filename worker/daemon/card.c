@@ -11,7 +11,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/control/node/member.h"
+#include "common/node/member.h"
 
 #define MEMORY_NAME "gradsum-card"
 

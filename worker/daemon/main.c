@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "common/base/cli.h"
-#include "common/control/node/notice.h"
+#include "common/node/notice.h"
 #include "common/settings/placement.h"
 #include "common/settings/settings.h"
 #include "worker/daemon/card.h"

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "common/base/clock.h"
-#include "common/control/node/notice.h"
+#include "common/node/notice.h"
 #include "scheduler/epoch/geometry.h"
 #include "worker/lib/lane/probe.h"
 

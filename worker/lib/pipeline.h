@@ -3,7 +3,7 @@
  * finishes the requests. When the job fails, it stops the mesh and fails them. */
 #pragma once
 
-#include "common/control/node/member.h"
+#include "common/node/member.h"
 #include "worker/lib/intake/intake.h"
 #include "worker/lib/lane/lanes.h"
 

@@ -6,7 +6,7 @@
 #include <sys/socket.h>
 
 #include "common/base/clock.h"
-#include "common/net/socket.h"
+#include "common/base/descriptors.h"
 
 enum {
     MOST_DESCRIPTORS = 4 /* that a transport opens for one connection */

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "common/net/socket.h"
 #include "common/net/wiring.h"
 #include "proto/frame.h"
 #include "tests/fuzz/rig/fuzz.h"

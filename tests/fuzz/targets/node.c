@@ -4,7 +4,7 @@
 #include <string.h>
 #include <sys/random.h>
 
-#include "common/control/node/line.h"
+#include "common/node/line.h"
 #include "tests/fuzz/rig/fuzz.h"
 #include "worker/lib/intake/intake.h"
 

@@ -3,8 +3,8 @@
  */
 #pragma once
 
-#include "common/control/node/client.h"
 #include "common/net/mesh.h"
+#include "common/node/client.h"
 #include "worker/lib/intake/request.h"
 #include "worker/lib/observe/gauge.h"
 

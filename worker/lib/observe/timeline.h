@@ -3,7 +3,7 @@
  * `gradsum trace` can merge files of any size. */
 #pragma once
 
-#include "common/control/node/clock_offset.h"
+#include "common/node/clock_offset.h"
 #include "worker/lib/observe/record.h"
 
 enum {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "common/base/clock.h"
-#include "common/control/node/member.h"
+#include "common/node/member.h"
 #include "worker/lib/passage.h"
 
 struct trace;

@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include "common/base/clock.h"
+#include "common/base/descriptors.h"
 #include "common/base/fifo.h"
 #include "common/settings/settings.h"
 #include "worker/lib/order/cut.h"

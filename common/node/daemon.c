@@ -1,8 +1,8 @@
-#include "common/control/node/daemon.h"
+#include "common/node/daemon.h"
 
 #include <unistd.h>
 
-#include "common/control/node/notice.h"
+#include "common/node/notice.h"
 
 int daemon_main(const struct cli_command *command, enum role role, daemon_run *run, int argc,
                 char **argv)

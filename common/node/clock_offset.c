@@ -1,4 +1,4 @@
-#include "common/control/node/clock_offset.h"
+#include "common/node/clock_offset.h"
 
 #include <math.h>
 #include <stdbool.h>

@@ -1,9 +1,9 @@
 /* What workers and servers do alike to take part in a job: join it, and wire up each epoch. */
 #pragma once
 
-#include "common/control/node/client.h"
 #include "common/net/mesh.h"
 #include "common/net/verbs/fabric.h"
+#include "common/node/client.h"
 
 struct member {
     const struct settings *settings;

@@ -1,4 +1,4 @@
-#include "common/control/node/member.h"
+#include "common/node/member.h"
 
 #include <math.h>
 #include <sched.h>
@@ -7,7 +7,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/control/node/notice.h"
+#include "common/net/socket.h"
+#include "common/node/notice.h"
 
 /* What tells the scheduler which nodes share a host or a link. */
 struct place {

@@ -1,4 +1,4 @@
-#include "common/control/node/notice.h"
+#include "common/node/notice.h"
 
 #include <limits.h>
 #include <math.h>

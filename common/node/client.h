@@ -8,9 +8,9 @@
 
 #include "common/base/thread.h"
 #include "common/control/message.h"
-#include "common/control/node/clock_offset.h"
 #include "common/control/roster.h"
 #include "common/net/conn.h"
+#include "common/node/clock_offset.h"
 #include "common/settings/settings.h"
 
 struct control;

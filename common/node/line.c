@@ -1,4 +1,4 @@
-#include "common/control/node/line.h"
+#include "common/node/line.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-#include "common/control/node/client.h"
+#include "common/node/client.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -6,7 +6,7 @@
 #include <sys/random.h>
 
 #include "common/base/clock.h"
-#include "common/control/node/line.h"
+#include "common/node/line.h"
 
 static const double notice_period = 30;
 
