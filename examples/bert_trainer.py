@@ -27,6 +27,8 @@ def main() -> None:
             save_strategy="no",
             disable_tqdm=True,
             ddp_find_unused_parameters=False,
+            # This model's loss is already a mean, which Trainer would multiply by the ranks.
+            average_tokens_across_devices=False,
             use_cpu=not torch.cuda.is_available(),
         )
         trainer = Trainer(tiny_bert(), arguments, train_dataset=Passages())
