@@ -73,16 +73,24 @@ def test_scalars_have_pyyamls_types(tmp_path):
     assert exactly(resolve("--config-file", write(tmp_path, text))) == exactly(yaml.safe_load(text))
 
 
-def test_random_merges_resolve_as_in_pyyaml(tmp_path):
+def test_random_merges_follow_the_documented_order(tmp_path):
+    """That is PyYAML 6.0.3's. 6.0.5 has another, so PyYAML cannot be the reference here."""
     dice = random.Random(0)
-    text = "m0: &m0 {a: 0}\n"
+    text, expected = "m0: &m0 {a: 0}\n", {"m0": {"a": 0}}
     for i in range(1, 300):
-        aliases = [f"*m{dice.randrange(min(i, 12))}" for _ in range(5)]
-        merges = [f"<<: {aliases[0]}", f"<<: {aliases[1]}", f"<<: [{', '.join(aliases[2:4])}]"]
-        own = [f"{key}: {i}" for key in "abcdef"] + [f"g: {aliases[4]}", f"<<: {{b: -{i}}}"]
-        lines = dice.sample(merges, 2) + dice.sample(own, 2)
-        text += f"m{i}: &m{i}\n" + "".join(f"  {line}\n" for line in dice.sample(lines, 3))
-    assert resolve("--config-file", write(tmp_path, text)) == yaml.safe_load(text)
+        p, q, r, s, t = (f"m{dice.randrange(min(i, 12))}" for _ in range(5))
+        merges = [
+            (f"<<: *{p}", expected[p]),
+            (f"<<: *{q}", expected[q]),
+            (f"<<: [*{r}, *{s}]", expected[s] | expected[r]),
+        ]
+        others = [(f"{key}: {i}", {key: i}) for key in "abcdef"]
+        others += [(f"g: *{t}", {"g": expected[t]}), (f"<<: {{b: -{i}}}", {"b": -i})]
+        lines = dice.sample(dice.sample(merges, 2) + dice.sample(others, 2), 3)
+        text += f"m{i}: &m{i}\n" + "".join(f"  {line}\n" for line, _ in lines)
+        lines.sort(key=lambda line: not line[0].startswith("<<"))
+        expected[f"m{i}"] = {key: value for _, keys in lines for key, value in keys.items()}
+    assert resolve("--config-file", write(tmp_path, text)) == expected
 
 
 def test_a_preset_trains_as_its_flags_would(tmp_path, corpus):
