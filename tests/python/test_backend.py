@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import json
 import os
 import weakref
 from datetime import timedelta
@@ -161,3 +162,21 @@ def make_and_destroy_groups():
 
 def test_destroyed_groups_are_not_kept():
     ranks.succeed(make_and_destroy_groups)
+
+
+def sum_in_the_world_and_in_a_pair():
+    rank, _ = ranks.join()
+    pair = dist.new_group([1, 2])
+    total()
+    if rank > 0:
+        total(pair)
+
+
+def test_each_group_has_traces_of_its_own(tmp_path):
+    variables = {"BYTEPS_TRACE_ON": 1, "BYTEPS_TRACE_DIR": tmp_path, "BYTEPS_TRACE_START_STEP": 1}
+    ranks.succeed(sum_in_the_world_and_in_a_pair, machines=(0, 1, 2), **variables)
+    sizes = {
+        str(file.parent.relative_to(tmp_path)): json.loads(file.read_text())["otherData"]["ranks"]
+        for file in tmp_path.rglob("comm.json")
+    }
+    assert sizes == {"0": 3, "1": 3, "2": 3, "group-1/0": 2, "group-1/1": 2}

@@ -42,9 +42,10 @@ class Meeting:
     timeout: float
 
 
-def join(meeting: Meeting, *, is_world: bool) -> Job:
+def join(meeting: Meeting, *, is_world: bool, name: str = "") -> Job:
     """The world's job has machines, and the environment's scheduler and servers. In any other,
-    each rank counts as a machine and they sum among themselves."""
+    each rank counts as a machine, they sum among themselves, and `name` keeps their traces apart.
+    """
     card = _describe_self(meeting.store)
     with contextlib.ExitStack() as held_port:
         if meeting.rank == 0:
@@ -56,6 +57,9 @@ def join(meeting: Meeting, *, is_world: bool) -> Job:
         machine, local_rank = divmod(meeting.rank, plan["BYTEPS_LOCAL_SIZE"])
         seat = {"DMLC_WORKER_ID": machine, "BYTEPS_LOCAL_RANK": local_rank}
         unset = {"DMLC_ROLE": "", "BYTEPS_GLOBAL_RANK": ""}
+        if not is_world:
+            traces = os.environ.get("BYTEPS_TRACE_DIR") or "trace"
+            plan["BYTEPS_TRACE_DIR"] = f"{traces}/group-{name}"
         return _lifetime.join(plan | seat | unset | _deadlines(meeting.timeout))
 
 

@@ -288,7 +288,7 @@ def _create(options: Any, pg_options: object) -> ProcessGroup:
     meeting = _rendezvous.Meeting(
         options.store, options.group_rank, options.group_size, options.timeout.total_seconds()
     )
-    join = functools.partial(_rendezvous.join, meeting, is_world=is_world)
+    join = functools.partial(_rendezvous.join, meeting, is_world=is_world, name=options.group_id)
     job = world.acquire(NAME, join) if is_world else join()
     if (job.rank, job.size) != (meeting.rank, meeting.size):
         world.release(NAME)
