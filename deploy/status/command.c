@@ -11,6 +11,11 @@
 #include "deploy/status/print.h"
 #include "deploy/status/target.h"
 
+enum {
+    TRIES_BEFORE_NOTICE = 20
+};
+static const double seconds_between_tries = 0.25;
+
 struct request {
     const char *scheduler;
     int64_t launcher;
@@ -63,6 +68,30 @@ static enum status show(const struct request *request, const Gs__Overview *earli
     return fflush(stdout) == 0 ? STATUS_OK : FAIL_ERRNO(error, "cannot write its output");
 }
 
+static void pause_for(double seconds)
+{
+    struct timespec pause = clock_timespec(seconds);
+    nanosleep(&pause, NULL);
+}
+
+/* A launcher has no scheduler while its job starts or restarts, and each attempt has a new secret.
+ * So its card is read anew, and a watch waits for as long as there is one. */
+static enum status look(const struct request *request, struct card *target, Gs__Envelope **answer,
+                        struct error *error)
+{
+    for (int tries = 1;; tries++) {
+        bool has_card =
+            target->launcher && target_find(NULL, target->launcher, target, error) == STATUS_OK;
+        enum status status = look_at_job(target, answer, error);
+        if (!request->watch || !has_card || (status != STATUS_PEER && status != STATUS_SETTING))
+            return status;
+        if (tries == TRIES_BEFORE_NOTICE)
+            log_warning("waiting, since launcher %d still runs: %s", target->launcher,
+                        error->message);
+        pause_for(seconds_between_tries);
+    }
+}
+
 /* `*latest` comes in as the first look. */
 static enum status follow(const struct request *request, struct card *target, Gs__Envelope **latest,
                           struct error *error)
@@ -71,12 +100,9 @@ static enum status follow(const struct request *request, struct card *target, Gs
         return show(request, (*latest)->overview, (*latest)->overview, error);
     enum status status = STATUS_OK;
     for (bool has_shown = false; status == STATUS_OK && (request->watch || !has_shown);) {
-        struct timespec pause = clock_timespec(request->interval);
-        nanosleep(&pause, NULL);
-        if (target->launcher) /* each restart has a new secret; with no card, the look will fail */
-            target_find(NULL, target->launcher, target, error);
+        pause_for(request->interval);
         Gs__Envelope *next = NULL;
-        TRY(look_at_job(target, &next, error));
+        TRY(look(request, target, &next, error));
         has_shown = reading_is_possible((*latest)->overview, next->overview);
         if (has_shown)
             status = show(request, (*latest)->overview, next->overview, error);
@@ -96,7 +122,7 @@ int status_main(int argc, char **argv)
         return 2;
     }
     Gs__Envelope *latest = NULL;
-    enum status status = look_at_job(&target, &latest, &error);
+    enum status status = look(&request, &target, &latest, &error);
     if (status == STATUS_OK)
         status = follow(&request, &target, &latest, &error);
     bool has_ended = latest && status == STATUS_PEER;

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import time
 
 import pytest
 
@@ -98,6 +99,25 @@ def test_status_shows_shares_and_rates_and_watches_until_the_end(new_job, tmp_pa
         done = watch.finish()
     assert re.search(rf"worker 2 {HOST} +tcp +20\.0% +[\d.]+ +[\d.]+ +\d+%", table)
     assert (done.returncode, done.stderr) == (0, "gradsum: the job has ended\n")
+
+
+def test_a_watch_follows_a_launchers_job_through_a_restart(tmp_path):
+    stop = tmp_path / "stop"
+    script = f"""[ $GRADSUM_RESTART_COUNT = 1 ] && exec scenario straggler {stop}
+        echo up; until [ -e {tmp_path}/fail ]; do sleep 0.05; done; exit 3"""
+    with started("gradsum", "run", *SHAPE, "--max-restarts", "1", "--", script) as job:
+        read_until(job.stdout, "up", 3)
+        with started("gradsum", "status", "--watch", "--interval", "0.1") as watch:
+            read_until(watch.stdout, "The job is assembling")
+            (scheduler,) = (pid for pid, name in job.processes().items() if "schedul" in name)
+            os.kill(scheduler, signal.SIGKILL)
+            time.sleep(0.3)  # for the watch to find none
+            (tmp_path / "fail").touch()
+            read_until(watch.stdout, "server 0")
+            stop.touch()
+            assert job.finish().returncode == 0
+            done = watch.finish()
+    assert done.returncode == 0 and done.stderr.endswith("gradsum: the job has ended\n")
 
 
 def test_status_needs_the_secret_and_says_whom_an_assembling_job_lacks(new_job):

@@ -88,12 +88,14 @@ static struct card write_card(const struct settings *settings, char *const *word
 
 void card_publish(const struct settings *settings, char *const *words)
 {
+    struct card card = write_card(settings, words);
+    if (own_card >= 0 && pwrite(own_card, &card, sizeof card, 0) == sizeof card)
+        return; /* in place, or the job would seem to have ended for a moment */
     card_withdraw();
     DIR *folder = open_folder();
     if (!folder)
         return;
     sweep(folder);
-    struct card card = write_card(settings, words);
     char name[LINK_SIZE], target[LINK_SIZE];
     own_card = memfd_create(MEMORY_NAME, MFD_CLOEXEC);
     snprintf(name, sizeof name, "%d", card.launcher);
