@@ -10,7 +10,7 @@
 #include "deploy/commands.h"
 #include "deploy/trace/merge.h"
 
-/* A word is a rank's file, or a folder with one for each rank. */
+/* A word is a rank's file or folder, or a folder with one for each rank. */
 static enum status find_files(char **words, glob_t *files, struct error *error)
 {
     for (int append = 0; *words; words++, append = GLOB_APPEND) {
@@ -19,11 +19,11 @@ static enum status find_files(char **words, glob_t *files, struct error *error)
         if (stat(*words, &entry) != 0)
             return FAIL_ERRNO(error, "cannot read %.500s", *words);
         for (const char *letter = *words; *letter; *end++ = *letter++) {
-            if (strchr("*?[\\", *letter))
+            if (strchr("*?[{\\", *letter))
                 *end++ = '\\';
         }
-        snprintf(end, 32, "%s", S_ISDIR(entry.st_mode) ? "/[0-9]*/comm.json" : "");
-        if (glob(pattern, append, NULL, files) != 0)
+        snprintf(end, 32, "%s", S_ISDIR(entry.st_mode) ? "{,/[0-9]*}/comm.json" : "");
+        if (glob(pattern, GLOB_BRACE | append, NULL, files) != 0)
             return FAIL(error, STATUS_ARGUMENT,
                         "%.500s holds no RANK/comm.json; did the job run with BYTEPS_TRACE_ON=1?",
                         *words);
@@ -42,7 +42,8 @@ static enum status read_sources(const glob_t *files, struct source *sources, str
         sources[i].path = files->gl_pathv[i];
         TRY(source_read_header(&sources[i], error));
         if (strcmp(sources[i].job, sources[0].job) != 0)
-            return FAIL(error, STATUS_ARGUMENT, "%s and %s are from different jobs",
+            return FAIL(error, STATUS_ARGUMENT,
+                        "%s and %s are from different jobs; has an earlier run left one of them?",
                         sources[0].path, sources[i].path);
     }
     qsort(sources, files->gl_pathc, sizeof *sources, compare_ranks);
@@ -69,21 +70,24 @@ static json_int_t largest_clock_error(const struct merge *merge)
     return largest;
 }
 
-/* The output appears whole, or not at all. */
+/* An ordinary file appears whole, or not at all. Anything else, such as /dev/null, a pipe or a
+ * link, must not be replaced, and so gets no draft. */
 static enum status write_output(struct merge *merge, const char *path, struct error *error)
 {
-    char draft[PATH_MAX + 8];
-    snprintf(draft, sizeof draft, "%s.part", path);
-    FILE *file = fopen(draft, "we");
+    struct stat entry;
+    bool has_draft = lstat(path, &entry) != 0 || S_ISREG(entry.st_mode);
+    char written[PATH_MAX + 8];
+    snprintf(written, sizeof written, "%s%s", path, has_draft ? ".part" : "");
+    FILE *file = fopen(written, "we");
     if (!file)
         return FAIL_ERRNO(error, "cannot write %s", path);
     enum status status = merge_write(merge, file, error);
     bool has_failed = ferror(file);
     has_failed |= fclose(file) != 0;
-    if (status == STATUS_OK && (has_failed || rename(draft, path) != 0))
+    if (status == STATUS_OK && (has_failed || (has_draft && rename(written, path) != 0)))
         status = FAIL_ERRNO(error, "cannot write %s", path);
-    if (status != STATUS_OK)
-        remove(draft);
+    if (status != STATUS_OK && has_draft)
+        remove(written);
     return status;
 }
 
@@ -141,6 +145,10 @@ int trace_main(int argc, char **argv)
     char **words = argv + cli_parse(&command, argc, argv);
     if (!words[0])
         cli_refuse(&command, "give the job's BYTEPS_TRACE_DIR, or its ranks' files");
+    for (char **word = words + 1; *word; word++) {
+        if (strncmp(*word, "--", 2) == 0)
+            cli_refuse(&command, "give %.40s before the folders and files", *word);
+    }
     glob_t files = {0};
     struct error error;
     enum status status = find_files(words, &files, &error);

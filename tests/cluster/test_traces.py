@@ -2,11 +2,13 @@
 
 import collections
 import json
+import os
 import subprocess
 
 import pytest
 
-from launch.launchers import run, wait_until
+from cluster.jobs import read_until
+from launch.launchers import run, started, wait_until
 
 BIAS = 'a "bias"\\?? é'
 STEPS = {"BYTEPS_TRACE_ON": 1, "BYTEPS_TRACE_START_STEP": 2, "BYTEPS_TRACE_END_STEP": 4}
@@ -131,3 +133,29 @@ def test_files_that_do_not_belong_together_are_refused(tmp_path):
         assert (done.returncode, words in done.stderr) == (1, True), done.stderr
         assert not list(tmp_path.glob("merged*"))
     assert merge(tmp_path, tmp_path / "a[1]").returncode == 0
+
+
+def test_a_ranks_own_folder_is_taken_and_a_late_option_is_explained(tmp_path):
+    alone(tmp_path / "{a,b}")
+    for folder in "{a,b}", "{a,b}/0":
+        assert "9 operations" in merge(tmp_path, tmp_path / folder).stdout
+    done = run("gradsum", "trace", str(tmp_path / "{a,b}"), "--output", "late.json")
+    assert (done.returncode, "give --output before the folders" in done.stderr) == (2, True)
+
+
+def test_an_output_that_is_no_ordinary_file_is_written_and_not_replaced(tmp_path):
+    alone(tmp_path / "trace")
+    os.mkfifo(pipe := tmp_path / "merged.json")
+    with started("cat", str(pipe)) as reader:
+        assert merge(tmp_path, tmp_path / "trace").returncode == 0
+        assert pipe.is_fifo()
+        assert json.loads(reader.finish().stdout)["traceEvents"]
+
+
+def test_a_killed_run_does_not_leave_an_earlier_trace_as_its_own(tmp_path):
+    alone(tmp_path)
+    assert (tmp_path / "0/comm.json").exists()
+    never = {"BYTEPS_TRACE_ON": 1, "BYTEPS_TRACE_DIR": tmp_path, "BYTEPS_TRACE_END_STEP": 10**9}
+    with started("scenario", "until-told", **never) as job:
+        read_until(job.stdout, "running as")
+    assert "holds no RANK/comm.json" in merge(tmp_path, tmp_path).stderr

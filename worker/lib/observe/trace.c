@@ -159,6 +159,7 @@ static enum status prepare_path(struct trace *trace, uint32_t rank, struct error
     if (!make_folders(wanted) || access(wanted, W_OK) != 0 || !realpath(wanted, found))
         return FAIL_ERRNO(error, "cannot write a trace in %.500s (BYTEPS_TRACE_DIR)", folder);
     snprintf(trace->path, sizeof trace->path, "%.4000s/comm.json", found);
+    unlink(trace->path); /* if this run is killed, an earlier one's must not pass for its trace */
     return STATUS_OK;
 }
 
