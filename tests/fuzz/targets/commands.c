@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "deploy/commands.h"
 #include "deploy/plan/plan.h"
@@ -101,7 +102,8 @@ static bool merge_traces(struct input input)
 
     /* The output appears whole, or not at all. */
     json_t *merged = json_load_file(words[2], 0, NULL);
-    REQUIRE(json_is_array(json_object_get(merged, "traceEvents")) == (status == 0));
+    REQUIRE(status == 0 ? json_is_array(json_object_get(merged, "traceEvents"))
+                        : access(words[2], F_OK) != 0);
     json_decref(merged);
     while (count > 2)
         free(words[--count]);

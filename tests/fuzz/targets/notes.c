@@ -40,7 +40,7 @@ static struct machine {
     struct sequencer *sequencer;
     struct segment *vote;
     void (*summoned)(void *owner, uint64_t round);
-    uint64_t reports[ORDER_COUNT][PHASE_COUNT], commands[ORDER_COUNT][PHASE_COUNT];
+    uint64_t reports[MOST_RANKS][ORDER_COUNT][PHASE_COUNT], commands[ORDER_COUNT][PHASE_COUNT];
     bool has_failed;
 } machine;
 
@@ -163,16 +163,16 @@ static void check_command(const struct note *note)
 static void hear_sequencer(void *local, const struct note *note)
 {
     check_command(note);
-    if (note->phase != PHASE_ENTER)
-        REQUIRE(machine.commands[note->order][note->phase] * machine.roster.local_size <=
-                machine.reports[note->order][note->phase - 1]);
+    for (uint32_t rank = 0; note->phase != PHASE_ENTER && rank < machine.roster.local_size; rank++)
+        REQUIRE(machine.commands[note->order][note->phase] <=
+                machine.reports[rank][note->order][note->phase - 1]);
     local_send(local, note);
 }
 
 static void tell_sequencer(struct note note)
 {
     if (note.type == NOTE_REPORT)
-        machine.reports[note.order][note.phase]++;
+        machine.reports[note.from][note.order][note.phase]++;
     REQUIRE(note.type == NOTE_REPORT || note.description.subject < MAX_TENSORS);
     note.description.subject %= MOST_IDS;
     sequencer_receive(machine.sequencer, &note);
