@@ -221,7 +221,7 @@ static enum status check_reach(const Gs__Join *join, const char *who, const Gs__
         return STATUS_OK;
     return FAIL(error, STATUS_SETTING,
                 "%s offers the loopback address %s, which %s cannot reach; set DMLC_NODE_HOST or "
-                "DMLC_INTERFACE on it",
+                "DMLC_INTERFACE on it, or give the scheduler's address as a number",
                 who, join->node->address, others_label);
 }
 

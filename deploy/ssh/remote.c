@@ -7,10 +7,10 @@
 
 #include "worker/daemon/process.h"
 
-/* Below the ports that Linux hands to outgoing connections. */
+/* Below PyTorch's 29500, and the ports that Linux hands to outgoing connections. */
 enum {
     FIRST_PORT = 20000,
-    PORT_COUNT = 12000,
+    PORT_COUNT = 9000,
 };
 
 static enum status take_hosts(const char *path, const char *option, int most, struct hosts *hosts,
