@@ -7,7 +7,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "worker/bert/data/files.h"
+#include "worker/bert/data/json_file.h"
 
 #define FORMAT "gradsum-bert corpus"
 

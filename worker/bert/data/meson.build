@@ -1,5 +1,5 @@
 bert_data_lib = static_library('bert_data',
-  'corpus.c', 'files.c', 'loader.c', 'passages.c', 'sampler.c', 'shard.c',
+  'corpus.c', 'json_file.c', 'loader.c', 'passages.c', 'sampler.c', 'shard.c',
   'prepare/command.c', 'prepare/counting.c', 'prepare/encoding.c', 'prepare/prepare.c',
   'prepare/sentences.c', 'prepare/statistics.c',
   'prepare/input/chunk.c', 'prepare/input/crew.c', 'prepare/input/inputs.c',

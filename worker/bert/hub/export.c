@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "worker/bert/data/files.h"
+#include "worker/bert/data/json_file.h"
 #include "worker/bert/hub/folder.h"
 
 enum status export_check_free(const char *folder, const struct corpus *corpus, struct error *error)

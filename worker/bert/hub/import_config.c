@@ -3,8 +3,8 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "common/base/files.h"
 #include "common/base/log.h"
-#include "worker/bert/data/files.h"
 #include "worker/bert/hub/document.h"
 #include "worker/bert/hub/folder.h"
 #include "worker/bert/hub/import.h"

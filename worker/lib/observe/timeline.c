@@ -1,13 +1,13 @@
 #include "worker/lib/observe/timeline.h"
 
 #include <inttypes.h>
-#include <limits.h>
 #include <math.h>
 #include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/files.h"
 #include "common/control/describe.h"
 #include "proto/quotas.h"
 
@@ -238,15 +238,11 @@ static bool write_all(const struct timeline *timeline, FILE *file)
     return is_whole && !ferror(file);
 }
 
-enum status timeline_write(const struct timeline *timeline, const char *path, struct error *error)
+enum status timeline_write(const struct timeline *timeline, const char *folder, struct error *error)
 {
-    char draft[PATH_MAX + 8];
-    snprintf(draft, sizeof draft, "%s.part", path);
-    FILE *file = fopen(draft, "we");
-    bool is_whole = file && write_all(timeline, file);
-    if (file && fclose(file) == 0 && is_whole && rename(draft, path) == 0)
-        return STATUS_OK;
-    error_set_errno(error, "cannot write the trace %.500s", path);
-    remove(draft);
-    return error->status;
+    struct new_file file;
+    TRY(new_file_open(&file, folder, TIMELINE_FILE, error));
+    bool is_whole = write_all(timeline, file.stream);
+    return new_file_close(
+        &file, is_whole ? STATUS_OK : FAIL_ERRNO(error, "cannot write %s", file.path), error);
 }

@@ -17,5 +17,8 @@ struct timeline {
     size_t count;
 };
 
-/* The file appears whole, or not at all. */
-enum status timeline_write(const struct timeline *timeline, const char *path, struct error *error);
+#define TIMELINE_FILE "comm.json"
+
+/* The file appears in the folder whole, or not at all. */
+enum status timeline_write(const struct timeline *timeline, const char *folder,
+                           struct error *error);

@@ -1,14 +1,13 @@
 #include "worker/lib/observe/trace.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/files.h"
 #include "worker/lib/intake/intake.h"
 #include "worker/lib/observe/timeline.h"
 
@@ -19,7 +18,7 @@ enum {
 struct trace {
     const struct settings *settings;
     struct control *control; /* NULL in a job of one */
-    char path[PATH_MAX];
+    char folder[PATH_MAX], path[PATH_MAX];
 
     uint64_t latest_use; /* of any name */
     uint64_t open_count; /* traced requests that are unfinished */
@@ -42,7 +41,7 @@ static void *write_file(void *argument)
 {
     const struct trace *trace = argument;
     struct error error;
-    if (timeline_write(&trace->timeline, trace->path, &error) == STATUS_OK)
+    if (timeline_write(&trace->timeline, trace->folder, &error) == STATUS_OK)
         log_info("wrote the trace %s", trace->path);
     else
         log_warning("%s", error.message);
@@ -137,28 +136,16 @@ void trace_note_partition(struct trace *trace, const struct passage *passage)
     complete_if_due(trace);
 }
 
-/* Leaves `path` as it was. */
-static bool make_folders(char *path)
-{
-    for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
-        *slash = '\0';
-        bool exists = mkdir(path, 0777) == 0 || errno == EEXIST;
-        *slash = '/';
-        if (!exists)
-            return false;
-    }
-    return true;
-}
-
 /* The path is absolute, since the program may change its folder. */
 static enum status prepare_path(struct trace *trace, uint32_t rank, struct error *error)
 {
     const char *folder = trace->settings->trace_folder;
-    char wanted[PATH_MAX], found[PATH_MAX];
-    snprintf(wanted, sizeof wanted, "%s/%u/", folder, rank);
-    if (!make_folders(wanted) || access(wanted, W_OK) != 0 || !realpath(wanted, found))
+    char wanted[PATH_MAX];
+    snprintf(wanted, sizeof wanted, "%s/%u", folder, rank);
+    if (folder_make(wanted, error) != STATUS_OK || access(wanted, W_OK) != 0 ||
+        !realpath(wanted, trace->folder))
         return FAIL_ERRNO(error, "cannot write a trace in %.500s (BYTEPS_TRACE_DIR)", folder);
-    snprintf(trace->path, sizeof trace->path, "%.4000s/comm.json", found);
+    TRY(path_join(trace->path, trace->folder, TIMELINE_FILE, error));
     unlink(trace->path); /* if this run is killed, an earlier one's must not pass for its trace */
     return STATUS_OK;
 }

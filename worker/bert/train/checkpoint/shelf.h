@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "worker/bert/data/files.h"
+#include "common/base/files.h"
 
 enum status shelf_path(char path[PATH_MAX], const char *folder, int64_t step, struct error *error);
 

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "worker/bert/data/files.h"
+#include "worker/bert/data/json_file.h"
 #include "worker/bert/hub/folder.h"
 
 #define STATE_FILE "state.json"

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <time.h>
 
-#include "worker/bert/data/files.h"
+#include "common/base/files.h"
 
 #define FILE_PREFIX "events.out.tfevents."
 #define FILE_VERSION "brain.Event:2"

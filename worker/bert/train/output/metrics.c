@@ -1,6 +1,7 @@
 #include "worker/bert/train/output/metrics.h"
 
 #include <errno.h>
+#include <jansson.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>

@@ -2,7 +2,7 @@
  * TensorBoard gets the same numbers. */
 #pragma once
 
-#include "worker/bert/data/files.h"
+#include "common/base/files.h"
 #include "worker/bert/train/output/events.h"
 #include "worker/bert/train/output/record.h"
 

@@ -7,8 +7,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/files.h"
 #include "worker/bert/data/corpus.h"
-#include "worker/bert/data/files.h"
 #include "worker/bert/data/prepare/input/meter.h"
 #include "worker/bert/text/array.h"
 #include "worker/bert/text/read/stream.h"

@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "worker/bert/data/files.h"
+#include "common/base/files.h"
 
 struct staging {
     const char *output;

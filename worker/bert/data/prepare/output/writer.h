@@ -2,7 +2,7 @@
  * time. */
 #pragma once
 
-#include "worker/bert/data/files.h"
+#include "common/base/files.h"
 #include "worker/bert/data/shard.h"
 #include "worker/bert/text/vocabulary.h"
 

@@ -1,4 +1,4 @@
-#include "worker/bert/data/files.h"
+#include "common/base/files.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -60,7 +60,8 @@ enum status folder_lock(const char *path, int *fd, struct error *error)
 {
     TRY(open_folder(path, fd, error));
     if (flock(*fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-        return FAIL(error, STATUS_ARGUMENT, "another gradsum-bert is writing to %s", path);
+        return FAIL(error, STATUS_ARGUMENT, "another %s is writing to %s",
+                    program_invocation_short_name, path);
     return STATUS_OK;
 }
 
@@ -104,17 +105,4 @@ enum status file_save(const char *folder, const char *name, const void *bytes, s
     struct new_file file;
     TRY(new_file_open(&file, folder, name, error));
     return new_file_close(&file, new_file_write(&file, bytes, size, error), error);
-}
-
-enum status file_save_json(const char *folder, const char *name, json_t *value, struct error *error)
-{
-    char *text = json_dumps(value, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
-    json_decref(value);
-    if (!text)
-        return FAIL_MEMORY(error, name);
-    size_t length = strlen(text);
-    text[length] = '\n';
-    enum status status = file_save(folder, name, text, length + 1, error);
-    free(text);
-    return status;
 }

@@ -1,7 +1,6 @@
 /* Files that appear whole or not at all, and the folders that hold them. */
 #pragma once
 
-#include <jansson.h>
 #include <limits.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -40,7 +39,3 @@ enum status new_file_close(struct new_file *file, enum status status, struct err
 
 enum status file_save(const char *folder, const char *name, const void *bytes, size_t size,
                       struct error *error);
-
-/* Takes over `value`, which is NULL if memory ran out while it was built. */
-enum status file_save_json(const char *folder, const char *name, json_t *value,
-                           struct error *error);
