@@ -165,6 +165,7 @@ class Lab(Network):
         server = [str(SSHD), "-D", "-e", "-f", "/dev/null", "-h", str(key)]
         server += [f"-oAuthorizedKeysFile={key}.pub", "-oAuthenticationMethods=publickey"]
         server += ["-oStrictModes=no", "-oPidFile=none"]
+        server += [f"-oSetEnv=HOME={self._logs}"]  # or logins would run this user's .bashrc
         nodes = [self.start("sshd", host, server, {}) for host in range(self.hosts)]
         wait_until(lambda: all("listening" in node.errors for node in nodes), *nodes)
         client = ["ssh", "-F", "/dev/null", "-i", str(key), f"-oUserKnownHostsFile={known}"]
