@@ -71,7 +71,8 @@ def test_pip_installs_all_that_a_job_needs(prefix, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
     monkeypatch.chdir(tmp_path)
     subprocess.run([sys.executable, "-m", "venv", environment], check=True, timeout=300)
-    output_of("pip", "install", "-Csetup-args=-Dcuda=disabled", f"{prefix}{source}")
+    without_cuda = "--config-settings=setup-args=-Dcuda=disabled"
+    output_of("pip", "install", without_cuda, f"{prefix}{source}")
     text, example = (
         shutil.copy(source / n, ".") for n in ("docs/bert.md", "examples/byteps_style.py")
     )
