@@ -77,8 +77,9 @@ static bool read_environment(int role, struct input variables, struct input secr
              secret.size ? scratch_write("secret", secret) : "");
     char *text = copy_of(variables), *rest = text;
     char *environment[MOST_VARIABLES + 1] = {secret_file};
+    /* Empty lines are left out, since glibc's getenv() reads two bytes of every entry. */
     for (int i = 1; i < MOST_VARIABLES; i++)
-        environment[i] = strsep(&rest, "\n");
+        environment[i] = strtok_r(rest, "\n", &rest);
 
     struct settings settings;
     struct error error;
