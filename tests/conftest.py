@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -19,6 +20,8 @@ def pytest_configure() -> None:
         if name.startswith(JOB_PREFIXES) and not name.startswith(KEPT_PREFIXES):
             del os.environ[name]
     put_on_path()
+    # A script's background job ignores SIGINT, and so would every program that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
