@@ -115,7 +115,7 @@ static void store_value(const struct cli_command *command, const struct cli_opti
 
 static bool is_option(const char *word)
 {
-    return strncmp(word, "--", 2) == 0;
+    return starts_with(word, "--");
 }
 
 static const struct cli_option *find_option(const struct cli_command *command, const char *word)

@@ -111,7 +111,7 @@ bool address_is_numeric(const char *host)
 
 bool address_is_loopback(const char *address)
 {
-    return strncmp(address, "127.", 4) == 0 || strcmp(address, "::1") == 0;
+    return starts_with(address, "127.") || strcmp(address, "::1") == 0;
 }
 
 static void set_option(int fd, int level, int name, int value)
@@ -131,7 +131,7 @@ static void avoid_bbr(int fd)
 {
     char current[32] = "";
     getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, current, &(socklen_t){sizeof current - 1});
-    if (strncmp(current, "bbr", 3) == 0 && !try_congestion(fd, "cubic"))
+    if (starts_with(current, "bbr") && !try_congestion(fd, "cubic"))
         try_congestion(fd, "reno"); /* which needs no privilege */
 }
 

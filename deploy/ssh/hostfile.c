@@ -9,7 +9,7 @@
 static char *strip(char *line)
 {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
-    if (strncmp(line, byte_order_mark, strlen(byte_order_mark)) == 0)
+    if (starts_with(line, byte_order_mark))
         line += strlen(byte_order_mark);
     line += strspn(line, " \t");
     size_t length = strcspn(line, "#");
@@ -59,7 +59,7 @@ static enum status add_line(char *line, struct hosts *hosts, struct error *error
 static char *take_line(char **text)
 {
     char *end = strpbrk(*text, "\r\n");
-    if (end && strncmp(end, "\r\n", 2) == 0)
+    if (end && starts_with(end, "\r\n"))
         *end = ' ';
     return strsep(text, "\r\n");
 }

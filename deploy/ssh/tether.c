@@ -32,7 +32,7 @@ static const char *const carried[] = {
 static bool is_carried(const char *entry, const struct cli_list *variables)
 {
     for (size_t i = 0; i < COUNT_OF(carried); i++) {
-        if (strncmp(entry, carried[i], strlen(carried[i])) == 0)
+        if (starts_with(entry, carried[i]))
             return true;
     }
     for (int i = 0; i < variables->count; i++) {

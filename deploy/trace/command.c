@@ -9,6 +9,7 @@
 #include "common/base/cli.h"
 #include "deploy/commands.h"
 #include "deploy/trace/merge.h"
+#include "worker/lib/observe/timeline.h"
 
 /* A word is a rank's file or folder, or a folder with one for each rank. */
 static enum status find_files(char **words, glob_t *files, struct error *error)
@@ -22,11 +23,11 @@ static enum status find_files(char **words, glob_t *files, struct error *error)
             if (strchr("*?[{\\", *letter))
                 *end++ = '\\';
         }
-        snprintf(end, 32, "%s", S_ISDIR(entry.st_mode) ? "{,/[0-9]*}/comm.json" : "");
+        snprintf(end, 32, "%s", S_ISDIR(entry.st_mode) ? "{,/[0-9]*}/" TIMELINE_FILE : "");
         if (glob(pattern, GLOB_BRACE | append, NULL, files) != 0)
             return FAIL(error, STATUS_ARGUMENT,
-                        "%.500s holds no RANK/comm.json; did the job run with BYTEPS_TRACE_ON=1?",
-                        *words);
+                        "%.500s holds no RANK/%s; did the job run with BYTEPS_TRACE_ON=1?", *words,
+                        TIMELINE_FILE);
     }
     return STATUS_OK;
 }
@@ -146,7 +147,7 @@ int trace_main(int argc, char **argv)
     if (!words[0])
         cli_refuse(&command, "give the job's BYTEPS_TRACE_DIR, or its ranks' files");
     for (char **word = words + 1; *word; word++) {
-        if (strncmp(*word, "--", 2) == 0)
+        if (starts_with(*word, "--"))
             cli_refuse(&command, "give %.40s before the folders and files", *word);
     }
     glob_t files = {0};

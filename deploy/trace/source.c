@@ -65,7 +65,7 @@ static enum status visit_lines(const struct source *source, FILE *file, event_vi
     char line[LINE_SIZE];
     size_t number = 2;
     for (; fgets(line, sizeof line, file); number++) {
-        if (strncmp(line, "]}", 2) == 0)
+        if (starts_with(line, "]}"))
             return STATUS_OK;
         json_t *event = json_loads(line, JSON_DISABLE_EOF_CHECK, NULL);
         bool is_sound = json_is_object(event) && has_time(event, "ts") && has_time(event, "dur") &&

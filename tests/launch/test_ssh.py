@@ -10,9 +10,9 @@ import signal
 import pytest
 
 from bert.driver import column, made_up_text, prepare, train_command
-from bert.upheavals import ENDLESS
+from bert.upheavals import ENDLESS, steps_done
 from cluster.jobs import read_until
-from launch.clusters.sightings import checkpoints, steps_done
+from launch.clusters.sightings import checkpoints
 from launch.launchers import PRINT_ENVIRONMENT, run, started, wait_until
 
 # Runs the line here, with a login's bare environment and folder.

@@ -26,11 +26,7 @@ enum {
 
 static struct input unread;
 
-__typeof__(recv) __wrap_recv;
-__typeof__(sendmsg) __wrap_sendmsg;
-__typeof__(loop_watch) __wrap_loop_watch;
-
-ssize_t __wrap_recv(int fd, void *bytes, size_t room, int flags)
+WRAP(ssize_t, recv)(int fd, void *bytes, size_t room, int flags)
 {
     (void)fd, (void)flags;
     struct input got = take_bytes(&unread, room);
@@ -39,7 +35,7 @@ ssize_t __wrap_recv(int fd, void *bytes, size_t room, int flags)
     return got.size ? (ssize_t)got.size : -1;
 }
 
-ssize_t __wrap_sendmsg(int fd, const struct msghdr *message, int flags)
+WRAP(ssize_t, sendmsg)(int fd, const struct msghdr *message, int flags)
 {
     (void)fd, (void)flags;
     size_t total = 0;
@@ -48,7 +44,7 @@ ssize_t __wrap_sendmsg(int fd, const struct msghdr *message, int flags)
     return (ssize_t)total;
 }
 
-enum status __wrap_loop_watch(struct loop *loop, int fd, struct watch *watch, struct error *error)
+WRAP(enum status, loop_watch)(struct loop *loop, int fd, struct watch *watch, struct error *error)
 {
     (void)loop, (void)fd, (void)watch, (void)error;
     return STATUS_OK;

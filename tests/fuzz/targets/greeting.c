@@ -31,25 +31,21 @@ static struct peer {
 static size_t peer_count, accepted_count, poll_count;
 static const struct key key = {{1, 2, 3}};
 
-__typeof__(socket_connect) __wrap_socket_connect;
-int __wrap_poll(struct pollfd *polled, nfds_t count, int milliseconds);
-__typeof__(recv) __wrap_recv;
-__typeof__(send) __wrap_send;
-int __wrap_accept4(int listener, void *address, void *size, int flags);
-
-int __wrap_socket_connect(const char *address, int port)
+WRAP(int, socket_connect)(const char *address, int port)
 {
     (void)address, (void)port;
     peers[0].sent = peers[0].received = 0;
     return FIRST_FD;
 }
 
-int __wrap_accept4(int listener, void *address, void *size, int flags)
+WRAP(int, accept4)(int listener, __SOCKADDR_ARG address, socklen_t *size, int flags)
 {
     (void)listener, (void)address, (void)size, (void)flags;
     return accepted_count + 1 < peer_count ? FIRST_FD + (int)++accepted_count : -1;
 }
 
+/* WRAP would copy glibc's claim that poll() only writes its array. */
+int __wrap_poll(struct pollfd *polled, nfds_t count, int milliseconds);
 int __wrap_poll(struct pollfd *polled, nfds_t count, int milliseconds)
 {
     (void)milliseconds;
@@ -59,7 +55,7 @@ int __wrap_poll(struct pollfd *polled, nfds_t count, int milliseconds)
     return 1;
 }
 
-ssize_t __wrap_recv(int fd, void *bytes, size_t room, int flags)
+WRAP(ssize_t, recv)(int fd, void *bytes, size_t room, int flags)
 {
     (void)flags;
     struct peer *peer = &peers[fd - FIRST_FD];
@@ -70,7 +66,7 @@ ssize_t __wrap_recv(int fd, void *bytes, size_t room, int flags)
     return count > 0 || peer->hangs_up ? (ssize_t)count : -1;
 }
 
-ssize_t __wrap_send(int fd, const void *bytes, size_t count, int flags)
+WRAP(ssize_t, send)(int fd, const void *bytes, size_t count, int flags)
 {
     (void)flags;
     struct peer *peer = &peers[fd - FIRST_FD];

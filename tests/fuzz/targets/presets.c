@@ -10,16 +10,13 @@
 static jmp_buf refusal;
 static struct tree *kept_tree;
 
-__typeof__(cli_refuse) __wrap_cli_refuse;
-__typeof__(presets_read) __real_presets_read, __wrap_presets_read;
-
-void __wrap_cli_refuse(const struct cli_command *command, const char *format, ...)
+WRAP(void, cli_refuse)(const struct cli_command *command, const char *format, ...)
 {
     (void)command, (void)format;
     longjmp(refusal, 1);
 }
 
-enum status __wrap_presets_read(struct tree *tree, const char *file, struct error *error)
+WRAP(enum status, presets_read)(struct tree *tree, const char *file, struct error *error)
 {
     kept_tree = tree;
     enum status status = __real_presets_read(tree, file, error);

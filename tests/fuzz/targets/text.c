@@ -25,10 +25,8 @@ struct reading {
 
 static size_t most_read = SIZE_MAX;
 
-__typeof__(read) __real_read, __wrap_read;
-
 /* As from a pipe. */
-ssize_t __wrap_read(int fd, void *bytes, size_t room)
+WRAP(ssize_t, read)(int fd, void *bytes, size_t room)
 {
     return __real_read(fd, bytes, min_u64(room, most_read));
 }

@@ -29,11 +29,6 @@ def bench_shape(output: str) -> tuple[int, int]:
     return result["ranks"], result["local_size"]
 
 
-def steps_done(model: Path) -> int:
-    metrics = model / "metrics.jsonl"
-    return metrics.read_text().count("\n") if metrics.exists() else 0
-
-
 def checkpoints(model: Path) -> list[int]:
     return sorted(int(each.name.split("-")[1]) for each in model.glob("checkpoint-*"))
 

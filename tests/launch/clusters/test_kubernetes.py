@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from launch.clusters.sightings import checkpoints, steps_done
+from bert.upheavals import steps_done
+from launch.clusters.sightings import checkpoints
 from rigs.kubernetes import ControlPlane
 from rigs.lab import finish, wait_for, wait_until
 from rigs.programs import ROOT

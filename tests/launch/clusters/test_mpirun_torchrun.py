@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
+from bert.upheavals import steps_done
 from launch.clusters.sightings import (
     BENCH,
     BYTEPS_CALLS,
     TORCH_BACKEND,
     TWO_BY_TWO,
     bench_shape,
-    steps_done,
 )
 from rigs.lab import finish, mpi
 

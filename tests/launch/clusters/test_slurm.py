@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from bert.upheavals import steps_done
 from launch.clusters.sightings import (
     BENCH,
     BYTEPS_CALLS,
@@ -15,7 +16,6 @@ from launch.clusters.sightings import (
     bench_shape,
     checkpoints,
     from_proc,
-    steps_done,
 )
 from rigs.lab import Lab
 from rigs.programs import ROOT

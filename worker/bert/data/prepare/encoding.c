@@ -68,7 +68,7 @@ static enum status encode_line(void *user, const struct line *line, struct error
     if (finder.state == SENTENCE_NOT_BEGUN)
         return desk->chunk.field && line->length > 0 ? STATUS_OK : end_part(encoded, error);
     encoded->counts.lines++;
-    encoded->counts.json_lines += strncmp(line->text, "{\"", 2) == 0;
+    encoded->counts.json_lines += starts_with(line->text, "{\"");
     return STATUS_OK;
 }
 

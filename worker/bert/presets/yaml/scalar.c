@@ -39,7 +39,7 @@ static json_t *read_integer(const char *text)
 {
     char digits[MAX_NUMBER_LENGTH + 1], *end;
     int sign = take_digits(text, digits);
-    bool binary = strncmp(digits, "0b", 2) == 0;
+    bool binary = starts_with(digits, "0b");
     errno = 0;
     json_int_t value = binary ? strtoll(digits + 2, &end, 2) : strtoll(digits, &end, 0);
     bool fits = errno == 0;
