@@ -63,6 +63,7 @@ static void report(void *owner, const struct error *error)
     fault.message = (char *)error->message;
     fault.breach = error->breach.kind;
     fault.peer = error->breach.peer;
+    fault.attempt = settings_attempt(control->settings);
 
     pthread_mutex_lock(&control->mutex);
     fault.epoch = control->epoch;

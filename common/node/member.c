@@ -136,12 +136,12 @@ enum status member_join(struct member *member, enum role role, struct control_ho
     TRY(open_control(member, role, hooks, &place, error));
     TRY(control_await_contact(member->control, member->interrupt, address, error));
 
-    /* A node that cannot be reached joins all the same, so that the others learn the cause. */
-    enum status status = STATUS_OK;
+    /* A node that cannot be reached only reports why. If it joined, a peer's failure to connect
+     * could become the verdict first. */
     if (settings_distributed(member->settings))
-        status = listen_for_lanes(member, address, &port, error);
-    if (status == STATUS_OK && settings_use_rdma(member->settings))
-        status = open_fabric(member, address, error);
+        TRY(listen_for_lanes(member, address, &port, error));
+    if (settings_use_rdma(member->settings))
+        TRY(open_fabric(member, address, error));
 
     Gs__Node node = GS__NODE__INIT;
     node.token = control_token(member->control);
@@ -149,7 +149,7 @@ enum status member_join(struct member *member, enum role role, struct control_ho
     node.address = address;
     node.port = (uint32_t)port;
     send_join(member, role, &place, &node);
-    return status;
+    return STATUS_OK;
 }
 
 static void free_latest(struct member *member)

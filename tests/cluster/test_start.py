@@ -116,6 +116,16 @@ def test_conflicting_settings_are_named_by_every_node(new_job, variables, cause)
     job.fails_with(cause)
 
 
+def test_a_node_that_cannot_listen_is_never_offered_to_the_others(new_job):
+    job = new_job(workers=2, BYTEPS_LOG_LEVEL="info")
+    scheduler = job.start_scheduler()
+    job.start_worker(0, "rank-order")
+    read_until(scheduler.stderr, "joined")
+    job.start_worker(1, "rank-order", DMLC_INTERFACE="absent0")
+    log = job.finish()["scheduler"].stderr
+    assert "no interface 'absent0'" in log and "joined" not in log
+
+
 @pytest.mark.parametrize(
     ("role", "words", "variables", "cause"),
     [
