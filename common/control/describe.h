@@ -17,6 +17,3 @@ void describe_mismatch(struct error *error, uint64_t sequence, const char *one,
                        const struct description *others);
 
 bool collective_reduces(enum collective collective);
-
-/* Puts '?' in place of control characters and of bytes that are not UTF-8. */
-void make_printable(char *text);

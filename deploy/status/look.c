@@ -7,7 +7,7 @@
 
 #include "common/auth/refusal.h"
 #include "common/base/clock.h"
-#include "common/control/describe.h"
+#include "common/base/printable.h"
 #include "proto/quotas.h"
 
 static const char *address_of(const struct card *target)

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "common/control/describe.h"
+#include "common/base/printable.h"
 #include "scheduler/reports/phrases.h"
 
 #define FIND(reading, ...) phrase_append((reading)->finding, sizeof(reading)->finding, __VA_ARGS__)

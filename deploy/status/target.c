@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/control/describe.h"
+#include "common/base/printable.h"
 #include "scheduler/reports/phrases.h"
 
 static char *entry_of(const char *name)

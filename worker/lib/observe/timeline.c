@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "common/base/files.h"
+#include "common/base/printable.h"
 #include "common/control/describe.h"
 #include "proto/quotas.h"
 
