@@ -44,10 +44,12 @@ enum status prepare_command(int argc, char **argv, struct error *error)
         {"input", CLI_LIST, &inputs, "PATH...", "Files and folders of text; - is stdin",
          .required = true},
         {"output", CLI_TEXT, &options.output, "DIR", "Where the corpus goes", .required = true},
-        {"vocab", CLI_TEXT, &options.vocabulary, "FILE", .help = "Use this WordPiece vocabulary"},
+        {"vocab", CLI_TEXT, &options.vocabulary, "PATH",
+         .help = "Use this vocab.txt, tokenizer.json or model"},
         {"vocab-size", CLI_INTEGER, &size, "N", "Otherwise learn one of N tokens (30000)",
          .min = LEARN_MIN_SIZE, .max = VOCABULARY_MAX_SIZE},
         {"cased", CLI_FLAG, &options.cased, .help = "Keep capitals and accents"},
+        {"uncased", CLI_FLAG, &options.uncased, .help = "Lower-case the text, and strip accents"},
         {"json-field", CLI_TEXT, &options.json_field, "NAME",
          .help = "Read every file as JSON Lines, with its text in this field"},
         {"plain-text", CLI_FLAG, &options.plain_text, .help = "Read no file as JSON Lines"},
@@ -57,7 +59,7 @@ enum status prepare_command(int argc, char **argv, struct error *error)
     };
     const struct cli_command command = {
         .name = "gradsum-bert prepare",
-        .usage = "--input PATH... --output DIR [--vocab FILE | --vocab-size N] [OPTION...]",
+        .usage = "--input PATH... --output DIR [--vocab PATH | --vocab-size N] [OPTION...]",
         .summary = "Turns text into a corpus for 'gradsum-bert train'. A line holds a sentence or\n"
                    "a paragraph. A blank line, or the end of a file, ends a document. In JSON\n"
                    "Lines, the field \"text\" of each record is a document. Files may be gzipped.",
@@ -67,6 +69,8 @@ enum status prepare_command(int argc, char **argv, struct error *error)
     cli_parse(&command, argc, argv);
     if (options.vocabulary && size)
         cli_refuse(&command, "give either --vocab or --vocab-size");
+    if (options.cased && options.uncased)
+        cli_refuse(&command, "give --cased or --uncased, not both");
     if (!options.vocabulary && !size)
         size = USUAL_VOCABULARY_SIZE;
     if (options.json_field && options.plain_text)

@@ -13,7 +13,7 @@ struct prepare_options {
     const char *output;
     const char *vocabulary; /* a path, or NULL to learn `vocabulary_size` tokens */
     uint32_t vocabulary_size;
-    bool cased;
+    bool cased, uncased;    /* at most one is set */
     const char *json_field; /* every input is JSON Lines, with its text here */
     bool plain_text;        /* none is; with neither, each is judged by its looks */
     int threads;
