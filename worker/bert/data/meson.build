@@ -1,10 +1,9 @@
-bert_data_lib = static_library('bert_data',
+subdir('prepare/input')
+bert_data_lib = static_library('bert_data', bert_input_sources,
   'corpus.c', 'json_file.c', 'loader.c', 'passages.c', 'sampler.c', 'shard.c',
   'prepare/command.c', 'prepare/counting.c', 'prepare/encoding.c', 'prepare/prepare.c',
   'prepare/sentences.c', 'prepare/statistics.c',
-  'prepare/input/chunk.c', 'prepare/input/crew.c', 'prepare/input/inputs.c',
-  'prepare/input/meter.c', 'prepare/input/pass.c', 'prepare/input/records.c',
   'prepare/output/staging.c', 'prepare/output/writer.c',
-  dependencies: [bert_text_dep, jansson_dep, utf8proc_dep, xxhash_dep, zlib_dep])
+  dependencies: [bert_text_dep, bert_input_deps, jansson_dep, utf8proc_dep, xxhash_dep])
 bert_data_dep = declare_dependency(link_with: bert_data_lib,
   dependencies: [bert_text_dep, jansson_dep])

@@ -1,10 +1,10 @@
-bert_train_lib = static_library('bert_train',
+subdir('output')
+bert_train_lib = static_library('bert_train', bert_output_sources,
   'command.c', 'feed.c', 'job.c', 'loop.c', 'options.c', 'origin.c', 'schedule.c', 'step.c',
   'checkpoint/checkpoint.c', 'checkpoint/shelf.c', 'checkpoint/state.c',
   'exchange/exchange.c', 'exchange/nccl.c', 'exchange/push_pull.c',
   'exchange/ring/launch.c', 'exchange/ring/queue.c', 'exchange/ring/ring.c',
-  'output/events.c', 'output/metrics.c', 'output/output.c', 'output/progress.c',
-  dependencies: [bert_hub_dep, bert_presets_dep, libgradsum_static_dep])
+  dependencies: [bert_hub_dep, bert_output_deps, bert_presets_dep, libgradsum_static_dep])
 bert_train_dep = declare_dependency(link_with: bert_train_lib,
   dependencies: [baseline_dep, bert_hub_dep, bert_presets_dep, launcher_dep, libgradsum_static_dep])
 subdir('exchange/ring')
