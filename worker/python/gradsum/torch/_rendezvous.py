@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
+import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.distributed.rendezvous import rendezvous
 
 from gradsum import _lifetime
 from gradsum._job import Job
@@ -23,6 +25,7 @@ _MAX_SECONDS = 30 * 24 * 3600
 _DEFAULT_SILENCE = 30
 _DAEMON_GRACE = 5
 _RECEIPT_PATIENCE = 30
+_BYTEPS_MARKS = ("DMLC_ROLE", "DMLC_WORKER_ID", "BYTEPS_LOCAL_RANK")
 
 
 class _Card(TypedDict):
@@ -40,6 +43,22 @@ class Meeting:
     rank: int
     size: int
     timeout: float
+
+
+def join_launched() -> Job:
+    """Joins the job that this process's launcher describes."""
+    timeout = dist.constants.default_pg_timeout.total_seconds()
+    if any(map(os.environ.get, _BYTEPS_MARKS)):
+        return _lifetime.join({})
+    if dist.is_initialized():
+        store = dist.distributed_c10d._get_default_store()
+        own, count = dist.get_rank(), dist.get_world_size()
+    elif os.environ.get("RANK") and os.environ.get("WORLD_SIZE"):
+        store, own, count = next(rendezvous("env://"))
+    else:
+        return _lifetime.join({})
+    meeting = Meeting(PrefixStore("gradsum", store), own, count, timeout)
+    return join(meeting, is_world=True)
 
 
 def join(meeting: Meeting, *, is_world: bool, name: str = "") -> Job:

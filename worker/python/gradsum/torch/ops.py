@@ -5,10 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore
-from torch.distributed.rendezvous import rendezvous
 
 from gradsum import _lifetime
 from gradsum._job import Job, Settings
@@ -18,29 +15,13 @@ from gradsum.torch._world import world
 from gradsum.torch.compression import EXACT, Compression, Compressor, Wire, wire_of
 
 _USER = "byteps"
-_BYTEPS_MARKS = ("DMLC_ROLE", "DMLC_WORKER_ID", "BYTEPS_LOCAL_RANK")
-
-
-def _join() -> Job:
-    timeout = dist.constants.default_pg_timeout.total_seconds()
-    if any(map(os.environ.get, _BYTEPS_MARKS)):
-        return _lifetime.join({})
-    if dist.is_initialized():
-        store = dist.distributed_c10d._get_default_store()
-        own, count = dist.get_rank(), dist.get_world_size()
-    elif os.environ.get("RANK") and os.environ.get("WORLD_SIZE"):
-        store, own, count = next(rendezvous("env://"))
-    else:
-        return _lifetime.join({})
-    meeting = _rendezvous.Meeting(PrefixStore("gradsum", store), own, count, timeout)
-    return _rendezvous.join(meeting, is_world=True)
 
 
 def init(lazy: bool = True) -> None:
     """Joins the job that BytePS's variables describe, or else that of torchrun, srun or mpirun.
     With neither, the job is this process alone. `lazy` has no effect."""
     _backward.listen_for_interrupts()
-    world.acquire(_USER, _join)
+    world.acquire(_USER, _rendezvous.join_launched)
 
 
 def is_initialized() -> bool:
