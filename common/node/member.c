@@ -1,12 +1,12 @@
 #include "common/node/member.h"
 
 #include <math.h>
-#include <sched.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/resources.h"
 #include "common/net/socket.h"
 #include "common/node/notice.h"
 
@@ -32,12 +32,6 @@ static void find_place(struct place *place)
     stat("/proc/self/ns/net", &namespace);
     snprintf(place->network, sizeof place->network, "%s/%ju", place->boot_id,
              (uintmax_t) namespace.st_ino);
-}
-
-static uint32_t count_cpus(void)
-{
-    cpu_set_t cpus;
-    return sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? (uint32_t)CPU_COUNT(&cpus) : 1;
 }
 
 /* Without gradsum-worker's key, the processes of a machine are taken to share a parent. */
@@ -114,7 +108,7 @@ static void send_join(const struct member *member, enum role role, struct place 
     join.boot_id = place->boot_id;
     join.network = place->network;
     join.link = settings->link[0] ? (char *)settings->link : place->network;
-    join.cpu_count = count_cpus();
+    join.cpu_count = (uint32_t)usable_cores();
     join.timeout = settings->timeout;
     join.heartbeat_interval = settings->heartbeat_interval;
     join.wishes = &wishes;
