@@ -10,6 +10,9 @@ if not have_bert
   subdir_done()
 endif
 
+# Among a library's sources, embed.process('a.py') defines that file's text as `const char a_py[]`.
+embed = generator(find_program('embed'), output: '@PLAINNAME@.c', arguments: '@INPUT@', capture: true)
+
 # Each folder declares a dependency: bert_model_dep (the model with its back ends), bert_text_dep,
 # bert_data_dep, bert_hub_dep, bert_presets_dep and bert_train_dep.
 subdir('cpu')
