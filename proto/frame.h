@@ -13,7 +13,7 @@
 #endif
 
 enum {
-    PROTOCOL_VERSION = 2, /* of this file, offer.h and control.proto together */
+    PROTOCOL_VERSION = 3, /* of this file, offer.h and control.proto together */
     HELLO_MAGIC = 0x6d757367,
     FRAME_ALIGNMENT = 64,
     MAX_BRIEF_COUNT = 8192,
@@ -59,6 +59,12 @@ enum memory {
     MEMORY_COUNT,
 };
 
+/* The caller's shape, which is only compared: each size plus one as a protobuf varint, and then
+ * zeros. A shape too long for that is a digest, with the last bit set, which ends no varint. */
+struct packed_shape {
+    uint8_t bytes[8];
+};
+
 /* What a rank asked for. Ranks agree exactly when their descriptions have the same bytes. */
 struct description {
     uint64_t count;
@@ -68,6 +74,7 @@ struct description {
     uint8_t reduction;  /* enum reduction */
     uint8_t memory : 4; /* enum memory */
     uint8_t wire : 4;   /* enum wire_format: the format of payloads */
+    struct packed_shape shape;
 };
 
 enum frame_type {
@@ -89,16 +96,16 @@ struct frame {
     /* From here to `landing`, every member's copy of a chunk is the same. */
     uint8_t dtype; /* of the payload, which a local stage may have widened */
     uint8_t reduction;
-    uint32_t epoch;
-    uint32_t position; /* counts the lane's chunks, and wraps around */
-    uint32_t key;      /* of WIRE_INT8's random rounding, from the tensor and its use; else 0 */
-    uint64_t sequence; /* counts the operations that the lane carries parts of */
+    uint32_t position;      /* counts the lane's chunks, and wraps around */
+    uint64_t sequence : 45; /* counts the operations that the lane carries parts of */
+    uint64_t divisor : 19;  /* for REDUCE_MEAN: at most the ranks of a job */
     struct description description;
-    uint64_t offset; /* of the chunk's first element within the operation */
+    uint64_t offset : 56; /* of the chunk's first element within the operation */
+    uint64_t epoch : 8;   /* wraps around; the connection's hello has all of it */
     uint32_t bytes;
-    uint32_t divisor; /* for REDUCE_MEAN */
-    uint16_t source;  /* the member that contributes, or EVERYONE */
-    uint16_t target;  /* the member that receives, or EVERYONE */
+    uint32_t key;    /* of WIRE_INT8's random rounding, from the tensor and its use; else 0 */
+    uint16_t source; /* the member that contributes, or EVERYONE */
+    uint16_t target; /* the member that receives, or EVERYONE */
 
     /* If not 0, where the member wants the result's payload, in its transport's terms. The result
      * repeats it, and the payload then does not follow the header. */
@@ -106,7 +113,7 @@ struct frame {
 };
 
 _Static_assert(sizeof(struct hello) == 48, "the hello has no padding");
-_Static_assert(sizeof(struct description) == 16, "a description has no padding");
+_Static_assert(sizeof(struct description) == 24, "a description has no padding");
 _Static_assert(sizeof(struct frame) == FRAME_ALIGNMENT, "a header keeps its payload aligned");
 
 /* What a chunk of `bytes` takes in a ring and counts against a window. */

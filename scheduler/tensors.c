@@ -54,9 +54,10 @@ enum status tensors_declare(struct tensors *tensors, const char *who, const Gs__
     if (!tensor)
         TRY(add(tensors, &wanted, &tensor, error));
     if (memcmp(&tensor->description, &wanted.description, sizeof wanted.description) != 0)
-        return FAIL(error, STATUS_MISMATCH, "%s submitted \"%s\" as %s, but %s as %s", who,
+        return FAIL(error, STATUS_MISMATCH, "%s submitted \"%s\" as %s, but %s as %s%s", who,
                     tensor->name, describe(&wanted.description).text, tensor->declared_by,
-                    describe(&tensor->description).text);
+                    describe(&tensor->description).text,
+                    describe_shapes(&wanted.description, &tensor->description).text);
 
     tensor->rank_count++;
     answer->name = tensor->name;

@@ -76,7 +76,7 @@ static bool is_well_formed(const struct engine *engine, const struct frame *fram
 {
     uint32_t count = engine->params.member_count;
     bool has_payload = frame->flags & FRAME_HAS_PAYLOAD;
-    return frame->type == FRAME_CHUNK && frame->epoch == engine->params.epoch &&
+    return frame->type == FRAME_CHUNK && frame->epoch == (uint8_t)engine->params.epoch &&
            frame->dtype < DTYPE_COUNT && frame->reduction < REDUCE_COUNT &&
            (frame->reduction != REDUCE_AND || frame->dtype == DTYPE_U8) && frame->divisor > 0 &&
            frame->bytes <= engine->params.chunk_bytes &&

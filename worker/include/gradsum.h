@@ -10,8 +10,9 @@
  * The library never exits and installs no signal handlers. A context belongs to the process that
  * made it: in a forked child, operations on it are refused.
  *
- * This interface only grows. Enumerators keep their values, and option structs gain fields at the
- * end, whose zero value means the earlier behaviour. */
+ * A program that follows a release's user docs, this file among them, keeps working with later
+ * releases. One is broken only where users gain, and CHANGELOG.md then gives the upgrade step.
+ * Whatever is not documented may change. */
 #ifndef GRADSUM_H
 #define GRADSUM_H
 
@@ -157,12 +158,18 @@ typedef struct gradsum_options {
      * a run after resuming it, give a number of your own, such as the step: the same on every rank,
      * and a new one for each use of a name and for each collective. */
     uint32_t use_count;
+
+    /* The tensor's sizes, so that ranks with equal counts but different shapes get an error. Every
+     * rank gives the same shape, or none (0 dimensions). It is only compared: its product need not
+     * be the count. It is read during the call, and not kept. */
+    const int64_t *shape;
+    uint32_t dimensions;
 } gradsum_options;
 
 /* gradsum_options options = GRADSUM_OPTIONS_INIT; */
 /* clang-format off */
 #define GRADSUM_OPTIONS_INIT {sizeof(gradsum_options), 0, GRADSUM_MEMORY_HOST, NULL, \
-                              GRADSUM_WIRE_EXACT, 0}
+                              GRADSUM_WIRE_EXACT, 0, NULL, 0}
 #define GRADSUM_INIT_OPTIONS_INIT {sizeof(gradsum_init_options), NULL, NULL, NULL}
 /* clang-format on */
 
@@ -171,9 +178,9 @@ typedef struct gradsum_handle gradsum_handle;
 /* Reduces the tensor called `name` over all ranks. Ranks may submit names in any order; of those
  * that are ready everywhere, the highest priority travels first, partition by partition.
  *
- * A name's first use fixes its count, type, operation, memory, wire format and priority for the
- * rest of the job. A name has at most 255 bytes, and is in flight once at a time. `output` may be
- * `input`. */
+ * A name's first use fixes its count, shape, type, operation, memory, wire format and priority
+ * for the rest of the job. A name has at most 255 bytes, and is in flight once at a time. `output`
+ * may be `input`. */
 GRADSUM_API gradsum_status gradsum_push_pull(gradsum_context *context, const char *name,
                                              const void *input, void *output, uint64_t count,
                                              gradsum_dtype dtype, gradsum_op op,

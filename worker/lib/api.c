@@ -209,6 +209,8 @@ static enum status start(gradsum_context *context, struct operation *operation,
     operation->stream = options.stream;
     operation->wire = options.wire;
     operation->use_count = options.use_count;
+    operation->shape = options.shape;
+    operation->dimensions = options.dimensions;
     return operation_start(context, operation, request, error);
 }
 

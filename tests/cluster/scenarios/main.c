@@ -138,6 +138,7 @@ int main(int argc, char **argv)
         {"memory", run_memory},
         {"late", run_late},
         {"disagree", run_disagree},
+        {"shapes", run_shapes},
         {"orphans", run_orphans},
         {"straggler", run_straggler},
         {"linger", run_linger},

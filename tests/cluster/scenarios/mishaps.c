@@ -163,6 +163,34 @@ void run_disagree(const struct rank *self)
         must(sum(self, name, values, count, GRADSUM_F32, NULL));
 }
 
+static gradsum_status sum_shaped(const struct rank *self, const char *name, const char *sizes)
+{
+    static float values[6];
+    int64_t shape[16];
+    gradsum_options options = GRADSUM_OPTIONS_INIT;
+    options.shape = shape;
+    for (char *end; *sizes && *sizes != '/'; sizes = end + (*end == 'x'))
+        shape[options.dimensions++] = strtoll(sizes, &end, 10);
+    if (name)
+        return gradsum_push_pull(self->job, name, values, values, 6, GRADSUM_F32, GRADSUM_SUM,
+                                 &options, NULL);
+    return gradsum_allreduce(self->job, values, values, 6, GRADSUM_F32, GRADSUM_SUM, &options,
+                             NULL);
+}
+
+/* The word is like "2x3/3x2/name": the shape of most ranks, that of the last, and perhaps a name.
+ */
+void run_shapes(const struct rank *self)
+{
+    const char *odd = strchr(self->word, '/') + 1, *name = strchr(odd, '/');
+    must(sum_shaped(self, NULL, self->word));
+    must(sum_shaped(self, "agreed", odd));
+    REFUSED(sum_shaped(self, "agreed", self->word), "the shapes differ");
+    REFUSED(sum_shaped(self, NULL, "2x-3"), "dimension 1 of the shape has the size -3");
+    puts("agreed");
+    must(sum_shaped(self, name, self->rank == self->size - 1 ? odd : self->word));
+}
+
 /* Each rank submits a name of its own. With the word "busy" it goes on to other work until the job
  * fails. */
 void run_orphans(const struct rank *self)

@@ -48,6 +48,7 @@ void run_forks(const struct rank *self);
 void run_memory(const struct rank *self);
 void run_late(const struct rank *self);
 void run_disagree(const struct rank *self);
+void run_shapes(const struct rank *self);
 void run_orphans(const struct rank *self);
 void run_straggler(const struct rank *self);
 void run_linger(const struct rank *self);

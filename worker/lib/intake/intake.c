@@ -203,9 +203,10 @@ static enum status check_reuse(struct name *name, const struct request *request,
                     "\"%s\" is still in flight; wait for it before submitting it again",
                     name->text);
     if (memcmp(&name->description, &request->description, sizeof name->description) != 0)
-        return FAIL(error, STATUS_ARGUMENT, "\"%s\" was first submitted as %s, and now as %s",
+        return FAIL(error, STATUS_ARGUMENT, "\"%s\" was first submitted as %s, and now as %s%s",
                     name->text, describe(&name->description).text,
-                    describe(&request->description).text);
+                    describe(&request->description).text,
+                    describe_shapes(&name->description, &request->description).text);
     if (priority != name->wished_priority && !name->warned) {
         name->warned = true;
         log_warning("\"%s\" keeps the priority of its first use, %d, instead of %d", name->text,

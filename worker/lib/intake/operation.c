@@ -39,6 +39,19 @@ static enum status check_wire(const struct operation *operation, struct error *e
     return STATUS_OK;
 }
 
+static enum status check_shape(const struct operation *operation, struct error *error)
+{
+    if (operation->dimensions > 0 && !operation->shape)
+        return FAIL(error, STATUS_ARGUMENT, "the shape is NULL, but has %u dimensions",
+                    operation->dimensions);
+    for (uint32_t i = 0; i < operation->dimensions; i++) {
+        if (operation->shape[i] < 0)
+            return FAIL(error, STATUS_ARGUMENT, "dimension %u of the shape has the size %" PRId64,
+                        i, operation->shape[i]);
+    }
+    return STATUS_OK;
+}
+
 /* Results arrive while other parts of the input are still unsent, so a result may overwrite only
  * the input that it came from. */
 static enum status check_overlap(const struct roster *roster, const struct request *request,
@@ -91,6 +104,7 @@ static enum status submit(struct gradsum_context *context, const struct operatio
         .reduction = (uint8_t)operation->op,
         .memory = (uint8_t)operation->memory,
         .wire = (uint8_t)operation->wire,
+        .shape = shape_pack(operation->shape, operation->dimensions),
     };
     request->use_count = operation->use_count;
     TRY(take_buffers(context->member.roster, operation, request, error));
@@ -107,6 +121,7 @@ enum status operation_start(struct gradsum_context *context, const struct operat
 {
     TRY(check_fields(context->member.roster, operation, error));
     TRY(check_wire(operation, error));
+    TRY(check_shape(operation, error));
     struct request *request = request_create();
     if (!request)
         return FAIL_MEMORY(error, "an operation");

@@ -17,6 +17,8 @@ struct operation {
     void *stream;
     unsigned wire;
     uint32_t use_count;
+    const int64_t *shape;
+    uint32_t dimensions;
 };
 
 /* The caller holds `*started`, which is set only on success. */

@@ -141,7 +141,7 @@ static bool take_frame(struct lane *lane, struct server *server, const struct fr
         lane->summoned(lane->summons_owner, frame->sequence);
         return true;
     }
-    if (frame->type != FRAME_RESULT || frame->epoch != lane->epoch)
+    if (frame->type != FRAME_RESULT || frame->epoch != (uint8_t)lane->epoch)
         return false;
     return lane->state == LANE_AGREEING ? take_start(lane, frame, payload)
                                         : take_result(lane, server, frame, payload);
