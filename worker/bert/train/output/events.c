@@ -9,58 +9,10 @@
 #include <time.h>
 
 #include "common/base/files.h"
+#include "worker/bert/train/output/event.pb-c.h"
 
 #define FILE_PREFIX "events.out.tfevents."
 #define FILE_VERSION "brain.Event:2"
-
-/* A field's first byte: its number in TensorBoard's event.proto or summary.proto, and its type. */
-enum field {
-    EVENT_WALL_TIME = 1 << 3 | 1,
-    EVENT_STEP = 2 << 3 | 0,
-    EVENT_FILE_VERSION = 3 << 3 | 2,
-    EVENT_SUMMARY = 5 << 3 | 2,
-    EVENT_SESSION_LOG = 7 << 3 | 2,
-    SESSION_STATUS = 1 << 3 | 0,
-    SUMMARY_VALUE = 1 << 3 | 2,
-    VALUE_TAG = 1 << 3 | 2,
-    VALUE_SIMPLE = 2 << 3 | 5,
-};
-
-enum {
-    SESSION_START = 1
-};
-
-struct message {
-    uint8_t bytes[256];
-    size_t length;
-};
-
-static void put(struct message *message, const void *bytes, size_t length)
-{
-    assert(message->length + length <= sizeof message->bytes);
-    memcpy(message->bytes + message->length, bytes, length);
-    message->length += length;
-}
-
-static void put_fixed(struct message *message, enum field field, const void *bytes, size_t length)
-{
-    put(message, &(uint8_t){field}, 1);
-    put(message, bytes, length);
-}
-
-static void put_integer(struct message *message, enum field field, uint64_t value)
-{
-    put(message, &(uint8_t){field}, 1);
-    for (; value >= 0x80; value >>= 7)
-        put(message, &(uint8_t){(uint8_t)(value | 0x80)}, 1);
-    put(message, &(uint8_t){(uint8_t)value}, 1);
-}
-
-static void put_counted(struct message *message, enum field field, const void *bytes, size_t length)
-{
-    put_integer(message, field, length);
-    put(message, bytes, length);
-}
 
 /* CRC-32C, rotated and offset as the format asks. */
 static uint32_t checksum(const void *bytes, size_t length)
@@ -85,18 +37,17 @@ static enum status write_checked(struct events *events, const void *bytes, size_
     return STATUS_OK;
 }
 
-static enum status write_event(struct events *events, int64_t step, enum field field,
-                               const void *bytes, size_t length, struct error *error)
+static enum status write_event(struct events *events, Tensorboard__Event *event,
+                               struct error *error)
 {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
-    double wall_time = (double)now.tv_sec + (double)now.tv_nsec / 1e9;
-    struct message event = {0};
-    put_fixed(&event, EVENT_WALL_TIME, &wall_time, sizeof wall_time);
-    put_integer(&event, EVENT_STEP, (uint64_t)step);
-    put_counted(&event, field, bytes, length);
-    TRY(write_checked(events, &(uint64_t){event.length}, sizeof(uint64_t), error));
-    return write_checked(events, event.bytes, event.length, error);
+    event->wall_time = (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+    uint8_t bytes[256];
+    assert(tensorboard__event__get_packed_size(event) <= sizeof bytes);
+    uint64_t length = tensorboard__event__pack(event, bytes);
+    TRY(write_checked(events, &length, sizeof length, error));
+    return write_checked(events, bytes, length, error);
 }
 
 /* TensorBoard reads a folder's files in the order of their names, which hold the time. A new one
@@ -125,23 +76,36 @@ enum status events_open(struct events *events, const char *folder, int64_t first
     events->stream = fopen(events->path, "wbxe");
     if (!events->stream)
         return FAIL_ERRNO(error, "cannot write %s", events->path);
-    TRY(write_event(events, 0, EVENT_FILE_VERSION, FILE_VERSION, strlen(FILE_VERSION), error));
+    Tensorboard__Event event = TENSORBOARD__EVENT__INIT;
+    event.what_case = TENSORBOARD__EVENT__WHAT_FILE_VERSION;
+    event.file_version = FILE_VERSION;
+    TRY(write_event(events, &event, error));
 
     /* A first run says so too, since TensorBoard purges only from the second start that it sees. */
-    struct message session = {0};
-    put_integer(&session, SESSION_STATUS, SESSION_START);
-    TRY(write_event(events, first_step, EVENT_SESSION_LOG, session.bytes, session.length, error));
+    Tensorboard__SessionLog session = TENSORBOARD__SESSION_LOG__INIT;
+    session.status = TENSORBOARD__SESSION_LOG__STATUS__START;
+    event.step = first_step;
+    event.what_case = TENSORBOARD__EVENT__WHAT_SESSION_LOG;
+    event.session_log = &session;
+    TRY(write_event(events, &event, error));
     return events_flush(events, error);
 }
 
 enum status events_write(struct events *events, const char *tag, int64_t step, double value,
                          struct error *error)
 {
-    struct message point = {0}, summary = {0};
-    put_counted(&point, VALUE_TAG, tag, strlen(tag));
-    put_fixed(&point, VALUE_SIMPLE, &(float){(float)value}, sizeof(float));
-    put_counted(&summary, SUMMARY_VALUE, point.bytes, point.length);
-    return write_event(events, step, EVENT_SUMMARY, summary.bytes, summary.length, error);
+    Tensorboard__Summary__Value point = TENSORBOARD__SUMMARY__VALUE__INIT, *points = &point;
+    point.tag = (char *)tag;
+    point.value_case = TENSORBOARD__SUMMARY__VALUE__VALUE_SIMPLE_VALUE;
+    point.simple_value = (float)value;
+    Tensorboard__Summary summary = TENSORBOARD__SUMMARY__INIT;
+    summary.n_value = 1;
+    summary.value = &points;
+    Tensorboard__Event event = TENSORBOARD__EVENT__INIT;
+    event.step = step;
+    event.what_case = TENSORBOARD__EVENT__WHAT_SUMMARY;
+    event.summary = &summary;
+    return write_event(events, &event, error);
 }
 
 enum status events_flush(struct events *events, struct error *error)
