@@ -1,8 +1,11 @@
 """Presets: that they mean what they do in PyYAML, reach `train`, and fail with their line."""
 
 import json
+import os
+import pwd
 import random
 import re
+import shutil
 
 import pytest
 
@@ -123,6 +126,34 @@ def test_a_file_alone_gives_its_default_preset_which_needs_no_sections(tmp_path,
     assert all(tokens / sequences < 8.01 for tokens, sequences in lengths)
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, corpus, monkeypatch):
+    home = tmp_path / "home [1]"
+    shutil.copytree(corpus, home / "corpus")
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.chdir(tmp_path)
+    own = "data: ~/corpus, output: ~/runs/*~, global_batch: 2, steps: 2"
+    path = write(tmp_path, PRESETS + f"default: {{<<: *common, {own}}}\n")
+    succeed("gradsum-bert", "train", "--config-file", path)
+    assert column(home / "runs/*~", "step") == [1, 2]
+    assert not (tmp_path / "~").exists()
+
+    user = pwd.getpwuid(os.getuid())
+    path = write(
+        tmp_path,
+        f"default: {{data: ~{user.pw_name}/no-corpus, output: out, steps: 1, model: tiny}}",
+    )
+    said = refusal("gradsum-bert", "train", "--config-file", path)
+    assert f"{user.pw_dir}/no-corpus is not a corpus" in said
+
+
+def test_top_level_values_may_serve_aliases_and_other_programs(tmp_path):
+    path = write(
+        tmp_path,
+        "version: 2\ndata: &d nowhere\ndefault: {data: *d, output: out, steps: 1, model: tiny}\n",
+    )
+    assert "nowhere is not a corpus" in refusal("gradsum-bert", "train", "--config-file", path)
+
+
 def test_every_flag_of_train_is_a_key(tmp_path):
     flags = set(
         re.findall(r"^  --([\w-]+)", succeed("gradsum-bert", "train", "--help").stdout, re.M)
@@ -173,6 +204,11 @@ def test_a_repeated_key_takes_its_last_value_with_a_warning(tmp_path):
         ("steps: 3", "warmup: 3", "the nearest known one is 'warmup_steps'"),
         ("  train:", "  trian:", "line 10: unknown key 'trian'; the nearest known one is 'train'"),
         ("    overwrite", "  overwrite", "line 17: unknown key 'overwrite'; options are indented"),
+        ("split: test", "split: test\nseq-len: 8", "line 20: 'seq-len' belongs to no preset"),
+        ("# Türkçe", "steps: 5", "line 1: 'steps' belongs to no preset"),
+        ("split: test", "split: test\n<<: *common", "line 3: 'model' belongs to no preset"),
+        ("steps: 3", "held_out: ~no-such-user/a", "~no-such-user, which is nobody's home"),
+        ("steps: 3", "held_out: $HOME/a", "line 12: held_out starts with $HOME, but presets"),
         ("quick", "quik", "has no preset 'quick'; the nearest is --config quik"),
         ("steps: 3", "steps: 2.5", "line 12: steps takes a whole number from 1"),
         ("steps: 3", "steps: 010", "line 12: steps is 010, which YAML reads as 8"),
@@ -182,14 +218,14 @@ def test_a_repeated_key_takes_its_last_value_with_a_warning(tmp_path):
         ("    overwrite", "\u00a0\u00a0overwrite", "line 17: a no-break space"),
         ("tiny", "huge", "line 3: model takes tiny|mini|base|large, not 'huge'"),
         ("yes", "maybe", "line 17: overwrite takes true or false"),
-        ("*common", "*comon", "line 11: *comon needs a value marked &comon"),
+        ("*common", "*comon", "line 11: an alias, *NAME, needs a value marked &NAME"),
         (
             "  device: cpu",
             "  <<: *common",
-            "line 4: *common needs a value marked &common that ends",
+            "line 4: an alias stands within the value that it names",
         ),
         ("*common", "common", "line 11: << takes a mapping"),
-        ("quick:", "quick: &common", "line 9: the anchor &common is defined twice"),
+        ("quick:", "quick: &common", "line 9: this anchor is defined twice"),
         ("\nquick", "\n---\nquick", "line 9: a second document"),
         ("  model", "\tmodel", "line 3: found character that cannot start any token; YAML is"),
         ("  steps: 9", "   steps: 9", "line 6: mapping values are not allowed"),

@@ -22,7 +22,7 @@ WRAP(enum status, presets_read)(struct tree *tree, const char *file, struct erro
     enum status status = __real_presets_read(tree, file, error);
     if (accepted(status, error)) {
         /* As `gradsum-bert presets` prints it. */
-        char *text = json_dumps(tree->root->meaning, 0);
+        char *text = json_dumps(tree->nodes->meaning, 0);
         REQUIRE(text);
         free(text);
     }

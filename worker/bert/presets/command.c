@@ -4,7 +4,7 @@
 
 static enum status show(const struct tree *tree, const char *name, struct error *error)
 {
-    const struct node *node = tree->root;
+    const struct node *node = tree->nodes;
     if (name)
         TRY(presets_find(tree, name, &node, error));
     if (json_dumpf(node->meaning, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(15)) != 0 ||

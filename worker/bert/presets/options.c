@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <ctype.h>
+#include <glob.h>
 #include <string.h>
 
 #include "worker/bert/presets/nearest.h"
@@ -47,19 +48,22 @@ static enum status find_option(const struct tree *tree, const struct cli_option 
 
 static bool has_sections(const struct node *preset)
 {
-    for (size_t i = 0; i < preset->count; i++)
-        if (preset->entries[i].value->kind == NODE_MAPPING)
+    const char *name;
+    json_t *value;
+    json_object_foreach (preset->meaning, name, value) {
+        if (json_is_object(value) || strcmp(name, OUR_SECTION) == 0)
             return true;
-    return node_get(preset, OUR_SECTION);
+    }
+    return false;
 }
 
-static enum status check_section_name(const struct tree *tree, const struct entry *entry,
+static enum status check_section_name(const struct tree *tree, struct entry entry,
                                       struct error *error)
 {
-    const struct node *key = entry->key;
+    const struct node *key = entry.key;
     if (strcmp(key->text, OUR_SECTION) == 0 || strcmp(key->text, OTHER_SECTION) == 0)
         return STATUS_OK;
-    if (entry->value->kind != NODE_MAPPING)
+    if (!entry.value->members)
         return TREE_FAIL(tree, key->line, error,
                          "unknown key '%.80s'; options are indented below '" OUR_SECTION ":'",
                          key->text);
@@ -76,13 +80,40 @@ static enum status find_section(const struct tree *tree, const struct node *pres
     *section = preset;
     if (!has_sections(preset))
         return STATUS_OK;
-    for (size_t i = 0; i < preset->count; i++)
-        TRY(check_section_name(tree, &preset->entries[i], error));
-    *section = node_get(preset, OUR_SECTION);
-    if (!*section || (*section)->kind != NODE_MAPPING)
+    const char *name;
+    json_t *member;
+    json_object_foreach (preset->members, name, member)
+        TRY(check_section_name(tree, tree_entry(tree, member), error));
+    *section = tree_get(tree, preset, OUR_SECTION);
+    if (!*section || !(*section)->members)
         return TREE_FAIL(tree, (*section ? *section : preset)->line, error,
                          "the preset has no options below '" OUR_SECTION ":'");
     return STATUS_OK;
+}
+
+/* Every text is a path, and no shell has seen it. Only its first part goes through glob(), so that
+ * the rest is taken as written. */
+static enum status store_path(const struct cli_option *option, const char *path,
+                              struct error *error)
+{
+    static json_t *expanded; /* options point into it */
+    char first[NAME_SIZE];
+    int length = (int)strcspn(path, "/");
+    snprintf(first, sizeof first, "%.*s", length, path);
+    if (path[0] == '$')
+        return FAIL(error, STATUS_ARGUMENT,
+                    "starts with %s, but presets have no variables; the home folder is ~", first);
+    if (path[0] != '~')
+        return cli_store(option, path, error);
+    glob_t home;
+    if (glob(first, GLOB_TILDE_CHECK, NULL, &home) != 0)
+        return FAIL(error, STATUS_ARGUMENT, "starts with %s, which is nobody's home folder", first);
+    json_t *whole = json_sprintf("%s%s", home.gl_pathv[0], path + length);
+    globfree(&home);
+    expanded = expanded ? expanded : json_array();
+    if (json_array_append_new(expanded, whole) != 0)
+        return FAIL_MEMORY(error, "a path");
+    return cli_store(option, json_string_value(whole), error);
 }
 
 /* Rewrites YAML's numbers, such as 10_000, as a flag would have them. Words that YAML takes for
@@ -90,10 +121,12 @@ static enum status find_section(const struct tree *tree, const struct node *pres
 static enum status store(const struct cli_option *option, const struct node *value,
                          struct error *error)
 {
-    if (value->kind != NODE_SCALAR)
+    if (!value->text)
         return FAIL(error, STATUS_ARGUMENT, "takes one value, not a list or a mapping");
     if (json_is_null(value->meaning))
         return FAIL(error, STATUS_ARGUMENT, "has no value; write null to keep its default");
+    if (option->kind == CLI_TEXT)
+        return store_path(option, value->text, error);
     bool numeric = option->kind == CLI_INTEGER || option->kind == CLI_NUMBER;
     if (!numeric || !json_is_number(value->meaning))
         return cli_store(option, value->text, error);
@@ -133,25 +166,46 @@ static enum status apply_section(const struct tree *tree, const struct node *sec
                                  const struct cli_option *options, uint64_t *given,
                                  struct error *error)
 {
-    const struct entry *last[CLI_MAX_OPTIONS] = {0}; /* a key has two spellings */
-    for (size_t i = 0, index; i < section->count; i++) {
-        TRY(find_option(tree, options, section->entries[i].key, &index, error));
-        last[index] = &section->entries[i];
+    struct entry last[CLI_MAX_OPTIONS] = {0}; /* a key has two spellings */
+    const char *name;
+    json_t *member;
+    json_object_foreach (section->members, name, member) {
+        size_t index;
+        TRY(find_option(tree, options, tree_entry(tree, member).key, &index, error));
+        last[index] = tree_entry(tree, member);
     }
     uint64_t flags = *given;
     for (size_t i = 0; options[i].name; i++) {
-        if (!last[i] || is_unset(last[i]->value))
+        if (!last[i].key || is_unset(last[i].value))
             continue;
         struct cli_option option = options[i];
         max_align_t discarded;
         if (is_overridden(options, i, flags))
             option.target = &discarded;
-        if (store(&option, last[i]->value, error) != STATUS_OK) {
-            error_prefix(error, "%s, line %d: %s ", tree->name, last[i]->key->line,
-                         last[i]->key->text);
+        if (store(&option, last[i].value, error) != STATUS_OK) {
+            error_prefix(error, "%s, line %d: %s ", tree->name, last[i].key->line,
+                         last[i].key->text);
             return error->status;
         }
         *given |= (uint64_t)1 << i;
+    }
+    return STATUS_OK;
+}
+
+/* Other top-level keys may serve other programs, and a value with an anchor serves its aliases. */
+static enum status refuse_unindented(const struct tree *tree, const struct cli_option *options,
+                                     struct error *error)
+{
+    const char *name;
+    json_t *member;
+    json_object_foreach (tree->nodes->members, name, member) {
+        struct entry entry = tree_entry(tree, member);
+        size_t index;
+        if (entry.value->text && !entry.value->has_anchor &&
+            find_option(tree, options, entry.key, &index, error) == STATUS_OK)
+            return TREE_FAIL(tree, entry.key->line, error,
+                             "'%s' belongs to no preset; indent it below a preset's 'train:'",
+                             name);
     }
     return STATUS_OK;
 }
@@ -162,6 +216,7 @@ static enum status apply(const struct preset_choice *choice, const struct cli_op
     static struct tree tree; /* options point into it, as they do into argv */
     const struct node *preset, *section;
     TRY(presets_read(&tree, choice->file, error));
+    TRY(refuse_unindented(&tree, options, error));
     TRY(presets_find(&tree, choice->name ? choice->name : DEFAULT_PRESET, &preset, error));
     TRY(find_section(&tree, preset, &section, error));
     return apply_section(&tree, section, options, given, error);

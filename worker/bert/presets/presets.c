@@ -7,6 +7,8 @@
 #include "worker/bert/presets/nearest.h"
 #include "worker/bert/text/read/whole.h"
 
+extern const char bert_yaml[];
+
 void preset_choice_options(struct preset_choice *choice,
                            struct cli_option options[PRESET_OPTION_COUNT])
 {
@@ -44,8 +46,7 @@ static enum status tidy_lines(const struct tree *tree, struct whole_text *whole,
 static enum status parse(struct tree *tree, const char *file, struct error *error)
 {
     if (!file)
-        return tree_parse(tree, "the built-in bert.yaml", presets_shipped, strlen(presets_shipped),
-                          error);
+        return tree_parse(tree, "the built-in bert.yaml", bert_yaml, strlen(bert_yaml), error);
     struct whole_text whole;
     TRY(whole_text_read(file, &whole, error));
     enum status status = tidy_lines(tree, &whole, error);
@@ -59,8 +60,8 @@ enum status presets_read(struct tree *tree, const char *file, struct error *erro
 {
     *tree = (struct tree){.name = file};
     TRY(parse(tree, file, error));
-    const struct node *root = tree->root;
-    if (!root || root->kind != NODE_MAPPING || root->count == 0)
+    const struct node *root = tree->nodes;
+    if (!root || json_object_size(root->members) == 0)
         return TREE_FAIL(tree, root ? root->line : 1, error,
                          "no presets; each is a 'NAME:', with 'train:' and its options indented "
                          "below");
@@ -70,8 +71,8 @@ enum status presets_read(struct tree *tree, const char *file, struct error *erro
 enum status presets_find(const struct tree *tree, const char *name, const struct node **preset,
                          struct error *error)
 {
-    *preset = node_get(tree->root, name);
-    if (*preset && (*preset)->kind != NODE_MAPPING)
+    *preset = tree_get(tree, tree->nodes, name);
+    if (*preset && !(*preset)->members)
         return TREE_FAIL(tree, (*preset)->line, error,
                          "'%s' is not a preset, which has 'train:' and its options indented below",
                          name);
@@ -83,8 +84,10 @@ enum status presets_find(const struct tree *tree, const char *name, const struct
                     "--config-file, and a model's config.json to --model-config",
                     name);
     struct nearest nearest = {.typed = name};
-    for (size_t i = 0; i < tree->root->count; i++)
-        nearest_offer(&nearest, tree->root->entries[i].key->text);
+    const char *known;
+    json_t *member;
+    json_object_foreach (tree->nodes->members, known, member)
+        nearest_offer(&nearest, known);
     return FAIL(error, STATUS_ARGUMENT, "%s has no preset '%s'; the nearest is --config %.80s",
                 tree->name, name, nearest.best);
 }

@@ -4,9 +4,6 @@
 #include "common/base/cli.h"
 #include "worker/bert/presets/yaml/tree.h"
 
-/* The text of bert.yaml. */
-extern const char presets_shipped[];
-
 /* What the command line asked for. Either may be NULL. */
 struct preset_choice {
     const char *file, *name;

@@ -1,312 +1,183 @@
-/* The tree is built from libyaml's events, so that a limit stops the reading where it is passed. */
 #include "worker/bert/presets/yaml/tree.h"
 
-#include <assert.h>
 #include <stdlib.h>
-#include <string.h>
-#include <yaml.h>
 
+#include "common/base/log.h"
 #include "common/base/parse.h"
-#include "worker/bert/presets/yaml/merge.h"
+#include "worker/bert/presets/yaml/load.h"
 #include "worker/bert/presets/yaml/scalar.h"
-#include "worker/bert/text/array.h"
 
-struct extent {
-    size_t values, bytes;
-};
+#define MERGE_KEY "<<"
 
-struct anchor {
-    const struct node *node;
-    struct extent extent;
-};
-
-/* A list or a mapping whose end has not come yet. */
-struct frame {
-    struct node *node;
-    const struct node *key; /* that awaits its value */
-    json_t *anchor;         /* its name, or NULL */
-    struct extent before;
-};
-
-struct builder {
-    struct tree *tree;
-    struct frame frames[TREE_MAX_DEPTH];
-    int depth;
-    struct extent extent; /* of all that has been read */
-
-    json_t *anchor_indices; /* by name */
-    struct anchor *anchors;
-    size_t anchor_count, anchor_capacity;
-};
-
-const struct node *node_get(const struct node *mapping, const char *key)
+/* libyaml numbers the nodes from 1. */
+static struct node *node_at(const struct tree *tree, json_int_t id)
 {
-    for (size_t i = 0; mapping->kind == NODE_MAPPING && i < mapping->count; i++)
-        if (strcmp(mapping->entries[i].key->text, key) == 0)
-            return mapping->entries[i].value;
-    return NULL;
+    return &tree->nodes[id - 1];
 }
 
-enum status node_append(struct node *node, struct entry entry, struct error *error)
+static const yaml_node_t *source_of(const struct tree *tree, const struct node *node)
 {
-    if (!ARRAY_RESERVE(node->entries, node->capacity, node->count + 1))
-        return FAIL_MEMORY(error, "the presets");
-    node->entries[node->count++] = entry;
+    return &tree->document.nodes.start[node - tree->nodes];
+}
+
+struct entry tree_entry(const struct tree *tree, const json_t *member)
+{
+    return (struct entry){node_at(tree, json_integer_value(json_array_get(member, 0))),
+                          node_at(tree, json_integer_value(json_array_get(member, 1)))};
+}
+
+const struct node *tree_get(const struct tree *tree, const struct node *mapping, const char *key)
+{
+    const json_t *member = json_object_get(mapping->members, key);
+    return member ? tree_entry(tree, member).value : NULL;
+}
+
+static enum status resolve(const struct tree *tree, struct node *node, struct error *error);
+
+/* An alias names a node that has begun, and so is either resolved or around it. */
+static enum status resolve_part(const struct tree *tree, struct node *whole, int id, int line,
+                                struct error *error)
+{
+    struct node *part = node_at(tree, id);
+    if (part->values == 0)
+        TRY(resolve(tree, part, error));
+    if (!part->meaning)
+        return TREE_FAIL(tree, line, error, "an alias stands within the value that it names");
+    whole->values += part->values;
+    whole->bytes += part->bytes;
+    return tree_check_size(tree, whole->values, whole->bytes, line, error);
+}
+
+static enum status resolve_list(const struct tree *tree, struct node *list, struct error *error)
+{
+    const yaml_node_item_t *start = source_of(tree, list)->data.sequence.items.start;
+    const yaml_node_item_t *end = source_of(tree, list)->data.sequence.items.top;
+    for (const yaml_node_item_t *item = start; item < end; item++)
+        TRY(resolve_part(tree, list, *item, list->line, error));
+    list->meaning = json_array();
+    for (const yaml_node_item_t *item = start; item < end; item++)
+        if (json_array_append(list->meaning, node_at(tree, *item)->meaning) != 0)
+            return FAIL_MEMORY(error, tree->name);
     return STATUS_OK;
 }
 
-/* ---- Values ---- */
-
-static enum status grow(struct builder *builder, struct extent by, int line, struct error *error)
+/* Each overrides a member of its name, and goes last. */
+static enum status take_members(struct node *mapping, json_t *members, struct error *error)
 {
-    builder->extent.values += by.values;
-    builder->extent.bytes += by.bytes;
-    if (builder->extent.values <= TREE_MAX_VALUES && builder->extent.bytes <= TREE_MAX_BYTES)
-        return STATUS_OK;
-    return TREE_FAIL(builder->tree, line, error,
-                     "with its aliases written out, the file would pass %d values or %d MiB",
-                     TREE_MAX_VALUES, (int)(TREE_MAX_BYTES / MIB));
+    const char *name;
+    json_t *member;
+    json_object_foreach (members, name, member) {
+        json_object_del(mapping->members, name);
+        if (json_object_set(mapping->members, name, member) != 0)
+            return FAIL_MEMORY(error, "the presets");
+    }
+    return STATUS_OK;
 }
 
-static enum status new_node(struct builder *builder, enum node_kind kind, int line, size_t bytes,
-                            struct node **node, struct error *error)
+/* Of a list of mappings, the first wins. */
+static enum status merge(const struct tree *tree, struct node *mapping, yaml_node_pair_t pair,
+                         struct error *error)
 {
-    struct tree *tree = builder->tree;
-    TRY(grow(builder, (struct extent){1, bytes}, line, error));
-    *node = malloc(sizeof **node);
-    if (!*node)
+    const yaml_node_t *value = source_of(tree, node_at(tree, pair.value));
+    bool is_list = value->type == YAML_SEQUENCE_NODE;
+    const int *first = is_list ? value->data.sequence.items.start : &pair.value;
+    for (const int *id = is_list ? value->data.sequence.items.top : first + 1; id > first; id--) {
+        json_t *members = node_at(tree, id[-1])->members;
+        if (!members)
+            return TREE_FAIL(tree, node_at(tree, pair.key)->line, error,
+                             "<< takes a mapping, as in '<<: *name', or a list of mappings");
+        TRY(take_members(mapping, members, error));
+    }
+    return STATUS_OK;
+}
+
+static enum status resolve_pair(const struct tree *tree, struct node *mapping, json_t *own,
+                                yaml_node_pair_t pair, struct error *error)
+{
+    const struct node *key = node_at(tree, pair.key);
+    TRY(resolve_part(tree, mapping, pair.key, key->line, error));
+    if (!key->text)
+        return TREE_FAIL(tree, key->line, error, "a key cannot be a list or a mapping");
+    TRY(resolve_part(tree, mapping, pair.value, key->line, error));
+    if (strcmp(key->text, MERGE_KEY) == 0)
+        return merge(tree, mapping, pair, error);
+    const json_t *earlier = json_object_get(own, key->text);
+    if (earlier)
+        log_warning("warning: %s, line %d: '%.80s' is ignored, since line %d gives it again",
+                    tree->name, tree_entry(tree, earlier).key->line, key->text, key->line);
+    json_object_del(own, key->text);
+    if (json_object_set_new(own, key->text, json_pack("[ii]", pair.key, pair.value)) != 0)
         return FAIL_MEMORY(error, tree->name);
-    **node = (struct node){.kind = kind, .line = line, .older = tree->newest};
-    tree->newest = *node;
     return STATUS_OK;
 }
 
-/* `node` is complete, and began when the extent was `before`. */
-static enum status set_anchor(struct builder *builder, const char *name, const struct node *node,
-                              struct extent before, struct error *error)
+/* The mapping's own keys win over merged ones, and a later merge key over an earlier one. */
+static enum status resolve_mapping(const struct tree *tree, struct node *mapping, json_t *own,
+                                   struct error *error)
 {
-    if (!name)
-        return STATUS_OK;
-    if (json_object_get(builder->anchor_indices, name))
-        return TREE_FAIL(builder->tree, node->line, error, "the anchor &%.80s is defined twice",
-                         name);
-    size_t index = builder->anchor_count;
-    if (!ARRAY_RESERVE(builder->anchors, builder->anchor_capacity, index + 1) ||
-        json_object_set_new(builder->anchor_indices, name, json_integer((json_int_t)index)) != 0)
-        return FAIL_MEMORY(error, builder->tree->name);
-    struct extent now = builder->extent;
-    builder->anchors[builder->anchor_count++] =
-        (struct anchor){node, {now.values - before.values, now.bytes - before.bytes}};
+    const yaml_node_t *source = source_of(tree, mapping);
+    mapping->members = json_object();
+    for (const yaml_node_pair_t *pair = source->data.mapping.pairs.start;
+         pair < source->data.mapping.pairs.top; pair++)
+        TRY(resolve_pair(tree, mapping, own, *pair, error));
+    TRY(take_members(mapping, own, error));
+    mapping->meaning = json_object();
+    const char *name;
+    json_t *member;
+    json_object_foreach (mapping->members, name, member) {
+        if (json_object_set(mapping->meaning, name, tree_entry(tree, member).value->meaning) != 0)
+            return FAIL_MEMORY(error, tree->name);
+    }
     return STATUS_OK;
 }
 
-/* Gives a complete value to the list or mapping around it. */
-static enum status attach(struct builder *builder, const struct node *node, int line,
-                          struct error *error)
+static enum status resolve(const struct tree *tree, struct node *node, struct error *error)
 {
-    if (builder->depth == 0) {
-        builder->tree->root = node;
-        return STATUS_OK;
-    }
-    struct frame *frame = &builder->frames[builder->depth - 1];
-    if (frame->node->kind == NODE_MAPPING && !frame->key) {
-        if (node->kind != NODE_SCALAR)
-            return TREE_FAIL(builder->tree, line, error, "a key cannot be a list or a mapping");
-        frame->key = node;
-        return STATUS_OK;
-    }
-    struct entry entry = {frame->key, node};
-    frame->key = NULL;
-    return node_append(frame->node, entry, error);
-}
-
-static enum status refuse_tag(const struct builder *builder, const yaml_char_t *tag, int line,
-                              struct error *error)
-{
-    return TREE_FAIL(builder->tree, line, error,
-                     "cannot apply the tag %.80s; only !!str, and !!float on a number, are read",
-                     (const char *)tag);
-}
-
-static enum status interpret(const struct builder *builder, struct node *node,
-                             const yaml_event_t *event, struct error *error)
-{
-    const char *tag = (const char *)event->data.scalar.tag;
+    const yaml_node_t *source = source_of(tree, node);
+    const char *tag = (const char *)source->tag;
     double number;
-    if (!tag && event->data.scalar.style == YAML_PLAIN_SCALAR_STYLE)
+    node->values = 1;
+    if (source->type == YAML_SEQUENCE_NODE && !node->has_tag)
+        return resolve_list(tree, node, error);
+    if (source->type == YAML_MAPPING_NODE && !node->has_tag) {
+        json_t *own = json_object();
+        enum status status = resolve_mapping(tree, node, own, error);
+        json_decref(own);
+        return status;
+    }
+    if (source->type == YAML_SCALAR_NODE) {
+        node->text = (const char *)source->data.scalar.value;
+        node->bytes = source->data.scalar.length;
+    }
+    if (node->text && strlen(node->text) != node->bytes)
+        return TREE_FAIL(tree, node->line, error, "a value holds a zero byte");
+    if (!node->has_tag && source->data.scalar.style == YAML_PLAIN_SCALAR_STYLE)
         node->meaning = scalar_resolve(node->text);
-    else if (!tag || strcmp(tag, YAML_STR_TAG) == 0)
+    else if (node->text && strcmp(tag, YAML_STR_TAG) == 0)
         node->meaning = json_string(node->text);
-    else if (strcmp(tag, YAML_FLOAT_TAG) == 0 && parse_number(node->text, &number))
+    else if (node->text && strcmp(tag, YAML_FLOAT_TAG) == 0 && parse_number(node->text, &number))
         node->meaning = json_real(number);
     else
-        return refuse_tag(builder, event->data.scalar.tag, node->line, error);
-    return node->meaning ? STATUS_OK : FAIL_MEMORY(error, builder->tree->name);
-}
-
-static enum status take_scalar(struct builder *builder, const yaml_event_t *event, int line,
-                               struct error *error)
-{
-    const char *text = (const char *)event->data.scalar.value;
-    struct extent before = builder->extent;
-    if (strlen(text) != event->data.scalar.length)
-        return TREE_FAIL(builder->tree, line, error, "a value holds a zero byte");
-    struct node *node;
-    TRY(new_node(builder, NODE_SCALAR, line, strlen(text), &node, error));
-    node->text = strdup(text);
-    if (!node->text)
-        return FAIL_MEMORY(error, builder->tree->name);
-    TRY(interpret(builder, node, event, error));
-    TRY(set_anchor(builder, (const char *)event->data.scalar.anchor, node, before, error));
-    return attach(builder, node, line, error);
-}
-
-/* An anchor counts from the end of its value, so nothing can contain itself. */
-static enum status take_alias(struct builder *builder, const char *name, int line,
-                              struct error *error)
-{
-    const json_t *index = json_object_get(builder->anchor_indices, name);
-    if (!index || !builder->anchors)
-        return TREE_FAIL(builder->tree, line, error,
-                         "*%.80s needs a value marked &%.80s that ends before it", name, name);
-    const struct anchor *anchor = &builder->anchors[json_integer_value(index)];
-    TRY(grow(builder, anchor->extent, line, error));
-    return attach(builder, anchor->node, line, error);
-}
-
-static enum status begin(struct builder *builder, enum node_kind kind, const yaml_char_t *anchor,
-                         const yaml_char_t *tag, int line, struct error *error)
-{
-    if (tag)
-        return refuse_tag(builder, tag, line, error);
-    if (builder->depth == TREE_MAX_DEPTH)
-        return TREE_FAIL(builder->tree, line, error, "nested more than %d deep", TREE_MAX_DEPTH);
-    struct frame *frame = &builder->frames[builder->depth++];
-    *frame = (struct frame){.anchor = json_string((const char *)anchor), .before = builder->extent};
-    return new_node(builder, kind, line, 0, &frame->node, error);
-}
-
-static enum status gather_meaning(struct node *node, struct error *error)
-{
-    node->meaning = node->kind == NODE_LIST ? json_array() : json_object();
-    int failed = !node->meaning;
-    for (size_t i = 0; i < node->count; i++) {
-        const struct entry *entry = &node->entries[i];
-        failed |= entry->key
-                      ? json_object_set(node->meaning, entry->key->text, entry->value->meaning)
-                      : json_array_append(node->meaning, entry->value->meaning);
-    }
-    return failed ? FAIL_MEMORY(error, "the presets") : STATUS_OK;
-}
-
-static enum status end(struct builder *builder, struct error *error)
-{
-    struct frame *frame = &builder->frames[builder->depth - 1];
-    struct node *node = frame->node;
-    assert(node);
-    if (node->kind == NODE_MAPPING)
-        TRY(merge_resolve(builder->tree, node, error));
-    TRY(gather_meaning(node, error));
-    TRY(set_anchor(builder, json_string_value(frame->anchor), node, frame->before, error));
-    json_decref(frame->anchor);
-    builder->depth--;
-    return attach(builder, node, node->line, error);
-}
-
-/* ---- Events ---- */
-
-static enum status take_event(struct builder *builder, const yaml_event_t *event,
-                              struct error *error)
-{
-    int line = (int)event->start_mark.line + 1;
-    switch (event->type) {
-    case YAML_DOCUMENT_START_EVENT:
-        if (builder->tree->root)
-            return TREE_FAIL(builder->tree, line, error, "a second document; remove the '---'");
-        return STATUS_OK;
-    case YAML_SCALAR_EVENT:
-        return take_scalar(builder, event, line, error);
-    case YAML_ALIAS_EVENT:
-        return take_alias(builder, (const char *)event->data.alias.anchor, line, error);
-    case YAML_SEQUENCE_START_EVENT:
-        return begin(builder, NODE_LIST, event->data.sequence_start.anchor,
-                     event->data.sequence_start.tag, line, error);
-    case YAML_MAPPING_START_EVENT:
-        return begin(builder, NODE_MAPPING, event->data.mapping_start.anchor,
-                     event->data.mapping_start.tag, line, error);
-    case YAML_SEQUENCE_END_EVENT:
-    case YAML_MAPPING_END_EVENT:
-        return end(builder, error);
-    default:
-        return STATUS_OK;
-    }
-}
-
-static int line_at(const char *text, size_t offset)
-{
-    int line = 1;
-    for (size_t i = 0; i < offset; i++)
-        line += text[i] == '\n';
-    return line;
-}
-
-static enum status explain(const struct tree *tree, const yaml_parser_t *parser, const char *text,
-                           size_t length, struct error *error)
-{
-    if (parser->error == YAML_MEMORY_ERROR)
-        return FAIL_MEMORY(error, tree->name);
-    if (parser->error == YAML_READER_ERROR)
-        return TREE_FAIL(tree, line_at(text, parser->problem_offset), error, "%s", parser->problem);
-    int line = (int)min_u64(parser->problem_mark.line + 1, (uint64_t)line_at(text, length - 1));
-    int context_line = (int)parser->context_mark.line + 1;
-    if (parser->context && context_line < line)
-        return TREE_FAIL(tree, line, error, "%s, %s from line %d", parser->problem, parser->context,
-                         context_line);
-    bool tab = strstr(parser->problem, "cannot start any token") && strchr(text, '\t');
-    return TREE_FAIL(tree, line, error, "%s%s", parser->problem,
-                     tab ? "; YAML is indented with spaces, not tabs" : "");
-}
-
-static enum status build(struct builder *builder, yaml_parser_t *parser, const char *text,
-                         size_t length, struct error *error)
-{
-    yaml_parser_set_input_string(parser, (const unsigned char *)text, length);
-    for (bool ended = false; !ended;) {
-        yaml_event_t event;
-        if (!yaml_parser_parse(parser, &event))
-            return explain(builder->tree, parser, text, length, error);
-        ended = event.type == YAML_STREAM_END_EVENT;
-        enum status status = take_event(builder, &event, error);
-        yaml_event_delete(&event);
-        TRY(status);
-    }
-    return STATUS_OK;
+        return TREE_FAIL(
+            tree, node->line, error,
+            "cannot apply the tag %.80s; only !!str, and !!float on a number, are read", tag);
+    return node->meaning ? STATUS_OK : FAIL_MEMORY(error, tree->name);
 }
 
 enum status tree_parse(struct tree *tree, const char *name, const char *text, size_t length,
                        struct error *error)
 {
     *tree = (struct tree){.name = name};
-    yaml_parser_t parser;
-    if (!yaml_parser_initialize(&parser))
-        return FAIL_MEMORY(error, name);
-    struct builder builder = {.tree = tree, .anchor_indices = json_object()};
-    enum status status = build(&builder, &parser, text, length, error);
-    for (int i = 0; i < builder.depth; i++)
-        json_decref(builder.frames[i].anchor);
-    json_decref(builder.anchor_indices);
-    free(builder.anchors);
-    yaml_parser_delete(&parser);
-    return status;
+    TRY(tree_load(tree, text, length, error));
+    return tree->count > 0 ? resolve(tree, tree->nodes, error) : STATUS_OK;
 }
 
 void tree_free(struct tree *tree)
 {
-    for (struct node *node = tree->newest, *older; node; node = older) {
-        older = node->older;
-        json_decref(node->meaning);
-        free(node->entries);
-        free(node->text);
-        free(node);
+    for (size_t i = 0; i < tree->count; i++) {
+        json_decref(tree->nodes[i].meaning);
+        json_decref(tree->nodes[i].members);
     }
+    free(tree->nodes);
+    yaml_document_delete(&tree->document);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <jansson.h>
+#include <yaml.h>
 
 #include "common/base/status.h"
 
@@ -13,35 +14,24 @@ enum {
     TREE_MAX_BYTES = 4 * MIB,
 };
 
-enum node_kind {
-    NODE_SCALAR,
-    NODE_LIST,
-    NODE_MAPPING,
+struct node {
+    int line;
+    bool has_anchor, has_tag;
+    const char *text; /* of a scalar, as written; else NULL */
+    json_t *meaning;  /* the whole value, with its types and without lines */
+    json_t *members;  /* of a mapping, by name, each for tree_entry(); the merged ones first */
+    size_t values, bytes;
 };
 
 struct entry {
-    const struct node *key; /* a scalar; NULL in a list */
-    const struct node *value;
-};
-
-struct node {
-    enum node_kind kind;
-    int line;
-
-    char *text; /* of a scalar, as written; else NULL */
-
-    /* A mapping has each key once, the merged ones first. */
-    struct entry *entries;
-    size_t count, capacity;
-
-    json_t *meaning; /* the whole value, with its types and without lines */
-    struct node *older;
+    const struct node *key, *value;
 };
 
 struct tree {
-    const char *name;        /* the caller's, for messages */
-    const struct node *root; /* NULL if the text holds only comments */
-    struct node *newest;
+    const char *name; /* the caller's, for messages */
+    yaml_document_t document;
+    struct node *nodes; /* one for each of the document's, of which the first is the root */
+    size_t count, capacity;
 };
 
 /* `text` is UTF-8. Whatever the result, the tree must be freed. */
@@ -49,10 +39,10 @@ enum status tree_parse(struct tree *tree, const char *name, const char *text, si
                        struct error *error);
 void tree_free(struct tree *tree);
 
-/* The value of a key in a mapping, or NULL. */
-const struct node *node_get(const struct node *mapping, const char *key);
+struct entry tree_entry(const struct tree *tree, const json_t *member);
 
-enum status node_append(struct node *node, struct entry entry, struct error *error);
+/* The value of a key in a mapping, or NULL. */
+const struct node *tree_get(const struct tree *tree, const struct node *mapping, const char *key);
 
 /* For `return TREE_FAIL(...)`: the message starts with the file and the line. */
 #define TREE_FAIL(tree, line, error, ...)              \
