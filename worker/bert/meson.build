@@ -4,8 +4,14 @@ jansson_dep = dependency('jansson', required: get_option('bert'))
 xxhash_dep = dependency('libxxhash', required: get_option('bert'))
 yaml_dep = dependency('yaml-0.1', required: get_option('bert'))
 zlib_dep = dependency('zlib', required: get_option('bert'))
-have_bert = (openblas_dep.found() and utf8proc_dep.found() and jansson_dep.found()
-  and xxhash_dep.found() and yaml_dep.found() and zlib_dep.found())
+archive_dep = dependency('libarchive', required: get_option('bert'))
+magic_dep = dependency('libmagic', required: get_option('bert'))
+csv_dep = cc.find_library('csv', has_headers: 'csv.h', required: get_option('bert'))
+have_bert = true
+foreach each : [openblas_dep, utf8proc_dep, jansson_dep, xxhash_dep, yaml_dep, zlib_dep,
+                archive_dep, magic_dep, csv_dep]
+  have_bert = have_bert and each.found()
+endforeach
 if not have_bert
   subdir_done()
 endif

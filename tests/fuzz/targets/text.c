@@ -1,4 +1,4 @@
-/* Text on its way to ids: a byte of flags, a vocabulary's file, and a file of text or JSON Lines.
+/* Text on its way to ids: a byte of flags, a vocabulary's file, and a file of text in any format.
  * The text is read twice, and must give the same ids however it is cut or packed. */
 #include <stdlib.h>
 #include <string.h>
@@ -6,20 +6,20 @@
 #include <zlib.h>
 
 #include "tests/fuzz/rig/fuzz.h"
-#include "worker/bert/data/prepare/input/records.h"
+#include "worker/bert/data/prepare/input/chunk.h"
+#include "worker/bert/data/prepare/input/formats/reader.h"
 #include "worker/bert/data/prepare/sentences.h"
 #include "worker/bert/text/vocabulary.h"
 
 enum {
     CASED = 1,
     PACKED = 2,
-    GZIP_FIRST_BYTE = 0x1f,
 };
 
 struct reading {
     const struct vocabulary *vocabulary;
     struct splitter *splitter;
-    bool has_lines, has_begun, has_records;
+    bool has_begun;
     uint64_t digest;
 };
 
@@ -51,17 +51,25 @@ static enum status encode(void *user, const struct line *line, struct error *err
     return STATUS_OK;
 }
 
-static enum status visit(void *user, const struct line *line, struct error *error)
+static enum status collect(void *user, const struct line *line, struct error *error)
 {
-    struct reading *reading = user;
-    reading->has_lines = true;
-    if (!reading->has_begun && !line_is_blank(line)) {
-        reading->has_begun = true;
-        reading->has_records = records_suspected("text", line);
-    }
-    return reading->has_records
-               ? record_visit("text", line, RECORDS_USUAL_FIELD, encode, user, error)
-               : encode(user, line, error);
+    return chunk_add(user, line, error);
+}
+
+static enum status read_text(const char *path, struct reading *reading, struct error *error)
+{
+    const struct prepare_options options = {0};
+    struct chunk chunk = {.name = "text", .field = prepare_field(&options)};
+    struct input_reader reader = input_reader_make(NULL, &options, collect, &chunk);
+    enum status status =
+        input_read(&reader, &(struct input_file){.name = "text", .path = (char *)path}, error);
+    chunk.format = reader.format;
+    reading->has_begun = reader.format != FORMAT_UNKNOWN;
+    if (!status)
+        status = chunk_visit(&chunk, encode, reading, error);
+    chunk_free(&chunk);
+    input_reader_free(&reader);
+    return status;
 }
 
 static void pack(const char *path, struct input text)
@@ -80,17 +88,17 @@ static bool read_twice(const struct vocabulary *vocabulary, struct input text, u
 
     struct reading first = {vocabulary, .splitter = splitter}, second = first;
     const char *path = scratch_write("text", text);
-    bool is_read = accepted(lines_read(path, visit, &first, &error), &error);
-    bool is_packed = text.size > 0 && text.bytes[0] == GZIP_FIRST_BYTE;
-    if (flags & PACKED && !is_packed)
+    bool is_read = accepted(read_text(path, &first, &error), &error);
+    bool may_be_packed = utf8_valid_length((const char *)text.bytes, text.size) < text.size;
+    if (flags & PACKED && !may_be_packed)
         pack(path, text);
     most_read = 1 + flags / 4;
-    bool is_reread = accepted(lines_read(path, visit, &second, &error), &error);
+    bool is_reread = accepted(read_text(path, &second, &error), &error);
     most_read = SIZE_MAX;
 
     /* A pipe's format is judged as soon as it has given a line, and a file's by all at hand. */
-    bool may_differ =
-        (is_packed || memchr(text.bytes, '\n', text.size)) && first.has_lines != second.has_lines;
+    bool may_differ = (may_be_packed || memchr(text.bytes, '\n', text.size)) &&
+                      first.has_begun != second.has_begun;
     REQUIRE(may_differ || (is_read == is_reread && (!is_read || first.digest == second.digest)));
     return is_read;
 }

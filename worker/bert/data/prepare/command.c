@@ -1,8 +1,6 @@
 /* The command line of `gradsum-bert prepare`. */
-#include <sched.h>
-#include <unistd.h>
-
 #include "common/base/cli.h"
+#include "common/base/resources.h"
 #include "worker/bert/commands.h"
 #include "worker/bert/data/prepare/prepare.h"
 #include "worker/bert/text/learn/learn.h"
@@ -27,14 +25,6 @@ static void catch_signal(int signal_number)
         sigaction(signal_number, &action, NULL);
 }
 
-static int usable_cores(void)
-{
-    cpu_set_t cores;
-    if (sched_getaffinity(0, sizeof cores, &cores) != 0)
-        return (int)sysconf(_SC_NPROCESSORS_ONLN);
-    return CPU_COUNT(&cores);
-}
-
 enum status prepare_command(int argc, char **argv, struct error *error)
 {
     struct prepare_options options = {.stop = &stop_asked};
@@ -50,9 +40,11 @@ enum status prepare_command(int argc, char **argv, struct error *error)
          .min = LEARN_MIN_SIZE, .max = VOCABULARY_MAX_SIZE},
         {"cased", CLI_FLAG, &options.cased, .help = "Keep capitals and accents"},
         {"uncased", CLI_FLAG, &options.uncased, .help = "Lower-case the text, and strip accents"},
-        {"json-field", CLI_TEXT, &options.json_field, "NAME",
-         .help = "Read every file as JSON Lines, with its text in this field"},
-        {"plain-text", CLI_FLAG, &options.plain_text, .help = "Read no file as JSON Lines"},
+        {"text-field", CLI_TEXT, &options.field, "NAME",
+         .help = "The field or column that holds the text (text)"},
+        {"json-field", CLI_TEXT, &options.field, "NAME", .help = "The same as --text-field"},
+        {"plain-text", CLI_FLAG, &options.plain_text,
+         .help = "Read every text file as prose, whatever it looks like"},
         {"threads", CLI_INTEGER, &threads, "N", "Threads that tokenise; the result is the same",
          .min = 1, .max = 65536},
         {0},
@@ -61,8 +53,9 @@ enum status prepare_command(int argc, char **argv, struct error *error)
         .name = "gradsum-bert prepare",
         .usage = "--input PATH... --output DIR [--vocab PATH | --vocab-size N] [OPTION...]",
         .summary = "Turns text into a corpus for 'gradsum-bert train'. A line holds a sentence or\n"
-                   "a paragraph. A blank line, or the end of a file, ends a document. In JSON\n"
-                   "Lines, the field \"text\" of each record is a document. Files may be gzipped.",
+                   "a paragraph. A blank line, or the end of a file, ends a document. So does the\n"
+                   "end of a record in JSON Lines, CSV, TSV, Parquet or Arrow, or of one of\n"
+                   "WikiExtractor's articles. Text may be packed with gzip, zstd, xz or bzip2.",
         .example = "gradsum-bert prepare --input books/ --output corpus --vocab-size 30000",
         .options = table,
     };
@@ -73,8 +66,8 @@ enum status prepare_command(int argc, char **argv, struct error *error)
         cli_refuse(&command, "give --cased or --uncased, not both");
     if (!options.vocabulary && !size)
         size = USUAL_VOCABULARY_SIZE;
-    if (options.json_field && options.plain_text)
-        cli_refuse(&command, "give --json-field or --plain-text, not both");
+    if (options.field && options.plain_text)
+        cli_refuse(&command, "give --text-field or --plain-text, not both");
     options.threads = (int)threads;
     options.inputs = inputs.items;
     options.input_count = inputs.count;

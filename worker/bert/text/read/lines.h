@@ -1,6 +1,6 @@
 /* The one reader for text that users supply. It yields checked UTF-8 lines from UTF-8, or from
- * UTF-16 with a byte order mark, whatever the line ends, gzipped or not. A reader belongs to one
- * thread. */
+ * UTF-16 with a byte order mark, whatever the line ends, compressed or not. A reader belongs to
+ * one thread. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,4 +1,5 @@
-/* The bytes of a file or of stdin, unpacked if they are gzip. A stream belongs to one thread. */
+/* The bytes of a file or of stdin, unpacked if they are gzip, zstd, xz or bzip2. A stream belongs
+ * to one thread. */
 #pragma once
 
 #include <stdbool.h>
@@ -12,8 +13,9 @@ struct stream {
     uint64_t offset; /* bytes read from the file */
 
     uint8_t *buffer;
-    z_stream zlib; /* its input is what is left of `buffer`, packed or not */
-    bool file_ended, packed, inside_member;
+    z_stream zlib; /* its input is what is left of `buffer`, whatever the packing */
+    bool file_ended, is_gzip, inside_member;
+    struct archive *archive;
 };
 
 /* What messages call a path: "-" is stdin. */
@@ -24,7 +26,7 @@ enum status stream_open(struct stream *stream, const char *path, const char *nam
                         struct error *error);
 void stream_close(struct stream *stream);
 
-/* Gives what is at hand, and no bytes only at the end. Damaged gzip fails with STATUS_ARGUMENT and
- * a message that leaves the place to the caller. */
-enum status stream_read(struct stream *stream, uint8_t *bytes, size_t room, size_t *count,
+/* Gives no bytes only at the end, and of plain text what is at hand. Damage fails with
+ * STATUS_ARGUMENT and a message that leaves the place to the caller. */
+enum status stream_read(struct stream *stream, char *bytes, size_t room, size_t *count,
                         struct error *error);

@@ -3,7 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "worker/bert/data/prepare/input/records.h"
+#include "worker/bert/data/prepare/input/formats/articles.h"
+#include "worker/bert/data/prepare/input/formats/records.h"
 #include "worker/bert/text/array.h"
 
 enum status chunk_add(struct chunk *chunk, const struct line *line, struct error *error)
@@ -15,7 +16,8 @@ enum status chunk_add(struct chunk *chunk, const struct line *line, struct error
     if (chunk->size == 0)
         chunk->first_line = line->number;
     memcpy(chunk->bytes + chunk->size, &length, sizeof length);
-    memcpy(chunk->bytes + chunk->size + sizeof length, line->text, length + 1);
+    memcpy(chunk->bytes + chunk->size + sizeof length, line->text, length);
+    chunk->bytes[end - 1] = '\0';
     chunk->size = end;
     return STATUS_OK;
 }
@@ -30,8 +32,12 @@ enum status chunk_visit(const struct chunk *chunk, line_visitor visit, void *use
         line.text = chunk->bytes + at + sizeof length;
         line.length = length;
         at += sizeof length + length + 1;
-        TRY(chunk->field ? record_visit(chunk->name, &line, chunk->field, visit, user, error)
-                         : visit(user, &line, error));
+        if (chunk->format == FORMAT_JSON)
+            TRY(record_visit(chunk->name, &line, chunk->field, visit, user, error));
+        else if (chunk->format == FORMAT_ARTICLES)
+            TRY(articles_visit(&line, visit, user, error));
+        else
+            TRY(visit(user, &line, error));
     }
     return STATUS_OK;
 }

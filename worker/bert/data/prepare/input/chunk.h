@@ -1,13 +1,14 @@
 /* Consecutive lines of one input: the work that a thread takes at a time. It starts zeroed. */
 #pragma once
 
-#include "worker/bert/text/read/lines.h"
+#include "worker/bert/data/prepare/input/formats/format.h"
 
 #define CHUNK_BYTES (512 * KIB)
 
 struct chunk {
-    const char *name;  /* the input's */
-    const char *field; /* if the lines are JSON, the field that holds the text */
+    const char *name; /* the input's */
+    enum format format;
+    const char *field; /* that holds a record's text; NULL in plain text, which has no records */
     uint64_t first_line;
     uint64_t bytes_done; /* of all inputs, up to the chunk's end */
     bool ends_input;
@@ -18,7 +19,7 @@ struct chunk {
 
 enum status chunk_add(struct chunk *chunk, const struct line *line, struct error *error);
 
-/* Visits the lines, or if they are JSON those of each record, as record_visit() does. */
+/* Visits the lines, decoded. Unless the text is plain, only an empty one ends a document. */
 enum status chunk_visit(const struct chunk *chunk, line_visitor visit, void *user,
                         struct error *error);
 

@@ -1,6 +1,8 @@
 #include "worker/bert/data/prepare/input/inputs.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
 #include <fts.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,10 +10,29 @@
 #include <unistd.h>
 
 #include "common/base/files.h"
+#include "common/base/log.h"
 #include "worker/bert/data/corpus.h"
+#include "worker/bert/data/prepare/input/formats/reader.h"
 #include "worker/bert/data/prepare/input/meter.h"
 #include "worker/bert/text/array.h"
+#include "worker/bert/text/read/binary.h"
 #include "worker/bert/text/read/stream.h"
+
+/* What the Hugging Face hub, datasets and Spark keep beside the data. */
+#define COMPANIONS                                                                     \
+    "@(@(README|LICEN[CS]E|COPYING)?(.md|.txt|.rst)|CHANGELOG.md|CITATION.cff|*.lock|" \
+    "dataset_@(dict|info|infos).json|cache-*.arrow|_SUCCESS|?(_common)_metadata)"
+
+static bool is_table(const char *path)
+{
+    char head[8];
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    ssize_t size = read(fd, head, sizeof head);
+    close(fd);
+    return size > 0 && head_is_table(head, (size_t)size);
+}
 
 static enum status add_file(struct inputs *inputs, const char *path, const struct stat *facts,
                             struct error *error)
@@ -20,12 +41,13 @@ static enum status add_file(struct inputs *inputs, const char *path, const struc
         return FAIL_ERRNO(error, "cannot open %s", path);
     if (!ARRAY_RESERVE(inputs->items, inputs->capacity, inputs->count + 1))
         return FAIL_MEMORY(error, "the list of files");
-    struct input *input = &inputs->items[inputs->count++];
-    *input = (struct input){
+    struct input_file *input = &inputs->items[inputs->count++];
+    *input = (struct input_file){
         .name = strdup(stream_name(path)),
         .path = strdup(path),
         .size = (uint64_t)facts->st_size,
         .is_pipe = !S_ISREG(facts->st_mode),
+        .is_table = S_ISREG(facts->st_mode) && is_table(path),
     };
     return input->name && input->path ? STATUS_OK : FAIL_MEMORY(error, "the list of files");
 }
@@ -42,15 +64,29 @@ static bool is_left_out(const FTSENT *entry, const struct prepare_options *optio
     const char *path = entry->fts_path;
     if (entry->fts_name[0] == '.')
         return true;
-    if (entry->fts_info == FTS_D)
-        return path_same(path, options->output) || corpus_exists(path);
+    if (entry->fts_info == FTS_D && (path_same(path, options->output) || corpus_exists(path)))
+        return true;
     return options->vocabulary && path_same(path, options->vocabulary);
+}
+
+static bool is_companion(const FTSENT *entry)
+{
+    if (strcmp(entry->fts_name, "state.json") != 0)
+        return fnmatch(COMPANIONS, entry->fts_name, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
+    char sibling[PATH_MAX];
+    snprintf(sibling, sizeof sibling, "%.*sdataset_info.json",
+             entry->fts_pathlen - entry->fts_namelen, entry->fts_path);
+    return access(sibling, F_OK) == 0;
 }
 
 static enum status add_entry(struct inputs *inputs, const FTSENT *entry, struct error *error)
 {
     switch (entry->fts_info) {
     case FTS_F:
+        if (is_companion(entry)) {
+            log_warning("leaving out %s, which only accompanies the text", entry->fts_path);
+            return STATUS_OK;
+        }
         return add_file(inputs, entry->fts_path, entry->fts_statp, error);
     case FTS_SLNONE:
         return FAIL(error, STATUS_ARGUMENT, "%s is a link to nothing", entry->fts_path);
@@ -107,7 +143,7 @@ enum status inputs_list(struct inputs *inputs, const struct prepare_options *opt
         TRY(S_ISDIR(facts.st_mode) ? add_folder(inputs, path, options, error)
                                    : add_file(inputs, path, &facts, error));
     }
-    return STATUS_OK;
+    return inputs->count > 1 ? inputs_check(inputs, options, error) : STATUS_OK;
 }
 
 void inputs_free(struct inputs *inputs)
@@ -119,7 +155,7 @@ void inputs_free(struct inputs *inputs)
     free(inputs->items);
 }
 
-static enum status copy_bytes(struct input *input, FILE *pipe, struct new_file *copy,
+static enum status copy_bytes(struct input_file *input, FILE *pipe, struct new_file *copy,
                               const struct prepare_options *options, struct error *error)
 {
     char bytes[64 * KIB];
@@ -138,7 +174,7 @@ static enum status copy_bytes(struct input *input, FILE *pipe, struct new_file *
     return status;
 }
 
-static enum status copy_pipe(struct input *input, struct new_file *copy,
+static enum status copy_pipe(struct input_file *input, struct new_file *copy,
                              const struct prepare_options *options, struct error *error)
 {
     FILE *pipe = strcmp(input->path, "-") == 0 ? stdin : fopen(input->path, "rbe");

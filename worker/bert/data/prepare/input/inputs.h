@@ -3,20 +3,21 @@
 
 #include "worker/bert/data/prepare/prepare.h"
 
-struct input {
+struct input_file {
     char *name;    /* as the user knows it */
     char *path;    /* where it is read from; "-" is stdin */
     uint64_t size; /* 0 for a pipe */
     bool is_pipe;  /* it can be read only once */
+    bool is_table; /* Parquet or Arrow */
 };
 
 struct inputs {
-    struct input *items;
+    struct input_file *items;
     size_t count, capacity;
 };
 
-/* Lists the files named and those in the folders named. Whatever the result, the list must be
- * freed. */
+/* Lists the files named and those in the folders named, and checks how each starts. Whatever the
+ * result, the list must be freed. */
 enum status inputs_list(struct inputs *inputs, const struct prepare_options *options,
                         struct error *error);
 void inputs_free(struct inputs *inputs);

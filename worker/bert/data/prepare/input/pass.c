@@ -1,48 +1,49 @@
 #include "worker/bert/data/prepare/input/pass.h"
 
-#include "worker/bert/data/prepare/input/records.h"
+#include "worker/bert/data/prepare/input/formats/reader.h"
 
 struct pass {
     const struct prepare_options *options;
+    struct input_reader reader;
     struct crew *crew;
     struct chunk chunk;
     uint64_t bytes_before; /* in the inputs that are done */
-    bool format_known;
 };
+
+static enum status feed(struct pass *pass, bool ends_input, struct error *error)
+{
+    struct chunk *chunk = &pass->chunk;
+    chunk->name = pass->reader.name;
+    chunk->format = pass->reader.format;
+    bool is_plain = chunk->format == FORMAT_PLAIN || chunk->format == FORMAT_UNKNOWN;
+    chunk->field = is_plain ? NULL : prepare_field(pass->options);
+    chunk->bytes_done = pass->bytes_before + pass->reader.offset;
+    chunk->ends_input = ends_input;
+    return crew_feed(pass->crew, chunk, error);
+}
 
 static enum status add_line(void *user, const struct line *line, struct error *error)
 {
     struct pass *pass = user;
-    struct chunk *chunk = &pass->chunk;
     TRY(prepare_check_stop(pass->options, error));
-    if (!pass->format_known && !line_is_blank(line)) {
-        pass->format_known = true;
-        chunk->field = records_suspected(chunk->name, line) ? RECORDS_USUAL_FIELD : NULL;
-    }
-    TRY(chunk_add(chunk, line, error));
-    chunk->bytes_done = pass->bytes_before + line->offset;
-    return chunk->size < CHUNK_BYTES ? STATUS_OK : crew_feed(pass->crew, chunk, error);
+    TRY(chunk_add(&pass->chunk, line, error));
+    return pass->chunk.size < CHUNK_BYTES ? STATUS_OK : feed(pass, false, error);
 }
 
 /* The lines before a fault are fed too, since they may hold an earlier one. */
-static enum status read_input(struct pass *pass, const struct input *input, struct error *error)
+static enum status read_input(struct pass *pass, const struct input_file *input,
+                              struct error *error)
 {
-    struct chunk *chunk = &pass->chunk;
-    chunk->name = input->name;
-    chunk->field = pass->options->json_field;
-    chunk->ends_input = false;
-    pass->format_known = chunk->field || pass->options->plain_text;
-    enum status status = lines_read_as(input->path, input->name, add_line, pass, error);
-    chunk->ends_input = true;
-    pass->bytes_before = chunk->bytes_done;
-    TRY(crew_feed(pass->crew, chunk, error));
+    enum status status = input_read(&pass->reader, input, error);
+    TRY(feed(pass, true, error));
+    pass->bytes_before += pass->reader.offset;
     return status;
 }
 
 enum status pass_run(const struct task *task, const struct inputs *inputs,
                      const struct prepare_options *options, struct error *error)
 {
-    struct pass pass = {.options = options};
+    struct pass pass = {options, .reader = input_reader_make(inputs, options, add_line, &pass)};
     struct meter meter = meter_start(task->activity, inputs_size(inputs));
     enum status status =
         crew_start(task, options->threads, options->cased, &meter, &pass.crew, error);
@@ -51,5 +52,6 @@ enum status pass_run(const struct task *task, const struct inputs *inputs,
     status = crew_finish(pass.crew, status, error);
     meter_clear(&meter);
     chunk_free(&pass.chunk);
+    input_reader_free(&pass.reader);
     return status;
 }

@@ -1,0 +1,90 @@
+#include "worker/bert/data/prepare/input/formats/reader.h"
+
+#include "worker/bert/data/prepare/input/formats/records.h"
+
+#define CHECKED_BYTES (32 * KIB)
+
+struct input_reader input_reader_make(const struct inputs *inputs,
+                                      const struct prepare_options *options, line_visitor visit,
+                                      void *user)
+{
+    return (struct input_reader){options, visit, user,
+                                 .tables = {inputs, .field = prepare_field(options)}};
+}
+
+void input_reader_free(struct input_reader *reader)
+{
+    tables_close(&reader->tables);
+}
+
+static enum status take_line(void *user, const struct line *line, struct error *error)
+{
+    struct input_reader *reader = user;
+    reader->offset = line->offset;
+    if (reader->format == FORMAT_UNKNOWN && line_is_blank(line))
+        return STATUS_OK;
+    if (reader->format == FORMAT_UNKNOWN)
+        TRY(format_detect(reader->name, line, reader->options, &reader->format, error));
+    return reader->format == FORMAT_CSV ? csv_add(&reader->csv, line, error)
+                                        : reader->visit(reader->user, line, error);
+}
+
+enum status input_read(struct input_reader *reader, const struct input_file *input,
+                       struct error *error)
+{
+    reader->name = input->name;
+    reader->offset = 0;
+    reader->format = input->is_table ? FORMAT_TABLE : FORMAT_UNKNOWN;
+    if (input->is_table)
+        return tables_read(&reader->tables, input->name, &reader->offset, reader->visit,
+                           reader->user, error);
+    reader->csv = (struct csv){input->name, prepare_field(reader->options), reader->visit,
+                               .user = reader->user};
+    enum status status = lines_read_as(input->path, input->name, take_line, reader, error);
+    return csv_finish(&reader->csv, status, error);
+}
+
+struct check {
+    struct input_reader reader;
+    uint64_t bytes;
+};
+
+static enum status ignore_line(void *user, const struct line *line, struct error *error)
+{
+    (void)user, (void)line, (void)error;
+    return STATUS_OK;
+}
+
+/* STATUS_PENDING ends the reading of a file. Of JSON, which is slow, one record is enough. */
+static enum status check_line(void *user, const struct line *line, struct error *error)
+{
+    struct check *check = user;
+    if (check->reader.format == FORMAT_JSON) {
+        TRY(record_visit(check->reader.name, line, prepare_field(check->reader.options),
+                         ignore_line, NULL, error));
+        return STATUS_PENDING;
+    }
+    check->bytes += line->length + 1;
+    return check->bytes < CHECKED_BYTES ? STATUS_OK : STATUS_PENDING;
+}
+
+static enum status check_input(struct check *check, const struct input_file *input,
+                               struct error *error)
+{
+    TRY(prepare_check_stop(check->reader.options, error));
+    check->bytes = 0;
+    enum status status = input->is_pipe ? STATUS_OK : input_read(&check->reader, input, error);
+    return status == STATUS_PENDING ? STATUS_OK : status;
+}
+
+enum status inputs_check(const struct inputs *inputs, const struct prepare_options *options,
+                         struct error *error)
+{
+    struct check check = {.reader = input_reader_make(inputs, options, check_line, &check)};
+    check.reader.tables.only_check = true;
+    enum status status = STATUS_OK;
+    for (size_t i = 0; i < inputs->count && !status; i++)
+        status = check_input(&check, &inputs->items[i], error);
+    input_reader_free(&check.reader);
+    return status;
+}
