@@ -309,6 +309,8 @@ enum status sampler_fill(const struct sampler *sampler, struct sample_range rang
     for (uint64_t sample = range.first; sample < range.first + range.count; sample++) {
         struct pair pair;
         TRY(make_pair(sampler, sample, &pair, error));
+        if (sample == range.first) /* samples are shuffled, so every shard has its turn */
+            TRY(shard_check_path(pair.passage.shard, error));
         append_pair(sampler, &pair, sample, batch);
         struct dice dice = dice_for(sampler, RANDOM_MASKING, sample);
         if (sampler->settings.whole_words)

@@ -1,5 +1,6 @@
-/* A shard: a file of whole documents as packed token ids, mapped into memory. docs/data.md gives
- * the format. An open shard does not change, and any thread may read it. */
+/* A shard: a file of whole documents as packed token ids. docs/data.md gives the format. Its header
+ * and tables are kept in memory, and every read of tokens is checked against them, so whatever
+ * happens to the file, an open shard gives the same tokens or an error. Any thread may read it. */
 #pragma once
 
 #include <stdbool.h>
@@ -15,7 +16,7 @@ enum {
     SHARD_NAME_SIZE = 32,
 };
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "shards are read in place");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "shards are little-endian");
 
 struct shard_header {
     char magic[8];
@@ -63,11 +64,11 @@ struct span {
 
 struct shard {
     char *path;
-    const struct shard_header *header; /* the start of the mapping */
+    int file; /* -1 if it could not be opened */
     size_t file_size;
-    const uint8_t *blocks;
-    const uint64_t *block_checksums;
-    const uint32_t *document_ends;
+    struct shard_header *header;
+    uint64_t *block_checksums;
+    uint32_t *document_ends;
 };
 
 /* Checks all but the tokens. Whatever the result, the shard must be closed. */
@@ -75,6 +76,9 @@ enum status shard_open(struct shard *shard, const char *path, struct error *erro
 
 /* Also takes a zeroed shard. */
 void shard_close(struct shard *shard);
+
+/* Fails if the path no longer leads to this shard. The open file outlives its name. */
+enum status shard_check_path(const struct shard *shard, struct error *error);
 
 /* Checks the blocks that hold `span`, which is not empty. */
 enum status shard_check(const struct shard *shard, struct span span, struct error *error);
