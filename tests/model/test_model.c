@@ -414,7 +414,7 @@ static void test_a_batch_too_large_names_the_largest_that_fits(void **state)
     (void)state;
     struct bert_config config = bert_config_of_size(BERT_TINY, 4096);
     struct bert_limits huge = {32768, 512, 80, 1};
-    struct bert_backend_options crowded = {BERT_DEVICE_CPU, .local_size = 32};
+    struct bert_backend_options crowded = {BERT_DEVICE_CPU, .memory_bytes = 256 * MIB};
     struct bert_backend *backend;
     struct bert_model *model;
     struct error refusal;

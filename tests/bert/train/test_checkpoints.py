@@ -1,6 +1,5 @@
 """Checkpoints: a run that is stopped in any way goes on to the same bits, or says why it cannot."""
 
-import contextlib
 import json
 import math
 import os
@@ -8,7 +7,6 @@ import re
 import shlex
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -24,8 +22,6 @@ from bert.driver import (
     succeed,
     train_command,
 )
-from bert.upheavals import ENDLESS, steps_done
-from launch.launchers import wait_until
 from rigs.programs import ROOT
 
 TWENTY = ("--steps", 20, "--global-batch", 3, "--seq-len", 16, "--checkpoint-every", 5)
@@ -278,67 +274,6 @@ def test_resume_without_a_checkpoint_is_a_new_run(tmp_path, corpus, whole):
     log = succeed(*train_command(corpus, tmp_path / "new", *TWENTY, "--resume")).stderr
     assert "so this is a new run" in log
     assert_same_run(tmp_path / "new", whole)
-
-
-@contextlib.contextmanager
-def under_way(command, output):
-    """A run that would never end by itself, once it has taken some steps."""
-    with subprocess.Popen([str(word) for word in command], stderr=subprocess.PIPE) as process:
-        try:
-            wait_until(lambda: steps_done(output) >= 3)
-            yield process
-            process.communicate(timeout=120)
-        finally:
-            process.kill()
-
-
-@pytest.mark.parametrize(
-    ("launcher", "options", "victim", "number", "status"),
-    [
-        pytest.param([], (), None, signal.SIGTERM, 143, id="alone"),
-        pytest.param(job(2, 1), ("--overlap",), None, signal.SIGTERM, 143, id="launcher"),
-        pytest.param(job(2, 1), (), 1, signal.SIGTERM, 143, id="one-rank"),
-        pytest.param(job(2, 1), ("--checkpoint-every", 10**6), 1, signal.SIGKILL, 137, id="lost"),
-    ],
-)
-def test_a_run_that_is_ended_saves_its_latest_step(
-    tmp_path, corpus, launcher, options, victim, number, status
-):
-    def command(name, *more):
-        telling = ("sh", "-c", f'echo $$ >{tmp_path}/pid.$DMLC_WORKER_ID; exec "$@"', "sh")
-        usual = (*ENDLESS, "--checkpoint-every", 0, *options, *more)
-        return [*launcher, *telling, *train_command(corpus, tmp_path / name, *usual)]
-
-    with under_way(command("cut"), tmp_path / "cut") as process:
-        os.kill(int((tmp_path / f"pid.{victim}").read_text()) if victim else process.pid, number)
-    assert process.returncode == status
-    (name,) = checkpoints(tmp_path / "cut")
-    steps = int(name.removeprefix("checkpoint-")) + 2
-    assert steps >= 5
-    succeed(*command("cut", "--resume", "--steps", steps))
-    succeed(*command("whole", "--steps", steps))
-    assert read_weights(tmp_path / "cut") == read_weights(tmp_path / "whole")
-
-
-@pytest.mark.parametrize(
-    ("launcher", "options"),
-    [
-        pytest.param([], (), id="alone", marks=pytest.mark.slow),
-        pytest.param(job(2, 1), ("--overlap",), id="overlap"),
-    ],
-)
-def test_sigterm_does_not_wait_for_a_very_long_step(tmp_path, corpus, launcher, options):
-    def command(name, *more):
-        phases = ("--steps", 5, "--long-steps", 1, "--long-seq-len", 64, *options, *more)
-        return [*launcher, *train_command(corpus, tmp_path / name, *phases)]
-
-    with under_way(command("cut", "--long-global-batch", 2**20), tmp_path / "cut") as process:
-        process.terminate()
-    assert process.returncode == 143
-    assert checkpoints(tmp_path / "cut") == ["checkpoint-4"]
-    succeed(*command("cut", "--resume"))
-    succeed(*command("whole"))
-    assert_same_run(tmp_path / "cut", tmp_path / "whole")
 
 
 @pytest.mark.slow

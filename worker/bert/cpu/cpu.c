@@ -4,15 +4,19 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/base/clock.h"
+#include "common/base/resources.h"
 #include "worker/bert/cpu/memory.h"
 #include "worker/bert/cpu/operations.h"
 
+/* For the rest of the process, such as a parameter on its way to a file. */
+#define HEADROOM_BYTES GIB
+
 struct cpu_backend {
     struct bert_backend public;
-    int neighbours, threads;
+    int threads;
+    uint64_t memory_bytes;
     struct multiplier multiplier;
     double stamps[2];
 };
@@ -46,7 +50,7 @@ static double cpu_between_stamps(struct bert_backend *backend)
 static uint64_t cpu_available_bytes(struct bert_backend *backend)
 {
     const struct cpu_backend *cpu = CONTAINER_OF(backend, struct cpu_backend, public);
-    return (uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / cpu->neighbours;
+    return cpu->memory_bytes - min_u64(cpu->memory_bytes / 8, HEADROOM_BYTES);
 }
 
 static void *cpu_allocate(struct bert_backend *backend, uint64_t bytes)
@@ -67,10 +71,10 @@ static void cpu_zero(struct bert_backend *backend, void *memory, uint64_t bytes)
     memset(memory, 0, bytes);
 }
 
-static void cpu_upload(struct bert_backend *backend, void *memory, const void *host, uint64_t bytes)
+static void cpu_copy(struct bert_backend *backend, void *to, const void *from, uint64_t bytes)
 {
     (void)backend;
-    memcpy(memory, host, bytes);
+    memcpy(to, from, bytes);
 }
 
 static enum status cpu_download(struct bert_backend *backend, void *host, const void *memory,
@@ -83,7 +87,7 @@ static enum status cpu_download(struct bert_backend *backend, void *host, const 
 static void cpu_narrow(struct bert_backend *backend, void *to, const float *from, uint64_t count)
 {
     if (to != from)
-        cpu_upload(backend, to, from, count * sizeof *from);
+        cpu_copy(backend, to, from, count * sizeof *from);
 }
 
 const struct multiplier *cpu_multiplier(struct bert_backend *backend)
@@ -121,7 +125,8 @@ static const struct bert_ops cpu_ops = {
     .allocate = cpu_allocate,
     .release = cpu_release,
     .zero = cpu_zero,
-    .upload = cpu_upload,
+    .copy = cpu_copy,
+    .upload = cpu_copy,
     .download = cpu_download,
     .narrow = cpu_narrow,
     .matmul = cpu_matmul,
@@ -142,13 +147,10 @@ static const struct bert_ops cpu_ops = {
     .update = cpu_update,
 };
 
-/* OpenBLAS counts the cores that this process may run on, which pinning has already divided. */
-static int share_cores(int neighbours)
+static int choose_threads(int cores)
 {
-    if (!getenv("OPENBLAS_NUM_THREADS")) {
-        uint64_t share = sysconf(_SC_NPROCESSORS_ONLN) / neighbours;
-        openblas_set_num_threads((int)clamp_u64(share, 1, openblas_get_num_procs()));
-    }
+    if (!getenv("OPENBLAS_NUM_THREADS"))
+        openblas_set_num_threads(cores);
     return openblas_get_num_threads();
 }
 
@@ -165,11 +167,11 @@ enum status cpu_backend_open(const struct bert_backend_options *options,
         free(cpu);
         return error->status;
     }
-    cpu->neighbours = (int)max_u64(options->local_size, options->neighbours);
+    cpu->memory_bytes = options->memory_bytes ? options->memory_bytes : usable_memory();
     cpu->public.ops = &cpu_ops;
     cpu->public.device = BERT_DEVICE_CPU;
     cpu->public.precision = BERT_PRECISION_FP32;
-    cpu->threads = share_cores(cpu->neighbours);
+    cpu->threads = choose_threads(options->cores ? options->cores : usable_cores());
     snprintf(cpu->public.description, sizeof cpu->public.description, "the CPU (%d thread%s)",
              cpu->threads, cpu->threads == 1 ? "" : "s");
     *backend = &cpu->public;

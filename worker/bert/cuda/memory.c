@@ -40,6 +40,13 @@ static void zero(struct bert_backend *backend, void *memory, uint64_t bytes)
     cuda_note(cuda, cudaMemsetAsync(memory, 0, bytes, cuda->stream), "clearing memory");
 }
 
+static void copy(struct bert_backend *backend, void *to, const void *from, uint64_t bytes)
+{
+    struct cuda_backend *cuda = cuda_of(backend);
+    cuda_note(cuda, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, cuda->stream),
+              "copying within it");
+}
+
 /* Waits only when the host is a whole ring of slots ahead of the GPU. */
 static void upload(struct bert_backend *backend, void *memory, const void *host, uint64_t bytes)
 {
@@ -74,6 +81,7 @@ void cuda_install_memory(struct cuda_backend *cuda)
     cuda->ops.allocate = allocate;
     cuda->ops.release = release;
     cuda->ops.zero = zero;
+    cuda->ops.copy = copy;
     cuda->ops.upload = upload;
     cuda->ops.download = download;
 }

@@ -49,6 +49,7 @@ enum status bert_backend_open(const struct bert_backend_options *options,
     TRY(open_any(&complete, backend, error));
     bool on_cpu = (*backend)->device == BERT_DEVICE_CPU;
     (*backend)->gradient_lender = on_cpu ? options->gradient_lender : (struct bert_lender){0};
+    (*backend)->keeps_backup = options->keeps_backup;
     char *description = (*backend)->description;
     size_t length = strlen(description);
     snprintf(description + length, sizeof(*backend)->description - length, " in %s",

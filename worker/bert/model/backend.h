@@ -34,7 +34,12 @@ struct bert_backend_options {
     enum bert_precision precision;
     int local_rank; /* picks the GPU, modulo their number */
     int local_size; /* ranks that share this machine's GPUs; 0 counts as 1 */
-    int neighbours; /* ranks that share its cores, if more: one computer can play many machines */
+
+    /* What the CPU back end may use; 0 for all that the process may. */
+    int cores;
+    uint64_t memory_bytes;
+
+    bool keeps_backup;                  /* models have room for bert_model_back_up() */
     struct bert_lender gradient_lender; /* if given, gradients on the CPU are kept in its memory */
 };
 
@@ -45,6 +50,7 @@ struct bert_backend {
     enum bert_precision precision; /* never AUTO */
     void *stream;                  /* the cudaStream_t of all its work; NULL on the CPU */
     char description[320];         /* such as "GPU 0 (NVIDIA H100 80GB HBM3) in bf16" */
+    bool keeps_backup;
     struct bert_lender gradient_lender; /* never set on a GPU */
 };
 

@@ -25,6 +25,8 @@ struct bert_model {
     struct slice *slices;
     float *slice_sums;
     int slice_count;
+    float *backup_planes[BERT_PLANE_COUNT]; /* NULL for the gradients, or without backups */
+    struct bert_optimizer_state *backup_state;
 };
 
 /* The optimizer's part in laying a model out, after the last parameter, and in starting it. */

@@ -3,7 +3,7 @@
  *     bert_model_accumulate()   for each micro-batch; the last hands out the gradients
  *     ...                       the caller sums each bucket over all ranks, in place
  *     bert_model_update()
- *     bert_model_report()       the only call of the step that waits for a GPU
+ *     bert_model_report()       the only one of these that waits for a GPU
  *
  * To overlap the sums with the next forward pass, call bert_model_update_bucket() from that pass's
  * `bucket_needed` in place of bert_model_update().
@@ -84,13 +84,13 @@ struct bert_pass {
 
     bool first; /* of its step: the gradients start from zero */
 
-    /* For a step's first micro-batch, or NULL. Called for every bucket, from the embeddings to the
-     * heads, before its weights are read or any gradient is written. A failure ends the pass. */
+    /* May be NULL. Called for every bucket, from the embeddings to the heads,
+     * before its weights are read or any gradient is written. A failure ends the pass. */
     enum status (*bucket_needed)(void *user, const struct bert_bucket *bucket, struct error *error);
 
-    /* For a step's last micro-batch, else NULL. Called for every bucket, from the heads back to the
-     * embeddings, once all work on its gradients is done or is on the back end's stream. The model
-     * then leaves them alone until the update. A failure ends the pass. */
+    /* May be NULL. Called for every bucket, from the heads back to the embeddings, once this pass's
+     * work on its gradients is done or is on the back end's stream. The model then leaves them
+     * alone until the update or the next pass. A failure ends the pass. */
     enum status (*bucket_ready)(void *user, const struct bert_bucket *bucket, struct error *error);
     void *user;
 };
@@ -144,6 +144,11 @@ struct bert_optimizer_state {
 
 enum status bert_model_restore(struct bert_model *model, const struct bert_optimizer_state *state,
                                struct error *error);
+
+/* Copies the weights, the moments and the optimizer's state, and goes back to that copy. An update
+ * in parts can thus be undone if some sums never arrive. The back end must keep backups. */
+enum status bert_model_back_up(struct bert_model *model, struct error *error);
+enum status bert_model_roll_back(struct bert_model *model, struct error *error);
 
 /* ---- Results ---- */
 

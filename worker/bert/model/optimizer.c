@@ -1,4 +1,6 @@
 /* Cuts the parameters into slices, and has the back end update them. */
+#include <assert.h>
+
 #include "worker/bert/model/internal.h"
 
 const char *const bert_optimizer_names[] = {"adamw", "lamb", NULL};
@@ -16,6 +18,13 @@ void optimizer_declare(struct bert_model *model)
         model->slice_count += slices_of(&store->parameters[i]);
     model->slices = store_take(store, model->slice_count * sizeof(struct slice));
     model->slice_sums = store_take_floats(store, 2 * (uint64_t)model->slice_count);
+    if (!model->net.backend->keeps_backup)
+        return;
+    for (int plane = 0; plane < BERT_PLANE_COUNT; plane++) {
+        if (plane != BERT_GRADIENTS)
+            model->backup_planes[plane] = store_take_floats(store, store->value_count);
+    }
+    model->backup_state = store_take(store, sizeof *model->backup_state);
 }
 
 /* Uploads a parameter's slices, the first of which is number `first`. */
@@ -147,5 +156,36 @@ enum status bert_model_restore(struct bert_model *model, const struct bert_optim
     if (!scales_loss(model))
         restored.loss_scale = 1;
     net->ops->upload(net->backend, &net->ledger->report.optimizer, &restored, sizeof restored);
+    return net->ops->check(net->backend, error);
+}
+
+static void copy_state(const struct network *net, float *const *to_planes,
+                       struct bert_optimizer_state *to_state, float *const *planes,
+                       const struct bert_optimizer_state *state)
+{
+    assert(net->backend->keeps_backup);
+    for (int plane = 0; plane < BERT_PLANE_COUNT; plane++) {
+        if (plane != BERT_GRADIENTS)
+            net->ops->copy(net->backend, to_planes[plane], planes[plane],
+                           net->store.value_count * sizeof(float));
+    }
+    net->ops->copy(net->backend, to_state, state, sizeof *state);
+}
+
+enum status bert_model_back_up(struct bert_model *model, struct error *error)
+{
+    const struct network *net = &model->net;
+    copy_state(net, model->backup_planes, model->backup_state, net->store.planes,
+               &net->ledger->report.optimizer);
+    return net->ops->check(net->backend, error);
+}
+
+enum status bert_model_roll_back(struct bert_model *model, struct error *error)
+{
+    const struct network *net = &model->net;
+    copy_state(net, net->store.planes, &net->ledger->report.optimizer, model->backup_planes,
+               model->backup_state);
+    net->ops->narrow(net->backend, net->store.working, net->store.planes[BERT_WEIGHTS],
+                     net->store.value_count);
     return net->ops->check(net->backend, error);
 }

@@ -1,13 +1,14 @@
 /* `gradsum-bert train`: sets a rank up, runs it, saves the model and leaves the job. The rank joins
  * before anything else can fail, so that the others learn why it did. */
 #include <inttypes.h>
-#include <signal.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/base/log.h"
 #include "worker/bert/commands.h"
 #include "worker/bert/hub/export.h"
+#include "worker/bert/train/ranks/allowance.h"
+#include "worker/bert/train/recovery/rescue.h"
+#include "worker/bert/train/recovery/signals.h"
 #include "worker/bert/train/trainer.h"
 
 /* The library sends its own memory without a copy, and frees it when the rank leaves the job. */
@@ -18,15 +19,19 @@ static enum status lend_gradients(void *context, uint64_t bytes, void **memory, 
 
 static enum status open_backend(struct trainer *trainer, struct error *error)
 {
+    struct allowance allowance;
+    TRY(allowance_find(&trainer->job, &allowance, error));
     struct bert_backend_options options = {
         .device = trainer->options.device,
         .precision = trainer->options.precision,
         .local_rank = trainer->job.local_rank,
         .local_size = trainer->job.local_size,
+        .cores = allowance.cores,
+        .memory_bytes = allowance.memory_bytes,
+        .keeps_backup = trainer_overlaps(trainer),
     };
     if (trainer->job.size > 1)
         options.gradient_lender = (struct bert_lender){lend_gradients, trainer->job.context};
-    TRY(job_count_neighbours(&trainer->job, &options.neighbours, error));
     return bert_backend_open(&options, &trainer->backend, error);
 }
 
@@ -140,7 +145,10 @@ static enum status train(struct trainer *trainer, struct error *error)
     TRY(create_model(trainer, error));
     TRY(feed_start(&trainer->feed, error));
     TRY(open_exchange(trainer, error));
+    TRY(rescue_hand_over(&trainer->job, trainer->options.output, error));
     TRY(origin_start(trainer, error));
+    TRY(signals_watch(trainer->job.context, error));
+    TRY(rescue_prepare(trainer, error));
     if (leads)
         announce(trainer);
     TRY(trainer_run(trainer, error));
@@ -158,6 +166,16 @@ static void take_down(struct trainer *trainer)
     feed_close(&trainer->feed);
 }
 
+/* The signal that has cut the run short, or 0. One that is sent to a whole job may kill a daemon
+ * before the ranks have agreed to stop. */
+static int stopping_signal(const struct trainer *trainer, enum status status,
+                           const struct error *error)
+{
+    if (!status)
+        return is_finished(trainer) ? 0 : trainer_stop_signal(trainer);
+    return status == STATUS_PEER ? signals_first() : signals_behind(error);
+}
+
 enum status train_command(int argc, char **argv, struct error *error)
 {
     struct trainer trainer = {.output = OUTPUT_CLOSED};
@@ -165,12 +183,17 @@ enum status train_command(int argc, char **argv, struct error *error)
     if (exchange_ways[trainer.options.comm]->prepare)
         TRY(exchange_ways[trainer.options.comm]->prepare(error));
     TRY(job_join(&trainer.job, error));
-    enum status status = job_leave(&trainer.job, train(&trainer, error), error);
+    enum status status = train(&trainer, error);
+    signals_release_job();
+    status = job_leave(&trainer.job, status, error);
+    int number = stopping_signal(&trainer, status, error);
+    if (status)
+        rescue_save(&trainer);
     take_down(&trainer);
-    if (trainer.gave_up)
-        log_error("%s", error->message);
-    /* A script must not take a run that was cut short for a finished one. */
-    if (trainer.gave_up || (!status && trainer.terminated && !is_finished(&trainer)))
-        exit(128 + SIGTERM);
-    return status;
+    if (!number)
+        return status;
+    if (status)
+        log_error("%s; add --resume to go on", error->message);
+    /* A script must not take a run that was cut short for a finished one, or for a failure. */
+    signals_exit(number);
 }

@@ -126,10 +126,14 @@ static uint64_t next_sample(const struct position *position, uint64_t epoch_samp
     return divide_up(position->sample, position->epoch_samples) * epoch_samples;
 }
 
+const struct phase *feed_phase(const struct feed *feed, int64_t step)
+{
+    return &feed->phases[feed->phase_count == 2 && step >= feed->first_phase_steps];
+}
+
 struct plan feed_plan(const struct feed *feed, const struct position *position)
 {
-    bool late = feed->phase_count == 2 && position->step >= feed->first_phase_steps;
-    const struct phase *phase = &feed->phases[late];
+    const struct phase *phase = feed_phase(feed, position->step);
     uint64_t epoch_samples = phase->training.passages.count;
     struct sample_range all = {next_sample(position, epoch_samples), phase->global_batch};
     struct plan plan = {

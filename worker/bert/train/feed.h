@@ -49,6 +49,9 @@ struct bert_limits feed_fit(struct feed *feed, int most);
 /* Starts the loaders, after the last feed_fit(). */
 enum status feed_start(struct feed *feed, struct error *error);
 
+/* Steps count from 0. */
+const struct phase *feed_phase(const struct feed *feed, int64_t step);
+
 /* Plans the step that follows `position`, and has its batches loaded ahead. */
 struct plan feed_plan(const struct feed *feed, const struct position *position);
 

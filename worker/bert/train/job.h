@@ -5,13 +5,15 @@
 #include "worker/job_check.h"
 
 enum {
-    JOB_TERMS_SIZE = 2048
+    JOB_TERMS_SIZE = 2048,
+    JOB_MOST_SUMS = 2,
 };
 
 struct job {
     gradsum_context *context;
     int rank, size, local_rank, local_size;
-    gradsum_handle *sum; /* in flight, or NULL */
+    gradsum_handle *sums[JOB_MOST_SUMS]; /* in flight */
+    int sum_count;
 };
 
 enum status job_join(struct job *job, struct error *error);
@@ -20,16 +22,24 @@ enum status job_join(struct job *job, struct error *error);
  * it has returned, nothing in flight touches the caller's memory. */
 enum status job_leave(struct job *job, enum status status, struct error *error);
 
-/* How many ranks, this one among them, run on this computer's cores. */
-enum status job_count_neighbours(struct job *job, int *count, struct error *error);
+/* Fails if the job has ended. */
+enum status job_check_going(struct job *job, struct error *error);
+
+enum status job_barrier(struct job *job, struct error *error);
+
+/* `*all` gets each rank's `size` bytes, for the caller to free. It is NULL after a failure. */
+enum status job_gather(struct job *job, const void *own, size_t size, void **all,
+                       struct error *error);
 
 /* `terms` are lines of "NAME VALUE", padded with zeros. Fails on every rank, naming the first line
  * that differs, unless all ranks give the same. */
 enum status job_agree(struct job *job, const char terms[JOB_TERMS_SIZE], struct error *error);
 
-/* Every rank's bytes become those of rank 0. */
+/* Every rank's bytes become those of rank 0, or of `root`. */
 enum status job_broadcast(struct job *job, void *bytes, size_t size, struct error *error);
+enum status job_broadcast_from(struct job *job, int root, void *bytes, size_t size,
+                               struct error *error);
 
-/* Sums `size` bytes of doubles over all ranks, in place. One sum is in flight at a time. */
+/* Sums `size` bytes of doubles over all ranks, in place. Up to JOB_MOST_SUMS may be in flight. */
 enum status job_start_sum(struct job *job, void *doubles, size_t size, struct error *error);
-enum status job_finish_sum(struct job *job, struct error *error);
+enum status job_finish_sums(struct job *job, struct error *error);

@@ -99,13 +99,13 @@ void options_parse(struct train_options *options, int argc, char **argv)
         {"output", CLI_TEXT, &o->output, "DIR", "Where rank 0 writes the metrics and the model",
          .required = true},
         {"overwrite", CLI_FLAG, &o->overwrite,
-         .help = "Replace a model and checkpoints that are there"},
+         .help = "Remove an earlier run's files from --output"},
         {"model", CLI_CHOICE, &o->model, .help = "The model's size", .choices = bert_size_names,
          .group = SHAPE_GROUP},
         {"model-config", CLI_TEXT, &o->model_config, "FILE",
          .help = "A Hugging Face config.json, in place of a size", .group = SHAPE_GROUP},
-        {"init-from", CLI_TEXT, &o->init_from, "DIR",
-         .help = "Start from a Hugging Face BERT's weights"},
+        {"init-from", CLI_TEXT, &o->init_from, "MODEL",
+         .help = "Start from a Hugging Face BERT: a folder, or a name on the hub"},
         {"steps", CLI_INTEGER, &o->steps, "N", "Optimizer steps", .required = true, .min = 1,
          .max = 1e12},
         {"seq-len", CLI_INTEGER, &o->sequence_length, "N", "The most tokens in a sequence (128)",
@@ -141,7 +141,7 @@ void options_parse(struct train_options *options, int argc, char **argv)
         {"resume", CLI_FLAG, &o->resume,
          .help = "Go on from the latest checkpoint, if there is one"},
         {"checkpoint-every", CLI_INTEGER, &o->checkpoint_every, "N",
-         "Steps between checkpoints; 0 is off (1000)", .max = 1e12},
+         "Steps between checkpoints; 0 saves only at a stop (1000)", .max = 1e12},
         {"keep-checkpoints", CLI_INTEGER, &o->keep_checkpoints, "N",
          "How many of the latest stay (3)", .min = 1, .max = 1e12},
         {"stop-after", CLI_INTEGER, &o->stop_after, "N",
@@ -201,6 +201,11 @@ int options_usual_micro_batch(const struct train_options *options, const struct 
     const struct size_defaults *usual = defaults_for(config);
     int tokens = device == BERT_DEVICE_CPU ? usual->cpu_tokens : usual->gpu_tokens;
     return (int)divide_up(tokens, options->sequence_length);
+}
+
+bool options_measure_after(const struct train_options *options, int64_t step)
+{
+    return options->held_out && (step == options->steps || step % options->held_out_every == 0);
 }
 
 static const char *on_or_off(bool flag)

@@ -62,6 +62,9 @@ void options_fit(struct train_options *options, struct bert_config *config);
 int options_usual_micro_batch(const struct train_options *options, const struct bert_config *config,
                               enum bert_device device);
 
+/* Whether the held-out loss is measured once `step` steps are done. */
+bool options_measure_after(const struct train_options *options, int64_t step);
+
 /* Writes one "NAME VALUE" line for each option that decides how the weights change. */
 void options_describe_recipe(const struct train_options *options, char *text, size_t size);
 

@@ -1,30 +1,32 @@
 /* A step's passes and its update. With --overlap the update is put off until the next forward pass
- * needs each layer, so that pass runs while the later layers' gradients are still travelling. */
+ * needs each layer, so that pass runs while the later layers' gradients are still travelling.
+ *
+ * A step is whole once its update has been made from sums that all arrived, and its loss is known.
+ * Only then does the position move on. A job may fail at any moment, so the model is either that of
+ * the position, or can be rolled back to it. */
 #include "worker/bert/train/schedule.h"
 #include "worker/bert/train/trainer.h"
 
 /* What the model's calls back need. */
 struct stepper {
     struct trainer *trainer;
-    int64_t step;
-    struct step_sums *sums;
+    struct record *record;
 };
 
-static void read_lap(struct trainer *trainer, struct step_sums *sums)
+static void read_lap(struct trainer *trainer, struct record *record)
 {
     if (trainer->lap_unread)
-        sums->waiting_seconds += bert_stopwatch_read(trainer->backend);
+        record->times.waiting_seconds += bert_stopwatch_read(trainer->backend);
     trainer->lap_unread = false;
 }
 
 /* Each lap is read only at the next, when a GPU has a layer's work to go on with. */
-static enum status await_buckets(const struct stepper *stepper, int first, int end,
+static enum status await_buckets(struct trainer *trainer, struct record *record, int first, int end,
                                  struct error *error)
 {
-    struct trainer *trainer = stepper->trainer;
     if (!trainer->exchange)
         return STATUS_OK;
-    read_lap(trainer, stepper->sums);
+    read_lap(trainer, record);
     bert_stopwatch_start(trainer->backend);
     for (int bucket = first; bucket < end; bucket++)
         TRY(trainer->exchange->ops->wait(trainer->exchange, bucket, error));
@@ -33,96 +35,113 @@ static enum status await_buckets(const struct stepper *stepper, int first, int e
     return STATUS_OK;
 }
 
-static struct bert_update begin_update(struct trainer *trainer)
+/* The back end has passed its waits. A GPU's stream also does so when the job has failed. */
+static enum status confirm_sums(struct trainer *trainer, struct error *error)
 {
-    trainer->torn = true;
-    return schedule_update(&trainer->options, trainer->position.step);
+    TRY(job_finish_sums(&trainer->job, error));
+    if (trainer->exchange && trainer->backend->device == BERT_DEVICE_CUDA)
+        return job_check_going(&trainer->job, error);
+    return STATUS_OK;
+}
+
+static void advance(struct trainer *trainer, const struct bert_report *report)
+{
+    struct record *record = trainer_record(trainer, trainer->position.step + 1);
+    record->gradient_norm = report->gradient_norm;
+    record->skipped = report->skipped;
+    record->loss_scale = report->optimizer.loss_scale;
+    trainer->has_learnt |= !report->skipped || report->optimizer.last_norm > 0;
+    trainer->position = record->position;
+    trainer->model_state = MODEL_WHOLE;
 }
 
 static enum status update_bucket(void *user, const struct bert_bucket *bucket, struct error *error)
 {
     const struct stepper *stepper = user;
-    TRY(await_buckets(stepper, bucket->index, bucket->index + 1, error));
-    const struct bert_update update = begin_update(stepper->trainer);
-    return bert_model_update_bucket(stepper->trainer->model, &update, bucket->index, error);
+    struct trainer *trainer = stepper->trainer;
+    TRY(await_buckets(trainer, stepper->record, bucket->index, bucket->index + 1, error));
+    const struct bert_update update = schedule_update(&trainer->options, trainer->position.step);
+    trainer->model_state = MODEL_TORN;
+    return bert_model_update_bucket(trainer->model, &update, bucket->index, error);
 }
 
 static enum status send_bucket(void *user, const struct bert_bucket *bucket, struct error *error)
 {
     const struct stepper *stepper = user;
     struct exchange *exchange = stepper->trainer->exchange;
-    return exchange->ops->start(exchange, bucket, stepper->step, error);
+    return exchange->ops->start(exchange, bucket, stepper->record->position.step - 1, error);
 }
 
-enum status step_collect(struct trainer *trainer, struct step_sums *sums, struct error *error)
+/* On the CPU even one micro-batch can take minutes. */
+static enum status leave_if_ended(void *user, const struct bert_bucket *bucket, struct error *error)
+{
+    (void)bucket;
+    const struct stepper *stepper = user;
+    return job_check_going(&stepper->trainer->job, error);
+}
+
+enum status step_collect(struct trainer *trainer, struct record *record, struct error *error)
 {
     struct bert_report report;
     TRY(bert_model_report(trainer->model, &report, error));
-    scores_add(&sums->scores, &(struct scores){report.masked, report.next});
-    read_lap(trainer, sums);
-    if (!trainer->torn)
+    scores_add(&record->sums.scores, &(struct scores){report.masked, report.next});
+    read_lap(trainer, record);
+    if (trainer->model_state != MODEL_TORN)
         return STATUS_OK;
-    /* When a job fails, a GPU's stream goes on with wrong sums. */
-    if (trainer->backend->device == BERT_DEVICE_CUDA)
-        TRY(job_check(gradsum_check(trainer->job.context), error));
-    trainer->record.gradient_norm = report.gradient_norm;
-    trainer->record.skipped = report.skipped;
-    trainer->position = trainer->record.position;
-    trainer->torn = false;
+    TRY(confirm_sums(trainer, error));
+    advance(trainer, &report);
     return STATUS_OK;
 }
 
-/* A step of many micro-batches can take minutes. Between two of them the model is whole, once an
- * overlapped update has been collected. */
-static enum status leave_if_ended(struct trainer *trainer, struct step_sums *sums,
-                                  struct error *error)
-{
-    enum status status = trainer_check_going(trainer, error);
-    if (status)
-        TRY(step_collect(trainer, sums, error));
-    return status;
-}
-
-enum status step_compute(struct trainer *trainer, const struct plan *plan, struct step_sums *sums,
+enum status step_compute(struct trainer *trainer, const struct plan *plan, struct record *record,
                          struct error *error)
 {
-    struct stepper stepper = {trainer, plan->step, sums};
-    bool owed = trainer->position.step < plan->step;
+    struct stepper stepper = {trainer, record};
     for (uint64_t i = 0; i < plan->share.micro_batches; i++) {
         const struct bert_batch *batch;
         TRY(loader_take(plan->phase->loader, share_micro_batch(&plan->share, i), &batch, error));
-        bool first = i == 0, last = i == plan->share.micro_batches - 1;
+        bool owed = trainer->position.step < plan->step, last = i == plan->share.micro_batches - 1;
         const struct bert_pass pass = {
             .seed = (uint64_t)trainer->options.seed,
             .step = (uint64_t)plan->step,
             .masked_total = plan->masked_total,
             .next_total = plan->next_total,
-            .first = first,
-            .bucket_needed = first && owed ? update_bucket : NULL,
-            .bucket_ready = last && trainer->exchange ? send_bucket : NULL,
+            .first = i == 0,
+            .bucket_needed = owed ? update_bucket : leave_if_ended,
+            .bucket_ready = last && trainer->exchange ? send_bucket : leave_if_ended,
             .user = &stepper,
         };
         TRY(bert_model_accumulate(trainer->model, batch, &pass, error));
-        sums->sequences += batch->sequence_count;
-        sums->tokens += bert_batch_tokens(batch);
-        sums->flops += bert_batch_flops(batch, &trainer->config);
-        if (!last)
-            TRY(leave_if_ended(trainer, sums, error));
+        record->sums.sequences += batch->sequence_count;
+        record->sums.tokens += bert_batch_tokens(batch);
+        record->sums.flops += bert_batch_flops(batch, &trainer->config);
+        if (owed)
+            TRY(step_collect(trainer, record, error));
     }
     return STATUS_OK;
 }
 
-enum status step_settle(struct trainer *trainer, struct error *error)
+/* With --overlap it goes by buckets here too, since that clips differently. */
+static enum status update_all(struct trainer *trainer, struct error *error)
 {
-    struct stepper stepper = {trainer, trainer->position.step, &trainer->record.sums};
-    int buckets = bert_model_bucket_count(trainer->model);
-    if (trainer->options.overlap) {
-        for (int i = 0; i < buckets; i++)
-            TRY(update_bucket(&stepper, bert_model_bucket(trainer->model, i), error));
-    } else {
-        TRY(await_buckets(&stepper, 0, buckets, error));
-        const struct bert_update update = begin_update(trainer);
-        TRY(bert_model_update(trainer->model, &update, error));
-    }
-    return step_collect(trainer, stepper.sums, error);
+    const struct bert_update update = schedule_update(&trainer->options, trainer->position.step);
+    if (!trainer->options.overlap)
+        return bert_model_update(trainer->model, &update, error);
+    for (int i = 0; i < bert_model_bucket_count(trainer->model); i++)
+        TRY(bert_model_update_bucket(trainer->model, &update, i, error));
+    return STATUS_OK;
+}
+
+enum status step_settle(struct trainer *trainer, struct record *record, struct error *error)
+{
+    TRY(await_buckets(trainer, record, 0, bert_model_bucket_count(trainer->model), error));
+    read_lap(trainer, record);
+    TRY(confirm_sums(trainer, error));
+
+    struct bert_report report;
+    trainer->model_state = MODEL_UNUSABLE; /* only the device can fail from here on */
+    TRY(update_all(trainer, error));
+    TRY(bert_model_report(trainer->model, &report, error));
+    advance(trainer, &report);
+    return STATUS_OK;
 }

@@ -2,9 +2,21 @@
  * start from, and loop.c runs the steps of step.c. */
 #pragma once
 
+#include "worker/bert/train/checkpoint/checkpoint.h"
 #include "worker/bert/train/exchange/exchange.h"
 #include "worker/bert/train/feed.h"
 #include "worker/bert/train/output/output.h"
+
+enum model_state {
+    MODEL_WHOLE,    /* it is that of the trainer's position */
+    MODEL_TORN,     /* an overlapped update has begun; the backup is that of the position */
+    MODEL_UNUSABLE, /* it must not be saved */
+};
+
+/* The last whole step, one whose update is put off, and the one being computed. */
+enum {
+    RECORDS_KEPT = 3
+};
 
 struct trainer {
     struct train_options options;
@@ -17,21 +29,31 @@ struct trainer {
     struct bert_model *model;
     struct exchange *exchange; /* NULL in a job of one */
 
-    struct position position; /* of the model, unless it is torn */
-    bool torn;                /* an update has begun, and is not known to be complete */
-    bool lap_unread;          /* on the back end's stopwatch */
+    struct position position; /* after the last whole step */
+    enum model_state model_state;
+    bool has_learnt; /* some update was not skipped */
+    int skips;       /* in a row, that no loss scale can cure */
+    bool lap_unread; /* on the back end's stopwatch */
 
-    /* The latest step and held-out pass. They live here since a sum may be writing to them. */
-    struct record record;
-    bool record_pending;
+    struct record records[RECORDS_KEPT]; /* sums may be writing to them */
+    int64_t published_step;
+    int64_t last_step;  /* unless a signal or --steps ends the run before it */
+    int64_t saved_step; /* the one that this rank started from, or last set out to save */
 
-    bool terminated;     /* some rank has had SIGTERM, and all know it */
-    bool gave_up;        /* a step, since it went on past give_up_time */
-    double give_up_time; /* 0 until rank 0 notices its own SIGTERM */
-    int64_t saved_step;  /* of the latest checkpoint, or 0 */
-
+    bool sees_output;     /* its --output is the folder that rank 0 writes to */
     struct output output; /* rank 0's */
 };
+
+static inline struct record *trainer_record(struct trainer *trainer, int64_t step)
+{
+    return &trainer->records[step % RECORDS_KEPT];
+}
+
+/* Whether updates are put off. A job of one has no sums to hide. */
+static inline bool trainer_overlaps(const struct trainer *trainer)
+{
+    return trainer->options.overlap && trainer->job.size > 1;
+}
 
 /* ---- origin.c ---- */
 
@@ -44,22 +66,24 @@ enum status origin_start(struct trainer *trainer, struct error *error);
 
 /* ---- step.c ---- */
 
-/* Runs the planned passes, starts the gradients' sums, and adds this rank's figures to `sums`. An
- * update that is owed is made on the way, layer by layer. */
-enum status step_compute(struct trainer *trainer, const struct plan *plan, struct step_sums *sums,
+/* Runs the planned passes, starts the gradients' sums, and adds this rank's figures to `record`. An
+ * update that was put off is made on the way, layer by layer, and its step becomes whole. */
+enum status step_compute(struct trainer *trainer, const struct plan *plan, struct record *record,
                          struct error *error);
 
-/* Waits for the back end, and adds its scores to `sums`. If an update has been made, the trainer's
- * record gets its outcome, and the position moves on. */
-enum status step_collect(struct trainer *trainer, struct step_sums *sums, struct error *error);
+/* Waits for the back end, and adds its scores to `record`. */
+enum status step_collect(struct trainer *trainer, struct record *record, struct error *error);
 
-/* Makes the update that is owed for the trainer's record, and completes that record. */
-enum status step_settle(struct trainer *trainer, struct error *error);
+/* Waits for the step's sums and makes its update, so that it is whole. */
+enum status step_settle(struct trainer *trainer, struct record *record, struct error *error);
 
 /* ---- loop.c ---- */
 
-/* Fails if the job has ended, or if SIGTERM has waited too long for the step to end. */
-enum status trainer_check_going(struct trainer *trainer, struct error *error);
-
-/* Runs until the last step, --stop-after or SIGTERM. */
+/* Runs until the last step, --stop-after or a signal. */
 enum status trainer_run(struct trainer *trainer, struct error *error);
+
+/* A signal that some rank had had by the last whole step, or 0. It is the same on every rank. */
+int trainer_stop_signal(const struct trainer *trainer);
+
+enum status trainer_save(struct trainer *trainer, const struct checkpoint_order *order,
+                         struct error *error);

@@ -123,6 +123,7 @@ struct bert_ops {
     void *(*allocate)(struct bert_backend *backend, uint64_t bytes);
     void (*release)(struct bert_backend *backend, void *memory);
     void (*zero)(struct bert_backend *backend, void *memory, uint64_t bytes);
+    void (*copy)(struct bert_backend *backend, void *to, const void *from, uint64_t bytes);
     /* `host` is free again on return. */
     void (*upload)(struct bert_backend *backend, void *memory, const void *host, uint64_t bytes);
     /* Waits for everything before it. */

@@ -9,14 +9,16 @@
 #include "worker/bert/hub/import.h"
 #include "worker/bert/train/checkpoint/shelf.h"
 #include "worker/bert/train/checkpoint/state.h"
+#include "worker/bert/train/output/metrics.h"
 
-static enum status write_files(const struct checkpoint_run *run, const struct position *position,
-                               const char *folder, struct error *error)
+static enum status write_files(const struct checkpoint_run *run,
+                               const struct checkpoint_order *order, const char *folder,
+                               struct error *error)
 {
     struct bert_report report;
     TRY(bert_model_report(run->model, &report, error));
     struct checkpoint_state state = {
-        .position = *position,
+        .position = *order->position,
         .optimizer = report.optimizer,
         .vocabulary_digest = run->corpus->vocabulary_digest,
         .corpus_digest = run->corpus->digest,
@@ -25,26 +27,40 @@ static enum status write_files(const struct checkpoint_run *run, const struct po
     TRY(export_model(folder, run->model, run->config, run->corpus, error));
     TRY(export_plane(folder, FIRST_MOMENTS_FILE, run->model, BERT_FIRST_MOMENTS, error));
     TRY(export_plane(folder, SECOND_MOMENTS_FILE, run->model, BERT_SECOND_MOMENTS, error));
+    if (order->record)
+        TRY(metrics_keep(folder, order->record, error));
     return state_write(folder, &state, error);
 }
 
-enum status checkpoint_save(const struct checkpoint_run *run, const struct position *position,
-                            struct error *error)
+static enum status save_unless_there(const struct checkpoint_run *run,
+                                     const struct checkpoint_order *order, struct error *error)
 {
-    const char *output = run->options->output;
-    char path[PATH_MAX];
-    enum status status = shelf_begin(path, output, error);
+    int64_t step = order->position->step, latest;
+    TRY(shelf_latest_before(order->folder, INT64_MAX, &latest, error));
+    if (latest >= step)
+        return STATUS_OK;
+    char draft[PATH_MAX] = "", path[PATH_MAX];
+    enum status status = shelf_begin(draft, order->folder, order->rank, error);
     if (!status)
-        status = write_files(run, position, path, error);
-    if (shelf_finish(output, position->step, status, error) != STATUS_OK) {
-        error_prefix(error,
-                     "step %" PRId64 " was not saved, and earlier checkpoints are unchanged: ",
-                     position->step);
+        status = write_files(run, order, draft, error);
+    if (shelf_finish(order->folder, draft, step, status, error) != STATUS_OK) {
+        error_prefix(
+            error, "step %" PRId64 " was not saved, and earlier checkpoints are unchanged: ", step);
         return error->status;
     }
-    TRY(shelf_path(path, output, position->step, error));
-    fprintf(stderr, "step %" PRId64 "  saved %s\n", position->step, path);
-    return shelf_prune(output, run->options->keep_checkpoints, error);
+    TRY(shelf_path(path, order->folder, step, error));
+    fprintf(stderr, "step %" PRId64 "  saved %s\n", step, path);
+    return shelf_prune(order->folder, order->kept, error);
+}
+
+/* A holder of the lock may be frozen. Higher ranks wait longer, so that not all give up at once. */
+enum status checkpoint_save(const struct checkpoint_run *run, const struct checkpoint_order *order,
+                            struct error *error)
+{
+    int lock = shelf_lock(order->folder, SHELF_SAVE_SECONDS * (double)max_u64(order->rank, 1));
+    enum status status = save_unless_there(run, order, error);
+    shelf_unlock(order->folder, lock);
+    return status;
 }
 
 /* Leaves `step` at 0 if there are no checkpoints. To start afresh beside damaged ones would hide

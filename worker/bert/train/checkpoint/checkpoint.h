@@ -4,7 +4,7 @@
 
 #include "worker/bert/data/corpus.h"
 #include "worker/bert/train/options.h"
-#include "worker/bert/train/position.h"
+#include "worker/bert/train/output/record.h"
 
 struct checkpoint_run {
     const struct train_options *options;
@@ -13,8 +13,17 @@ struct checkpoint_run {
     struct bert_model *model;
 };
 
-/* Older checkpoints are removed only once the new one is whole. */
-enum status checkpoint_save(const struct checkpoint_run *run, const struct position *position,
+struct checkpoint_order {
+    const char *folder;
+    int64_t kept; /* how many of the latest stay */
+    int rank;     /* of the caller */
+    const struct position *position;
+    const struct record *record; /* if the step's line may be missing from the metrics; or NULL */
+};
+
+/* Any ranks that see the folder may call it at once. They take turns, and one that finds the step
+ * or a later one there has nothing to do. Older checkpoints go only once the new one is whole. */
+enum status checkpoint_save(const struct checkpoint_run *run, const struct checkpoint_order *order,
                             struct error *error);
 
 /* Loads the weights and moments of the latest checkpoint that is whole. If the output has no

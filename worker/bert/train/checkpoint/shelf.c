@@ -2,16 +2,21 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <ftw.h>
 #include <inttypes.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <unistd.h>
 
+#include "common/base/clock.h"
 #include "worker/bert/train/checkpoint/state.h"
 
 #define PREFIX "checkpoint-"
 #define DRAFT "checkpoint.partial"
+#define LOCK "checkpoint.lock"
 
 enum {
     NAME_SIZE = 64
@@ -77,12 +82,70 @@ static int remove_entry(const char *path, const struct stat *info, int kind, str
     return remove(path);
 }
 
-static enum status discard_draft(char draft[PATH_MAX], const char *folder, struct error *error)
+static enum status discard(const char *draft, struct error *error)
 {
-    TRY(path_join(draft, folder, DRAFT, error));
     if (nftw(draft, remove_entry, 8, FTW_DEPTH | FTW_PHYS) != 0 && errno != ENOENT)
         return FAIL_ERRNO(error, "cannot remove %s", draft);
     return STATUS_OK;
+}
+
+/* What cannot be removed does no harm, until a rank needs the name and reports it. */
+static void discard_drafts(const char *folder)
+{
+    DIR *listing = opendir(folder);
+    if (!listing)
+        return;
+    for (const struct dirent *entry; (entry = readdir(listing));) {
+        char draft[PATH_MAX];
+        struct error ignored;
+        if (starts_with(entry->d_name, DRAFT) && !path_join(draft, folder, entry->d_name, &ignored))
+            discard(draft, &ignored);
+    }
+    closedir(listing);
+}
+
+/* A holder removes the file as it lets go, so a lock on a file without a name is worth nothing. */
+static int try_lock(const char *path, bool *busy)
+{
+    int lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    *busy = false;
+    if (lock < 0)
+        return -1;
+    struct stat facts;
+    bool held = flock(lock, LOCK_EX | LOCK_NB) == 0;
+    if (held && fstat(lock, &facts) == 0 && facts.st_nlink > 0)
+        return lock;
+    *busy = held || errno == EWOULDBLOCK;
+    if (!*busy)
+        unlink(path);
+    close(lock);
+    return -1;
+}
+
+int shelf_lock(const char *folder, double seconds)
+{
+    const int pause_ms = 20;
+    char path[PATH_MAX];
+    bool busy = path_join(path, folder, LOCK, &(struct error){0}) == STATUS_OK;
+    for (double deadline = clock_now() + seconds; busy && clock_now() < deadline;) {
+        int lock = try_lock(path, &busy);
+        if (lock >= 0) {
+            discard_drafts(folder);
+            return lock;
+        }
+        poll(NULL, 0, pause_ms);
+    }
+    return -1;
+}
+
+void shelf_unlock(const char *folder, int lock)
+{
+    char path[PATH_MAX];
+    if (lock < 0)
+        return;
+    if (path_join(path, folder, LOCK, &(struct error){0}) == STATUS_OK)
+        unlink(path);
+    close(lock);
 }
 
 static enum status move(const char *from, const char *to, struct error *error)
@@ -91,45 +154,50 @@ static enum status move(const char *from, const char *to, struct error *error)
                                  : FAIL_ERRNO(error, "cannot rename %s to %s", from, to);
 }
 
-enum status shelf_begin(char draft[PATH_MAX], const char *folder, struct error *error)
+enum status shelf_begin(char draft[PATH_MAX], const char *folder, int rank, struct error *error)
 {
-    TRY(discard_draft(draft, folder, error));
+    char name[NAME_SIZE] = DRAFT;
+    if (rank > 0)
+        snprintf(name, sizeof name, DRAFT "-%d", rank);
+    TRY(path_join(draft, folder, name, error));
+    TRY(discard(draft, error));
     return folder_make(draft, error);
 }
 
-static enum status publish_draft(const char *folder, int64_t step, struct error *error)
+static enum status publish_draft(const char *folder, const char *draft, int64_t step,
+                                 struct error *error)
 {
-    char draft[PATH_MAX], path[PATH_MAX];
-    TRY(path_join(draft, folder, DRAFT, error));
+    char path[PATH_MAX];
     TRY(shelf_path(path, folder, step, error));
     TRY(folder_sync(draft, error));
-    TRY(move(draft, path, error));
+    if (move(draft, path, error) != STATUS_OK && !shelf_is_checkpoint(path))
+        return error->status;
     return folder_sync(folder, error);
 }
 
-enum status shelf_finish(const char *folder, int64_t step, enum status status, struct error *error)
+enum status shelf_finish(const char *folder, const char *draft, int64_t step, enum status status,
+                         struct error *error)
 {
     if (!status)
-        status = publish_draft(folder, step, error);
-    if (status) {
-        char draft[PATH_MAX];
-        struct error lesser;
-        discard_draft(draft, folder, &lesser);
-    }
+        status = publish_draft(folder, draft, step, error);
+    discard(draft, &(struct error){0});
     return status;
 }
 
 enum status shelf_prune(const char *folder, int64_t kept, struct error *error)
 {
     char draft[PATH_MAX], path[PATH_MAX];
+    TRY(path_join(draft, folder, DRAFT, error));
+    discard_drafts(folder);
     for (int64_t step = INT64_MAX;; kept--) {
-        TRY(discard_draft(draft, folder, error));
         TRY(shelf_latest_before(folder, step, &step, error));
         if (step == 0)
             return STATUS_OK;
+        if (kept > 0)
+            continue;
         TRY(shelf_path(path, folder, step, error));
-        if (kept <= 0)
-            TRY(move(path, draft, error));
+        TRY(move(path, draft, error));
+        TRY(discard(draft, error));
     }
 }
 

@@ -1,9 +1,11 @@
 /* The checkpoints in an output folder. Each is a folder named for its step, which gets that name
- * only once it is whole and loses it before it is taken apart. The caller holds the folder's lock.
- */
+ * only once it is whole and loses it before it is taken apart. */
 #pragma once
 
 #include "common/base/files.h"
+
+/* How long another rank's save is given. */
+#define SHELF_SAVE_SECONDS 30.0
 
 enum status shelf_path(char path[PATH_MAX], const char *folder, int64_t step, struct error *error);
 
@@ -16,12 +18,21 @@ bool shelf_is_checkpoint(const char *path);
 /* Whether `path` is one of the folder's checkpoints, however either is spelled. */
 bool shelf_holds(const char *folder, const char *path);
 
-/* Makes an empty draft, in place of any that a killed run left. */
-enum status shelf_begin(char draft[PATH_MAX], const char *folder, struct error *error);
+/* Waits for a turn among the ranks of a job, and removes what killed ones left unfinished. Returns
+ * -1 if none came in time or the folder has no locks. Saving is safe even then, since each rank has
+ * a draft of its own. */
+int shelf_lock(const char *folder, double seconds);
 
-/* If `status` is STATUS_OK, the draft becomes the checkpoint of `step`. Otherwise, or if that
- * fails, it is removed. Returns the first failure. */
-enum status shelf_finish(const char *folder, int64_t step, enum status status, struct error *error);
+/* Also takes -1. */
+void shelf_unlock(const char *folder, int lock);
+
+/* Makes an empty draft. */
+enum status shelf_begin(char draft[PATH_MAX], const char *folder, int rank, struct error *error);
+
+/* If `status` is STATUS_OK, the draft becomes the checkpoint of `step`, unless another rank's has.
+ * Otherwise it is removed. Returns the first failure. */
+enum status shelf_finish(const char *folder, const char *draft, int64_t step, enum status status,
+                         struct error *error);
 
 /* Removes all but the latest `kept`. */
 enum status shelf_prune(const char *folder, int64_t kept, struct error *error);

@@ -75,13 +75,15 @@ static void show_line(struct progress *progress, const struct record *record)
             "%.0f %s left\n",
             record->position.step, progress->run.steps, scores_loss(&sums->scores),
             score_loss(&sums->scores.masked), rate, rate / progress->run.ranks,
-            progress->run.on_gpus ? "GPU" : "process", 100 * sums->waiting_seconds / sums->seconds,
-            flops.value, flops.unit, record->position.epochs,
-            100 * fmin(record->position.epochs, 1), left.value, left.unit);
+            progress->run.on_gpus ? "GPU" : "process",
+            100 * progress->times.waiting_seconds / progress->times.seconds, flops.value,
+            flops.unit, record->position.epochs, 100 * fmin(record->position.epochs, 1), left.value,
+            left.unit);
     if (progress->steps_skipped > 0)
         fprintf(stderr,
-                "step %" PRId64 ": skipped %" PRId64 " updates whose gradients overflowed\n",
-                record->position.step, progress->steps_skipped);
+                "step %" PRId64 ": skipped %" PRId64 " update%s so far, as gradients overflowed\n",
+                record->position.step, progress->skipped_in_all,
+                progress->skipped_in_all == 1 ? "" : "s");
 }
 
 static void show_held_out(const struct record *record)
@@ -102,11 +104,12 @@ static void add_record(struct progress *progress, const struct record *record)
     scores_add(&sums->scores, &record->sums.scores);
     sums->sequences += record->sums.sequences;
     sums->flops += record->sums.flops;
-    sums->seconds += record->sums.seconds;
-    sums->waiting_seconds += record->sums.waiting_seconds;
+    progress->times.seconds += record->times.seconds;
+    progress->times.waiting_seconds += record->times.waiting_seconds;
     progress->seconds += record->seconds;
     progress->steps_summed++;
     progress->steps_skipped += record->skipped;
+    progress->skipped_in_all += record->skipped;
 }
 
 void progress_add(struct progress *progress, const struct record *record)
@@ -118,8 +121,10 @@ void progress_add(struct progress *progress, const struct record *record)
         show_line(progress, record);
         if (record_has_held_out(record))
             show_held_out(record);
-        progress_init(progress, &progress->run);
-        progress->line_time = now;
+        *progress = (struct progress){.run = progress->run,
+                                      .terminal = progress->terminal,
+                                      .line_time = now,
+                                      .skipped_in_all = progress->skipped_in_all};
     } else if (progress->terminal && now >= progress->bar_time + BAR_SECONDS) {
         show_bar(progress, record);
         progress->bar_time = now;

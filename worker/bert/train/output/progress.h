@@ -13,9 +13,11 @@ struct progress {
     struct progress_setup run;
     bool terminal, bar_shown;
     double line_time, bar_time;
+    int64_t skipped_in_all;
 
     /* Of the steps since the last line. */
     struct step_sums sums;
+    struct step_times times;
     double seconds;
     int64_t steps_summed, steps_skipped;
 };

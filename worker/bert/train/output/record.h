@@ -4,25 +4,37 @@
 #include "worker/bert/model/model.h"
 #include "worker/bert/train/position.h"
 
-/* These two hold only doubles, so that one allreduce sums them over the ranks. */
+/* Above the number of every signal but the real-time ones. */
+enum {
+    SIGNAL_LIMIT = 32
+};
+
+/* These three hold only doubles, so that one allreduce sums each over the ranks. */
 struct scores {
     struct bert_score masked, next;
 };
 
+/* Summed beside the gradients, so that whoever has a step's update also has its loss. */
 struct step_sums {
     struct scores scores;
     double sequences, tokens, flops;
+    double signals[SIGNAL_LIMIT]; /* the ranks that each has told to stop; 0 stands for none */
+};
+
+/* Summed after the step. If the job fails first, they stay this rank's own. */
+struct step_times {
     double seconds, waiting_seconds;
-    double sigterms; /* ranks that have had one */
 };
 
 struct record {
     struct position position; /* after the step */
     double steps_left;        /* in steps of this one's size */
     struct step_sums sums;
+    struct step_times times;
     double seconds; /* by this rank's clock, without the held-out pass */
     double learning_rate, gradient_norm;
     bool skipped;
+    float loss_scale;       /* for the next step */
     struct scores held_out; /* all zero unless it was measured */
 };
 

@@ -1,0 +1,24 @@
+/* The signals that ask a run to stop, such as SIGTERM, Ctrl-C and a hang-up. One is only noted, so
+ * that all ranks can stop together at the end of a step. If that takes too long, a thread ends the
+ * job, which fails every rank's waits. There is one watch in a process. */
+#pragma once
+
+#include <gradsum.h>
+
+#include "common/base/status.h"
+
+/* A signal that is ignored stays so, and SIGPIPE is ignored from now on. */
+enum status signals_watch(gradsum_context *job, struct error *error);
+
+/* The job is left alone from now on. Signals are still noted, so that none interrupts a save. It
+ * may be called any number of times. */
+void signals_release_job(void);
+
+/* The first that this process has had, or 0. */
+int signals_first(void);
+
+/* The signal for which a rank or the scheduler has ended the job, or 0. */
+int signals_behind(const struct error *error);
+
+/* Ends the process with the status that a shell gives for the signal. */
+_Noreturn void signals_exit(int number);
