@@ -13,7 +13,12 @@ enum dtype {
     DTYPE_I32,
     DTYPE_I64,
     DTYPE_U8,
+
+    /* Not for callers. Two int64_t, worth the first plus 2^32 times the second: an i64 with room
+     * for a sum, which NCCL can add as two of its own. */
+    DTYPE_SPLIT_I64,
     DTYPE_COUNT,
+    DTYPE_PUBLIC_COUNT = DTYPE_SPLIT_I64,
 };
 
 enum reduction {
@@ -27,19 +32,21 @@ enum reduction {
 
 static inline size_t dtype_size(enum dtype dtype)
 {
-    static const size_t sizes[DTYPE_COUNT] = {4, 2, 2, 8, 4, 8, 1};
+    static const size_t sizes[DTYPE_COUNT] = {4, 2, 2, 8, 4, 8, 1, 16};
     return sizes[dtype];
 }
 
 static inline const char *dtype_name(enum dtype dtype)
 {
-    static const char *const names[DTYPE_COUNT] = {"f32", "f16", "bf16", "f64", "i32", "i64", "u8"};
+    static const char *const names[DTYPE_COUNT] = {"f32", "f16", "bf16", "f64",
+                                                   "i32", "i64", "u8",   "split i64"};
     return names[dtype];
 }
 
 static inline bool dtype_is_integer(enum dtype dtype)
 {
-    return dtype == DTYPE_I32 || dtype == DTYPE_I64 || dtype == DTYPE_U8;
+    return dtype == DTYPE_I32 || dtype == DTYPE_I64 || dtype == DTYPE_U8 ||
+           dtype == DTYPE_SPLIT_I64;
 }
 
 static inline const char *reduction_name(enum reduction reduction)

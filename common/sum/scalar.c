@@ -164,7 +164,25 @@ static union element from_integer(int64_t value, enum dtype dtype)
     }
 }
 
-static __int128 combine_integers(__int128 a, int64_t b, enum reduction reduction)
+static __int128 load_integer(const void *array, enum dtype dtype, size_t index)
+{
+    if (dtype != DTYPE_SPLIT_I64)
+        return to_integer(load(array, dtype, index), dtype);
+    __int128 high = load(array, DTYPE_I64, 2 * index + 1).i64;
+    return load(array, DTYPE_I64, 2 * index).i64 + high * ((int64_t)1 << 32);
+}
+
+static void store_integer(void *array, enum dtype dtype, size_t index, __int128 value)
+{
+    if (dtype != DTYPE_SPLIT_I64) {
+        store(array, dtype, index, from_integer((int64_t)value, dtype));
+        return;
+    }
+    store(array, DTYPE_I64, 2 * index, (union element){.i64 = (uint32_t)value});
+    store(array, DTYPE_I64, 2 * index + 1, (union element){.i64 = (int64_t)(value >> 32)});
+}
+
+static __int128 combine_integers(__int128 a, __int128 b, enum reduction reduction)
 {
     switch (reduction) {
     case REDUCE_MIN:
@@ -178,17 +196,17 @@ static __int128 combine_integers(__int128 a, int64_t b, enum reduction reduction
     }
 }
 
-static union element reduce_integers(const struct sum_task *task, size_t index)
+static __int128 reduce_integers(const struct sum_task *task, size_t index)
 {
     enum dtype dtype = task->dtype;
-    __int128 result = to_integer(load(task->inputs[0], dtype, index), dtype);
+    __int128 result = load_integer(task->inputs[0], dtype, index);
     for (uint32_t i = 1; i < task->input_count; i++) {
-        int64_t next = to_integer(load(task->inputs[i], dtype, index), dtype);
+        __int128 next = load_integer(task->inputs[i], dtype, index);
         result = combine_integers(result, next, task->reduction);
     }
     if (task->reduction == REDUCE_MEAN)
         result = result / task->divisor - (result % task->divisor < 0);
-    return from_integer((int64_t)result, dtype);
+    return result;
 }
 
 /* ---- Wire formats ---- */
@@ -287,15 +305,18 @@ void sum_scalar(const struct sum_task *task, size_t first)
         return;
     }
     bool integers = dtype_is_integer(task->dtype);
-    for (size_t i = first; i < task->count; i++)
-        store(task->output, task->dtype, i,
-              integers ? reduce_integers(task, i) : reduce_reals(task, i));
+    for (size_t i = first; i < task->count; i++) {
+        if (integers)
+            store_integer(task->output, task->dtype, i, reduce_integers(task, i));
+        else
+            store(task->output, task->dtype, i, reduce_reals(task, i));
+    }
 }
 
 static void convert(void *output, enum dtype to, const void *input, enum dtype from, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        store(output, to, i, from_integer(to_integer(load(input, from, i), from), to));
+        store_integer(output, to, i, load_integer(input, from, i));
 }
 
 /* Flattened, so that each pair of types gets a loop without branches. */
@@ -310,6 +331,10 @@ __attribute__((flatten)) void sum_convert(void *output, enum dtype output_type, 
         convert(output, DTYPE_I64, input, DTYPE_I32, count);
     else if (input_type == DTYPE_U8)
         convert(output, DTYPE_I64, input, DTYPE_U8, count);
+    else if (input_type == DTYPE_SPLIT_I64)
+        convert(output, DTYPE_I64, input, DTYPE_SPLIT_I64, count);
+    else if (output_type == DTYPE_SPLIT_I64)
+        convert(output, DTYPE_SPLIT_I64, input, DTYPE_I64, count);
     else if (output_type == DTYPE_I32)
         convert(output, DTYPE_I32, input, DTYPE_I64, count);
     else

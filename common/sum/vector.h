@@ -297,6 +297,8 @@ ALWAYS_INLINE size_t sum_vectors(const struct sum_task *task)
         return mean ? 0
                     : reduce(task, whole, load_whole, add_i64, min_i64, max_i64, finish_integer,
                              store_whole);
+    case DTYPE_SPLIT_I64:
+        return 0;
     default:
         return mean ? sweep(task, whole / 8, load_u8_as_i64, add_i64, divide_i64, store_u8_from_i64)
                     : reduce(task, whole, load_whole, add_u8, min_u8, max_u8, finish_integer,

@@ -39,9 +39,12 @@ def test_names_submitted_in_different_orders_are_summed_rightly(
     new_job(workers, servers, procs, **cuts).start_all("named").succeeds()
 
 
-@pytest.mark.parametrize(("workers", "servers", "procs"), [(4, 1, 1), (2, 0, 2), (1, 0, 4)])
-def test_means_neither_overflow_nor_vanish(new_job, workers, servers, procs):
-    new_job(workers, servers, procs).start_all("numerics").succeeds()
+@pytest.mark.parametrize(
+    ("workers", "servers", "procs", "cuts"),
+    [(4, 1, 1, {}), (2, 0, 2, {}), (1, 0, 4, {}), pytest.param(2, 1, 3, TINY, marks=sanitize)],
+)
+def test_means_neither_overflow_nor_vanish(new_job, workers, servers, procs, cuts):
+    new_job(workers, servers, procs, **cuts).start_all("numerics").succeeds()
 
 
 @pytest.mark.parametrize("procs", [1, 2])

@@ -33,9 +33,9 @@ enum status communicator_join(struct communicator *communicator, const ncclUniqu
 static ncclResult_t issue(ncclComm_t nccl, const struct collective_call *call, cudaStream_t stream)
 {
     static const ncclDataType_t types[DTYPE_COUNT] = {
-        [DTYPE_F32] = ncclFloat32, [DTYPE_F16] = ncclFloat16, [DTYPE_BF16] = ncclBfloat16,
-        [DTYPE_F64] = ncclFloat64, [DTYPE_I32] = ncclInt32,   [DTYPE_I64] = ncclInt64,
-        [DTYPE_U8] = ncclUint8,
+        [DTYPE_F32] = ncclFloat32, [DTYPE_F16] = ncclFloat16,     [DTYPE_BF16] = ncclBfloat16,
+        [DTYPE_F64] = ncclFloat64, [DTYPE_I32] = ncclInt32,       [DTYPE_I64] = ncclInt64,
+        [DTYPE_U8] = ncclUint8,    [DTYPE_SPLIT_I64] = ncclInt64,
     };
     static const ncclRedOp_t operations[REDUCE_COUNT] = {
         [REDUCE_SUM] = ncclSum,
@@ -44,19 +44,18 @@ static ncclResult_t issue(ncclComm_t nccl, const struct collective_call *call, c
     };
     ncclDataType_t type = types[call->dtype];
     ncclRedOp_t op = operations[call->reduction];
+    uint64_t count = call->dtype == DTYPE_SPLIT_I64 ? 2 * call->count : call->count;
     switch (call->kind) {
     case CALL_ALLREDUCE:
-        return ncclAllReduce(call->input, call->output, call->count, type, op, nccl, stream);
+        return ncclAllReduce(call->input, call->output, count, type, op, nccl, stream);
     case CALL_REDUCE:
-        return ncclReduce(call->input, call->output, call->count, type, op, call->root, nccl,
-                          stream);
+        return ncclReduce(call->input, call->output, count, type, op, call->root, nccl, stream);
     case CALL_REDUCE_SCATTER:
-        return ncclReduceScatter(call->input, call->output, call->count, type, op, nccl, stream);
+        return ncclReduceScatter(call->input, call->output, count, type, op, nccl, stream);
     case CALL_BROADCAST:
-        return ncclBroadcast(call->input, call->output, call->count, type, call->root, nccl,
-                             stream);
+        return ncclBroadcast(call->input, call->output, count, type, call->root, nccl, stream);
     default:
-        return ncclAllGather(call->input, call->output, call->count, type, nccl, stream);
+        return ncclAllGather(call->input, call->output, count, type, nccl, stream);
     }
 }
 

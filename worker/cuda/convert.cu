@@ -112,6 +112,11 @@ __device__ int64_t to_float(int64_t bits, const conversion &task)
     return from_single(task.divisor ? value / float(task.divisor) : value, task.output_type);
 }
 
+__device__ int64_t floor_quotient(int64_t value, uint32_t divisor)
+{
+    return value / divisor - (value % divisor < 0);
+}
+
 __device__ int64_t converted(int64_t bits, const conversion &task)
 {
     if (task.input_type == task.output_type && !task.divisor)
@@ -123,7 +128,7 @@ __device__ int64_t converted(int64_t bits, const conversion &task)
     }
     if (is_float(task.input_type))
         return to_key(bits, format_of(task.input_type), task.nan_is_least);
-    return task.divisor ? bits / task.divisor - (bits % task.divisor < 0) : bits;
+    return task.divisor ? floor_quotient(bits, task.divisor) : bits;
 }
 
 /* All loads come first, so that each thread has several in flight. */
@@ -144,6 +149,32 @@ __global__ void convert_kernel(conversion task)
     }
 }
 
+/* Long division in base 2^32, so that no step needs more than 64 bits. */
+__device__ int64_t joined(int64_t low, int64_t high, uint32_t divisor)
+{
+    int64_t upper = floor_quotient(high, divisor);
+    uint64_t rest = (uint64_t(high - upper * divisor) << 32) + uint64_t(low);
+    return int64_t((uint64_t(upper) << 32) + rest / divisor);
+}
+
+/* Between DTYPE_I64 and DTYPE_SPLIT_I64, in either direction. */
+__global__ void split_kernel(conversion task)
+{
+    uint64_t i = uint64_t(blockIdx.x) * THREADS + threadIdx.x;
+    const auto *input = static_cast<const int64_t *>(task.input);
+    auto *output = static_cast<int64_t *>(task.output);
+    if (i >= task.count + task.padding)
+        return;
+    if (task.input_type == DTYPE_SPLIT_I64) {
+        output[i] =
+            i < task.count ? joined(input[2 * i], input[2 * i + 1], max(task.divisor, 1U)) : 0;
+        return;
+    }
+    int64_t value = i < task.count ? input[i] : 0;
+    output[2 * i] = uint32_t(value);
+    output[2 * i + 1] = value >> 32;
+}
+
 } // namespace
 
 cudaError_t convert(const conversion *conversion, cudaStream_t stream)
@@ -151,11 +182,15 @@ cudaError_t convert(const conversion *conversion, cudaStream_t stream)
     uint64_t count = conversion->count + conversion->padding;
     if (count == 0)
         return cudaSuccess;
+    if (conversion->input_type == DTYPE_SPLIT_I64 || conversion->output_type == DTYPE_SPLIT_I64)
+        return launch(split_kernel, unsigned((count - 1) / THREADS + 1), THREADS, 0, stream,
+                      *conversion);
     auto blocks = unsigned((count - 1) / (THREADS * ELEMENTS_PER_THREAD) + 1);
     return launch(convert_kernel, blocks, THREADS, 0, stream, *conversion);
 }
 
 cudaError_t convert_load(cudaStream_t stream)
 {
-    return launch(convert_kernel, 1, THREADS, 0, stream, conversion{});
+    cudaError_t result = launch(convert_kernel, 1, THREADS, 0, stream, conversion{});
+    return result ? result : launch(split_kernel, 1, THREADS, 0, stream, conversion{});
 }

@@ -2,7 +2,8 @@
  *
  * Between floats, or between integers, values are divided once and rounded once, as by
  * common/sum. A float becomes an integer as a key with the same order, in which -0 is before +0 and
- * NaN is at one end; and an integer becomes a float as the inverse of that. */
+ * NaN is at one end; and an integer becomes a float as the inverse of that.
+ * DTYPE_SPLIT_I64 converts only to and from DTYPE_I64, and is divided only on the way back. */
 #pragma once
 
 #include <cuda_runtime.h>

@@ -126,7 +126,7 @@ typedef enum gradsum_dtype {
  * every run. */
 typedef enum gradsum_op {
     GRADSUM_SUM = 0,  /* integers wrap around */
-    GRADSUM_MEAN = 1, /* integers round down; for i64, each machine's sum must fit */
+    GRADSUM_MEAN = 1, /* integers round down, and never overflow */
     GRADSUM_MIN = 2,  /* NaN wins */
     GRADSUM_MAX = 3   /* NaN wins */
 } gradsum_op;

@@ -172,6 +172,33 @@ static double reduce_one(const struct rank *self, gradsum_dtype dtype, gradsum_o
     return get(element, dtype, 0);
 }
 
+/* Near either end of the range on all ranks, or anywhere in it. */
+static int64_t extreme_value(int rank, uint64_t index)
+{
+    uint64_t bits = mix(index * 64 + (uint64_t)rank);
+    int64_t margin = (int64_t)(bits % 3);
+    return (const int64_t[]){INT64_MAX - margin, INT64_MIN + margin, -margin,
+                             (int64_t)(bits << 32 ^ mix(bits))}[index % 4];
+}
+
+static void check_i64_means(const struct rank *self)
+{
+    enum {
+        COUNT = 5003
+    };
+    int64_t values[COUNT];
+    for (uint64_t i = 0; i < COUNT; i++)
+        values[i] = extreme_value(self->rank, i);
+    must(
+        gradsum_allreduce(self->job, values, values, COUNT, GRADSUM_I64, GRADSUM_MEAN, NULL, NULL));
+    for (uint64_t i = 0; i < COUNT; i++) {
+        __int128 remainder = -(__int128)values[i] * self->size;
+        for (int rank = 0; rank < self->size; rank++)
+            remainder += extreme_value(rank, i);
+        CHECK(remainder >= 0 && remainder < self->size);
+    }
+}
+
 /* For two ranks or more. */
 void run_numerics(const struct rank *self)
 {
@@ -182,8 +209,7 @@ void run_numerics(const struct rank *self)
     CHECK(reduce_one(self, GRADSUM_U8, GRADSUM_SUM, 250) == 250 * self->size % 256);
     CHECK(reduce_one(self, GRADSUM_I32, GRADSUM_MEAN, INT32_MAX) == INT32_MAX);
     CHECK(reduce_one(self, GRADSUM_I32, GRADSUM_MEAN, last ? -1 : 0) == -1);
-    if (gradsum_local_size(self->job) <= 2)
-        CHECK(reduce_one(self, GRADSUM_I64, GRADSUM_MEAN, 4e18) == 4e18);
+    check_i64_means(self);
     CHECK(reduce_one(self, GRADSUM_F32, GRADSUM_MEAN, last ? INFINITY : 1) == INFINITY);
     CHECK(isnan(reduce_one(self, GRADSUM_F32, GRADSUM_MIN, last ? NAN : 1)));
     CHECK(isnan(reduce_one(self, GRADSUM_F64, GRADSUM_MAX, last ? 1 : NAN)));

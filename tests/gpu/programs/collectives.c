@@ -22,7 +22,7 @@ enum kind {
 
 enum {
     GUARD_BYTES = 8, /* which also leaves the buffers no better aligned than they must be */
-    MAX_TRIALS = KIND_COUNT * DTYPE_COUNT * 4,
+    MAX_TRIALS = KIND_COUNT * DTYPE_PUBLIC_COUNT * 4,
 };
 
 /* Both buffers lie in one area, of which there is a copy on the host and one on the GPU. */
@@ -44,10 +44,10 @@ struct format {
 
 static struct format format_of(enum dtype dtype)
 {
-    static const struct format formats[DTYPE_COUNT] = {[DTYPE_F32] = {23, 8},
-                                                       [DTYPE_F16] = {10, 5},
-                                                       [DTYPE_BF16] = {7, 8},
-                                                       [DTYPE_F64] = {52, 11}};
+    static const struct format formats[DTYPE_PUBLIC_COUNT] = {[DTYPE_F32] = {23, 8},
+                                                              [DTYPE_F16] = {10, 5},
+                                                              [DTYPE_BF16] = {7, 8},
+                                                              [DTYPE_F64] = {52, 11}};
     return formats[dtype];
 }
 
@@ -87,8 +87,6 @@ static void fill(const struct rank *self, const struct trial *trial, uint64_t co
         uint64_t bits = dtype_is_integer(trial->dtype)
                             ? mix(i * 131 + self->rank)
                             : float_bits(trial->dtype, i, self->rank, self->size);
-        if (trial->dtype == DTYPE_I64 && trial->op == GRADSUM_MEAN) /* a machine's sum must fit */
-            bits = (uint64_t)((int64_t)bits / gradsum_local_size(self->job));
         memcpy(trial->host + trial->input_at + i * size, &bits, size);
     }
 }
@@ -202,8 +200,8 @@ static void run_round(const struct rank *self, uint64_t count, unsigned round, u
 {
     struct trial *trials = host_bytes(MAX_TRIALS * sizeof *trials), *end = trials;
     for (unsigned i = 0; i < MAX_TRIALS; i++) {
-        *end = (struct trial){i % KIND_COUNT, i / KIND_COUNT % DTYPE_COUNT,
-                              i / KIND_COUNT / DTYPE_COUNT, .count = count};
+        *end = (struct trial){i % KIND_COUNT, i / KIND_COUNT % DTYPE_PUBLIC_COUNT,
+                              i / KIND_COUNT / DTYPE_PUBLIC_COUNT, .count = count};
         uint64_t dice = mix(i + round * MAX_TRIALS);
         if ((end->kind >= BROADCAST && end->op != GRADSUM_SUM) || dice % thinning != 0)
             continue;

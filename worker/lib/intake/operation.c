@@ -11,7 +11,7 @@
 static enum status check_fields(const struct roster *roster, const struct operation *operation,
                                 struct error *error)
 {
-    if (operation->dtype >= DTYPE_COUNT)
+    if (operation->dtype >= DTYPE_PUBLIC_COUNT)
         return FAIL(error, STATUS_ARGUMENT, "%d is not a gradsum_dtype", (int)operation->dtype);
     if (operation->op > REDUCE_MAX)
         return FAIL(error, STATUS_ARGUMENT, "%d is not a gradsum_op", (int)operation->op);

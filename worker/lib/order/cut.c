@@ -51,7 +51,9 @@ enum dtype cut_carried_type(const struct roster *roster, const struct descriptio
 {
     bool widens = roster->local_size > 1 && description->reduction == REDUCE_MEAN &&
                   dtype_is_integer(description->dtype);
-    return widens ? DTYPE_I64 : description->dtype;
+    if (!widens)
+        return description->dtype;
+    return description->dtype == DTYPE_I64 ? DTYPE_SPLIT_I64 : DTYPE_I64;
 }
 
 static uint64_t partition_bytes(const struct roster *roster, enum memory memory)
@@ -103,7 +105,7 @@ uint64_t cut_footprint(const struct roster *roster, const struct description *de
 
 uint64_t cut_largest_footprint(const struct roster *roster, enum memory memory)
 {
-    uint64_t padding = (uint64_t)roster->local_size * SLICE_GRAIN * dtype_size(DTYPE_I64);
+    uint64_t padding = (uint64_t)roster->local_size * SLICE_GRAIN * dtype_size(DTYPE_SPLIT_I64);
     return partition_bytes(roster, memory) + padding;
 }
 

@@ -72,8 +72,9 @@ static void flush(struct task *task)
 static bool suits_order(const struct description *description, enum order order)
 {
     bool is_named = description->collective == COLLECTIVE_PUSH_PULL;
-    return description->collective <= COLLECTIVE_BARRIER && description->dtype < DTYPE_COUNT &&
-           description->reduction <= REDUCE_MAX && description->memory < MEMORY_COUNT &&
+    return description->collective <= COLLECTIVE_BARRIER &&
+           description->dtype < DTYPE_PUBLIC_COUNT && description->reduction <= REDUCE_MAX &&
+           description->memory < MEMORY_COUNT &&
            wire_suits(description->wire, description->dtype, description->reduction) &&
            is_named == (order == ORDER_PRIORITY) && description->subject < MAX_TENSORS &&
            description->count <= INT64_MAX;

@@ -27,14 +27,14 @@ enum {
 struct step {
     uint64_t count;     /* may be 0 */
     enum dtype dtype;   /* of `input` and `output` */
-    enum dtype carried; /* of the slices: `dtype`, or DTYPE_I64 for an integer mean */
+    enum dtype carried; /* of the slices: `dtype`, or a wider type for an integer mean */
     const void *input;  /* NULL if this rank does not contribute */
     void *output;       /* NULL if it does not receive; may be `input` */
 
     /* These are the same on all local ranks. */
     int source, target;       /* a local rank, STEP_ALL or STEP_NONE */
     enum reduction reduction; /* over the local ranks, for STEP_ALL */
-    uint32_t divisor;         /* for REDUCE_MEAN, which is never over integers narrower than i64 */
+    uint32_t divisor;         /* for REDUCE_MEAN, whose sum of integers always fits `carried` */
     uint64_t slice_capacity;  /* local rank j's slice starts at j times this; a multiple of 64 */
 
     /* This step alone may use local_size * slice_capacity carried elements from here, in a ring of
