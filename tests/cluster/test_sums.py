@@ -57,9 +57,17 @@ def test_bits_do_not_depend_on_servers_or_cuts(new_job, servers, cuts, procs):
 
 @threads
 @sanitize
-@pytest.mark.parametrize("scenario", ["refusals", "forks"])
+@pytest.mark.parametrize("scenario", ["refusals", "forks", "memory", "wrong-buffers"])
 def test_refused_calls_leave_the_job_working(new_job, scenario):
     new_job(2, 1, 2).start_all(scenario).succeeds()
+
+
+@pytest.mark.parametrize("way", ["count", "name", "early", "twice"])
+def test_process_refuses_a_command_that_is_not_due(new_job, way):
+    job = new_job(1, 0, 2, WRONG_COMMAND=way)
+    end = job.start("worker", "worker", "scenario-with-wrong-commands", "numerics").finish()
+    assert end.returncode == 1
+    assert end.stderr.count("started a step that is not due here") == 2, end.stderr
 
 
 def test_busy_rank_is_not_taken_for_dead_and_loses_nothing(new_job):

@@ -101,6 +101,28 @@ def test_rank_that_dies_inside_nccl_is_named_by_the_others(tmp_path, layout, com
         assert ("NCCL did not stop" in log) == (habit == "GPU_DOUBLE_ABORT_HANGS")
 
 
+@pytest.mark.parametrize("layout", [Layout(1, 3), Layout(2, 2), Layout(2, 1)], ids=str)
+def test_no_stream_goes_on_with_a_wrong_sum_when_a_rank_dies(tmp_path, layout):
+    for log in layout.last_words(tmp_path, "gpu-scenario", "death"):
+        assert f"worker {layout.ranks - 1} " in log and "was lost" in log
+
+
+def test_rank_that_aborts_nccl_first_gives_the_others_no_wrong_sum():
+    script = '[ $RANK != 1 ] || export GPU_DOUBLE_STICKS_IN_CALL=2; exec "$@"'
+    result = Layout(1, 2).attempt("gpu-scenario", "early-abort", script=script)
+    assert result.returncode == 1, result.stderr
+    assert "worker 1 " in result.stderr and "ended the job: the news came early" in result.stderr
+
+
+@pytest.mark.parametrize("layout", [Layout(1, 2), Layout(2, 2)], ids=str)
+def test_program_may_call_nccl_itself_once_it_has_waited(layout):
+    layout.succeed("gpu-scenario", "beside-nccl")
+
+
+def test_gpu_memory_passed_as_host_memory_is_refused_and_the_job_goes_on():
+    Layout(2, 1).succeed("gpu-scenario", "wrong-memory")
+
+
 def test_trace_points_to_a_slowed_rank(tmp_path):
     bench = ("gradsum-bench", "--device", "cuda", "--model", "vgg-16", "--scale", 0.001)
     script = 'exec "$@" --iters 1 --compute-ms $((RANK * 1000))'
@@ -126,6 +148,11 @@ def test_wrong_buffers_are_refused_and_the_job_goes_on():
             (*BENCH, "--device", "cuda"),
             {"GPU_DOUBLE_MEMORY": 1 << 20},
             "cannot get 64.0 MiB of GPU memory for staging",
+        ),
+        (
+            ("gpu-scenario", "digest"),
+            {"GPU_DOUBLE_CAPTURES": 1},
+            "bad argument: an operation cannot be captured in a CUDA graph",
         ),
     ],
 )

@@ -100,7 +100,7 @@ GRADSUM_API int gradsum_local_size(const gradsum_context *context);
  * is absent from a forked child. After an error `*memory` is NULL, and the job goes on. */
 GRADSUM_API gradsum_status gradsum_alloc(gradsum_context *context, size_t bytes, void **memory);
 
-/* No unfinished operation may be using the memory, which may be NULL. */
+/* Refuses memory that an unfinished operation is using. `memory` may be NULL. */
 GRADSUM_API gradsum_status gradsum_free(gradsum_context *context, void *memory);
 
 /* ---- Operations ----
@@ -109,7 +109,8 @@ GRADSUM_API gradsum_status gradsum_free(gradsum_context *context, void *memory);
  * may be NULL. With `handle` NULL an operation blocks until it has finished; otherwise it returns
  * at once, and the buffers belong to the library until the handle has finished.
  *
- * An operation refused with GRADSUM_ERROR_ARGUMENT has not happened. An error after it has started
+ * An operation refused with GRADSUM_ERROR_ARGUMENT has not happened. One cause is a buffer that is
+ * not in the memory, host or GPU, that the options name. An error after an operation has started
  * ends the job, with the same cause on every rank. */
 
 typedef enum gradsum_dtype {
@@ -252,10 +253,11 @@ GRADSUM_API gradsum_status gradsum_wait(gradsum_handle *handle);
 /* As gradsum_wait(), but returns GRADSUM_PENDING after `seconds`; the operation goes on. */
 GRADSUM_API gradsum_status gradsum_wait_for(gradsum_handle *handle, double seconds);
 
-/* Makes later work on the cudaStream_t `stream` wait for the operation. It blocks only until the
- * operation's last step is enqueued on the GPU; for host memory it is gradsum_wait(). Its name may
- * then be submitted again. If the job fails after this call, the stream goes on with a wrong
- * result, and the handle and gradsum_check() give the error. */
+/* Makes later work on the cudaStream_t `stream` wait for the operation. After GRADSUM_OK that work
+ * sees the right result, even if the job fails, and the name may be submitted again.
+ *
+ * It blocks until the result is certain. On a machine with one GPU, that is when the last copy is
+ * enqueued. With several, or for host memory, it is gradsum_wait(). */
 GRADSUM_API gradsum_status gradsum_stream_wait(gradsum_handle *handle, void *stream);
 
 /* Frees the handle, which may be NULL. An unfinished operation goes on, and keeps its buffers. */

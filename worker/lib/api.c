@@ -2,6 +2,7 @@
 #include "gradsum.h"
 
 #include <math.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -20,6 +21,20 @@ SAME(GRADSUM_MEMORY_CUDA, MEMORY_DEVICE);
 SAME(GRADSUM_WIRE_INT8, WIRE_INT8);
 
 static _Thread_local struct error last_error;
+
+/* Every call compares it, and getpid() is a system call. */
+static pid_t own_process;
+
+static void note_process(void)
+{
+    own_process = getpid();
+}
+
+__attribute__((constructor)) static void follow_forks(void)
+{
+    note_process();
+    pthread_atfork(NULL, NULL, note_process);
+}
 
 static gradsum_status publish(enum status status, const struct error *error)
 {
@@ -126,7 +141,7 @@ static enum status check_context(const gradsum_context *context, struct error *e
 {
     if (!context)
         return FAIL(error, STATUS_ARGUMENT, "the context is NULL");
-    if (context->process != getpid())
+    if (context->process != own_process)
         return FAIL(error, STATUS_ARGUMENT, "a forked child cannot use its parent's context");
     return STATUS_OK;
 }
@@ -188,13 +203,20 @@ gradsum_status gradsum_alloc(gradsum_context *context, size_t bytes, void **memo
     return publish(allocate(context, bytes, memory, &error), &error);
 }
 
+static enum status deallocate(gradsum_context *context, void *memory, struct error *error)
+{
+    TRY(check_context(context, error));
+    if (!memory)
+        return STATUS_OK;
+    size_t bytes = allocator_block_bytes(&context->allocator, memory);
+    TRY(intake_check_unused(&context->intake, memory, bytes, error));
+    return allocator_give_back(&context->allocator, memory, error);
+}
+
 gradsum_status gradsum_free(gradsum_context *context, void *memory)
 {
     struct error error;
-    enum status status = check_context(context, &error);
-    if (status == STATUS_OK && memory)
-        status = allocator_give_back(&context->allocator, memory, &error);
-    return publish(status, &error);
+    return publish(deallocate(context, memory, &error), &error);
 }
 
 static enum status start(gradsum_context *context, struct operation *operation,
@@ -304,7 +326,7 @@ static enum status check_handle(const gradsum_handle *handle, struct error *erro
 {
     if (!handle)
         return FAIL(error, STATUS_ARGUMENT, "the handle is NULL");
-    if (((const struct request *)handle)->process != getpid())
+    if (((const struct request *)handle)->process != own_process)
         return FAIL(error, STATUS_ARGUMENT, "a forked child cannot use its parent's handle");
     return STATUS_OK;
 }

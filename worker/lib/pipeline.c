@@ -110,6 +110,8 @@ static enum status keep_tensor(struct pipeline *pipeline, struct request *reques
         struct request **grown = realloc(pipeline->tensors, 2 * (id + 1) * sizeof *grown);
         if (!grown)
             return FAIL_MEMORY(error, "pending tensors");
+        for (size_t i = pipeline->tensor_capacity; i < 2 * (id + 1); i++)
+            grown[i] = NULL;
         pipeline->tensors = grown;
         pipeline->tensor_capacity = 2 * (id + 1);
     }
@@ -140,15 +142,48 @@ static enum status announce_ready(struct pipeline *pipeline, struct error *error
     return status;
 }
 
-static void plan_step(struct pipeline *pipeline, struct passage *passage,
-                      const struct note *command)
+/* Obeying it would give a wrong sum, or touch memory that is not ours. */
+static enum status refuse_command(struct error *error)
 {
-    struct request *request = command->order == ORDER_CALL
-                                  ? pipeline->collectives.first
-                                  : pipeline->tensors[command->description.subject];
-    passage_plan(passage, pipeline->roster, request, command->staging_offset);
-    if (command->order == ORDER_CALL && passage->partition.is_last)
+    return FAIL(error, STATUS_PEER,
+                "its machine's first process started a step that is not due here; do both run "
+                "the same release?");
+}
+
+static struct request *next_request(const struct pipeline *pipeline, const struct note *command)
+{
+    size_t id = command->description.subject;
+    if (command->order == ORDER_CALL)
+        return pipeline->collectives.first;
+    return id < pipeline->tensor_capacity ? pipeline->tensors[id] : NULL;
+}
+
+static enum status plan_step(struct pipeline *pipeline, struct passage *passage,
+                             const struct note *command, struct error *error)
+{
+    const struct roster *roster = pipeline->roster;
+    const struct description *description = &command->description;
+    struct request *request = next_request(pipeline, command);
+    if (!request || memcmp(&request->description, description, sizeof *description) != 0)
+        return refuse_command(error);
+    passage_plan(passage, roster, request, command->staging_offset);
+    if (command->staging_offset + cut_footprint(roster, description, passage->step.count) >
+        cut_staging_bytes(roster, description->memory))
+        return refuse_command(error);
+    if (!passage->partition.is_last)
+        return STATUS_OK;
+    if (command->order == ORDER_CALL)
         request_list_take(&pipeline->collectives, NULL);
+    else
+        pipeline->tensors[description->subject] = NULL;
+    return STATUS_OK;
+}
+
+static bool may_start(const struct flow *flow, enum phase phase)
+{
+    if (phase == PHASE_ENTER)
+        return flow->started[phase] - flow->reported[PHASE_LEAVE] < MAX_OPEN_STEPS;
+    return flow->started[phase] < flow->reported[phase - 1];
 }
 
 static enum status carry_out(struct pipeline *pipeline, const struct note *command,
@@ -157,8 +192,10 @@ static enum status carry_out(struct pipeline *pipeline, const struct note *comma
     struct flow *flow = &pipeline->flows[command->order];
     uint64_t number = flow->started[command->phase];
     struct passage *passage = &flow->passages[number % MAX_OPEN_STEPS];
+    if (!may_start(flow, command->phase))
+        return refuse_command(error);
     if (!passage->request)
-        plan_step(pipeline, passage, command);
+        TRY(plan_step(pipeline, passage, command, error));
 
     struct stage *stage = passage->request->stage;
     trace_stamp(passage, &passage->times.started[command->phase]);

@@ -136,6 +136,7 @@ int main(int argc, char **argv)
         {"refusals", run_refusals},
         {"forks", run_forks},
         {"memory", run_memory},
+        {"wrong-buffers", run_wrong_buffers},
         {"late", run_late},
         {"disagree", run_disagree},
         {"shapes", run_shapes},

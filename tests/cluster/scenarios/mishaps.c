@@ -26,9 +26,6 @@ static void check_job_works(const struct rank *self)
     CHECK(one == self->size);
 }
 
-#define REFUSED(call, words) \
-    CHECK((call) == GRADSUM_ERROR_ARGUMENT && strstr(gradsum_last_error(), words))
-
 static void refuse_names(const struct rank *self, float *values)
 {
     char long_name[300] = {0};

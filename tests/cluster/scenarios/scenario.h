@@ -17,6 +17,9 @@ struct rank {
 #define CHECK(condition) ((condition) ? (void)0 : check_failed(#condition, __FILE__, __LINE__))
 _Noreturn void check_failed(const char *condition, const char *file, int line);
 
+#define REFUSED(call, words) \
+    CHECK((call) == GRADSUM_ERROR_ARGUMENT && strstr(gradsum_last_error(), words))
+
 void must(gradsum_status status);
 void finish(gradsum_handle *handle);
 void *allocate(size_t bytes);
@@ -46,6 +49,7 @@ void run_overtake(const struct rank *self);
 void run_refusals(const struct rank *self);
 void run_forks(const struct rank *self);
 void run_memory(const struct rank *self);
+void run_wrong_buffers(const struct rank *self);
 void run_late(const struct rank *self);
 void run_disagree(const struct rank *self);
 void run_shapes(const struct rank *self);

@@ -3,7 +3,8 @@
  * It keeps NCCL's awkward habits. A call on a non-blocking communicator reaches its stream only
  * once ncclCommGetAsyncError() says so, and the first call of each kind waits for all ranks to make
  * it. 16-bit floats are summed in 16 bits, min and max drop NaN, and the order of a sum depends on
- * where an element lies in the call. A dead peer is not noticed, unless a test asks for that. */
+ * where an element lies in the call. A dead peer is not noticed, unless a test asks for that. A
+ * peer that aborts lets the others finish, without a result and without an error. */
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <nccl.h>
@@ -56,7 +57,7 @@ struct Letter {
 /* The counters are of calls, which every rank numbers from 1. Two letters are enough: a rank posts
  * the next call only when it has read all ranks' letters for this one. */
 struct Seat {
-    std::atomic<bool> joined, dying;
+    std::atomic<bool> joined, dying, aborted;
     std::atomic<uint64_t> called, posted;
     std::atomic<uint32_t> bell; /* a futex; only rank 0's is used */
     char gpu[128];
@@ -67,8 +68,12 @@ struct Seat {
 struct Table {
     Seat *seats;
     int size, rank;
-    bool aborted;
 };
+
+bool is_aborted(const Table &table)
+{
+    return table.seats[table.rank].aborted;
+}
 
 } // namespace
 
@@ -210,12 +215,18 @@ void listen(std::atomic<uint32_t> &bell)
     }
 }
 
+void ring_bell(const Table &table)
+{
+    table.seats[0].bell++;
+    syscall(SYS_futex, &table.seats[0].bell, FUTEX_WAKE, INT_MAX);
+}
+
 /* The bell rings for the first letter, which makes the others hurry, and for the last. */
 void post(const Collective &call, const Table &table)
 {
     static const char *const names[] = {"ncclAllReduce", "ncclReduce", "ncclReduceScatter",
                                         "ncclAllGather", "ncclBroadcast"};
-    if (table.aborted)
+    if (is_aborted(table))
         return;
     Letter &own = letter_of(call, table, table.rank);
     snprintf(own.description, sizeof own.description, "%s(count %zu, type %d, op %d, root %d)",
@@ -224,15 +235,13 @@ void post(const Collective &call, const Table &table)
         memcpy(own.input, call.input, input_bytes(call, table));
     bool first = count_posted(call, table) == 0;
     table.seats[table.rank].posted = call.number;
-    if (first || count_posted(call, table) == table.size) {
-        table.seats[0].bell++;
-        syscall(SYS_futex, &table.seats[0].bell, FUTEX_WAKE, INT_MAX);
-    }
+    if (first || count_posted(call, table) == table.size)
+        ring_bell(table);
 }
 
 void collect(const Collective &call, const Table &table)
 {
-    if (table.aborted)
+    if (is_aborted(table) || count_posted(call, table) < table.size)
         return;
     const char *own = letter_of(call, table, table.rank).description;
     for (int rank = 0; rank < table.size; rank++)
@@ -242,10 +251,23 @@ void collect(const Collective &call, const Table &table)
     write_output(call, table);
 }
 
+/* Of any communicator. NCCL can deadlock unless it ends before the next one starts. */
+WorkRef &latest_collective()
+{
+    static auto *latest = new WorkRef;
+    return *latest;
+}
+
 void enqueue_collective(ncclComm &comm, const Collective &call)
 {
     std::shared_ptr<Table> table = comm.table;
-    Work posting = simple_work([=] { post(call, *table); });
+    Work posting = simple_work([=, earlier = latest_collective()] {
+        if (earlier && !earlier->done)
+            misuse("collectives of two communicators are on one GPU at once");
+        post(call, *table);
+    });
+    if (call.number == setting("GPU_DOUBLE_STICKS_IN_CALL", 0))
+        posting.possible = [=] { return is_aborted(*table); };
     posting.wanted_by_peer = [=] { return count_posted(call, *table) > 0; };
     if (comm.last)
         posting.after.push_back(comm.last);
@@ -253,9 +275,11 @@ void enqueue_collective(ncclComm &comm, const Collective &call)
 
     Work collecting = simple_work([=] { collect(call, *table); });
     collecting.possible = [=] {
-        return table->aborted || count_posted(call, *table) == table->size;
+        return is_aborted(*table) || all_seats(*table, [&](const Seat &seat) {
+                   return seat.posted >= call.number || seat.aborted;
+               });
     };
-    comm.last = enqueue(call.stream, std::move(collecting));
+    latest_collective() = comm.last = enqueue(call.stream, std::move(collecting));
     comm.connected.insert(call.kind);
 }
 
@@ -382,7 +406,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
             misuse("two processes joined a communicator as rank %d", rank);
         start_thread([seats] { listen(seats[0].bell); });
         *comm = new ncclComm{};
-        (*comm)->table = std::make_shared<Table>(Table{seats, nranks, rank, false});
+        (*comm)->table = std::make_shared<Table>(Table{seats, nranks, rank});
         (*comm)->device = current_device();
         (*comm)->blocking = !config || config->blocking != 0;
     }
@@ -415,7 +439,8 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
     {
         Call call;
-        comm->table->aborted = true;
+        comm->table->seats[comm->table->rank].aborted = true;
+        ring_bell(*comm->table);
         delete comm;
     }
     wake_device();

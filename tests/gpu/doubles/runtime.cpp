@@ -187,6 +187,15 @@ cudaError_t cudaStreamQuery(cudaStream_t stream)
     return poll(last_work(stream)) ? cudaSuccess : cudaErrorNotReady;
 }
 
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *pCaptureStatus)
+{
+    Call call;
+    stream_device(stream); /* it must exist */
+    *pCaptureStatus = setting("GPU_DOUBLE_CAPTURES", 0) ? cudaStreamCaptureStatusActive
+                                                        : cudaStreamCaptureStatusNone;
+    return cudaSuccess;
+}
+
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/)
 {
     Call call;

@@ -77,10 +77,17 @@ static const struct scenario {
     const char *name;
     void (*run)(struct rank *self);
 } scenarios[] = {
-    {"collectives", run_collectives}, {"some-collectives", run_some_collectives},
-    {"chains", run_chains},           {"digest", run_digest},
-    {"refusals", run_refusals},       {"death", run_death},
-    {"first-use", run_first_use},     {"wire", run_wire},
+    {"collectives", run_collectives},
+    {"some-collectives", run_some_collectives},
+    {"chains", run_chains},
+    {"digest", run_digest},
+    {"refusals", run_refusals},
+    {"death", run_death},
+    {"first-use", run_first_use},
+    {"wire", run_wire},
+    {"wrong-memory", run_wrong_memory},
+    {"beside-nccl", run_beside_nccl},
+    {"early-abort", run_early_abort},
 };
 
 static void open_gpu(struct rank *self)

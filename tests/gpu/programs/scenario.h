@@ -35,4 +35,7 @@ void run_chains(struct rank *self);
 void run_digest(struct rank *self);
 void run_wire(struct rank *self);
 void run_refusals(struct rank *self);
+void run_wrong_memory(struct rank *self);
+void run_beside_nccl(struct rank *self);
 void run_death(struct rank *self);
+void run_early_abort(struct rank *self);

@@ -1,12 +1,12 @@
-/* Scenarios about order, timing and failure. */
+/* Scenarios about order, timing and refusals. */
 #include <inttypes.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "tests/gpu/programs/scenario.h"
+#include "worker/cuda/baseline/baseline.h"
 
 enum {
     COUNT = 20011,
@@ -153,17 +153,41 @@ void run_refusals(struct rank *self)
     copy(self, &host, other, sizeof host, stream);
 }
 
-/* The last rank dies while sums are on their way. */
-void run_death(struct rank *self)
+/* Before any operation on the GPU, and after one. */
+void run_wrong_memory(struct rank *self)
 {
+    float host = 1;
     void *buffer = gpu_bytes(self, BYTES);
-    for (int round = 0;; round++) {
-        gradsum_handle *handle = start_sum(self, NULL, buffer, GRADSUM_F32);
-        must(self, gradsum_stream_wait(handle, self->producer));
-        if (round == 2 && self->rank == self->size - 1)
-            raise(SIGKILL);
+    struct rank on_host = *self;
+    on_host.options.memory = GRADSUM_MEMORY_HOST;
+    for (int round = 0; round < 2; round++) {
+        expect_refusal(&on_host, buffer, buffer, "set the options' memory to GRADSUM_MEMORY_CUDA");
+        expect_refusal(&on_host, buffer, &host, "the input at");
+        expect_refusal(&on_host, &host, buffer, "the output at");
+        order_after(self, start_sum(self, NULL, buffer, GRADSUM_F32), self->producer);
         synchronize(self, self->producer);
-        must(self, gradsum_wait(handle));
-        gradsum_release(handle);
     }
+}
+
+/* The program's own NCCL communicator takes turns with gradsum's, on another stream. */
+void run_beside_nccl(struct rank *self)
+{
+    uint32_t values[COUNT], factor = 1;
+    for (uint32_t i = 0; i < COUNT; i++)
+        values[i] = i;
+    void *ours = upload(self, values), *theirs = upload(self, values);
+    synchronize(self, self->producer);
+    struct error error;
+    struct baseline *nccl = NULL;
+    expect(baseline_open(self->job, &nccl, &error) == STATUS_OK, "%s", error.message);
+    for (int link = 0; link < LINKS; link++, factor *= self->size) {
+        order_after(self, start_sum(self, NULL, ours, GRADSUM_I32), self->producer);
+        expect(baseline_start(nccl, theirs, COUNT, GRADSUM_I32, self->consumer, &error) ==
+                       STATUS_OK &&
+                   baseline_finish(nccl, &error) == STATUS_OK,
+               "%s", error.message);
+    }
+    expect_multiples(self, ours, factor);
+    expect_multiples(self, theirs, factor);
+    baseline_close(nccl);
 }

@@ -39,6 +39,18 @@ static enum status check_buffer(const struct gpu_stage *gpu, const void *buffer,
     return STATUS_OK;
 }
 
+/* A graph would replay the work around an operation, but not the operation. */
+static enum status mark_input(struct gpu_stage *gpu, cudaStream_t stream, struct ticket **ticket,
+                              struct error *error)
+{
+    enum cudaStreamCaptureStatus capture;
+    TRY_GPU(cudaStreamIsCapturing(stream, &capture), error);
+    if (capture != cudaStreamCaptureStatusNone)
+        return FAIL(error, STATUS_ARGUMENT,
+                    "an operation cannot be captured in a CUDA graph; end the capture before it");
+    return tickets_take(&gpu->tickets, stream, ticket, error);
+}
+
 /* A stream of NULL is the current device's, so both of these visit the stage's GPU. */
 enum status gpu_stage_capture(struct stage *stage, const void *input, const void *output,
                               void *stream, struct ticket **ticket, struct error *error)
@@ -48,7 +60,7 @@ enum status gpu_stage_capture(struct stage *stage, const void *input, const void
     TRY(check_buffer(gpu, output, error));
     int before;
     TRY(gpu_visit(gpu->device, &before, error));
-    enum status status = tickets_take(&gpu->tickets, stream, ticket, error);
+    enum status status = mark_input(gpu, stream, ticket, error);
     gpu_return(gpu->device, before);
     if (status == STATUS_DEVICE)
         error_prefix(error, "cannot use the options' stream on GPU %d: ", gpu->device);

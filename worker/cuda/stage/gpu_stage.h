@@ -7,6 +7,8 @@
  * A machine's only GPU has no hops, and a machine that is the whole job has no copies. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "worker/cuda/communicator.h"
 #include "worker/cuda/stage/tickets.h"
 #include "worker/lib/stage/stage.h"
@@ -17,6 +19,17 @@ enum stream_job {
     STREAM_HOPS,
     STREAM_COUNT,
 };
+
+/* What the local ranks share. */
+struct gpu_board {
+    ncclUniqueId id;
+
+    /* A kernel that NCCL aborts skips its work but still signals its peers, whose kernels then end
+     * with wrong results and no error. So a rank sets this before it aborts. */
+    atomic_bool has_aborted;
+};
+
+_Static_assert(sizeof(struct gpu_board) <= STAGE_BOARD_BYTES, "the board has room");
 
 struct gpu_stage {
     struct stage stage;
@@ -40,6 +53,12 @@ struct gpu_stage {
 static inline struct gpu_stage *gpu_stage_of(struct stage *stage)
 {
     return CONTAINER_OF(stage, struct gpu_stage, stage);
+}
+
+/* NULL for a machine's only GPU. */
+static inline struct gpu_board *gpu_stage_board(const struct gpu_stage *gpu)
+{
+    return gpu->params.board;
 }
 
 /* What one rank's slices take of one ring. */

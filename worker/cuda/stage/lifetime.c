@@ -11,6 +11,8 @@ static void abort_stage(struct stage *stage)
 {
     struct gpu_stage *gpu = gpu_stage_of(stage);
     cudaSetDevice(gpu->device);
+    if (gpu->communicator.nccl)
+        gpu_stage_board(gpu)->has_aborted = true;
     communicator_leave(&gpu->communicator, false);
     double since = clock_now();
     for (int i = 0; i < STREAM_COUNT; i++) {
@@ -93,7 +95,8 @@ static enum status equip(struct gpu_stage *gpu, struct error *error)
         TRY(allocate(&gpu->device_slices, slice_bytes, false, error));
     TRY(allocate(&gpu->scratch, hop_scratch_bytes(params), false, error));
     TRY_GPU(convert_load(gpu->streams[STREAM_HOPS]), error);
-    return params->local_rank == 0 ? communicator_make_id(params->board, error) : STATUS_OK;
+    return params->local_rank == 0 ? communicator_make_id(&gpu_stage_board(gpu)->id, error)
+                                   : STATUS_OK;
 }
 
 static enum status open_stage(const struct stage_params *params, const void *pointer,
@@ -105,8 +108,10 @@ static enum status open_stage(const struct stage_params *params, const void *poi
     TRY(gpu_visit(device, &before, error));
     struct gpu_stage *gpu = malloc(sizeof *gpu);
     if (gpu)
-        *gpu = (struct gpu_stage){
-            {.ops = &ops}, *params, device, .tickets.mutex = PTHREAD_MUTEX_INITIALIZER};
+        *gpu = (struct gpu_stage){{.ops = &ops, .leave_is_certain = params->local_size == 1},
+                                  *params,
+                                  device,
+                                  .tickets.mutex = PTHREAD_MUTEX_INITIALIZER};
     enum status status = gpu ? equip(gpu, error) : FAIL_MEMORY(error, "the GPU stage");
     gpu_return(device, before);
     if (status == STATUS_OK)

@@ -2,8 +2,6 @@
 #include "worker/cuda/stage/gpu_stage.h"
 #include "worker/cuda/stage/hop.h"
 
-_Static_assert(sizeof(ncclUniqueId) <= STAGE_BOARD_BYTES, "NCCL's id is shared on the board");
-
 static bool has_siblings(const struct gpu_stage *gpu)
 {
     return gpu->params.local_size > 1;
@@ -53,8 +51,8 @@ static enum status join_siblings(struct gpu_stage *gpu, struct error *error)
     if (!has_siblings(gpu) || gpu->communicator.joined)
         return STATUS_OK;
     if (!gpu->communicator.nccl)
-        TRY(communicator_join(&gpu->communicator, params->board, (int)params->local_rank,
-                              (int)params->local_size, error));
+        TRY(communicator_join(&gpu->communicator, &gpu_stage_board(gpu)->id,
+                              (int)params->local_rank, (int)params->local_size, error));
     return communicator_poll(&gpu->communicator, error);
 }
 
@@ -120,8 +118,7 @@ static enum status leave_alone(struct gpu_stage *gpu, const struct step *step, s
     return copy_slice(gpu, step, step->output, step->lane_output, cudaMemcpyHostToDevice, error);
 }
 
-/* A machine that is the whole job does all its work in this phase rather than the first, so that
- * the caller's stream can be made to wait as soon as the work is enqueued. */
+/* A machine that is the whole job does all its work in this phase. */
 static enum status leave_together(struct gpu_stage *gpu, const struct step *step,
                                   struct error *error)
 {
@@ -150,8 +147,13 @@ enum status gpu_stage_test(struct stage *stage, struct step *step, struct error 
     struct ticket *ticket = step->marker;
     if (!ticket)
         return STATUS_OK;
+    /* In this order, so that whatever ended the work early has left its trace. A sibling aborts
+     * only once the job has failed, so the cause is on its way here too. */
+    cudaError_t progress = cudaEventQuery(ticket->event);
     TRY(communicator_check(&gpu->communicator, error));
-    TRY_GPU(cudaEventQuery(ticket->event), error);
+    TRY(gpu_check(progress, "cudaEventQuery", error));
+    if (has_siblings(gpu) && gpu_stage_board(gpu)->has_aborted)
+        return STATUS_PENDING;
     tickets_return(&gpu->tickets, ticket);
     step->marker = NULL;
     return STATUS_OK;

@@ -343,7 +343,7 @@ static void free_name(const struct request *request)
 
 enum status intake_seal(struct intake *intake, struct request *request, struct error *error)
 {
-    if (!request->ticket)
+    if (!request->stage->leave_is_certain)
         return STATUS_OK;
     pthread_mutex_lock(&intake->mutex);
     free_name(request);
@@ -367,6 +367,28 @@ static void retire(struct intake *intake, struct request *request, const struct 
 void intake_finish(struct intake *intake, struct request *request)
 {
     retire(intake, request, NULL);
+}
+
+static bool lies_in(const void *pointer, const void *memory, size_t bytes)
+{
+    return (uintptr_t)pointer - (uintptr_t)memory < bytes;
+}
+
+enum status intake_check_unused(struct intake *intake, const void *memory, size_t bytes,
+                                struct error *error)
+{
+    char text[REQUEST_TEXT_SIZE];
+    pthread_mutex_lock(&intake->mutex);
+    const struct request *user = intake->oldest;
+    while (user && !lies_in(user->input, memory, bytes) && !lies_in(user->output, memory, bytes))
+        user = user->newer;
+    if (user)
+        describe_request(user, text, sizeof text);
+    pthread_mutex_unlock(&intake->mutex);
+    if (user)
+        return FAIL(error, STATUS_ARGUMENT, "%p is still in use by %s; wait for that first", memory,
+                    text);
+    return STATUS_OK;
 }
 
 enum status intake_check(struct intake *intake, struct error *error)

@@ -68,11 +68,15 @@ enum status intake_submit(struct intake *intake, struct request *request, const 
 enum status intake_take_ready(struct intake *intake, struct request_list *ready,
                               struct error *error);
 
-/* The request's last step has been handed to the stage. A caller whose stream waits for it cannot
- * tell when we will see it finish, so its name is free from here on. */
+/* The request's last step has been handed to the stage. If nothing can spoil it now, streams may
+ * wait for it. Their callers cannot tell when we will see it finish, so its name is free too. */
 enum status intake_seal(struct intake *intake, struct request *request, struct error *error);
 
 void intake_finish(struct intake *intake, struct request *request);
+
+/* STATUS_ARGUMENT if a buffer of an unfinished request starts within these bytes. */
+enum status intake_check_unused(struct intake *intake, const void *memory, size_t bytes,
+                                struct error *error);
 
 /* The job's failure, or STATUS_OK. */
 enum status intake_check(struct intake *intake, struct error *error);

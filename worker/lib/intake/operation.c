@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/control/describe.h"
+#include "worker/lib/intake/host_buffer.h"
 #include "worker/lib/order/cut.h"
 
 #define MAX_BUFFER_BYTES ((uint64_t)1 << 56)
@@ -89,7 +90,12 @@ static enum status take_buffers(const struct roster *roster, const struct operat
         ((uintptr_t)request->input | (uintptr_t)request->output) % size != 0)
         return FAIL(error, STATUS_ARGUMENT, "a GPU buffer of %s must be aligned to %zu bytes",
                     dtype_name(operation->dtype), size);
-    return check_overlap(roster, request, &extent, operation->count * size, error);
+    uint64_t block = operation->count * size;
+    TRY(check_overlap(roster, request, &extent, block, error));
+    if (operation->memory == MEMORY_DEVICE)
+        return STATUS_OK;
+    return host_buffers_check(request->input, extent.input_blocks * block, request->output,
+                              extent.output_blocks * block, error);
 }
 
 static enum status submit(struct gradsum_context *context, const struct operation *operation,

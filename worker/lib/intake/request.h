@@ -65,7 +65,7 @@ static inline enum order request_order(const struct request *request)
     return request->description.collective == COLLECTIVE_PUSH_PULL ? ORDER_PRIORITY : ORDER_CALL;
 }
 
-/* The last step of an operation with a ticket has been handed to the stage. */
+/* The last step has been handed to a stage with `leave_is_certain`. */
 enum status request_seal(struct request *request, struct error *error);
 
 /* `failure` is NULL for success. */

@@ -53,12 +53,26 @@ enum status allocator_take(struct allocator *allocator, struct fabric *fabric, s
     return status;
 }
 
+static struct block *find_block(const struct allocator *allocator, void *memory)
+{
+    struct block **found =
+        tfind(&(struct block){.memory = memory}, &allocator->blocks, compare_blocks);
+    return found ? *found : NULL;
+}
+
+size_t allocator_block_bytes(struct allocator *allocator, void *memory)
+{
+    pthread_mutex_lock(&allocator->mutex);
+    const struct block *block = find_block(allocator, memory);
+    size_t bytes = block ? block->bytes : 0;
+    pthread_mutex_unlock(&allocator->mutex);
+    return bytes;
+}
+
 enum status allocator_give_back(struct allocator *allocator, void *memory, struct error *error)
 {
     pthread_mutex_lock(&allocator->mutex);
-    struct block **found =
-        tfind(&(struct block){.memory = memory}, &allocator->blocks, compare_blocks);
-    struct block *block = found ? *found : NULL;
+    struct block *block = find_block(allocator, memory);
     if (block)
         tdelete(block, &allocator->blocks, compare_blocks);
     pthread_mutex_unlock(&allocator->mutex);

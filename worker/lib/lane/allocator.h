@@ -16,6 +16,9 @@ struct allocator {
 /* `fabric` may be NULL, and otherwise outlives the block. */
 enum status allocator_take(struct allocator *allocator, struct fabric *fabric, size_t bytes,
                            void **memory, struct error *error);
+
+/* Of the block that starts at `memory`; 0 if none does. */
+size_t allocator_block_bytes(struct allocator *allocator, void *memory);
 enum status allocator_give_back(struct allocator *allocator, void *memory, struct error *error);
 
 /* Frees the blocks that are left. */

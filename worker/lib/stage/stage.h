@@ -96,7 +96,8 @@ struct stage_ops {
     /* Polled until the stream has reached that point. */
     enum status (*test_input)(struct stage *stage, struct ticket *ticket, struct error *error);
 
-    /* Follows the `leave` of the operation's last step, and marks the point where it is done. */
+    /* With `leave_is_certain`: follows the `leave` of the operation's last step, and marks the
+     * point where it is done. */
     enum status (*seal)(struct stage *stage, struct ticket *ticket, struct error *error);
 
     /* On the caller's thread: makes `stream` wait for a sealed ticket. */
@@ -109,6 +110,10 @@ struct stage_ops {
 
 struct stage {
     const struct stage_ops *ops;
+
+    /* `leave` works in the background, and once started it gives the right result even if the job
+     * fails. Only then may a stream wait for it, since nothing could call that stream back. */
+    bool leave_is_certain;
 
     /* Host memory of the stage's own from which lanes send, if it has any. */
     void *outbound;

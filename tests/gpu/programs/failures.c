@@ -1,0 +1,65 @@
+/* Scenarios in which the job fails while sums are on the GPU. No wrong one may be let through. */
+#include <signal.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "tests/gpu/programs/scenario.h"
+#include "worker/lib/context.h"
+
+enum {
+    COUNT = 1000,
+    LAST_ROUND = 3,
+};
+
+static gradsum_handle *start_round(const struct rank *self, void *buffer, int round)
+{
+    int32_t values[COUNT];
+    for (int i = 0; i < COUNT; i++)
+        values[i] = i + round;
+    copy(self, buffer, values, sizeof values, self->producer);
+    gradsum_handle *handle;
+    must(self, gradsum_allreduce(self->job, buffer, buffer, COUNT, GRADSUM_I32, GRADSUM_SUM,
+                                 &self->options, &handle));
+    return handle;
+}
+
+/* As a program that trusts its stream, and never asks the handle again. */
+static void finish_round(const struct rank *self, gradsum_handle *handle, void *buffer, int round)
+{
+    int32_t values[COUNT];
+    must(self, gradsum_stream_wait(handle, self->consumer));
+    gradsum_release(handle);
+    copy(self, values, buffer, sizeof values, self->consumer);
+    synchronize(self, self->consumer);
+    for (int i = 0; i < COUNT; i++)
+        expect(values[i] == (i + round) * self->size,
+               "rank %d went on with a wrong sum in round %d", self->rank, round);
+}
+
+/* The last rank dies while a sum is on its way. */
+void run_death(struct rank *self)
+{
+    void *buffer = gpu_bytes(self, COUNT * sizeof(int32_t));
+    for (int round = 0;; round++) {
+        gradsum_handle *handle = start_round(self, buffer, round);
+        if (round == LAST_ROUND && self->rank == self->size - 1)
+            raise(SIGKILL);
+        finish_round(self, handle, buffer, round);
+    }
+}
+
+/* For the doubles, with the last rank stuck in its second NCCL call. It hears of a failure well
+ * before the others, and so aborts NCCL while they still expect a result. */
+void run_early_abort(struct rank *self)
+{
+    void *buffer = gpu_bytes(self, COUNT * sizeof(int32_t));
+    finish_round(self, start_round(self, buffer, 0), buffer, 0);
+    gradsum_handle *handle = start_round(self, buffer, 1);
+    if (self->rank == self->size - 1) {
+        const struct error news = {STATUS_ABORTED, .message = "the news came early"};
+        expect(gradsum_wait_for(handle, 0.5) == GRADSUM_PENDING, "NCCL was to be stuck");
+        intake_hooks(&self->job->intake).failed(&self->job->intake, &news);
+        usleep(500000);
+    }
+    finish_round(self, handle, buffer, 1);
+}
