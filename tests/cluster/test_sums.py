@@ -47,6 +47,11 @@ def test_means_neither_overflow_nor_vanish(new_job, workers, servers, procs, cut
     new_job(workers, servers, procs, **cuts).start_all("numerics").succeeds()
 
 
+@pytest.mark.parametrize(("workers", "servers", "procs", "cuts"), SHAPES)
+def test_collective_sees_the_result_of_an_unfinished_one(new_job, workers, servers, procs, cuts):
+    new_job(workers, servers, procs, **cuts).start_all("chain").succeeds()
+
+
 @pytest.mark.parametrize("procs", [1, 2])
 @pytest.mark.parametrize(
     ("servers", "cuts"), [(0, {}), (1, TINY), (3, STRIPED)], ids=["0", "1", "3"]

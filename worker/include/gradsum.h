@@ -191,7 +191,9 @@ GRADSUM_API gradsum_status gradsum_push_pull(gradsum_context *context, const cha
 /* The collectives below must be issued by every rank in the same order. They are independent of
  * gradsum_push_pull(). A buffer that a rank does not use may be NULL. Input and output either do
  * not overlap, or are equal; where one holds a block for each rank, the other may be this rank's.
- */
+ *
+ * A collective may be given the buffers of an earlier, unfinished one. It then starts when that has
+ * finished, and so sees its result. */
 
 /* Every rank's output becomes the reduction of all inputs. */
 GRADSUM_API gradsum_status gradsum_allreduce(gradsum_context *context, const void *input,

@@ -1,7 +1,7 @@
 libgradsum_sources = files(
   'api.c', 'context.c', 'passage.c', 'pipeline.c',
-  'intake/host_buffer.c', 'intake/intake.c', 'intake/operation.c', 'intake/request.c',
-  'intake/watchdog.c',
+  'intake/claims.c', 'intake/host_buffer.c', 'intake/intake.c', 'intake/operation.c',
+  'intake/request.c', 'intake/watchdog.c',
   'lane/allocator.c', 'lane/dealer.c', 'lane/lane.c', 'lane/lanes.c', 'lane/ledger.c',
   'lane/probe.c',
   'observe/timeline.c', 'observe/trace.c',

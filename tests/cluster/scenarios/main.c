@@ -126,6 +126,7 @@ int main(int argc, char **argv)
     } scenarios[] = {
         {"collectives", run_collectives},
         {"numerics", run_numerics},
+        {"chain", run_chain},
         {"rank-order", run_rank_order},
         {"named", run_named},
         {"wire", run_wire},

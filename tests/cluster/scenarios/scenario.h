@@ -39,6 +39,7 @@ void announce(const struct rank *self);
 
 void run_collectives(const struct rank *self);
 void run_numerics(const struct rank *self);
+void run_chain(const struct rank *self);
 void run_rank_order(const struct rank *self);
 void run_named(const struct rank *self);
 void run_wire(const struct rank *self);

@@ -215,6 +215,32 @@ void run_numerics(const struct rank *self)
     CHECK(isnan(reduce_one(self, GRADSUM_F64, GRADSUM_MAX, last ? 1 : NAN)));
 }
 
+/* Each collective reads or overwrites a buffer of the one before, and only the last is waited for.
+ */
+void run_chain(const struct rank *self)
+{
+    const uint64_t count = 3001, total = count * self->size;
+    uint32_t *all = allocate(total * sizeof *all), *own = allocate(count * sizeof *own);
+    uint32_t *zeros = allocate(total * sizeof *zeros), factor = (uint32_t)self->size;
+    for (uint32_t i = 0; i < total; i++)
+        all[i] = i;
+    gradsum_context *job = self->job;
+    gradsum_handle *handles[5];
+    must(gradsum_allreduce(job, all, all, total, GRADSUM_I32, GRADSUM_SUM, NULL, &handles[0]));
+    must(gradsum_allreduce(job, all + 1, all + 1, 1, GRADSUM_I32, GRADSUM_SUM, NULL, &handles[1]));
+    must(gradsum_reduce_scatter(job, all, own, count, GRADSUM_I32, GRADSUM_SUM, NULL, &handles[2]));
+    must(gradsum_allreduce(job, zeros, all, total, GRADSUM_I32, GRADSUM_SUM, NULL, &handles[3]));
+    must(gradsum_allgather(job, own, all, count, GRADSUM_I32, NULL, &handles[4]));
+    must(gradsum_wait(handles[4]));
+    for (uint32_t i = 0; i < total; i++)
+        CHECK(all[i] == i * factor * factor * (i == 1 ? factor : 1));
+    for (int i = 0; i < 5; i++)
+        finish(handles[i]);
+    free(all);
+    free(own);
+    free(zeros);
+}
+
 static float rough_value(int rank, uint64_t index)
 {
     uint64_t bits = mix(index * 64 + (uint64_t)rank);

@@ -74,9 +74,13 @@ void run_chains(struct rank *self)
         for (int i = 0; i < NAMES; i++)
             order_after(self, handles[i], self->producer);
     }
-    expect_multiples(self, chain[LINKS], factor);
     for (int i = 0; i < NAMES; i++)
         expect_multiples(self, named[i], factor);
+
+    /* As under NCCL, one collective on a buffer needs no wait before the next. */
+    gradsum_release(start_sum(self, NULL, chain[LINKS], GRADSUM_I32));
+    order_after(self, start_sum(self, NULL, chain[LINKS], GRADSUM_I32), self->producer);
+    expect_multiples(self, chain[LINKS], factor * self->size * self->size);
 }
 
 /* Prints a digest of sums whose bits depend on the order of their terms. */

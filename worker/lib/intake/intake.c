@@ -293,25 +293,46 @@ enum status intake_submit(struct intake *intake, struct request *request, const 
     return STATUS_OK;
 }
 
-/* Collectives start in call order. A named tensor need not wait for those before it. */
-static enum status take_ready(struct request_list *unready, struct request_list *ready,
+static enum status test_input(const struct request *request, struct error *error)
+{
+    if (!request->ticket)
+        return STATUS_OK;
+    return request->stage->ops->test_input(request->stage, request->ticket, error);
+}
+
+/* They start in call order, and after the end of any earlier one that uses the same memory. */
+static enum status take_collectives(struct intake *intake, struct request_list *ready,
+                                    struct error *error)
+{
+    struct request_list *unready = &intake->unready[ORDER_CALL];
+    while (unready->first) {
+        enum status status = claims_take(&intake->claims, &unready->first->claim, error);
+        intake->awaits_claim = status == STATUS_PENDING;
+        if (intake->awaits_claim)
+            break;
+        TRY(status);
+        TRY(test_input(unready->first, error));
+        request_list_add(ready, request_list_take(unready, NULL));
+    }
+    return STATUS_OK;
+}
+
+/* A named tensor need not wait for those before it. */
+static enum status take_named(struct request_list *unready, struct request_list *ready,
                               struct error *error)
 {
     enum status overall = STATUS_OK;
     struct request *before = NULL;
     for (struct request *request; (request = before ? before->next : unready->first);) {
-        if (request->name && !request->name->has_id) {
+        if (!request->name->has_id) {
             before = request;
             continue;
         }
-        enum status status = STATUS_OK;
-        if (request->ticket)
-            status = request->stage->ops->test_input(request->stage, request->ticket, error);
+        enum status status = test_input(request, error);
         if (status == STATUS_OK) {
-            if (request->name)
-                request->description.subject = request->name->id;
+            request->description.subject = request->name->id;
             request_list_add(ready, request_list_take(unready, before));
-        } else if (status == STATUS_PENDING && request->name) {
+        } else if (status == STATUS_PENDING) {
             overall = STATUS_PENDING;
             before = request;
         } else {
@@ -324,15 +345,12 @@ static enum status take_ready(struct request_list *unready, struct request_list 
 enum status intake_take_ready(struct intake *intake, struct request_list *ready,
                               struct error *error)
 {
-    enum status overall = STATUS_OK;
     pthread_mutex_lock(&intake->mutex);
-    for (int order = 0; order < ORDER_COUNT && overall <= STATUS_PENDING; order++) {
-        enum status status = take_ready(&intake->unready[order], ready, error);
-        if (status != STATUS_OK)
-            overall = status;
-    }
+    enum status collectives = take_collectives(intake, ready, error), named = STATUS_OK;
+    if (collectives <= STATUS_PENDING)
+        named = take_named(&intake->unready[ORDER_PRIORITY], ready, error);
     pthread_mutex_unlock(&intake->mutex);
-    return overall;
+    return named == STATUS_OK ? collectives : named;
 }
 
 static void free_name(const struct request *request)
@@ -357,6 +375,9 @@ static void retire(struct intake *intake, struct request *request, const struct 
     *(request->older ? &request->older->newer : &intake->oldest) = request->newer;
     *(request->newer ? &request->newer->older : &intake->newest) = request->older;
     free_name(request);
+    claims_drop(&intake->claims, &request->claim);
+    if (intake->awaits_claim && !failure)
+        loop_post(intake->loop, intake->task);
     if (!intake->oldest)
         pthread_cond_broadcast(&intake->drained);
     pthread_mutex_unlock(&intake->mutex);

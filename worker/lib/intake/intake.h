@@ -24,6 +24,8 @@ struct intake {
     struct request *newest;
     struct request_list unready[ORDER_COUNT];
     uint64_t submitted[ORDER_COUNT];
+    struct claims claims;
+    bool awaits_claim; /* the first unready collective does */
 
     struct departure {
         bool known;

@@ -92,10 +92,11 @@ static enum status take_buffers(const struct roster *roster, const struct operat
                     dtype_name(operation->dtype), size);
     uint64_t block = operation->count * size;
     TRY(check_overlap(roster, request, &extent, block, error));
+    uint64_t input_bytes = extent.input_blocks * block, output_bytes = extent.output_blocks * block;
+    request->claim = claim_of(request->input, input_bytes, request->output, output_bytes);
     if (operation->memory == MEMORY_DEVICE)
         return STATUS_OK;
-    return host_buffers_check(request->input, extent.input_blocks * block, request->output,
-                              extent.output_blocks * block, error);
+    return host_buffers_check(request->input, input_bytes, request->output, output_bytes, error);
 }
 
 static enum status submit(struct gradsum_context *context, const struct operation *operation,

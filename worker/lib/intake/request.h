@@ -8,6 +8,7 @@
 
 #include "common/control/roster.h"
 #include "proto/frame.h"
+#include "worker/lib/intake/claims.h"
 #include "worker/lib/observe/record.h"
 #include "worker/lib/stage/stage.h"
 
@@ -29,6 +30,7 @@ struct request {
     /* The intake's. */
     struct request *older;
     struct request *newer;
+    struct claim claim; /* taken only by a collective */
 
     /* The intake's until the input is ready, then the pipeline's. */
     struct request *next;
