@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from transformers import BertForPreTraining
+from transformers import AutoTokenizer, BertForPreTraining
 
 from bert.driver import Sample
 
@@ -17,6 +17,11 @@ def load(folder: Path) -> Any:
     model, report = loaded
     assert not any(report.values()), report
     return model
+
+
+def ids_of(folder: Path | str, lines: Sequence[str]) -> list[list[int]]:
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+    return list(tokenizer(list(lines), add_special_tokens=False)["input_ids"])
 
 
 def padded(rows: Sequence[list[int]]) -> torch.Tensor:

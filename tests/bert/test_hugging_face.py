@@ -1,17 +1,21 @@
 """Shapes and weights that come from Hugging Face, and models that go back to it."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from bert.data.test_tokenizer import LINES
 from bert.driver import (
     contents,
     dump_batches,
     prepare,
     read_metrics,
+    read_shard,
     refusal,
     succeed,
     tokenize,
@@ -22,6 +26,7 @@ transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 safetensors = pytest.importorskip("safetensors.torch")
 reference = pytest.importorskip("bert.reference")
+ids_of = reference.ids_of
 
 # Nothing here is as in any of our own sizes.
 SHAPE = {
@@ -40,6 +45,7 @@ SHAPE = {
 WORDS = "bert.embeddings.word_embeddings.weight"
 POSITIONS = "bert.embeddings.position_embeddings.weight"
 BIAS = "bert.encoder.layer.1.output.dense.bias"
+MENTIONS = "<doc>Gradsum has a Parameter Server, and gradsums 机器学习."
 
 
 def train(data, output, *options, length=32):
@@ -95,7 +101,7 @@ def weights(saved):
 
 def imported(corpus, folder, *options):
     """The weights that training starts from, and the notices."""
-    output = folder.parent / "out"
+    output = (folder if folder.is_dir() else folder.parent).parent / "out"
     log = succeed(*train(corpus, output, "--init-from", folder, *options)).stderr
     return tensors(output), log
 
@@ -128,24 +134,86 @@ def test_the_first_loss_is_hugging_faces_on_every_rank(tmp_path, corpus, saved):
     assert first_losses(tmp_path) == pytest.approx(theirs, rel=1e-5)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "case"), [("uncased", ()), ("cased", ("--cased",))])
-def test_the_first_loss_of_bert_base_is_hugging_faces(tmp_path, name, case):
-    from huggingface_hub import hf_hub_download
+@pytest.fixture
+def with_python(monkeypatch):
+    """Puts a Python that has huggingface_hub first on PATH."""
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 
-    for file in "config.json", "model.safetensors", "tokenizer_config.json", "vocab.txt":
-        (tmp_path / file).symlink_to(hf_hub_download(f"google-bert/bert-base-{name}", file))
+
+def published(kind, name):
+    try:
+        return kind.from_pretrained(f"google-bert/bert-base-{name}")
+    except OSError as error:
+        pytest.skip(f"bert-base-{name} cannot be downloaded: {error}")
+
+
+def continue_and_compare(tmp_path, source, length):
+    """Prepares, trains and exports, and checks the ids and the first loss against Transformers."""
+    lines = [*(ROOT / "docs/architecture.md").read_text().split("\n"), *LINES[:7], MENTIONS]
+    (tmp_path / "text").write_text("\n".join([*lines, *[MENTIONS] * 300]))
     data, output = tmp_path / "corpus", tmp_path / "out"
-    prepare(ROOT / "docs/architecture.md", data, "--vocab", tmp_path / "vocab.txt", *case)
-    log = succeed(*train(data, output, "--init-from", tmp_path, "--dropout", 0, length=128)).stderr
+    prepare(tmp_path / "text", data, "--vocab", source)
+    log = succeed(*train(data, output, "--init-from", source, "--dropout", 0, length=length)).stderr
     assert "note:" not in log
 
-    batch = dump_batches(data, 128, 8)[0]
-    theirs = reference.evaluate(transformers.BertForPreTraining.from_pretrained(tmp_path), batch)
-    print(f"\nbert-base-{name}: ours {first_losses(output)}, Hugging Face's {theirs}")
+    expected = ids_of(source, lines)
+    assert expected == tokenize(source, lines) == tokenize(output, lines) == ids_of(output, lines)
+    stored = [id for document in read_shard(data / "shard-00000.bin") for s in document for id in s]
+    assert stored == sum([*expected, *[expected[-1]] * 300], [])
+    batch = dump_batches(data, length, 8)[0]
+    theirs = reference.evaluate(transformers.BertForPreTraining.from_pretrained(source), batch)
+    print(f"\n{source}: ours {first_losses(output)}, Hugging Face's {theirs}")
     assert first_losses(output) == pytest.approx(theirs, abs=1e-4)
     assert reference.evaluate(reference.load(output), batch) == pytest.approx(theirs, abs=1e-6)
     shutil.rmtree(output)
+    return batch
+
+
+def save_anew(folder, model, tokenizer, added):
+    if added:
+        tokenizer.add_tokens(["gradsum", "Parameter Server", "学习"])
+        tokenizer.add_special_tokens({"extra_special_tokens": ["<doc>"]})
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    assert not (folder / "vocab.txt").exists()
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "added"), [("uncased", False), ("multilingual-cased", False), ("cased", True)]
+)
+def test_bert_base_saved_anew_is_continued_as_by_transformers(tmp_path, name, added):
+    model = published(transformers.BertForPreTraining, name)
+    tokenizer = published(transformers.AutoTokenizer, name)
+    continue_and_compare(tmp_path, save_anew(tmp_path / name, model, tokenizer, added), 128)
+    shutil.rmtree(tmp_path / name)
+
+
+@pytest.mark.slow
+def test_a_model_is_fetched_by_its_name(tmp_path, with_python):
+    published(transformers.AutoConfig, "uncased")
+    continue_and_compare(tmp_path, "google-bert/bert-base-uncased", 128)
+
+
+def test_a_name_is_looked_up_in_hugging_faces_cache(tmp_path, corpus, saved, weights, with_python):
+    cached = tmp_path / "cache/models--us--small"
+    shutil.copytree(saved, cached / "snapshots" / ("a" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("a" * 40)
+    offline = ("env", "HF_HUB_OFFLINE=1", f"HF_HUB_CACHE={cached.parent}")
+    succeed(*offline, *train(corpus, tmp_path / "out", "--init-from", "us/small"))
+    assert not differing(tensors(tmp_path / "out"), weights)
+    said = refusal(*offline, "gradsum-bert", "tokenize", "--vocab", "us/other")
+    assert "there is no us/other here, and it cannot be fetched from the hub" in said
+
+
+def test_a_model_with_added_tokens_is_continued_as_by_transformers(tmp_path, saved):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(saved)
+    source = save_anew(tmp_path / "source", reference.load(saved), tokenizer, added=True)
+    batch = continue_and_compare(tmp_path, source, 32)
+    assert any(id >= 160 for sample in batch for id in sample.unmasked)
 
 
 @pytest.mark.sanitize
@@ -169,6 +237,8 @@ def test_old_names_and_tied_twins_are_found(corpus, folder, weights):
     store(folder, {old(name): weight for name, weight in weights.items()} | buffer)
     found, log = imported(corpus, folder)
     assert not differing(found, weights) and "note:" not in log
+    store(folder, tensors(folder) | {WORDS: weights[WORDS]})
+    assert not differing(imported(corpus, folder, "--overwrite")[0], weights)
 
 
 @pytest.mark.sanitize
@@ -207,10 +277,10 @@ def test_the_command_that_is_offered_converts_a_pickle(tmp_path, corpus, folder,
 def test_tokenizer_json_stands_in_for_vocab_txt(tmp_path, text, corpus, folder, weights):
     transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
     (folder / "vocab.txt").unlink()
-    assert not differing(imported(corpus, folder)[0], weights)
+    assert not differing(imported(corpus, folder / "tokenizer.json")[0], weights)
     prepare(text, tmp_path / "other", "--vocab-size", 99)
     said = refusal(*train(tmp_path / "other", tmp_path / "new", "--init-from", folder))
-    assert "tokenizer.json gives" in said
+    assert "(160 tokens) and the corpus (99 tokens) differ from id 99 on" in said
 
 
 def swap_last_tokens(folder):
@@ -230,10 +300,14 @@ def replace_bias(tensor):
     return lambda folder: store(folder, tensors(folder) | {BIAS: tensor})
 
 
+def add_tensor(name, *shape):
+    return lambda folder: store(folder, tensors(folder) | {name: torch.ones(shape)})
+
+
 DAMAGE = {
     "differ from id 158 on": swap_last_tokens,
     "has no vocab.txt or tokenizer.json": lambda f: (f / "vocab.txt").unlink(),
-    "line 2: the model is cased, but": lambda f: edit_json(
+    "the model is cased, unlike the corpus (do_lower_case)": lambda f: edit_json(
         f / "tokenizer_config.json", do_lower_case=False
     ),
     "config.json: No such file": lambda f: (f / "config.json").unlink(),
@@ -245,6 +319,15 @@ DAMAGE = {
     "is [168, 72], but the model's config.json makes it [176, 72]": lambda f: edit_json(
         f / "config.json", vocab_size=176
     ),
+    "has bert.encoder.layer.2.": lambda f: edit_json(f / "config.json", num_hidden_layers=2),
+    "has bert.encoder.layer.0.attention.self.distance_embedding.weight, which": add_tensor(
+        "bert.encoder.layer.0.attention.self.distance_embedding.weight", 79, 24
+    ),
+    f"cls.predictions.decoder.weight differs from {WORDS}": add_tensor(
+        "cls.predictions.decoder.weight", 168, 72
+    ),
+    "cls.predictions.decoder.bias differs": add_tensor("cls.predictions.decoder.bias", 168),
+    "describes an adapter": lambda f: (f / "adapter_config.json").write_text("{}"),
     "is cut short before the end of": rewrite(lambda data: data[:-1]),
     "is cut short; fetch it again": rewrite(lambda data: data[:100]),
     "has a damaged header": rewrite(lambda data: data.replace(b"{", b"?", 1)),
@@ -267,3 +350,39 @@ def test_a_folder_that_does_not_fit_is_refused_with_the_cause(tmp_path, corpus, 
     (tmp_path / "out").mkdir()
     assert message in refusal(*train(corpus, tmp_path / "out", "--init-from", folder))
     assert not contents(tmp_path / "out")
+
+
+@pytest.mark.sanitize
+def test_an_output_folder_holds_one_runs_files(tmp_path, corpus, saved):
+    output = tmp_path / "out"
+    succeed(*train(corpus, output, "--init-from", saved, "--steps", 2, "--checkpoint-every", 1))
+    (output / "checkpoint-1").rename(output / "checkpoint-1.damaged")
+    foreign = ["tokenizer.json", "added_tokens.json", "special_tokens_map.json"]
+    foreign += ["pytorch_model.bin", "model-00001-of-00002.safetensors"]
+    for name in foreign:
+        (tmp_path / name).mkdir()
+        for place in output, tmp_path / name:
+            (place / name).write_text("{}")
+        assert f"{name} exists" in refusal(*train(corpus, tmp_path / name, "--model", "tiny"))
+    (output / "notes.txt").write_text("mine")
+    before = contents(output)
+    for source in ("--init-from", output), ("--model-config", output / "config.json"):
+        assert "which it starts from" in refusal(*train(corpus, output, *source, "--overwrite"))
+    assert contents(output) == before
+
+    anew = train(corpus, output, "--model", "tiny", "--steps", 4)
+    succeed(*anew, "--overwrite", "--stop-after", 3)
+    left = {path.name for path in output.iterdir()}
+    assert left == {"checkpoint-3", "metrics.jsonl", "notes.txt", "tensorboard"}
+    assert len(list((output / "tensorboard").iterdir())) == 1
+    (output / "tokenizer.json").write_text("{}")
+    succeed(*anew, "--resume")
+    assert not (output / "tokenizer.json").exists()
+
+
+@pytest.mark.sanitize
+def test_a_model_never_replaces_another_corpuss_vocabulary(tmp_path, text, corpus):
+    prepare(text, tmp_path, "--vocab-size", 99)
+    before = contents(tmp_path)
+    said = refusal(*train(corpus, tmp_path, "--model", "tiny", "--overwrite"))
+    assert "is another corpus's" in said and contents(tmp_path) == before

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.sanitize
 CONFIG = """\
 {
   "notes": {"hidden_size": "Türkçe \\" {", "list": ["hidden_size"]},
-  "model_type": "bert",
+  "model_type": "bert", "pooler_fc_size": 768, "top_k": 50, "_mine": 1,
   "hidden_act": "gelu",
   "hidden_size": 16,
   "num_attention_heads": 2,
@@ -45,6 +45,10 @@ def test_what_is_left_out_is_as_in_bert_base(tmp_path, corpus):
     assert (given | usual).items() <= saved.items()
 
 
+def test_an_embedding_size_that_changes_nothing_is_accepted(tmp_path, corpus):
+    succeed(*train(corpus, tmp_path, CONFIG.replace('"gelu"', '"gelu", "embedding_size": 16')))
+
+
 def test_a_flag_for_the_shape_replaces_a_presets_other_way_of_giving_it(tmp_path, corpus):
     (tmp_path / "presets.yaml").write_text("default: {model_config: missing.json}")
     *command, _, _ = train(corpus, tmp_path, CONFIG)
@@ -69,6 +73,11 @@ def test_any_saved_form_gives_the_same_model(tmp_path, corpus):
         ('"gelu"', '"gelu", "tie_word_embeddings": false', ", line 4: tie_word_embeddings is"),
         ('"gelu"', '"gelu", "pruned_heads": {"0": [1]}', ", line 4: pruned_heads is"),
         ('"gelu"', '"gelu", "vocab_size": 159', ", line 4: vocab_size is 159, but"),
+        ('"gelu"', '"gelu", "embedding_size": 8', ", line 4: embedding_size is 8.0, but must"),
+        ('"gelu"', '"gelu", "use_relative_position": true', ", line 4: use_relative_position is"),
+        ('"gelu"', '"gelu", "pre_layer_norm": true', ", line 4: pre_layer_norm is true, but gra"),
+        ('"gelu"', '"gelu", "auto_map": {"AutoModel": "a.B"}', ", line 4: auto_map is"),
+        ('"gelu"', '"gelu", "hidden.size": 8', ", line 4: hidden.size is 8.0, but gradsum does"),
         ("16", '"16"', ', line 5: hidden_size is "16", but must be a number'),
         ("16", "16.5", ", line 5: hidden_size is 16.5, but must be a whole number"),
         ("16", "4294967312", ", line 5: hidden_size is 4294967312"),
@@ -95,7 +104,7 @@ def test_text_that_is_not_utf8_is_named_with_its_line(tmp_path, corpus):
 
 def test_limits_hold_exactly(tmp_path, corpus):
     def nested(depth):
-        return CONFIG.replace('"gelu"', '"gelu", "x": ' + "[" * (depth - 1) + "]" * (depth - 1))
+        return CONFIG.replace('"gelu"', '"gelu", "_x": ' + "[" * (depth - 1) + "]" * (depth - 1))
 
     def padded(size):
         return CONFIG.encode().rjust(size)

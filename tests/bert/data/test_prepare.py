@@ -53,7 +53,7 @@ def test_the_format_has_not_changed(tmp_path, prepare_text):
     files = contents(tmp_path / "out")
     assert sorted(files) == ["corpus.json", "shard-00000.bin", "vocab.txt"]
     digest = hashlib.sha256(b"".join(files[name] for name in sorted(files))).hexdigest()
-    assert digest[:16] == "3bc31b11d5526dd5"
+    assert digest[:16] == "7fb4ae25ab53033c"
 
 
 @pytest.mark.parametrize(
@@ -181,8 +181,6 @@ def test_well_laid_out_text_gets_statistics_and_no_warning(tmp_path, text):
         ("A short sentence.\n" * 20, "no blank line"),
         ('{"text": "A short sentence."}\n' * 20, "most records hold one sentence"),
         ("A title\n" + '{"text": "A short sentence."}\n' * 20, "looks like JSON Lines"),
-        ("Çocuklar bahçede oynuyor. Güneş açtı.\n\n" * 9, "--cased leaves the text"),
-        ("한국어 문장입니다.\n\n" * 9, "--cased leaves the text"),
         ("Few words.\n", "of the 300 tokens asked for"),
         ("".join(map(chr, range(0x4E00, 0x5000))), "unknown to the vocabulary; raise --vocab-size"),
     ],
@@ -191,11 +189,88 @@ def test_likely_mistakes_are_named(prepare_text, written, warning):
     assert warning in prepare_text(written).stderr
 
 
-def test_a_cased_vocabulary_without_cased_is_warned_of(tmp_path, prepare_text):
-    vocabulary = write_vocabulary(tmp_path / "tokens.txt", ["Seoul", "한국"])
-    warnings = prepare_text("Seoul 한국\n", "--vocab", vocabulary).stderr
-    assert "100.0% of words are unknown" in warnings and "start with a capital" in warnings
-    assert "unknown" not in prepare_text("Seoul 한국\n", "--vocab", vocabulary, "--cased").stderr
+HARMED = [
+    "Çocuklar bahçede",
+    "한국어 문장입니다",
+    "ILIK ılık",
+    "Мой край",
+    "हिन्दी",
+    "がぎ",
+    "cafe\u0301",
+]
+
+
+@pytest.mark.parametrize("words", HARMED)
+def test_by_default_text_is_learnt_as_it_is_if_lower_casing_would_harm_any(
+    tmp_path, text, prepare_text, words
+):
+    """The words come last, after many chunks of English."""
+    written = text.read_text() * 20 + words + "\n"
+    assert "tokens, cased" in prepare_text(written, "--vocab-size", 900).stdout
+    tokens = (tmp_path / "out/vocab.txt").read_text().split()
+    ids = read_shard(tmp_path / "out/shard-00000.bin")[-1][-1]
+    assert " ".join(tokens[id] for id in ids).replace(" ##", "") == words
+    options = ("--vocab-size", 900, "--cased", "--threads", 1)
+    succeed(*prepare_command("-", tmp_path / "cased", *options), stdin=written.encode())
+    assert contents(tmp_path / "out") == contents(tmp_path / "cased")
+
+
+def test_text_that_loses_only_its_capitals_is_lower_cased(tmp_path, text, corpus):
+    prepare(text, tmp_path, "--vocab-size", 160, "--uncased")
+    assert contents(tmp_path) == contents(corpus)
+
+
+def test_harm_that_was_asked_for_is_warned_of(prepare_text):
+    result = prepare_text("Güneş açtı.\n", "--uncased")
+    assert "tokens, uncased" in result.stdout and "--cased leaves the text" in result.stderr
+
+
+SMALL = [*"abcdefghijklmnopqrstuvwxyz", "seoul"]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "word", "contrary"),
+    [
+        (["Seoul", "Ankara", "the"], "Seoul", "--uncased"),
+        (["Ödül", "Şu"], "Ödül", "--uncased"),
+        (SMALL, "Séoul", "--cased"),
+        ([*SMALL, "güneş"], "Güneş", "--cased"),
+        (["한국"], "한국", None),
+        ([*SMALL, "DNA"], "Seoul", None),
+    ],
+)
+def test_case_and_accents_follow_from_a_bare_vocabulary(tmp_path, text, tokens, word, contrary):
+    vocabulary = write_vocabulary(tmp_path / "tokens.txt", tokens)
+    (ids,) = tokenize(vocabulary, [word])
+    assert ids == [5 + tokens.index(word if word in tokens else word.lower().replace("é", "e"))]
+    if contrary:
+        command = prepare_command(text, tmp_path / "out", "--vocab", vocabulary, contrary)
+        assert f"leave out {contrary}" in refusal(*command)
+
+
+def test_a_vocabulary_that_suits_both_cases_takes_either_flag(tmp_path):
+    vocabulary = write_vocabulary(tmp_path / "tokens.txt", ["the", "The"])
+    found = [tokenize(vocabulary, ["The"], *flag) for flag in ((), ["--uncased"], ["--cased"])]
+    assert found == [[[5]], [[5]], [[6]]]
+
+
+@pytest.mark.parametrize("name", [".", "vocab.txt"])
+def test_case_follows_from_a_corpus(tmp_path, prepare_text, name):
+    prepare_text("The the\n", "--cased")
+    given = tmp_path / "out" / name
+    prepare(tmp_path / "text.txt", tmp_path / "again", "--vocab", given)
+    assert contents(tmp_path / "again") == contents(tmp_path / "out")
+    assert "is cased" in refusal("gradsum-bert", "tokenize", "--vocab", given, "--uncased")
+
+
+def test_a_corpus_shares_a_folder_only_with_a_model_of_its_tokenizer(tmp_path, text):
+    prepare(text, tmp_path, "--vocab-size", 99)
+    succeed(*train_command(tmp_path, tmp_path, "--steps", 1))
+    before = contents(tmp_path)
+    said = refusal(*prepare_command(text, tmp_path, "--vocab-size", 98))
+    assert "tokenizer_config.json belongs to a model with another tokenizer" in said
+    prepare(text, tmp_path, "--vocab-size", 99)
+    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,13 @@
 
 import gzip
 import random
-from pathlib import Path
+import shutil
 
 import pytest
 
 from bert.driver import refusal, succeed, tokenize, write_vocabulary
 
-PUBLISHED = {"uncased": (), "cased": ("--cased",), "multilingual-cased": ("--cased",)}
+PUBLISHED = ["uncased", "cased", "multilingual-cased"]
 
 LINES = [
     "Hello, World! It's 3.14, isn't it? (Unaffable) e-mail@example.org $5+2=7 ~`^|<>",
@@ -29,20 +29,23 @@ LINES = [
 
 
 @pytest.fixture(scope="module", params=PUBLISHED)
-def published(request):
-    """Asserts that lines get Hugging Face's ids under one of Google's vocabularies."""
+def published(request, tmp_path_factory):
+    """Asserts that lines get Hugging Face's ids under one of Google's vocabularies, from which
+    alone the case must follow."""
     hub = pytest.importorskip("huggingface_hub")
     transformers = pytest.importorskip("transformers")
     name = f"google-bert/bert-base-{request.param}"
     try:
-        vocabulary = Path(hub.hf_hub_download(name, "vocab.txt"))
+        vocabulary = shutil.copy(
+            hub.hf_hub_download(name, "vocab.txt"), tmp_path_factory.mktemp("v")
+        )
         reference = transformers.AutoTokenizer.from_pretrained(name)
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
 
     def check(lines):
         expected = reference(lines, add_special_tokens=False)["input_ids"]
-        assert_same(lines, tokenize(vocabulary, lines, *PUBLISHED[request.param]), expected)
+        assert_same(lines, tokenize(vocabulary, lines), expected)
 
     return check
 
@@ -67,8 +70,16 @@ def test_ids_match_hugging_face_on_wikitext(published, shared_data):
     published((shared_data / "wikitext-2-valid.txt").read_text().split("\n"))
 
 
-@pytest.mark.parametrize("cased", [False, True])
-def test_every_character_is_normalised_as_by_hugging_face(tmp_path, cased):
+@pytest.mark.parametrize(
+    ("lower", "strip", "others"),
+    [
+        (True, True, True),
+        (False, False, True),
+        pytest.param(True, False, False, marks=pytest.mark.slow),
+        pytest.param(False, True, False, marks=pytest.mark.slow),
+    ],
+)
+def test_every_character_is_normalised_as_by_hugging_face(tmp_path, lower, strip, others):
     """Every character is a token here, so no difference can hide behind [UNK]."""
     tokenizers = pytest.importorskip("tokenizers")
     # Capitals from Unicode 16 and 17, of which utf8proc 2.8 knows nothing.
@@ -77,12 +88,19 @@ def test_every_character_is_normalised_as_by_hugging_face(tmp_path, cased):
     characters = [chr(code) for code in codes if code != 10 and code not in too_new]
     visible = [c for c in characters if not c.isspace() and c != "\0"]
     vocabulary = write_vocabulary(tmp_path / "vocab.txt", visible + ["##" + c for c in visible])
-    reference = tokenizers.BertWordPieceTokenizer(str(vocabulary), lowercase=not cased)
+    reference = tokenizers.BertWordPieceTokenizer(
+        str(vocabulary),
+        lowercase=lower,
+        strip_accents=strip,
+        clean_text=others,
+        handle_chinese_chars=others,
+    )
+    reference.save(str(tmp_path / "saved.json"))
 
     words = [f"x{character}y" for character in characters]
     lines = [" ".join(words[at : at + 16]) for at in range(0, len(words), 16)]
     expected = [line.ids for line in reference.encode_batch(lines, add_special_tokens=False)]
-    assert_same(lines, tokenize(vocabulary, lines, *["--cased"] * cased), expected)
+    assert_same(lines, tokenize(tmp_path / "saved.json", lines), expected)
 
 
 @pytest.fixture

@@ -25,7 +25,9 @@ static uint64_t digest_vocabulary(const char *path)
     struct vocabulary vocabulary;
     struct error error;
     bool is_read = accepted(vocabulary_read(&vocabulary, path, &error), &error);
-    uint64_t digest = is_read ? vocabulary_digest(&vocabulary, false) : 0;
+    if (is_read)
+        accepted(corpus_read_settings(scratch_folder(), &vocabulary, &error), &error);
+    uint64_t digest = is_read ? vocabulary_digest(&vocabulary) : 0;
     vocabulary_free(&vocabulary);
     return digest;
 }
@@ -70,6 +72,7 @@ static void fill_blanks(char *text, const char *blank, uint64_t value)
 static void write_corpus(struct input input, uint8_t flags)
 {
     struct input manifest = take_part(&input);
+    scratch_write(CORPUS_MANIFEST, manifest);
     uint64_t digest = digest_vocabulary(scratch_write(CORPUS_VOCABULARY, take_part(&input)));
     char *text = copy_of(manifest);
     fill_blanks(text, "<--vocabulary-->", digest);

@@ -6,6 +6,7 @@
 #include <xxhash.h>
 
 #include "tests/fuzz/rig/fuzz.h"
+#include "worker/bert/data/tokenizer/tokenizer.h"
 #include "worker/bert/hub/folder.h"
 #include "worker/bert/hub/import.h"
 #include "worker/bert/hub/safetensors.h"
@@ -38,14 +39,45 @@ static enum status read_config(struct input input, struct error *error)
     return STATUS_OK;
 }
 
+/* The text must become ids of the vocabulary. */
+static void tokenize(const struct vocabulary *vocabulary, struct input text)
+{
+    char *copy = copy_of(text);
+    struct splitter splitter = {0};
+    struct error error;
+    REQUIRE(!splitter_follow(&splitter, vocabulary->normalizer, &vocabulary->added, &error));
+    size_t length = utf8_valid_length(copy, text.size);
+    copy[length] = '\0';
+    REQUIRE(splitter_start(&splitter, &(struct line){.text = copy, .length = length}));
+    for (struct word word; splitter_next(&splitter, &word);) {
+        uint32_t ids[WORD_MAX_CHARACTERS];
+        REQUIRE(word.source >= copy && word.source <= copy + length);
+        for (size_t i = vocabulary_encode(vocabulary, &word, ids); i-- > 0;)
+            REQUIRE(ids[i] < vocabulary->size);
+    }
+    splitter_free(&splitter);
+    free(copy);
+}
+
+/* The parts are vocab.txt or tokenizer.json, the other files, which may be empty, and a text. */
 static enum status read_tokenizer(struct input input, struct error *error)
 {
-    struct input vocabulary = take_part(&input);
-    bool is_json = vocabulary.size > 0 && vocabulary.bytes[0] == '{';
-    scratch_write(is_json ? "tokenizer.json" : CORPUS_VOCABULARY, vocabulary);
-    if (input.size > 0)
-        scratch_write(TOKENIZER_FILE, input);
-    return import_check_tokenizer(scratch_folder(), &corpus, error);
+    const char *const others[] = {SETTINGS_FILE, ADDED_TOKENS_FILE, SPECIAL_TOKENS_FILE,
+                                  CONFIG_FILE};
+    struct input part = take_part(&input);
+    scratch_write(part.size > 0 && part.bytes[0] == '{' ? PIPELINE_FILE : VOCABULARY_FILE, part);
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        if ((part = take_part(&input)).size > 1)
+            scratch_write(others[i], part);
+    struct vocabulary vocabulary;
+    enum status status = tokenizer_choose(&vocabulary, scratch_folder(), CASE_EITHER, error);
+    if (accepted(status, error)) {
+        struct error mismatch;
+        accepted(import_tokenizer(scratch_folder(), &corpus, &mismatch), &mismatch);
+        tokenize(&vocabulary, input);
+    }
+    vocabulary_free(&vocabulary);
+    return status;
 }
 
 /* The model asks only for names and shapes that it knows. */

@@ -1,5 +1,6 @@
 #include "worker/bert/data/corpus.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,11 +9,12 @@
 #include <xxhash.h>
 
 #include "worker/bert/data/json_file.h"
+#include "worker/bert/data/tokenizer/added_json.h"
 
 #define FORMAT "gradsum-bert corpus"
 
 enum {
-    MANIFEST_VERSION = 1,
+    MANIFEST_VERSION = 2,
 
     /* So many tokens are checked at once. Checking a huge corpus would hold up every rank for
      * minutes, and each read checks its own blocks in any case. */
@@ -31,10 +33,26 @@ static struct hex hex_of(uint64_t value)
     return hex;
 }
 
-enum status corpus_save_manifest(const char *folder, const struct vocabulary *vocabulary,
-                                 bool cased, const struct shard_header *shards, size_t shard_count,
-                                 struct error *error)
+static json_t *describe_vocabulary(const struct vocabulary *vocabulary)
 {
+    const struct normalizer *normalizer = &vocabulary->normalizer;
+    struct hex digest = hex_of(vocabulary_digest(vocabulary));
+    /* clang-format off */
+    return json_pack("{si sb sb sb sb so ss}",
+        "size", (int)vocabulary->size,
+        "cased", normalizer->cased,
+        "keeps_accents", normalizer->keeps_accents,
+        "joins_chinese", normalizer->joins_chinese,
+        "keeps_controls", normalizer->keeps_controls,
+        "added_tokens", vocabulary->added.usual ? json_null() : added_to_json(&vocabulary->added),
+        "digest", digest.text);
+    /* clang-format on */
+}
+
+enum status corpus_save(const char *folder, const struct vocabulary *vocabulary, unsigned traits,
+                        const struct shard_header *shards, size_t shard_count, struct error *error)
+{
+    TRY(file_save(folder, CORPUS_VOCABULARY, vocabulary->text, vocabulary->text_length, error));
     json_t *list = json_array();
     for (size_t i = 0; i < shard_count; i++) {
         struct hex checksum = hex_of(shards[i].checksum);
@@ -46,11 +64,18 @@ enum status corpus_save_manifest(const char *folder, const struct vocabulary *vo
             return FAIL_MEMORY(error, CORPUS_MANIFEST);
         }
     }
-    struct hex digest = hex_of(vocabulary_digest(vocabulary, cased));
-    json_t *manifest = json_pack("{ss si s{si sb ss} so}", "format", FORMAT, "version",
-                                 MANIFEST_VERSION, "vocabulary", "size", (int)vocabulary->size,
-                                 "cased", cased, "digest", digest.text, "shards", list);
+    json_t *manifest =
+        json_pack("{ss si so si so}", "format", FORMAT, "version", MANIFEST_VERSION, "vocabulary",
+                  describe_vocabulary(vocabulary), "traits", (int)traits, "shards", list);
     return file_save_json(folder, CORPUS_MANIFEST, manifest, error);
+}
+
+enum status corpus_save_manifest(const char *folder, const struct vocabulary *vocabulary,
+                                 bool cased, const struct shard_header *shards, size_t shard_count,
+                                 struct error *error)
+{
+    assert(cased == vocabulary->normalizer.cased);
+    return corpus_save(folder, vocabulary, TRAIT_ALL, shards, shard_count, error);
 }
 
 static enum status load_manifest(const char *folder, json_t **manifest, struct error *error)
@@ -80,13 +105,64 @@ bool corpus_exists(const char *folder)
     return exists;
 }
 
-static enum status open_vocabulary(struct corpus *corpus, const char *digest, struct error *error)
+static enum status check_version(const char *folder, const json_t *manifest, struct error *error)
+{
+    json_int_t version = json_integer_value(json_object_get(manifest, "version"));
+    if (version < 1 || version > MANIFEST_VERSION)
+        return FAIL(error, STATUS_UNSUPPORTED,
+                    "%s/%s has format version %lld, and this gradsum reads up to %d", folder,
+                    CORPUS_MANIFEST, (long long)version, MANIFEST_VERSION);
+    return STATUS_OK;
+}
+
+/* Version 1 has only `cased`. */
+static enum status unpack_settings(json_t *manifest, struct vocabulary *vocabulary,
+                                   struct error *error)
+{
+    int cased, accents = -1, chinese = false, controls = false;
+    json_t *list = json_null();
+    json_error_t problem;
+    if (json_unpack_ex(manifest, &problem, 0, "{s{sb s?b s?b s?b s?o}}", "vocabulary", "cased",
+                       &cased, "keeps_accents", &accents, "joins_chinese", &chinese,
+                       "keeps_controls", &controls, "added_tokens", &list) != 0)
+        return FAIL(error, STATUS_ARGUMENT, "%s", problem.text);
+    vocabulary->normalizer =
+        (struct normalizer){cased, accents < 0 ? cased : accents, chinese, controls};
+    return json_is_null(list) ? STATUS_OK : added_from_json(vocabulary, list, error);
+}
+
+static enum status take_settings(const char *folder, json_t *manifest,
+                                 struct vocabulary *vocabulary, struct error *error)
+{
+    if (unpack_settings(manifest, vocabulary, error) == STATUS_OK)
+        return STATUS_OK;
+    error_prefix(error, "%s/%s is damaged, or does not go with " CORPUS_VOCABULARY ": ", folder,
+                 CORPUS_MANIFEST);
+    return error->status;
+}
+
+enum status corpus_read_settings(const char *folder, struct vocabulary *vocabulary,
+                                 struct error *error)
+{
+    json_t *manifest = NULL;
+    enum status status = load_manifest(folder, &manifest, error);
+    if (!status)
+        status = check_version(folder, manifest, error);
+    if (!status)
+        status = take_settings(folder, manifest, vocabulary, error);
+    json_decref(manifest);
+    return status;
+}
+
+static enum status open_vocabulary(struct corpus *corpus, json_t *manifest, const char *digest,
+                                   struct error *error)
 {
     char path[PATH_MAX];
     TRY(path_join(path, corpus->folder, CORPUS_VOCABULARY, error));
     TRY(vocabulary_read(&corpus->vocabulary, path, error));
-    corpus->digest = corpus->vocabulary_digest =
-        vocabulary_digest(&corpus->vocabulary, corpus->cased);
+    TRY(take_settings(corpus->folder, manifest, &corpus->vocabulary, error));
+    corpus->cased = corpus->vocabulary.normalizer.cased;
+    corpus->digest = corpus->vocabulary_digest = vocabulary_digest(&corpus->vocabulary);
     struct hex found = hex_of(corpus->vocabulary_digest);
     if (strcmp(found.text, digest) != 0)
         return FAIL(error, STATUS_MISMATCH,
@@ -146,21 +222,17 @@ static enum status open_shards(struct corpus *corpus, const json_t *list, struct
 
 static enum status open_listed(struct corpus *corpus, json_t *manifest, struct error *error)
 {
-    json_int_t version = json_integer_value(json_object_get(manifest, "version"));
-    if (version != MANIFEST_VERSION)
-        return FAIL(error, STATUS_UNSUPPORTED,
-                    "%s/%s has format version %lld, and this gradsum reads up to %d",
-                    corpus->folder, CORPUS_MANIFEST, (long long)version, MANIFEST_VERSION);
-    int cased;
+    TRY(check_version(corpus->folder, manifest, error));
+    int traits = TRAIT_ALL;
     const char *digest;
     json_t *list;
     json_error_t problem;
-    if (json_unpack_ex(manifest, &problem, 0, "{s{sb ss} so}", "vocabulary", "cased", &cased,
-                       "digest", &digest, "shards", &list) != 0)
+    if (json_unpack_ex(manifest, &problem, 0, "{s{ss} s?i so}", "vocabulary", "digest", &digest,
+                       "traits", &traits, "shards", &list) != 0)
         return FAIL(error, STATUS_ARGUMENT, "%s/%s is damaged: %s", corpus->folder, CORPUS_MANIFEST,
                     problem.text);
-    corpus->cased = cased;
-    TRY(open_vocabulary(corpus, digest, error));
+    corpus->traits = (unsigned)traits;
+    TRY(open_vocabulary(corpus, manifest, digest, error));
     return open_shards(corpus, list, error);
 }
 
@@ -182,6 +254,7 @@ void corpus_close(struct corpus *corpus)
     free(corpus->shards);
     free(corpus->shard_starts);
     vocabulary_free(&corpus->vocabulary);
+    vocabulary_free(&corpus->inherited);
 }
 
 size_t corpus_shard_around(const struct corpus *corpus, uint64_t position)

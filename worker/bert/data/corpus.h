@@ -1,17 +1,19 @@
-/* A prepared corpus: a folder that holds a manifest, a vocabulary and shards. An open corpus does
- * not change, and any thread may read it. */
+/* A prepared corpus: a folder that holds a manifest, a vocabulary and shards. Any thread may
+ * read an open corpus. */
 #pragma once
 
 #include "worker/bert/data/shard.h"
+#include "worker/bert/data/tokenizer/files.h"
 #include "worker/bert/text/vocabulary.h"
 
 #define CORPUS_MANIFEST "corpus.json"
-#define CORPUS_VOCABULARY "vocab.txt"
+#define CORPUS_VOCABULARY VOCABULARY_FILE
 
 struct corpus {
     const char *folder; /* the caller's */
     struct vocabulary vocabulary;
     bool cased;
+    unsigned traits; /* that its text has, or may have */
     uint64_t vocabulary_digest;
     uint64_t digest; /* of the vocabulary and every token */
 
@@ -19,6 +21,10 @@ struct corpus {
     uint64_t *shard_starts; /* the tokens before each shard */
     size_t shard_count;
     uint64_t token_count, document_count;
+
+    /* The tokenizer of the model that is being continued, if there is one, which is saved with it.
+     * It gives this text the same ids. Only the thread that opened the corpus may use it. */
+    struct vocabulary inherited;
 };
 
 /* Whatever the result, the corpus must be closed. */
@@ -33,6 +39,15 @@ size_t corpus_shard_around(const struct corpus *corpus, uint64_t position);
 /* Whether the folder has a manifest of ours, of any version. */
 bool corpus_exists(const char *folder);
 
+/* Gives a vocabulary the normalizer and the added tokens that the folder's manifest records. */
+enum status corpus_read_settings(const char *folder, struct vocabulary *vocabulary,
+                                 struct error *error);
+
+/* Saves the vocabulary and the manifest. `traits` are the text's. */
+enum status corpus_save(const char *folder, const struct vocabulary *vocabulary, unsigned traits,
+                        const struct shard_header *shards, size_t shard_count, struct error *error);
+
+/* The same, for shards that were not made from text. */
 enum status corpus_save_manifest(const char *folder, const struct vocabulary *vocabulary,
                                  bool cased, const struct shard_header *shards, size_t shard_count,
                                  struct error *error);

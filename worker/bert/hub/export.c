@@ -2,25 +2,79 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "worker/bert/data/json_file.h"
+#include "worker/bert/data/tokenizer/tokenizer.h"
 #include "worker/bert/hub/folder.h"
+
+/* What Transformers may take for part of a model. Each export writes the first few. */
+static const char *const model_files[] = {
+    CONFIG_FILE,
+    WEIGHTS_FILE,
+    SETTINGS_FILE,
+    VOCABULARY_FILE,
+    PIPELINE_FILE,
+    ADDED_TOKENS_FILE,
+    SPECIAL_TOKENS_FILE,
+    ADAPTER_FILE,
+    "adapter_model.safetensors",
+    "model.safetensors.index.json",
+    "model-*-of-*.safetensors",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "pytorch_model-*-of-*.bin",
+    "tf_model.h5",
+    "flax_model.msgpack",
+};
+
+enum {
+    ALWAYS_WRITTEN = 4
+};
+
+/* A corpus keeps its vocabulary, so only a model with the same one can share its folder. */
+static enum status check_corpus_safe(const char *folder, const struct corpus *corpus,
+                                     struct error *error)
+{
+    if (!corpus_exists(folder) || path_same(folder, corpus->folder))
+        return STATUS_OK;
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, VOCABULARY_FILE, error));
+    struct vocabulary theirs;
+    const struct vocabulary *ours = &corpus->vocabulary;
+    bool same = vocabulary_read(&theirs, path, error) == STATUS_OK &&
+                theirs.text_length == ours->text_length &&
+                memcmp(theirs.text, ours->text, ours->text_length) == 0;
+    vocabulary_free(&theirs);
+    return same ? STATUS_OK
+                : FAIL(error, STATUS_ARGUMENT,
+                       "%s exists, and is another corpus's; choose another --output", path);
+}
+
+static enum status visit_model_files(const char *folder, size_t first, path_visitor visit,
+                                     struct error *error)
+{
+    for (size_t i = first; i < COUNT_OF(model_files); i++)
+        if (strcmp(model_files[i], VOCABULARY_FILE) != 0 || !corpus_exists(folder))
+            TRY(folder_visit(folder, model_files[i], visit, error));
+    return STATUS_OK;
+}
+
+static enum status refuse_file(const char *path, struct error *error)
+{
+    return FAIL(error, STATUS_ARGUMENT,
+                "%s exists; choose another --output, or give --overwrite to replace it", path);
+}
 
 enum status export_check_free(const char *folder, const struct corpus *corpus, struct error *error)
 {
-    const char *const names[] = {WEIGHTS_FILE, CONFIG_FILE, TOKENIZER_FILE, CORPUS_VOCABULARY};
-    /* In the corpus's own folder, the vocabulary is already the one to be saved. */
-    size_t count = COUNT_OF(names) - path_same(folder, corpus->folder);
-    for (size_t i = 0; i < count; i++) {
-        char path[PATH_MAX];
-        TRY(path_join(path, folder, names[i], error));
-        if (access(path, F_OK) == 0)
-            return FAIL(error, STATUS_ARGUMENT,
-                        "%s exists; choose another --output, or give --overwrite to replace it",
-                        path);
-    }
-    return STATUS_OK;
+    TRY(check_corpus_safe(folder, corpus, error));
+    return visit_model_files(folder, 0, refuse_file, error);
+}
+
+enum status export_clear(const char *folder, const struct corpus *corpus, struct error *error)
+{
+    TRY(check_corpus_safe(folder, corpus, error));
+    return visit_model_files(folder, 0, path_remove, error);
 }
 
 static json_t *describe_tensor(const struct bert_parameter *parameter, json_int_t offset)
@@ -108,20 +162,16 @@ static json_t *describe_model(const struct bert_config *config, const struct cor
     /* clang-format on */
 }
 
-static json_t *describe_tokenizer(const struct bert_config *config, const struct corpus *corpus)
-{
-    return json_pack("{ss sb si}", "tokenizer_class", "BertTokenizer", "do_lower_case",
-                     !corpus->cased, "model_max_length", config->max_position_embeddings);
-}
-
 enum status export_model(const char *folder, struct bert_model *model,
                          const struct bert_config *config, const struct corpus *corpus,
                          struct error *error)
 {
-    const struct vocabulary *vocabulary = &corpus->vocabulary;
+    const struct vocabulary *own = &corpus->vocabulary, *inherited = &corpus->inherited;
     TRY(export_plane(folder, WEIGHTS_FILE, model, BERT_WEIGHTS, error));
+    TRY(visit_model_files(folder, ALWAYS_WRITTEN, path_remove, error));
     TRY(file_save_json(folder, CONFIG_FILE, describe_model(config, corpus), error));
-    TRY(file_save_json(folder, TOKENIZER_FILE, describe_tokenizer(config, corpus), error));
-    TRY(file_save(folder, CORPUS_VOCABULARY, vocabulary->text, vocabulary->text_length, error));
+    TRY(tokenizer_save(folder, inherited->size ? inherited : own, config->max_position_embeddings,
+                       error));
+    TRY(file_save(folder, VOCABULARY_FILE, own->text, own->text_length, error));
     return folder_sync(folder, error);
 }

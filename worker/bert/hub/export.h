@@ -4,10 +4,14 @@
 #include "worker/bert/data/corpus.h"
 #include "worker/bert/model/model.h"
 
-/* Fails if saving would replace a file. */
+/* Fails if the folder has any file of a model's, ours or not. */
 enum status export_check_free(const char *folder, const struct corpus *corpus, struct error *error);
 
-/* Each file appears whole. The weights come first, so a full disk changes nothing. */
+/* Removes those files. */
+enum status export_clear(const char *folder, const struct corpus *corpus, struct error *error);
+
+/* Each file appears whole. The weights come first, so a full disk changes nothing. Files that
+ * Transformers would take in place of ours are removed. */
 enum status export_model(const char *folder, struct bert_model *model,
                          const struct bert_config *config, const struct corpus *corpus,
                          struct error *error);

@@ -5,42 +5,47 @@
 
 #include "common/base/files.h"
 #include "common/base/log.h"
-#include "worker/bert/hub/document.h"
+#include "worker/bert/data/document.h"
 #include "worker/bert/hub/folder.h"
 #include "worker/bert/hub/import.h"
 
-/* Keys that choose another computation than ours, and the values, as JSON, that do not. */
-static const struct {
-    const char *key, *allowed, *complaint;
-} fixed_keys[] = {
+static const struct fixed_key fixed_keys[] = {
     {"model_type", "[\"bert\"]", "only \"bert\" can be trained"},
     {"hidden_act", "[\"gelu\", \"gelu_python\"]", "the only activation is the exact \"gelu\""},
     {"position_embedding_type", "[\"absolute\", null]", "positions can only be \"absolute\""},
     {"is_decoder", "[false, null]", "attention always looks both ways"},
+    {"is_encoder_decoder", "[false, null]", "the model is an encoder alone"},
+    {"directionality", "[\"bidi\"]", "attention always looks both ways"},
+    {"pooler_type", "[\"first_token_transform\"]", "the pooler transforms the first token"},
+    {"use_relative_position", "[false, null]", "positions can only be absolute"},
     {"add_cross_attention", "[false, null]", "the model has no cross-attention"},
     {"tie_word_embeddings", "[true]", "the decoder is always tied to the word embeddings"},
     {"pruned_heads", "[{}, null]", "every layer has all its heads"},
 };
 
-static bool is_among(const json_t *value, const char *list)
-{
-    json_t *allowed = json_loads(list, 0, NULL);
-    bool found = false;
-    for (size_t i = 0; i < json_array_size(allowed); i++)
-        found |= json_equal(value, json_array_get(allowed, i));
-    json_decref(allowed);
-    return found;
-}
-
-static enum status check_computable(const struct document *document, struct error *error)
-{
-    for (size_t i = 0; i < COUNT_OF(fixed_keys); i++) {
-        const json_t *value = json_object_get(document->root, fixed_keys[i].key);
-        if (value && !is_among(value, fixed_keys[i].allowed))
-            return document_refuse(document, fixed_keys[i].key, fixed_keys[i].complaint, error);
-    }
-    return STATUS_OK;
-}
+static const char other_keys[] =
+    /* Those that are read. */
+    "vocab_size hidden_size num_hidden_layers num_attention_heads intermediate_size "
+    "max_position_embeddings type_vocab_size hidden_dropout_prob attention_probs_dropout_prob "
+    "layer_norm_eps initializer_range embedding_size tokenizer_class "
+    /* Descriptions. */
+    "architectures *_version name_or_path model_name notes comment description language name "
+    "*_token_id eos_token_ids "
+    /* How Transformers stores and runs the model, and what it returns. */
+    "dtype torch_dtype use_bfloat16 torchscript attn_implementation chunk_size_feed_forward "
+    "gradient_checkpointing use_cache return_dict output_attentions output_hidden_states "
+    "output_past tf_legacy_loss tie_encoder_decoder cross_attention_hidden_size "
+    /* Google's files have these, and Google's code does not read them. */
+    "pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers pooler_size_per_head "
+    /* Other tasks' heads. */
+    "classifier_dropout finetuning_task id2label label2id num_labels problem_type "
+    "task_specific_params sbert_ce_default_activation_function sentence_transformers "
+    /* Generating text: Transformers 4 wrote these for every model. */
+    "bad_words_ids begin_suppress_tokens diversity_penalty do_sample early_stopping "
+    "encoder_no_repeat_ngram_size exponential_decay_length_penalty length_penalty max_length "
+    "min_length no_repeat_ngram_size num_beam_groups num_beams num_return_sequences output_scores "
+    "prefix remove_invalid_values repetition_penalty return_dict_in_generate suppress_tokens "
+    "temperature top_k top_p typical_p";
 
 /* One of the two targets is set. */
 struct field {
@@ -131,8 +136,12 @@ static enum status interpret(const struct document *document, const struct corpu
                              struct bert_config *config, struct error *error)
 {
     *config = bert_config_of_size(BERT_BASE, (int)corpus->vocabulary.size);
-    TRY(check_computable(document, error));
+    TRY(document_check_fixed(document, fixed_keys, COUNT_OF(fixed_keys), error));
     TRY(read_fields(document, config, error));
+    TRY(document_check_known(document, fixed_keys, COUNT_OF(fixed_keys), other_keys, error));
+    const json_t *width = document_get(document, "embedding_size");
+    if (width && json_number_value(width) != config->hidden_size)
+        return document_refuse(document, "embedding_size", "must equal hidden_size", error);
     TRY(check_shape(document, config, error));
     return check_vocabulary_size(document, (uint32_t)config->vocab_size, corpus, error);
 }
@@ -147,7 +156,7 @@ enum status import_config(const char *path, const struct corpus *corpus, struct 
         path = inside;
     }
     struct document document;
-    enum status status = document_read(&document, path, error);
+    enum status status = document_read(&document, path, CONFIG_MAX_BYTES, error);
     if (!status)
         status = interpret(&document, corpus, config, error);
     document_free(&document);

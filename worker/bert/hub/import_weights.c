@@ -2,7 +2,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/base/files.h"
 #include "common/base/log.h"
@@ -121,15 +120,60 @@ static enum status load_parameter(const struct safetensors *file, const char *na
     return status;
 }
 
-static void tell_of_leftovers(const struct safetensors *file)
+/* Transformers unties a twin that differs. Each twin that is checked leaves the header. */
+static enum status check_twin(struct safetensors *file, struct bert_model *model,
+                              enum bert_plane plane, const struct bert_parameter *parameter,
+                              const char *twin, struct error *error)
+{
+    struct stored_tensor tensor;
+    TRY(safetensors_find(file, twin, &tensor, error));
+    TRY(check_shape(file, &tensor, parameter, error));
+    uint64_t count = parameter->count;
+    float *values = calloc(2 * count, sizeof *values);
+    if (!values)
+        return FAIL_MEMORY(error, twin);
+    enum status status = bert_model_read(model, parameter->name, plane, values, count, error);
+    if (!status)
+        status = safetensors_read(file, &tensor, values + count, error);
+    for (uint64_t i = 0; !status && i < count; i++)
+        if (values[i] != values[count + i])
+            status =
+                FAIL(error, STATUS_UNSUPPORTED, "%s: %s differs from %s, but they are tied here",
+                     file->path, twin, parameter->name);
+    free(values);
+    json_object_del(file->header, twin);
+    return status;
+}
+
+/* Another task's head lies outside these, and cannot change what pretraining computes. */
+static bool is_within_bert(const char *name)
+{
+    static const char *const parts[] = {"bert.", "cls.", "embeddings.", "encoder.", "pooler."};
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        if (starts_with(name, parts[i]))
+            return true;
+    return false;
+}
+
+static enum status check_leftovers(const struct safetensors *file, struct error *error)
 {
     struct names unused = {0};
     const char *name;
     json_t *entry;
-    json_object_foreach (file->header, name, entry)
-        if (!starts_with(name, "cls.predictions.decoder.") && !ends_with(name, ".position_ids"))
-            names_add(&unused, name);
+    json_object_foreach (file->header, name, entry) {
+        /* Older versions of Transformers saved these constants. */
+        if (ends_with(name, "embeddings.position_ids") ||
+            ends_with(name, "embeddings.token_type_ids"))
+            continue;
+        if (is_within_bert(name))
+            return FAIL(error, STATUS_UNSUPPORTED,
+                        "%s has %.200s, which the BERT of its " CONFIG_FILE
+                        " lacks; to go on without it, load and save the model with Transformers",
+                        file->path, name);
+        names_add(&unused, name);
+    }
     names_tell(&unused, file->path, "has tensors that pretraining does not use");
+    return STATUS_OK;
 }
 
 /* Each tensor that is taken leaves the header. */
@@ -144,6 +188,8 @@ static enum status load_all(struct safetensors *file, struct bert_model *model,
         if (find_name(file, ours, theirs)) {
             TRY(load_parameter(file, theirs, model, plane, parameter, error));
             json_object_del(file->header, theirs);
+            if (find_name(file, ours, theirs))
+                TRY(check_twin(file, model, plane, parameter, theirs, error));
         } else if (starts_with(ours, "cls.") || starts_with(ours, "bert.pooler.")) {
             names_add(&fresh, ours);
         } else {
@@ -152,8 +198,7 @@ static enum status load_all(struct safetensors *file, struct bert_model *model,
         }
     }
     names_tell(&fresh, file->path, "lacks parts of the heads, which start afresh");
-    tell_of_leftovers(file);
-    return STATUS_OK;
+    return check_leftovers(file, error);
 }
 
 /* A pickle can run any code when it is read, so converting one is left to PyTorch. */
@@ -162,15 +207,13 @@ static enum status refuse_other_forms(const char *folder, struct error *error)
     static const char *const others[] = {"pytorch_model.bin", "pytorch_model.bin.index.json",
                                          WEIGHTS_FILE ".index.json"};
     for (size_t i = 0; i < COUNT_OF(others); i++) {
-        char path[PATH_MAX];
-        TRY(path_join(path, folder, others[i], error));
-        if (access(path, F_OK) == 0)
+        if (folder_has(folder, others[i]))
             return FAIL(error, STATUS_UNSUPPORTED,
                         "%s has %s, but no " WEIGHTS_FILE "; make one with:\n"
                         "  python -c 'import sys, transformers as t; d = sys.argv[1]; "
                         "t.BertForPreTraining.from_pretrained(d)"
                         ".save_pretrained(d, max_shard_size=\"1000GB\")' '%s'",
-                        folder, others[i], folder);
+                        folder, others[i], strchr(folder, '\'') ? "FOLDER" : folder);
     }
     return STATUS_OK;
 }
@@ -188,13 +231,14 @@ enum status import_plane(const char *folder, const char *name, struct bert_model
     return status;
 }
 
-enum status import_weights(const char *folder, const struct corpus *corpus,
-                           struct bert_model *model, struct error *error)
+enum status import_weights(const char *folder, struct bert_model *model, struct error *error)
 {
-    TRY(import_check_tokenizer(folder, corpus, error));
-    char path[PATH_MAX];
-    TRY(path_join(path, folder, WEIGHTS_FILE, error));
-    if (access(path, F_OK) != 0)
+    if (folder_has(folder, ADAPTER_FILE))
+        return FAIL(error, STATUS_UNSUPPORTED,
+                    "%s/" ADAPTER_FILE " describes an adapter, which Transformers would apply; "
+                    "merge it into the model first",
+                    folder);
+    if (!folder_has(folder, WEIGHTS_FILE))
         TRY(refuse_other_forms(folder, error));
     return import_plane(folder, WEIGHTS_FILE, model, BERT_WEIGHTS, error);
 }

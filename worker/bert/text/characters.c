@@ -5,6 +5,11 @@
 
 #include "common/base/util.h"
 
+enum {
+    DOTTED_CAPITAL_I = 0x130,
+    COMBINING_DOT = 0x307,
+};
+
 struct range {
     int32_t first, last;
 };
@@ -52,23 +57,46 @@ static utf8proc_category_t category_in_unicode_8(int32_t code)
     return is_newer(code) ? UTF8PROC_CATEGORY_LO : utf8proc_category(code);
 }
 
-static enum character_kind kind_of(int32_t code)
+static bool is_control(int32_t code)
 {
     if (code == '\t' || code == '\n' || code == '\r')
-        return CHARACTER_SPACE;
-    if (code == 0xFFFD)
-        return CHARACTER_DROPPED;
+        return false;
+    utf8proc_category_t category = category_in_unicode_8(code);
+    return category == UTF8PROC_CATEGORY_CC || category == UTF8PROC_CATEGORY_CF ||
+           category == UTF8PROC_CATEGORY_CO || code == 0xFFFD;
+}
+
+unsigned character_traits(int32_t code)
+{
     if (within(code, chinese, COUNT_OF(chinese)))
+        return TRAIT_CHINESE;
+    return is_control(code) ? TRAIT_CONTROL : code == '[' ? TRAIT_BRACKET : 0;
+}
+
+bool character_is_word(int32_t code)
+{
+    static const struct range others[] = {
+        {0x200C, 0x200D},   {0x24B6, 0x24E9},   {0x1F130, 0x1F149},
+        {0x1F150, 0x1F169}, {0x1F170, 0x1F189},
+    };
+    utf8proc_category_t category = utf8proc_category(code);
+    return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
+           category == UTF8PROC_CATEGORY_PC || within(code, others, COUNT_OF(others));
+}
+
+static enum character_kind kind_of(int32_t code, struct normalizer normalizer)
+{
+    if (!normalizer.keeps_controls && is_control(code))
+        return CHARACTER_DROPPED;
+    if (!normalizer.joins_chinese && within(code, chinese, COUNT_OF(chinese)))
         return CHARACTER_ALONE;
 
     utf8proc_category_t category = category_in_unicode_8(code);
-    if (category == UTF8PROC_CATEGORY_CC || category == UTF8PROC_CATEGORY_CF ||
-        category == UTF8PROC_CATEGORY_CO)
-        return CHARACTER_DROPPED;
-    if (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP)
+    if ((code >= '\t' && code <= '\r') || code == 0x85 ||
+        (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP))
         return CHARACTER_SPACE;
     bool punctuation = category >= UTF8PROC_CATEGORY_PC && category <= UTF8PROC_CATEGORY_PO;
-    bool ascii_symbol = code < 0x80 && strchr("$+<=>^`|~", code);
+    bool ascii_symbol = code > 0 && code < 0x80 && strchr("$+<=>^`|~", code);
     return punctuation || ascii_symbol ? CHARACTER_ALONE : CHARACTER_LETTER;
 }
 
@@ -79,8 +107,17 @@ static void append(struct character *character, int32_t code)
     character->count++;
 }
 
-/* Decomposes, drops the marks and lowers the case. What is left is all of one kind. */
-static struct character uncase(int32_t code)
+static void append_in_case(struct character *character, int32_t code, bool cased)
+{
+    append(character, cased ? code : utf8proc_tolower(code));
+    if (!cased && code == DOTTED_CAPITAL_I)
+        append(character, COMBINING_DOT);
+    /* Where this letter is written, the small form of I is not i. */
+    character->altered |= !cased && code == DOTLESS_I;
+}
+
+/* Decomposes, and drops the marks. What is left is all of one kind. */
+static struct character strip_accents(int32_t code, struct normalizer normalizer)
 {
     int32_t parts[4] = {code};
     int unused = 0;
@@ -91,21 +128,23 @@ static struct character uncase(int32_t code)
     for (ssize_t i = 0; i < count; i++) {
         if (category_in_unicode_8(parts[i]) == UTF8PROC_CATEGORY_MN)
             continue;
-        character.kind = kind_of(parts[i]);
-        append(&character, utf8proc_tolower(parts[i]));
+        character.kind = kind_of(parts[i], normalizer);
+        append_in_case(&character, parts[i], normalizer.cased);
     }
-    character.altered = count > 1 || character.count == 0;
+    character.altered |= count > 1 || character.count == 0;
     return character;
 }
 
-struct character character_normalise(int32_t code, bool cased)
+struct character character_normalise(int32_t code, struct normalizer normalizer)
 {
-    struct character character = {.kind = kind_of(code)};
-    if (character.kind == CHARACTER_DROPPED || character.kind == CHARACTER_SPACE)
+    struct character character = {.kind = kind_of(code, normalizer)};
+    if (character.kind == CHARACTER_DROPPED)
         return character;
-    if (!cased)
-        return uncase(code);
-    append(&character, code);
+    if (character.kind == CHARACTER_SPACE && !normalizer.keeps_controls)
+        code = ' ';
+    if (!normalizer.keeps_accents)
+        return strip_accents(code, normalizer);
+    append_in_case(&character, code, normalizer.cased);
     return character;
 }
 

@@ -13,17 +13,13 @@ enum {
     TOKEN_MAX_BYTES = WORD_MAX_BYTES + 2
 };
 
-static const char *text_of(const struct vocabulary *vocabulary, uint32_t id)
+struct piece vocabulary_piece(const struct vocabulary *vocabulary, uint32_t id)
 {
-    return vocabulary->text + vocabulary->starts[id];
+    const uint32_t *starts = vocabulary->starts;
+    return (struct piece){vocabulary->text + starts[id], starts[id + 1] - starts[id] - 1};
 }
 
-static size_t length_of(const struct vocabulary *vocabulary, uint32_t id)
-{
-    return vocabulary->starts[id + 1] - vocabulary->starts[id] - 1;
-}
-
-static uint32_t find_id(const struct vocabulary *vocabulary, const char *text, size_t length)
+uint32_t vocabulary_find(const struct vocabulary *vocabulary, const char *text, size_t length)
 {
     uint32_t node = trie_find(&vocabulary->trie, text, length);
     return node == TRIE_NONE ? TRIE_NONE : vocabulary->trie.cells[node].string;
@@ -31,14 +27,17 @@ static uint32_t find_id(const struct vocabulary *vocabulary, const char *text, s
 
 bool vocabulary_continues_word(const struct vocabulary *vocabulary, uint32_t id)
 {
-    return length_of(vocabulary, id) > 2 && memcmp(text_of(vocabulary, id), "##", 2) == 0;
+    if (id >= vocabulary->piece_count)
+        return false;
+    struct piece piece = vocabulary_piece(vocabulary, id);
+    return piece.length > 2 && memcmp(piece.text, "##", 2) == 0;
 }
 
 size_t vocabulary_encode(const struct vocabulary *vocabulary, const struct word *word,
                          uint32_t ids[WORD_MAX_CHARACTERS])
 {
     if (word->special != SPECIAL_NONE) {
-        ids[0] = vocabulary->special[word->special];
+        ids[0] = word->special == SPECIAL_ADDED ? word->id : vocabulary->special[word->special];
         return 1;
     }
     size_t count = 0, at = 0;
@@ -80,14 +79,16 @@ static enum status find_specials(struct vocabulary *vocabulary, const char *name
 {
     for (enum special special = 0; special < SPECIAL_COUNT; special++) {
         const char *token = special_tokens[special];
-        vocabulary->special[special] = find_id(vocabulary, token, strlen(token));
+        vocabulary->special[special] = vocabulary_find(vocabulary, token, strlen(token));
         if (vocabulary->special[special] == TRIE_NONE)
             return FAIL(error, STATUS_ARGUMENT,
                         "%s: none of its %" PRIu32 " lines is %s; a vocabulary has one token a "
                         "line, among them [PAD], [UNK], [CLS], [SEP] and [MASK]",
                         name, vocabulary->size, token);
+        const struct added_token added = {.id = vocabulary->special[special], .special = true};
+        TRY(added_append(&vocabulary->added, token, added, error));
     }
-    return STATUS_OK;
+    return added_finish(&vocabulary->added, vocabulary->normalizer, error);
 }
 
 enum status vocabulary_finish(struct vocabulary *vocabulary, const char *name, struct error *error)
@@ -96,8 +97,31 @@ enum status vocabulary_finish(struct vocabulary *vocabulary, const char *name, s
     const struct trie_strings tokens = {vocabulary->text, vocabulary->starts, vocabulary->size,
                                         TOKEN_MAX_BYTES};
     TRY(trie_build(&vocabulary->trie, &tokens, error));
+    vocabulary->piece_count = vocabulary->size;
     vocabulary->continuing = trie_find(&vocabulary->trie, "##", 2);
     return find_specials(vocabulary, name, error);
+}
+
+enum status vocabulary_set_added(struct vocabulary *vocabulary, struct added_tokens *added,
+                                 struct error *error)
+{
+    added_free(&vocabulary->added);
+    vocabulary->added = *added;
+    *added = (struct added_tokens){0};
+    TRY(added_finish(&vocabulary->added, vocabulary->normalizer, error));
+    vocabulary->size = vocabulary->piece_count;
+    for (size_t i = 0; i < vocabulary->added.count; i++) {
+        const struct added_token *token = &vocabulary->added.tokens[i];
+        uint32_t id = vocabulary_find(vocabulary, token->content, strlen(token->content));
+        if (id == TRIE_NONE)
+            id = vocabulary->size++;
+        if (token->id != id)
+            return FAIL(error, STATUS_ARGUMENT,
+                        "the added token '%s' has the id %" PRIu32
+                        ", but the vocabulary makes it %" PRIu32,
+                        token->content, token->id, id);
+    }
+    return STATUS_OK;
 }
 
 static bool is_padding(char byte)
@@ -133,6 +157,7 @@ void vocabulary_free(struct vocabulary *vocabulary)
     free(vocabulary->text);
     free(vocabulary->starts);
     trie_free(&vocabulary->trie);
+    added_free(&vocabulary->added);
 }
 
 static void warn_of_unreachable_ids(const struct vocabulary *vocabulary, const char *name)
@@ -147,14 +172,15 @@ static void warn_of_unreachable_ids(const struct vocabulary *vocabulary, const c
 static void warn_of_wrong_case(const struct vocabulary *vocabulary, const char *name, bool cased)
 {
     uint32_t lower = 0, upper = 0;
-    for (uint32_t id = 0; id < vocabulary->size; id++) {
-        char initial = *text_of(vocabulary, id);
+    for (uint32_t id = 0; id < vocabulary->piece_count; id++) {
+        char initial = *vocabulary_piece(vocabulary, id).text;
         lower += initial >= 'a' && initial <= 'z';
         upper += initial >= 'A' && initial <= 'Z';
     }
     if (!cased && upper > lower / 20)
-        log_warning("warning: %" PRIu32 " tokens of %s start with a capital; without --cased no "
-                    "text gets them",
+        log_warning("warning: %" PRIu32
+                    " tokens of %s start with a capital, and no text gets them, "
+                    "since it is lower-cased",
                     upper, name);
 }
 
@@ -164,7 +190,23 @@ void vocabulary_warn(const struct vocabulary *vocabulary, const char *name, bool
     warn_of_wrong_case(vocabulary, name, cased);
 }
 
-uint64_t vocabulary_digest(const struct vocabulary *vocabulary, bool cased)
+bool vocabulary_is_plain(const struct vocabulary *vocabulary)
 {
-    return XXH3_64bits_withSeed(vocabulary->text, vocabulary->text_length, cased);
+    struct normalizer usual = normalizer_usual(vocabulary->normalizer.cased);
+    return vocabulary->added.usual && memcmp(&vocabulary->normalizer, &usual, sizeof usual) == 0;
+}
+
+uint64_t vocabulary_digest(const struct vocabulary *vocabulary)
+{
+    const struct normalizer *normalizer = &vocabulary->normalizer;
+    uint64_t seed = normalizer->cased | (normalizer->keeps_accents != normalizer->cased) << 1 |
+                    normalizer->joins_chinese << 2 | normalizer->keeps_controls << 3 |
+                    !vocabulary->added.usual << 4;
+    uint64_t digest = XXH3_64bits_withSeed(vocabulary->text, vocabulary->text_length, seed);
+    for (size_t i = 0; !vocabulary->added.usual && i < vocabulary->added.count; i++) {
+        const struct added_token *token = &vocabulary->added.tokens[i];
+        digest = XXH3_64bits_withSeed(token->content, strlen(token->content),
+                                      digest + added_flags(token));
+    }
+    return digest;
 }

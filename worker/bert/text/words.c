@@ -3,61 +3,56 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-    BASIC_PLANE = 0x10000
-};
+#include "worker/bert/text/added/matcher.h"
 
 const char *const special_tokens[SPECIAL_COUNT] = {"[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"};
 
-enum status splitter_init(struct splitter *splitter, bool cased, struct error *error)
+static enum status set_up(struct splitter *splitter, struct normalizer normalizer,
+                          struct error *error)
 {
     *splitter = (struct splitter){
-        .cased = cased,
+        .normalizer = normalizer,
         .known = calloc(BASIC_PLANE, sizeof *splitter->known),
+        .takes_specials = true,
     };
     if (!splitter->known)
         return FAIL_MEMORY(error, "the tokenizer");
     for (int32_t code = 0; code < 0x80; code++) {
-        struct character character = character_normalise(code, cased);
-        if (character.kind == CHARACTER_LETTER)
+        struct character character = character_normalise(code, normalizer);
+        if (character.kind == CHARACTER_LETTER && !character_traits(code))
             splitter->letters[code] = character.text[0];
     }
     return STATUS_OK;
 }
 
+enum status splitter_init(struct splitter *splitter, bool cased, struct error *error)
+{
+    return set_up(splitter, normalizer_usual(cased), error);
+}
+
 void splitter_free(struct splitter *splitter)
 {
     free(splitter->known);
+    matcher_free(splitter->matcher);
 }
 
-void splitter_start(struct splitter *splitter, const struct line *line)
+enum status splitter_follow(struct splitter *splitter, struct normalizer normalizer,
+                            const struct added_tokens *added, struct error *error)
+{
+    if (!splitter->known || memcmp(&splitter->normalizer, &normalizer, sizeof normalizer) != 0) {
+        splitter_free(splitter);
+        TRY(set_up(splitter, normalizer, error));
+    }
+    if (splitter->matcher || !added || added->usual)
+        return STATUS_OK;
+    return matcher_create(&splitter->matcher, splitter, added, error);
+}
+
+bool splitter_start(struct splitter *splitter, const struct line *line)
 {
     splitter->next = line->text;
     splitter->end = line->text + line->length;
-}
-
-/* The line reader has checked the encoding, so this need not. */
-static inline size_t decode(const char *text, int32_t *code)
-{
-    const uint8_t *bytes = (const uint8_t *)text;
-    if (bytes[0] < 0x80) {
-        *code = bytes[0];
-        return 1;
-    }
-    size_t size = bytes[0] < 0xe0 ? 2 : bytes[0] < 0xf0 ? 3 : 4;
-    *code = bytes[0] & 0x7f >> size;
-    for (size_t i = 1; i < size; i++)
-        *code = *code << 6 | (bytes[i] & 0x3f);
-    return size;
-}
-
-static inline const struct character *normalise(struct splitter *splitter, int32_t code,
-                                                struct character *scratch)
-{
-    struct character *character = code < BASIC_PLANE ? &splitter->known[code] : scratch;
-    if (character == scratch || !character->kind)
-        *character = character_normalise(code, splitter->cased);
-    return character;
+    return !splitter->matcher || matcher_start(splitter->matcher, line);
 }
 
 static bool take_special(struct splitter *splitter, struct word *word)
@@ -103,8 +98,8 @@ static inline bool find_word(struct splitter *splitter, struct word *word)
             return false;
         int32_t code;
         struct character scratch;
-        size_t size = decode(splitter->next, &code);
-        const struct character *character = normalise(splitter, code, &scratch);
+        size_t size = utf8_decode(splitter->next, &code);
+        const struct character *character = splitter_normalise(splitter, code, &scratch);
         if (character->kind >= CHARACTER_LETTER)
             break;
         word->spaced |= character->kind == CHARACTER_SPACE;
@@ -120,8 +115,8 @@ static inline size_t take_word(struct splitter *splitter, struct word *word)
     while (*splitter->next != ' ' && splitter->next != splitter->end) {
         int32_t code;
         struct character scratch;
-        size_t size = decode(splitter->next, &code);
-        const struct character *character = normalise(splitter, code, &scratch);
+        size_t size = utf8_decode(splitter->next, &code);
+        const struct character *character = splitter_normalise(splitter, code, &scratch);
         bool alone = character->kind == CHARACTER_ALONE;
         if (character->kind == CHARACTER_SPACE || (alone && count > 0))
             break;
@@ -139,13 +134,15 @@ static inline size_t take_word(struct splitter *splitter, struct word *word)
 
 bool splitter_next(struct splitter *splitter, struct word *word)
 {
+    if (splitter->matcher)
+        return matcher_next(splitter->matcher, word);
     if (!find_word(splitter, word))
         return false;
     word->source = splitter->next;
     word->special = SPECIAL_NONE;
     word->alone = word->altered = false;
     word->length = 0;
-    if (*splitter->next == '[' && take_special(splitter, word))
+    if (*splitter->next == '[' && splitter->takes_specials && take_special(splitter, word))
         return true;
     if (take_word(splitter, word) > WORD_MAX_CHARACTERS) {
         word->special = SPECIAL_UNK;

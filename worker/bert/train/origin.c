@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "common/settings/placement.h"
+#include "worker/bert/data/tokenizer/tokenizer.h"
 #include "worker/bert/hub/folder.h"
 #include "worker/bert/hub/import.h"
 #include "worker/bert/train/checkpoint/checkpoint.h"
@@ -38,20 +39,20 @@ static enum status check_same_layers(const struct train_options *options,
                 bert_config_describe(asked, ours));
 }
 
-/* People give a file, a name on the Hub, or the output of a run that has not finished. */
-static enum status check_model_folder(const char *folder, struct error *error)
+/* People also give the output of a run that has not finished. */
+static enum status find_model(char folder[PATH_MAX], const char *given, bool with_weights,
+                              struct error *error)
 {
-    char path[PATH_MAX];
-    TRY(path_join(path, folder, ".", error));
-    if (access(path, F_OK) != 0)
-        return FAIL_ERRNO(error,
-                          "--init-from takes a model's folder on this machine, but cannot open %s",
-                          folder);
+    if (model_locate(folder, given, with_weights, error) != STATUS_OK) {
+        error_prefix(error, "--init-from takes a model's folder on this machine, or a model's name "
+                            "on the Hugging Face hub: ");
+        return error->status;
+    }
     int64_t step;
     TRY(shelf_latest_before(folder, INT64_MAX, &step, error));
-    TRY(path_join(path, folder, CONFIG_FILE, error));
-    if (step == 0 || access(path, F_OK) == 0)
+    if (step == 0 || folder_has(folder, CONFIG_FILE))
         return STATUS_OK;
+    char path[PATH_MAX];
     TRY(shelf_path(path, folder, step, error));
     return FAIL(error, STATUS_ARGUMENT, "the run in %s has not finished; give --init-from %s",
                 folder, path);
@@ -68,9 +69,10 @@ static enum status choose_architecture(const struct train_options *options,
         *config = bert_config_of_size(options->model, (int)corpus->vocabulary.size);
     if (!options->init_from)
         return STATUS_OK;
-    TRY(check_model_folder(options->init_from, error));
+    char folder[PATH_MAX];
+    TRY(find_model(folder, options->init_from, false, error));
     struct bert_config other = *config;
-    TRY(import_config(options->init_from, corpus, config, error));
+    TRY(import_config(folder, corpus, config, error));
     return asked ? check_same_layers(options, config, &other, error) : STATUS_OK;
 }
 
@@ -89,8 +91,12 @@ static enum status try_resuming(struct trainer *trainer, struct origin *origin, 
     const struct checkpoint_run run = {&trainer->options, &trainer->config, &trainer->feed.training,
                                        trainer->model};
     TRY(checkpoint_resume(&run, &origin->position, &origin->optimizer, error));
-    if (origin->position.step > 0)
-        origin->kind = FROM_CHECKPOINT;
+    if (origin->position.step == 0)
+        return STATUS_OK;
+    origin->kind = FROM_CHECKPOINT;
+    char path[PATH_MAX];
+    TRY(shelf_path(path, trainer->options.output, origin->position.step, error));
+    import_inherited_tokenizer(path, &trainer->feed.training);
     return STATUS_OK;
 }
 
@@ -123,21 +129,51 @@ static enum status check_overwrite_meant(const char *output, struct error *error
                 sign, step, output);
 }
 
+static enum status refuse_to_delete(const char *output, const char *source, struct error *error)
+{
+    return FAIL(error, STATUS_ARGUMENT,
+                "a new run in %s would delete %s, which it starts from; choose another --output, "
+                "or go on with --resume",
+                output, source);
+}
+
+static enum status start_from_weights(struct trainer *trainer, struct error *error)
+{
+    const struct train_options *options = &trainer->options;
+    char folder[PATH_MAX];
+    TRY(find_model(folder, options->init_from, true, error));
+    if (path_same(folder, options->output) || shelf_holds(options->output, folder))
+        return refuse_to_delete(options->output, options->init_from, error);
+    TRY(import_tokenizer(folder, &trainer->feed.training, error));
+    TRY(bert_model_initialize(trainer->model, (uint64_t)options->seed, error));
+    return import_weights(folder, trainer->model, error);
+}
+
+/* --resume will need the file again. */
+static enum status check_config_safe(const struct train_options *options, struct error *error)
+{
+    char path[PATH_MAX];
+    const char *given = options->model_config;
+    TRY(path_join(path, options->output, CONFIG_FILE, error));
+    if (given && (path_same(given, path) || path_same(given, options->output)))
+        return refuse_to_delete(options->output, path, error);
+    return STATUS_OK;
+}
+
+/* Nothing is removed until all that could refuse the run has been read. */
 static enum status start_afresh(struct trainer *trainer, struct origin *origin, struct error *error)
 {
     const struct train_options *options = &trainer->options;
-    if (options->init_from && shelf_holds(options->output, options->init_from))
-        return FAIL(error, STATUS_ARGUMENT,
-                    "a new run in %s would delete %s, which it starts from; choose another "
-                    "--output, or go on with --resume",
-                    options->output, options->init_from);
+    const struct corpus *corpus = &trainer->feed.training;
     TRY(options->overwrite ? check_overwrite_meant(options->output, error)
-                           : output_check_free(options->output, &trainer->feed.training, error));
-    if (!options->init_from)
-        return STATUS_OK;
-    origin->kind = FROM_WEIGHTS;
-    TRY(bert_model_initialize(trainer->model, (uint64_t)options->seed, error));
-    return import_weights(options->init_from, &trainer->feed.training, trainer->model, error);
+                           : output_check_free(options->output, corpus, error));
+    TRY(check_config_safe(options, error));
+    if (options->init_from) {
+        origin->kind = FROM_WEIGHTS;
+        TRY(start_from_weights(trainer, error));
+    }
+    /* A folder that was not there to be claimed may since have become another run's. */
+    return trainer->output.lock < 0 ? STATUS_OK : output_clear(options->output, corpus, error);
 }
 
 static enum status lead(struct trainer *trainer, struct origin *origin, struct error *error)

@@ -62,7 +62,8 @@ static enum status encode_line(void *user, const struct line *line, struct error
     struct encoded *encoded = desk->result;
     struct sentence_finder finder = {0};
     struct word word;
-    splitter_start(&desk->splitter, line);
+    if (!splitter_start(&desk->splitter, line))
+        return FAIL_MEMORY(error, "a line");
     while (splitter_next(&desk->splitter, &word))
         TRY(encode_word(vocabulary, &word, sentence_starts(&finder, &word), encoded, error));
     if (finder.state == SENTENCE_NOT_BEGUN)
@@ -75,6 +76,8 @@ static enum status encode_line(void *user, const struct line *line, struct error
 static enum status encode_chunk(struct desk *desk, struct error *error)
 {
     struct encoded *encoded = desk->result;
+    const struct vocabulary *vocabulary = ((const struct encoding *)desk->owner)->vocabulary;
+    TRY(splitter_follow(&desk->splitter, vocabulary->normalizer, &vocabulary->added, error));
     encoded->ended_count = 0;
     encoded->open = (struct part){0};
     encoded->counts = (struct text_counts){0};
@@ -123,6 +126,7 @@ static enum status write_chunk(struct desk *desk, struct error *error)
         start = encoded->ended[i].tokens_end;
     }
     TRY(write_part(encoding, encoded, start, encoded->open, error));
+    encoding->traits |= desk->splitter.traits;
     statistics_add(&encoding->statistics, &encoded->counts);
     if (desk->chunk.ends_input)
         end_input(encoding, &desk->chunk);

@@ -11,6 +11,7 @@ struct encoding {
 
     /* The rest starts zeroed. */
     struct statistics statistics;
+    unsigned traits; /* of the text */
     uint64_t document_sentences, tokens_before_input;
 };
 

@@ -7,6 +7,7 @@
 #include "worker/bert/data/prepare/counting.h"
 #include "worker/bert/data/prepare/encoding.h"
 #include "worker/bert/data/prepare/output/staging.h"
+#include "worker/bert/data/tokenizer/tokenizer.h"
 #include "worker/bert/text/learn/learn.h"
 
 struct preparation {
@@ -21,27 +22,28 @@ static enum status learn_from_inputs(struct preparation *p, struct error *error)
 {
     TRY(inputs_copy_pipes(&p->inputs, p->options, p->staging.folder, error));
     struct tally words = {0};
-    enum status status = count_words(&words, &p->inputs, p->options, error);
+    bool cased;
+    enum status status = count_words(&words, &cased, &p->inputs, p->options, error);
     if (!status)
         status = learn_vocabulary(&p->vocabulary, &words, p->options->vocabulary_size, error);
+    p->vocabulary.normalizer = normalizer_usual(cased);
     tally_free(&words);
     return status;
 }
 
 static enum status get_vocabulary(struct preparation *p, struct error *error)
 {
-    const char *path = p->options->vocabulary;
-    if (!path)
+    const struct prepare_options *options = p->options;
+    if (!options->vocabulary)
         return learn_from_inputs(p, error);
-    TRY(vocabulary_read(&p->vocabulary, path, error));
-    vocabulary_warn(&p->vocabulary, path, p->options->cased);
-    return STATUS_OK;
+    return tokenizer_choose(&p->vocabulary, options->vocabulary,
+                            case_asked(options->cased, options->uncased), error);
 }
 
 static enum status write_shards(struct preparation *p, struct encoding *encoding,
                                 struct error *error)
 {
-    writer_init(&p->writer, p->staging.folder, &p->vocabulary, p->options->cased,
+    writer_init(&p->writer, p->staging.folder, &p->vocabulary, p->vocabulary.normalizer.cased,
                 WRITER_SHARD_TOKENS);
     TRY(encode_text(encoding, &p->inputs, p->options, error));
     if (encoding->statistics.tokens == 0)
@@ -55,10 +57,10 @@ static void print_summary(const struct preparation *p, const struct statistics *
     const struct prepare_options *options = p->options;
     statistics_print(statistics);
     printf("vocabulary  %" PRIu32 " tokens, %s\n", p->vocabulary.size,
-           options->cased ? "cased" : "uncased");
+           p->vocabulary.normalizer.cased ? "cased" : "uncased");
     printf("shards      %zu, in %s\n", p->writer.finished_count, options->output);
     fflush(stdout);
-    statistics_warn(statistics, options->cased, !options->vocabulary);
+    statistics_warn(statistics, !options->vocabulary);
     if (p->vocabulary.size < options->vocabulary_size)
         log_warning("warning: the text yields only %" PRIu32 " of the %" PRIu32 " tokens asked for",
                     p->vocabulary.size, options->vocabulary_size);
@@ -70,10 +72,10 @@ static enum status build(struct preparation *p, struct error *error)
     const char *folder = p->staging.folder;
     struct encoding encoding = {.vocabulary = &p->vocabulary, .writer = &p->writer};
     TRY(get_vocabulary(p, error));
+    TRY(staging_check_vocabulary(&p->staging, &p->vocabulary, error));
     TRY(write_shards(p, &encoding, error));
-    TRY(file_save(folder, CORPUS_VOCABULARY, p->vocabulary.text, p->vocabulary.text_length, error));
-    TRY(corpus_save_manifest(folder, &p->vocabulary, options->cased, p->writer.finished,
-                             p->writer.finished_count, error));
+    TRY(corpus_save(folder, &p->vocabulary, encoding.traits, p->writer.finished,
+                    p->writer.finished_count, error));
     /* Ctrl-C also ends the program that feeds a pipe, which then looks like the end of the text. */
     TRY(prepare_check_stop(options, error));
     TRY(staging_commit(&p->staging, p->writer.finished_count, error));

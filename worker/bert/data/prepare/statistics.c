@@ -64,20 +64,19 @@ static void warn_of_layout(const struct statistics *s)
                     100 * ratio(s->one_sentence_documents, s->documents));
 }
 
-void statistics_warn(const struct statistics *statistics, bool cased, bool learnt)
+void statistics_warn(const struct statistics *statistics, bool learnt)
 {
     warn_of_files(statistics);
     warn_of_layout(statistics);
     double unknown = ratio(statistics->text.unknown_words, statistics->text.words);
     if (unknown > 0.02)
         log_warning("warning: %.1f%% of words are unknown to the vocabulary; %s", 100 * unknown,
-                    learnt  ? "raise --vocab-size"
-                    : cased ? "if it is an uncased one drop --cased, or learn one with --vocab-size"
-                            : "if it is a cased one add --cased, or learn one with --vocab-size");
+                    learnt ? "raise --vocab-size" : "learn one with --vocab-size");
     double altered = ratio(statistics->text.altered_words, statistics->text.words);
     if (altered > 0.05)
         log_warning("warning: lower-casing stripped accents from %.0f%% of words or took their "
-                    "letters apart, which harms languages such as Turkish and Korean; --cased "
-                    "leaves the text as it is",
-                    100 * altered);
+                    "letters apart, which harms languages such as Turkish and Korean; %s",
+                    100 * altered,
+                    learnt ? "--cased leaves the text as it is"
+                           : "a cased vocabulary leaves the text as it is");
 }

@@ -26,4 +26,4 @@ void statistics_add(struct statistics *statistics, const struct text_counts *cou
 void statistics_print(const struct statistics *statistics);
 
 /* To stderr. `learnt` says that the vocabulary came from this text. */
-void statistics_warn(const struct statistics *statistics, bool cased, bool learnt);
+void statistics_warn(const struct statistics *statistics, bool learnt);

@@ -13,12 +13,14 @@ enum {
 };
 
 enum status learn_count_words(struct tally *words, struct splitter *splitter,
-                              const struct line *line, struct error *error)
+                              const struct line *line, bool *altered, struct error *error)
 {
     struct word word;
-    splitter_start(splitter, line);
+    if (!splitter_start(splitter, line))
+        return FAIL_MEMORY(error, "a line");
     while (splitter_next(splitter, &word)) {
         uint32_t number;
+        *altered |= word.altered;
         if (word.special == SPECIAL_NONE)
             TRY(tally_add(words, word.text, word.length, 1, &number, error));
         if (words->size < MAX_WORDS && words->text_length < MAX_WORD_TEXT)

@@ -9,9 +9,10 @@ enum {
     LEARN_MIN_SIZE = 32
 };
 
-/* Adds a line's words to `words`. To bound memory it forgets the rarest when there are many. */
+/* Adds a line's words to `words`. To bound memory it forgets the rarest when there are many.
+ * Sets `*altered` if a word is. */
 enum status learn_count_words(struct tally *words, struct splitter *splitter,
-                              const struct line *line, struct error *error);
+                              const struct line *line, bool *altered, struct error *error);
 
 /* Whether `words` could take those of `more` and forget none. */
 bool learn_has_room(const struct tally *words, const struct tally *more);

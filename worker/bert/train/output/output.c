@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "worker/bert/hub/export.h"
+#include "worker/bert/hub/folder.h"
 #include "worker/bert/train/checkpoint/shelf.h"
 
 enum status output_claim(struct output *output, const char *folder, struct error *error)
@@ -29,6 +30,16 @@ enum status output_check_free(const char *folder, const struct corpus *corpus, s
                 folder, step);
 }
 
+enum status output_clear(const char *folder, const struct corpus *corpus, struct error *error)
+{
+    char board[PATH_MAX];
+    TRY(path_join(board, folder, "tensorboard", error));
+    TRY(export_clear(folder, corpus, error));
+    TRY(shelf_prune(folder, 0, error));
+    TRY(folder_visit(folder, "checkpoint-*.damaged*", path_remove, error));
+    return folder_visit(board, "events.out.tfevents.*.gradsum", path_remove, error);
+}
+
 enum status output_open(struct output *output, int64_t step, const struct progress_setup *setup,
                         struct error *error)
 {
@@ -36,8 +47,6 @@ enum status output_open(struct output *output, int64_t step, const struct progre
         TRY(folder_make(output->folder, error));
         TRY(folder_lock(output->folder, &output->lock, error));
     }
-    if (step == 0)
-        TRY(shelf_prune(output->folder, 0, error));
     progress_init(&output->progress, setup);
     return metrics_open(&output->metrics, output->folder, step, error);
 }

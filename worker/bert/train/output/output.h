@@ -20,6 +20,9 @@ enum status output_claim(struct output *output, const char *folder, struct error
 /* Fails if a new run would replace a model or checkpoints. */
 enum status output_check_free(const char *folder, const struct corpus *corpus, struct error *error);
 
+/* Removes an earlier run's model, checkpoints and events from the claimed folder. */
+enum status output_clear(const char *folder, const struct corpus *corpus, struct error *error);
+
 /* Drops what the claimed folder holds about steps after `step`, which this run will take. */
 enum status output_open(struct output *output, int64_t step, const struct progress_setup *setup,
                         struct error *error);

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "worker/bert/data/corpus.h"
+#include "worker/bert/data/tokenizer/tokenizer.h"
 
 #define HIDDEN_FOLDER ".gradsum-partial"
 
@@ -55,6 +56,26 @@ enum status staging_open(struct staging *staging, const char *output, const char
     TRY(path_join(staging->folder, output, HIDDEN_FOLDER, error));
     remove_hidden_folder(staging->folder);
     return folder_make(staging->folder, error);
+}
+
+/* The corpus's vocab.txt would be taken for the model's. */
+enum status staging_check_vocabulary(const struct staging *staging,
+                                     const struct vocabulary *vocabulary, struct error *error)
+{
+    const char *name = tokenizer_settings_in(staging->output);
+    if (!name)
+        return STATUS_OK;
+    struct vocabulary theirs;
+    enum status status = tokenizer_load(&theirs, staging->output, CASE_EITHER, error);
+    if (!status)
+        status = tokenizer_compare(&theirs, vocabulary, TRAIT_ALL, error);
+    vocabulary_free(&theirs);
+    if (status)
+        return FAIL(error, STATUS_ARGUMENT,
+                    "%s/%s belongs to a model with another tokenizer than the new corpus's; "
+                    "choose another --output",
+                    staging->output, name);
+    return STATUS_OK;
 }
 
 static enum status move_out(const struct staging *staging, const char *name, struct error *error)

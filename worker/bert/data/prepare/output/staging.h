@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/base/files.h"
+#include "worker/bert/text/vocabulary.h"
 
 struct staging {
     const char *output;
@@ -17,6 +18,10 @@ struct staging {
  * be closed. */
 enum status staging_open(struct staging *staging, const char *output, const char *vocabulary,
                          struct error *error);
+
+/* Fails if the output folder holds a model's tokenizer, and it is another one. */
+enum status staging_check_vocabulary(const struct staging *staging,
+                                     const struct vocabulary *vocabulary, struct error *error);
 
 enum status staging_commit(struct staging *staging, size_t shard_count, struct error *error);
 

@@ -1,5 +1,6 @@
 #include "worker/bert/data/prepare/output/writer.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
@@ -14,12 +15,13 @@ enum {
 void writer_init(struct writer *writer, const char *folder, const struct vocabulary *vocabulary,
                  bool cased, uint64_t shard_tokens)
 {
+    assert(cased == vocabulary->normalizer.cased);
     *writer = (struct writer){
         .folder = folder,
         .shard_tokens = shard_tokens,
         .header = {.magic = SHARD_MAGIC,
                    .version = SHARD_VERSION,
-                   .vocabulary_digest = vocabulary_digest(vocabulary, cased)},
+                   .vocabulary_digest = vocabulary_digest(vocabulary)},
     };
     while (token_make(vocabulary->size - 1, true) >> writer->header.token_bits)
         writer->header.token_bits++;

@@ -5,7 +5,7 @@
 
 #include "common/base/cli.h"
 #include "worker/bert/commands.h"
-#include "worker/bert/text/vocabulary.h"
+#include "worker/bert/data/tokenizer/tokenizer.h"
 
 /* An id's digits, and zeros after them. Copying these is several times as fast as printf(). */
 struct numeral {
@@ -72,7 +72,8 @@ static enum status put_line(void *user, const struct line *line, struct error *e
 {
     struct tokenizer *tokenizer = user;
     struct word word;
-    splitter_start(&tokenizer->splitter, line);
+    if (!splitter_start(&tokenizer->splitter, line))
+        return FAIL_MEMORY(error, "a line");
     while (splitter_next(&tokenizer->splitter, &word))
         TRY(put_word(tokenizer, &word, error));
     /* The line's end takes the place of the last space, if there is one. */
@@ -81,12 +82,12 @@ static enum status put_line(void *user, const struct line *line, struct error *e
     return hand_over(tokenizer, error);
 }
 
-static enum status tokenize(struct tokenizer *tokenizer, const char *path, bool cased,
+static enum status tokenize(struct tokenizer *tokenizer, const char *path, enum letter_case asked,
                             struct error *error)
 {
-    TRY(vocabulary_read(&tokenizer->vocabulary, path, error));
-    vocabulary_warn(&tokenizer->vocabulary, path, cased);
-    TRY(splitter_init(&tokenizer->splitter, cased, error));
+    struct vocabulary *vocabulary = &tokenizer->vocabulary;
+    TRY(tokenizer_choose(vocabulary, path, asked, error));
+    TRY(splitter_follow(&tokenizer->splitter, vocabulary->normalizer, &vocabulary->added, error));
     TRY(make_numerals(tokenizer, error));
     TRY(lines_read("-", put_line, tokenizer, error));
     return fflush(stdout) == 0 ? STATUS_OK : FAIL_ERRNO(error, "cannot write to stdout");
@@ -95,24 +96,27 @@ static enum status tokenize(struct tokenizer *tokenizer, const char *path, bool 
 enum status tokenize_command(int argc, char **argv, struct error *error)
 {
     const char *path = "";
-    bool cased = false;
+    bool cased = false, uncased = false;
     const struct cli_option table[] = {
-        {"vocab", CLI_TEXT, &path, "FILE", "A WordPiece vocabulary, one token a line",
+        {"vocab", CLI_TEXT, &path, "PATH", "A vocab.txt, tokenizer.json, corpus or model",
          .required = true},
         {"cased", CLI_FLAG, &cased, .help = "Keep capitals and accents"},
+        {"uncased", CLI_FLAG, &uncased, .help = "Lower-case the text"},
         {0},
     };
     const struct cli_command command = {
         .name = "gradsum-bert tokenize",
-        .usage = "--vocab FILE [--cased]",
+        .usage = "--vocab PATH [--cased | --uncased]",
         .summary = "Turns each line of stdin into a line of token ids, and adds no special tokens.",
-        .example = "echo 'Hello, world.' | gradsum-bert tokenize --vocab corpus/vocab.txt",
+        .example = "echo 'Hello, world.' | gradsum-bert tokenize --vocab corpus",
         .options = table,
     };
     cli_parse(&command, argc, argv);
+    if (cased && uncased)
+        cli_refuse(&command, "give --cased or --uncased, not both");
 
     struct tokenizer tokenizer = {0};
-    enum status status = tokenize(&tokenizer, path, cased, error);
+    enum status status = tokenize(&tokenizer, path, case_asked(cased, uncased), error);
     free(tokenizer.numerals);
     splitter_free(&tokenizer.splitter);
     vocabulary_free(&tokenizer.vocabulary);
