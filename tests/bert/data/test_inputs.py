@@ -232,6 +232,10 @@ def test_a_dataset_is_read_without_the_files_that_accompany_it(tmp_path, text, c
     result = prepare(folder, tmp_path / "out", *LEARN, "--text-field", "body")
     assert contents(tmp_path / "out") == contents(corpus)
     assert result.stderr.count("leaving out") == 7 and "files       4 " in result.stdout
+    (folder / "a.jsonl").write_text(as_records(first))
+    inputs = ("--input", folder / "README.md", folder / "a.jsonl")
+    said = refusal("gradsum-bert", "prepare", *inputs, "--output", tmp_path / "out")
+    assert "README.md only accompanies the dataset" in said
 
 
 def test_a_missing_reader_of_tables_comes_with_its_remedy(tmp_path, text, monkeypatch):
@@ -314,7 +318,7 @@ def tar_of(data):
 RECORD = b'{"text": "fine"}\n'
 PACKED = gzip.compress(b"fine\n" * 7)
 LONG = b"fine\n" * 7
-CUT = ": the compressed data is damaged or cut short"
+CUT = ": the compressed data cannot be unpacked"
 
 DAMAGED = [
     (PACKED[:-3], ", after line 7: the gzip data is cut short"),

@@ -13,93 +13,99 @@
 enum {
     READ_BYTES = 256 * 1024,
     /* A unit of UTF-16 becomes at most three bytes, and a line needs its zero. */
-    DECODED_BYTES = READ_BYTES / 2 * 3 + 2,
+    DECODED_BYTES = (HEAD_BYTES + READ_BYTES) / 2 * 3 + 2,
 };
 
 struct reader {
     const char *name;
     struct stream stream;
-    bool ended, is_utf16;
-    iconv_t from_utf16;
+    bool ended;
     char separator; /* 0 until the first line has ended */
     struct line line;
 
-    char *raw; /* read, and not yet decoded */
-    size_t raw_length;
-
-    char *text; /* decoded; `start` to `end` is not yet visited */
+    char *text; /* as UTF-8; `start` to `end` is not yet visited */
     size_t start, end, capacity;
+
+    char *utf16; /* read, and not yet decoded; NULL unless the file is UTF-16 */
+    size_t utf16_length;
+    iconv_t decoder;
 };
 
-static enum status read_raw(struct reader *reader, struct error *error)
+/* Adds to the `*length` bytes at `bytes`. */
+static enum status read_bytes(struct reader *reader, char *bytes, size_t *length, size_t room,
+                              struct error *error)
 {
     size_t got;
-    enum status status = stream_read(&reader->stream, reader->raw + reader->raw_length,
-                                     READ_BYTES - reader->raw_length, &got, error);
+    enum status status = stream_read(&reader->stream, bytes + *length, room, &got, error);
     if (status == STATUS_ARGUMENT)
         error_prefix(error, "%s, after line %" PRIu64 ": ", reader->name, reader->line.number);
     TRY(status);
-    reader->raw_length += got;
+    *length += got;
     reader->line.offset = reader->stream.offset;
     reader->ended = got == 0;
     return STATUS_OK;
 }
 
-static enum status start_utf16(struct reader *reader, struct error *error)
-{
-    reader->from_utf16 = iconv_open("UTF-8", "UTF-16");
-    reader->is_utf16 = (intptr_t)reader->from_utf16 != -1;
-    return reader->is_utf16 ? STATUS_OK
-                            : FAIL_ERRNO(error, "cannot read %s as UTF-16", reader->name);
-}
-
-static enum status detect_encoding(struct reader *reader, struct error *error)
-{
-    const char *head = reader->raw;
-    do
-        TRY(read_raw(reader, error));
-    while (!reader->ended && !head_is_enough(head, reader->raw_length));
-
-    size_t size = reader->raw_length;
-    if (HEAD_STARTS_WITH(head, size, "\xff\xfe\0\0") ||
-        HEAD_STARTS_WITH(head, size, "\0\0\xfe\xff"))
-        return FAIL(error, STATUS_ARGUMENT, "%s is UTF-32; save it as UTF-8", reader->name);
-    if (HEAD_STARTS_WITH(head, size, "\xef\xbb\xbf"))
-        memmove(reader->raw, head + 3, reader->raw_length -= 3);
-    else if (HEAD_STARTS_WITH(head, size, "\xff\xfe") || HEAD_STARTS_WITH(head, size, "\xfe\xff"))
-        return start_utf16(reader, error);
-    return refuse_if_binary(reader->name, head, reader->raw_length, error);
-}
-
 /* Damage ends the text with a byte that is not UTF-8, so that it is reported with its line. */
 static void decode_utf16(struct reader *reader)
 {
-    char *from = reader->raw, *to = reader->text + reader->end;
+    char *from = reader->utf16, *to = reader->text + reader->end;
     size_t room = DECODED_BYTES;
-    if (iconv(reader->from_utf16, &from, &reader->raw_length, &to, &room) == (size_t)-1 &&
+    if (iconv(reader->decoder, &from, &reader->utf16_length, &to, &room) == (size_t)-1 &&
         (errno != EINVAL || reader->ended)) {
         *to++ = (char)0xff;
         reader->ended = true;
     }
-    memmove(reader->raw, from, reader->raw_length);
+    memmove(reader->utf16, from, reader->utf16_length);
     reader->end = (size_t)(to - reader->text);
 }
 
-static enum status decode_raw(struct reader *reader, struct error *error)
+static enum status read_more(struct reader *reader, struct error *error)
 {
     if (reader->start > 0)
         memmove(reader->text, reader->text + reader->start, reader->end -= reader->start);
     reader->start = 0;
     if (!ARRAY_RESERVE(reader->text, reader->capacity, reader->end + DECODED_BYTES))
         return FAIL_MEMORY(error, "a line");
-    if (reader->is_utf16) {
-        decode_utf16(reader);
-        return STATUS_OK;
-    }
-    memcpy(reader->text + reader->end, reader->raw, reader->raw_length);
-    reader->end += reader->raw_length;
-    reader->raw_length = 0;
+    if (!reader->utf16)
+        return read_bytes(reader, reader->text, &reader->end, READ_BYTES, error);
+    TRY(read_bytes(reader, reader->utf16, &reader->utf16_length, READ_BYTES, error));
+    decode_utf16(reader);
     return STATUS_OK;
+}
+
+/* What has been read so far was not UTF-8 after all. */
+static enum status start_utf16(struct reader *reader, struct error *error)
+{
+    reader->decoder = iconv_open("UTF-8", "UTF-16");
+    if ((intptr_t)reader->decoder == -1)
+        return FAIL_ERRNO(error, "cannot read %s as UTF-16", reader->name);
+    reader->utf16 = reader->text;
+    reader->utf16_length = reader->end;
+    reader->end = 0;
+    reader->text = malloc(reader->capacity);
+    if (!reader->text)
+        return FAIL_MEMORY(error, "reading text");
+    decode_utf16(reader);
+    return STATUS_OK;
+}
+
+static enum status detect_encoding(struct reader *reader, struct error *error)
+{
+    do
+        TRY(read_more(reader, error));
+    while (!reader->ended && !head_is_enough(reader->text, reader->end));
+
+    char *head = reader->text;
+    size_t size = reader->end;
+    if (HEAD_STARTS_WITH(head, size, "\xff\xfe\0\0") ||
+        HEAD_STARTS_WITH(head, size, "\0\0\xfe\xff"))
+        return FAIL(error, STATUS_ARGUMENT, "%s is UTF-32; save it as UTF-8", reader->name);
+    if (HEAD_STARTS_WITH(head, size, "\xff\xfe") || HEAD_STARTS_WITH(head, size, "\xfe\xff"))
+        return start_utf16(reader, error);
+    if (HEAD_STARTS_WITH(head, size, "\xef\xbb\xbf"))
+        memmove(head, head + 3, reader->end -= 3);
+    return refuse_if_binary(reader->name, head, reader->end, error);
 }
 
 static enum status refuse_long_line(const struct reader *reader, struct error *error)
@@ -126,7 +132,7 @@ static enum status take_line(struct reader *reader, size_t length, struct error 
     size_t valid = utf8_valid_length(text, length);
     if (valid == length)
         return STATUS_OK;
-    if (reader->is_utf16)
+    if (reader->utf16)
         return FAIL(error, STATUS_ARGUMENT, "%s, line %" PRIu64 ": damaged UTF-16", reader->name,
                     reader->line.number);
     return FAIL(error, STATUS_ARGUMENT,
@@ -166,26 +172,24 @@ static enum status visit_all(struct reader *reader, line_visitor visit, void *us
 {
     TRY(detect_encoding(reader, error));
     for (;;) {
-        TRY(decode_raw(reader, error));
         TRY(visit_whole_lines(reader, visit, user, error));
         if (reader->ended)
             return STATUS_OK;
-        TRY(read_raw(reader, error));
+        TRY(read_more(reader, error));
     }
 }
 
 enum status lines_read_as(const char *path, const char *name, line_visitor visit, void *user,
                           struct error *error)
 {
-    struct reader reader = {.name = name, .raw = malloc(READ_BYTES)};
+    struct reader reader = {.name = name};
     enum status status = stream_open(&reader.stream, path, name, error);
     if (!status)
-        status = reader.raw ? visit_all(&reader, visit, user, error)
-                            : FAIL_MEMORY(error, "reading text");
-    if (reader.is_utf16)
-        iconv_close(reader.from_utf16);
+        status = visit_all(&reader, visit, user, error);
+    if (reader.utf16)
+        iconv_close(reader.decoder);
     stream_close(&reader.stream);
-    free(reader.raw);
+    free(reader.utf16);
     free(reader.text);
     return status;
 }

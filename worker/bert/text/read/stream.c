@@ -59,7 +59,7 @@ static la_ssize_t feed_archive(struct archive *archive, void *user, const void *
 static enum status refuse_archive(struct archive *archive, struct error *error)
 {
     const char *cause = archive_error_string(archive);
-    return FAIL(error, STATUS_ARGUMENT, "the compressed data is damaged or cut short (%s)",
+    return FAIL(error, STATUS_ARGUMENT, "the compressed data cannot be unpacked (%s)",
                 cause ? cause : archive_filter_name(archive, 0));
 }
 

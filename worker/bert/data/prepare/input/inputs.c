@@ -23,21 +23,30 @@
     "@(@(README|LICEN[CS]E|COPYING)?(.md|.txt|.rst)|CHANGELOG.md|CITATION.cff|*.lock|" \
     "dataset_@(dict|info|infos).json|cache-*.arrow|_SUCCESS|?(_common)_metadata)"
 
-static bool is_table(const char *path)
+static bool has_companion_name(const char *path)
+{
+    return fnmatch(COMPANIONS, basename(path), FNM_EXTMATCH | FNM_CASEFOLD) == 0;
+}
+
+static enum status peek(const char *path, bool *is_table, struct error *error)
 {
     char head[8];
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
-        return false;
+        return FAIL_ERRNO(error, "cannot open %s", path);
     ssize_t size = read(fd, head, sizeof head);
     close(fd);
-    return size > 0 && head_is_table(head, (size_t)size);
+    *is_table = size > 0 && head_is_table(head, (size_t)size);
+    return STATUS_OK;
 }
 
 static enum status add_file(struct inputs *inputs, const char *path, const struct stat *facts,
                             struct error *error)
 {
-    if (strcmp(path, "-") != 0 && access(path, R_OK) != 0)
+    bool is_table = false;
+    if (S_ISREG(facts->st_mode))
+        TRY(peek(path, &is_table, error));
+    else if (strcmp(path, "-") != 0 && access(path, R_OK) != 0)
         return FAIL_ERRNO(error, "cannot open %s", path);
     if (!ARRAY_RESERVE(inputs->items, inputs->capacity, inputs->count + 1))
         return FAIL_MEMORY(error, "the list of files");
@@ -47,7 +56,8 @@ static enum status add_file(struct inputs *inputs, const char *path, const struc
         .path = strdup(path),
         .size = (uint64_t)facts->st_size,
         .is_pipe = !S_ISREG(facts->st_mode),
-        .is_table = S_ISREG(facts->st_mode) && is_table(path),
+        .is_table = is_table,
+        .is_companion = has_companion_name(path),
     };
     return input->name && input->path ? STATUS_OK : FAIL_MEMORY(error, "the list of files");
 }
@@ -72,7 +82,7 @@ static bool is_left_out(const FTSENT *entry, const struct prepare_options *optio
 static bool is_companion(const FTSENT *entry)
 {
     if (strcmp(entry->fts_name, "state.json") != 0)
-        return fnmatch(COMPANIONS, entry->fts_name, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
+        return has_companion_name(entry->fts_name);
     char sibling[PATH_MAX];
     snprintf(sibling, sizeof sibling, "%.*sdataset_info.json",
              entry->fts_pathlen - entry->fts_namelen, entry->fts_path);

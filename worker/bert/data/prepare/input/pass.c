@@ -15,8 +15,7 @@ static enum status feed(struct pass *pass, bool ends_input, struct error *error)
     struct chunk *chunk = &pass->chunk;
     chunk->name = pass->reader.name;
     chunk->format = pass->reader.format;
-    bool is_plain = chunk->format == FORMAT_PLAIN || chunk->format == FORMAT_UNKNOWN;
-    chunk->field = is_plain ? NULL : prepare_field(pass->options);
+    chunk->field = format_has_records(chunk->format) ? prepare_field(pass->options) : NULL;
     chunk->bytes_done = pass->bytes_before + pass->reader.offset;
     chunk->ends_input = ends_input;
     return crew_feed(pass->crew, chunk, error);

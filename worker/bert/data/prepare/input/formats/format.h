@@ -13,6 +13,11 @@ enum format {
     FORMAT_TABLE, /* Parquet or Arrow */
 };
 
+static inline bool format_has_records(enum format format)
+{
+    return format != FORMAT_UNKNOWN && format != FORMAT_PLAIN;
+}
+
 /* Judges a text file by its name and its first line that is not blank, and refuses one that is not
  * text to train on. */
 enum status format_detect(const char *name, const struct line *first,

@@ -47,6 +47,8 @@ enum status input_read(struct input_reader *reader, const struct input_file *inp
 struct check {
     struct input_reader reader;
     uint64_t bytes;
+    bool has_records;
+    const char *companion; /* one that was named, and is prose */
 };
 
 static enum status ignore_line(void *user, const struct line *line, struct error *error)
@@ -73,8 +75,20 @@ static enum status check_input(struct check *check, const struct input_file *inp
 {
     TRY(prepare_check_stop(check->reader.options, error));
     check->bytes = 0;
-    enum status status = input->is_pipe ? STATUS_OK : input_read(&check->reader, input, error);
-    return status == STATUS_PENDING ? STATUS_OK : status;
+    if (input->is_pipe)
+        return STATUS_OK;
+    enum status status = input_read(&check->reader, input, error);
+    if (status && status != STATUS_PENDING)
+        return status;
+    check->has_records |= format_has_records(check->reader.format);
+    if (input->is_companion && check->reader.format == FORMAT_PLAIN)
+        check->companion = input->name;
+    /* A shell's * names a dataset's README too. */
+    if (check->companion && check->has_records)
+        return FAIL(error, STATUS_ARGUMENT,
+                    "%s only accompanies the dataset; leave it out, or give --input the folder",
+                    check->companion);
+    return STATUS_OK;
 }
 
 enum status inputs_check(const struct inputs *inputs, const struct prepare_options *options,

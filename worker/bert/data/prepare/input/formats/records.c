@@ -28,7 +28,7 @@ static size_t mend_character(const char *text, const char **replacement)
         return 2 * ESCAPE_LENGTH;
     if (!is_surrogate(text, "89abcdefABCDEF") && !starts_with(text, "\\u0000"))
         return text[0] == '\\' && text[1] ? 2 : 1;
-    *replacement = "\\ufffd"; /* which the tokenizer drops, as it does a zero */
+    *replacement = text[2] == '0' ? "\\ufffd" : ""; /* tokenizers treat that as a zero */
     return ESCAPE_LENGTH;
 }
 
