@@ -158,11 +158,8 @@ def test_every_kind_of_table_gives_the_same_corpus(tmp_path, text, corpus, form)
 
 def test_awkward_articles_give_the_same_corpus_in_every_format(tmp_path):
     dice = random.Random(1)
-    words = (
-        'a "b" c, d; \' & &amp; <i> </doc>x ş 한 😀 \U0002d800 Infinity \\ \\n NaN \t \0 !'.split(
-            " "
-        )
-    )
+    words = ["a", '"b"', "c,", "d;", "&", "&amp;", "<i>", "</doc>x", "NaN", "Infinity", "\\n"]
+    words += "ş한😀\U0002d800\\\t\0'!"
     text = "\n\n".join("A " + " ".join(dice.choices(words, k=40)) for _ in range(60))
     results = {}
     for form in "plain", "articles", "json-zstd", "csv", "tsv", "parquet":
