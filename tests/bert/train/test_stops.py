@@ -363,6 +363,24 @@ def test_a_survivor_with_a_disk_of_its_own_hands_its_checkpoint_to_the_next_rank
     case.assert_resumes_exactly(wrapper=apart)
 
 
+@pytest.mark.sanitize
+def test_a_survivor_saves_the_tokenizer_that_only_rank_0_has_read(trial):
+    """The model's tokenizer differs from the corpus's, but not on this text."""
+    case, source = trial("run"), trial("alone", name="source")
+    succeed(*source.command("--steps", 1))
+    settings = source.output / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"strip_accents": False}))
+    with case.started("--init-from", source.output) as run:
+        run.reach(2)
+        os.kill(run.rank(0), SIGKILL)
+        assert run.finish() == 137, run.log
+    calm = case.folder / "calm"
+    succeed(*source.command("--init-from", source.output, "--steps", 1, "--output", calm))
+    saved = case.output / f"checkpoint-{checkpoints(case.output)[-1]}"
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        assert (saved / name).read_text() == (calm / name).read_text()
+
+
 def overwrite(path, data):
     with path.open("r+b") as file:
         file.write(data)

@@ -14,6 +14,7 @@ from bert.driver import (
     prepare,
     read_metrics,
     read_shard,
+    read_weights,
     refusal,
     succeed,
     tokenize,
@@ -112,12 +113,14 @@ def test_a_model_is_replaced_only_on_request(tmp_path, corpus):
 
 
 @pytest.mark.sanitize
-def test_a_save_that_fails_spares_the_earlier_model(tmp_path, corpus):
-    succeed(*train_command(corpus, tmp_path))
-    before = contents(tmp_path)
-    again = train_command(corpus, tmp_path, "--seed", 1, "--overwrite")
-    assert "model.safetensors: File too large" in refusal("prlimit", "--fsize=99999", *again)
-    assert contents(tmp_path) | {"metrics.jsonl": b""} == before | {"metrics.jsonl": b""}
+def test_a_model_that_cannot_be_saved_leaves_a_checkpoint(tmp_path, corpus):
+    obstacle = tmp_path / "out/model.safetensors.partial"
+    obstacle.mkdir(parents=True)
+    assert "cannot write" in refusal(*train_command(corpus, tmp_path / "out"))
+    obstacle.rmdir()
+    assert "checkpoint-4" in succeed(*train_command(corpus, tmp_path / "out", "--resume")).stderr
+    succeed(*train_command(corpus, tmp_path / "calm"))
+    assert read_weights(tmp_path / "out") == read_weights(tmp_path / "calm")
 
 
 def test_a_corpus_is_safe_from_a_model_saved_over_it(tmp_path, text, corpus):
@@ -138,7 +141,7 @@ def test_divergence_stops_the_run(tmp_path, corpus):
 
 @pytest.mark.sanitize
 def test_held_out_text_of_another_vocabulary_is_refused(tmp_path, text, corpus):
-    prepare(text, tmp_path / "cased", "--vocab", corpus / "vocab.txt", "--cased")
+    prepare(text, tmp_path / "cased", "--vocab-size", 160, "--cased")
     message = refusal(*train_command(corpus, tmp_path / "out", "--held-out", tmp_path / "cased"))
     assert "different vocabularies or case settings" in message
     assert not (tmp_path / "out").exists()

@@ -45,7 +45,7 @@ static enum status agree(struct trainer *trainer, struct error *error)
              "--data of %" PRIu64 " tokens (digest %016" PRIx64 ")\n"
              "--held-out of %" PRIu64 " tokens (digest %016" PRIx64 ")\n"
              "--device %s\n--precision %s\n",
-             corpus->vocabulary.size, corpus->cased ? "cased" : "uncased",
+             corpus->vocabulary.size, corpus->vocabulary.normalizer.cased ? "cased" : "uncased",
              corpus->vocabulary_digest, corpus->token_count, corpus->digest, held_out->token_count,
              held_out->digest, bert_device_names[trainer->backend->device],
              bert_precision_names[trainer->backend->precision]);

@@ -16,8 +16,8 @@ static enum status open_corpora(struct feed *feed, const struct train_options *o
         return STATUS_OK;
     return FAIL(error, STATUS_MISMATCH,
                 "%s and %s were prepared with different vocabularies or case settings; prepare "
-                "the held-out text with --vocab %s/" CORPUS_VOCABULARY "%s",
-                o->data, o->held_out, o->data, feed->training.cased ? " --cased" : "");
+                "the held-out text with --vocab %s",
+                o->data, o->held_out, o->data);
 }
 
 static enum status add_phase(struct feed *feed, const struct train_options *options, int64_t length,

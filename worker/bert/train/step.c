@@ -11,6 +11,8 @@
 struct stepper {
     struct trainer *trainer;
     struct record *record;
+    int updated; /* buckets, of the update that was put off */
+    bool update_failed;
 };
 
 static void read_lap(struct trainer *trainer, struct record *record)
@@ -35,41 +37,35 @@ static enum status await_buckets(struct trainer *trainer, struct record *record,
     return STATUS_OK;
 }
 
-/* The back end has passed its waits. A GPU's stream also does so when the job has failed. */
-static enum status confirm_sums(struct trainer *trainer, struct error *error)
+/* Makes the next step whole, once all of its update is on the back end. */
+static enum status advance(struct trainer *trainer, struct error *error)
 {
-    TRY(job_finish_sums(&trainer->job, error));
-    if (trainer->exchange && trainer->backend->device == BERT_DEVICE_CUDA)
-        return job_check_going(&trainer->job, error);
+    struct bert_report report;
+    TRY(bert_model_report(trainer->model, &report, error));
+    struct record *record = trainer_record(trainer, trainer->position.step + 1);
+    record->gradient_norm = report.gradient_norm;
+    record->skipped = report.skipped;
+    record->loss_scale = report.optimizer.loss_scale;
+    trainer->has_learnt |= !report.skipped || report.optimizer.last_norm > 0;
+    trainer->position = record->position;
+    trainer->model_state = MODEL_WHOLE;
     return STATUS_OK;
 }
 
-static void advance(struct trainer *trainer, const struct bert_report *report)
+/* Takes the update that was put off up to the bucket `end`. */
+static enum status update_up_to(struct stepper *stepper, int end, struct error *error)
 {
-    struct record *record = trainer_record(trainer, trainer->position.step + 1);
-    record->gradient_norm = report->gradient_norm;
-    record->skipped = report->skipped;
-    record->loss_scale = report->optimizer.loss_scale;
-    trainer->has_learnt |= !report->skipped || report->optimizer.last_norm > 0;
-    trainer->position = record->position;
-    trainer->model_state = MODEL_WHOLE;
-}
-
-static enum status update_bucket(void *user, const struct bert_bucket *bucket, struct error *error)
-{
-    const struct stepper *stepper = user;
     struct trainer *trainer = stepper->trainer;
-    TRY(await_buckets(trainer, stepper->record, bucket->index, bucket->index + 1, error));
     const struct bert_update update = schedule_update(&trainer->options, trainer->position.step);
-    trainer->model_state = MODEL_TORN;
-    return bert_model_update_bucket(trainer->model, &update, bucket->index, error);
-}
-
-static enum status send_bucket(void *user, const struct bert_bucket *bucket, struct error *error)
-{
-    const struct stepper *stepper = user;
-    struct exchange *exchange = stepper->trainer->exchange;
-    return exchange->ops->start(exchange, bucket, stepper->record->position.step - 1, error);
+    for (int *bucket = &stepper->updated; *bucket < end; ++*bucket) {
+        TRY(await_buckets(trainer, stepper->record, *bucket, *bucket + 1, error));
+        trainer->model_state = MODEL_TORN;
+        TRY(bert_model_update_bucket(trainer->model, &update, *bucket, error));
+    }
+    if (end < bert_model_bucket_count(trainer->model))
+        return STATUS_OK;
+    TRY(job_finish_sums(&trainer->job, error));
+    return advance(trainer, error);
 }
 
 /* On the CPU even one micro-batch can take minutes. */
@@ -80,23 +76,26 @@ static enum status leave_if_ended(void *user, const struct bert_bucket *bucket, 
     return job_check_going(&stepper->trainer->job, error);
 }
 
-enum status step_collect(struct trainer *trainer, struct record *record, struct error *error)
+static enum status update_bucket(void *user, const struct bert_bucket *bucket, struct error *error)
 {
-    struct bert_report report;
-    TRY(bert_model_report(trainer->model, &report, error));
-    scores_add(&record->sums.scores, &(struct scores){report.masked, report.next});
-    read_lap(trainer, record);
-    if (trainer->model_state != MODEL_TORN)
-        return STATUS_OK;
-    TRY(confirm_sums(trainer, error));
-    advance(trainer, &report);
-    return STATUS_OK;
+    struct stepper *stepper = user;
+    TRY(leave_if_ended(user, bucket, error));
+    enum status status = update_up_to(stepper, bucket->index + 1, error);
+    stepper->update_failed = status != STATUS_OK;
+    return status;
 }
 
-enum status step_compute(struct trainer *trainer, const struct plan *plan, struct record *record,
-                         struct error *error)
+static enum status send_bucket(void *user, const struct bert_bucket *bucket, struct error *error)
 {
-    struct stepper stepper = {trainer, record};
+    const struct stepper *stepper = user;
+    struct exchange *exchange = stepper->trainer->exchange;
+    return exchange->ops->start(exchange, bucket, stepper->record->position.step - 1, error);
+}
+
+static enum status run_passes(struct stepper *stepper, const struct plan *plan, struct error *error)
+{
+    struct trainer *trainer = stepper->trainer;
+    struct step_sums *sums = &stepper->record->sums;
     for (uint64_t i = 0; i < plan->share.micro_batches; i++) {
         const struct bert_batch *batch;
         TRY(loader_take(plan->phase->loader, share_micro_batch(&plan->share, i), &batch, error));
@@ -109,15 +108,33 @@ enum status step_compute(struct trainer *trainer, const struct plan *plan, struc
             .first = i == 0,
             .bucket_needed = owed ? update_bucket : leave_if_ended,
             .bucket_ready = last && trainer->exchange ? send_bucket : leave_if_ended,
-            .user = &stepper,
+            .user = stepper,
         };
         TRY(bert_model_accumulate(trainer->model, batch, &pass, error));
-        record->sums.sequences += batch->sequence_count;
-        record->sums.tokens += bert_batch_tokens(batch);
-        record->sums.flops += bert_batch_flops(batch, &trainer->config);
-        if (owed)
-            TRY(step_collect(trainer, record, error));
+        sums->sequences += batch->sequence_count;
+        sums->tokens += bert_batch_tokens(batch);
+        sums->flops += bert_batch_flops(batch, &trainer->config);
     }
+    return STATUS_OK;
+}
+
+enum status step_compute(struct trainer *trainer, const struct plan *plan, struct record *record,
+                         struct error *error)
+{
+    struct stepper stepper = {.trainer = trainer, .record = record};
+    enum status status = run_passes(&stepper, plan, error);
+    /* This step is lost, but the sums of the one before may all have arrived. */
+    if (status && trainer->position.step < plan->step && !stepper.update_failed)
+        update_up_to(&stepper, bert_model_bucket_count(trainer->model), &(struct error){0});
+    return status;
+}
+
+enum status step_collect(struct trainer *trainer, struct record *record, struct error *error)
+{
+    struct bert_report report;
+    TRY(bert_model_report(trainer->model, &report, error));
+    record->sums.scores = (struct scores){report.masked, report.next};
+    read_lap(trainer, record);
     return STATUS_OK;
 }
 
@@ -135,13 +152,9 @@ static enum status update_all(struct trainer *trainer, struct error *error)
 enum status step_settle(struct trainer *trainer, struct record *record, struct error *error)
 {
     TRY(await_buckets(trainer, record, 0, bert_model_bucket_count(trainer->model), error));
-    read_lap(trainer, record);
-    TRY(confirm_sums(trainer, error));
-
-    struct bert_report report;
+    TRY(job_finish_sums(&trainer->job, error));
     trainer->model_state = MODEL_UNUSABLE; /* only the device can fail from here on */
     TRY(update_all(trainer, error));
-    TRY(bert_model_report(trainer->model, &report, error));
-    advance(trainer, &report);
-    return STATUS_OK;
+    read_lap(trainer, record);
+    return advance(trainer, error);
 }

@@ -71,7 +71,7 @@ enum status origin_start(struct trainer *trainer, struct error *error);
 enum status step_compute(struct trainer *trainer, const struct plan *plan, struct record *record,
                          struct error *error);
 
-/* Waits for the back end, and adds its scores to `record`. */
+/* Waits for the back end, and gives `record` the scores of its passes. */
 enum status step_collect(struct trainer *trainer, struct record *record, struct error *error);
 
 /* Waits for the step's sums and makes its update, so that it is whole. */

@@ -6,6 +6,7 @@
 
 #include "common/base/log.h"
 #include "worker/bert/train/checkpoint/checkpoint.h"
+#include "worker/bert/train/ranks/vocabulary.h"
 
 #define PROBE_PATTERN ".probe-XXXXXX"
 
@@ -20,7 +21,7 @@ static enum status look_for_probe(struct trainer *trainer, char name[sizeof PROB
 }
 
 /* A path says nothing about what is mounted there, so rank 0 shows a file with a random name. */
-enum status rescue_prepare(struct trainer *trainer, struct error *error)
+static enum status find_output(struct trainer *trainer, struct error *error)
 {
     char name[] = PROBE_PATTERN, path[PATH_MAX];
     if (trainer->job.rank != 0)
@@ -37,6 +38,12 @@ enum status rescue_prepare(struct trainer *trainer, struct error *error)
     enum status status = look_for_probe(trainer, name, error);
     unlink(path);
     return status;
+}
+
+enum status rescue_prepare(struct trainer *trainer, struct error *error)
+{
+    TRY(vocabulary_broadcast(&trainer->job, &trainer->feed.training.inherited, error));
+    return find_output(trainer, error);
 }
 
 /* A line that is not written here is completed from the checkpoint by --resume. */

@@ -12,7 +12,8 @@
  * than rank 0's, that is moved to rank 0's output folder. The others there are removed. */
 enum status rescue_hand_over(struct job *job, const char *output, struct error *error);
 
-/* Every rank calls it once rank 0 has opened the output, to learn whether it sees that folder. */
+/* Every rank calls it after origin_start(). It learns whether it sees rank 0's output folder, and
+ * gets what a checkpoint needs and only rank 0 has read. */
 enum status rescue_prepare(struct trainer *trainer, struct error *error);
 
 /* After any failure, once the rank has left the job. Its own failure is only logged. */
