@@ -369,7 +369,8 @@ def test_a_survivor_saves_the_tokenizer_that_only_rank_0_has_read(trial):
     case, source = trial("run"), trial("alone", name="source")
     succeed(*source.command("--steps", 1))
     settings = source.output / "tokenizer_config.json"
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"strip_accents": False}))
+    changed = json.loads(settings.read_text()) | {"tokenize_chinese_chars": False}
+    settings.write_text(json.dumps(changed))
     with case.started("--init-from", source.output) as run:
         run.reach(2)
         os.kill(run.rank(0), SIGKILL)

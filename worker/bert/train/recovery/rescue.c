@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "common/base/log.h"
-#include "worker/bert/train/checkpoint/checkpoint.h"
+#include "worker/bert/train/checkpoint/shelf.h"
 #include "worker/bert/train/ranks/vocabulary.h"
 
 #define PROBE_PATTERN ".probe-XXXXXX"
@@ -42,6 +42,9 @@ static enum status find_output(struct trainer *trainer, struct error *error)
 
 enum status rescue_prepare(struct trainer *trainer, struct error *error)
 {
+    const char *output = trainer->options.output;
+    if (trainer->job.rank == 0) /* a turn clears away the lock and drafts of a killed save */
+        shelf_unlock(output, shelf_lock(output, SHELF_SAVE_SECONDS));
     TRY(vocabulary_broadcast(&trainer->job, &trainer->feed.training.inherited, error));
     return find_output(trainer, error);
 }
