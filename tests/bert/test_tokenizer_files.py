@@ -135,6 +135,8 @@ def assert_kept_throughout(tmp_path, source):
     assert tokenize(corpus / "vocab.txt", LINES) == expected
     succeed(*train(corpus, tmp_path / "out", "--init-from", source))
     assert ids_of(tmp_path / "out", LINES) == tokenize(tmp_path / "out", LINES) == expected
+    load = transformers.AutoTokenizer.from_pretrained
+    assert set(load(source).all_special_ids) <= set(load(tmp_path / "out").all_special_ids)
 
 
 @pytest.mark.parametrize("make", [berts_class, own_pipeline])
@@ -231,7 +233,7 @@ REFUSED = {
     "split_special_tokens is true": settings(split_special_tokens=True),
     'mask_token is "<mask>"': settings(mask_token="<mask>"),
     'do_lower_case is "no"': settings(do_lower_case="no"),
-    "the added token '<s>' has no id": settings(bos_token="<s>"),
+    "the special token '<s>' has no id": settings(bos_token="<s>"),
     "tokenizer.json is cased, but Transformers lower-cases": {"tokenizer_config": None},
     'model.type is "BPE"': model(type="BPE"),
     "model.continuing_subword_prefix is": model(continuing_subword_prefix="@@"),

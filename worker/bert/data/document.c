@@ -11,6 +11,8 @@
 /* Transformers writes "no limit" as an integer of 31 digits. */
 #define JSON_FLAGS (JSON_REJECT_DUPLICATES | JSON_DECODE_INT_AS_REAL)
 
+#define COMMENT_KEYS "_* comment comments description note notes remark remarks"
+
 struct reading {
     const char *path;
     uint64_t length, max_bytes;
@@ -90,7 +92,7 @@ static bool spells_key(const char *opening, const char *closing, const char *key
 static int line_of(const char *text, const char *key, size_t length)
 {
     int line = 1, depth = 0;
-    for (const char *at = text; *at; at++) {
+    for (const char *at = text; at && *at; at++) {
         line += *at == '\n';
         depth += (*at == '{') - (*at == '}');
         if (*at != '"')
@@ -165,7 +167,7 @@ enum status document_check_known(const struct document *document, const struct f
     const char *key;
     json_t *value;
     json_object_foreach (document->root, key, value) {
-        bool known = key[0] == '_' || matches_any(key, patterns);
+        bool known = matches_any(key, COMMENT_KEYS) || matches_any(key, patterns);
         for (size_t i = 0; i < count; i++)
             known |= strcmp(key, keys[i].key) == 0;
         if (!known)

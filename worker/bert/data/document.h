@@ -40,6 +40,6 @@ enum status document_check_fixed(const struct document *document, const struct f
                                  size_t count, struct error *error);
 
 /* Refuses any top-level key that is not among `keys` or the `patterns`, which are a shell's, with
- * spaces between them. A key that starts with _ is a comment. */
+ * spaces between them. Comments pass, such as keys that start with _. */
 enum status document_check_known(const struct document *document, const struct fixed_key *keys,
                                  size_t count, const char *patterns, struct error *error);

@@ -138,10 +138,12 @@ enum status export_plane(const char *folder, const char *name, struct bert_model
     return new_file_close(&file, status, error);
 }
 
+/* transformers_version gives the format. Without it, Transformers warns of a fault in any tokenizer
+ * of over 100,000 tokens. */
 static json_t *describe_model(const struct bert_config *config, const struct corpus *corpus)
 {
     /* clang-format off */
-    return json_pack("{s[s] ss si si si si si ss si si sf sf sf sf si sb ss}",
+    return json_pack("{s[s] ss si si si si si ss si si sf sf sf sf si sb ss ss}",
         "architectures", "BertForPreTraining",
         "model_type", "bert",
         "vocab_size", config->vocab_size,
@@ -158,6 +160,7 @@ static json_t *describe_model(const struct bert_config *config, const struct cor
         "initializer_range", config->initializer_range,
         "pad_token_id", (int)corpus->vocabulary.special[SPECIAL_PAD],
         "tie_word_embeddings", true,
+        "transformers_version", "5.0.0",
         "gradsum_version", GRADSUM_VERSION_STRING);
     /* clang-format on */
 }

@@ -29,7 +29,7 @@ static const char other_keys[] =
     "max_position_embeddings type_vocab_size hidden_dropout_prob attention_probs_dropout_prob "
     "layer_norm_eps initializer_range embedding_size tokenizer_class "
     /* Descriptions. */
-    "architectures *_version name_or_path model_name notes comment description language name "
+    "architectures *_version name_or_path model_name language name "
     "*_token_id eos_token_ids "
     /* How Transformers stores and runs the model, and what it returns. */
     "dtype torch_dtype use_bfloat16 torchscript attn_implementation chunk_size_feed_forward "

@@ -7,8 +7,12 @@
 enum {
     CAPITALS_ONE_IN = 20,
     ACCENTS_ONE_IN = 200,
+    SAMPLE_SIZE = 4096,
     ALPHABET = 26, /* a lack of capitals says something among so many tokens */
 };
+
+/* Steps of this size spread the sample, and meet no token twice. */
+#define LARGE_PRIME 2654435761U
 
 struct signs {
     uint32_t small, capital; /* tokens with small letters alone, and with a capital */
@@ -49,11 +53,13 @@ enum status vocabulary_guess(const struct vocabulary *vocabulary, struct guess *
     struct splitter uncased;
     struct signs signs = {0};
     enum status status = splitter_init(&uncased, false, error);
-    for (uint32_t id = 0; !status && id < vocabulary->piece_count; id++)
-        inspect(vocabulary, id, &uncased, &signs);
+    uint64_t count = min_u64(vocabulary->piece_count, SAMPLE_SIZE);
+    for (uint64_t i = 0; !status && i < count; i++)
+        inspect(vocabulary, (uint32_t)(i * LARGE_PRIME % vocabulary->piece_count), &uncased,
+                &signs);
     splitter_free(&uncased);
 
-    *guess = (struct guess){CASE_EITHER, signs.accented > vocabulary->piece_count / ACCENTS_ONE_IN};
+    *guess = (struct guess){CASE_EITHER, signs.accented > count / ACCENTS_ONE_IN};
     if (signs.capital_only > (signs.small + signs.capital) / CAPITALS_ONE_IN)
         guess->letter_case = CASE_CASED;
     else if (signs.capital == 0 && signs.small >= ALPHABET)

@@ -129,15 +129,23 @@ static enum status name_late_specials(struct gathering *g, const struct document
     return STATUS_OK;
 }
 
-/* One that is not listed with an id must be a piece. */
+/* One that is listed keeps its flags. Any other must be a piece. */
 static enum status take_named(struct gathering *g, struct error *error)
 {
+    const struct sources *sources = g->sources;
     const char *content;
     json_t *token;
     json_object_foreach (g->named, content, token) {
+        json_t *listed = json_object_get(g->tokens, content);
         uint32_t id = vocabulary_find(g->vocabulary, content, strlen(content));
-        if (!json_object_get(g->tokens, content))
+        if (listed && json_object_get(listed, "normalized"))
+            TRY(put(g->tokens, listed, json_pack("{sb}", "special", true), error));
+        else if (!listed && id != TRIE_NONE)
             TRY(put(g->tokens, token, json_pack("{sI}", "id", (json_int_t)id), error));
+        else if (!listed)
+            return FAIL(error, STATUS_ARGUMENT, "%s%s%s: the special token '%.80s' has no id",
+                        sources->settings.path, sources->special.root ? " or " : "",
+                        sources->special.path, content);
     }
     return STATUS_OK;
 }
@@ -176,8 +184,9 @@ static enum status take_added_file(struct gathering *g, struct error *error)
     const char *content;
     json_t *id;
     json_object_foreach (g->sources->added.root, content, id) {
-        json_t *entry = json_pack("{ss sO sb}", "content", content, "id", id, "special",
-                                  json_object_get(g->named, content) != NULL);
+        bool special = json_object_get(g->named, content);
+        json_t *entry = json_pack("{ss sO sb sb}", "content", content, "id", id, "special", special,
+                                  "normalized", !special);
         if (json_object_set_new(g->tokens, content, entry) != 0)
             return FAIL_MEMORY(error, "the added tokens");
     }
@@ -205,15 +214,14 @@ static enum status blame_lists(const struct sources *sources, struct error *erro
 {
     if (document_get(&sources->settings, DECODER))
         return document_blame(&sources->settings, DECODER, error);
-    const struct document *const files[] = {&sources->added, &sources->pipeline, &sources->special,
-                                            &sources->settings};
-    const char *parting = ": ";
-    for (size_t i = 0; i < COUNT_OF(files); i++) {
-        if (files[i]->root) {
-            error_prefix(error, "%s%s", files[i]->path, parting);
-            parting = " or ";
-        }
-    }
+    const struct document *added = &sources->added, *pipeline = &sources->pipeline;
+    if (added->root && pipeline->root)
+        error_prefix(error, "%s or %s: ", added->path, pipeline->path);
+    else
+        document_blame(added->root      ? added
+                       : pipeline->root ? pipeline
+                                        : &sources->settings,
+                       "added_tokens", error);
     return error->status;
 }
 
