@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "common/base/parse.h"
+#include "common/base/printable.h"
 
 void cli_refuse(const struct cli_command *command, const char *format, ...)
 {
@@ -15,6 +16,7 @@ void cli_refuse(const struct cli_command *command, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
+    make_lines_printable(text);
     fprintf(stderr, "%s: %s\nTry '%s --help'.\n", command->name, text, command->name);
     exit(2);
 }
@@ -56,16 +58,6 @@ static void print_help(const struct cli_command *command)
     printf("\nExample:\n  %s\n", command->example);
 }
 
-static enum status store_flag(bool *flag, const char *text, struct error *error)
-{
-    static const char *const words[] = {"false", "true", "no", "yes", "off", "on", "0", "1", NULL};
-    int index;
-    if (!parse_choice(text, words, &index))
-        return FAIL(error, STATUS_ARGUMENT, "takes true or false, not '%s'", text);
-    *flag = index % 2;
-    return STATUS_OK;
-}
-
 enum status cli_store(const struct cli_option *option, const char *text, struct error *error)
 {
     int64_t *integer = option->target;
@@ -74,7 +66,9 @@ enum status cli_store(const struct cli_option *option, const char *text, struct 
 
     switch (option->kind) {
     case CLI_FLAG:
-        return store_flag(option->target, text, error);
+        if (!parse_flag(text, option->target))
+            return FAIL(error, STATUS_ARGUMENT, "takes true or false, not '%s'", text);
+        break;
     case CLI_INTEGER:
         if (!parse_integer(text, integer) || (double)*integer < option->min ||
             (double)*integer > option->max)

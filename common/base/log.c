@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <time.h>
 
+#include "common/base/printable.h"
+
 static atomic_int threshold = LOG_WARNING;
 static atomic_bool with_time;
 
@@ -30,5 +32,6 @@ void log_line(enum log_level level, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
+    make_lines_printable(text);
     fprintf(stderr, "%sgradsum: %s\n", stamp, text);
 }

@@ -51,3 +51,12 @@ bool parse_choice(const char *text, const char *const *choices, int *index)
     }
     return false;
 }
+
+bool parse_flag(const char *text, bool *value)
+{
+    static const char *const words[] = {"0", "1", "false", "true", "no", "yes", "off", "on", NULL};
+    int index = 0;
+    bool known = parse_choice(text, words, &index);
+    *value = index % 2;
+    return known;
+}

@@ -14,3 +14,6 @@ bool parse_size(const char *text, uint64_t *bytes);
 
 /* Finds `text`, in any letter case, in a list that ends with NULL. */
 bool parse_choice(const char *text, const char *const *choices, int *index);
+
+/* 0 or 1, false or true, no or yes, off or on. */
+bool parse_flag(const char *text, bool *value);

@@ -21,12 +21,22 @@ static size_t printable_length(const unsigned char *bytes)
     return code >= least[length] && code <= 0x10ffff && !is_surrogate ? length : 0;
 }
 
-void make_printable(char *text)
+static void replace_unprintable(char *text, char spared)
 {
     while (*text) {
         size_t length = printable_length((const unsigned char *)text);
-        if (length == 0)
+        if (length == 0 && *text != spared)
             *text = '?';
         text += max_u64(length, 1);
     }
+}
+
+void make_printable(char *text)
+{
+    replace_unprintable(text, '\0');
+}
+
+void make_lines_printable(char *text)
+{
+    replace_unprintable(text, '\n');
 }

@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/base/printable.h"
+
 static void compose(struct error *error, const char *format, va_list arguments, const char *joint,
                     const char *tail)
 {
@@ -13,6 +15,7 @@ static void compose(struct error *error, const char *format, va_list arguments, 
     vsnprintf(text, sizeof text, format, arguments);
     strncat(text, joint, sizeof text - 1 - strlen(text));
     strncat(text, tail, sizeof text - 1 - strlen(text));
+    make_lines_printable(text);
     memcpy(error->message, text, strlen(text) + 1);
 }
 
