@@ -1,6 +1,7 @@
 """What `meson install` lays down for clusters, and whether systemd accepts the units."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -40,3 +41,12 @@ def test_systemd_accepts_the_units(stage, prefix):
     done = subprocess.run(["systemd-analyze", "verify", *names], capture_output=True, text=True)
     # A key that is misspelt is only a warning.
     assert done.returncode == 0 and "gradsum" not in done.stderr, done.stderr
+
+
+def test_the_units_find_their_secret_with_the_specifiers_of_systemd_249(prefix):
+    """%d came with systemd 251. An older one drops the whole line, and so the secret."""
+    for role in ("scheduler", "server", "worker"):
+        unit = (prefix / f"lib/systemd/system/gradsum-{role}@.service").read_text()
+        assert set(re.findall("%(.)", unit)) <= set("inS")
+        assert "LoadCredential=secret:" in unit
+        assert "Environment=GRADSUM_SECRET_FILE=/run/credentials/%n/secret\n" in unit
