@@ -6,13 +6,13 @@ spec:
   completions: 4 # worker machines
   parallelism: 1 # follows completions
   completionMode: Indexed
-  # When one pod fails or is evicted, all exit. Their replacements resume from the checkpoint.
+  # When one pod fails, all exit. Their replacements resume from the checkpoint.
   backoffLimitPerIndex: 6
   maxFailedIndexes: 0
   podReplacementPolicy: Failed
   podFailurePolicy:
     rules:
-      - {action: Ignore, onExitCodes: {operator: In, values: [143]}} # SIGTERM to some worker
+      - {action: Ignore, onExitCodes: {operator: In, values: [143]}} # this pod was evicted
       - {action: FailJob, onExitCodes: {operator: In, values: [2]}} # a bad option or variable
   # The servers go with this Job, and so do its pods' logs.
   ttlSecondsAfterFinished: 3600
@@ -28,7 +28,20 @@ spec:
       containers:
         - name: worker
           image: gradsum-worker
-          command: [gradsum-worker]
+          # When another pod is evicted, the command saves, exits with 143 and starts again here.
+          # Kubernetes would delay a new pod for longer each time, even if it ignored the status.
+          command:
+            - sh
+            - -c
+            - |
+              trap 'kill $!; wait; exit 143' TERM
+              while true; do
+                  gradsum-worker "$@" & wait $!
+                  status=$?
+                  [ $status = 143 ] || exit $status
+                  sleep 1 & wait $!
+              done
+            - worker
           args: [gradsum-bert, train, --data, /data/corpus, --output, /data/model, --resume,
                  --model, base, --steps, "100000"]
           envFrom:

@@ -96,13 +96,21 @@ def test_a_submitted_job_outlives_an_eviction_and_goes_when_deleted(
     words = training("--steps", 10**6, "--resume", "--checkpoint-every", 10**6)
     workers = [kubelet.start(host, pod, words) for host, pod in enumerate(worker_pods)]
     wait_until(lambda: steps_done(model) > 2, server, *workers)
-    workers[0].process.terminate()
+    for evicted in (0, 1):
+        workers[evicted].process.terminate()
+        assert wait_for([workers[evicted]], timeout=120) == [143]
+        saved = checkpoints(model)[-1]
+        workers[evicted] = kubelet.start(evicted, worker_pods[evicted], words)
+        wait_until(lambda: steps_done(model) > saved + 2, server, *workers)  # noqa: B023
+        assert wait_for(workers, timeout=0) == [None, None]  # the other kept its pod
+    for worker in workers:
+        worker.process.terminate()
     assert wait_for(workers, timeout=120) == [143, 143]
-    (saved,) = checkpoints(model)
 
+    saved = checkpoints(model)[-1]
     words += ["--stop-after", "2"]
     finish([kubelet.start(host, pod, words) for host, pod in enumerate(worker_pods)], timeout=120)
-    assert checkpoints(model) == [saved, saved + 2]
+    assert checkpoints(model)[-1] == saved + 2
     server.process.terminate()
     assert wait_for([server], timeout=60) == [143]
 
