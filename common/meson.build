@@ -15,8 +15,8 @@ common_lib = static_library('common',
   'net/transport/channel.c', 'net/transport/handshake.c', 'net/transport/pipe.c',
   'net/transport/shm.c', 'net/transport/tcp.c',
   'net/verbs/choice.c', verbs_sources,
-  'node/client.c', 'node/clock_offset.c', 'node/daemon.c', 'node/line.c', 'node/member.c',
-  'node/notice.c',
+  'node/card.c', 'node/client.c', 'node/clock_offset.c', 'node/daemon.c', 'node/line.c',
+  'node/member.c', 'node/notice.c', 'node/torch_store.c',
   dependencies: [settings_dep, proto_dep, zmq_dep, sodium_dep])
 common_dep = declare_dependency(link_with: common_lib,
   dependencies: [settings_dep, proto_dep, zmq_dep, sodium_dep])

@@ -63,6 +63,7 @@ int launch_main(const char *name, int argc, char **argv)
         .takes_words = true,
     };
     char **words = argv + cli_parse(&command, argc, argv);
+    process_trim_settings();
     const char *text = getenv("DMLC_ROLE");
     int role = 0;
     if (!text || !text[0])

@@ -8,7 +8,7 @@ executable('gradsum', 'gradsum.c', 'launch.c', 'run.c',
   c_args: ['-DDEPLOY_BUILD_FOLDER="@0@"'.format(meson.current_build_dir()),
            '-DDEPLOY_SOURCE_FOLDER="@0@"'.format(meson.current_source_dir()),
            '-DBINDIR_TO_LIBDIR="@0@"'.format(bindir_to_libdir)],
-  dependencies: [card_dep, launcher_dep, libgradsum_static_dep, models_dep, scheduler_dep],
+  dependencies: [launcher_dep, libgradsum_static_dep, models_dep, scheduler_dep],
   install: true)
 executable('bpslaunch', 'bpslaunch.c', 'launch.c', dependencies: launcher_dep, install: true)
 

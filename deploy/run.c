@@ -4,11 +4,11 @@
 #include <unistd.h>
 
 #include "common/base/cli.h"
+#include "common/node/card.h"
 #include "common/node/notice.h"
 #include "common/settings/placement.h"
 #include "deploy/commands.h"
 #include "deploy/ssh/remote.h"
-#include "worker/daemon/card.h"
 #include "worker/daemon/gpus.h"
 #include "worker/daemon/process.h"
 #include "worker/daemon/supervisor.h"
@@ -54,7 +54,7 @@ static void read_command_line(struct job *job, int argc, char **argv)
     if (!job->words[0])
         cli_refuse(&command, "give the command to run, after '--'");
     struct error error;
-    if (remote_read(&job->remote, &job->workers, &job->servers, &error) != STATUS_OK)
+    if (remote_read(&job->remote, &job->workers, &job->servers, &job->procs, &error) != STATUS_OK)
         cli_refuse(&command, "%s", error.message);
 }
 
@@ -74,9 +74,14 @@ static void export_job(const struct job *job)
         "BYTEPS_LOCAL_RANK",
         "BYTEPS_GLOBAL_RANK",
         "GRADSUM_HOST_SCHEDULER",
+        "GRADSUM_JOB_NAME",
+        "GRADSUM_SECRET_FROM_STORE",
     };
     for (size_t i = 0; i < COUNT_OF(stale); i++)
         unsetenv(stale[i]);
+    char outer_launchers[SETTING_LIST_SIZE];
+    launchers_list(environ, outer_launchers, sizeof outer_launchers);
+    process_export("GRADSUM_IGNORE_LAUNCHER", "%s", outer_launchers);
     process_export("DMLC_NUM_WORKER", "%d", (int)job->workers);
     process_export("DMLC_NUM_SERVER", "%d", (int)job->servers);
     if (job->procs > 0)
@@ -173,7 +178,7 @@ static int run_attempts(struct job *job, struct child *children, int count)
             return 2;
         }
         if (needs_scheduler(job))
-            card_publish(&job->settings, job->words);
+            card_publish(&job->settings, job->words, LOG_WARNING);
         int status = supervise(&(struct family){.children = children,
                                                 .count = count,
                                                 .become = become_node,
@@ -208,6 +213,7 @@ static int run_job(struct job *job)
 int run_main(int argc, char **argv)
 {
     struct job job = {.workers = SETTING_UNSET, .servers = SETTING_UNSET};
+    process_trim_settings();
     read_command_line(&job, argc, argv);
     if (!job.remote.worker_file) {
         gpus_find(&job.gpus);

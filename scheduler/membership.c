@@ -103,10 +103,49 @@ static bool is_duration(double seconds)
     return seconds > 0 && isfinite(seconds);
 }
 
-bool membership_is_of_attempt(const struct membership *membership, uint32_t attempt)
+static enum status check_origin(const struct membership *membership, const char *job_name,
+                                uint32_t attempt, const char *who, struct error *error)
 {
-    uint32_t own = settings_attempt(membership->settings);
-    return attempt == own || attempt == 0 || own == 0;
+    const struct settings *settings = membership->settings;
+    uint32_t own = settings_attempt(settings);
+    if (strcmp(job_name, settings->job_name) != 0)
+        return FAIL(error, STATUS_SETTING,
+                    "%s is of another job: its GRADSUM_JOB_NAME, or its launcher's job id, is not "
+                    "the scheduler's",
+                    who);
+    if (attempt != own && attempt != 0 && own != 0)
+        return FAIL(error, STATUS_SETTING,
+                    "%s is of another attempt of the job: it has GRADSUM_RESTART_COUNT=%u, but the "
+                    "scheduler has %d",
+                    who, attempt - 1, settings->restart_count);
+    return STATUS_OK;
+}
+
+bool membership_is_of_job(const struct membership *membership, const char *job_name,
+                          uint32_t attempt)
+{
+    struct error ignored;
+    return check_origin(membership, job_name, attempt, "", &ignored) == STATUS_OK;
+}
+
+static void label_newcomer(char who[LABEL_SIZE], const Gs__Join *join)
+{
+    snprintf(who, LABEL_SIZE, "a %s (host %.80s)", join->is_server ? "server" : "worker",
+             join->node->host);
+}
+
+/* A server sees every gradient. Without a secret, only the count says that one was asked for. */
+static enum status check_wanted(const struct membership *membership, const Gs__Join *join,
+                                const char *who, struct error *error)
+{
+    const struct settings *settings = membership->settings;
+    if (!join->is_server || settings->secret.size > 0 ||
+        membership->servers_ever < (uint32_t)settings->server_count)
+        return STATUS_OK;
+    return FAIL(error, STATUS_SETTING,
+                "%s is beyond this job's DMLC_NUM_SERVER=%d; further servers can join only a job "
+                "that has GRADSUM_SECRET or GRADSUM_SECRET_FILE set for every role",
+                who, settings->server_count);
 }
 
 enum status membership_screen(const struct membership *membership, uint64_t token,
@@ -119,13 +158,10 @@ enum status membership_screen(const struct membership *membership, uint64_t toke
         return FAIL(error, STATUS_SETTING,
                     "its request to join is malformed, or not of protocol version %d",
                     PROTOCOL_VERSION);
-    if (!membership_is_of_attempt(membership, join->attempt))
-        return FAIL(error, STATUS_SETTING,
-                    "a %s (host %.80s) is of another attempt of the job: it has "
-                    "GRADSUM_RESTART_COUNT=%u, but the scheduler has %d",
-                    join->is_server ? "server" : "worker", join->node->host, join->attempt - 1,
-                    membership->settings->restart_count);
-    return STATUS_OK;
+    char who[LABEL_SIZE];
+    label_newcomer(who, join);
+    TRY(check_origin(membership, join->job_name, join->attempt, who, error));
+    return check_wanted(membership, join, who, error);
 }
 
 static enum status check_join(const struct membership *membership, const Gs__Join *join,
@@ -252,8 +288,7 @@ enum status membership_admit(struct membership *membership, uint64_t token, Gs__
 {
     const Gs__Join *join = envelope->join;
     char who[LABEL_SIZE];
-    snprintf(who, sizeof who, "a %s (host %.80s)", join->is_server ? "server" : "worker",
-             join->node->host);
+    label_newcomer(who, join);
 
     uint32_t seat = 0;
     Gs__Geometry wishes = membership->wishes;

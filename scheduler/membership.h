@@ -76,11 +76,13 @@ static inline bool membership_is_complete(const struct membership *membership)
 enum status membership_screen(const struct membership *membership, uint64_t token,
                               const Gs__Join *join, struct error *error);
 
-/* False only if both the node and the scheduler know their attempts, and those differ. */
-bool membership_is_of_attempt(const struct membership *membership, uint32_t attempt);
+/* Whether the node has the job's name, and its attempt if both know theirs.
+ */
+bool membership_is_of_job(const struct membership *membership, const char *job_name,
+                          uint32_t attempt);
 
 /* Takes over the envelope, a screened Join, if it succeeds. A complete membership admits only
- * servers. */
+ * servers, and those only if the job has a secret. */
 enum status membership_admit(struct membership *membership, uint64_t token, Gs__Envelope *envelope,
                              double now, struct error *error);
 

@@ -42,7 +42,8 @@ static void receive_join(struct scheduler *scheduler, uint64_t token, Gs__Envelo
     if (scheduler->phase == PHASE_ENDED) {
         /* Unless it was awaited, the newcomer belongs to the next job, and will try again. */
         if (scheduler->awaits_latecomers &&
-            membership_is_of_attempt(&scheduler->membership, envelope->join->attempt))
+            membership_is_of_job(&scheduler->membership, envelope->join->job_name,
+                                 envelope->join->attempt))
             scheduler_send_end(scheduler, token, &scheduler->verdict);
         message_free(envelope);
         return;
@@ -182,8 +183,9 @@ void scheduler_receive(struct scheduler *scheduler, uint64_t token, Gs__Envelope
     } else if (envelope->body_case == GS__ENVELOPE__BODY_LOOK) {
         survey_add_observer(&scheduler->survey, token, now);
     } else if (scheduler->phase == PHASE_ASSEMBLING &&
-               envelope->body_case == GS__ENVELOPE__BODY_FAULT &&
-               membership_is_of_attempt(&scheduler->membership, envelope->fault->attempt) &&
+               envelope->body_case == GS__ENVELOPE__BODY_FAULT && !envelope->fault->has_joined &&
+               membership_is_of_job(&scheduler->membership, envelope->fault->job_name,
+                                    envelope->fault->attempt) &&
                loss_read_fault(envelope->fault, &error) != STATUS_OK) {
         scheduler_end(scheduler, &error, now); /* a node that will never join */
     }

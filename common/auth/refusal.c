@@ -37,22 +37,23 @@ static bool swap_greetings(void *stream, struct zmtp_greeting *heard)
     return heard->signature[0] == own.signature[0];
 }
 
-static bool hear_greeting(void *context, const char *endpoint, struct zmtp_greeting *heard)
+static bool hear_greeting(void *context, const char *endpoint, bool allows_ipv6,
+                          struct zmtp_greeting *heard)
 {
     void *stream = zmq_socket(context, ZMQ_STREAM);
     if (!stream)
         return false;
     zmq_setsockopt(stream, ZMQ_LINGER, &(int){0}, sizeof(int));
-    zmq_setsockopt(stream, ZMQ_IPV6, &(int){strchr(endpoint, '[') != NULL}, sizeof(int));
+    zmq_setsockopt(stream, ZMQ_IPV6, &(int){allows_ipv6}, sizeof(int));
     bool greeted = zmq_connect(stream, endpoint) == 0 && swap_greetings(stream, heard);
     zmq_close(stream);
     return greeted;
 }
 
-const char *refusal_explain(void *context, const char *endpoint, bool has_secret)
+const char *refusal_explain(void *context, const char *endpoint, bool allows_ipv6, bool has_secret)
 {
     struct zmtp_greeting heard;
-    if (!hear_greeting(context, endpoint, &heard))
+    if (!hear_greeting(context, endpoint, allows_ipv6, &heard))
         return NULL;
     if (strncmp(heard.mechanism, "CURVE", sizeof heard.mechanism) != 0)
         return has_secret ? "this node has a secret, but the scheduler has none" : NULL;

@@ -6,4 +6,4 @@
 
 /* Words that follow "was refused by the scheduler: ", or NULL if the secrets are not to blame. It
  * takes up to a second. `context` is ZeroMQ's. */
-const char *refusal_explain(void *context, const char *endpoint, bool has_secret);
+const char *refusal_explain(void *context, const char *endpoint, bool allows_ipv6, bool has_secret);

@@ -1,6 +1,7 @@
 #include "common/control/message.h"
 
 #include <errno.h>
+#include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -75,6 +76,19 @@ void endpoint_for_tcp(char endpoint[ENDPOINT_SIZE], const char *host, int port)
              port);
 }
 
+/* With IPv6 allowed, ZeroMQ prefers it, yet still reaches IPv4 addresses and listens for both. So
+ * it is allowed unless the host is known to have an IPv4 address. A name may resolve only later. */
+static bool allows_ipv6(const char *endpoint)
+{
+    char host[ENDPOINT_SIZE];
+    struct addrinfo *found = NULL;
+    if (sscanf(endpoint, "tcp://%319[^[*:]", host) != 1 ||
+        getaddrinfo(host, NULL, &(struct addrinfo){.ai_family = AF_INET}, &found) != 0)
+        return true;
+    freeaddrinfo(found);
+    return false;
+}
+
 static bool set_key(const struct channel *channel, int option, const struct key *key)
 {
     return zmq_setsockopt(channel->socket, option, key->bytes, KEY_BYTES) == 0;
@@ -106,6 +120,7 @@ enum status channel_open(struct channel *channel, int type, const char *endpoint
     if (!channel->socket)
         return FAIL_ERRNO(error, "cannot make a control socket");
 
+    channel->allows_ipv6 = allows_ipv6(endpoint);
     const struct {
         int name;
         int value;
@@ -114,7 +129,7 @@ enum status channel_open(struct channel *channel, int type, const char *endpoint
         {ZMQ_RCVHWM, 0},
         {ZMQ_LINGER, 200},
         {ZMQ_BACKLOG, SOMAXCONN},
-        {ZMQ_IPV6, strchr(endpoint, '[') != NULL},
+        {ZMQ_IPV6, channel->allows_ipv6},
     };
     for (size_t i = 0; i < COUNT_OF(options); i++)
         zmq_setsockopt(channel->socket, options[i].name, &options[i].value, sizeof(int));

@@ -55,6 +55,7 @@ struct channel {
     void *socket;
     void *monitor; /* NULL before channel_monitor() */
     struct keys keys;
+    bool allows_ipv6;
 };
 
 /* A ZMQ_ROUTER is the scheduler's end. On failure too, the caller closes it. */

@@ -23,7 +23,13 @@ static bool address_format(const struct sockaddr *address, char text[ADDRESS_SIZ
         return false;
     socklen_t size =
         address->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
-    return getnameinfo(address, size, text, ADDRESS_SIZE, NULL, 0, NI_NUMERICHOST) == 0;
+    if (getnameinfo(address, size, text, ADDRESS_SIZE, NULL, 0, NI_NUMERICHOST) != 0)
+        return false;
+    /* An IPv6 socket may be talking IPv4. */
+    static const char mapped[] = "::ffff:";
+    if (starts_with(text, mapped) && strchr(text, '.'))
+        memmove(text, text + strlen(mapped), strlen(text) - strlen(mapped) + 1);
+    return true;
 }
 
 static bool address_parse(const char *text, int port, union address *address)
@@ -41,6 +47,17 @@ bool address_of_socket(int fd, char address[ADDRESS_SIZE])
     socklen_t size = sizeof own;
     return getsockname(fd, (struct sockaddr *)&own, &size) == 0 &&
            address_format((struct sockaddr *)&own, address);
+}
+
+bool socket_peer_is_local(int fd)
+{
+    struct sockaddr_storage peer = {0};
+    char theirs[ADDRESS_SIZE], ours[ADDRESS_SIZE];
+    if (getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) != 0)
+        return false;
+    return peer.ss_family == AF_UNIX ||
+           (address_format((struct sockaddr *)&peer, theirs) && address_of_socket(fd, ours) &&
+            (address_is_loopback(theirs) || strcmp(theirs, ours) == 0));
 }
 
 int socket_own_port(int fd)
@@ -176,6 +193,34 @@ enum status socket_listen(const char *address, int *port, int *fd, struct error 
     if (*fd < 0)
         return FAIL_ERRNO(error, "cannot listen on %s port %d", address, *port);
     return STATUS_OK;
+}
+
+bool address_is_vacant(const char *host, int port)
+{
+    char text[ADDRESS_SIZE];
+    union address address;
+    struct error ignored;
+    int fd = address_of_host(host, text, &ignored) ? -1 : open_socket(text, port, &address);
+    if (fd < 0)
+        return false;
+    set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    bool is_vacant = bind(fd, &address.any, sizeof address) == 0;
+    close(fd);
+    return is_vacant;
+}
+
+/* Connecting a datagram socket only looks the route up. */
+bool address_towards(const char *remote, char address[ADDRESS_SIZE])
+{
+    union address target;
+    int fd = address_parse(remote, 1, &target)
+                 ? socket(target.any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0)
+                 : -1;
+    if (fd < 0)
+        return false;
+    bool has_route = connect(fd, &target.any, sizeof target) == 0 && address_of_socket(fd, address);
+    close(fd);
+    return has_route;
 }
 
 int socket_connect(const char *address, int port)

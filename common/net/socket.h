@@ -9,6 +9,9 @@
 /* The numeric address of a connected socket's own end; false if it has none. */
 bool address_of_socket(int fd, char address[ADDRESS_SIZE]);
 
+/* Whether the other end of a connected socket is on this host. */
+bool socket_peer_is_local(int fd);
+
 /* The port of a socket's own end, or -1 if it has none. */
 int socket_own_port(int fd);
 
@@ -18,6 +21,12 @@ enum status address_of_host(const char *host, char address[ADDRESS_SIZE], struct
 /* Replaces `address` by the one that the settings tell this node to advertise, if they name any. */
 enum status address_of_node(const struct settings *settings, char address[ADDRESS_SIZE],
                             struct error *error);
+
+/* This host's address on the route to the numeric address `remote`. Nothing is sent. */
+bool address_towards(const char *remote, char address[ADDRESS_SIZE]);
+
+/* Whether `host` is this one, and nothing listens on the port there. */
+bool address_is_vacant(const char *host, int port);
 
 bool address_is_numeric(const char *host);
 bool address_is_loopback(const char *address);

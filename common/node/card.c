@@ -1,4 +1,4 @@
-#include "worker/daemon/card.h"
+#include "common/node/card.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -23,7 +23,7 @@ enum {
 static int own_card = -1;
 
 /* NULL unless it is this user's alone: another's could hold a card that leads anywhere. */
-static DIR *open_folder(void)
+static DIR *open_folder(enum log_level level)
 {
     const char *runtime = getenv("XDG_RUNTIME_DIR");
     char path[PATH_MAX];
@@ -37,9 +37,10 @@ static DIR *open_folder(void)
         return fdopendir(fd);
     if (fd >= 0)
         close(fd);
-    log_warning("`gradsum status` cannot find jobs by itself, since %s is not a folder that only "
-                "this user can open",
-                path);
+    log_line(level,
+             "`gradsum status` cannot find jobs by itself, since %s is not a folder that only "
+             "this user can open",
+             path);
     return NULL;
 }
 
@@ -86,13 +87,13 @@ static struct card write_card(const struct settings *settings, char *const *word
     return card;
 }
 
-void card_publish(const struct settings *settings, char *const *words)
+void card_publish(const struct settings *settings, char *const *words, enum log_level level)
 {
     struct card card = write_card(settings, words);
     if (own_card >= 0 && pwrite(own_card, &card, sizeof card, 0) == sizeof card)
         return; /* in place, or the job would seem to have ended for a moment */
     card_withdraw();
-    DIR *folder = open_folder();
+    DIR *folder = open_folder(level);
     if (!folder)
         return;
     sweep(folder);
@@ -103,7 +104,7 @@ void card_publish(const struct settings *settings, char *const *words)
     if (own_card < 0 || fchmod(own_card, 0600) != 0 ||
         write(own_card, &card, sizeof card) != sizeof card ||
         symlinkat(target, dirfd(folder), name) != 0)
-        log_warning("`gradsum status` will not find this job by itself: %s", strerror(errno));
+        log_line(level, "`gradsum status` will not find this job by itself: %s", strerror(errno));
     closedir(folder);
 }
 
@@ -113,7 +114,7 @@ void card_withdraw(void)
         return;
     close(own_card);
     own_card = -1;
-    DIR *folder = open_folder();
+    DIR *folder = open_folder(LOG_INFO);
     if (!folder)
         return;
     sweep(folder);
@@ -141,7 +142,7 @@ static bool read_card(DIR *folder, const char *name, struct card *card)
 
 int cards_find(struct card cards[MAX_CARDS])
 {
-    DIR *folder = open_folder();
+    DIR *folder = open_folder(LOG_WARNING);
     if (!folder)
         return 0;
     int count = 0;

@@ -64,18 +64,19 @@ static void report(void *owner, const struct error *error)
     fault.breach = error->breach.kind;
     fault.peer = error->breach.peer;
     fault.attempt = settings_attempt(control->settings);
+    fault.job_name = (char *)control->settings->job_name;
 
     pthread_mutex_lock(&control->mutex);
     fault.epoch = control->epoch;
     bool *reported = fault.breach ? &control->reported_breach : &control->reported_failure;
     bool repeated = *reported || control->ended;
-    bool answered = control->answered;
+    fault.has_joined = control->answered;
     *reported = true;
     pthread_mutex_unlock(&control->mutex);
 
     if (!repeated)
         control_send(control, ENVELOPE(FAULT, fault, &fault));
-    if (!answered)
+    if (!fault.has_joined)
         conclude(control, error);
 }
 

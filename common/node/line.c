@@ -95,8 +95,8 @@ static void refused(struct line *line, bool is_final)
     if (!is_final && clock_now() < line->refused_since + HANDOVER_SECONDS)
         return;
     line->refused_since = INFINITY;
-    const char *cause =
-        refusal_explain(line->channel.context, line->endpoint, line->settings->secret.size > 0);
+    const char *cause = refusal_explain(line->channel.context, line->endpoint,
+                                        line->channel.allows_ipv6, line->settings->secret.size > 0);
     struct error failure;
     if (cause)
         error_set(&failure, STATUS_SETTING,

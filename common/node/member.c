@@ -34,13 +34,15 @@ static void find_place(struct place *place)
              (uintmax_t) namespace.st_ino);
 }
 
-/* Without gradsum-worker's key, the processes of a machine are taken to share a parent. */
+/* Without gradsum-worker's key, a user's processes on this host are taken for one job, as in
+ * BytePS. They may have been started by hand, from different parents. */
 void endpoint_for_machine(char endpoint[ENDPOINT_SIZE], const struct settings *settings)
 {
     if (settings->machine_key[0])
         snprintf(endpoint, ENDPOINT_SIZE, "ipc://@gradsum-%.80s", settings->machine_key);
     else
-        snprintf(endpoint, ENDPOINT_SIZE, "ipc://@gradsum-%d-%d", (int)getuid(), (int)getppid());
+        snprintf(endpoint, ENDPOINT_SIZE, "ipc://@gradsum-%d-%d", (int)getuid(),
+                 settings->scheduler_port);
 }
 
 static enum status open_control(struct member *member, enum role role, struct control_hooks hooks,
@@ -52,8 +54,8 @@ static enum status open_control(struct member *member, enum role role, struct co
     if (settings_distributed(settings)) {
         endpoint_for_tcp(endpoint, settings->scheduler_host, settings->scheduler_port);
         snprintf(scheduler, sizeof scheduler, "%sthe scheduler at %s:%d",
-                 settings->hosted_scheduler ? "worker 0 with " : "", settings->scheduler_host,
-                 settings->scheduler_port);
+                 settings->hosting == HOSTING_WORKER_0 ? "worker 0 with " : "",
+                 settings->scheduler_host, settings->scheduler_port);
     } else {
         endpoint_for_machine(endpoint, settings);
     }
@@ -115,6 +117,7 @@ static void send_join(const struct member *member, enum role role, struct place 
     join.uses_rdma = settings_use_rdma(settings);
     join.shares_memory = settings->ipc;
     join.attempt = settings_attempt(settings);
+    join.job_name = (char *)settings->job_name;
     control_send(member->control, ENVELOPE(JOIN, join, &join));
 }
 

@@ -42,6 +42,7 @@ void notice_send_within(const struct settings *settings, enum role role, const s
     fault.status = told.status;
     fault.message = told.message;
     fault.attempt = settings_attempt(settings);
+    fault.job_name = (char *)settings->job_name;
     char endpoint[ENDPOINT_SIZE];
     endpoint_for_tcp(endpoint, settings->scheduler_host, settings->scheduler_port);
     struct packed packed = message_pack(ENVELOPE(FAULT, fault, &fault));

@@ -4,10 +4,11 @@
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
+#include "common/base/parse.h"
 #include "common/settings/settings.h"
 
 /* Below PyTorch's 29500, and the ports that Linux hands to outgoing connections. */
@@ -16,70 +17,37 @@ enum {
     PORT_PAIRS = 4500,
 };
 
-/* The names of a launcher's variables. */
-struct launcher {
-    const char *name;
-    const char *mark; /* set by this launcher alone */
-    const char *rank, *size, *local_rank, *local_size;
-    const char *machine;     /* without it, ranks must fill one host after another */
-    const char *hosts;       /* may be NULL; rank 0 is on the first */
-    const char *identity[3]; /* alike in one job's processes, and different in the next */
-};
-
-/* Each may have been started by a later one, whose variables it hands on. */
-static const struct launcher launchers[] = {
-    {"torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
-     .machine = "GROUP_RANK",
-     .identity = {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"}},
-    {"mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-     "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", .identity = {"PMIX_NAMESPACE"}},
-    {"srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID",
-     "SLURM_STEP_TASKS_PER_NODE", .machine = "SLURM_NODEID", .hosts = "SLURM_STEP_NODELIST",
-     .identity = {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
-};
-
 struct task {
     char *const *environment;
     const struct launcher *launcher;
     struct placement *placement;
+    long stated_machines; /* DMLC_NUM_WORKER */
     long rank, size, local_rank, local_size, machine;
     bool on_one_host;
 };
-
-static const char *value_in(const char *entry, const char *name)
-{
-    size_t length = strlen(name);
-    return strncmp(entry, name, length) == 0 && entry[length] == '=' ? entry + length + 1 : NULL;
-}
-
-const char *environment_lookup(char *const *environment, const char *name)
-{
-    for (char *const *entry = environment; entry && *entry; entry++) {
-        const char *value = value_in(*entry, name);
-        if (value)
-            return value[0] ? value : NULL;
-    }
-    return NULL;
-}
 
 const char *placement_lookup(const struct placement *placement, const char *name)
 {
     const char *value = NULL;
     for (int i = 0; i < placement->count && !value; i++)
-        value = value_in(placement->entries[i], name);
+        value = environment_value(placement->entries[i], name);
     return value;
 }
 
 static const char *text_of(const struct task *task, const char *name)
 {
-    return name ? environment_lookup(task->environment, name) : NULL;
+    return environment_lookup(task->environment, name);
 }
 
-/* The number that starts the value, as in Slurm's "8(x4)", or SETTING_UNSET. */
 static long number_of(const struct task *task, const char *name)
 {
-    const char *text = text_of(task, name);
-    return text && *text >= '0' && *text <= '9' ? strtol(text, NULL, 10) : SETTING_UNSET;
+    return launcher_number(task->environment, name);
+}
+
+static bool is_on(const struct task *task, const char *name)
+{
+    bool value = false;
+    return text_of(task, name) && parse_flag(text_of(task, name), &value) && value;
 }
 
 PRINTF_LIKE(3) static void offer(struct task *task, const char *name, const char *format, ...)
@@ -95,40 +63,88 @@ PRINTF_LIKE(3) static void offer(struct task *task, const char *name, const char
     va_end(arguments);
 }
 
-static bool find_launcher(struct task *task)
-{
-    if (text_of(task, "DMLC_WORKER_ID") || text_of(task, "BYTEPS_LOCAL_RANK") ||
-        text_of(task, "BYTEPS_GLOBAL_RANK"))
-        return false;
-    for (size_t i = 0; i < COUNT_OF(launchers) && !task->launcher; i++) {
-        if (text_of(task, launchers[i].mark))
-            task->launcher = &launchers[i];
-    }
-    return task->launcher != NULL;
-}
+/* ---- Ranks ---- */
 
-static enum status read_ranks(struct task *task, struct error *error)
+static void read_ranks(struct task *task)
 {
     const struct launcher *launcher = task->launcher;
     task->rank = number_of(task, launcher->rank);
+    task->size = number_of(task, launcher->size);
+    task->local_size =
+        text_of(task, launcher->local_size) ? number_of(task, launcher->local_size) : 1;
     task->local_rank = number_of(task, launcher->local_rank);
-    task->local_size = number_of(task, launcher->local_size);
-    task->machine = number_of(task, launcher->machine);
+    task->machine =
+        text_of(task, launcher->local_size) ? number_of(task, launcher->machine) : task->rank;
+    if (task->size == SETTING_UNSET && task->stated_machines > 0)
+        task->size = task->stated_machines * task->local_size;
+    if (task->local_rank == SETTING_UNSET && task->local_size > 0)
+        task->local_rank = task->rank % task->local_size;
     task->on_one_host = task->local_size == task->size;
-    if (task->rank < 0 || task->local_rank < 0 || task->local_size < 1)
-        return FAIL(error, STATUS_SETTING, "%s is set as by %s, but %s, %s and %s are not",
-                    launcher->mark, launcher->name, launcher->rank, launcher->local_rank,
-                    launcher->local_size);
+}
+
+static bool is_alone(const struct task *task)
+{
+    return task->size <= 1 && task->rank <= 0 && task->local_size <= 1;
+}
+
+/* A scheduler counts its nodes, so there a process in the wrong place cannot go unnoticed. */
+static bool states_scheduler(const struct task *task)
+{
+    return task->stated_machines > 1 || is_on(task, "BYTEPS_FORCE_DISTRIBUTED");
+}
+
+/* The first variable that gives this process a rank, or NULL. */
+static const char *stated_rank(const struct task *task)
+{
+    static const char *const names[] = {"BYTEPS_LOCAL_RANK", "BYTEPS_GLOBAL_RANK",
+                                        "DMLC_WORKER_ID"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        if (text_of(task, names[i]))
+            return names[i];
+    }
+    return NULL;
+}
+
+/* BytePS's variables come before a launcher's, unless they would divide its processes into jobs. */
+static enum status yield_to(const struct task *task, const char *name, struct error *error)
+{
+    bool is_one_machine = text_of(task, "BYTEPS_LOCAL_RANK") && task->size > 1 &&
+                          number_of(task, "BYTEPS_LOCAL_SIZE") == task->size &&
+                          (task->on_one_host || !text_of(task, task->launcher->local_size));
+    if (states_scheduler(task) || is_one_machine)
+        return STATUS_OK;
+    return FAIL(error, STATUS_SETTING,
+                "%s has started several processes, as %s shows, but %s=%.20s would make separate "
+                "jobs of them; unset it, or set GRADSUM_IGNORE_LAUNCHER=1 if that is meant",
+                task->launcher->name, task->launcher->mark, name, text_of(task, name));
+}
+
+static enum status check_ranks(const struct task *task, struct error *error)
+{
+    const struct launcher *launcher = task->launcher;
+    if (task->size == SETTING_UNSET)
+        return FAIL(error, STATUS_SETTING,
+                    "%s has set %s, but does not say how many processes it has started; set "
+                    "DMLC_NUM_WORKER to the number of %s",
+                    launcher->name, launcher->mark, launcher->local_size ? "hosts" : "processes");
+    const char *wrong = task->local_size < 1 ? launcher->local_size : launcher->rank;
+    if (task->rank < 0 || task->rank >= task->size || task->local_size < 1)
+        return FAIL(error, STATUS_SETTING,
+                    "%s is set as by %s, but %s is missing or wrong; for a job of this process "
+                    "alone, set GRADSUM_IGNORE_LAUNCHER=1",
+                    launcher->mark, launcher->name, wrong);
     return STATUS_OK;
 }
 
 static enum status form_machines(struct task *task, struct error *error)
 {
     const char *name = task->launcher->name;
-    if (task->size % task->local_size || strchr(text_of(task, task->launcher->local_size), ','))
+    const char *local_sizes = text_of(task, task->launcher->local_size);
+    if (task->size % task->local_size || (local_sizes && strchr(local_sizes, ',')))
         return FAIL(error, STATUS_SETTING,
-                    "%s has spread %ld processes unevenly; start as many on each host", name,
-                    task->size);
+                    "%s has spread %ld processes unevenly; start as many on each host, or set "
+                    "DMLC_NUM_WORKER=%ld so that each counts as a machine",
+                    name, task->size, task->size);
     if (task->machine == SETTING_UNSET && task->rank % task->local_size != task->local_rank)
         return FAIL(error, STATUS_SETTING,
                     "%s has made rank %ld local rank %ld of %ld; have it fill one host after "
@@ -144,16 +160,31 @@ static enum status form_machines(struct task *task, struct error *error)
     return STATUS_OK;
 }
 
+/* ---- Addresses ---- */
+
 /* FNV-1a. */
+static uint64_t hash_more(uint64_t hash, const char *text)
+{
+    for (size_t at = 0; text && at <= strlen(text); at++)
+        hash = (hash ^ (uint8_t)text[at]) * UINT64_C(0x100000001b3);
+    return hash;
+}
+
+/* Where a launcher gives its jobs no id, its own process tells apart those on one host. */
+static pid_t launcher_process(const struct task *task)
+{
+    struct ucred peer = {0};
+    getsockopt((int)number_of(task, task->launcher->socket), SOL_SOCKET, SO_PEERCRED, &peer,
+               &(socklen_t){sizeof peer});
+    return peer.pid;
+}
+
 static uint64_t hash_identity(const struct task *task)
 {
-    uint64_t hash = UINT64_C(0xcbf29ce484222325);
-    for (size_t i = 0; i < COUNT_OF(task->launcher->identity); i++) {
-        const char *text = text_of(task, task->launcher->identity[i]);
-        for (size_t at = 0; text && at <= strlen(text); at++)
-            hash = (hash ^ (uint8_t)text[at]) * UINT64_C(0x100000001b3);
-    }
-    return hash;
+    uint64_t hash = hash_more(UINT64_C(0xcbf29ce484222325), text_of(task, "MASTER_PORT"));
+    for (size_t i = 0; i < COUNT_OF(task->launcher->identity); i++)
+        hash = hash_more(hash, text_of(task, task->launcher->identity[i]));
+    return hash + (task->on_one_host ? (uint64_t)launcher_process(task) : 0);
 }
 
 /* Of a list such as "gpu-[03-05,9],cpu1" or "rack[1-2]n[1-8]". */
@@ -180,6 +211,20 @@ static void find_first_host(const struct task *task, char host[SETTING_TEXT_SIZE
         take_first_host(list, host);
 }
 
+/* For a job whose every node the launcher has started. */
+static void offer_secret(struct task *task)
+{
+    if (text_of(task, "GRADSUM_SECRET") || text_of(task, "GRADSUM_SECRET_FILE"))
+        return;
+    const char *secret = text_of(task, task->launcher->secret);
+    if (secret)
+        offer(task, "GRADSUM_SECRET", "%s", secret);
+    /* The second came with PyTorch 2.2, as did the store's present protocol. */
+    else if (is_on(task, "TORCHELASTIC_USE_AGENT_STORE") &&
+             text_of(task, "TORCH_NCCL_ASYNC_ERROR_HANDLING"))
+        offer(task, "GRADSUM_SECRET_FROM_STORE", "1");
+}
+
 /* Servers could not learn an address that is chosen here, so a job with servers must state one. */
 static enum status offer_addresses(struct task *task, struct error *error)
 {
@@ -193,11 +238,14 @@ static enum status offer_addresses(struct task *task, struct error *error)
         return STATUS_OK;
     if (!host[0])
         return FAIL(error, STATUS_SETTING,
-                    "%s does not say where rank 0 is; set MASTER_ADDR to its host for every rank",
-                    task->launcher->name);
+                    "%s has set %s, but does not say where rank 0 is; set MASTER_ADDR to its host "
+                    "for every rank",
+                    task->launcher->name, task->launcher->rank);
     offer(task, "DMLC_PS_ROOT_URI", "%s", host);
     offer(task, "DMLC_PS_ROOT_PORT", "%d", port);
     offer(task, "GRADSUM_HOST_SCHEDULER", "1");
+    offer(task, "GRADSUM_JOB_NAME", "%016" PRIx64, hash_identity(task));
+    offer_secret(task);
     return STATUS_OK;
 }
 
@@ -216,23 +264,28 @@ static void offer_ranks(struct task *task)
 enum status placement_read(char *const *environment, struct placement *placement,
                            struct error *error)
 {
-    struct task task = {.environment = environment, .placement = placement};
+    struct task task = {environment, launcher_find(environment), placement,
+                        .stated_machines = launcher_number(environment, "DMLC_NUM_WORKER")};
     *placement = (struct placement){0};
-    if (!find_launcher(&task))
+    if (!task.launcher)
         return STATUS_OK;
-    task.size = number_of(&task, task.launcher->size);
-    if (task.size <= 1)
+    read_ranks(&task);
+    long machines = task.stated_machines;
+    if (is_alone(&task) || (task.rank == SETTING_UNSET && machines != SETTING_UNSET))
         return STATUS_OK;
-    TRY(read_ranks(&task, error));
+    if (stated_rank(&task))
+        return yield_to(&task, stated_rank(&task), error);
+    bool fits = machines == task.size || machines * task.local_size == task.size;
+    if (machines != SETTING_UNSET && (!fits || task.rank >= task.size))
+        return yield_to(&task, "DMLC_NUM_WORKER", error);
 
-    long machines = number_of(&task, "DMLC_NUM_WORKER");
+    placement->launcher = task.launcher;
+    TRY(check_ranks(&task, error));
     if (machines == task.size) {
         task.machine = task.rank;
         task.local_size = 1;
-    } else if (machines == SETTING_UNSET || machines == task.size / task.local_size) {
-        TRY(form_machines(&task, error));
     } else {
-        return STATUS_OK;
+        TRY(form_machines(&task, error));
     }
     TRY(offer_addresses(&task, error));
     offer_ranks(&task);

@@ -10,12 +10,13 @@
 #include <unistd.h>
 
 #include "common/base/parse.h"
+#include "common/base/printable.h"
 #include "common/settings/placement.h"
 #include "common/settings/settings_table.h"
 
 enum {
     MAX_CORE = 65535,
-    LINE_SIZE = 300,
+    LINE_SIZE = 320,
 };
 
 struct reader {
@@ -45,6 +46,7 @@ PRINTF_LIKE(2) static void mistake(struct reader *reader, const char *format, ..
     va_start(arguments, format);
     vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
+    make_printable(line);
 
     struct error *error = reader->error;
     if (reader->mistakes++ == 0)
@@ -76,13 +78,13 @@ static const char *lookup(const struct reader *reader, const char *name)
     return text ? text : placement_lookup(&reader->placement, name);
 }
 
-static bool parse_flag(const char *text, bool *value)
+/* Choices that start with 0 and 1 also take the other words for those. */
+static bool store_choice(const struct setting *setting, const char *text, int *index)
 {
-    static const char *const words[] = {"0", "1", "false", "true", "no", "yes", "off", "on", NULL};
-    int index = 0;
-    bool known = parse_choice(text, words, &index);
-    *value = index % 2;
-    return known;
+    bool flag = false;
+    if (strcmp(setting->choices[0], "0") == 0 && parse_flag(text, &flag))
+        text = flag ? "1" : "0";
+    return parse_choice(text, setting->choices, index);
 }
 
 /* Returns what follows the core's number, or NULL. */
@@ -119,6 +121,18 @@ static bool store_text(const struct setting *setting, const char *text, char *fi
     return (size_t)snprintf(field, setting->size, "%s", text) < setting->size;
 }
 
+/* An IPv6 address may stand in brackets. One colon would be that of a port or of a URL. */
+static bool store_host(const struct setting *setting, const char *text, char *field)
+{
+    int brackets = text[0] == '[' && text[strlen(text) - 1] == ']';
+    int length = (int)strlen(text) - 2 * brackets;
+    if (length == 0 || (size_t)length >= setting->size)
+        return false;
+    snprintf(field, setting->size, "%.*s", length, text + brackets);
+    const char *colon = strchr(field, ':');
+    return !strpbrk(field, " \t\r\n\"'/[];,") && (!colon || strchr(colon + 1, ':'));
+}
+
 static bool store(const struct setting *setting, const char *text, void *field)
 {
     int64_t integer = 0;
@@ -136,7 +150,9 @@ static bool store(const struct setting *setting, const char *text, void *field)
     case SETTING_BYTES:
         return parse_size(text, field) && in_range(setting, (double)*(uint64_t *)field);
     case SETTING_CHOICE:
-        return parse_choice(text, setting->choices, field);
+        return store_choice(setting, text, field);
+    case SETTING_HOST:
+        return store_host(setting, text, field);
     case SETTING_TEXT:
         return store_text(setting, text, field);
     case SETTING_CORES:
@@ -144,7 +160,7 @@ static bool store(const struct setting *setting, const char *text, void *field)
     case SETTING_SECRET:
         return secret_parse(text, strlen(text), field);
     case SETTING_REFUSED:
-        return parse_choice(text, setting->choices, &index);
+        return store_choice(setting, text, &index);
     case SETTING_ACCEPTED:
         break;
     }
@@ -250,8 +266,8 @@ static void check_ranks(struct reader *reader)
     const struct settings *settings = reader->settings;
     check_index(reader, "DMLC_WORKER_ID", settings->machine, "DMLC_NUM_WORKER",
                 settings->machine_count);
-    if (reader->role == ROLE_WORKER && settings->hosted_scheduler && settings->machine_count > 1 &&
-        settings->global_rank == SETTING_UNSET)
+    if (reader->role == ROLE_WORKER && settings->hosting == HOSTING_WORKER_0 &&
+        settings->machine_count > 1 && settings->global_rank == SETTING_UNSET)
         require(reader, "DMLC_WORKER_ID", "GRADSUM_HOST_SCHEDULER needs it to tell worker 0");
     if (reader->for_launcher)
         return;
@@ -356,10 +372,19 @@ static void derive_defaults(struct settings *settings)
         settings->log_level = LOG_WARNING - settings->verbosity;
 }
 
-static enum status read_all(struct reader *reader)
+/* Worker 0 may be on any host, so the stated address decides. A service has no host to tell by. */
+static void derive_hosting(const struct reader *reader)
 {
     struct settings *settings = reader->settings;
-    *settings = (struct settings){0};
+    const struct launcher *launcher = launcher_find(reader->environment);
+    if (launcher && launcher->ranks_hosts_freely && settings->hosting == HOSTING_WORKER_0 &&
+        strcmp(settings->scheduler_host, settings->store_host) != 0 && !settings->kubernetes)
+        settings->hosting = HOSTING_AUTO;
+}
+
+static enum status read_trimmed(struct reader *reader)
+{
+    struct settings *settings = reader->settings;
     struct error cause;
     if (reader->role == ROLE_WORKER && !reader->for_launcher &&
         placement_read(reader->environment, &reader->placement, &cause) != STATUS_OK)
@@ -375,32 +400,40 @@ static enum status read_all(struct reader *reader)
     TRY(verdict(reader));
 
     derive_defaults(settings);
+    derive_hosting(reader);
     if (reader->role == ROLE_WORKER && settings->machine_count == 1)
         settings->machine = 0;
     log_configure((enum log_level)settings->log_level, !settings->hide_time);
     return STATUS_OK;
 }
 
+static enum status read_all(struct reader reader)
+{
+    struct settings *settings = reader.settings;
+    *settings = (struct settings){0};
+    char **trimmed = environment_trim(reader.environment);
+    if (!trimmed)
+        return FAIL_MEMORY(reader.error, "the settings");
+    reader.environment = trimmed;
+    enum status status = read_trimmed(&reader);
+    /* Also after a mistake: a misspelt name is the likeliest reason for a missing one. */
+    if (reader.for_launcher ? status != STATUS_OK : settings->local_rank <= 0)
+        give_notices(&reader);
+    if (reader.for_launcher && !lookup(&reader, "BYTEPS_LOCAL_SIZE"))
+        settings->local_size = SETTING_UNSET;
+    free(trimmed);
+    return status;
+}
+
 enum status settings_read(struct settings *settings, enum role role, char *const *environment,
                           struct error *error)
 {
-    struct reader reader = {settings, environment, role, .error = error};
-    enum status status = read_all(&reader);
-    /* Also after a mistake: a misspelt name is the likeliest reason for a missing one. */
-    if (settings->local_rank <= 0)
-        give_notices(&reader);
-    return status;
+    return read_all((struct reader){settings, environment, role, .error = error});
 }
 
 enum status settings_read_for_launcher(struct settings *settings, char *const *environment,
                                        struct error *error)
 {
-    struct reader reader = {settings, environment, ROLE_WORKER, .for_launcher = true,
-                            .error = error};
-    enum status status = read_all(&reader);
-    if (status != STATUS_OK)
-        give_notices(&reader);
-    if (!lookup(&reader, "BYTEPS_LOCAL_SIZE"))
-        settings->local_size = SETTING_UNSET;
-    return status;
+    return read_all(
+        (struct reader){settings, environment, ROLE_WORKER, .for_launcher = true, .error = error});
 }

@@ -23,7 +23,13 @@ enum {
     MAX_LOCAL_SIZE = 64,
     MAX_LANES = 16,
     MAX_RESTARTS = 1000000,
-    FIRST_RDMA_TRANSPORT = 2, /* the names of TCP come before it */
+};
+
+/* Who runs the scheduler of a job that crosses a network. */
+enum hosting {
+    HOSTING_DAEMON,
+    HOSTING_WORKER_0,
+    HOSTING_AUTO, /* the worker machine that has its address, unless a daemon has the port */
 };
 
 /* Texts are empty when unset. A size or count of 0 means "choose from the measured rate". */
@@ -40,16 +46,20 @@ struct settings {
 
     char scheduler_host[SETTING_TEXT_SIZE]; /* DMLC_PS_ROOT_URI */
     int scheduler_port;                     /* DMLC_PS_ROOT_PORT */
-    bool hosted_scheduler;                  /* GRADSUM_HOST_SCHEDULER */
+    int hosting;                            /* GRADSUM_HOST_SCHEDULER: an enum hosting */
     bool kubernetes;                        /* DMLC_USE_KUBERNETES */
     char node_host[SETTING_TEXT_SIZE];      /* DMLC_NODE_HOST */
     char interface[SETTING_TEXT_SIZE];      /* DMLC_INTERFACE */
     int node_port;                          /* DMLC_PORT; 0 for a free one */
     char link[SETTING_TEXT_SIZE];           /* GRADSUM_LINK */
     char machine_key[SETTING_TEXT_SIZE];    /* GRADSUM_MACHINE_KEY */
+    char job_name[SETTING_TEXT_SIZE];       /* GRADSUM_JOB_NAME */
 
     struct secret secret;                /* GRADSUM_SECRET, or what the file holds */
     char secret_file[SETTING_LIST_SIZE]; /* GRADSUM_SECRET_FILE */
+    bool secret_from_store;              /* GRADSUM_SECRET_FROM_STORE */
+    char store_host[SETTING_TEXT_SIZE];  /* MASTER_ADDR */
+    char store_port[SETTING_TEXT_SIZE];  /* MASTER_PORT */
 
     double timeout;            /* GRADSUM_TIMEOUT, or PS_HEARTBEAT_TIMEOUT */
     double heartbeat_interval; /* PS_HEARTBEAT_INTERVAL */
@@ -65,7 +75,7 @@ struct settings {
     int engine_threads;                 /* BYTEPS_SERVER_ENGINE_THREAD */
     char congestion[SETTING_TEXT_SIZE]; /* GRADSUM_TCP_CONGESTION */
 
-    int transport;                        /* DMLC_ENABLE_RDMA; see settings_use_rdma() */
+    int transport;                        /* DMLC_ENABLE_RDMA; odd for RDMA */
     char rdma_devices[SETTING_TEXT_SIZE]; /* GRADSUM_RDMA_DEVICES */
     int rdma_gid_index;                   /* GRADSUM_RDMA_GID_INDEX, or SETTING_UNSET */
     int rdma_traffic_class;               /* GRADSUM_RDMA_TRAFFIC_CLASS */
@@ -88,8 +98,9 @@ struct settings {
 };
 
 /* Reads `environment`, a list of NAME=value that ends with NULL, for a process of this role, and
- * configures the log. The first entry for a name wins, and an empty value is unset. All mistakes
- * are reported together. A worker's missing ranks come from its launcher: see placement.h. */
+ * configures the log. The first entry for a name wins, white space around a value does not count,
+ * and an empty value is unset. All mistakes are reported together. A worker's missing ranks come
+ * from its launcher: see placement.h. */
 enum status settings_read(struct settings *settings, enum role role, char *const *environment,
                           struct error *error);
 
@@ -110,9 +121,14 @@ static inline uint32_t settings_attempt(const struct settings *settings)
     return (uint32_t)(settings->restart_count - SETTING_UNSET);
 }
 
+static inline bool settings_ask_for_rdma(const struct settings *settings)
+{
+    return settings->transport % 2 == 1;
+}
+
 static inline bool settings_use_rdma(const struct settings *settings)
 {
-    return settings->transport >= FIRST_RDMA_TRANSPORT && settings_distributed(settings);
+    return settings_ask_for_rdma(settings) && settings_distributed(settings);
 }
 
 /* This worker's machine, or SETTING_UNSET if the scheduler is to assign one. */
@@ -123,9 +139,9 @@ static inline int settings_machine(const struct settings *settings)
     return settings->machine_count == 1 ? 0 : settings->machine;
 }
 
-/* Whether this worker is the one to run the job's scheduler. */
+/* Whether this worker is sure to be the one to run the job's scheduler. */
 static inline bool settings_hosts_scheduler(const struct settings *settings)
 {
-    return (settings->hosted_scheduler || !settings_distributed(settings)) &&
+    return (settings->hosting == HOSTING_WORKER_0 || !settings_distributed(settings)) &&
            settings_machine(settings) == 0 && settings->local_rank == 0;
 }

@@ -17,8 +17,10 @@ enum {
 
 static const char *const roles[] = {"worker", "server", "scheduler", NULL};
 static const char *const levels[] = {"trace", "debug", "info", "warning", "error", "fatal", NULL};
-static const char *const off[] = {"0", "false", "no", "off", NULL};
-static const char *const transports[] = {"0", "zmq", "1", "ibverbs", NULL};
+static const char *const off[] = {"0", NULL};
+static const char *const transports[] = {"0", "1", "zmq", "ibverbs", NULL};
+static const char *const hostings[] = {"0", "1", "auto", NULL};
+static const char *const verbosities[] = {"0", "1", "2", NULL};
 static const char *const one[] = {"1", NULL};
 
 const struct setting settings_table[] = {
@@ -28,7 +30,8 @@ const struct setting settings_table[] = {
      "Worker machines, not GPUs. Every role of a job that has a scheduler needs it.",
      FIELD(SETTING_INTEGER, machine_count), RANGE(1, MAX_MACHINES), .fallback = "1"},
     {"DMLC_NUM_SERVER",
-     "Server processes to wait for, those on workers' machines included. More may join.",
+     "Server processes to wait for, those on workers' machines included. With a secret, more may "
+     "join.",
      FIELD(SETTING_INTEGER, server_count), RANGE(0, MAX_SERVERS), .fallback = "0"},
     {"DMLC_WORKER_ID", "This machine's index. Without it, the scheduler assigns one.",
      FIELD(SETTING_INTEGER, machine), RANGE(0, MAX_MACHINES - 1), .may_be_unset = true,
@@ -52,19 +55,28 @@ const struct setting settings_table[] = {
      "How often the job has been started again. A node with another count than the scheduler's is "
      "turned away. `gradsum run` sets it.",
      FIELD(SETTING_INTEGER, restart_count), RANGE(0, MAX_RESTARTS), .may_be_unset = true},
+    {"GRADSUM_JOB_NAME",
+     "A node with another name than the scheduler's is turned away. Under a launcher it follows "
+     "from the launcher's job id.",
+     FIELD(SETTING_TEXT, job_name)},
+    {"GRADSUM_IGNORE_LAUNCHER",
+     "With 1, a process takes no rank from [its launcher](clusters.md#launchers), so each task can "
+     "be a job of its own. `gradsum run` lists here the variables of the launchers around it.",
+     .kind = SETTING_ACCEPTED},
 
-    {"DMLC_PS_ROOT_URI", "The scheduler's name or address.", FIELD(SETTING_TEXT, scheduler_host),
+    {"DMLC_PS_ROOT_URI", "The scheduler's name or address.", FIELD(SETTING_HOST, scheduler_host),
      .section = "Addresses"},
     {"DMLC_PS_ROOT_PORT", "The scheduler's port.", FIELD(SETTING_INTEGER, scheduler_port),
      RANGE(1, MAX_PORT)},
     {"GRADSUM_HOST_SCHEDULER",
-     "Worker 0 hosts the scheduler at that address, in place of a daemon. PyTorch's backend "
-     "decides for itself unless this is set.",
-     FIELD(SETTING_FLAG, hosted_scheduler), .fallback = "0"},
+     "With 1, worker 0 hosts the scheduler at that address, in place of a daemon. With `auto`, the "
+     "worker that has the address does, unless a daemon has the port. That is the default of "
+     "PyTorch's backend, and what 1 means under torchrun.",
+     FIELD(SETTING_CHOICE, hosting), .choices = hostings, .fallback = "0"},
     {"DMLC_USE_KUBERNETES", "The scheduler's name is a service, not an address of its own.",
      FIELD(SETTING_FLAG, kubernetes), .fallback = "0"},
     {"DMLC_NODE_HOST", "The address to advertise. By default, the one that reached the scheduler.",
-     FIELD(SETTING_TEXT, node_host)},
+     FIELD(SETTING_HOST, node_host)},
     {"DMLC_INTERFACE", "The interface whose address to advertise, unless `DMLC_NODE_HOST` is set.",
      FIELD(SETTING_TEXT, interface)},
     {"DMLC_PORT", "The port on which this node listens for data; 0 for a free one.",
@@ -80,6 +92,14 @@ const struct setting settings_table[] = {
      FIELD(SETTING_SECRET, secret), .section = "Security"},
     {"GRADSUM_SECRET_FILE", "A file that holds the secret, in place of `GRADSUM_SECRET`.",
      FIELD(SETTING_TEXT, secret_file)},
+    {"GRADSUM_SECRET_FROM_STORE",
+     "Workers that have no secret agree on one through PyTorch's store. It is on under torchrun, "
+     "unless `DMLC_PS_ROOT_URI` is set.",
+     FIELD(SETTING_FLAG, secret_from_store), .fallback = "0", .workers_only = true},
+    {"MASTER_ADDR", "Rank 0's host, where PyTorch's store is.", FIELD(SETTING_TEXT, store_host),
+     .workers_only = true},
+    {"MASTER_PORT", "The port of PyTorch's store.", FIELD(SETTING_TEXT, store_port),
+     .workers_only = true},
 
     {"DMLC_ENABLE_RDMA",
      "1 or `ibverbs` sends tensors by [RDMA](rdma.md). Set it alike on every worker and server.",
@@ -160,7 +180,7 @@ const struct setting settings_table[] = {
     {"BYTEPS_LOG_HIDE_TIME", "Leaves the time out of each line.", FIELD(SETTING_FLAG, hide_time),
      .fallback = "0"},
     {"PS_VERBOSE", "1 prints `info` lines too, and 2 also `debug` lines.",
-     FIELD(SETTING_INTEGER, verbosity), RANGE(0, 2), .fallback = "0"},
+     FIELD(SETTING_CHOICE, verbosity), .choices = verbosities, .fallback = "0"},
 
     {"BYTEPS_TRACE_ON", "Each rank writes a [trace](observing.md#traces) of some steps.",
      FIELD(SETTING_FLAG, trace), .fallback = "0", .workers_only = true, .section = "Traces"},
@@ -207,6 +227,9 @@ void setting_describe(const struct setting *setting, char *text, size_t size)
         break;
     case SETTING_TEXT:
         snprintf(text, size, "text of up to %zu bytes", setting->size - 1);
+        break;
+    case SETTING_HOST:
+        snprintf(text, size, "a host's name or address, of up to %zu bytes", setting->size - 1);
         break;
     case SETTING_CORES:
         snprintf(text, size, "%s",

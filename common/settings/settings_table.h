@@ -12,6 +12,7 @@ enum setting_kind {
     SETTING_BYTES,   /* uint64_t, from `min` to `max` */
     SETTING_CHOICE,  /* int, an index into `choices` */
     SETTING_TEXT,    /* char[size] */
+    SETTING_HOST,    /* char[size]: a name or an address, without brackets */
     SETTING_CORES,   /* char[size]: lists such as 0,2,4-7, of which up to `max` joined by colons */
     SETTING_SECRET,  /* struct secret; its value is never printed */
 

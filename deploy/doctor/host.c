@@ -126,7 +126,7 @@ static void check_gpus(struct visit *visit)
 
 int doctor_check_host(const struct settings *settings)
 {
-    struct visit visit = {settings, .wants_rdma = settings->transport >= FIRST_RDMA_TRANSPORT};
+    struct visit visit = {settings, .wants_rdma = settings_ask_for_rdma(settings)};
     gethostname(visit.host, sizeof visit.host - 1);
     check_gpus(&visit);
     check_rdma(&visit);

@@ -6,6 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/parse.h"
+#include "common/settings/settings.h"
+
+enum {
+    SSH_PORT = 22,
+    FIRST_USER_PORT = 1024,
+};
+
 static char *strip(char *line)
 {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
@@ -19,37 +27,127 @@ static char *strip(char *line)
     return line;
 }
 
-/* A single colon brings a port to BytePS and a number of processes to MPICH, so it is refused. And
- * ssh would take a leading dash for an option. */
-static bool is_host(const char *name)
+const char *host_name(const struct host *host)
 {
-    for (const char *at = name; *at; at++) {
-        if (!isalnum((unsigned char)*at) && !strchr("._-@:%", *at))
-            return false;
-    }
-    const char *colon = strchr(name, ':');
-    return name[0] != '-' && (!colon || strchr(colon + 1, ':'));
+    const char *user_end = strrchr(host->login, '@');
+    return user_end ? user_end + 1 : host->login;
 }
 
-static enum status add_line(char *line, struct hosts *hosts, struct error *error)
+/* ssh would take a leading dash for an option. */
+static bool is_name(const char *name, const char *marks)
 {
-    char *name = strip(line);
-    for (char *at = name; *at; at++) {
-        if (iscntrl((unsigned char)*at) && *at != '\t')
-            *at = '?'; /* it would garble the message */
+    for (const char *at = name; *at; at++) {
+        if (!isalnum((unsigned char)*at) && !strchr(marks, *at))
+            return false;
     }
-    if (!name[0])
-        return STATUS_OK;
-    if (!is_host(name))
+    return name[0] && name[0] != '-';
+}
+
+/* A line's parts, within its text. */
+struct entry {
+    const char *user, *name;
+    int port, slots;
+};
+
+static enum status read_count(const char *what, const char *text, int *count, struct error *error)
+{
+    int64_t number = 0;
+    if (!parse_integer(text, &number) || number < 1 || number > UINT16_MAX)
+        return FAIL(error, STATUS_ARGUMENT, "%s takes a number from 1 to %d, not '%.40s'", what,
+                    UINT16_MAX, text);
+    *count = (int)number;
+    return STATUS_OK;
+}
+
+/* HOST:N gives MPICH and Horovod a number of processes, and BytePS a port. */
+static enum status read_suffix(const char *text, struct entry *entry, struct error *error)
+{
+    int number = 0;
+    TRY(read_count("HOST:N", text, &number, error));
+    if (number == SSH_PORT || number >= FIRST_USER_PORT)
+        entry->port = number;
+    else if (number <= MAX_LOCAL_SIZE)
+        entry->slots = number;
+    else
         return FAIL(error, STATUS_ARGUMENT,
-                    "'%.80s' is not one HOST or USER@HOST; give processes with --procs, and a port "
-                    "in ssh's configuration or --ssh",
-                    name);
-    char **names = realloc(hosts->names, ((size_t)hosts->count + 1) * sizeof *names);
-    if (names)
-        hosts->names = names;
-    if (!names || !(names[hosts->count] = strdup(name)))
+                    "the %d after the host could be a port or a number of processes; write port=%d "
+                    "or slots=%d after a space",
+                    number, number, number);
+    return STATUS_OK;
+}
+
+/* An IPv6 address has several colons, and stands in brackets if a number follows it. */
+static enum status read_login(char *word, struct entry *entry, struct error *error)
+{
+    char *user_end = strrchr(word, '@'), *name = user_end ? user_end + 1 : word;
+    char *colon = strrchr(name, ':');
+    bool has_suffix = colon && (colon == strchr(name, ':') || colon[-1] == ']');
+    if (has_suffix)
+        *colon = '\0';
+    size_t length = strlen(name);
+    if (length > 2 && name[0] == '[' && name[length - 1] == ']') {
+        name[length - 1] = '\0';
+        name++;
+    }
+    if (user_end)
+        *user_end = '\0';
+    *entry = (struct entry){.user = user_end ? word : NULL, .name = name};
+    if (!is_name(name, "._-:%") || (strchr(name, ':') && strchr(name, ':') == strrchr(name, ':')))
+        return FAIL(error, STATUS_ARGUMENT, "'%.80s' is not one host's name or address", name);
+    return has_suffix ? read_suffix(colon + 1, entry, error) : STATUS_OK;
+}
+
+static enum status read_key(const char *key, const char *value, struct entry *entry,
+                            struct error *error)
+{
+    enum {
+        SLOTS,
+        PORT,
+        USER,
+        USERNAME
+    };
+    /* The last two only limit how far Open MPI may go beyond the slots. */
+    static const char *const keys[] = {"slots",     "port",      "user", "username",
+                                       "max_slots", "max-slots", NULL};
+    int index = 0;
+    if (!value || !parse_choice(key, keys, &index))
+        return FAIL(error, STATUS_ARGUMENT,
+                    "'%.80s' follows the host, where only slots=N, port=N and user=NAME may", key);
+    if (index == SLOTS || index == PORT)
+        return read_count(key, value, index == SLOTS ? &entry->slots : &entry->port, error);
+    if (index == USER || index == USERNAME)
+        entry->user = value;
+    return STATUS_OK;
+}
+
+static enum status read_host(char *line, struct host *host, struct error *error)
+{
+    struct entry entry;
+    char *rest = line;
+    TRY(read_login(strsep(&rest, " \t"), &entry, error));
+    for (const char *key; rest && (key = strtok_r(NULL, " \t=", &rest));)
+        TRY(read_key(key, strtok_r(NULL, " \t=", &rest), &entry, error));
+    if (entry.user && !is_name(entry.user, "._-@"))
+        return FAIL(error, STATUS_ARGUMENT, "'%.80s' is not a user's name", entry.user);
+    *host = (struct host){.port = entry.port, .slots = entry.slots};
+    if ((size_t)snprintf(host->login, sizeof host->login, "%s%s%s", entry.user ? entry.user : "",
+                         entry.user ? "@" : "", entry.name) >= sizeof host->login)
+        return FAIL(error, STATUS_ARGUMENT, "the host's name is too long");
+    return STATUS_OK;
+}
+
+static enum status add_line(char *line, int most, struct hosts *hosts, struct error *error)
+{
+    line = strip(line);
+    if (!line[0])
+        return STATUS_OK;
+    if (hosts->count == most)
+        return FAIL(error, STATUS_ARGUMENT, "the file lists more than %d hosts", most);
+    struct host *items = realloc(hosts->items, ((size_t)hosts->count + 1) * sizeof *items);
+    if (!items)
         return FAIL_MEMORY(error, "the hosts");
+    hosts->items = items;
+    TRY(read_host(line, &items[hosts->count], error));
     hosts->count++;
     return STATUS_OK;
 }
@@ -64,14 +162,14 @@ static char *take_line(char **text)
     return strsep(text, "\r\n");
 }
 
-static enum status add_lines(const char *path, char *text, size_t length, struct hosts *hosts,
-                             struct error *error)
+static enum status add_lines(const char *path, char *text, size_t length, int most,
+                             struct hosts *hosts, struct error *error)
 {
     if (strlen(text) != length)
         return FAIL(error, STATUS_ARGUMENT, "%s is not plain text; save it as UTF-8", path);
     enum status status = STATUS_OK;
     for (int number = 1; !status && text; number++) {
-        status = add_line(take_line(&text), hosts, error);
+        status = add_line(take_line(&text), most, hosts, error);
         if (status)
             error_prefix(error, "%s, line %d: ", path, number);
     }
@@ -87,11 +185,9 @@ enum status hostfile_read(const char *path, int most, struct hosts *hosts, struc
     size_t room = 0;
     ssize_t length = getdelim(&text, &room, '\0', file);
     enum status status =
-        length > 0 ? add_lines(path, text, (size_t)length, hosts, error) : STATUS_OK;
+        length > 0 ? add_lines(path, text, (size_t)length, most, hosts, error) : STATUS_OK;
     if (!status && ferror(file))
         status = FAIL_ERRNO(error, "cannot read the host file %s", path);
-    if (!status && hosts->count > most)
-        status = FAIL(error, STATUS_ARGUMENT, "%s lists more than %d hosts", path, most);
     free(text);
     fclose(file);
     return status;

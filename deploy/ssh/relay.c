@@ -35,7 +35,7 @@ struct output {
 };
 
 struct relay {
-    char label[320];
+    char label[384];
     pid_t ssh;
     FILE *tether; /* NULL once the node has been told to stop */
     int signals, stopped_by;
@@ -69,17 +69,31 @@ static void leave_terminal(void)
         ioctl(terminal, TIOCNOTTY);
 }
 
+/* A shell script that gets the host as $1 and the line as $2. This machine may have no sshd. */
+static char *write_script(const struct relay_options *options)
+{
+    const struct host *host = options->host;
+    if (!options->ssh && !host->port && strcmp(host->login, "localhost") == 0)
+        return "eval \"$2\"";
+    char *script = NULL, port[16] = "";
+    if (host->port)
+        snprintf(port, sizeof port, " -p %d", host->port);
+    if (asprintf(&script, "exec %s%s \"$@\"", options->ssh ? options->ssh : usual_ssh, port) < 0)
+        give_up("run ssh");
+    return script;
+}
+
 static _Noreturn void become_ssh(const struct relay_options *options, const int streams[3])
 {
-    char *script = NULL, line[PATH_MAX + 64];
+    char line[PATH_MAX + 64];
     write_far_line(line, sizeof line);
     leave_terminal();
     signal(SIGINT, SIG_DFL);
     signal(SIGTERM, SIG_DFL);
     for (int i = 0; i < 3; i++)
         dup2(streams[i], i);
-    if (asprintf(&script, "exec %s \"$@\"", options->ssh ? options->ssh : usual_ssh) >= 0)
-        execl("/bin/sh", "sh", "-c", script, "sh", options->host, line, (char *)NULL);
+    execl("/bin/sh", "sh", "-c", write_script(options), "sh", options->host->login, line,
+          (char *)NULL);
     give_up("run ssh");
 }
 
@@ -205,7 +219,7 @@ static int node_status(const struct relay *relay)
 void become_relay(const struct relay_options *options)
 {
     static struct relay relay;
-    snprintf(relay.label, sizeof relay.label, "[%s on %s] ", options->name, options->host);
+    snprintf(relay.label, sizeof relay.label, "[%s on %s] ", options->name, options->host->login);
     start_ssh(&relay, options);
     watch_signals(&relay);
     tether_write_orders(relay.tether, options->role, &options->variables, options->words);

@@ -5,11 +5,12 @@
 
 #include "common/base/cli.h"
 #include "common/settings/settings.h"
+#include "deploy/ssh/hostfile.h"
 
 struct relay_options {
     const char *ssh; /* a shell command that takes a host and a line, or NULL for ssh itself */
     struct cli_list variables; /* names to carry besides the job's own */
-    const char *host;
+    const struct host *host;
     const char *name; /* such as "worker 3" */
     enum role role;
     char *const *words;

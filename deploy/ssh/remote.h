@@ -3,11 +3,13 @@
 
 #include "deploy/ssh/hostfile.h"
 #include "deploy/ssh/relay.h"
+#include "proto/quotas.h"
 
 struct remote {
     const char *worker_file, *server_file; /* the first is NULL for a job on this machine */
-    const char *scheduler_address;         /* or NULL */
-    int64_t scheduler_port;                /* or 0 */
+    const char *scheduler_address;         /* NULL until it is known */
+    char own_address[ADDRESS_SIZE];
+    int64_t scheduler_port; /* or 0 */
     struct relay_options relay;
     struct hosts workers, servers;
 };
@@ -16,7 +18,7 @@ struct remote {
 /* clang-format off */
 #define REMOTE_OPTIONS(remote)                                                                     \
     {"worker-hostfile", CLI_TEXT, &(remote)->worker_file, "FILE",                                  \
-     .help = "Worker machines, one on each line, to reach by ssh"},                                \
+     .help = "Worker machines to reach by ssh: HOST [slots=N] on each line"},                      \
     {"server-hostfile", CLI_TEXT, &(remote)->server_file, "FILE", .help = "Spare machines"},       \
     {"ssh", CLI_TEXT, &(remote)->relay.ssh, "COMMAND", .help = "In place of ssh"},                 \
     {"env", CLI_LIST, &(remote)->relay.variables, "NAME...",                                       \
@@ -28,8 +30,9 @@ struct remote {
 /* clang-format on */
 
 /* Reads the host files, if there are any. A count that is SETTING_UNSET becomes that of its file's
- * hosts; any other takes the first of them. */
-enum status remote_read(struct remote *remote, int64_t *workers, int64_t *servers,
+ * hosts; any other takes the first of them. If `*procs` is 0, it becomes the slots of each worker.
+ */
+enum status remote_read(struct remote *remote, int64_t *workers, int64_t *servers, int64_t *procs,
                         struct error *error);
 
 /* Sets the job's addresses. The scheduler runs on the first worker's host. */

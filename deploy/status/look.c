@@ -41,7 +41,8 @@ static enum status explain(const struct channel *channel, const struct card *tar
 {
     const char *cause = NULL;
     if (event.kind & HANDSHAKE_FAILURES)
-        cause = refusal_explain(channel->context, target->endpoint, target->secret.size > 0);
+        cause = refusal_explain(channel->context, target->endpoint, channel->allows_ipv6,
+                                target->secret.size > 0);
     if (cause)
         return FAIL(error, STATUS_SETTING,
                     "was refused by the scheduler at %s: %s; set GRADSUM_SECRET or "
@@ -81,6 +82,16 @@ static bool accept_overview(const Gs__Envelope *envelope)
     return true;
 }
 
+static void describe_other_answer(const Gs__Envelope *answer, const struct card *target,
+                                  struct error *error)
+{
+    if (answer && answer->body_case == GS__ENVELOPE__BODY_END)
+        error_set(error, STATUS_MISMATCH, "was refused by the scheduler at %s: %s",
+                  address_of(target), answer->end->message);
+    else
+        error_set(error, STATUS_MISMATCH, "got a strange answer from %s", address_of(target));
+}
+
 static enum status await_answer(struct channel *channel, const struct card *target,
                                 Gs__Envelope **answer, struct error *error)
 {
@@ -92,9 +103,10 @@ static enum status await_answer(struct channel *channel, const struct card *targ
         if (message_receive(channel->socket, NULL, answer)) {
             if (accept_overview(*answer))
                 return STATUS_OK;
+            describe_other_answer(*answer, target, error);
             message_free(*answer);
             *answer = NULL;
-            return FAIL(error, STATUS_MISMATCH, "got a strange answer from %s", address_of(target));
+            return error->status;
         }
         struct channel_event event;
         if (channel_next_event(channel, &event))

@@ -2,7 +2,7 @@
  * which no node has joined. */
 #pragma once
 
-#include "worker/daemon/card.h"
+#include "common/node/card.h"
 
 /* Gives an envelope with a checked Overview whose texts are printable, for message_free().
  * STATUS_PEER if nothing listens there, or it hangs up. */

@@ -3,8 +3,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/base/printable.h"
+#include "common/settings/environment.h"
 #include "scheduler/reports/phrases.h"
 
 static char *entry_of(const char *name)
@@ -37,12 +39,21 @@ static enum status export_address(const char *address, struct error *error)
     long port = colon ? strtol(colon + 1, &end, 10) : 0;
     if (colon == address || port < 1 || port > UINT16_MAX || *end)
         return FAIL(error, STATUS_ARGUMENT, "--scheduler takes HOST:PORT, not '%.100s'", address);
-    int brackets = address[0] == '[' && colon[-1] == ']';
     char host[SETTING_TEXT_SIZE];
-    snprintf(host, sizeof host, "%.*s", (int)(colon - address) - 2 * brackets, address + brackets);
+    snprintf(host, sizeof host, "%.*s", (int)(colon - address), address);
     setenv("DMLC_PS_ROOT_URI", host, 1);
     setenv("DMLC_PS_ROOT_PORT", colon + 1, 1);
     return STATUS_OK;
+}
+
+/* The job may have made a secret that its user never saw. */
+static void borrow_secret(struct card *target)
+{
+    static struct card cards[MAX_CARDS];
+    for (int i = cards_find(cards); i-- > 0 && target->secret.size == 0;) {
+        if (strcmp(strrchr(cards[i].endpoint, ':'), strrchr(target->endpoint, ':')) == 0)
+            target->secret = cards[i].secret;
+    }
 }
 
 static enum status choose_card(int launcher, struct card *target, struct error *error)
@@ -73,8 +84,9 @@ enum status target_find(const char *scheduler, int launcher, struct card *target
 {
     if (scheduler)
         TRY(export_address(scheduler, error));
-    const char *host = getenv("DMLC_PS_ROOT_URI");
-    if (host && host[0] && !launcher)
-        return read_variables(target, error);
-    return choose_card(launcher, target, error);
+    if (launcher || !environment_lookup(environ, "DMLC_PS_ROOT_URI"))
+        return choose_card(launcher, target, error);
+    TRY(read_variables(target, error));
+    borrow_secret(target);
+    return STATUS_OK;
 }

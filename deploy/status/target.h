@@ -2,7 +2,7 @@
  * that this user's launchers run here. */
 #pragma once
 
-#include "worker/daemon/card.h"
+#include "common/node/card.h"
 
 /* `scheduler` is HOST:PORT or NULL, and `launcher` a process id or 0. Of a job that was not found
  * by its card, only the endpoint and the secret are filled in. */

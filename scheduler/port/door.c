@@ -29,7 +29,7 @@ static const char *host_to_bind(const struct settings *settings)
     if (strcmp(host, "localhost") == 0)
         return "127.0.0.1";
     if (settings->kubernetes || !address_is_numeric(host))
-        return strchr(host, ':') ? "::" : "*";
+        return "*";
     return host;
 }
 
@@ -51,8 +51,9 @@ static void warn_if_exposed(struct door *door, const char *address)
     if (door->checker || door->has_warned || address_is_loopback(address))
         return;
     door->has_warned = true;
-    log_warning("this job listens beyond loopback without a secret, so whoever reaches it can join "
-                "or end it; set GRADSUM_SECRET or GRADSUM_SECRET_FILE for every role");
+    log_warning("this job listens beyond loopback without a secret, so whoever reaches it while it "
+                "assembles can take a node's place or end it; set GRADSUM_SECRET or "
+                "GRADSUM_SECRET_FILE for every role");
 }
 
 static enum status open_checker(struct door *door, const struct secret *secret, struct error *error)
@@ -83,7 +84,11 @@ enum status door_open(struct door *door, const struct settings *settings, struct
     zmq_setsockopt(door->channel.socket, ZMQ_ROUTER_HANDOVER, &(int){1}, sizeof(int));
     if (settings->secret.size > 0)
         TRY(open_checker(door, &settings->secret, error));
-    TRY(bind_patiently(door->channel.socket, endpoint, error));
+    enum status status = bind_patiently(door->channel.socket, endpoint, error);
+    if (status != STATUS_OK && !settings_distributed(settings))
+        error_prefix(error,
+                     "jobs that share a host each need a GRADSUM_MACHINE_KEY of their own; ");
+    TRY(status);
     if (settings_distributed(settings))
         warn_if_exposed(door, host_to_bind(settings));
     return STATUS_OK;

@@ -5,6 +5,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/descriptors.h"
+#include "common/net/socket.h"
 #include "proto/quotas.h"
 #include "scheduler/port/door.h"
 #include "scheduler/scheduler.h"
@@ -43,6 +44,34 @@ enum status service_open(const struct settings *settings, struct service **creat
     return status;
 }
 
+/* The status names hosts, ports and tensors, and has the tokens by which nodes are known. */
+static bool may_look(const struct service *service, struct sender sender)
+{
+    return service->door.checker || socket_peer_is_local(sender.fd);
+}
+
+static void refuse_look(struct service *service, struct sender sender)
+{
+    Gs__End end = GS__END__INIT;
+    end.status = STATUS_SETTING;
+    end.message = "a job without a secret shows its status only on the scheduler's host";
+    postman_send((struct postman){send_packed, service}, sender.token, ENVELOPE(END, end, &end));
+}
+
+static void deliver(struct service *service, struct sender sender, Gs__Envelope *envelope)
+{
+    if (envelope->body_case == GS__ENVELOPE__BODY_LOOK && !may_look(service, sender)) {
+        refuse_look(service, sender);
+        message_free(envelope);
+        return;
+    }
+    bool joins = envelope->body_case == GS__ENVELOPE__BODY_JOIN;
+    scheduler_receive(service->scheduler, sender.token, envelope, clock_now());
+    const char *address = joins ? scheduler_address_of(service->scheduler, sender.token) : NULL;
+    if (address)
+        door_admit(&service->door, sender.fd, address);
+}
+
 /* False if it had to leave some, so that a stranger who never pauses can be stopped. */
 static bool deliver_mail(struct service *service)
 {
@@ -52,13 +81,8 @@ static bool deliver_mail(struct service *service)
     while (clock_now() < deadline) {
         if (!message_receive(service->door.channel.socket, &sender, &envelope))
             return true;
-        if (!envelope)
-            continue;
-        bool joins = envelope->body_case == GS__ENVELOPE__BODY_JOIN;
-        scheduler_receive(service->scheduler, sender.token, envelope, clock_now());
-        const char *address = joins ? scheduler_address_of(service->scheduler, sender.token) : NULL;
-        if (address)
-            door_admit(&service->door, sender.fd, address);
+        if (envelope)
+            deliver(service, sender, envelope);
     }
     return false;
 }

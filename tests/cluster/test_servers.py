@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import os
 import re
 import signal
@@ -12,6 +13,12 @@ import pytest
 
 from cluster.jobs import HOST, Running, block_path, read_until, reserve_port
 from launch.launchers import started, wait_until
+from rigs.lab import SECRET
+
+
+@pytest.fixture
+def new_job(new_job):
+    return functools.partial(new_job, GRADSUM_SECRET=SECRET)
 
 
 @pytest.mark.threads

@@ -11,6 +11,7 @@ import pytest
 
 from cluster.jobs import Running
 from launch.launchers import wait_until
+from rigs.lab import SECRET
 
 SECONDS = int(os.environ.get("GRADSUM_TEST_SOAK_SECONDS", 600))
 LEEWAY_KIB = 256
@@ -46,7 +47,7 @@ def churn_and_settle(running, seed):
 @pytest.mark.slow
 def test_memory_and_descriptors_stay_flat_under_churn(new_job, tmp_path):
     # A small window, so that every ring has been written all over by the time it is measured.
-    job = new_job(2, 0, 2, GRADSUM_WINDOW_BYTES="256K", GRADSUM_TIMEOUT=60)
+    job = new_job(2, 0, 2, GRADSUM_WINDOW_BYTES="256K", GRADSUM_TIMEOUT=60, GRADSUM_SECRET=SECRET)
     running = Running(job, tmp_path, "paced")
     job.start("lasting server", "server")
     running.pause()

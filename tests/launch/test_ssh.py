@@ -12,7 +12,7 @@ import pytest
 from bert.driver import column, made_up_text, prepare, train_command
 from bert.upheavals import ENDLESS, steps_done
 from cluster.jobs import read_until
-from launch.clusters.sightings import checkpoints
+from launch.clusters.sightings import BENCH, bench_shape, checkpoints
 from launch.launchers import PRINT_ENVIRONMENT, run, started, wait_until
 
 # Runs the line here, with a login's bare environment and folder.
@@ -71,7 +71,46 @@ def test_any_line_end_ends_a_comment_and_counts_once(on_hosts, end):
     done = run(*on_hosts(end.join(lines), ssh="false"), "--workers", "3", "--", "true")
     assert "workers lists only 2" in done.stderr
     done = run(*on_hosts(end.join([*lines, "c d", "e"]), ssh="false"), "--", "true")
-    assert "workers, line 6: 'c d' is not one HOST" in done.stderr
+    assert "workers, line 6: 'd' follows the host" in done.stderr
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("line", "options", "ssh", "processes"),
+    [
+        ("127.0.0.1 slots=3 max_slots=8", [], "127.0.0.1", 3),
+        ("127.0.0.1\tslots = 3 user=me port=23", [], "-p 23 me@127.0.0.1", 3),
+        ("127.0.0.1 slots=8", ["--procs", "2"], "127.0.0.1", 2),
+        ("me@127.0.0.1:3", [], "me@127.0.0.1", 3),
+        ("127.0.0.1:22", [], "-p 22 127.0.0.1", 1),
+        ("[::1]:2222 slots=2", [], "-p 2222 ::1", 2),
+        ("::1", [], "::1", 1),
+    ],
+)
+def test_other_launchers_host_files_give_slots_ports_and_users(
+    on_hosts, line, options, ssh, processes
+):
+    tells = """sh -c 'while [ $# -gt 1 ]; do printf "%s " "$1" >&2; shift; done; eval "$1"' ssh"""
+    done = run(*on_hosts(line, ssh=tells), *options, "--", "printenv", "WORLD_SIZE")
+    assert lines_of("[^]]*", done.stderr) == [f"{ssh} "]
+    assert lines_of("[^]]*", done.stdout) == [str(processes)] * processes
+
+
+def test_localhost_needs_no_sshd(on_hosts):
+    done = run(*on_hosts("localhost slots=2\n", "localhost\n")[:-2], "--", *BENCH)
+    assert bench_shape("\n".join(lines_of("[^]]*", done.stdout))) == (2, 2), done.stderr
+
+
+def test_other_hosts_reach_a_first_worker_that_is_listed_as_localhost(on_hosts, netlab):
+    lab = netlab(hosts=2)
+    enter = shlex.join(lab.command("exec"))
+    ssh = f"""sh -c 'exec {enter} $([ $1 = localhost ]; echo $?) sh -c "$2"' ssh"""
+    done = run(*lab.beside(0), *on_hosts(f"localhost\n{lab.address(1)}\n", ssh=ssh), "--", *BENCH)
+    assert bench_shape("\n".join(lines_of("[^]]*", done.stdout))) == (2, 1), done.stderr
+
+    unroutable = on_hosts("localhost\n203.0.113.1\n", ssh="false")
+    done = run(*lab.beside(0), *unroutable, "--", "true")
+    assert done.returncode == 2 and "with --scheduler-address" in done.stderr
 
 
 def test_words_folder_and_variables_arrive_intact(on_hosts):
@@ -125,11 +164,16 @@ def test_ending_the_launcher_ends_every_node(on_hosts, number):
 @pytest.mark.parametrize(
     ("workers", "options", "message"),
     [
-        ("a\nb slots=8\n", [], "workers, line 2: 'b slots=8' is not one HOST or USER@HOST"),
-        ("a:2222\n", [], "line 1: 'a:2222' is not one HOST"),
-        ("-v\n", [], "line 1: '-v' is not one HOST"),
+        ("a slots=4\nb slots=8\n", [], "gives a and b different numbers of processes"),
+        ("a slots=128\n", [], "choose their number with --procs"),
+        ("a:128\n", [], "line 1: the 128 after the host could be a port or a number of processes"),
+        ("a slots=many\n", [], "line 1: slots takes a number"),
+        ("a:4,b:4\n", [], "line 1: 'a:4,b:4' is not one host's name"),
+        ("a:4 ifhn=a-ib\n", [], "line 1: 'ifhn' follows the host"),
+        ("a user=-x\n", [], "line 1: '-x' is not a user's name"),
+        ("-v\n", [], "line 1: '-v' is not one host's name"),
         ("a\0b\0", [], "workers is not plain text"),
-        ("a\fb\n", [], "line 1: 'a?b' is not one HOST"),
+        ("a\fb\n", [], "line 1: 'a?b' is not one host's name"),
         ("", [], "workers lists no hosts"),
         ("# none\n", [], "workers lists no hosts"),
         ("a\n", ["--workers", "2"], "--workers is 2, but"),

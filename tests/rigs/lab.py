@@ -26,6 +26,7 @@ from deploy.compare.emulation import why_unavailable as why_unavailable
 from deploy.compare.methods import bound_seconds as bound_seconds
 
 SCHEDULER_PORT = 9000
+SECRET = "lets further servers join"
 SSHD = Path("/usr/sbin/sshd")
 
 Variables = Mapping[str, object]
@@ -131,6 +132,7 @@ class Lab(Network):
             "DMLC_PS_ROOT_PORT": SCHEDULER_PORT,
             "BYTEPS_LOCAL_SIZE": procs,
             "BYTEPS_FORCE_DISTRIBUTED": int(workers == 1 and servers > 0),
+            "GRADSUM_SECRET": SECRET,
             **(variables or {}),
         }
         return Job(

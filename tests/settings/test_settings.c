@@ -1,64 +1,7 @@
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stdint.h>
 #include <stdio.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
-#include <cmocka.h>
-
-#include "common/settings/settings.h"
 #include "common/settings/settings_table.h"
-
-#define ENVIRONMENT(...) ((char *const[]){__VA_ARGS__, NULL})
-#define SCHEDULER "DMLC_PS_ROOT_URI=host0", "DMLC_PS_ROOT_PORT=9000"
-#define TWO_MACHINES SCHEDULER, "DMLC_NUM_WORKER=2"
-
-struct outcome {
-    enum status status;
-    struct settings settings;
-    struct error error;
-    char log[2048];
-};
-
-static struct outcome read_as(enum role role, char *const *environment)
-{
-    struct outcome outcome = {0};
-    int log = memfd_create("log", 0);
-    int saved = dup(STDERR_FILENO);
-    dup2(log, STDERR_FILENO);
-    outcome.status = settings_read(&outcome.settings, role, environment, &outcome.error);
-    dup2(saved, STDERR_FILENO);
-    assert_true(pread(log, outcome.log, sizeof outcome.log - 1, 0) >= 0);
-    close(saved);
-    close(log);
-    return outcome;
-}
-
-static struct settings accepted(enum role role, char *const *environment)
-{
-    struct outcome outcome = read_as(role, environment);
-    assert_string_equal(outcome.error.message, "");
-    assert_int_equal(outcome.status, STATUS_OK);
-    assert_string_equal(outcome.log, "");
-    return outcome.settings;
-}
-
-static void assert_contains(const char *text, const char *part)
-{
-    if (!strstr(text, part))
-        fail_msg("'%s' lacks '%s'", text, part);
-}
-
-static void assert_one_mistake(enum role role, char *const *environment, const char *part)
-{
-    struct outcome outcome = read_as(role, environment);
-    assert_contains(outcome.error.message, part);
-    assert_int_equal(outcome.status, STATUS_SETTING);
-    if (strchr(outcome.error.message, '\n'))
-        fail_msg("more than one mistake in '%s'", outcome.error.message);
-}
+#include "tests/settings/outcome.h"
 
 static void test_no_variables_make_a_job_of_one(void **state)
 {
@@ -256,79 +199,49 @@ static void test_a_launcher_learns_whether_the_local_size_was_given(void **state
     assert_int_equal(settings.local_size, 4);
 }
 
-#define SRUN(tasks, per_node)                                                                   \
-    ("SLURM_STEP_NUM_TASKS=" tasks), ("SLURM_STEP_TASKS_PER_NODE=" per_node), "SLURM_PROCID=5", \
-        "SLURM_NODEID=1", "SLURM_LOCALID=1", "SLURM_JOB_ID=77", "SLURM_STEP_NODELIST=n[08-11]"
-
-static void test_a_launcher_s_ranks_place_a_worker(void **state)
+static void test_white_space_around_a_value_does_not_count(void **state)
 {
     (void)state;
-    struct settings slurm = accepted(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4(x2)")));
-    assert_memory_equal(
-        ((int[]){slurm.machine, slurm.machine_count, slurm.local_rank, slurm.local_size}),
-        ((int[]){1, 2, 1, 4}), 4 * sizeof(int));
-    assert_true(slurm.hosted_scheduler);
-
-    struct settings next =
-        accepted(ROLE_WORKER, ENVIRONMENT("SLURM_STEP_ID=1", SRUN("8", "4(x2)")));
-    assert_int_not_equal(next.scheduler_port, slurm.scheduler_port);
-    assert_string_not_equal(next.machine_key, slurm.machine_key);
-
-    struct settings nested =
-        accepted(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4(x2)"), "TORCHELASTIC_RUN_ID=none", "RANK=4",
-                                          "WORLD_SIZE=6", "LOCAL_RANK=0", "LOCAL_WORLD_SIZE=2",
-                                          "GROUP_RANK=2", "MASTER_ADDR=first"));
-    assert_int_equal(nested.machine, 2);
-    assert_int_equal(nested.machine_count, 3);
-    assert_string_equal(nested.scheduler_host, "first");
+    struct settings settings = accepted(
+        ROLE_WORKER, ENVIRONMENT("DMLC_PS_ROOT_URI= host0\r", "DMLC_PS_ROOT_PORT=9000\r\n",
+                                 "DMLC_NUM_WORKER=\t2 ", "DMLC_ROLE=worker\r", "GRADSUM_LANES=\r"));
+    assert_string_equal(settings.scheduler_host, "host0");
+    assert_int_equal(settings.scheduler_port, 9000);
+    assert_int_equal(settings.machine_count, 2);
 }
 
-static void test_the_scheduler_is_on_the_first_of_slurm_s_nodes(void **state)
+static void test_true_and_false_stand_for_1_and_0(void **state)
 {
     (void)state;
-    static char *const lists[][2] = {
-        {"SLURM_STEP_NODELIST=gpu-[03-05,9],cpu1", "gpu-03"},
-        {"SLURM_STEP_NODELIST=a.example,b[1-2]", "a.example"},
-        {"SLURM_STEP_NODELIST=rack[2,4]n[01-16]-ib", "rack2n01-ib"},
-        {"SLURM_STEP_NODELIST=cut[7", "cut7"},
-    };
-    for (size_t i = 0; i < COUNT_OF(lists); i++) {
-        struct settings settings = accepted(ROLE_WORKER, ENVIRONMENT(lists[i][0], SRUN("8", "4")));
-        assert_string_equal(settings.scheduler_host, lists[i][1]);
-    }
+    struct settings on =
+        accepted(ROLE_WORKER, ENVIRONMENT(TWO_MACHINES, "DMLC_WORKER_ID=0", "DMLC_ENABLE_RDMA=True",
+                                          "GRADSUM_HOST_SCHEDULER=TRUE", "PS_VERBOSE=True"));
+    assert_true(settings_use_rdma(&on) && settings_hosts_scheduler(&on) && on.verbosity == 1);
+    struct settings off =
+        accepted(ROLE_WORKER, ENVIRONMENT(TWO_MACHINES, "DMLC_ENABLE_RDMA=False",
+                                          "BYTEPS_ENABLE_ASYNC=False", "BYTEPS_NUMA_ON=False"));
+    assert_false(settings_use_rdma(&off) || off.pin);
+    assert_one_mistake(ROLE_WORKER, ENVIRONMENT("BYTEPS_ENABLE_ASYNC=True"), "is refused");
 }
 
-static void test_stated_settings_come_before_a_launcher_s(void **state)
+static void test_an_address_may_stand_in_brackets_but_has_no_port(void **state)
 {
     (void)state;
-    struct settings settings =
-        accepted(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4"), "DMLC_WORKER_ID=0"));
-    assert_int_equal(settings.machine_count * settings.local_size, 1);
-    settings = accepted(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4"), TWO_MACHINES));
-    assert_int_equal(settings.machine, 1);
-    assert_false(settings.hosted_scheduler);
-    settings = accepted(ROLE_WORKER, ENVIRONMENT(SRUN("8", "5,3"), "DMLC_NUM_WORKER=8"));
-    assert_int_equal(settings.machine, 5);
-    assert_int_equal(settings.local_size, 1);
-    settings = accepted(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4"), SCHEDULER, "DMLC_NUM_WORKER=3"));
-    assert_int_equal(settings.machine, SETTING_UNSET);
-
-    /* A batch script has these too, but is not a task among others. */
-    settings = accepted(ROLE_WORKER, ENVIRONMENT("SLURM_PROCID=0", "SLURM_NTASKS=8"));
-    assert_int_equal(settings.machine_count, 1);
+    struct settings settings = accepted(
+        ROLE_WORKER, ENVIRONMENT("DMLC_PS_ROOT_URI=[fd00::1]", "DMLC_NODE_HOST=::1", TWO_MACHINES));
+    assert_string_equal(settings.scheduler_host, "fd00::1");
+    assert_string_equal(settings.node_host, "::1");
+    static char *const wrong[] = {"DMLC_PS_ROOT_URI=host0:9000", "DMLC_PS_ROOT_URI=[::1]:9000",
+                                  "DMLC_PS_ROOT_URI=\"host0\"", "DMLC_PS_ROOT_URI=[]"};
+    for (size_t i = 0; i < COUNT_OF(wrong); i++)
+        assert_one_mistake(ROLE_WORKER, ENVIRONMENT(wrong[i], TWO_MACHINES), "name or address");
 }
 
-static void test_a_launcher_s_layout_may_be_refused(void **state)
+static void test_no_message_shows_a_control_character(void **state)
 {
     (void)state;
-    assert_one_mistake(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4,2(x2)")), "8 processes unevenly");
-    assert_one_mistake(ROLE_WORKER, ENVIRONMENT(SRUN("8", "0")), "is set as by srun, but");
-    assert_contains(
-        read_as(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4"), "BYTEPS_LOCAL_SIZE=2")).error.message,
-        "BYTEPS_LOCAL_SIZE is 2, but srun has started 4");
-    assert_contains(
-        read_as(ROLE_WORKER, ENVIRONMENT(SRUN("8", "4"), "DMLC_NUM_SERVER=1")).error.message,
-        "DMLC_PS_ROOT_URI is not set");
+    assert_one_mistake(ROLE_WORKER, ENVIRONMENT("GRADSUM_LANES=1\r\n\033[2J"), "not '1???[2J'");
+    assert_contains(read_as(ROLE_WORKER, ENVIRONMENT("GRADSUM_\033=1")).log, "GRADSUM_?\n");
 }
 
 int main(void)
@@ -345,10 +258,10 @@ int main(void)
         cmocka_unit_test(test_mistakes_that_do_not_fit_are_counted),
         cmocka_unit_test(test_other_variables_get_one_notice_a_machine),
         cmocka_unit_test(test_a_launcher_learns_whether_the_local_size_was_given),
-        cmocka_unit_test(test_a_launcher_s_ranks_place_a_worker),
-        cmocka_unit_test(test_the_scheduler_is_on_the_first_of_slurm_s_nodes),
-        cmocka_unit_test(test_stated_settings_come_before_a_launcher_s),
-        cmocka_unit_test(test_a_launcher_s_layout_may_be_refused),
+        cmocka_unit_test(test_white_space_around_a_value_does_not_count),
+        cmocka_unit_test(test_true_and_false_stand_for_1_and_0),
+        cmocka_unit_test(test_an_address_may_stand_in_brackets_but_has_no_port),
+        cmocka_unit_test(test_no_message_shows_a_control_character),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -41,6 +41,7 @@ static void read_settings(bool verbose)
         "DMLC_PS_ROOT_URI=simulated",
         "DMLC_PS_ROOT_PORT=1",
         "GRADSUM_TIMEOUT=3",
+        "GRADSUM_SECRET=lets further servers join",
         NULL,
     };
     struct error error;

@@ -4,10 +4,10 @@
 #include <unistd.h>
 
 #include "common/base/cli.h"
+#include "common/node/card.h"
 #include "common/node/notice.h"
 #include "common/settings/placement.h"
 #include "common/settings/settings.h"
-#include "worker/daemon/card.h"
 #include "worker/daemon/gpus.h"
 #include "worker/daemon/pinning.h"
 #include "worker/daemon/process.h"
@@ -37,6 +37,7 @@ struct machine {
 static enum status read_machine(struct machine *machine, struct error *error)
 {
     struct settings *settings = &machine->settings;
+    process_trim_settings();
     TRY(placement_read(environ, &machine->placement, error));
     for (int i = 0; i < machine->placement.count; i++)
         putenv(machine->placement.entries[i]);
@@ -66,7 +67,7 @@ static void publish_job(const struct machine *machine)
     struct error ignored;
     if (!settings_distributed(&machine->settings) && machine->settings.local_size > 1 &&
         settings_read_for_launcher(&settings, environ, &ignored) == STATUS_OK)
-        card_publish(&settings, machine->words);
+        card_publish(&settings, machine->words, LOG_WARNING);
 }
 
 static void export_machine(const struct settings *settings)

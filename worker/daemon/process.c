@@ -1,5 +1,6 @@
 #include "worker/daemon/process.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <netinet/in.h>
 #include <stdarg.h>
@@ -11,6 +12,7 @@
 #include <unistd.h>
 
 #include "common/base/log.h"
+#include "common/settings/environment.h"
 
 static _Noreturn void give_up(int status, const char *verb, const char *object)
 {
@@ -28,6 +30,27 @@ void process_export(const char *name, const char *format, ...)
     if (length < 0 || setenv(name, value, 1) != 0)
         give_up(1, "set", name);
     free(value);
+}
+
+/* The commands that a launcher starts read these too, and PyTorch would not trim them. */
+void process_trim_settings(void)
+{
+    static const char *const prefixes[] = {"DMLC_",
+                                           "BYTEPS_",
+                                           "GRADSUM_",
+                                           "PS_",
+                                           "MASTER_",
+                                           "NVIDIA_VISIBLE_DEVICES=",
+                                           "CUDA_VISIBLE_DEVICES="};
+    static char **trimmed; /* putenv() keeps its strings */
+    if (!(trimmed = environment_trim(environ)))
+        give_up(1, "copy", "the environment");
+    for (char **entry = trimmed; *entry; entry++) {
+        for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
+            if (starts_with(*entry, prefixes[i]))
+                putenv(*entry);
+        }
+    }
 }
 
 void process_export_random(const char *name)
@@ -60,8 +83,19 @@ static bool is_shell_line(char *const *words)
            access(words[0], X_OK) != 0;
 }
 
+static bool is_assignment(const char *word)
+{
+    size_t length = 0;
+    while (isalpha((unsigned char)word[length]) || word[length] == '_' ||
+           (length > 0 && isdigit((unsigned char)word[length])))
+        length++;
+    return length > 0 && word[length] == '=';
+}
+
 void process_exec(char *const *words)
 {
+    for (; words[1] && is_assignment(words[0]); words++)
+        putenv(words[0]);
     if (is_shell_line(words))
         execl("/bin/sh", "sh", "-c", words[0], (char *)NULL);
     else

@@ -6,6 +6,9 @@
 /* Sets an environment variable. */
 PRINTF_LIKE(2) void process_export(const char *name, const char *format, ...);
 
+/* Removes the white space around the values of the job's variables. Call it first. */
+void process_trim_settings(void);
+
 /* Sets an environment variable to 256 random bits, in hexadecimal. */
 void process_export_random(const char *name);
 
@@ -13,6 +16,6 @@ void process_export_random(const char *name);
  * servers do, can listen on it. */
 int process_reserve_port(void);
 
-/* Becomes the command, found on PATH. One word that is a shell command line runs through a shell.
- * Exits as a shell would if that fails. */
+/* Becomes the command, found on PATH. Words such as NAME=value before it set variables. One word
+ * that is a shell command line runs through a shell. Exits as a shell would if that fails. */
 _Noreturn void process_exec(char *const *words);

@@ -5,35 +5,10 @@
 
 #include "common/base/clock.h"
 #include "common/node/notice.h"
+#include "common/node/torch_store.h"
+#include "common/settings/placement.h"
 #include "scheduler/epoch/geometry.h"
 #include "worker/lib/lane/probe.h"
-
-static enum status check_dismissed(void *owner, struct error *error)
-{
-    struct gradsum_context *context = owner;
-    return context->scheduler_dismissed ? FAIL(error, STATUS_ABORTED, "ended with worker 0")
-                                        : STATUS_OK;
-}
-
-static void *run_scheduler(void *argument)
-{
-    struct gradsum_context *context = argument;
-    struct error verdict; /* this process hears it as every other does */
-    service_run(context->scheduler, (struct interrupt){check_dismissed, context}, &verdict);
-    return NULL;
-}
-
-static enum status host_scheduler(struct gradsum_context *context, struct error *error)
-{
-    TRY(service_open(&context->settings, &context->scheduler, error));
-    enum status status =
-        thread_start(&context->scheduler_thread, "gradsum-sched", run_scheduler, context, error);
-    if (status != STATUS_OK) {
-        service_close(context->scheduler);
-        context->scheduler = NULL;
-    }
-    return status;
-}
 
 /* Takes rosters until one is connected and has lanes that flow. The caller is loop 0, or no loop
  * runs. STATUS_PENDING if the job has ended well in the meantime. */
@@ -128,10 +103,12 @@ static enum status open_pipeline(struct gradsum_context *context, struct error *
 static enum status join_job(struct gradsum_context *context, struct error *error)
 {
     struct member *member = &context->member;
-    if (settings_hosts_scheduler(&context->settings))
-        TRY(host_scheduler(context, error));
+    if (context->settings.secret_from_store && context->settings.secret.size == 0)
+        TRY(torch_store_agree_secret(&context->settings, member->interrupt, error));
+    TRY(hosted_scheduler_start(&context->scheduler, &context->settings, error));
     TRY(member_join(member, ROLE_WORKER, intake_hooks(&context->intake), error));
     TRY(await_geometry(context, error));
+    hosted_scheduler_note_assembly(&context->scheduler);
     TRY(open_pipeline(context, error));
 
     enum status status = member_connect(member, error);
@@ -178,11 +155,7 @@ static void destroy(struct gradsum_context *context)
     pipeline_close(context->pipeline);
     allocator_close(&context->allocator);
     member_close(&context->member);
-    if (context->scheduler) {
-        context->scheduler_dismissed = true;
-        pthread_join(context->scheduler_thread, NULL);
-        service_close(context->scheduler);
-    }
+    hosted_scheduler_stop(&context->scheduler);
     intake_free(&context->intake);
     free(context);
 }
@@ -233,4 +206,14 @@ void context_abort(struct gradsum_context *context, const char *cause)
     else
         error_prefix(&error, "%s ", roster_own_label(member->roster));
     intake_hooks(&context->intake).failed(&context->intake, &error);
+}
+
+int gradsum_launcher_is_pytorchs(void)
+{
+    struct placement placement = {0};
+    struct error ignored; /* PyTorch's store can place ranks that the variables alone cannot */
+    char **environment = environment_trim(environ);
+    placement_read(environment, &placement, &ignored);
+    free(environment);
+    return placement.launcher && placement.launcher->sets_pytorch_variables;
 }

@@ -3,7 +3,7 @@
 
 #include <sys/types.h>
 
-#include "scheduler/port/service.h"
+#include "scheduler/port/hosted.h"
 #include "worker/lib/lane/allocator.h"
 #include "worker/lib/pipeline.h"
 
@@ -16,11 +16,7 @@ struct gradsum_context {
     struct pipeline *pipeline;
     struct allocator allocator;
     struct task follower;
-
-    /* On worker 0 of a job that has no scheduler daemon. */
-    struct service *scheduler;
-    pthread_t scheduler_thread;
-    atomic_bool scheduler_dismissed;
+    struct hosted_scheduler scheduler;
 };
 
 enum servers {
@@ -35,3 +31,7 @@ enum status context_open(char *const *environment, struct interrupt interrupt, e
 enum status context_close(struct gradsum_context *context, struct error *error);
 
 void context_abort(struct gradsum_context *context, const char *cause);
+
+/* Whether the launcher that places this process lets it meet the others in PyTorch's store. For the
+ * Python package alone, and so not in gradsum.h. */
+__attribute__((visibility("default"))) int gradsum_launcher_is_pytorchs(void);

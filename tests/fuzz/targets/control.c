@@ -68,6 +68,7 @@ bool fuzz(struct input input)
     struct settings settings = {.restart_count = 0, .timeout = 5, .join_timeout = 40};
     settings.machine_count = 1 + take_byte(&input) % 4;
     settings.server_count = take_byte(&input) % 4;
+    settings.secret.size = settings.machine_count > 1; /* which lets further servers join */
     settings.force_distributed = settings.server_count > 0;
 
     double now = 0;

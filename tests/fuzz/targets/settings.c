@@ -28,9 +28,10 @@ static void check_settings(const struct settings *settings, int role)
                 settings_machine(settings) < settings->machine_count);
 }
 
-/* A process takes the place that torchrun, mpirun or srun gave it, and the user's variables win. */
-static void check_placement(char *const *environment, const struct settings *settings)
+/* A process takes the place that its launcher gave it, and the user's variables win. */
+static void check_placement(char *const *untrimmed, const struct settings *settings)
 {
+    char **environment = environment_trim(untrimmed);
     struct placement placement;
     struct error error;
     REQUIRE(placement_read(environment, &placement, &error) == STATUS_OK);
@@ -44,6 +45,7 @@ static void check_placement(char *const *environment, const struct settings *set
             REQUIRE(settings_machine(settings) == strtol(value, NULL, 10));
     }
     REQUIRE(!placement.has_siblings || (settings->local_size > 1 && settings->machine_key[0]));
+    free(environment);
 }
 
 /* The lists in NVIDIA_VISIBLE_DEVICES, CUDA_VISIBLE_DEVICES and GRADSUM_RDMA_DEVICES. */
@@ -102,10 +104,12 @@ static bool read_hosts(struct input file)
     enum status status = hostfile_read(scratch_write("hosts", file), MOST_HOSTS, &hosts, &error);
     for (int i = 0; i < hosts.count; i++) {
         /* Neither ssh nor a shell may take it for anything but a name. */
-        REQUIRE(!strchr("-", hosts.names[i][0]) && !strpbrk(hosts.names[i], " \t\r\n;$`'\"\\"));
-        free(hosts.names[i]);
+        const struct host *host = &hosts.items[i];
+        REQUIRE(!strchr("-", host->login[0]) && !strchr("-", host_name(host)[0]) &&
+                !strpbrk(host->login, " \t\r\n;$`'\"\\"));
+        REQUIRE(host->port >= 0 && host->port <= UINT16_MAX && host->slots >= 0);
     }
-    free(hosts.names);
+    free(hosts.items);
     return accepted(status, &error);
 }
 

@@ -1,4 +1,4 @@
-"""Jobs under Open MPI's mpirun and PyTorch's torchrun, with no ranks set by hand."""
+"""Jobs under Open MPI's mpirun, with no ranks set by hand."""
 
 import os
 import subprocess
@@ -16,7 +16,6 @@ from launch.clusters.sightings import (
 )
 from rigs.lab import finish, mpi
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 SECRET = {"GRADSUM_SECRET": "0123456789abcdef" * 2}
 
 
@@ -30,7 +29,6 @@ def mpirun(lab, tmp_path):
     """It starts on a host that is not the job's."""
 
     def run(*words, procs=2, **variables):
-        variables |= SECRET
         exported = [word for name in variables for word in ("-x", name)]
         command = [*lab.beside(2), *mpi.mpirun([lab.address(0), lab.address(1)], procs, tmp_path)]
         return subprocess.run(
@@ -60,6 +58,7 @@ def test_mpirun_trains_bert_on_two_hosts(mpirun, training, tmp_path):
     done = mpirun(*training(), MASTER_ADDR="host0")
     assert output_of(done).count("saved") == 1
     assert steps_done(tmp_path / "model") == 4
+    assert "without a secret" not in done.stderr  # mpirun's own key serves as one
 
 
 @pytest.mark.parametrize("procs", [1, 2])
@@ -72,7 +71,7 @@ def test_mpirun_uses_a_server_at_a_stated_address(lab, mpirun):
     job = {"DMLC_NUM_WORKER": "2", "DMLC_NUM_SERVER": "1", "GRADSUM_HOST_SCHEDULER": "1"}
     job |= {"DMLC_PS_ROOT_URI": "host0", "DMLC_PS_ROOT_PORT": "9000"}
     server = lab.start("the server", 2, ["gradsum-server"], job | SECRET)
-    assert bench_shape(output_of(mpirun(*BENCH, **job))) == (4, 2)
+    assert bench_shape(output_of(mpirun(*BENCH, **job, **SECRET))) == (4, 2)
     finish([server], timeout=60)
 
 
@@ -97,22 +96,3 @@ def test_mpirun_s_mistakes_are_named(mpirun, options, variables, message):
 )
 def test_mpirun_runs_python(mpirun, words):
     assert sorted(output_of(mpirun(*words, MASTER_ADDR="host0")).splitlines()) == TWO_BY_TWO
-
-
-def torchrun(lab, *words):
-    """Neither agent is told its machine's index."""
-    options = ["--nnodes=2", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=host0"]
-    command = [*TORCHRUN, *options, "--no-python", *words]
-    agents = [lab.start("torchrun", host, command, SECRET) for host in range(2)]
-    finish(agents, timeout=400)
-    return "".join(agent.output for agent in agents)
-
-
-@pytest.mark.slow
-def test_torchrun_runs_a_c_program(lab):
-    assert bench_shape(torchrun(lab, *BENCH)) == (4, 2)
-
-
-@pytest.mark.slow
-def test_torchrun_runs_python(lab):
-    assert sorted(torchrun(lab, sys.executable, "-c", TORCH_BACKEND).splitlines()) == TWO_BY_TWO

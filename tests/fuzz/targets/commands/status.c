@@ -174,7 +174,7 @@ bool read_card(struct input input)
     take_into(&input, &offset, sizeof offset);
     setenv("XDG_RUNTIME_DIR", scratch_folder(), 1);
     const struct settings settings = {.machine_count = 2, .scheduler_host = "scheduler"};
-    card_publish(&settings, (char *[]){"train", NULL});
+    card_publish(&settings, (char *[]){"train", NULL}, LOG_WARNING);
     REQUIRE(pwrite(card_fd, input.bytes, input.size, offset % sizeof(struct card)) >= 0);
     find_job(NULL, -1); /* lists the cards */
     bool is_found = find_job(NULL, getpid());

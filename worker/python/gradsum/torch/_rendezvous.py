@@ -18,14 +18,14 @@ from torch.distributed.rendezvous import rendezvous
 
 from gradsum import _lifetime
 from gradsum._job import Job
-from gradsum._library import Error
+from gradsum._library import Error, lib
 
 _MAX_LOCAL_SIZE = 64
 _MAX_SECONDS = 30 * 24 * 3600
 _DEFAULT_SILENCE = 30
-_DAEMON_GRACE = 5
 _RECEIPT_PATIENCE = 30
 _BYTEPS_MARKS = ("DMLC_ROLE", "DMLC_WORKER_ID", "BYTEPS_LOCAL_RANK")
+_ENV_METHOD = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 class _Card(TypedDict):
@@ -33,7 +33,7 @@ class _Card(TypedDict):
 
     ticket: str
     network: str
-    machine: str | None
+    machine: str
     address: str | None
 
 
@@ -46,19 +46,32 @@ class Meeting:
 
 
 def join_launched() -> Job:
-    """Joins the job that this process's launcher describes."""
-    timeout = dist.constants.default_pg_timeout.total_seconds()
-    if any(map(os.environ.get, _BYTEPS_MARKS)):
-        return _lifetime.join({})
-    if dist.is_initialized():
+    """Joins the job of PyTorch's default group, or else the one that the launcher describes."""
+    has_marks = any(map(_setting, _BYTEPS_MARKS))
+    if dist.is_initialized() and not has_marks:
         store = dist.distributed_c10d._get_default_store()
         own, count = dist.get_rank(), dist.get_world_size()
-    elif os.environ.get("RANK") and os.environ.get("WORLD_SIZE"):
+    elif not has_marks and lib.gradsum_launcher_is_pytorchs() and all(map(_setting, _ENV_METHOD)):
+        os.environ.update({name: _setting(name) for name in _ENV_METHOD})
         store, own, count = next(rendezvous("env://"))
     else:
-        return _lifetime.join({})
-    meeting = Meeting(PrefixStore("gradsum", store), own, count, timeout)
-    return join(meeting, is_world=True)
+        return _check_not_alone(_lifetime.join({}))
+    timeout = dist.constants.default_pg_timeout.total_seconds()
+    return join(Meeting(PrefixStore("gradsum", store), own, count, timeout), is_world=True)
+
+
+def _check_not_alone(job: Job) -> Job:
+    if job.size > 1 or not dist.is_initialized() or dist.get_world_size() == 1:
+        return job
+    _lifetime.leave(job)
+    raise Error(
+        f"torch.distributed has {dist.get_world_size()} processes, but "
+        f"{next(filter(_setting, _BYTEPS_MARKS))} would make separate jobs of them; unset it"
+    )
+
+
+def _setting(name: str) -> str:
+    return os.environ.get(name, "").strip()
 
 
 def join(meeting: Meeting, *, is_world: bool, name: str = "") -> Job:
@@ -77,7 +90,7 @@ def join(meeting: Meeting, *, is_world: bool, name: str = "") -> Job:
         seat = {"DMLC_WORKER_ID": machine, "BYTEPS_LOCAL_RANK": local_rank}
         unset = {"DMLC_ROLE": "", "BYTEPS_GLOBAL_RANK": ""}
         if not is_world:
-            traces = os.environ.get("BYTEPS_TRACE_DIR") or "trace"
+            traces = _setting("BYTEPS_TRACE_DIR") or "trace"
             plan["BYTEPS_TRACE_DIR"] = f"{traces}/group-{name}"
         return _lifetime.join(plan | seat | unset | _deadlines(meeting.timeout))
 
@@ -88,7 +101,7 @@ def _deadlines(timeout: float) -> dict[str, float]:
     deadlines = {"GRADSUM_JOIN_TIMEOUT": timeout, "GRADSUM_STALL_TIMEOUT": timeout}
     if not any(name.startswith("PS_HEARTBEAT_") for name in os.environ):
         deadlines["GRADSUM_TIMEOUT"] = min(timeout, _DEFAULT_SILENCE)
-    return {name: value for name, value in deadlines.items() if not os.environ.get(name)}
+    return {name: value for name, value in deadlines.items() if not _setting(name)}
 
 
 # The store may hold keys from an earlier group or attempt. So ranks answer a call that is new each
@@ -154,8 +167,8 @@ def _describe_self(store: Store) -> _Card:
     return {
         "ticket": secrets.token_hex(16),
         "network": f"{boot}/{os.stat('/proc/self/ns/net').st_ino}",
-        "machine": os.environ.get("DMLC_WORKER_ID") or os.environ.get("GROUP_RANK"),
-        "address": os.environ.get("DMLC_NODE_HOST") or _address_towards(landmark),
+        "machine": _setting("DMLC_WORKER_ID") or _setting("GROUP_RANK"),
+        "address": _setting("DMLC_NODE_HOST").strip("[]") or _address_towards(landmark),
     }
 
 
@@ -167,28 +180,34 @@ def _plan(cards: list[_Card], is_world: bool, held_port: contextlib.ExitStack) -
         "BYTEPS_LOCAL_SIZE": local_size,
         "GRADSUM_MACHINE_KEY": cards[0]["ticket"],
     }
-    host, port = os.environ.get("DMLC_PS_ROOT_URI"), os.environ.get("DMLC_PS_ROOT_PORT")
-    if is_world and (host or port):
-        hosted = os.environ.get("GRADSUM_HOST_SCHEDULER")
-        if not hosted:
-            uses_port = machines > 1 or os.environ.get("BYTEPS_FORCE_DISTRIBUTED", "0") != "0"
-            hosted = "1" if uses_port and _is_vacant(host or "", port or "") else "0"
-        return plan | {"GRADSUM_HOST_SCHEDULER": hosted}
+    if is_world and (_setting("DMLC_PS_ROOT_URI") or _setting("DMLC_PS_ROOT_PORT")):
+        return plan | {"GRADSUM_HOST_SCHEDULER": _setting("GRADSUM_HOST_SCHEDULER") or "auto"}
 
     if not is_world:
         plan |= {"DMLC_NUM_SERVER": 0, "BYTEPS_FORCE_DISTRIBUTED": 0, "DMLC_PORT": 0}
-    elif os.environ.get("DMLC_NUM_SERVER", "0") not in ("", "0"):
+    elif _setting("DMLC_NUM_SERVER") not in ("", "0"):
         raise Error(
             "DMLC_NUM_SERVER is set, but DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT are not; they tell "
             "the servers where rank 0 is to be found"
         )
     host = _reachable_address(cards)
     try:
-        free_port = held_port.enter_context(_bind(host, 0)).getsockname()[1]
+        free_port = held_port.enter_context(_bind(host)).getsockname()[1]
     except OSError as error:
         raise Error(f"the group's first rank cannot listen at {host}: {error}") from None
     where = {"DMLC_PS_ROOT_URI": host, "DMLC_PS_ROOT_PORT": free_port, "DMLC_USE_KUBERNETES": 0}
-    return plan | where | {"GRADSUM_HOST_SCHEDULER": 1}
+    where |= {"GRADSUM_HOST_SCHEDULER": 1, "GRADSUM_IGNORE_LAUNCHER": 1}
+    return plan | where | _admission(is_world)
+
+
+def _admission(is_world: bool) -> dict[str, str]:
+    """For a job whose every node is in the store. `gradsum status` finds one that has a name."""
+    if os.environ.get("GRADSUM_SECRET") or _setting("GRADSUM_SECRET_FILE"):
+        return {"GRADSUM_JOB_NAME": ""}
+    return {
+        "GRADSUM_SECRET": secrets.token_hex(32),
+        "GRADSUM_JOB_NAME": "world" if is_world else "",
+    }
 
 
 def _local_size(cards: list[_Card]) -> int:
@@ -198,7 +217,7 @@ def _local_size(cards: list[_Card]) -> int:
         fits = length <= _MAX_LOCAL_SIZE and len(places) % length == 0
         return fits and all(place == places[i - i % length] for i, place in enumerate(places))
 
-    stated = os.environ.get("DMLC_NUM_WORKER")
+    stated = _setting("DMLC_NUM_WORKER")
     if not stated:
         places = [(card["network"], card["machine"]) for card in cards]
         length = places.count(places[0])
@@ -245,22 +264,10 @@ def _address_towards(host: str) -> str | None:
 
 
 @contextlib.contextmanager
-def _bind(host: str, port: int) -> Iterator[socket.socket]:
+def _bind(host: str) -> Iterator[socket.socket]:
     """Holds a port that the kernel then gives to nobody else, but that a listener can take."""
-    family, address = _resolve(host, port)
+    family, address = _resolve(host, 0)
     with socket.socket(family) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(address)
         yield holder
-
-
-def _is_vacant(host: str, port: str) -> bool:
-    """Whether the scheduler's address is this host's, and no daemon has taken it. DMLC_ROLE is the
-    mark of a launch that has daemons, and then one gets some time to appear."""
-    try:
-        for _ in _polls(_DAEMON_GRACE if os.environ.get("DMLC_ROLE") else 0):
-            with _bind(host, int(port)):
-                pass
-    except (OSError, ValueError, OverflowError):
-        return False
-    return True
