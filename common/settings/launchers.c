@@ -26,7 +26,7 @@ static const struct launcher launchers[] = {
      .secret = "OMPI_MCA_orte_precondition_transports"},
     {"MVAPICH's mpirun_rsh", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE",
      "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE", .identity = {"MPIRUN_ID"}},
-    {"mpiexec -pmi-port", "PMI_PORT", "PMI_ID", NULL, "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
+    {"mpiexec -pmi-port", "PMI_ID", "PMI_ID", NULL, "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
      .identity = {"I_MPI_HYDRA_UUID"}},
     {"MPICH's or Intel MPI's mpiexec", "MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID",
      "MPI_LOCALNRANKS", .identity = {"I_MPI_HYDRA_UUID"}, .socket = "PMI_FD"},

@@ -26,7 +26,7 @@ def on_two_hosts(mpiexec, netlab, tmp_path):
 
     def start(*words):
         command = [*mpiexec, *hosts, "-launcher", "ssh", "-launcher-exec", str(ssh), *words]
-        done = run(*lab.beside(0), *command, MASTER_ADDR="host0")
+        done = run(*lab.beside(0), *command, MASTER_ADDR=lab.address(0))
         assert done.returncode == 0, done.stderr
         return done.stdout
 
