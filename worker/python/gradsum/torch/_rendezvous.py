@@ -178,7 +178,7 @@ def _plan(cards: list[_Card], is_world: bool, held_port: contextlib.ExitStack) -
     plan: dict[str, Any] = {
         "DMLC_NUM_WORKER": machines,
         "BYTEPS_LOCAL_SIZE": local_size,
-        "GRADSUM_MACHINE_KEY": cards[0]["ticket"],
+        "GRADSUM_MACHINE_KEY": (is_world and _setting("GRADSUM_MACHINE_KEY")) or cards[0]["ticket"],
     }
     if is_world and (_setting("DMLC_PS_ROOT_URI") or _setting("DMLC_PS_ROOT_PORT")):
         return plan | {"GRADSUM_HOST_SCHEDULER": _setting("GRADSUM_HOST_SCHEDULER") or "auto"}
@@ -201,13 +201,13 @@ def _plan(cards: list[_Card], is_world: bool, held_port: contextlib.ExitStack) -
 
 
 def _admission(is_world: bool) -> dict[str, str]:
-    """For a job whose every node is in the store. `gradsum status` finds one that has a name."""
+    """For a job whose every node is in the store. `gradsum status` finds it by its name, or else
+    through the gradsum-worker that has given the machine a key."""
+    is_listed = is_world and not _setting("GRADSUM_MACHINE_KEY")
+    name = {"GRADSUM_JOB_NAME": "world" if is_listed else ""}
     if os.environ.get("GRADSUM_SECRET") or _setting("GRADSUM_SECRET_FILE"):
-        return {"GRADSUM_JOB_NAME": ""}
-    return {
-        "GRADSUM_SECRET": secrets.token_hex(32),
-        "GRADSUM_JOB_NAME": "world" if is_world else "",
-    }
+        return name
+    return name | {"GRADSUM_SECRET": secrets.token_hex(32)}
 
 
 def _local_size(cards: list[_Card]) -> int:
