@@ -190,9 +190,34 @@ def check_async(size, device):
     assert all(tensor.eq(i * size).all() for i, tensor in enumerate(tensors))
 
 
+def check_callbacks(size, gloo, device):
+    """A callback's collectives race with the script's, which differently timed ranks go on with."""
+
+    def everything(group, device):
+        return [
+            tree_map_only(
+                torch.Tensor, torch.Tensor.cpu, f(Case(kind, torch.int8, group, device), *a)
+            )
+            for kind in ("empty", "strided")
+            for f, a in calls(torch.int8)
+        ]
+
+    future = dist.barrier(async_op=True).get_future()
+    if dist.get_rank() % 2:
+        future.wait()
+    results = future.then(lambda _: dist.barrier()).then(
+        lambda _: everything(dist.group.WORLD, device)
+    )
+    for i in range(20):
+        dist.all_reduce(tensor := torch.full([3], i, dtype=torch.int8))
+        assert tensor.eq(i * size).all()
+    torch.testing.assert_close(results.wait(), everything(gloo, None))
+
+
 def check_all(device, dtypes=DTYPES):
     rank, size = ranks.join()
-    compare(dist.group.WORLD, dist.new_group(backend="gloo"), device, dtypes)
+    compare(dist.group.WORLD, gloo := dist.new_group(backend="gloo"), device, dtypes)
+    check_callbacks(size, gloo, device)
     check_objects(rank, size)
     check_expanded(rank, size, device)
     check_functional(rank, size, device)

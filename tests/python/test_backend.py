@@ -6,10 +6,12 @@ import json
 import os
 import weakref
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import gradsum
 import gradsum.torch as bps
@@ -94,6 +96,62 @@ def be_refused():
 
 def test_other_calls_are_refused_by_name_and_the_job_goes_on():
     ranks.succeed(be_refused)
+
+
+def give_other_shapes():
+    rank, _ = ranks.join()
+    shapes = [(2, 3), (3, 2)]
+    own = torch.arange(6.0).view(shapes[rank]) + rank
+
+    # PyTorch allows these.
+    dist.broadcast(received := own.clone(), 0)
+    assert received.flatten().tolist() == list(range(6))
+    dist.all_gather(both := [torch.empty(shape) for shape in shapes], own)
+    assert both[rank].equal(own) and both[1 - rank].flatten()[0] == 1 - rank
+    dist.all_reduce(torch.ones([1] * rank))
+
+    with pytest.raises(ValueError, match="this rank's tensor in the list to have the shape"):
+        dist.all_gather(both[::-1], own)
+    for call in (
+        lambda group: dist.all_reduce(own, group=group),
+        lambda group: dist.all_gather([own.clone(), own.clone()], own, group),
+        lambda group: dist.reduce_scatter(own, [own.clone(), own.clone()], group=group),
+    ):
+        group = dist.new_group()
+        with pytest.raises(gradsum.Error, match="the shapes differ"):
+            call(group)
+
+
+def test_shapes_must_be_alike_unless_pytorch_lets_them_differ():
+    ranks.succeed(give_other_shapes)
+
+
+def share_a_group_with_gloo():
+    rank, _ = ranks.join("cpu:gloo,cuda:gradsum")
+    for group in dist.group.WORLD, dist.new_group(backend="cuda:gradsum,cpu:gloo"):
+        with mock.patch.object(group.job, "start", side_effect=AssertionError("gradsum took it")):
+            assert total(group) == 11
+            # gradsum would refuse these.
+            dist.all_reduce(product := torch.tensor(2 + rank), dist.ReduceOp.PRODUCT, group)
+            (dist.recv if rank else dist.send)(letter := torch.tensor(7 + rank), 1 - rank, group)
+            assert (product.item(), letter.item()) == (6, 7)
+            model = DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
+            model(torch.tensor([1.0 + 2 * rank])).backward()
+            assert model.module.weight.grad.item() == 2
+        dist.barrier(group)
+        assert group._get_backend(torch.device("cuda")) is group
+    with mock.patch.object(dist.group.WORLD.job, "start", side_effect=AssertionError):
+        collectives.compare(dist.group.WORLD, dist.new_group(backend="gloo"), None, [torch.float32])
+        collectives.check_objects(rank, 2)
+        collectives.check_functional(rank, 2, "cpu")
+    reverse = dist.new_group(backend="cpu:gradsum,cuda:gloo")
+    with pytest.raises(NotImplementedError, match="gradsum does not support ReduceOp.PRODUCT"):
+        dist.all_reduce(product, dist.ReduceOp.PRODUCT, reverse)
+    dist.destroy_process_group()
+
+
+def test_a_shared_group_gives_each_tensor_to_the_backend_of_its_device():
+    ranks.succeed(share_a_group_with_gloo)
 
 
 def join_twice(port):

@@ -2,10 +2,18 @@
 
 import contextlib
 import copy
+import functools
+import math
 import os
 import pickle
+import sys
+import tempfile
 import warnings
+from fractions import Fraction
+from pathlib import Path
+from unittest import mock
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -70,6 +78,7 @@ OPTIMIZERS = [lambda _, plain: bps.DistributedOptimizer(plain), bps.cross_barrie
 
 def check_earlier_scheduler(rank, device):
     for wrap in OPTIMIZERS:
+        torch.manual_seed(0)
         model = nn.Linear(1, 1, device=device)
         plain = torch.optim.SGD(model.parameters(), lr=1)
         schedule = torch.optim.lr_scheduler.ExponentialLR(plain, 0.5)
@@ -127,15 +136,105 @@ def check_failed_backward(rank, device):
         value = torch.full([1], 2.0 * rank, device=device)
         doomed = value.clone().requires_grad_().clone()
         doomed.register_hook(run_out_of_memory)
-        with pytest.raises(MemoryError):
-            model(doomed).backward()
-        with pytest.raises(gradsum.Error, match=r"earlier backward\(\) failed"):
-            model(value).backward()
-        optimizer.synchronize()
-        optimizer.zero_grad()
-        model(3 * value).backward()
-        optimizer.synchronize()
-        assert model.weight.grad.item() == 3
+        for recover in optimizer.synchronize, lambda: None:
+            with pytest.raises(MemoryError):
+                model(doomed).backward(retain_graph=True)
+            recover()
+            model.zero_grad()
+            model(3 * value).backward()
+            assert model.weight.grad.item() == 3
+
+
+def check_plain_lists_and_objects(rank, device):
+    tensors = [torch.full([n], rank + 1.0, device=device) for n in (2, 1)]
+    bps.broadcast_parameters(tensors, root_rank=1)
+    assert [each.tolist() for each in tensors] == [[2, 2], [2]]
+    with pytest.raises(ValueError, match=r'"w" is .*\[3, 2\] on rank 0, but .*\[2, 3\] on rank 1'):
+        bps.broadcast_parameters({"w": torch.ones(3 - rank, 2 + rank)}, root_rank=0)
+    assert bps.broadcast_object(lambda: rank + 10, root_rank=1)() == 11
+    assert bps.allgather_object("é" * 100 * rank) == ["", "é" * 100]
+
+
+def check_nothing_is_unpickled(rank, device):
+    model = nn.Linear(1, 1, device=device)
+    optimizer = torch.optim.LBFGS(model.parameters())
+    extras = {"rate": numpy.float32(rank), "limits": (rank, math.inf), "type": torch.int8}
+    optimizer.param_groups[0] |= extras | {"schedule": lambda: rank}
+    if rank == 1:
+        optimizer.step(lambda: (loss := (model.bias - 3).square().sum()).backward() or loss)
+    unpicklers = []
+    sys.addaudithook(lambda event, details: event == "pickle.find_class" and unpicklers.append(1))
+    with mock.patch("torch.load", side_effect=AssertionError):
+        bps.broadcast_optimizer_state(optimizer, root_rank=1)
+        bps.parallel.DistributedDataParallel(model)(model.bias).backward()
+    assert not unpicklers
+    group, state = optimizer.param_groups[0], optimizer.state[model.weight]
+    assert (group["rate"], group["limits"], group["type"]) == (1, (1, math.inf), torch.int8)
+    assert isinstance(group["rate"], numpy.float32) and group["schedule"]() == rank
+    assert state["n_iter"] > 0 and bps.push_pull(state["d"]).equal(state["d"])
+    assert bps.broadcast_object(Fraction(1, 2)) == 0.5 and bool(unpicklers) == (rank == 1)
+
+
+def check_horovods_reductions(rank, device):
+    x = torch.tensor([1.0 + 2 * rank, 4.0], device=device, requires_grad=True)
+    for options, wanted in [
+        ({}, [2, 4]),
+        ({"average": False}, [4, 8]),
+        ({"op": bps.Sum, "name": "scaled", "prescale_factor": 3, "postscale_factor": 0.5}, [6, 12]),
+        ({"op": bps.Min}, [1, 4]),
+        ({"op": bps.Max}, [3, 4]),
+    ]:
+        own = [x.detach().clone() for _ in range(2)]
+        assert bps.allreduce(x, **options).tolist() == wanted
+        assert bps.synchronize(bps.allreduce_async(x, **options)).tolist() == wanted
+        bps.allreduce_(own[0], **options)
+        bps.synchronize(bps.allreduce_async_(own[1], **options))
+        assert [each.tolist() for each in own] == [wanted] * 2
+    with pytest.raises(ValueError, match="either op or average"):
+        bps.allreduce(x, average=True, op=bps.Sum)
+    assert (bps.cross_rank(), bps.cross_size(), bps.mpi_built()) == (rank, 2, False)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, GRADSUM_MODULE_PATH=folder),
+    ):
+        if build := os.environ.get("GRADSUM_BUILD"):
+            assert bps.nccl_built() == Path(build, "worker/cuda/stage.so").exists()
+        Path(folder, "stage.so").touch()
+        assert bps.nccl_built()
+
+
+def check_horovods_gradients(rank, device):
+    x = torch.tensor([1.0 + 2 * rank, 4.0], device=device, requires_grad=True)
+
+    def gradient(output):
+        weights = torch.arange(1.0, len(output) + 1, device=device) * (1 + 2 * rank)
+        return torch.autograd.grad(output @ weights, x)[0].tolist()
+
+    assert gradient(bps.broadcast(x, root_rank=1)) == [[0, 0], [2, 4]][rank]
+    assert gradient(bps.allgather(x[: rank + 1])) == [[2, 0], [4, 6]][rank]
+    assert gradient(bps.allreduce(x, op=bps.Max)) == [[0, 4], [4, 4]][rank]
+
+
+def check_sync_batch_norm(rank, device):
+    torch.manual_seed(0)
+    for split, momentum in (2, 0.1), (0, None):
+        inputs, weights = torch.randn(2, 5, 3, 4, device=device)
+        inputs = (inputs + 100).requires_grad_()
+        own = slice(split, None) if rank else slice(split)
+        alone, shared = (
+            kind(3, momentum=momentum, device=device)
+            for kind in (nn.BatchNorm1d, bps.SyncBatchNorm)
+        )
+        wanted, got = alone(inputs), shared(inputs[own])
+        close = functools.partial(torch.testing.assert_close, rtol=1e-3, atol=1e-3)
+        close(got, wanted[own])
+        close(shared.state_dict(), alone.state_dict())
+        gradients = torch.autograd.grad(got, [inputs, shared.weight], weights[own])
+        close(
+            [bps.allreduce(each, op=bps.Sum) for each in gradients],
+            torch.autograd.grad(wanted, [inputs, alone.weight], weights),
+        )
+        close(shared.eval()(inputs), alone.eval()(inputs))
 
 
 def use_the_api(device):
@@ -151,6 +250,11 @@ def use_the_api(device):
         check_buffers,
         check_copies,
         check_failed_backward,
+        check_plain_lists_and_objects,
+        check_nothing_is_unpickled,
+        check_horovods_reductions,
+        check_horovods_gradients,
+        check_sync_batch_norm,
     ):
         check(bps.rank(), device)
     bps.shutdown()
@@ -198,19 +302,28 @@ def cross_the_barrier():
         optimizer.param_groups[0]["lr"] *= 2
 
     plain = torch.optim.AdamW(alone.parameters())
-    for _ in range(3):
+    for read in (
+        lambda model, _: model.hidden.bias.tolist(),
+        lambda model, _: model.hidden.weight.data,
+        lambda model, _: torch.cat(tensors=[model.hidden.weight, model.embedding.weight]),
+        lambda model, _: copy.deepcopy(model).output.weight,
+        lambda model, _: pickle.loads(pickle.dumps(model.hidden.bias)),
+        lambda model, optimizer: optimizer.state[model.hidden.bias],
+    ):
         if rank == 1:
             bps.barrier()
         step(model, optimizer)
         if rank == 0:
-            with pytest.raises(gradsum.Error, match='"hidden.bias" was used before its update'):
-                model.hidden.bias.sum().backward()
+            optimizer.zero_grad()
+            assert model.hidden.bias.shape == (8,)
             bps.barrier()
         step(alone, plain)
+        torch.testing.assert_close(read(model, optimizer), read(alone, plain))
     torch.testing.assert_close(model.state_dict(), alone.state_dict())
+    assert all(type(p) is nn.Parameter for p in model.parameters())
 
 
-def test_cross_barriers_step_does_not_wait():
+def test_cross_barriers_step_does_not_wait_but_reading_a_parameter_does():
     ranks.succeed(cross_the_barrier)
 
 
@@ -227,6 +340,7 @@ def shrink():
 
     assert step() == -5
     bps.suspend()
+    assert (bps.local_rank(), bps.local_size()) == (0, 1)
     if rank != 1:
         bps.resume(num_workers=2, num_servers=0, global_rank=rank // 2)
         assert (bps.size(), bps.rank(), step()) == (2, rank // 2, -11)
@@ -237,3 +351,10 @@ def test_a_job_resumes_with_another_size():
         common = make_job(cleanup, workers=3, GRADSUM_HOST_SCHEDULER=1).variables
         variables = [common | {"DMLC_WORKER_ID": i} for i in (0, 1, 2)]
         ranks.all_well(ranks.run_each(shrink, [], variables))
+
+
+def test_cross_barrier_offers_the_whole_api():
+    everything = {}
+    exec("from gradsum.torch.cross_barrier import *", everything)
+    assert all(everything[name] is getattr(bps, name) for name in bps.__all__)
+    assert everything["CrossBarrier"] is bps.cross_barrier.CrossBarrier

@@ -52,8 +52,10 @@ def test_wrappers_train_as_one_process_does(machines):
     ranks.succeed(training.check_wrappers, DEVICE, machines=machines)
 
 
-def test_the_hook_trains_beside_nccl():
-    ranks.succeed(training.check_hook, DEVICE, "nccl" if DEVICE == "cuda" else "gloo")
+@LAYOUTS
+def test_the_hook_trains_beside_nccl(machines):
+    backend = "nccl" if DEVICE == "cuda" else "gloo"
+    ranks.succeed(training.check_hook, DEVICE, backend, machines=machines)
 
 
 def test_the_byteps_calls_take_cuda_tensors():

@@ -44,6 +44,35 @@ def use_ddps_options():
     assert functional.all_reduce(torch.ones(1), "sum", dist.group.WORLD).item() == 2
 
 
+def compress_several_buckets():
+    """A layer fills a bucket. Its bias, P and Q are of one size, so no check sees a swap."""
+    rank, _ = ranks.join()
+
+    def gradients(hook, group=None, **options):
+        torch.manual_seed(0)
+        net = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(6)))
+        model = DistributedDataParallel(net, process_group=group, **options)
+        model.register_comm_hook(powerSGD_hook.PowerSGDState(group, 1, 2), hook)
+        torch.manual_seed(1 + rank)
+        for _ in range(8):
+            model.zero_grad()
+            model(torch.randn(16, 64)).sum().backward()
+        return torch.cat([p.grad.flatten() for p in net.parameters()])
+
+    def one_bucket_at_a_time(state, bucket):
+        future = powerSGD_hook.powerSGD_hook(state, bucket)
+        future.wait()
+        return future
+
+    ours = gradients(powerSGD_hook.powerSGD_hook, bucket_cap_mb=0.0158)
+    gloo = dist.new_group(backend="gloo")
+    torch.testing.assert_close(ours, gradients(one_bucket_at_a_time, gloo, bucket_cap_mb=0.0158))
+
+
+def test_powersgd_over_several_buckets_gives_the_result_of_one_at_a_time():
+    ranks.succeed(compress_several_buckets)
+
+
 def test_ddps_options_uneven_inputs_and_stock_hooks_work():
     ranks.succeed(use_ddps_options)
 

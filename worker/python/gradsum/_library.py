@@ -9,6 +9,7 @@ from ctypes import (
     c_double,
     c_int,
     c_int32,
+    c_int64,
     c_size_t,
     c_uint32,
     c_uint64,
@@ -67,6 +68,8 @@ class Options(ctypes.Structure):
         ("stream", c_void_p),
         ("wire", c_int),
         ("use_count", c_uint32),
+        ("shape", POINTER(c_int64)),
+        ("dimensions", c_uint32),
     )
 
 
@@ -131,3 +134,14 @@ VERSION: str = lib.gradsum_version().decode()
 def last_error() -> str:
     """The cause of this thread's latest error."""
     return str(lib.gradsum_last_error().decode(errors="replace"))
+
+
+def has_gpu_module() -> bool:
+    """Whether the module for CUDA and NCCL is in one of the places where the library looks."""
+    mapped = (
+        line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()
+    )
+    own = next(Path(path).parent for path in mapped if "/libgradsum.so" in path)
+    named = filter(None, os.environ.get("GRADSUM_MODULE_PATH", "").split(":"))
+    folders = [*map(Path, named), own / "../cuda", own / "gradsum", own / "../../../gradsum"]
+    return any((folder / "stage.so").is_file() for folder in folders)

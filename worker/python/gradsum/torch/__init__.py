@@ -1,22 +1,47 @@
 """gradsum for PyTorch.
 
-Importing it registers the torch.distributed backend "gradsum". It also offers BytePS's API, so that
-`import gradsum.torch as bps` can replace `import byteps.torch as bps`.
+Importing it registers the torch.distributed backend "gradsum". It also offers BytePS's API and
+much of Horovod's, so that `import gradsum.torch as bps` can replace `import byteps.torch as bps`.
 """
 
 from gradsum import _lifetime
 from gradsum.torch import backend, cross_barrier, ops, parallel
-from gradsum.torch.backend import HookState, allreduce_hook
+from gradsum.torch._averaging.agreement import allow_different_weights
 from gradsum.torch.broadcasts import (
+    allgather_object,
     broadcast_object,
     broadcast_optimizer_state,
     broadcast_parameters,
 )
 from gradsum.torch.compression import Compression, Wire
-from gradsum.torch.ops import (
+from gradsum.torch.hook import HookState, allreduce_hook
+from gradsum.torch.horovod import (
+    Average,
+    Max,
+    Min,
+    Sum,
     allgather,
-    barrier,
+    allreduce,
+    allreduce_,
+    allreduce_async,
+    allreduce_async_,
     broadcast,
+    broadcast_,
+    ccl_built,
+    cross_rank,
+    cross_size,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rocm_built,
+)
+from gradsum.torch.ops import (
+    barrier,
     byteps_push_pull,
     declare,
     init,
@@ -36,26 +61,50 @@ from gradsum.torch.ops import (
     synchronize,
 )
 from gradsum.torch.optimizer import DistributedOptimizer
+from gradsum.torch.sync_batch_norm import SyncBatchNorm
 
 __all__ = [
+    "Average",
     "Compression",
     "DistributedOptimizer",
     "HookState",
+    "Max",
+    "Min",
+    "Sum",
+    "SyncBatchNorm",
     "Wire",
     "allgather",
+    "allgather_object",
+    "allow_different_weights",
+    "allreduce",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
     "allreduce_hook",
     "barrier",
     "broadcast",
+    "broadcast_",
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "byteps_push_pull",
+    "ccl_built",
     "cross_barrier",
+    "cross_rank",
+    "cross_size",
+    "cuda_built",
+    "ddl_built",
     "declare",
+    "gloo_built",
+    "gloo_enabled",
     "init",
     "is_initialized",
     "local_rank",
     "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
     "ops",
     "parallel",
     "poll",
@@ -65,6 +114,7 @@ __all__ = [
     "push_pull_inplace",
     "rank",
     "resume",
+    "rocm_built",
     "shutdown",
     "size",
     "suspend",

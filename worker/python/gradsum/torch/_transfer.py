@@ -6,12 +6,23 @@ import hashlib
 import math
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from gradsum._job import Job
-from gradsum._library import MAX_NAME_BYTES, MEMORY_CUDA, MEMORY_HOST, WIRES, Dtype, Op, Options
+from gradsum._job import Job, Operation
+from gradsum._library import (
+    MAX_NAME_BYTES,
+    MEMORY_CUDA,
+    MEMORY_HOST,
+    WIRES,
+    Dtype,
+    Error,
+    Op,
+    Options,
+)
+from gradsum.torch import _callbacks
 from gradsum.torch.compression import EXACT, Wire
 
 _DTYPES = {
@@ -61,36 +72,66 @@ class _Buffer:
                 tensor[once].copy_(block.view(tensor.shape)[once])
 
 
+@dataclass
+class _Call:
+    """One of gradsum.h's operations. A buffer that this rank does not use is None."""
+
+    kind: str
+    shape: Sequence[int] = ()  # what ranks must give alike
+    source: _Buffer | None = None
+    target: _Buffer | None = None
+    op: Op | None = None
+    root: int | None = None
+    name: str | None = None
+    priority: int = 0
+    wire: Wire = EXACT
+
+    @property
+    def block(self) -> _Buffer | None:
+        """The buffer that holds one rank's elements."""
+        return self.target if self.kind in ("scatter", "reduce_scatter") else self.source
+
+    def arguments(self) -> list[object]:
+        if not self.block:
+            return []
+        sides = [self.source] if self.kind == "broadcast" else [self.source, self.target]
+        name = [] if self.name is None else [_encode(self.name)]
+        rest = [each for each in (self.op, self.root) if each is not None]
+        pointers = [side and side.pointer for side in sides]
+        return [*name, *pointers, self.block.count, self.block.dtype, *rest]
+
+
 class Transfer:
     """An operation in flight. Its outputs are valid after wait(), which any thread may call."""
 
-    def __init__(
-        self,
-        job: Job,
-        name: str,
-        *arguments: object,
-        source: _Buffer | None = None,
-        target: _Buffer | None = None,
-        priority: int = 0,
-        wire: Wire = EXACT,
-    ) -> None:
-        buffer = source or target
-        self.name = name
-        self.device = buffer.memory.device if buffer else torch.device("cpu")
+    def __init__(self, job: Job, call: _Call) -> None:
+        self.name = call.kind
+        self.device = call.block.memory.device if call.block else torch.device("cpu")
         self.earlier: list[Transfer] = []  # those that must end before this one does
-        self._copy = target if target and target.is_copy else None
+        self._copy = call.target if call.target and call.target.is_copy else None
         self._lock = threading.Lock()
-        self._stream: torch.cuda.Stream | None = None
+        self._stream = (
+            torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        )
         self._copied: torch.Event | torch.cuda.Event | None = None
-        options = Options(ctypes.sizeof(Options), priority, MEMORY_HOST)
-        options.wire = WIRES.index(wire.name)
-        options.use_count = wire.next_use_count(job, is_named=name == "push_pull")
-        if self.device.type == "cuda":
-            self._stream = torch.cuda.current_stream(self.device)
+        self._operation: Operation
+        group = _callbacks.running_group()
+        if group is not None and call.name is None:
+            self._operation = _finish_by_name(job, call, group)._operation
+        else:
+            self._operation = self._start(job, call)
+
+    def _start(self, job: Job, call: _Call) -> Operation:
+        options = Options(ctypes.sizeof(Options), call.priority, MEMORY_HOST)
+        options.wire = WIRES.index(call.wire.name)
+        options.use_count = call.wire.next_use_count(job, is_named=call.name is not None)
+        options.shape = (ctypes.c_int64 * len(call.shape))(*call.shape)
+        options.dimensions = len(call.shape)
+        if self._stream:
             options.memory, options.stream = MEMORY_CUDA, self._stream.cuda_stream
         # An empty tensor has no pointer from which the library could tell its GPU.
         with torch.cuda.device(self.device if self._stream else -1):
-            self._operation = job.start(name, *arguments, options=options, buffers=(source, target))
+            return job.start(call.kind, *call.arguments(), options=options, buffers=call)
 
     @property
     def needs_wait(self) -> bool:
@@ -116,6 +157,59 @@ class Transfer:
         return True
 
 
+def _finish_by_name(job: Job, call: _Call, group: str) -> Transfer:
+    """A callback's collective would race with the script's for its place in their order. So it
+    becomes a push_pull, and ends before the next one begins."""
+    block = call.block
+    elements = f"{block.count} {block.dtype.name} on {block.memory.device.type}" if block else ""
+    words = call.kind, list(call.shape), elements, call.op, call.root, call.wire.name
+    description = f"in a callback of group {group}: {words}"
+    digest = torch.tensor(list(hashlib.sha256(description.encode()).digest()), device="cpu")
+    extremes = torch.stack([digest, -digest])
+    transfer = allreduce(job, extremes, extremes, Op.MAX, f"callbacks of group {group}")
+    transfer.wait()
+    if not extremes[0].equal(-extremes[1]):
+        raise Error(f"ranks started different collectives in a callback; this one a {words}")
+    if not block:
+        return transfer
+
+    whole = _contribution(job, call, block)
+    op = Op.SUM if call.op is None else call.op
+    transfer = allreduce(job, whole, whole, op, description, wire=call.wire)
+    transfer.wait()
+    if call.target:
+        result = whole if block is call.source else whole.tensor_split(job.size)[job.rank]
+        as_bytes(call.target.memory).copy_(as_bytes(result))
+        if result.is_cuda:
+            torch.cuda.current_stream(result.device).synchronize()
+    return transfer
+
+
+def _contribution(job: Job, call: _Call, block: _Buffer) -> Tensor:
+    """This rank's term in a reduction whose result holds every rank's output."""
+    if call.op is not None and call.source:
+        return call.source.memory.flatten().clone()
+    blocks = 1 if call.kind == "broadcast" else job.size
+    whole = block.memory.new_zeros(blocks, block.memory.nbytes, dtype=torch.uint8)
+    if call.kind in ("gather", "allgather"):
+        whole[job.rank] = as_bytes(block.memory)
+    elif call.root == job.rank and call.source:
+        whole.view(-1).copy_(as_bytes(call.source.memory))
+    return whole
+
+
+def as_bytes(contiguous: Tensor) -> Tensor:
+    return contiguous.as_strided([contiguous.numel()], [1]).view(torch.uint8)
+
+
+def _shape(one: Tensor, blocks: Blocks = ()) -> list[int]:
+    """PyTorch lets the ranks' blocks differ in shape, if every rank lists them alike."""
+    shapes = [] if isinstance(blocks, Tensor) else [block.shape for block in blocks]
+    if len(set(shapes)) > 1:
+        return [size for shape in shapes for size in (len(shape), *shape)]
+    return list(one.shape) or [1]
+
+
 def _check_supported(tensor: Tensor) -> None:
     if tensor.layout != torch.strided:
         raise NotImplementedError(f"gradsum does not support tensors of layout {tensor.layout}")
@@ -123,8 +217,9 @@ def _check_supported(tensor: Tensor) -> None:
         raise NotImplementedError(f"gradsum does not support tensors on {tensor.device}")
 
 
-def _check_blocks(name: str, blocks: Blocks, one: Tensor, size: int) -> None:
-    """`blocks` must have room for `size` tensors like `one`."""
+def _check_blocks(name: str, blocks: Blocks, one: Tensor, job: Job) -> None:
+    """`blocks` must have room for a tensor like `one` from each rank."""
+    size = job.size
     if isinstance(blocks, Tensor):
         tensors, count = [blocks], one.numel() * size
     else:
@@ -137,6 +232,15 @@ def _check_blocks(name: str, blocks: Blocks, one: Tensor, size: int) -> None:
                 f"{name} needs {count} elements of {one.dtype} on {one.device}, "
                 f"not {tensor.numel()} of {tensor.dtype} on {tensor.device}"
             )
+    if not isinstance(blocks, Tensor) and _layout(blocks[job.rank]) != _layout(one):
+        raise ValueError(
+            f"{name} needs this rank's tensor in the list to have the shape {list(one.shape)}, "
+            f"not {list(blocks[job.rank].shape)}"
+        )
+
+
+def _layout(tensor: Tensor) -> list[int]:
+    return [size for size in tensor.shape if size != 1]
 
 
 def _reduction(op: Op, dtype: torch.dtype) -> Op:
@@ -174,64 +278,69 @@ def allreduce(
     op = _reduction(op, tensor.dtype)
     source = _Buffer(tensor, reads=True, reduces=True)
     target = source if output is tensor else _Buffer(output, reads=False, reduces=True)
-    call = ("allreduce",) if name is None else ("push_pull", _encode(name))
-    arguments = (*call[1:], source.pointer, target.pointer, source.count, source.dtype, op)
-    wire = _suitable(wire, source, op)
-    return Transfer(
-        job, call[0], *arguments, source=source, target=target, priority=priority, wire=wire
-    )
+    kind, wire = "allreduce" if name is None else "push_pull", _suitable(wire, source, op)
+    call = _Call(kind, _shape(tensor), source, target, op, None, name, priority, wire)
+    return Transfer(job, call)
 
 
 def reduce(job: Job, tensor: Tensor, op: Op, root: int, wire: Wire) -> Transfer:
     op = _reduction(op, tensor.dtype)
     both = _Buffer(tensor, reads=True, reduces=True)
-    arguments = (both.pointer, both.pointer, both.count, both.dtype, op, root)
-    target = both if job.rank == root else None
-    wire = _suitable(wire, both, op)
-    return Transfer(job, "reduce", *arguments, source=both, target=target, wire=wire)
+    target, wire = both if job.rank == root else None, _suitable(wire, both, op)
+    return Transfer(job, _Call("reduce", _shape(tensor), both, target, op, root, wire=wire))
 
 
 def reduce_scatter(job: Job, blocks: Blocks, output: Tensor, op: Op, wire: Wire) -> Transfer:
-    _check_blocks("reduce_scatter", blocks, output, job.size)
+    _check_blocks("reduce_scatter", blocks, output, job)
     op = _reduction(op, output.dtype)
     source = _Buffer(blocks, reads=True, reduces=True)
     target = _Buffer(output, reads=False, reduces=True)
-    arguments = (source.pointer, target.pointer, target.count, target.dtype, op)
-    wire = _suitable(wire, source, op)
-    return Transfer(job, "reduce_scatter", *arguments, source=source, target=target, wire=wire)
+    shape, wire = _shape(output, blocks), _suitable(wire, source, op)
+    return Transfer(job, _Call("reduce_scatter", shape, source, target, op, wire=wire))
 
 
-def broadcast(job: Job, tensor: Tensor, root: int) -> Transfer:
+def broadcast(job: Job, tensor: Tensor, root: int, *, any_shape: bool = False) -> Transfer:
     both = _Buffer(tensor, reads=job.rank == root)
-    arguments = (both.pointer, both.count, both.dtype, root)
-    target = None if job.rank == root else both
-    return Transfer(job, "broadcast", *arguments, source=both, target=target)
+    shape, target = [] if any_shape else _shape(tensor), None if job.rank == root else both
+    return Transfer(job, _Call("broadcast", shape, both, target, root=root))
 
 
 def allgather(job: Job, tensor: Tensor, blocks: Blocks) -> Transfer:
-    _check_blocks("allgather", blocks, tensor, job.size)
+    _check_blocks("allgather", blocks, tensor, job)
     source, target = _Buffer(tensor, reads=True), _Buffer(blocks, reads=False)
-    arguments = (source.pointer, target.pointer, source.count, source.dtype)
-    return Transfer(job, "allgather", *arguments, source=source, target=target)
+    return Transfer(job, _Call("allgather", _shape(tensor, blocks), source, target))
+
+
+def allgather_rows(job: Job, rows: Tensor) -> list[Tensor]:
+    """Waits for each rank's tensor. They may differ in their first dimension."""
+    lengths = torch.empty(job.size, dtype=torch.int64, device="cpu")
+    allgather(job, lengths.new_tensor(len(rows)), lengths).wait()
+    blocks = rows.new_zeros(job.size, int(lengths.max()), *rows.shape[1:])
+    blocks[job.rank, : len(rows)] = rows
+    allgather(job, blocks[job.rank], blocks).wait()
+    return [block[:length] for block, length in zip(blocks, lengths.tolist(), strict=True)]
+
+
+def allgather_bytes(job: Job, data: bytes) -> list[bytes]:
+    rows = allgather_rows(job, torch.frombuffer(bytearray(data), dtype=torch.uint8))
+    return [ctypes.string_at(row.data_ptr(), row.nbytes) for row in rows]
 
 
 def gather(job: Job, tensor: Tensor, blocks: Blocks, root: int) -> Transfer:
     source, target = _Buffer(tensor, reads=True), None
     if job.rank == root:
-        _check_blocks("gather", blocks, tensor, job.size)
+        _check_blocks("gather", blocks, tensor, job)
         target = _Buffer(blocks, reads=False)
-    arguments = (source.pointer, target and target.pointer, source.count, source.dtype, root)
-    return Transfer(job, "gather", *arguments, source=source, target=target)
+    return Transfer(job, _Call("gather", _shape(tensor), source, target, root=root))
 
 
 def scatter(job: Job, blocks: Blocks, output: Tensor, root: int) -> Transfer:
     source, target = None, _Buffer(output, reads=False)
     if job.rank == root:
-        _check_blocks("scatter", blocks, output, job.size)
+        _check_blocks("scatter", blocks, output, job)
         source = _Buffer(blocks, reads=True)
-    arguments = (source and source.pointer, target.pointer, target.count, target.dtype, root)
-    return Transfer(job, "scatter", *arguments, source=source, target=target)
+    return Transfer(job, _Call("scatter", _shape(output), source, target, root=root))
 
 
 def barrier(job: Job) -> Transfer:
-    return Transfer(job, "barrier")
+    return Transfer(job, _Call("barrier"))

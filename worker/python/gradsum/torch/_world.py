@@ -4,7 +4,7 @@ its scheduler and servers serve one job."""
 from collections.abc import Callable
 
 from gradsum import _lifetime
-from gradsum._job import Job, Settings
+from gradsum._job import Job
 
 
 class _World:
@@ -17,8 +17,8 @@ class _World:
         return bool(self._users)
 
     @property
-    def latest_settings(self) -> Settings:
-        return self._job.settings if self._job else {}
+    def latest_job(self) -> Job | None:
+        return self._job
 
     def job_of(self, user: str) -> Job | None:
         return self._job if user in self._users and self._job and self._job.is_ours() else None

@@ -1,6 +1,5 @@
-"""The torch.distributed backend "gradsum", and a DDP hook that uses it for gradients alone."""
+"""The torch.distributed backend "gradsum"."""
 
-# DDP compares a hook's annotations with the real types, so they must not be postponed here.
 # PyTorch overloads the methods of a group, but calls each in one way.
 # mypy: disable-error-code="override, assignment"
 
@@ -15,16 +14,16 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
+from torch.utils._pytree import tree_leaves
 
 from gradsum import _lifetime
 from gradsum._job import Job
 from gradsum._library import Error, Op
-from gradsum.torch import _backward, _rendezvous, _transfer
+from gradsum.torch import _backward, _callbacks, _other_backends, _rendezvous, _transfer
 from gradsum.torch._transfer import Transfer
 from gradsum.torch._world import world
-from gradsum.torch.compression import EXACT, Compression, Compressor, Wire, wire_of
+from gradsum.torch.compression import EXACT, Wire
 
 NAME = "gradsum"
 
@@ -32,9 +31,12 @@ _OPS = {"SUM": Op.SUM, "AVG": Op.MEAN, "MIN": Op.MIN, "MAX": Op.MAX}
 
 
 class Work(dist.Work):
-    def __init__(self, job: Job, transfer: Transfer, outputs: list[Tensor], limit: float) -> None:
+    def __init__(
+        self, job: Job, group: str, transfer: Transfer, outputs: list[Tensor], limit: float
+    ) -> None:
         super().__init__()
         self._job = job
+        self._group = group
         self._transfer = transfer
         self._outputs = outputs
         self._limit = limit
@@ -76,20 +78,16 @@ class Work(dist.Work):
             _backward.at_end(functools.partial(_backward.wait, self._transfer))
         with self._lock:
             if self._future is None:
-                device = self._transfer.device
-                source: Future[Any] = Future(devices=[device] if device.type == "cuda" else None)
-                # C++ takes an exception that was set for a value. One raised here is an error.
-                self._future = source.then(lambda done: done.value())
-                self._job.defer(functools.partial(self._complete, source))
+                wait = functools.partial(_outcome, self._transfer, self._outputs)
+                self._future = _callbacks.make_future(
+                    self._job, self._group, self._transfer.device, wait
+                )
             return self._future
 
-    def _complete(self, future: Future[Any]) -> None:
-        try:
-            self._transfer.wait()
-        except Exception as error:
-            future.set_exception(error)
-        else:
-            future.set_result(self._outputs)
+
+def _outcome(transfer: Transfer, outputs: list[Tensor]) -> list[Tensor]:
+    transfer.wait()
+    return outputs
 
 
 def _only(items: Sequence[Any]) -> Any:
@@ -141,7 +139,8 @@ class ProcessGroup(dist.ProcessGroup):
             self._unsettled[transfer] = None
             self._job.defer(functools.partial(self._settle, transfer))
         timeout = getattr(opts, "timeout", timedelta()).total_seconds()
-        return Work(self._job, transfer, list(outputs), timeout if timeout > 0 else math.inf)
+        limit = timeout if timeout > 0 else math.inf
+        return Work(self._job, self._name, transfer, list(outputs), limit)
 
     def _settle(self, transfer: Transfer) -> None:
         with contextlib.suppress(Error):  # the work reports it, as does every later call
@@ -164,7 +163,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def broadcast(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Work:
         tensor = tensors if isinstance(tensors, Tensor) else _only(tensors)
-        return self._work(_transfer.broadcast(self._job, tensor, _root(opts)), [tensor], opts)
+        # PyTorch asks only for the same number of elements.
+        transfer = _transfer.broadcast(self._job, tensor, _root(opts), any_shape=True)
+        return self._work(transfer, [tensor], opts)
 
     def allgather(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:
         if not isinstance(tensors, Tensor):
@@ -248,6 +249,10 @@ class ProcessGroup(dist.ProcessGroup):
         if self._is_world:
             world.release(NAME)
 
+    @property
+    def job(self) -> Job:
+        return self._job
+
     def getBackendName(self) -> str:
         return NAME
 
@@ -269,6 +274,49 @@ class ProcessGroup(dist.ProcessGroup):
         return self._description
 
 
+class SharedProcessGroup(ProcessGroup):
+    """A group like "cpu:gloo,cuda:gradsum". PyTorch makes ours the whole group, so it is for us to
+    pass on the tensors of the other backends."""
+
+    others: dict[str, dist.ProcessGroup]  # by the type of device
+
+    def _get_backend(self, device: torch.device) -> Any:
+        other = self.others.get(device.type)
+        return other._get_backend(device) if other else self
+
+    def shutdown(self) -> None:
+        for other in self.others.values():
+            other.shutdown()
+        super().shutdown()
+
+    def abort(self) -> None:
+        for other in self.others.values():
+            other.abort()
+        super().abort()
+
+
+def _routed(name: str) -> Callable[..., Any]:
+    def call(group: SharedProcessGroup, *arguments: Any, **keywords: Any) -> Any:
+        tensors = (leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, Tensor))
+        device = next((tensor.device.type for tensor in tensors), "cpu")
+        if other := group.others.get(device):
+            return getattr(other, name)(*arguments, **keywords)
+        return getattr(ProcessGroup, name)(group, *arguments, **keywords)
+
+    return call
+
+
+_ROUTED = """
+    allreduce allreduce_coalesced reduce broadcast gather scatter send recv recv_anysource
+    allgather allgather_coalesced all_gather_single all_gather_single_coalesced _allgather_base
+    allgather_into_tensor_coalesced reduce_scatter reduce_scatter_single _reduce_scatter_base
+    reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced alltoall alltoall_base
+    all_to_all_single monitored_barrier
+"""
+for _name in _ROUTED.split():
+    setattr(SharedProcessGroup, _name, _routed(_name))
+
+
 def _wire_from(pg_options: object) -> Wire:
     """Other backends' options are passed over, but not what was surely meant as a format."""
     if isinstance(pg_options, Wire):
@@ -281,6 +329,7 @@ def _wire_from(pg_options: object) -> Wire:
 def _create(options: Any, pg_options: object) -> ProcessGroup:
     """The first group that has all ranks gets the environment's job, and with it the servers."""
     wire = _wire_from(pg_options)
+    others = _other_backends.create(options, pg_options, NAME)
     _backward.listen_for_interrupts()
     ranks = list(options.global_ranks_in_group)
     has_all = not ranks or ranks == list(range(dist.get_world_size()))
@@ -296,37 +345,11 @@ def _create(options: Any, pg_options: object) -> ProcessGroup:
             f"this process is rank {meeting.rank} of {meeting.size} to PyTorch, but gradsum's "
             f"init() made it rank {job.rank} of {job.size}"
         )
-    return ProcessGroup(job, options.group_id, wire, is_default=not ranks, is_world=is_world)
-
-
-class HookState:
-    """What allreduce_hook() needs. Every rank makes one, after init_process_group().
-
-    `process_group` is the group that DDP was given, of any backend.
-    """
-
-    def __init__(
-        self,
-        process_group: dist.ProcessGroup | None = None,
-        compression: Compressor = Compression.none,
-        timeout: timedelta | None = None,
-    ) -> None:
-        ranks = dist.get_process_group_ranks(process_group or dist.group.WORLD)
-        is_part = len(ranks) < dist.get_world_size()
-        self.group: dist.ProcessGroup = dist.new_group(
-            ranks, timeout, NAME, wire_of(compression), use_local_synchronization=is_part
-        )
-        self.compression = compression
-
-
-def allreduce_hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:
-    """For DDP's register_comm_hook(): averages gradients through gradsum."""
-    if not isinstance(state, HookState):  # PyTorch's own hooks take a group, or None
-        raise TypeError(f"allreduce_hook's state must be a gradsum.torch.HookState, not {state!r}")
-    sent, context = state.compression.compress(bucket.buffer())
-    work = dist.all_reduce(sent, dist.ReduceOp.AVG, state.group, async_op=True)
-    future: Future[list[Tensor]] = work.get_future()
-    return future.then(lambda done: state.compression.decompress(done.value()[0], context))
+    kind = SharedProcessGroup if others else ProcessGroup
+    group = kind(job, options.group_id, wire, is_default=not ranks, is_world=is_world)
+    if isinstance(group, SharedProcessGroup):
+        group.others = others
+    return group
 
 
 def register() -> None:

@@ -1,16 +1,15 @@
 """Gives every rank the root's model, optimizer or object. Ranks call these in the same order."""
 
-import hashlib
 import io
+import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gradsum.torch import _transfer, ops
+from gradsum.torch import _json, _transfer, ops
+from gradsum.torch._averaging import agreement, digest
 
 T = TypeVar("T")
 
@@ -21,50 +20,70 @@ def broadcast_tensors(tensors: Iterable[Tensor], root: int) -> None:
         transfer.wait()
 
 
-def _check_same_names(names: list[str], root: int) -> None:
-    digest = list(hashlib.sha256(repr(names).encode()).digest())
-    digests = ops.allgather(torch.tensor([digest], dtype=torch.uint8, device="cpu"))
-    differing = (digests != digests[0]).any(1).nonzero().flatten().tolist()
-    if differing:
-        roots = broadcast_object(names, root)
-        odd = sorted(set(names) ^ set(roots))[:5]
-        raise ValueError(
-            f"rank {differing[0]} has other parameter names than rank 0"
-            + (f"; this rank and the root differ in {odd}" if odd else "")
-        )
+def _broadcast_bytes(data: bytes, root: int) -> bytearray:
+    length = torch.tensor(len(data), device="cpu")
+    broadcast_tensors([length], root)
+    received = bytearray(data if ops.rank() == root else int(length))
+    broadcast_tensors([torch.frombuffer(received, dtype=torch.uint8)], root)
+    return received
+
+
+def _check_alike(tensors: dict[str, Tensor]) -> None:
+    job = ops.current_job()
+    own = {name: f"{tensor.dtype}{list(tensor.shape)}" for name, tensor in tensors.items()}
+    if not agreement.Comparison(job, [digest.of_value(own)]).differing():
+        return
+    first, *others = _json.allgather(job, own)
+    rank, other = next((rank, each) for rank, each in enumerate(others, 1) if each != first)
+    if odd := sorted(first.keys() ^ other.keys()):
+        raise ValueError(f"rank {rank} has other parameter names than rank 0: {odd[:5]}")
+    name = next(name for name in first if first[name] != other[name])
+    raise ValueError(f'"{name}" is {first[name]} on rank 0, but {other[name]} on rank {rank}')
 
 
 def broadcast_parameters(
-    params: Mapping[str, Any] | Iterable[tuple[str, Tensor]], root_rank: int, prefix: str = ""
+    params: Mapping[str, Any] | Iterable[tuple[str, Tensor] | Tensor],
+    root_rank: int,
+    prefix: str = "",
 ) -> None:
-    """In place. `params` is a state_dict(), or pairs as from named_parameters(), in any order."""
-    pairs = list(params.items() if isinstance(params, Mapping) else params)
+    """In place. `params` is a state_dict(), or pairs as from named_parameters(), in any order; or
+    tensors, in the same order on every rank."""
+    items = params.items() if isinstance(params, Mapping) else params
+    pairs = [(None, item) if isinstance(item, Tensor) else item for item in items]
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
-        raise ValueError("params must be a dict, or (name, tensor) pairs")
-    pairs = sorted((pair for pair in pairs if isinstance(pair[1], Tensor)), key=lambda p: p[0])
-    _check_same_names([name for name, _ in pairs], root_rank)
-    broadcast_tensors((tensor for _, tensor in pairs), root_rank)
+        raise ValueError("params must be a dict, (name, tensor) pairs or tensors")
+    tensors: dict[str, Tensor] = {}
+    for i, (name, value) in enumerate(pairs):
+        if isinstance(value, Tensor):
+            is_ambiguous = name is None or str(name) in tensors
+            tensors[f"{name or 'tensor'} {i}" if is_ambiguous else str(name)] = value
+    tensors = dict(sorted(tensors.items(), key=lambda pair: pair[0]))
+    _check_alike(tensors)
+    broadcast_tensors(tensors.values(), root_rank)
+
+
+def _pickle(obj: object) -> bytes:
+    import cloudpickle  # only these calls need it
+
+    pickled = io.BytesIO()
+    torch.save(obj, pickled, cloudpickle)
+    return pickled.getvalue()
+
+
+def _unpickle(data: bytes | bytearray) -> Any:
+    return torch.load(io.BytesIO(data), "cpu", weights_only=False)
 
 
 def broadcast_object(obj: T, root_rank: int = 0, name: str | None = None) -> T:
     """Returns the root's object, which travels pickled. Tensors in it arrive on the CPU."""
     is_root = ops.rank() == root_rank
-    pickled = io.BytesIO()
-    if is_root:
-        torch.save(obj, pickled)
-    length = int(ops.broadcast(torch.tensor(pickled.tell(), device="cpu"), root_rank))
-    data = bytearray(pickled.getbuffer() if is_root else length)
-    broadcast_tensors([torch.frombuffer(data, dtype=torch.uint8)], root_rank)
-    return obj if is_root else torch.load(io.BytesIO(data), "cpu", weights_only=False)
+    data = _broadcast_bytes(_pickle(obj) if is_root else b"", root_rank)
+    return obj if is_root else _unpickle(data)
 
 
-@dataclass
-class _Blank:
-    """Stands for a tensor of the root's."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    is_cuda: bool
+def allgather_object(obj: T, name: str | None = None) -> list[T]:
+    """Returns every rank's object, as broadcast_object() does the root's."""
+    return [_unpickle(data) for data in _transfer.allgather_bytes(ops.current_job(), _pickle(obj))]
 
 
 def broadcast_optimizer_state(
@@ -72,17 +91,17 @@ def broadcast_optimizer_state(
 ) -> None:
     """The other ranks take the root's options and state, of which they may have none so far."""
     state = optimizer.state_dict()
-    outline = tree_map_only(Tensor, lambda t: _Blank(t.shape, t.dtype, t.is_cuda), state)
-    outline = broadcast_object(outline, root_rank)
-    is_root = ops.rank() == root_rank
+    tensors: list[Tensor] = []
+    if ops.rank() == root_rank:
+        _broadcast_bytes(json.dumps(_json.outline(state, tensors)).encode(), root_rank)
+        broadcast_tensors(tensors, root_rank)
+        return
     parameters = (p for group in optimizer.param_groups for p in group["params"])
-    gpu = next((p.device for p in parameters if p.is_cuda), "cuda")
-
-    def allocate(blank: _Blank) -> Tensor:
-        return torch.empty(blank.shape, dtype=blank.dtype, device=gpu if blank.is_cuda else "cpu")
-
-    if not is_root:
-        state = tree_map_only(_Blank, allocate, outline)
-    broadcast_tensors((leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)), root_rank)
-    if not is_root:
-        optimizer.load_state_dict(state)
+    gpu = next((p.device for p in parameters if p.is_cuda), torch.device("cuda"))
+    outline = json.loads(_broadcast_bytes(b"", root_rank))
+    try:
+        state = _json.fill(outline, state, tensors, gpu)
+    except ValueError as error:
+        agreement.fail(ops.current_job(), f"cannot broadcast the optimizer's state: {error}")
+    broadcast_tensors(tensors, root_rank)
+    optimizer.load_state_dict(state)

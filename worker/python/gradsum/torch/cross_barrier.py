@@ -1,12 +1,10 @@
 """BytePS's CrossBarrier: the next forward pass begins while gradients are still on their way.
 
 Updates run on the training thread, where they cannot race with it: in step() for the gradients that
-have returned by then, and for the others just before the module that needs them.
+have returned by then, and for the others just before the module or function that needs them.
 """
 
-import copy
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,114 +12,74 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from gradsum._library import Error
-from gradsum.torch import ops
-from gradsum.torch._gradients import Flight, Gradients
+import gradsum.torch
+from gradsum.torch._averaging.late import Groups, LateGradients
+from gradsum.torch._averaging.parameters import NamedParameters
+from gradsum.torch._averaging.place import stepped_by
 from gradsum.torch.compression import Compression, Compressor
-from gradsum.torch.optimizer import AveragingOptimizer, NamedParameters, extend
+from gradsum.torch.optimizer import AveragingOptimizer, extend
 
 
-class _LateGradients(Gradients):
-    """Takes each gradient from its parameter as it leaves, out of reach of zero_grad()."""
-
-    def __init__(self, named: NamedParameters, compression: Compressor, passes: int) -> None:
-        super().__init__(named, compression, passes)
-        # The updates still to make, each with its group's options as they were at step().
-        self.owed: dict[Tensor, tuple[Flight, dict[str, Any]]] = {}
-
-    def _before(self, parameter: Tensor) -> None:
-        if parameter in self.owed:
-            raise Error(
-                f'"{self._entries[parameter].name}" was used before its update, outside the '
-                "forward() of its module; call the optimizer's synchronize() before that use"
-            )
-        super()._before(parameter)
-
-    def _send(self, parameter: Tensor) -> Flight:
-        flight = super()._send(parameter)
-        parameter.grad = None
-        return flight
-
-    def _end_last_pass(self) -> None:
-        pass
-
-    @property
-    def has_begun(self) -> bool:
-        return self._passes_done > 0 or self._pass_end is not None
+def __getattr__(name: str) -> Any:
+    """As in BytePS, this module also offers the whole API."""
+    if name == "__all__":
+        return [*gradsum.torch.__all__, "CrossBarrier"]
+    if name in getattr(gradsum.torch, "__all__", ()):
+        return getattr(gradsum.torch, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 class CrossingOptimizer(AveragingOptimizer):
     """What CrossBarrier() adds to an optimizer's class."""
 
-    _gradients: _LateGradients
-    _model: Module
+    _gradients: LateGradients
     _steps_left: int
     _called: set[Module]
     _needs: dict[Module, list[Tensor]]
 
     def step(self, closure: Callable[[], float] | None = None, **options: Any) -> Any:
-        if closure or options:
-            raise ValueError("CrossBarrier's step() takes no closure and no options")
-        owed = self._gradients.owed
-        self._update(owed)
-        if self._gradients.is_averaged:
-            self._gradients.is_averaged = False
-            self._step_plainly(self.param_groups)
-        else:
-            flights = self._gradients.close_round()
-            for group in self.param_groups:
-                frozen = copy.deepcopy({k: v for k, v in group.items() if k != "params"})
-                owed |= {p: (flights[p], frozen) for p in group["params"] if p in flights}
+        if options:
+            raise ValueError("CrossBarrier's step() takes no options")
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._gradients.step(self.param_groups, stepped_by(self))
         self._plan_waits()
         self._note_step()
         self._steps_left -= 1
         is_last = self._steps_left <= 0
-        self._update(p for p, (flight, _) in owed.items() if is_last or ops.poll(flight.handle))
+        self._gradients.update(self._gradients.owed if is_last else self._gradients.ready())
+        return loss
 
     step.hooked = True  # type: ignore[attr-defined]
 
-    def synchronize(self) -> None:
-        """After step(), it finishes all updates. Between backward() and step(), it waits for the
-        averaged gradients and puts them in `.grad`, for clipping."""
-        self._update(self._gradients.owed)
-        if self._gradients.has_begun:
-            self._gradients.synchronize()
-
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler reads this just before it looks for infinities in all the gradients."""
+        """A scale would not last until the updates, so GradScaler must remove it itself."""
         self.synchronize()
         return False
 
-    def state_dict(self) -> dict[str, Any]:
-        self._update(self._gradients.owed)
-        return super().state_dict()
+    @property
+    def state(self) -> Any:
+        self._finish_updates()
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        vars(self)["state"] = state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._update(self._gradients.owed)
+        self._finish_updates()
         super().load_state_dict(state_dict)
 
-    def _step_plainly(self, groups: list[dict[str, Any]]) -> None:
-        self._plain.param_groups, self._plain.state = groups, self.state
-        type(self._plain).step(self._plain)
-        self._plain.param_groups = self.param_groups
+    def _finish_updates(self) -> None:
+        self._gradients.update(self._gradients.owed)
 
-    def _update(self, parameters: Iterable[Tensor]) -> None:
-        owed = self._gradients.owed
-        due = [p for p in parameters if p in owed]
-        if not due:
-            return
-        groups: dict[int, dict[str, Any]] = {}
-        accumulated = [p.grad for p in due]
-        # The caller may be a forward pass under autocast or inference mode.
-        with torch.inference_mode(False), torch.autocast(due[0].device.type, enabled=False):
-            for parameter in due:
-                flight, options = owed.pop(parameter)
-                parameter.grad = flight.land()
-                groups.setdefault(id(options), options | {"params": []})["params"].append(parameter)
-            self._step_plainly(list(groups.values()))
-        for parameter, gradient in zip(due, accumulated, strict=True):
-            parameter.grad = gradient
+    def _step_plainly(self, groups: Groups) -> None:
+        self._plain.param_groups, self._plain.state = groups, vars(self)["state"]
+        try:
+            type(self._plain).step(self._plain)
+        finally:
+            self._plain.param_groups = self.param_groups
 
     def _plan_waits(self) -> None:
         """A module waits for its own parameters, and for those of the modules in it that were not
@@ -133,16 +91,15 @@ class CrossingOptimizer(AveragingOptimizer):
             return own + [p for child in inner for p in uncalled_parameters(child)]
 
         self._needs = {module: uncalled_parameters(module) for module in self._called}
-        inside = set(self._model.parameters())
-        self._update(p for p in self._gradients.owed if p not in inside)
         self._called = set()
 
     def _before_forward(self, module: Module) -> None:
+        """A parameter's guard would update it alone, and does not see views or C++ extensions."""
         if not module.training and not torch.is_grad_enabled():
-            self._update(self._gradients.owed)  # evaluation may take other paths than training
+            self._finish_updates()  # evaluation may take other paths than training
             return
         self._called.add(module)
-        self._update(dict.fromkeys(self._needs.get(module, module.parameters())))
+        self._gradients.update(self._needs.get(module, module.parameters()))
 
 
 class _ModuleHook:
@@ -157,10 +114,6 @@ class _ModuleHook:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _ModuleHook, ()
-
-
-def _update_within(optimizer: CrossingOptimizer, module: Module) -> None:
-    optimizer._update(module.parameters())
 
 
 def CrossBarrier(
@@ -178,13 +131,11 @@ def CrossBarrier(
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("CrossBarrier cannot use LBFGS, which needs all gradients at once")
     extended = extend(optimizer, CrossingOptimizer, named_parameters or model.named_parameters())
-    named = extended._named_parameters()
-    extended._gradients = _LateGradients(named, compression, backward_passes_per_step)
-    extended._model, extended._steps_left = model, num_steps
-    extended._called, extended._needs = set(), {}
-    before_access = _ModuleHook(functools.partial(_update_within, extended))
+    extended._gradients = LateGradients(
+        extended._named_parameters, compression, backward_passes_per_step, extended._step_plainly
+    )
+    extended._steps_left, extended._called, extended._needs = num_steps, set(), {}
+    before_forward = _ModuleHook(torch.compiler.disable(extended._before_forward))
     for module in model.modules():
-        module.register_forward_pre_hook(_ModuleHook(extended._before_forward), prepend=True)
-        module.register_state_dict_pre_hook(before_access)
-        module.register_load_state_dict_pre_hook(before_access)
+        module.register_forward_pre_hook(before_forward, prepend=True)
     return extended

@@ -1,4 +1,4 @@
-"""BytePS's calls for joining a job and for summing tensors, with Horovod's further collectives."""
+"""BytePS's calls for joining a job and for summing tensors."""
 
 import os
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ def resume(num_workers: int, num_servers: int, global_rank: int = -1) -> None:
     if world.is_in_use:
         raise Error("resume() needs suspend() first, and no process group of gradsum's")
     settings: Settings = {
-        **world.latest_settings,
+        **(world.latest_job.settings if world.latest_job else {}),
         "DMLC_NUM_WORKER": num_workers,
         "DMLC_NUM_SERVER": num_servers,
     }
@@ -70,16 +70,17 @@ def rank() -> int:
     return current_job().rank
 
 
-# Where ranks each count as a machine, only the launcher knows which of them share one.
+# Where ranks each count as a machine, only the launcher knows which of them share one. A process
+# stays on its machine, so these two also answer between suspend() and resume().
 
 
 def local_size() -> int:
-    job = current_job()
+    job = world.latest_job or current_job()
     return int(os.environ.get("LOCAL_WORLD_SIZE") or job.local_size)
 
 
 def local_rank() -> int:
-    job = current_job()
+    job = world.latest_job or current_job()
     return int(os.environ.get("LOCAL_RANK") or job.local_rank)
 
 
@@ -87,12 +88,13 @@ def declare(name: str) -> None:
     """Has no effect: ranks match tensors by their names, whatever the order of first use."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Handle:
     """For poll() and synchronize()."""
 
     _transfer: _transfer.Transfer
     _output: Tensor
+    _factor: float = 1  # by which the output is still to be multiplied
 
 
 def poll(handle: Handle) -> bool:
@@ -103,6 +105,9 @@ def poll(handle: Handle) -> bool:
 def synchronize(handle: Handle) -> Tensor:
     """Waits for an operation, and returns its output."""
     _backward.wait(handle._transfer)
+    factor, handle._factor = handle._factor, 1
+    if factor != 1:
+        handle._output.data.copy_(handle._output.data * factor)
     return handle._output
 
 
@@ -182,24 +187,6 @@ def push_pull(
     wire = wire_of(compression)
     summed = _PushPull.apply(sent, average, name, priority, wire)  # type: ignore[no-untyped-call]
     return compression.decompress(summed, context)
-
-
-def broadcast(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor:
-    """Returns a copy of the root's tensor. Like the two below, it is matched by call order."""
-    output = tensor.detach().clone()
-    _transfer.broadcast(current_job(), output, root_rank).wait()
-    return output
-
-
-def allgather(tensor: Tensor, name: str | None = None) -> Tensor:
-    """Joins all ranks' tensors along the first dimension, in which alone they may differ."""
-    job, rows = current_job(), torch.atleast_1d(tensor.detach())
-    lengths = torch.empty(job.size, dtype=torch.int64, device="cpu")
-    _transfer.allgather(job, lengths.new_tensor(len(rows)), lengths).wait()
-    blocks = rows.new_zeros(job.size, int(lengths.max()), *rows.shape[1:])
-    blocks[job.rank, : len(rows)] = rows
-    _transfer.allgather(job, blocks[job.rank], blocks).wait()
-    return torch.cat([block[:n] for block, n in zip(blocks, lengths.tolist(), strict=True)])
 
 
 def barrier() -> None:

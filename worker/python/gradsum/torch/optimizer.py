@@ -2,16 +2,30 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradsum.torch._gradients import Gradients
+from gradsum._library import Op
+from gradsum.torch._averaging import steps
+from gradsum.torch._averaging.gradients import Gradients
+from gradsum.torch._averaging.parameters import NamedParameters
 from gradsum.torch.compression import Compression, Compressor
 
-NamedParameters = Iterable[tuple[str, Tensor]]
+# A script may drop the wrapper, and go on with the optimizer that it gave.
+_kept: weakref.WeakKeyDictionary[Optimizer, Gradients] = weakref.WeakKeyDictionary()
+
+T = TypeVar("T")
+
+
+def share_everything(wrapper: T) -> T:
+    """A shallow copy has the same parameters, and so must not take their hooks."""
+    twin = object.__new__(type(wrapper))
+    vars(twin).update(vars(wrapper))
+    return twin
 
 
 class AveragingOptimizer(Optimizer):
@@ -19,30 +33,33 @@ class AveragingOptimizer(Optimizer):
 
     _gradients: Gradients
     _plain: Optimizer
-    _given_names: dict[Tensor, str]
-    _skips_synchronize = False
+    _named_parameters: Callable[[], NamedParameters]
 
     def synchronize(self) -> None:
         """Averages the gradients, unless a step's last backward() has."""
         self._gradients.synchronize()
 
-    @contextlib.contextmanager
-    def skip_synchronize(self) -> Iterator[None]:
-        """Within it, step() takes the gradients as they are."""
-        self._skips_synchronize = True
-        try:
-            yield
-        finally:
-            self._skips_synchronize = False
+    def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
+        """Has no effect: step() sends only those gradients that differ between ranks."""
+        return contextlib.nullcontext()
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         self._gradients.set_passes(passes)
 
-    def step(self, closure: Callable[[], float] | None = None, **options: Any) -> Any:
-        if closure is None and not self._skips_synchronize:
-            self.synchronize()
-        loss = super().step(closure, **options)
-        self._gradients.is_averaged = False
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler reads this just before it looks for infinities, which all ranks must find."""
+        self.synchronize()
+        return getattr(self._plain, "_step_supports_amp_scaling", False)
+
+    def step(self, *arguments: Any, **options: Any) -> Any:
+        step = super().step
+        if getattr(step, "hooked", False):
+            loss = step(*arguments, **options)
+        else:  # a class that never calls Optimizer.__init__() runs no hooks
+            (_, *checked), options = steps.before(self, (self, *arguments), options)
+            loss = step(*checked, **options)
+            steps.after(self)
         self._note_step()
         return loss
 
@@ -58,13 +75,15 @@ class AveragingOptimizer(Optimizer):
         super().load_state_dict(state_dict)
         self._plain.param_groups, self._plain.state = self.param_groups, self.state
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
+    def zero_grad(self, *arguments: Any, **options: Any) -> None:
+        self._gradients.finish_failed_pass()
+        super().zero_grad(*arguments, **options)
+        self._gradients.refresh()
         self._gradients.is_averaged = False
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        self._gradients.add(self._named_parameters())
+        self._gradients.refresh()
 
     def __reduce__(self) -> tuple[Callable[..., "AveragingOptimizer"], tuple[Any, ...]]:
         """Its class has no name to be found by, and its hooks do not travel with the parameters."""
@@ -72,14 +91,19 @@ class AveragingOptimizer(Optimizer):
         return _restore, (self._plain, self._named_parameters(), *self._gradients.options)
 
     def __copy__(self) -> Self:
-        """It has the same parameters, and so must not take their hooks."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        return share_everything(self)
 
-    def _named_parameters(self) -> list[tuple[str, Tensor]]:
-        parameters = (p for group in self.param_groups for p in group["params"])
-        return [(self._given_names.get(p, f"parameter {i}"), p) for i, p in enumerate(parameters)]
+
+def _lister(names: dict[Tensor, str], *optimizers: Optimizer) -> Callable[[], NamedParameters]:
+    """Lists the parameters of the first optimizer that is still alive."""
+    references = [weakref.ref(optimizer) for optimizer in optimizers]
+
+    def named_parameters() -> NamedParameters:
+        optimizer = next(filter(None, (reference() for reference in references)), None)
+        parameters = steps.parameters_of(optimizer) if optimizer else []
+        return [(names.get(p, f"parameter {i}"), p) for i, p in enumerate(parameters)]
+
+    return named_parameters
 
 
 Extension = TypeVar("Extension", bound=AveragingOptimizer)
@@ -103,7 +127,23 @@ def extend(
     # A learning-rate scheduler may have put a step() on the instance, bound to the plain optimizer.
     vars(extended).update({k: v for k, v in vars(optimizer).items() if k != "step"})
     extended._plain = optimizer
-    extended._given_names = {p: name for name, p in sorted(pairs, key=lambda pair: pair[0])}
+    names = {p: name for name, p in sorted(pairs, key=lambda pair: pair[0])}
+    extended._named_parameters = _lister(names, extended, optimizer)
+    steps.watch()
+    return extended
+
+
+def _wrap(
+    plain: Optimizer,
+    named: NamedParameters | None,
+    compression: Compressor,
+    passes: int,
+    *,
+    is_copy: bool,
+) -> AveragingOptimizer:
+    extended = extend(plain, AveragingOptimizer, named)
+    source = extended._named_parameters
+    extended._gradients = _kept[plain] = Gradients(source, compression, passes, is_copy=is_copy)
     return extended
 
 
@@ -111,9 +151,7 @@ def _restore(
     plain: Optimizer, named: NamedParameters, compression: Compressor, passes: int
 ) -> AveragingOptimizer:
     """Pickles hold this function's name and arguments, so neither may change."""
-    extended = extend(plain, AveragingOptimizer, named)
-    extended._gradients = Gradients(named, compression, passes, is_copy=True)
-    return extended
+    return _wrap(plain, named, compression, passes, is_copy=True)
 
 
 def DistributedOptimizer(
@@ -121,13 +159,15 @@ def DistributedOptimizer(
     named_parameters: NamedParameters | None = None,
     compression: Compressor = Compression.none,
     backward_passes_per_step: int = 1,
+    op: Op = Op.MEAN,
+    gradient_predivide_factor: float = 1.0,
 ) -> AveragingOptimizer:
     """Returns an optimizer of the same kind that averages gradients over all ranks.
 
     Each gradient starts as backward() produces it, and those of the first layers go first. With
     several passes to a step, the passes are summed and only the last one communicates.
+    `gradient_predivide_factor` has no effect: means are summed in at least float32.
     """
-    extended = extend(optimizer, AveragingOptimizer, named_parameters)
-    named = extended._named_parameters()
-    extended._gradients = Gradients(named, compression, backward_passes_per_step)
-    return extended
+    if op != Op.MEAN:
+        raise ValueError("DistributedOptimizer takes only op=Average; to sum, scale the loss")
+    return _wrap(optimizer, named_parameters, compression, backward_passes_per_step, is_copy=False)

@@ -1,15 +1,17 @@
 """BytePS's DistributedDataParallel."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
-from gradsum.torch._gradients import Gradients
+from gradsum.torch._averaging import steps
+from gradsum.torch._averaging.gradients import ModelGradients
+from gradsum.torch._averaging.parameters import NamedParameters
 from gradsum.torch.broadcasts import broadcast_parameters, broadcast_tensors
 from gradsum.torch.compression import Compression, Compressor
+from gradsum.torch.optimizer import share_everything
 
 
 def _move(value: Any, device: torch.device) -> Any:
@@ -34,30 +36,47 @@ class DistributedDataParallel(torch.nn.Module):
         self.broadcast_buffers = broadcast_buffers
         self._compression = compression
         broadcast_parameters([*module.named_parameters(), *module.named_buffers()], root_rank=0)
-        _ = self._gradients  # hooks the parameters
+        self._take_parameters(is_copy=False)
 
-    @functools.cached_property
-    def _gradients(self) -> Gradients:
-        """A copy gets its own once it trains, so that one rank alone may keep a copy."""
-        return Gradients(self.module.named_parameters(), self._compression)
+    def _take_parameters(self, *, is_copy: bool) -> None:
+        modules = self._modules  # not this object, which is to go with its last reference
+
+        def named_parameters() -> NamedParameters:
+            return modules["module"].named_parameters() if modules["module"] is not None else ()
+
+        self._gradients = ModelGradients(named_parameters, self._compression, is_copy=is_copy)
+        steps.watch()
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        state.pop("_gradients", None)
+        del state["_gradients"]
         return state
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._take_parameters(is_copy=True)
+
+    def __copy__(self) -> Self:
+        return share_everything(self)
+
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
-        # Evaluation communicates nothing, so one rank may evaluate alone.
-        trains = self.module.training and torch.is_grad_enabled()
-        if self.broadcast_buffers and trains and self._gradients.enabled:
-            buffers = dict(self.module.named_buffers())
-            broadcast_tensors((buffers[name] for name in sorted(buffers)), root=0)
-        if trains:
-            self._gradients.is_averaged = False
+        if torch.is_grad_enabled():
+            self._prepare_for_backward()
         if self.device_ids and (weight := next(self.parameters(), None)) is not None:
             inputs = tuple(_move(value, weight.device) for value in inputs)
             keywords = {name: _move(value, weight.device) for name, value in keywords.items()}
         return self.module(*inputs, **keywords)
+
+    @torch._disable_dynamo
+    def _prepare_for_backward(self) -> None:
+        self._gradients.refresh()
+        if not self.module.training:
+            return  # evaluation communicates nothing, so one rank may evaluate alone
+        self._gradients.finish_failed_pass()
+        self._gradients.is_averaged = False
+        if self.broadcast_buffers and self._gradients.enabled:
+            buffers = dict(self.module.named_buffers())
+            broadcast_tensors((buffers[name] for name in sorted(buffers)), root=0)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

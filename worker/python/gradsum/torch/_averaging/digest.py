@@ -1,0 +1,42 @@
+"""Digests that are equal where bits are, on any processor. They are not proof against forgery."""
+
+import ctypes
+import hashlib
+import zlib
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from gradsum.torch._transfer import as_bytes
+
+_ROW_WORDS = 1021  # a prime, so that it lines up with no layer's width
+_ROW_BYTES = 8 * _ROW_WORDS
+
+
+def of_value(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7])
+
+
+def of_tensors(tensors: Iterable[Tensor | None]) -> list[int]:
+    """One for each. That of None is 0."""
+    summaries = [None if tensor is None else _summarize(tensor) for tensor in tensors]
+    return [0 if summary is None else 1 + _crc(summary.cpu()) for summary in summaries]
+
+
+def _summarize(tensor: Tensor) -> Tensor:
+    """Shrinks a tensor where it lies, to the sums of the rows and columns of a table of its words.
+    Unlike one sum, these change when values move."""
+    data = as_bytes(tensor.detach().resolve_conj().contiguous())
+    whole = data.numel() // _ROW_BYTES * _ROW_BYTES
+    if not whole:
+        return data
+    if data.storage_offset() % 8:
+        data = data.clone()
+    table = data[:whole].view(torch.int64).view(-1, _ROW_WORDS)
+    sums = torch.cat([table.sum(0), table.sum(1)])
+    return torch.cat([sums.view(torch.uint8), data[whole:]])
+
+
+def _crc(data: Tensor) -> int:
+    return zlib.crc32(ctypes.string_at(data.data_ptr(), data.nbytes))

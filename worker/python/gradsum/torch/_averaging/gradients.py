@@ -1,0 +1,292 @@
+"""Averages a wrapper's gradients, each starting as soon as backward() has produced it."""
+
+import collections
+import functools
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gradsum._job import Job
+from gradsum.torch import _backward, _json, ops
+from gradsum.torch._averaging import agreement, digest
+from gradsum.torch._averaging.parameters import NamedParameters, Parameters
+from gradsum.torch._averaging.place import (
+    BACKWARD,
+    DISCARD,
+    STEP,
+    Place,
+    Stepped,
+    describe_difference,
+)
+from gradsum.torch._averaging.round import Flight, Round
+from gradsum.torch.compression import Compressor, wire_of
+
+# How many wrappers of each description have been made. Models may well share their names.
+_namesakes: collections.Counter[int] = collections.Counter()
+_by_tag: weakref.WeakValueDictionary[str, "Gradients"] = weakref.WeakValueDictionary()
+
+alive: weakref.WeakSet["Gradients"] = weakref.WeakSet()
+
+
+class Gradients:
+    """Gradients are averaged by the time that the last backward() of a step returns.
+
+    `source` lists the wrapper's parameters. It is asked again for every pass and every step.
+    """
+
+    def __init__(
+        self,
+        source: Callable[[], NamedParameters],
+        compression: Compressor,
+        passes: int = 1,
+        *,
+        is_copy: bool = False,
+    ) -> None:
+        self.set_passes(passes)
+        self.enabled = True
+        self.is_averaged = False
+        self._compression = compression
+        self._priorities: dict[str, int] = {}
+        self._schedule = agreement.WeightSchedule()
+        self._stepped_in: weakref.WeakSet[Job] = weakref.WeakSet()
+        self.is_applying = False  # an optimizer is being given gradients that need no check
+        self._passes_done = 0
+        self._held_values = False  # whether the latest of those passes left more than zeros
+        self._unsent: set[Tensor] = set()  # what has been trainable in them
+        self._has_accumulated = False
+        # The running pass's callback, which autograd drops if the pass fails.
+        self._pass_end: weakref.ref[Callable[[], None]] | None = None
+        self._flights: dict[Tensor, Flight] = {}
+        # For each of those, what the pass has left in `.grad`, and at which version.
+        self._left: dict[Tensor, tuple[Tensor | None, int]] = {}
+        self.parameters = Parameters(self, source)
+        self.refresh()
+        self._description = digest.of_value([(name, p.shape) for name, p in self._named()])
+        if not is_copy:
+            _ = self.tag
+        alive.add(self)
+
+    @functools.cached_property
+    def tag(self) -> str:
+        """A copy takes its number once it trains, so that one rank alone may keep a copy."""
+        _namesakes[self._description] += 1
+        tag = f"gradients {self._description % 2**32:08x}.{_namesakes[self._description]}"
+        _by_tag[tag] = self
+        return tag
+
+    @property
+    def options(self) -> tuple[Compressor, int]:
+        """The constructor's arguments after `source`."""
+        return self._compression, self._passes
+
+    def set_passes(self, passes: int) -> None:
+        if passes < 1:
+            raise ValueError(f"backward_passes_per_step must be at least 1, not {passes}")
+        self._passes = passes
+
+    def refresh(self) -> None:
+        if not self._flights:
+            self.parameters.refresh()
+
+    def _named(self) -> list[tuple[str, Tensor]]:
+        return [(entry.name, p) for p, entry in self.parameters.entries.items()]
+
+    # ---- A backward pass ----
+
+    def before_accumulation(self, parameter: Tensor) -> None:
+        if self._pass_end is None or self._pass_end() is None:
+            self._begin_pass()
+            end_pass = self._end_pass
+            self._pass_end = weakref.ref(end_pass)
+            _backward.at_outermost_end(end_pass)
+        if parameter in self._flights and parameter.grad is self._flights[parameter].gradient:
+            parameter.grad, self._left[parameter] = None, (None, 0)
+
+    def after_accumulation(self, parameter: Tensor) -> None:
+        if parameter.grad is None or parameter not in self.parameters.entries:
+            return
+        self.is_averaged, self._has_accumulated = False, True
+        if not self.enabled or self._passes_done + 1 < self._passes:
+            return
+        if parameter not in self._flights:
+            self._flights[parameter] = self._send(parameter, parameter.grad)
+        self._left[parameter] = parameter.grad, parameter.grad._version
+
+    def _begin_pass(self) -> None:
+        self.finish_failed_pass()
+        self.refresh()
+        self._has_accumulated = False
+        if self._passes > 1 and self._passes_done and self._were_cleared():
+            self._passes_done = 0
+
+    def _were_cleared(self) -> bool:
+        """The gradients themselves show it, whichever zero_grad() was called."""
+        if self._held_values:
+            return not self._holds_values()
+        return all(p.grad is None for p in self.parameters.entries)
+
+    def _holds_values(self) -> bool:
+        return any(p.grad is not None and p.grad.any() for p in self.parameters.entries)
+
+    def _end_pass(self) -> None:
+        self._pass_end = None
+        if not self._has_accumulated:
+            return
+        if not self._flights:
+            self._unsent.update(p for p in self.parameters.entries if p.requires_grad)
+        if not self.enabled:
+            return
+        self._passes_done += 1
+        self._held_values = self._passes > 1 and (bool(self._flights) or self._holds_values())
+        if self._passes_done >= self._passes:
+            self._end_last_pass()
+
+    def _end_last_pass(self) -> None:
+        self.synchronize()
+
+    def finish_failed_pass(self) -> None:
+        """Gradients that left in a backward() that raised must return before they are used."""
+        if self._flights:
+            self.synchronize()
+
+    # ---- A round ----
+
+    def _send(self, parameter: Tensor, gradient: Tensor | None, part: str = "") -> Flight:
+        label = self.parameters.entries[parameter].label + part
+        # What backward() reaches last, the next forward pass needs first.
+        rank = 0 if gradient is None else len(self._priorities) + 1
+        priority = self._priorities.setdefault(label, rank)
+        gradient = torch.zeros_like(parameter) if gradient is None else gradient
+        sent, context = self._compression.compress(gradient)
+        name, wire = f"{label}, {self.tag}", wire_of(self._compression)
+        handle = ops.push_pull_async_inplace(sent, name=name, priority=priority, wire=wire)
+        return Flight(label, handle, context, self._compression, gradient)
+
+    def _were_dropped(self) -> bool:
+        """Whether a failed pass's gradients were set to None or replaced. Any other change to a
+        gradient in flight is a race."""
+        has_failed = self._pass_end is not None and self._pass_end() is None
+        for parameter, (left, version) in self._left.items():
+            is_written = left is not None and left._version != version
+            if is_written or (parameter.grad is not left and not has_failed):
+                agreement.fail(
+                    ops.current_job(),
+                    f'the gradient of "{self.parameters.entries[parameter].name}" was changed '
+                    "while it was being averaged. Change gradients once backward() has returned; "
+                    "if it has raised, call the wrapper's synchronize() first",
+                )
+        return any(p.grad is not left for p, (left, _) in self._left.items())
+
+    def _launch(self) -> Round:
+        """Sends what has not left yet. It waits for nothing."""
+        self.refresh()
+        occasion = DISCARD if self._were_dropped() else BACKWARD
+        flights: dict[Tensor, Flight] = {}
+        doubts: dict[Tensor, int] = {}
+        for parameter in self.parameters.entries:
+            gradient = parameter.grad if occasion == BACKWARD else None
+            if flight := self._flights.get(parameter):
+                if gradient is not None and gradient is not flight.gradient:
+                    flight.rest = self._send(parameter, gradient, " again")
+                flights[parameter] = flight
+            elif parameter.requires_grad or parameter in self._unsent:
+                if gradient is None:
+                    doubts[parameter] = len(flights)
+                flights[parameter] = self._send(parameter, gradient)
+        labels = [part.label for each in flights.values() for part in (each, each.rest) if part]
+        flags = ops.push_pull_async_inplace(
+            torch.tensor([p not in doubts for p in flights], dtype=torch.bool, device="cpu"),
+            average=False,
+            name=f"{len(flights)} flags, {self.tag}",
+            priority=agreement.FIRST,
+        )
+        self._flights, self._left, self._unsent = {}, {}, set()
+        self.is_averaged = occasion == BACKWARD
+        return Round(Place(occasion, self.tag, labels), flights, flags, doubts)
+
+    def _land(self, round: Round) -> None:
+        ops.synchronize(round.flags)
+        for parameter in list(round.flights):
+            mean = round.land(parameter)
+            if round.place.occasion != DISCARD:
+                parameter.grad = mean
+
+    def synchronize(self) -> None:
+        if self.is_averaged and not self._flights:
+            return
+        round = self._launch()
+        self._meet(round.place)
+        self._land(round)
+
+    def _meet(self, place: Place, contents: Callable[[], object] = lambda: None) -> bool:
+        """Returns when all ranks are at `place`, and says whether their `contents` are equal."""
+        job = ops.current_job()
+        while job.size > 1:
+            numbers = [digest.of_value(place), digest.of_value(contents())]
+            differing = agreement.Comparison(job, numbers).differing()
+            if 0 not in differing:
+                return not differing
+            self._catch_up(job, place, [Place(*each) for each in _json.allgather(job, place)])
+        return True
+
+    def _catch_up(self, job: Job, own: Place, places: list[Place]) -> None:
+        """A rank whose backward() did not reach a wrapper joins the others' round from here."""
+        awaited = min((each for each in places if each.occasion == BACKWARD), default=None)
+        if awaited == own:
+            return
+        wrapper = _by_tag.get(awaited.tag) if awaited else None
+        if not wrapper or wrapper.is_averaged or (wrapper is self and own.occasion != STEP):
+            agreement.fail(job, describe_difference(places))
+        wrapper.synchronize()
+
+    # ---- An optimizer's step ----
+
+    def _step_place(self, occasion: str, stepped: Stepped) -> Place:
+        def describe(parameter: Tensor, label: str) -> str:
+            if parameter not in stepped:
+                return label
+            options = "" if agreement.may_differ(parameter) else stepped[parameter]
+            return f"{label} in an optimizer ({options})"
+
+        entries = self.parameters.entries.items()
+        return Place(occasion, self.tag, [describe(p, entry.label) for p, entry in entries])
+
+    def equalize(self, stepped: Stepped) -> None:
+        """Averages those gradients of `stepped` that differ between ranks."""
+        self.finish_failed_pass()
+        job = ops.current_job()
+        self._passes_done = 0
+        self._stepped_in.add(job)
+        parameters = [p for p in self.parameters.entries if p in stepped]
+
+        def digests() -> list[int]:
+            return digest.of_tensors(p.grad for p in parameters)
+
+        if not self._meet(self._step_place(STEP, stepped), digests):
+            differing = [parameters[i] for i in agreement.Comparison(job, digests()).differing()]
+            flights = {p: self._send(p, p.grad) for p in differing}
+            for parameter, flight in flights.items():
+                parameter.grad = flight.land()
+        self._unsent.difference_update(parameters)
+
+    def after_step(self) -> None:
+        self.is_averaged = False
+        self._check_weights()
+
+    def _check_weights(self) -> None:
+        job, named = ops.current_job(), self._named()
+        if self._schedule.advance(job, self.parameters.entries):
+            digests = agreement.weight_digests(self.parameters.entries)
+            if differing := agreement.Comparison(job, digests).differing():
+                agreement.fail(job, agreement.describe_drift(differing, lambda i: named[i][0]))
+
+
+class ModelGradients(Gradients):
+    """A model may be updated without an optimizer. Its rounds then count as steps."""
+
+    def _land(self, round: Round) -> None:
+        super()._land(round)
+        if ops.current_job() not in self._stepped_in:
+            self._check_weights()

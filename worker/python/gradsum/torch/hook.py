@@ -1,0 +1,105 @@
+"""A hook with which PyTorch's DDP uses gradsum for its gradients alone."""
+
+# DDP compares a hook's annotations with the real types, so they must not be postponed here.
+
+import collections
+import gc
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import GradBucket
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from gradsum._library import Error
+from gradsum.torch import _backward, backend
+from gradsum.torch._averaging import agreement
+from gradsum.torch.compression import Compression, Compressor, wire_of
+
+
+class HookState:
+    """What allreduce_hook() needs. Every rank makes one, after init_process_group().
+
+    `process_group` is the group that DDP was given, of any backend.
+    """
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None = None,
+        compression: Compressor = Compression.none,
+        timeout: timedelta | None = None,
+    ) -> None:
+        ranks = dist.get_process_group_ranks(process_group or dist.group.WORLD)
+        is_part = len(ranks) < dist.get_world_size()
+        self.group: backend.ProcessGroup = dist.new_group(
+            ranks, timeout, backend.NAME, wire_of(compression), use_local_synchronization=is_part
+        )
+        self.compression = compression
+        # Two of NCCL's communicators can deadlock unless all GPUs run their collectives in one
+        # order, and DDP, join() and SyncBatchNorm start theirs whenever they like. gradsum calls
+        # NCCL only to sum CUDA tensors within a machine, so there it is given host memory.
+        backends = dist.get_backend_config(process_group) + dist.get_backend_config()
+        self._avoids_nccl = "nccl" in backends and self.group.job.local_size > 1
+        self._schedules: dict[int, agreement.WeightSchedule]  # for each bucket
+        self._schedules = collections.defaultdict(agreement.WeightSchedule)
+
+
+def allreduce_hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:
+    """For DDP's register_comm_hook(): averages gradients through gradsum."""
+    if not isinstance(state, HookState):  # PyTorch's own hooks take a group, or None
+        raise TypeError(f"allreduce_hook's state must be a gradsum.torch.HookState, not {state!r}")
+    check_weights = _start_weight_check(state, bucket)
+    buffer = bucket.buffer()
+    sent, context = state.compression.compress(buffer)
+    is_staged = state._avoids_nccl and sent.is_cuda
+    if is_staged:
+        sent = torch.empty_like(sent, device="cpu", pin_memory=True).copy_(sent)
+
+    def decompress(mean: Tensor) -> Tensor:
+        return state.compression.decompress(mean, context)
+
+    def finish(done: Future[list[Tensor]]) -> Tensor:
+        mean = done.value()[0]
+        check_weights()
+        return _upload(mean, decompress, buffer) if is_staged else decompress(mean)
+
+    work = dist.all_reduce(sent, dist.ReduceOp.AVG, state.group, async_op=True)
+    future: Future[list[Tensor]] = work.get_future()
+    return future.then(finish)
+
+
+def _upload(mean: Tensor, decompress: Callable[[Tensor], Tensor], buffer: Tensor) -> Tensor:
+    """A future of host memory orders no streams, so this returns once the bucket holds the mean."""
+    stream = torch.cuda.Stream(buffer.device)
+    with torch.cuda.stream(stream):
+        buffer.copy_(decompress(mean.to(buffer.device, non_blocking=True)))
+    stream.synchronize()
+    return buffer
+
+
+def _start_weight_check(state: HookState, bucket: GradBucket) -> Callable[[], None]:
+    """Returns what finishes it."""
+    job, parameters = state.group.job, bucket.parameters()
+    if not state._schedules[bucket.index()].advance(job, parameters):
+        return lambda: None
+    # Under join(), a rank that has run out of data calls the hook by hand, with old weights.
+    has_joined = not _backward.is_running()
+    digests = agreement.weight_digests(parameters)
+    comparison = agreement.Comparison(job, digests, abstains=has_joined)
+
+    def finish() -> None:
+        if differing := comparison.differing():
+            raise Error(agreement.describe_drift(differing, lambda i: _name_of(parameters[i])))
+
+    return finish
+
+
+def _name_of(parameter: Tensor) -> str:
+    """A hook is not told which model it serves."""
+    models = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+    named = (pair for model in models for pair in model.named_parameters())
+    unknown = f"a parameter of shape {list(parameter.shape)}"
+    return next((name.removeprefix("module.") for name, p in named if p is parameter), unknown)
