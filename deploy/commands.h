@@ -10,6 +10,7 @@ int launch_main(const char *name, int argc, char **argv);
 int run_main(int argc, char **argv);
 int compare_main(int argc, char **argv);
 int doctor_main(int argc, char **argv);
+int hosts_main(int argc, char **argv);
 int plan_main(int argc, char **argv);
 int status_main(int argc, char **argv);
 int trace_main(int argc, char **argv);

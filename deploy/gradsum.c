@@ -12,6 +12,7 @@ static const struct cli_command command = {
                "\n"
                "Commands, each with a --help of its own:\n"
                "  run      Run a whole job, on this machine or through ssh\n"
+               "  hosts    Show how a host file is read\n"
                "  launch   Become a worker, a server or the scheduler, as DMLC_ROLE says\n"
                "  status   Show a running job, and which rank the others are waiting for\n"
                "  trace    Merge the ranks' traces into one, for Perfetto\n"
@@ -26,9 +27,12 @@ int main(int argc, char **argv)
 {
     int at = cli_parse(&command, argc, argv);
     if (at == argc)
-        cli_refuse(&command, "give a command: run, launch, status, trace, plan, compare or doctor");
+        cli_refuse(&command,
+                   "give a command: run, hosts, launch, status, trace, plan, compare or doctor");
     if (strcmp(argv[at], "run") == 0)
         return run_main(argc - at, argv + at);
+    if (strcmp(argv[at], "hosts") == 0)
+        return hosts_main(argc - at, argv + at);
     if (strcmp(argv[at], "launch") == 0)
         return launch_main("gradsum launch", argc - at, argv + at);
     if (strcmp(argv[at], "status") == 0)
@@ -43,8 +47,8 @@ int main(int argc, char **argv)
         return doctor_main(argc - at, argv + at);
     if (strcmp(argv[at], "tether") == 0)
         return tether_main(argc - at, argv + at);
-    cli_refuse(
-        &command,
-        "unknown command '%s'; there are run, launch, status, trace, plan, compare and doctor",
-        argv[at]);
+    cli_refuse(&command,
+               "unknown command '%s'; there are run, hosts, launch, status, trace, plan, compare "
+               "and doctor",
+               argv[at]);
 }

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import secrets
 import shlex
 import subprocess
@@ -117,17 +116,22 @@ class Cluster:
         return words, variables
 
 
-def read_hosts(path: Path) -> list[str]:
-    """The format of gradsum run's host files."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise Failure(f"cannot read the host file {path}: {error}") from None
-    names = [line.partition("#")[0].strip() for line in lines]
-    for number, name in enumerate(names, 1):
-        if name and (not re.fullmatch(r"\w[\w.@:%-]*", name) or name.count(":") == 1):
-            raise Failure(f"{path}, line {number}: {name!r} is not one HOST or USER@HOST")
-    return [name for name in names if name]
+def read_hosts(path: Path) -> list[tuple[str, int]]:
+    """Each host's login, and its slots or 0."""
+    words = ["gradsum", "hosts", "--", str(path)]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=60)
+    if done.returncode != 0:
+        raise Failure(done.stderr.strip().removeprefix("gradsum: "))
+    hosts = []
+    for login, *rest in map(str.split, done.stdout.splitlines()):
+        keys = dict(each.split("=") for each in rest)
+        if keys.get("port", "22") != "22":
+            raise Failure(
+                f"{path} gives {login} a port, which Open MPI needs too; put it in --ssh or in "
+                "ssh's configuration"
+            )
+        hosts.append((login, int(keys.get("slots", 0))))
+    return hosts
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ def find_programs(gradsum: Path) -> None:
         raise Failure("gradsum-bert is missing; build gradsum with -Dbert=enabled")
 
 
-def take_hosts(path: Path | None, count: int | None, option: str) -> list[str]:
+def take_hosts(path: Path | None, count: int | None, option: str) -> list[tuple[str, int]]:
     hosts = read_hosts(path) if path else []
     if count and count > len(hosts):
         raise Failure(f"{option} is {count}, but its host file lists only {len(hosts)}")
@@ -46,7 +46,12 @@ def open_cluster(options: argparse.Namespace) -> Iterator[Cluster]:
             servers = take_hosts(options.server_hostfile, options.servers, "--servers")
             if len(workers) < 2:
                 raise Failure(f"{options.worker_hostfile} must list at least 2 workers")
-            cluster = Cluster(workers, servers, options.ssh or SSH, options.scheduler_address)
+            slots = {count for _, count in workers}
+            if len(slots) > 1 and not options.procs:
+                raise Failure(f"the slots in {options.worker_hostfile} differ; give --procs")
+            options.procs = options.procs or slots.pop()
+            logins = [login for login, _ in workers], [login for login, _ in servers]
+            cluster = Cluster(*logins, options.ssh or SSH, options.scheduler_address)
         else:
             shape = Shape(options.workers, options.servers, options.procs)
             cluster = stack.enter_context(emulated(shape, options.rate))

@@ -143,7 +143,7 @@ def test_without_root_it_says_why_it_cannot_emulate():
         (["--rate", "100"], "takes a rate such as 400mbit"),
         (["--rate", "3GBps"], "takes a rate such as 400mbit"),
         (["--", "--comm=mpi"], "--comm cannot follow '--'"),
-        (["--worker-hostfile", "hosts"], "hosts, line 2: 'b slots=2' is not one HOST"),
+        (["--worker-hostfile", "hosts"], "the slots in hosts differ; give --procs"),
         (["--redraw", "--output", "."], "results.json has version 2, but this gradsum reads 1"),
         (["--redraw", "--output", "other"], "is damaged, or not a comparison's results"),
     ],

@@ -262,3 +262,10 @@ def test_status_and_trace_point_to_a_slowed_rank_through_sshd(through_sshd, tmp_
     assert "The others are waiting for worker 1 " in look.stdout, look.stderr
     merge = run("gradsum", "trace", "--output", str(tmp_path / "merged.json"), str(trace))
     assert merge.stdout.endswith("The others waited longest for rank 1.\n"), merge.stderr
+
+
+def test_gradsum_hosts_shows_how_a_file_is_read(tmp_path):
+    (tmp_path / "hosts").write_text("a:4 # four\r\n[::1]:2222 user=me\r\n")
+    assert (
+        run("gradsum", "hosts", str(tmp_path / "hosts")).stdout == "a slots=4\nme@::1 port=2222\n"
+    )

@@ -23,7 +23,7 @@ void statistics_add(struct statistics *statistics, const struct text_counts *cou
 void statistics_print(const struct statistics *statistics)
 {
     const struct statistics *s = statistics;
-    printf("files       %" PRIu64 " (%" PRIu64 " plain, %" PRIu64 " JSON Lines)\n", s->files,
+    printf("files       %" PRIu64 " (%" PRIu64 " plain, %" PRIu64 " of records)\n", s->files,
            s->files - s->json_files, s->json_files);
     printf("documents   %" PRIu64 " (%.1f%% have one sentence)\n", s->documents,
            100 * ratio(s->one_sentence_documents, s->documents));
@@ -41,7 +41,7 @@ static void warn_of_files(const struct statistics *s)
         log_warning("warning: %s is empty (%" PRIu64 " of the files in all)", s->first_empty_file,
                     s->empty_files);
     if (s->json_files > 0 && s->json_files < s->files - s->empty_files)
-        log_warning("warning: some files were read as JSON Lines and others as plain text; make "
+        log_warning("warning: some files were read as records and others as plain text; make "
                     "sure that no README or the like is among them");
     if (ratio(s->text.json_lines, s->text.lines) > 0.9)
         log_warning("warning: the input looks like JSON Lines, and its keys and braces were taken "
