@@ -8,6 +8,7 @@ import os
 import pickle
 import sys
 import tempfile
+import time
 import warnings
 from fractions import Fraction
 from pathlib import Path
@@ -145,6 +146,22 @@ def check_failed_backward(rank, device):
             assert model.weight.grad.item() == 3
 
 
+def check_backward_that_fails_on_one_rank(rank, device):
+    def run_out_of_memory(_):
+        if rank == 1:
+            raise MemoryError
+
+    for wrap in OPTIMIZERS:
+        model = nn.ParameterList(torch.zeros(1, device=device) for _ in range(2))
+        optimizer = wrap(model, torch.optim.SGD(model.parameters(), lr=1))
+        first = model[0].clone()
+        first.register_hook(run_out_of_memory)
+        with contextlib.suppress(MemoryError):
+            (first + model[1]).backward()
+        optimizer.step()
+        assert [p.item() for p in model] == [-0.5, -1]
+
+
 def check_plain_lists_and_objects(rank, device):
     tensors = [torch.full([n], rank + 1.0, device=device) for n in (2, 1)]
     bps.broadcast_parameters(tensors, root_rank=1)
@@ -250,6 +267,7 @@ def use_the_api(device):
         check_buffers,
         check_copies,
         check_failed_backward,
+        check_backward_that_fails_on_one_rank,
         check_plain_lists_and_objects,
         check_nothing_is_unpickled,
         check_horovods_reductions,
@@ -319,7 +337,11 @@ def cross_the_barrier():
             bps.barrier()
         step(alone, plain)
         torch.testing.assert_close(read(model, optimizer), read(alone, plain))
-    torch.testing.assert_close(model.state_dict(), alone.state_dict())
+    kept = model.state_dict()
+    time.sleep(0.2 * rank)
+    step(model, optimizer)
+    step(alone, plain)
+    torch.testing.assert_close(kept, alone.state_dict())
     assert all(type(p) is nn.Parameter for p in model.parameters())
 
 
@@ -351,6 +373,24 @@ def test_a_job_resumes_with_another_size():
         common = make_job(cleanup, workers=3, GRADSUM_HOST_SCHEDULER=1).variables
         variables = [common | {"DMLC_WORKER_ID": i} for i in (0, 1, 2)]
         ranks.all_well(ranks.run_each(shrink, [], variables))
+
+
+def grow():
+    if os.environ["DMLC_WORKER_ID"] == "0":
+        os.environ.update(DMLC_NUM_WORKER="1", GRADSUM_SECRET="one-machine-" + "f" * 64)
+        bps.init()
+        bps.suspend()
+        bps.resume(num_workers=2, num_servers=0, global_rank=0)
+    else:
+        bps.init()
+    assert bps.push_pull(torch.ones(1), average=False).item() == 2
+
+
+def test_a_job_of_one_machine_grows_without_the_secret_that_its_launcher_made():
+    with contextlib.ExitStack() as cleanup:
+        common = make_job(cleanup, workers=2, GRADSUM_HOST_SCHEDULER=1).variables
+        variables = [common | {"DMLC_WORKER_ID": i, "GRADSUM_SECRET": ""} for i in (0, 1)]
+        ranks.all_well(ranks.run_each(grow, [], variables))
 
 
 def test_cross_barrier_offers_the_whole_api():

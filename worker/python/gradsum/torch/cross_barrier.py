@@ -94,7 +94,7 @@ class CrossingOptimizer(AveragingOptimizer):
         self._called = set()
 
     def _before_forward(self, module: Module) -> None:
-        """A parameter's guard would update it alone, and does not see views or C++ extensions."""
+        """A parameter's guard would update it alone, and does not see C++ extensions."""
         if not module.training and not torch.is_grad_enabled():
             self._finish_updates()  # evaluation may take other paths than training
             return

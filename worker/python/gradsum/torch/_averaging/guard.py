@@ -4,10 +4,9 @@ For that time the parameter is of a subclass of its own class, through which PyT
 function and attribute.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,40 +24,51 @@ _DESCRIPTION = [
 GRADIENT = [_Tensor.grad.__get__, _Tensor.grad.__set__]
 
 
+class _Guard(NamedTuple):
+    own_class: type[Tensor]
+    prepare: Prepare
+    harmless: Collection[object]
+
+
 def hold(parameter: Tensor, prepare: Prepare, harmless: Collection[object] = ()) -> None:
     """`prepare` is called before the next use, other than by the `harmless` functions. It must
     release the parameter."""
     release(parameter)
-    vars(parameter)[_GUARD] = type(parameter), prepare, harmless
+    vars(parameter)[_GUARD] = _Guard(type(parameter), prepare, harmless)
     parameter.__class__ = _guarded(type(parameter))
 
 
 def release(parameter: Tensor) -> None:
     if guard := vars(parameter).pop(_GUARD, None):
-        parameter.__class__ = guard[0]
+        parameter.__class__ = guard.own_class
 
 
-def _use(tensor: Tensor, function: object = None) -> None:
-    if guard := vars(tensor).get(_GUARD):
-        _, prepare, harmless = guard
-        if function not in _DESCRIPTION and function not in harmless:
-            prepare(tensor)
+def has_views(parameter: Tensor) -> bool:
+    """Whether other tensors share its memory. No guard would notice their use."""
+    storage = parameter.untyped_storage()  # which counts as a user, as the parameter does
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def _prepare(tensor: object) -> None:
+    if isinstance(tensor, Tensor) and (guard := vars(tensor).get(_GUARD)):
+        guard.prepare(tensor)
 
 
 def _call(_: type, function: Any, __: object, arguments: Any = (), keywords: Any = None) -> Any:
-    tensors = [each for each in tree_leaves((arguments, keywords)) if isinstance(each, Tensor)]
-    for tensor in tensors:
-        _use(tensor, function)
-    is_held = any(_GUARD in vars(tensor) for tensor in tensors)
-    with torch._C.DisableTorchFunctionSubclass() if is_held else contextlib.nullcontext():
-        return function(*arguments, **(keywords or {}))
+    guard = arguments and isinstance(arguments[0], Tensor) and vars(arguments[0]).get(_GUARD)
+    if guard and (function in guard.harmless or function in _DESCRIPTION):
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*arguments, **(keywords or {}))
+    for each in tree_leaves((arguments, keywords)):
+        _prepare(each)
+    return function(*arguments, **(keywords or {}))
 
 
 def _unguarded(name: str) -> Callable[..., Any]:
     """These methods would give a copy the guarded class."""
 
     def method(parameter: Tensor, argument: object) -> Any:
-        _use(parameter)
+        _prepare(parameter)
         return getattr(parameter, name)(argument)
 
     return method

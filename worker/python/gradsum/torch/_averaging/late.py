@@ -109,8 +109,8 @@ class LateGradients(Gradients):
         if parameter in self._overdue:
             agreement.fail(
                 ops.current_job(),
-                f'"{self.parameters.entries[parameter].name}" was used before its update, through '
-                "a view or by compiled code; call the optimizer's synchronize() before that use",
+                f'"{self.parameters.entries[parameter].name}" was used before its update, by '
+                "code outside Python; call the optimizer's synchronize() before that use",
             )
         super().after_accumulation(parameter)
 
@@ -164,6 +164,7 @@ class LateGradients(Gradients):
         self.refresh()
         is_changed = self._is_changed(round, set(stepped))
         self._announce(self._step_place(CHANGED_STEP if is_changed else STEP, stepped))
+        viewed = list(filter(guard.has_views, stepped))
         if is_changed:
             self._verify()
             if round:
@@ -175,6 +176,7 @@ class LateGradients(Gradients):
         for parameter in stepped:
             parameter.grad = None
         self.is_averaged, self._passes_done = False, 0
+        self.update(viewed)
 
     def _is_changed(self, round: Round | None, stepped: set[Tensor]) -> bool:
         """Whether the step has other gradients than the round brings. Reading changes nothing."""
