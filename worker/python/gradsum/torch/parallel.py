@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
+from torch._compile import _disable_dynamo
 
 from gradsum.torch._averaging import steps
 from gradsum.torch._averaging.gradients import ModelGradients
@@ -67,7 +68,7 @@ class DistributedDataParallel(torch.nn.Module):
             keywords = {name: _move(value, weight.device) for name, value in keywords.items()}
         return self.module(*inputs, **keywords)
 
-    @torch._disable_dynamo
+    @_disable_dynamo  # unlike torch.compiler.disable, it imports Dynamo only when called
     def _prepare_for_backward(self) -> None:
         self._gradients.refresh()
         if not self.module.training:

@@ -26,7 +26,8 @@ Stepped = Mapping[Tensor, str]
 
 
 def stepped_by(optimizer: Optimizer) -> Stepped:
-    known, stepped = getattr(optimizer, "defaults", ()), {}
+    known = getattr(optimizer, "defaults", ())
+    stepped: dict[Tensor, str] = {}
     for group in optimizer.param_groups:
         numbers = {name: _numbers(value) for name, value in group.items() if name in known}
         words = " ".join(f"{name}={value}" for name, value in sorted(numbers.items()) if value)
