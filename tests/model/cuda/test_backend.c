@@ -112,6 +112,28 @@ static void test_two_runs_give_the_same_bits(void **state)
     free(weights[1]);
 }
 
+static void test_a_step_that_is_rolled_back_repeats_with_the_same_bits(void **state)
+{
+    const struct subject *subject = *state;
+    struct trial trial;
+    float *weights[2];
+    open_trial(&trial, subject, subject->gpu);
+    trial_fill(&trial, 1, 1);
+    ASSERT_OK(
+        bert_model_restore(trial.model, &(struct bert_optimizer_state){.loss_scale = 1}, &error));
+    ASSERT_OK(bert_model_back_up(trial.model, &error));
+    for (int run = 0; run < 2; run++) {
+        trial_accumulate(&trial, 0, true);
+        assert_int_equal(trial_update(&trial, BERT_ADAMW).optimizer.updates, 1);
+        weights[run] = trial_read(&trial, BERT_WEIGHTS);
+        ASSERT_OK(bert_model_roll_back(trial.model, &error));
+    }
+    assert_memory_equal(weights[0], weights[1], trial.value_count * sizeof(float));
+    free(weights[0]);
+    free(weights[1]);
+    trial_close(&trial);
+}
+
 static void test_overflow_skips_steps_until_the_loss_scale_fits(void **state)
 {
     const struct subject *subject = *state;
@@ -151,8 +173,10 @@ static int test_precision(struct subject common)
         cmocka_unit_test_prestate(test_model_follows_the_cpu_with_dropout_on, &common),
         cmocka_unit_test_prestate(test_two_runs_give_the_same_bits, &common),
         cmocka_unit_test_prestate(test_overflow_skips_steps_until_the_loss_scale_fits, &common),
+        cmocka_unit_test_prestate(test_a_step_that_is_rolled_back_repeats_with_the_same_bits,
+                                  &common),
     };
-    int count = 3;
+    int count = 4;
     for (int i = 0; i < operation_count; i++, count++) {
         subjects[i] = common;
         subjects[i].operation = &operations[i];
