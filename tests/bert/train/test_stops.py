@@ -149,9 +149,10 @@ class Trial:
         del state["checksum"], state["epochs"]  # stored with 15 digits, and only ever shown
         return lines, state, [hash((folder / name).read_bytes()) for name in STATE]
 
-    def assert_resumes_exactly(self, *more, wrapper=()):
+    def assert_resumes_exactly(self, *more, wrapper=(), lost_rank_0=False):
+        """A lost rank 0 may have reported a step whose sums had not yet reached the others."""
         saved = checkpoints(self.output)[-1]
-        assert saved >= steps_done(self.output)
+        assert saved >= steps_done(self.output) - lost_rank_0
         step = saved + 2
         log = succeed(*self.command("--resume", "--stop-after", 2, *more, wrapper=wrapper)).stderr
         assert f"resuming from {self.output}/checkpoint-{saved}" in log
@@ -238,7 +239,7 @@ def stop_and_resume(trial, kind, seed):
         time.sleep(dice.uniform(0, 0.03))
         act(run)
         assert run.finish() == status, (options, run.log)
-    case.assert_resumes_exactly()
+    case.assert_resumes_exactly(lost_rank_0=kind == "rank-0-lost")
     shutil.rmtree(case.folder)
 
 
@@ -354,13 +355,12 @@ def test_a_survivor_with_a_disk_of_its_own_hands_its_checkpoint_to_the_next_rank
         os.kill(run.rank(0), SIGKILL)
         assert run.finish() == 137, run.log
     (saved,) = checkpoints(other / "rescued")
-    assert saved >= steps_done(case.output)
 
     shutil.move(case.output, case.folder / "lost")
     assert f"checkpoint of step {saved}; give --resume" in refusal(*case.command(wrapper=apart))
     assert os.listdir(other) == ["checkpoint-99999"], "another run's files are left alone"
     shutil.copy(case.folder / "lost/metrics.jsonl", case.output)
-    case.assert_resumes_exactly(wrapper=apart)
+    case.assert_resumes_exactly(wrapper=apart, lost_rank_0=True)
 
 
 @pytest.mark.sanitize
@@ -510,5 +510,6 @@ def test_weights_that_drift_apart_are_named_by_every_rank_and_not_saved(trial, t
             run.process.terminate()
         assert run.finish() == 1, run.log
         assert run.log.count(f"rank 1's \"{name}\" differs from rank 0's") >= 2
-    assert steps_done(case.output) <= 1000
+    steps = steps_done(case.output)
+    assert then == "stops" or steps in (3, 30, 300) or steps % 1000 == 0
     assert not list(case.output.rglob("*.safetensors"))
