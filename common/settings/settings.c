@@ -366,6 +366,8 @@ static void give_notices(const struct reader *reader)
 
 static void derive_defaults(struct settings *settings)
 {
+    if (settings->secret.size == 0 && !settings_distributed(settings))
+        settings->secret = settings->machine_secret;
     if (settings->heartbeat_interval == 0)
         settings->heartbeat_interval = fmin(1, settings->timeout / 4);
     if (settings->verbosity > 0 && settings->log_level > LOG_WARNING - settings->verbosity)

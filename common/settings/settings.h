@@ -57,6 +57,7 @@ struct settings {
 
     struct secret secret;                /* GRADSUM_SECRET, or what the file holds */
     char secret_file[SETTING_LIST_SIZE]; /* GRADSUM_SECRET_FILE */
+    struct secret machine_secret;        /* GRADSUM_MACHINE_SECRET */
     bool secret_from_store;              /* GRADSUM_SECRET_FROM_STORE */
     char store_host[SETTING_TEXT_SIZE];  /* MASTER_ADDR */
     char store_port[SETTING_TEXT_SIZE];  /* MASTER_PORT */

@@ -92,6 +92,10 @@ const struct setting settings_table[] = {
      FIELD(SETTING_SECRET, secret), .section = "Security"},
     {"GRADSUM_SECRET_FILE", "A file that holds the secret, in place of `GRADSUM_SECRET`.",
      FIELD(SETTING_TEXT, secret_file)},
+    {"GRADSUM_MACHINE_SECRET",
+     "The secret of a job that has no other, for as long as it is one machine without servers. "
+     "`gradsum-worker` sets it.",
+     FIELD(SETTING_SECRET, machine_secret), .workers_only = true},
     {"GRADSUM_SECRET_FROM_STORE",
      "Workers that have no secret agree on one through PyTorch's store. It is on under torchrun, "
      "unless `DMLC_PS_ROOT_URI` is set.",

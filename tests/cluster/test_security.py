@@ -111,13 +111,12 @@ def test_gradsum_run_makes_a_secret_for_each_job_and_shows_it_nowhere():
     assert run(*show, GRADSUM_SECRET=SECRET).stdout.strip() == SECRET
 
 
-def test_gradsum_worker_makes_a_secret_only_if_it_is_the_whole_job(new_job):
-    show = ["printenv", "GRADSUM_SECRET"]
-    assert re.fullmatch(
-        r"([0-9a-f]{64}\n)\1", run("gradsum-worker", *show, BYTEPS_LOCAL_SIZE=2).stdout
-    )
-    end = new_job(2).start("worker", "worker", "echo ${GRADSUM_SECRET-none}").finish()
-    assert end.stdout == "none\n"
+def test_gradsum_worker_makes_a_secret_for_a_job_of_one_machine():
+    with started("gradsum-worker", "scenario", "endless", BYTEPS_LOCAL_SIZE=2) as job:
+        pid = re.search(r"running as (\d+)", read_until(job.stdout, "running as", 2))[1]
+        key = re.search(r"GRADSUM_MACHINE_KEY=(\w+)", Path(f"/proc/{pid}/environ").read_text())[1]
+        place = {"BYTEPS_LOCAL_SIZE": 2, "BYTEPS_LOCAL_RANK": 1, "GRADSUM_MACHINE_KEY": key}
+        assert "the job has a secret" in run("scenario", "named", **place).stderr
 
 
 @pytest.mark.parametrize(("secret", "warnings"), [("", 1), (SECRET, 0)], ids=["none", "secret"])

@@ -377,7 +377,7 @@ def test_a_job_resumes_with_another_size():
 
 def grow():
     if os.environ["DMLC_WORKER_ID"] == "0":
-        os.environ.update(DMLC_NUM_WORKER="1", GRADSUM_SECRET="one-machine-" + "f" * 64)
+        os.environ.update(DMLC_NUM_WORKER="1", GRADSUM_MACHINE_SECRET="f" * 64)
         bps.init()
         bps.suspend()
         bps.resume(num_workers=2, num_servers=0, global_rank=0)

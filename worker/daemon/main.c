@@ -53,11 +53,10 @@ static enum status read_machine(struct machine *machine, struct error *error)
     return STATUS_OK;
 }
 
-static void export_tokens(const struct settings *settings)
+static void export_tokens(void)
 {
     process_export_random("GRADSUM_MACHINE_KEY");
-    if (!settings_distributed(settings) && settings->secret.size == 0)
-        process_export_random("GRADSUM_SECRET"); /* the job is this machine */
+    process_export_random("GRADSUM_MACHINE_SECRET");
 }
 
 /* A job of one machine is found only through the tokens. With one process it has no scheduler. */
@@ -139,7 +138,7 @@ int main(int argc, char **argv)
         export_ranks(&machine.settings, machine.settings.local_rank);
         process_exec(machine.words);
     }
-    export_tokens(&machine.settings);
+    export_tokens();
     publish_job(&machine);
     machine.assembly_watch = assembly_watch_open(getenv("GRADSUM_MACHINE_KEY"));
 

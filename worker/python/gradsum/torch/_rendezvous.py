@@ -202,9 +202,10 @@ def _plan(cards: list[_Card], is_world: bool, held_port: contextlib.ExitStack) -
 
 def _admission(is_world: bool) -> dict[str, str]:
     """For a job whose every node is in the store. `gradsum status` finds it by its name, or else
-    through the gradsum-worker that has given the machine a key."""
-    is_listed = is_world and not _setting("GRADSUM_MACHINE_KEY")
-    name = {"GRADSUM_JOB_NAME": "world" if is_listed else ""}
+    through the gradsum-worker of its one machine, which then has made the secret."""
+    if is_world and _setting("GRADSUM_MACHINE_SECRET"):
+        return {}
+    name = {"GRADSUM_JOB_NAME": "world" if is_world else ""}
     if os.environ.get("GRADSUM_SECRET") or _setting("GRADSUM_SECRET_FILE"):
         return name
     return name | {"GRADSUM_SECRET": secrets.token_hex(32)}

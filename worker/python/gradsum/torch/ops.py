@@ -15,7 +15,6 @@ from gradsum.torch._world import world
 from gradsum.torch.compression import EXACT, Compression, Compressor, Wire, wire_of
 
 _USER = "byteps"
-_ONE_MACHINE = "one-machine-"  # begins a secret that gradsum-worker made, and no other node knows
 
 
 def init(lazy: bool = True) -> None:
@@ -58,10 +57,12 @@ def resume(num_workers: int, num_servers: int, global_rank: int = -1) -> None:
         "DMLC_NUM_WORKER": num_workers,
         "DMLC_NUM_SERVER": num_servers,
     }
-    if num_workers > 1 and os.environ.get("GRADSUM_SECRET", "").startswith(_ONE_MACHINE):
-        settings = {**settings, "GRADSUM_SECRET": ""}
     if global_rank >= 0:
         settings = {**settings, "BYTEPS_GLOBAL_RANK": global_rank, "DMLC_WORKER_ID": ""}
+    if global_rank >= 0 or os.environ.get(
+        "BYTEPS_LOCAL_RANK"
+    ):  # the launcher's count no longer holds
+        settings = {**settings, "GRADSUM_IGNORE_LAUNCHER": 1}
     world.acquire(_USER, lambda: _lifetime.join(settings))
 
 
