@@ -189,7 +189,7 @@ def test_files_of_another_corpus_are_refused(tmp_path, copy, text, held_out):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "has format version 2"),
+        ({"version": 3}, "has format version 3"),
         ({"shards": []}, "lists no shard"),
         ({"vocabulary": 3}, "corpus.json is damaged"),
         ({"format": None}, "is not from 'gradsum-bert prepare'"),

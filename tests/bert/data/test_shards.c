@@ -71,12 +71,10 @@ static int make_corpus(void **state)
     struct writer writer;
     struct error error;
     make_vocabulary(&vocabulary);
-    writer_init(&writer, folder, &vocabulary, false, SHARD_TOKENS);
+    writer_init(&writer, folder, &vocabulary, SHARD_TOKENS);
     write_documents(fixture, &writer);
-    assert_ok(
-        file_save(folder, CORPUS_VOCABULARY, vocabulary.text, vocabulary.text_length, &error));
-    assert_ok(corpus_save_manifest(folder, &vocabulary, false, writer.finished,
-                                   writer.finished_count, &error));
+    assert_ok(corpus_save(folder, &vocabulary, TRAIT_ALL, writer.finished, writer.finished_count,
+                          &error));
     writer_free(&writer);
     vocabulary_free(&vocabulary);
     assert_ok(corpus_open(&fixture->corpus, folder, &error));

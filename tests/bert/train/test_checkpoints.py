@@ -266,7 +266,7 @@ def test_init_from_says_which_folder_it_wants(tmp_path, corpus, half):
         return refusal(*train_command(corpus, tmp_path / "new", "--init-from", source))
 
     assert f"has not finished; give --init-from {half}/checkpoint-10" in message(half)
-    for wrong in "bert-base-uncased", half / "checkpoint-10/model.safetensors":
+    for wrong in tmp_path / "missing", half / "checkpoint-10/model.safetensors":
         assert "--init-from takes a model's folder on this machine" in message(wrong)
 
 

@@ -37,7 +37,9 @@ def largest_gap(first, second):
 @pytest.fixture(scope="module")
 def data(tmp_path_factory, shared_data):
     folder = tmp_path_factory.mktemp("wikitext")
-    prepare(shared_data / "wikitext-2-test.txt", folder / "train", "--vocab-size", 4096)
+    prepare(
+        shared_data / "wikitext-2-test.txt", folder / "train", "--vocab-size", 4096, "--uncased"
+    )
     vocabulary = folder / "train/vocab.txt"
     prepare(shared_data / "wikitext-2-valid.txt", folder / "held-out", "--vocab", vocabulary)
     return folder

@@ -1,6 +1,5 @@
 #include "worker/bert/data/corpus.h"
 
-#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -68,14 +67,6 @@ enum status corpus_save(const char *folder, const struct vocabulary *vocabulary,
         json_pack("{ss si so si so}", "format", FORMAT, "version", MANIFEST_VERSION, "vocabulary",
                   describe_vocabulary(vocabulary), "traits", (int)traits, "shards", list);
     return file_save_json(folder, CORPUS_MANIFEST, manifest, error);
-}
-
-enum status corpus_save_manifest(const char *folder, const struct vocabulary *vocabulary,
-                                 bool cased, const struct shard_header *shards, size_t shard_count,
-                                 struct error *error)
-{
-    assert(cased == vocabulary->normalizer.cased);
-    return corpus_save(folder, vocabulary, TRAIT_ALL, shards, shard_count, error);
 }
 
 static enum status load_manifest(const char *folder, json_t **manifest, struct error *error)

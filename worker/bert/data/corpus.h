@@ -46,8 +46,3 @@ enum status corpus_read_settings(const char *folder, struct vocabulary *vocabula
 /* Saves the vocabulary and the manifest. `traits` are the text's. */
 enum status corpus_save(const char *folder, const struct vocabulary *vocabulary, unsigned traits,
                         const struct shard_header *shards, size_t shard_count, struct error *error);
-
-/* The same, for shards that were not made from text. */
-enum status corpus_save_manifest(const char *folder, const struct vocabulary *vocabulary,
-                                 bool cased, const struct shard_header *shards, size_t shard_count,
-                                 struct error *error);

@@ -43,8 +43,7 @@ static enum status get_vocabulary(struct preparation *p, struct error *error)
 static enum status write_shards(struct preparation *p, struct encoding *encoding,
                                 struct error *error)
 {
-    writer_init(&p->writer, p->staging.folder, &p->vocabulary, p->vocabulary.normalizer.cased,
-                WRITER_SHARD_TOKENS);
+    writer_init(&p->writer, p->staging.folder, &p->vocabulary, WRITER_SHARD_TOKENS);
     TRY(encode_text(encoding, &p->inputs, p->options, error));
     if (encoding->statistics.tokens == 0)
         return FAIL(error, STATUS_ARGUMENT, "%s is empty: there is no text to prepare",

@@ -3,7 +3,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <inttypes.h>
 #include <poll.h>
 #include <stdlib.h>
@@ -12,6 +11,7 @@
 #include <unistd.h>
 
 #include "common/base/clock.h"
+#include "worker/bert/hub/folder.h"
 #include "worker/bert/train/checkpoint/state.h"
 
 #define PREFIX "checkpoint-"
@@ -76,19 +76,6 @@ bool shelf_holds(const char *folder, const char *path)
     return step > 0 && !shelf_path(ours, folder, step, &(struct error){0}) && path_same(ours, real);
 }
 
-static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk)
-{
-    (void)info, (void)kind, (void)walk;
-    return remove(path);
-}
-
-static enum status discard(const char *draft, struct error *error)
-{
-    if (nftw(draft, remove_entry, 8, FTW_DEPTH | FTW_PHYS) != 0 && errno != ENOENT)
-        return FAIL_ERRNO(error, "cannot remove %s", draft);
-    return STATUS_OK;
-}
-
 /* What cannot be removed does no harm, until a rank needs the name and reports it. */
 static void discard_drafts(const char *folder)
 {
@@ -99,7 +86,7 @@ static void discard_drafts(const char *folder)
         char draft[PATH_MAX];
         struct error ignored;
         if (starts_with(entry->d_name, DRAFT) && !path_join(draft, folder, entry->d_name, &ignored))
-            discard(draft, &ignored);
+            path_remove(draft, &ignored);
     }
     closedir(listing);
 }
@@ -160,7 +147,7 @@ enum status shelf_begin(char draft[PATH_MAX], const char *folder, int rank, stru
     if (rank > 0)
         snprintf(name, sizeof name, DRAFT "-%d", rank);
     TRY(path_join(draft, folder, name, error));
-    TRY(discard(draft, error));
+    TRY(path_remove(draft, error));
     return folder_make(draft, error);
 }
 
@@ -180,7 +167,7 @@ enum status shelf_finish(const char *folder, const char *draft, int64_t step, en
 {
     if (!status)
         status = publish_draft(folder, draft, step, error);
-    discard(draft, &(struct error){0});
+    path_remove(draft, &(struct error){0});
     return status;
 }
 
@@ -197,7 +184,7 @@ enum status shelf_prune(const char *folder, int64_t kept, struct error *error)
             continue;
         TRY(shelf_path(path, folder, step, error));
         TRY(move(path, draft, error));
-        TRY(discard(draft, error));
+        TRY(path_remove(draft, error));
     }
 }
 

@@ -14,7 +14,6 @@ enum {
 
 struct crew {
     const struct task *task;
-    bool cased;
     struct meter *meter;
     pthread_t threads[MAX_THREADS];
     int thread_count;
@@ -74,8 +73,6 @@ static void pass_turn(struct crew *crew, size_t bytes, const struct error *failu
 /* A desk is furnished for its first chunk, and again after a large one. */
 static enum status work(const struct crew *crew, struct desk *desk, struct error *error)
 {
-    if (!desk->splitter.known)
-        TRY(splitter_init(&desk->splitter, crew->cased, error));
     if (!desk->result)
         desk->result = calloc(1, crew->task->result_size);
     return desk->result ? crew->task->work(desk, error) : FAIL_MEMORY(error, "a thread's work");
@@ -115,7 +112,7 @@ static void *run(void *argument)
     return NULL;
 }
 
-enum status crew_start(const struct task *task, int threads, bool cased, struct meter *meter,
+enum status crew_start(const struct task *task, int threads, struct meter *meter,
                        struct crew **started, struct error *error)
 {
     struct crew *crew = *started = malloc(sizeof *crew);
@@ -123,7 +120,6 @@ enum status crew_start(const struct task *task, int threads, bool cased, struct 
         return FAIL_MEMORY(error, "the threads");
     *crew = (struct crew){
         .task = task,
-        .cased = cased,
         .meter = meter,
         .mutex = PTHREAD_MUTEX_INITIALIZER,
         .offer_made = PTHREAD_COND_INITIALIZER,

@@ -10,9 +10,9 @@
 /* A thread's own things. */
 struct desk {
     struct chunk chunk;
-    struct splitter splitter;
-    void *owner;  /* the task's */
-    void *result; /* starts zeroed, and is kept from chunk to chunk */
+    struct splitter splitter; /* starts zeroed */
+    void *owner;              /* the task's */
+    void *result;             /* starts zeroed, and is kept from chunk to chunk */
 };
 
 struct task {
@@ -27,7 +27,7 @@ struct task {
 struct crew;
 
 /* The task and the meter must outlive the crew. Whatever the result, it must be finished. */
-enum status crew_start(const struct task *task, int threads, bool cased, struct meter *meter,
+enum status crew_start(const struct task *task, int threads, struct meter *meter,
                        struct crew **started, struct error *error);
 
 /* Takes the chunk's lines and leaves it empty. Waits while the crew has enough to do, and fails

@@ -44,8 +44,7 @@ enum status pass_run(const struct task *task, const struct inputs *inputs,
 {
     struct pass pass = {options, .reader = input_reader_make(inputs, options, add_line, &pass)};
     struct meter meter = meter_start(task->activity, inputs_size(inputs));
-    enum status status =
-        crew_start(task, options->threads, options->cased, &meter, &pass.crew, error);
+    enum status status = crew_start(task, options->threads, &meter, &pass.crew, error);
     for (size_t i = 0; i < inputs->count && !status; i++)
         status = read_input(&pass, &inputs->items[i], error);
     status = crew_finish(pass.crew, status, error);

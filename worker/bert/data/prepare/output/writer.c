@@ -1,6 +1,5 @@
 #include "worker/bert/data/prepare/output/writer.h"
 
-#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
@@ -13,9 +12,8 @@ enum {
 };
 
 void writer_init(struct writer *writer, const char *folder, const struct vocabulary *vocabulary,
-                 bool cased, uint64_t shard_tokens)
+                 uint64_t shard_tokens)
 {
-    assert(cased == vocabulary->normalizer.cased);
     *writer = (struct writer){
         .folder = folder,
         .shard_tokens = shard_tokens,

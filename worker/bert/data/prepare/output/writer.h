@@ -28,7 +28,7 @@ struct writer {
 /* A shard ends with the document that takes it past `shard_tokens`. A document that would take it
  * past twice as many is cut in two. */
 void writer_init(struct writer *writer, const char *folder, const struct vocabulary *vocabulary,
-                 bool cased, uint64_t shard_tokens);
+                 uint64_t shard_tokens);
 
 /* Removes an unfinished shard. */
 void writer_free(struct writer *writer);
