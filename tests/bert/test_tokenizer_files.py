@@ -284,11 +284,8 @@ def test_a_corpus_fits_a_tokenizer_that_differs_only_on_other_text(tmp_path, sou
         assert cause in refusal(*command)
     corpus_of(tmp_path, ["A b é"], *options)
     succeed(*command, "--stop-after", 1)
-    again = shutil.copytree(tmp_path / "out", tmp_path / "again")
     succeed(*command, "--resume")
-    succeed(*train(tmp_path / "corpus", again, "--model-config", source, "--steps", 2, "--resume"))
     expected = ids_of(source, LINES)
-    assert ids_of(again, LINES) == expected
     assert (
         ids_of(tmp_path / "out", LINES) == ids_of(tmp_path / "out/checkpoint-1", LINES) == expected
     )

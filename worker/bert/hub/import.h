@@ -17,7 +17,7 @@ enum status import_weights(const char *folder, struct bert_model *model, struct 
  * then inherits that tokenizer. */
 enum status import_tokenizer(const char *folder, struct corpus *corpus, struct error *error);
 
-/* For a run that resumes: takes back the tokenizer that it had inherited, if that still fits. */
+/* For a checkpoint of this corpus: takes back the tokenizer that the run had inherited. */
 void import_inherited_tokenizer(const char *folder, struct corpus *corpus);
 
 /* The same as import_weights(), for any file that export_plane() wrote. */

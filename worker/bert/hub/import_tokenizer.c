@@ -20,7 +20,7 @@ enum status import_tokenizer(const char *folder, struct corpus *corpus, struct e
     return STATUS_OK;
 }
 
-/* The corpus's own tokenizer gives the same ids, so a misfit here is no reason to lose a run. */
+/* The corpus's own tokenizer gives the same ids, so damage here is no reason to lose a run. */
 void import_inherited_tokenizer(const char *folder, struct corpus *corpus)
 {
     struct error error;
@@ -28,8 +28,8 @@ void import_inherited_tokenizer(const char *folder, struct corpus *corpus)
         return;
     if (import_tokenizer(folder, corpus, &error) == STATUS_OK)
         return;
-    log_warning("warning: the tokenizer in %s does not fit %s, whose own will be saved", folder,
-                corpus->folder);
+    log_warning("warning: the tokenizer in %s is damaged or changed, so that of %s will be saved",
+                folder, corpus->folder);
     vocabulary_free(&corpus->inherited);
     corpus->inherited = (struct vocabulary){0};
 }

@@ -94,12 +94,8 @@ static enum status try_resuming(struct trainer *trainer, struct origin *origin, 
     if (origin->position.step == 0)
         return STATUS_OK;
     origin->kind = FROM_CHECKPOINT;
-    /* Only rank 0 knows the inherited tokenizer, and another rank may have saved the checkpoint. */
     char path[PATH_MAX];
-    if (trainer->options.init_from)
-        TRY(find_model(path, trainer->options.init_from, false, error));
-    else
-        TRY(shelf_path(path, trainer->options.output, origin->position.step, error));
+    TRY(shelf_path(path, trainer->options.output, origin->position.step, error));
     import_inherited_tokenizer(path, &trainer->feed.training);
     return STATUS_OK;
 }
