@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -189,9 +188,6 @@ static enum status open_shard(struct corpus *corpus, size_t index, const json_t 
     corpus->token_count += header->token_count;
     corpus->document_count += header->document_count;
     corpus->digest = XXH3_64bits_withSeed(header, sizeof *header, corpus->digest);
-
-    /* Samples are read in random order, so reading ahead would only push others out of memory. */
-    madvise((void *)header, shard->file_size, MADV_RANDOM);
     return STATUS_OK;
 }
 
