@@ -50,12 +50,13 @@ static enum status check_signals(void *owner, struct error *error)
     int number = sigtimedwait(&signals, NULL, &(struct timespec){0});
     if (number < 0)
         return STATUS_OK;
-    return FAIL(error, STATUS_ABORTED, "was told to stop by SIG%s", sigabbrev_np(number));
+    return FAIL(error, STATUS_ABORTED, TOLD_TO_STOP, sigabbrev_np(number));
 }
 
 struct interrupt interrupt_on_signals(void)
 {
     sigset_t signals = stop_signals();
     pthread_sigmask(SIG_BLOCK, &signals, NULL);
+    signal(SIGPIPE, SIG_IGN); /* a hang-up takes stderr away, and the nodes must still be told */
     return (struct interrupt){.check = check_signals};
 }

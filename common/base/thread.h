@@ -26,6 +26,9 @@ enum status thread_start(pthread_t *thread, const char *name, void *(*run)(void 
 /* Waits on `condition`; false once clock_now() has passed `deadline`. */
 bool condition_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, double deadline);
 
+/* The words for a signal, by which the trainer knows it in a job's verdict. */
+#define TOLD_TO_STOP "was told to stop by SIG%s"
+
 /* For daemons: holds SIGINT, SIGTERM and SIGHUP back, and returns an interrupt that reports them.
  */
 struct interrupt interrupt_on_signals(void);

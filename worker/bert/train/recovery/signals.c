@@ -13,9 +13,6 @@
 /* Of the 30 s that Kubernetes and Slurm leave after SIGTERM, most must go to the save. */
 #define PATIENCE_SECONDS 5.0
 
-/* The daemons' words too. Only its text says why a job has ended. */
-#define TOLD_TO_STOP "was told to stop by SIG%s"
-
 /* Batch systems can be set to warn of a time limit with the last three. */
 static const int stop_signals[] = {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU};
 
