@@ -6,6 +6,7 @@
 
 struct nccl {
     struct exchange public;
+    struct job *job;
     struct baseline *baseline;
     void *stream;
 };
@@ -30,7 +31,8 @@ static enum status nccl_open(const struct exchange_setup *setup, struct exchange
     struct nccl *self = malloc(sizeof *self);
     if (!self)
         return FAIL_MEMORY(error, "the gradient exchange");
-    *self = (struct nccl){.public.ops = &nccl_exchange, .stream = backend->stream};
+    *self =
+        (struct nccl){.public.ops = &nccl_exchange, .job = setup->job, .stream = backend->stream};
     *exchange = &self->public;
     TRY(baseline_open(setup->job->context, &self->baseline, error));
     if (setup->wire == GRADSUM_WIRE_EXACT)
@@ -49,12 +51,15 @@ static enum status nccl_start(struct exchange *exchange, const struct bert_bucke
                           self->stream, error);
 }
 
-/* Sums end in the order of their starts, so bucket 0 is the last. */
+/* Sums end in the order of their starts, so bucket 0 is the last. NCCL also lets a sum end, with
+ * wrong values, if another rank aborts it; that rank never reaches the barrier. */
 static enum status nccl_wait(struct exchange *exchange, int bucket, struct error *error)
 {
     if (bucket > 0)
         return STATUS_OK;
-    return baseline_finish(CONTAINER_OF(exchange, struct nccl, public)->baseline, error);
+    struct nccl *self = CONTAINER_OF(exchange, struct nccl, public);
+    TRY(baseline_finish(self->baseline, error));
+    return job_barrier(self->job, error);
 }
 
 static void nccl_close(struct exchange *exchange)
