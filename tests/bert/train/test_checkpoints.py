@@ -25,7 +25,12 @@ from bert.driver import (
 from rigs.programs import ROOT
 
 TWENTY = ("--steps", 20, "--global-batch", 3, "--seq-len", 16, "--checkpoint-every", 5)
-RESTART_COUNTS = ("GRADSUM_RESTART_COUNT", "SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+RESTART_COUNTS = (
+    "GRADSUM_RESTART_COUNT",
+    "SLURM_RESTART_COUNT",
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_MAX_RESTARTS",
+)
 
 
 def checkpoints(output):

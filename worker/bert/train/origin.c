@@ -100,12 +100,13 @@ static enum status try_resuming(struct trainer *trainer, struct origin *origin, 
     return STATUS_OK;
 }
 
-/* The variable by which a launcher says that this is not the job's first attempt, or NULL. One
- * launcher may run inside another, and then counts from 0 again. */
+/* The variable by which a launcher says that this may not be the job's first attempt, or NULL. One
+ * launcher may run inside another, and then counts from 0 again. torchrun counts only the failures
+ * on its own host. */
 static const char *sign_of_restart(void)
 {
     static const char *const counts[] = {"GRADSUM_RESTART_COUNT", "SLURM_RESTART_COUNT",
-                                         "TORCHELASTIC_RESTART_COUNT"};
+                                         "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"};
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         const char *count = environment_lookup(environ, counts[i]);
         if (count && strtol(count, NULL, 10) > 0)
