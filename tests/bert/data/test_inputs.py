@@ -193,9 +193,12 @@ def test_half_a_surrogate_pair_is_dropped_and_nothing_with_it(tmp_path):
         ("A.CSV", 'text\na, b\n"b ""a"""\n', ["a, b", 'b "a"']),
         ("a.csv", "TEXT, text \na, b\n", ["b"]),
         ("a.txt", "Images, text, and sound\n\na\n", ["Images, text, and sound", "a"]),
+        ("a", ',text\n0,"a, b"\n1,b\n', ["a, b", "b"]),
+        ("a.txt", "Page ID (wiki)\tbaşlık\t2019\ttext\n1\ta\ta\tb\n", ["b"]),
+        ("a.txt", "id|text\n1|a, b\n", ["a, b"]),
         ("a.txt", "[a] b\n\n<a href=b>\n", ["[a] b", "<a href=b>"]),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_rows_are_read_as_their_writer_meant(tmp_path, name, saved, documents):
     vocabulary = write_vocabulary(tmp_path / "tokens.txt", 'ab",')
@@ -203,6 +206,31 @@ def test_rows_are_read_as_their_writer_meant(tmp_path, name, saved, documents):
     (tmp_path / "meant").write_text("\n\n".join(documents))
     prepare(tmp_path / name, tmp_path / "out", "--vocab", vocabulary)
     prepare(tmp_path / "meant", tmp_path / "expected", "--vocab", vocabulary, "--plain-text")
+    assert contents(tmp_path / "out") == contents(tmp_path / "expected")
+
+
+PROSE = [
+    "Well,well,well.",
+    "Yes,no,maybe",
+    "Chapter\tOne\tIntroduction",
+    "1,000",
+    "Text",
+    "Text;",
+    "[1]",
+    '["Hello," he says]',
+    "<html> is the root of a page.",
+    "<HTML5 at work>",
+    "#!/bin/sh starts a script. ",
+    "%PDF-1.4 is what?",
+]
+
+
+def test_prose_that_starts_like_something_else_is_prose(tmp_path):
+    (tmp_path / "in").mkdir()
+    for i, start in enumerate(PROSE):
+        (tmp_path / f"in/{i}").write_text(f'{start}\n"One," she said, "two; three."\na,b,c\n')
+    prepare(tmp_path / "in", tmp_path / "out", *LEARN)
+    prepare(tmp_path / "in", tmp_path / "expected", *LEARN, "--plain-text")
     assert contents(tmp_path / "out") == contents(tmp_path / "expected")
 
 
@@ -329,7 +357,7 @@ DAMAGED = [
     (b"id,text\n1,fine\n2,one, two\n", ", line 3: the header has 2 columns, but this row 3"),
     (b'id,text,url\n1,"a\nb",c\n2,cut', ", line 4: the header has 3 columns, but this row 2"),
     (b'id,text\n1,fine\n2,"cut\nshort', ", line 3: a quote is never closed"),
-    (b"id,url,body\n1,a,b\n", ', line 1: no column "text"'),
+    (b"id,url,body\n1,a,b\n", ' starts like CSV or TSV, but has no column "text"'),
     (RECORD * 2 + RECORD[:-4], ", line 3: premature end of input"),
     (RECORD + b"\n[1]", ", line 3: not an object"),
     (RECORD + RECORD.strip() * 2, ", line 2: end of file expected"),
@@ -373,6 +401,11 @@ NOT_TEXT = {
     "latin.txt": (b"fine\n" * 99 + b"caf\xe9", "line 100: byte 4 (0xE9) is not UTF-8"),
     "body.jsonl": (b'{"body": "Words."}', 'no field "text"'),
     "headless.csv": (b"1,Some words.\n", 'no column "text"'),
+    "two.txt": (b"label\tsentence\n1\tSome words.\n", 'no column "text"'),
+    "first.txt": (b'body,id\n"A title\nSome words.",1\n', 'no column "text"'),
+    "spaced.txt": (b"Unnamed: 0,url,body\n1,a,Some words.\n", 'no column "text"'),
+    "lists": (b'[1, "Some words."]\n', "one whole object on each line"),
+    "printed": (b"{'text': 'Some words.'}\n", "json.dumps"),
     "pointer.parquet": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "a.parquet.gz": (gzip.compress(PARQUET), "neither compressed nor piped"),
     "cut.parquet": (PARQUET[:-9], "damaged, cut short or unreadable"),

@@ -1,6 +1,6 @@
 bert_input_sources = [
   files('chunk.c', 'crew.c', 'inputs.c', 'meter.c', 'pass.c',
-    'formats/articles.c', 'formats/csv.c', 'formats/format.c', 'formats/reader.c',
-    'formats/records.c', 'formats/tables.c'),
+    'formats/articles.c', 'formats/csv.c', 'formats/format.c', 'formats/header.c',
+    'formats/reader.c', 'formats/records.c', 'formats/tables.c'),
   embed.process('formats/read_tables.py')]
 bert_input_deps = [csv_dep, zlib_dep]

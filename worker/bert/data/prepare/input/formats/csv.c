@@ -4,48 +4,11 @@
 #include <strings.h>
 
 #include "worker/bert/data/prepare/input/formats/format.h"
+#include "worker/bert/data/prepare/input/formats/header.h"
 #include "worker/bert/text/array.h"
 
-#define DELIMITERS "\t,;"
-#define NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_"
-
-/* Bytes that UTF-8 never has. */
-enum {
-    NO_DELIMITER = 0xfe,
-    NO_QUOTE = 0xff,
-};
-
-/* Prose has spaces after its commas, and more than a word or two between them. */
-bool csv_is_header(const struct line *line, const char *field)
-{
-    size_t names = 0;
-    bool has_field = false;
-    for (const char *at = line->text; at < line->text + line->length; at++) {
-        at += *at == '"';
-        size_t length = strspn(at, NAME_LETTERS "0123456789.:- ");
-        const char *space = memchr(at, ' ', length);
-        if (length > 0 && (!strchr(NAME_LETTERS, *at) || space != memrchr(at, ' ', length)))
-            return false;
-        names += length > 0 && !space;
-        has_field |= length == strlen(field) && strncasecmp(at, field, length) == 0;
-        at += length + (at[length] == '"');
-        if (!strchr(DELIMITERS, *at))
-            return false;
-    }
-    return names >= 3 || (has_field && (names >= 2 || strcmp(line->text, field) == 0));
-}
-
-static unsigned char commonest_delimiter(const char *header)
-{
-    size_t counts[UINT8_MAX + 1] = {0};
-    for (const char *at = header; *at && *at != '\r'; at++)
-        counts[(uint8_t)*at]++;
-    unsigned char best = NO_DELIMITER;
-    for (const char *each = DELIMITERS; *each; each++)
-        if (counts[(uint8_t)*each] > counts[best])
-            best = (uint8_t)*each;
-    return best;
-}
+/* UTF-8 never has this byte. */
+#define NO_QUOTE 0xff
 
 static int is_line_feed(unsigned char byte)
 {
@@ -56,7 +19,7 @@ static void start(struct csv *csv, const struct line *header)
 {
     csv_init(&csv->parser, CSV_STRICT | CSV_APPEND_NULL | CSV_REPALL_NL);
     csv_set_blk_size(&csv->parser, MIB);
-    csv_set_delim(&csv->parser, commonest_delimiter(header->text));
+    csv_set_delim(&csv->parser, header_delimiter(header->text));
     /* Python leaves a CR within a field unquoted. It ends rows only if it ends the header. */
     if (!strchr(header->text, '\r'))
         csv_set_term_func(&csv->parser, is_line_feed);

@@ -27,9 +27,6 @@ struct csv {
     struct error *error;
 };
 
-/* Whether a file's first line, by its looks alone, names columns. */
-bool csv_is_header(const struct line *line, const char *field);
-
 /* The first line must not be blank. */
 enum status csv_add(struct csv *csv, const struct line *line, struct error *error);
 

@@ -1,12 +1,16 @@
 #include "worker/bert/data/prepare/input/formats/format.h"
 
 #include <fnmatch.h>
+#include <jansson.h>
 #include <stdio.h>
 
 #include "worker/bert/data/prepare/input/formats/articles.h"
-#include "worker/bert/data/prepare/input/formats/csv.h"
+#include "worker/bert/data/prepare/input/formats/header.h"
 
 #define PACKED "?(.gz|.zst|.zstd|.xz|.bz2)"
+
+/* An array, or an object on many lines, is not JSON Lines, but is best refused as such. */
+#define JSON_START "@(?([[]*([ \t])){*([ \t])?(\"*)|[[]*([ \t]))"
 
 /* Files that are valid text, but not prose. Only a file's start counts, since prose from the web
  * has markup here and there. */
@@ -15,10 +19,11 @@ static const struct {
 } others[] = {
     {"version https://git-lfs.*", "", "a Git LFS pointer; fetch the data with 'git lfs pull'"},
     {"<mediawiki*", "", "a MediaWiki dump; extract its text with WikiExtractor"},
-    {"<@(\\?xml |!doctype |doc[ >]|html|svg )*", "*.@(htm|html|xml)" PACKED,
+    {"<@(\\?xml |!doctype |@(doc|html|svg)[ >])*", "*.@(htm|html|xml)" PACKED,
      "markup; extract its text"},
     {"@(%PDF-|%!PS|{\\\\rtf)*", "", "a PDF, PostScript or RTF document; extract its text"},
     {"WARC/[01].*", "", "a web archive; extract its text"},
+    {"{'*': *", "", "Python's dictionaries, as print() shows them; write them with json.dumps()"},
     {"#!/*", "*.@(py|sh|ipynb|yaml|yml|toml)", "a program or its settings; leave it out"},
 };
 
@@ -27,16 +32,23 @@ static bool matches(const char *pattern, const char *text)
     return fnmatch(pattern, text, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
 }
 
-/* An array, or an object on many lines, is not JSON Lines, but is best refused as such. */
-static bool looks_like_json(const char *start)
+static bool is_array_with_text(const struct line *line)
 {
-    return matches("?([[]*([ \t])){*([ \t])?(\"*)", start) || matches("[[]*([ \t])", start);
+    json_t *array = line->text[0] == '[' ? json_loads(line->text, 0, NULL) : NULL;
+    json_decref(array);
+    return array && strchr(line->text, '"');
 }
 
-static enum status refuse_if_other(const char *name, const char *start, struct error *error)
+/* A sentence may start with anything. */
+static enum status refuse_if_other(const char *name, const struct line *first, const char *start,
+                                   struct error *error)
 {
+    size_t length = first->length;
+    while (length > 1 && strchr(" \t", first->text[length - 1]))
+        length--;
+    bool is_sentence = strchr(".!?", first->text[length - 1]);
     for (size_t i = 0; i < COUNT_OF(others); i++)
-        if (matches(others[i].first_line, start) || matches(others[i].name, name))
+        if ((!is_sentence && matches(others[i].first_line, start)) || matches(others[i].name, name))
             return FAIL(error, STATUS_ARGUMENT, "%s is %s (--plain-text reads it as it is)", name,
                         others[i].what);
     return STATUS_OK;
@@ -55,13 +67,13 @@ enum status format_detect(const char *name, const struct line *first,
         *format = FORMAT_ARTICLES;
         return STATUS_OK;
     }
-    TRY(refuse_if_other(name, start, error));
-    bool is_json = looks_like_json(start) || matches("*.@(json|jsonl|ndjson)" PACKED, name);
-    if (!is_json &&
-        (matches("*.[ct]sv" PACKED, name) || csv_is_header(first, prepare_field(options))))
-        *format = FORMAT_CSV;
-    else if (is_json || options->field)
+    TRY(refuse_if_other(name, first, start, error));
+    if (matches(JSON_START, start) || matches("*.@(json|jsonl|ndjson)" PACKED, name) ||
+        is_array_with_text(first))
         *format = FORMAT_JSON;
+    else if (options->field || matches("*.[ct]sv" PACKED, name) ||
+             header_has_column(first->text, prepare_field(options)))
+        *format = FORMAT_CSV;
     return STATUS_OK;
 }
 

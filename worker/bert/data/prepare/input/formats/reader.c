@@ -1,5 +1,6 @@
 #include "worker/bert/data/prepare/input/formats/reader.h"
 
+#include "worker/bert/data/prepare/input/formats/header.h"
 #include "worker/bert/data/prepare/input/formats/records.h"
 
 #define CHECKED_BYTES (32 * KIB)
@@ -17,14 +18,32 @@ void input_reader_free(struct input_reader *reader)
     tables_close(&reader->tables);
 }
 
+/* A header that lacks the text's column may be prose, until a row follows it. */
+static enum status judge(struct input_reader *reader, const struct line *line, struct error *error)
+{
+    if (reader->format == FORMAT_UNKNOWN) {
+        TRY(format_detect(reader->name, line, reader->options, &reader->format, error));
+        if (reader->format == FORMAT_PLAIN && !reader->options->plain_text)
+            reader->delimiter = header_of_words(line->text);
+        return STATUS_OK;
+    }
+    if (header_is_followed_by(reader->delimiter, line->text))
+        return FAIL(error, STATUS_ARGUMENT,
+                    "%s starts like CSV or TSV, but has no column \"text\"; choose another with "
+                    "--text-field, or give --plain-text",
+                    reader->name);
+    reader->delimiter = 0;
+    return STATUS_OK;
+}
+
 static enum status take_line(void *user, const struct line *line, struct error *error)
 {
     struct input_reader *reader = user;
     reader->offset = line->offset;
-    if (reader->format == FORMAT_UNKNOWN && line_is_blank(line))
-        return STATUS_OK;
+    if ((reader->format == FORMAT_UNKNOWN || reader->delimiter) && !line_is_blank(line))
+        TRY(judge(reader, line, error));
     if (reader->format == FORMAT_UNKNOWN)
-        TRY(format_detect(reader->name, line, reader->options, &reader->format, error));
+        return STATUS_OK;
     return reader->format == FORMAT_CSV ? csv_add(&reader->csv, line, error)
                                         : reader->visit(reader->user, line, error);
 }
@@ -34,6 +53,7 @@ enum status input_read(struct input_reader *reader, const struct input_file *inp
 {
     reader->name = input->name;
     reader->offset = 0;
+    reader->delimiter = 0;
     reader->format = input->is_table ? FORMAT_TABLE : FORMAT_UNKNOWN;
     if (input->is_table)
         return tables_read(&reader->tables, input->name, &reader->offset, reader->visit,

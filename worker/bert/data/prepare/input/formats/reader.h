@@ -18,6 +18,7 @@ struct input_reader {
     enum format format;
     uint64_t offset; /* about how many of its bytes have been read */
     struct csv csv;
+    char delimiter; /* between its first and second lines, if the first may be a header */
 };
 
 struct input_reader input_reader_make(const struct inputs *inputs,
