@@ -49,6 +49,13 @@ def test_an_embedding_size_that_changes_nothing_is_accepted(tmp_path, corpus):
     succeed(*train(corpus, tmp_path, CONFIG.replace('"gelu"', '"gelu", "embedding_size": 16')))
 
 
+def test_a_key_that_transformers_only_carries_along_gets_a_notice(tmp_path, corpus):
+    saved = CONFIG.replace('"gelu"', '"gelu", "transformers_version": "4.30.2", "run_name": "a"')
+    assert "run_name has no effect" in succeed(*train(corpus, tmp_path, saved)).stderr
+    for key in "is_causal", "quantization_config", "pre_layer_norm", "rope_theta":
+        assert f"{key} is" in refusal(*train(corpus, tmp_path, saved.replace("run_name", key)))
+
+
 def test_a_flag_for_the_shape_replaces_a_presets_other_way_of_giving_it(tmp_path, corpus):
     (tmp_path / "presets.yaml").write_text("default: {model_config: missing.json}")
     *command, _, _ = train(corpus, tmp_path, CONFIG)

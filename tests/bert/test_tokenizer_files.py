@@ -257,6 +257,11 @@ def test_what_is_not_implemented_is_refused_by_name(saved, message):
     assert message in said and f"{saved}/" in said
 
 
+def test_a_setting_that_transformers_only_carries_along_changes_nothing(saved):
+    write(saved, settings(max_seq_length=128, keep_accents=False, trust_remote_code=False))
+    assert tokenize(saved, LINES) == ids_of(saved, LINES)
+
+
 @pytest.mark.parametrize(
     ("line", "changes", "message"),
     [

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/log.h"
 #include "worker/bert/text/read/lines.h"
 
 /* Transformers writes "no limit" as an integer of 31 digits. */
@@ -162,7 +163,8 @@ static bool matches_any(const char *key, const char *patterns)
 }
 
 enum status document_check_known(const struct document *document, const struct fixed_key *keys,
-                                 size_t count, const char *patterns, struct error *error)
+                                 size_t count, const char *patterns, const char *suspects,
+                                 struct error *error)
 {
     const char *key;
     json_t *value;
@@ -170,11 +172,13 @@ enum status document_check_known(const struct document *document, const struct f
         bool known = matches_any(key, COMMENT_KEYS) || matches_any(key, patterns);
         for (size_t i = 0; i < count; i++)
             known |= strcmp(key, keys[i].key) == 0;
-        if (!known)
+        if (!known && matches_any(key, suspects))
             return document_refuse(document, key,
-                                   "gradsum does not know this key, which may change the result; "
-                                   "if it does not, remove it or start its name with _",
+                                   "gradsum does not implement this key, which may change the "
+                                   "result; if it does not, remove it or start its name with _",
                                    error);
+        if (!known)
+            log_warning("note: %s: %.80s has no effect, as in Transformers", document->path, key);
     }
     return STATUS_OK;
 }

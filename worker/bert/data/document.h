@@ -39,7 +39,9 @@ struct fixed_key {
 enum status document_check_fixed(const struct document *document, const struct fixed_key *keys,
                                  size_t count, struct error *error);
 
-/* Refuses any top-level key that is not among `keys` or the `patterns`, which are a shell's, with
- * spaces between them. Comments pass, such as keys that start with _. */
+/* A top-level key is known if it is among `keys` or the `patterns`, or is a comment, such as one
+ * that starts with _. Of the others, `suspects` are refused and the rest get a notice. Patterns are
+ * a shell's, with spaces between them. */
 enum status document_check_known(const struct document *document, const struct fixed_key *keys,
-                                 size_t count, const char *patterns, struct error *error);
+                                 size_t count, const char *patterns, const char *suspects,
+                                 struct error *error);

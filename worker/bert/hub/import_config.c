@@ -47,6 +47,13 @@ static const char other_keys[] =
     "prefix remove_invalid_values repetition_penalty return_dict_in_generate suppress_tokens "
     "temperature top_k top_p typical_p";
 
+/* Transformers saves any attribute that a script has set, and its BERT reads few of them. These
+ * it reads, or they tell of weights that were trained by other code. */
+static const char suspect_keys[] =
+    "auto_map *_config configuration_files transformers_weights *causal* *attention* *attn* "
+    "*window* *layer* *norm* ln_* *_ln *_ln_* *position* *relative* *rope* *rotary* *alibi* "
+    "*embed* *hidden* *_act *activation* *bias* *expert* *moe* *head* *ffn* *glu*";
+
 /* One of the two targets is set. */
 struct field {
     const char *key;
@@ -138,7 +145,12 @@ static enum status interpret(const struct document *document, const struct corpu
     *config = bert_config_of_size(BERT_BASE, (int)corpus->vocabulary.size);
     TRY(document_check_fixed(document, fixed_keys, COUNT_OF(fixed_keys), error));
     TRY(read_fields(document, config, error));
-    TRY(document_check_known(document, fixed_keys, COUNT_OF(fixed_keys), other_keys, error));
+    /* In a file that someone typed, any unknown key may be a slip. */
+    bool is_saved =
+        document_get(document, "model_type") &&
+        (document_get(document, "transformers_version") || document_get(document, "architectures"));
+    TRY(document_check_known(document, fixed_keys, COUNT_OF(fixed_keys), other_keys,
+                             is_saved ? suspect_keys : "*", error));
     const json_t *width = document_get(document, "embedding_size");
     if (width && json_number_value(width) != config->hidden_size)
         return document_refuse(document, "embedding_size", "must equal hidden_size", error);

@@ -29,6 +29,10 @@ static const char other_settings[] =
     "padding padding_side pad_to_multiple_of pad_token_type_id model_input_names return_tensors "
     "add_prefix_space clean_up_tokenization_spaces chat_template processor_class";
 
+/* Transformers saves any argument that it was given. It reads only these, or another class does. */
+static const char suspect_settings[] =
+    "auto_map *tokenizer* *_file merges vocab post_processor *mistral* do_*";
+
 const char *tokenizer_settings_in(const char *folder)
 {
     static const char *const names[] = {SETTINGS_FILE, PIPELINE_FILE, ADDED_TOKENS_FILE,
@@ -150,8 +154,9 @@ static enum status interpret(struct vocabulary *vocabulary, struct sources *sour
     size_t count = COUNT_OF(fixed_settings);
     TRY(choose_class(sources, error));
     TRY(document_check_fixed(settings, fixed_settings, count, error));
-    TRY(document_check_known(settings, fixed_settings, count, other_settings, error));
-    TRY(document_check_known(&sources->special, NULL, 0, "*_token *_special_tokens", error));
+    TRY(document_check_known(settings, fixed_settings, count, other_settings, suspect_settings,
+                             error));
+    TRY(document_check_known(&sources->special, NULL, 0, "*_token *_special_tokens", "*", error));
     TRY(read_pieces(vocabulary, sources, folder, fallback, error));
     if (sources->as_it_is)
         TRY(pipeline_check_template(vocabulary, &sources->pipeline, error));

@@ -119,7 +119,7 @@ enum status pipeline_read(struct vocabulary *vocabulary, const struct document *
                                "in a tokenizer.json it gives each token's id", error);
     if (!document_get(pipeline, "pre_tokenizer"))
         return document_refuse(pipeline, "pre_tokenizer", "must be a BertPreTokenizer", error);
-    TRY(document_check_known(pipeline, fixed_keys, COUNT_OF(fixed_keys), other_keys, error));
+    TRY(document_check_known(pipeline, fixed_keys, COUNT_OF(fixed_keys), other_keys, "*", error));
     if (read_pieces(vocabulary, ids, error) != STATUS_OK)
         return document_blame(pipeline, "model", error);
     return read_normalizer(&vocabulary->normalizer, pipeline, error);
