@@ -242,6 +242,17 @@ def test_old_names_and_tied_twins_are_found(corpus, folder, weights):
 
 
 @pytest.mark.sanitize
+def test_weights_in_several_files_arrive_exactly(tmp_path, corpus, folder, saved, weights):
+    (folder / "model.safetensors").unlink()
+    reference.load(saved).save_pretrained(folder, max_shard_size="100KB")
+    found, log = imported(corpus, folder)
+    assert not differing(found, weights) and "note:" not in log
+    _, second, *_ = sorted(folder.glob("model-*"))
+    second.unlink()
+    assert second.name in refusal(*train(corpus, tmp_path / "new", "--init-from", folder))
+
+
+@pytest.mark.sanitize
 @pytest.mark.parametrize("kind", ["BertModel", "BertForMaskedLM", "BertForSequenceClassification"])
 def test_heads_that_another_class_lacks_start_afresh(tmp_path, corpus, folder, weights, kind):
     getattr(transformers, kind).from_pretrained(folder).save_pretrained(folder)

@@ -5,10 +5,12 @@
 
 #include "common/base/files.h"
 #include "common/base/log.h"
+#include "worker/bert/data/document.h"
 #include "worker/bert/hub/folder.h"
 #include "worker/bert/hub/import.h"
 #include "worker/bert/hub/safetensors.h"
 
+#define INDEX_FILE WEIGHTS_FILE ".index.json"
 #define POSITIONS "bert.embeddings.position_embeddings.weight"
 
 enum {
@@ -25,6 +27,13 @@ static const struct {
     {"LayerNorm.bias", "LayerNorm.beta"},
     {"bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"},
     {"cls.predictions.bias", "cls.predictions.decoder.bias"},
+};
+
+/* One file, or the shards that an index lists. */
+struct weights {
+    const char *path; /* of the file or the index */
+    struct safetensors *files;
+    size_t count;
 };
 
 /* For a notice. */
@@ -56,20 +65,29 @@ static bool ends_with(const char *text, const char *end)
     return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
 }
 
-/* Finds the name that the file has for ours. A bare BertModel's names lack the prefix. */
-static bool find_name(const struct safetensors *file, const char *ours, char theirs[NAME_SIZE])
+static struct safetensors *file_with(const struct weights *weights, const char *name)
 {
-    for (size_t i = 0; i < COUNT_OF(endings); i++) {
+    for (size_t i = 0; i < weights->count; i++)
+        if (json_object_get(weights->files[i].header, name))
+            return &weights->files[i];
+    return NULL;
+}
+
+/* Finds the file that has our tensor, and its name there. A bare BertModel's lack the prefix. */
+static struct safetensors *find_name(const struct weights *weights, const char *ours,
+                                     char theirs[NAME_SIZE])
+{
+    struct safetensors *file = NULL;
+    for (size_t i = 0; i < COUNT_OF(endings) && !file; i++) {
         if (!ends_with(ours, endings[i].ours))
             continue;
         int stem = (int)(strlen(ours) - strlen(endings[i].ours));
         snprintf(theirs, NAME_SIZE, "%.*s%s", stem, ours, endings[i].theirs);
-        if (starts_with(theirs, "bert.") && !json_object_get(file->header, theirs))
+        if (starts_with(theirs, "bert.") && !file_with(weights, theirs))
             memmove(theirs, theirs + strlen("bert."), strlen(theirs) - strlen("bert.") + 1);
-        if (json_object_get(file->header, theirs))
-            return true;
+        file = file_with(weights, theirs);
     }
-    return false;
+    return file;
 }
 
 static const char *shape_text(char text[64], int dimensions, const int64_t shape[2])
@@ -177,7 +195,7 @@ static enum status check_leftovers(const struct safetensors *file, struct error 
 }
 
 /* Each tensor that is taken leaves the header. */
-static enum status load_all(struct safetensors *file, struct bert_model *model,
+static enum status load_all(const struct weights *weights, struct bert_model *model,
                             enum bert_plane plane, struct error *error)
 {
     struct names fresh = {0};
@@ -185,34 +203,36 @@ static enum status load_all(struct safetensors *file, struct bert_model *model,
         const struct bert_parameter *parameter = bert_model_parameter(model, i);
         const char *ours = parameter->name;
         char theirs[NAME_SIZE];
-        if (find_name(file, ours, theirs)) {
+        struct safetensors *file = find_name(weights, ours, theirs);
+        if (file) {
             TRY(load_parameter(file, theirs, model, plane, parameter, error));
             json_object_del(file->header, theirs);
-            if (find_name(file, ours, theirs))
+            if ((file = find_name(weights, ours, theirs)))
                 TRY(check_twin(file, model, plane, parameter, theirs, error));
         } else if (starts_with(ours, "cls.") || starts_with(ours, "bert.pooler.")) {
             names_add(&fresh, ours);
         } else {
             return FAIL(error, STATUS_MISMATCH, "%s lacks %s; does it go with its " CONFIG_FILE "?",
-                        file->path, ours);
+                        weights->path, ours);
         }
     }
-    names_tell(&fresh, file->path, "lacks parts of the heads, which start afresh");
-    return check_leftovers(file, error);
+    names_tell(&fresh, weights->path, "lacks parts of the heads, which start afresh");
+    for (size_t i = 0; i < weights->count; i++)
+        TRY(check_leftovers(&weights->files[i], error));
+    return STATUS_OK;
 }
 
 /* A pickle can run any code when it is read, so converting one is left to PyTorch. */
 static enum status refuse_other_forms(const char *folder, struct error *error)
 {
-    static const char *const others[] = {"pytorch_model.bin", "pytorch_model.bin.index.json",
-                                         WEIGHTS_FILE ".index.json"};
+    static const char *const others[] = {"pytorch_model.bin", "pytorch_model.bin.index.json"};
     for (size_t i = 0; i < COUNT_OF(others); i++) {
         if (folder_has(folder, others[i]))
             return FAIL(error, STATUS_UNSUPPORTED,
                         "%s has %s, but no " WEIGHTS_FILE "; make one with:\n"
                         "  python -c 'import sys, transformers as t; d = sys.argv[1]; "
                         "t.BertForPreTraining.from_pretrained(d)"
-                        ".save_pretrained(d, max_shard_size=\"1000GB\")' '%s'",
+                        ".save_pretrained(d)' '%s'",
                         folder, others[i], strchr(folder, '\'') ? "FOLDER" : folder);
     }
     return STATUS_OK;
@@ -226,8 +246,56 @@ enum status import_plane(const char *folder, const char *name, struct bert_model
     struct safetensors file;
     enum status status = safetensors_open(&file, path, error);
     if (!status)
-        status = load_all(&file, model, plane, error);
+        status = load_all(&(struct weights){path, &file, 1}, model, plane, error);
     safetensors_close(&file);
+    return status;
+}
+
+/* `paths` has the shards' paths as its keys. */
+static enum status list_shards(const char *folder, const struct document *index, json_t *paths,
+                               struct error *error)
+{
+    const char *tensor;
+    json_t *shard;
+    json_object_foreach (document_get(index, "weight_map"), tensor, shard) {
+        char path[PATH_MAX];
+        if (!json_is_string(shard))
+            return document_refuse(index, "weight_map", "it must name each tensor's file", error);
+        TRY(path_join(path, folder, json_string_value(shard), error));
+        if (json_object_set_new_nocheck(paths, path, json_null()) != 0)
+            return FAIL_MEMORY(error, index->path);
+    }
+    return STATUS_OK;
+}
+
+static enum status load_shards(const char *index, json_t *paths, struct bert_model *model,
+                               struct error *error)
+{
+    struct weights weights = {index, calloc(json_object_size(paths) + 1, sizeof *weights.files), 0};
+    enum status status = weights.files ? STATUS_OK : FAIL_MEMORY(error, index);
+    for (void *at = json_object_iter(paths); at && !status; at = json_object_iter_next(paths, at))
+        status = safetensors_open(&weights.files[weights.count++], json_object_iter_key(at), error);
+    if (!status)
+        status = load_all(&weights, model, BERT_WEIGHTS, error);
+    for (size_t i = 0; i < weights.count; i++)
+        safetensors_close(&weights.files[i]);
+    free(weights.files);
+    return status;
+}
+
+static enum status import_shards(const char *folder, struct bert_model *model, struct error *error)
+{
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, INDEX_FILE, error));
+    struct document index;
+    json_t *paths = json_object();
+    enum status status = document_read(&index, path, CONFIG_MAX_BYTES, error);
+    if (!status)
+        status = list_shards(folder, &index, paths, error);
+    if (!status)
+        status = load_shards(path, paths, model, error);
+    json_decref(paths);
+    document_free(&index);
     return status;
 }
 
@@ -238,6 +306,8 @@ enum status import_weights(const char *folder, struct bert_model *model, struct 
                     "%s/" ADAPTER_FILE " describes an adapter, which Transformers would apply; "
                     "merge it into the model first",
                     folder);
+    if (!folder_has(folder, WEIGHTS_FILE) && folder_has(folder, INDEX_FILE))
+        return import_shards(folder, model, error);
     if (!folder_has(folder, WEIGHTS_FILE))
         TRY(refuse_other_forms(folder, error));
     return import_plane(folder, WEIGHTS_FILE, model, BERT_WEIGHTS, error);

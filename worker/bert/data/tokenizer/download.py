@@ -10,6 +10,8 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 WEIGHTS = "model.safetensors"
+INDEX = f"{WEIGHTS}.index.json"
+SHARDS = "model-*-of-*.safetensors"
 SMALL_FILES = [
     "config.json",
     "tokenizer_config.json",
@@ -25,7 +27,9 @@ def main(name: str, *weights: str) -> None:
     files = [*SMALL_FILES, WEIGHTS] if weights else SMALL_FILES
     folder = snapshot_download(name, allow_patterns=files)
     if weights and not Path(folder, WEIGHTS).exists():
-        sys.exit(f"it has no {WEIGHTS}; load it with Transformers, and save it in a folder")
+        folder = snapshot_download(name, allow_patterns=[*SMALL_FILES, INDEX, SHARDS])
+        if not Path(folder, INDEX).exists():
+            sys.exit(f"it has no {WEIGHTS}; load it with Transformers, and save it in a folder")
     print(folder)
 
 
