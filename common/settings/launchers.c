@@ -76,20 +76,31 @@ static bool is_present(char *const *environment, const struct launcher *launcher
     return environment_lookup(environment, launcher->mark) && !is_ignored(environment, launcher);
 }
 
-/* PyTorch's variables may have been copied from another launcher's, or left over, or set by a
- * script that starts several processes in each task. Only the last gives a larger job. */
-const struct launcher *launcher_find(char *const *environment)
+const struct launcher *launcher_after(char *const *environment, const struct launcher *launcher)
 {
-    for (const struct launcher *launcher = launchers; launcher <= plain_pytorch; launcher++) {
-        if (!is_present(environment, launcher))
-            continue;
-        bool is_outgrown = is_present(environment, plain_pytorch) &&
-                           environment_lookup(environment, plain_pytorch->rank) &&
-                           launcher_number(environment, plain_pytorch->size) >
-                               launcher_number(environment, launcher->size);
-        return is_outgrown ? plain_pytorch : launcher;
+    for (launcher = launcher ? launcher + 1 : launchers; launcher <= plain_pytorch; launcher++) {
+        if (is_present(environment, launcher))
+            return launcher;
     }
     return NULL;
+}
+
+/* PyTorch's variables may be left over, or copied from another launcher's, or set by a script that
+ * starts several processes in each task. They count where they tell more: of a larger job, or of a
+ * store through which the ranks can find out who shares a host. */
+static bool pytorch_tells_more(char *const *environment, const struct launcher *launcher)
+{
+    long size = launcher_number(environment, plain_pytorch->size);
+    long launched = launcher_number(environment, launcher->size);
+    return is_present(environment, plain_pytorch) &&
+           environment_lookup(environment, plain_pytorch->rank) && size > 1 &&
+           (size > launched || (size == launched && !launcher->local_size));
+}
+
+const struct launcher *launcher_find(char *const *environment)
+{
+    const struct launcher *first = launcher_after(environment, NULL);
+    return first && pytorch_tells_more(environment, first) ? plain_pytorch : first;
 }
 
 void launchers_list(char *const *environment, char *list, size_t size)

@@ -23,6 +23,9 @@ struct launcher {
  * names. */
 const struct launcher *launcher_find(char *const *environment);
 
+/* The next that may be around `launcher`, or the innermost for NULL. NULL if there is none. */
+const struct launcher *launcher_after(char *const *environment, const struct launcher *launcher);
+
 /* A value for GRADSUM_IGNORE_LAUNCHER that names every launcher around this process. */
 void launchers_list(char *const *environment, char *list, size_t size);
 

@@ -82,9 +82,12 @@ static void read_ranks(struct task *task)
     task->on_one_host = task->local_size == task->size;
 }
 
+/* Scripts write 0 or -1 for a process that is alone. A size that is no number could be any. */
 static bool is_alone(const struct task *task)
 {
-    return task->size <= 1 && task->rank <= 0 && task->local_size <= 1;
+    const char *size = text_of(task, task->launcher->size);
+    return task->size <= 1 && task->rank <= 0 && task->local_size <= 1 &&
+           (!size || parse_integer(size, &(int64_t){0}));
 }
 
 /* A scheduler counts its nodes, so there a process in the wrong place cannot go unnoticed. */
@@ -108,10 +111,10 @@ static const char *stated_rank(const struct task *task)
 /* BytePS's variables come before a launcher's, unless they would divide its processes into jobs. */
 static enum status yield_to(const struct task *task, const char *name, struct error *error)
 {
-    bool is_one_machine = text_of(task, "BYTEPS_LOCAL_RANK") && task->size > 1 &&
-                          number_of(task, "BYTEPS_LOCAL_SIZE") == task->size &&
-                          (task->on_one_host || !text_of(task, task->launcher->local_size));
-    if (states_scheduler(task) || is_one_machine)
+    long here = text_of(task, task->launcher->local_size) ? task->local_size : task->size;
+    task->placement->has_siblings = text_of(task, "BYTEPS_LOCAL_RANK") && here > 1 &&
+                                    number_of(task, "BYTEPS_LOCAL_SIZE") == here;
+    if (states_scheduler(task) || (task->placement->has_siblings && here == task->size))
         return STATUS_OK;
     return FAIL(error, STATUS_SETTING,
                 "%s has started several processes, as %s shows, but %s=%.20s would make separate "
@@ -119,9 +122,28 @@ static enum status yield_to(const struct task *task, const char *name, struct er
                 task->launcher->name, task->launcher->mark, name, text_of(task, name));
 }
 
+/* A launcher of one process may run in each task of another, or have left its variables there. */
+static enum status check_alone(const struct task *task, struct error *error)
+{
+    struct task outer = *task;
+    while ((outer.launcher = launcher_after(task->environment, outer.launcher))) {
+        read_ranks(&outer);
+        if (outer.rank != SETTING_UNSET && !is_alone(&outer) && !states_scheduler(task))
+            return FAIL(error, STATUS_SETTING,
+                        "%s has started several processes, but %s would make separate jobs of "
+                        "them; have it form one job, unset %s if that is left over, or set "
+                        "GRADSUM_IGNORE_LAUNCHER=1 if it is meant",
+                        outer.launcher->name, task->launcher->name, task->launcher->mark);
+    }
+    return STATUS_OK;
+}
+
 static enum status check_ranks(const struct task *task, struct error *error)
 {
     const struct launcher *launcher = task->launcher;
+    if (task->size == SETTING_UNSET && text_of(task, launcher->size))
+        return FAIL(error, STATUS_SETTING, "%s takes a number of processes, not '%.20s'",
+                    launcher->size, text_of(task, launcher->size));
     if (task->size == SETTING_UNSET)
         return FAIL(error, STATUS_SETTING,
                     "%s has set %s, but does not say how many processes it has started; set "
@@ -272,7 +294,7 @@ enum status placement_read(char *const *environment, struct placement *placement
     read_ranks(&task);
     long machines = task.stated_machines;
     if (is_alone(&task) || (task.rank == SETTING_UNSET && machines != SETTING_UNSET))
-        return STATUS_OK;
+        return check_alone(&task, error);
     if (stated_rank(&task))
         return yield_to(&task, stated_rank(&task), error);
     bool fits = machines == task.size || machines * task.local_size == task.size;

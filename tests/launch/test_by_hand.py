@@ -34,6 +34,12 @@ def test_local_ranks_may_have_different_parents():
     assert shape_of_job(["sh", "-c", '"$@"; exit', "sh", *BENCH], ranks) == (2, 2)
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_worker_daemon_inside_another_becomes_the_command(workers):
+    ended = run("gradsum", "run", "--workers", str(workers), "--procs", "2", "bpslaunch", *BENCH)
+    assert ended.returncode == 0 and bench_shape(ended.stdout) == (2 * workers, 2)
+
+
 def test_assignments_may_come_before_the_command():
     words = ["A=x y", "B_2=", "sh", "-c", 'echo "$A,${B_2-unset},$0"', "C=3"]
     assert run("bpslaunch", *words, DMLC_ROLE="worker").stdout == "x y,,C=3\n"

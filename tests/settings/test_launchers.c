@@ -1,4 +1,5 @@
 /* What each launcher's variables make of a worker. */
+#include "common/settings/launchers.h"
 #include "tests/settings/outcome.h"
 
 #define SRUN(tasks, per_node)                                                                   \
@@ -136,7 +137,25 @@ static void test_no_leaked_variable_divides_a_launcher_s_job(void **state)
     }
 }
 
-static void test_pytorch_s_variables_count_where_they_tell_of_more_processes(void **state)
+static void test_no_launcher_of_one_process_divides_another_s_job(void **state)
+{
+    (void)state;
+    static char *const inner[][3] = {
+        {"TORCHELASTIC_RUN_ID=x", "RANK=0", "WORLD_SIZE=1"},
+        {"TORCHELASTIC_RUN_ID=x", "", ""},
+        {"HOROVOD_RANK=0", "HOROVOD_SIZE=1", ""},
+        {"OMPI_COMM_WORLD_SIZE=1", "OMPI_COMM_WORLD_RANK=0", "PMIX_RANK=0"},
+    };
+#define NESTED inner[i][0], inner[i][1], inner[i][2], SRUN("8", "4")
+    for (size_t i = 0; i < COUNT_OF(inner); i++) {
+        accepted(ROLE_WORKER, ENVIRONMENT(inner[i][0], inner[i][1], inner[i][2]));
+        assert_one_mistake(ROLE_WORKER, ENVIRONMENT(NESTED), "srun has started several");
+        accepted(ROLE_WORKER, ENVIRONMENT(NESTED, "GRADSUM_IGNORE_LAUNCHER=1"));
+        accepted(ROLE_WORKER, ENVIRONMENT(NESTED, SCHEDULER, "DMLC_NUM_WORKER=8"));
+    }
+}
+
+static void test_pytorch_s_variables_count_where_they_tell_more(void **state)
 {
     (void)state;
     struct settings left_over =
@@ -145,6 +164,8 @@ static void test_pytorch_s_variables_count_where_they_tell_of_more_processes(voi
     struct settings spawned = accepted(
         ROLE_WORKER, ENVIRONMENT(SRUN("8", "4"), "RANK=11", "WORLD_SIZE=16", "MASTER_ADDR=first"));
     assert_true(spawned.machine == 11 && spawned.machine_count == 16);
+    char *const *pod = ENVIRONMENT("PET_NODE_RANK=1", "PET_NNODES=2", "RANK=1", "WORLD_SIZE=2");
+    assert_true(launcher_find(pod)->sets_pytorch_variables);
 }
 
 static void test_a_launcher_that_tells_too_little_is_refused_by_name(void **state)
@@ -152,10 +173,13 @@ static void test_a_launcher_that_tells_too_little_is_refused_by_name(void **stat
     (void)state;
     assert_one_mistake(ROLE_WORKER, ENVIRONMENT("WORLD_SIZE=2"), "RANK is missing");
     assert_one_mistake(ROLE_WORKER, ENVIRONMENT("WORLD_SIZE=2", "RANK=0"), "set MASTER_ADDR");
+    assert_one_mistake(ROLE_WORKER, ENVIRONMENT("WORLD_SIZE='2'", "RANK='0'"), "WORLD_SIZE takes");
+    accepted(ROLE_WORKER, ENVIRONMENT("WORLD_SIZE=-1", "RANK=-1"));
     assert_one_mistake(ROLE_WORKER, ENVIRONMENT("PMIX_RANK=1"), "set DMLC_NUM_WORKER");
     assert_one_mistake(ROLE_WORKER, ENVIRONMENT("PMIX_RANK=1", "DMLC_NUM_WORKER=1"), "PMIX_RANK");
 #define PMI_PORT "PMI_PORT=first:1", "PMI_ID=0", "MPI_LOCALRANKID=0", "MPI_LOCALNRANKS=2"
     assert_one_mistake(ROLE_WORKER, ENVIRONMENT(PMI_PORT), "set DMLC_NUM_WORKER");
+    assert_one_mistake(ROLE_WORKER, ENVIRONMENT(PMI_PORT, "RANK=0", "WORLD_SIZE=1"), "PMI_ID");
     assert_int_equal(accepted(ROLE_WORKER, ENVIRONMENT(PMI_PORT, "DMLC_NUM_WORKER=1")).local_size,
                      2);
 }
@@ -195,7 +219,8 @@ int main(void)
         cmocka_unit_test(test_a_launcher_s_layout_may_be_refused),
         cmocka_unit_test(test_every_launcher_forms_one_job),
         cmocka_unit_test(test_no_leaked_variable_divides_a_launcher_s_job),
-        cmocka_unit_test(test_pytorch_s_variables_count_where_they_tell_of_more_processes),
+        cmocka_unit_test(test_no_launcher_of_one_process_divides_another_s_job),
+        cmocka_unit_test(test_pytorch_s_variables_count_where_they_tell_more),
         cmocka_unit_test(test_a_launcher_that_tells_too_little_is_refused_by_name),
         cmocka_unit_test(test_hosts_that_count_torchrun_s_restarts_differently_still_meet),
         cmocka_unit_test(test_a_launcher_inside_gradsum_run_is_heeded_and_one_around_it_is_not),
