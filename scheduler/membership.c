@@ -256,8 +256,8 @@ static enum status check_reach(const Gs__Join *join, const char *who, const Gs__
     if (!address_is_loopback(join->node->address) || strcmp(other->network, join->network) == 0)
         return STATUS_OK;
     return FAIL(error, STATUS_SETTING,
-                "%s offers the loopback address %s, which %s cannot reach; set DMLC_NODE_HOST or "
-                "DMLC_INTERFACE on it, or give the scheduler's address as a number",
+                "%s offers the loopback address %s, which %s cannot reach; give the scheduler's "
+                "address, and any DMLC_NODE_HOST or DMLC_INTERFACE, as other hosts know them",
                 who, join->node->address, others_label);
 }
 

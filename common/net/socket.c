@@ -131,6 +131,16 @@ bool address_is_loopback(const char *address)
     return starts_with(address, "127.") || strcmp(address, "::1") == 0;
 }
 
+bool host_is_shared_name(const char *host)
+{
+    return !address_is_numeric(host) && strcmp(host, "localhost") != 0;
+}
+
+const char *wildcard_like(const char *address)
+{
+    return strchr(address, ':') ? "::" : "0.0.0.0";
+}
+
 static void set_option(int fd, int level, int name, int value)
 {
     setsockopt(fd, level, name, &value, sizeof value);
@@ -189,7 +199,7 @@ enum status socket_listen(const char *address, int *port, int *fd, struct error 
 {
     *fd = listen_at(address, port);
     if (*fd < 0 && errno == EADDRNOTAVAIL)
-        *fd = listen_at(strchr(address, ':') ? "::" : "0.0.0.0", port);
+        *fd = listen_at(wildcard_like(address), port);
     if (*fd < 0)
         return FAIL_ERRNO(error, "cannot listen on %s port %d", address, *port);
     return STATUS_OK;

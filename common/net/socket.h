@@ -31,6 +31,13 @@ bool address_is_vacant(const char *host, int port);
 bool address_is_numeric(const char *host);
 bool address_is_loopback(const char *address);
 
+/* Whether `host` is a name by which other hosts may know a machine, whatever it resolves to here.
+ */
+bool host_is_shared_name(const char *host);
+
+/* The address that stands for all of this host's, in the family of the numeric `address`. */
+const char *wildcard_like(const char *address);
+
 /* Listens at the numeric `address`, or on every interface if that address is not this host's own
  * (as behind NAT). A `port` of 0 is replaced by the one chosen. */
 enum status socket_listen(const char *address, int *port, int *fd, struct error *error);

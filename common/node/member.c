@@ -78,6 +78,9 @@ static enum status listen_for_lanes(struct member *member, char address[ADDRESS_
                                     struct error *error)
 {
     const struct settings *settings = member->settings;
+    /* Debian gives a host's own name a loopback address. Other hosts still come here by it. */
+    if (address_is_loopback(address) && host_is_shared_name(settings->scheduler_host))
+        snprintf(address, ADDRESS_SIZE, "%s", wildcard_like(address));
     TRY(address_of_node(settings, address, error));
     /* A machine's processes inherit one DMLC_PORT, and take consecutive ports from it. */
     *port = settings->node_port ? settings->node_port + settings->local_rank : 0;
@@ -216,8 +219,24 @@ double member_patience(const struct member *member)
     return member->settings->timeout + fmax(2 * member->settings->heartbeat_interval, 1);
 }
 
+/* A node that listens on every address is on the scheduler's host. */
+static enum status complete_addresses(struct member *member, struct error *error)
+{
+    char host[ADDRESS_SIZE] = "";
+    for (uint32_t i = 0; i < member->latest->node_count; i++) {
+        char *address = member->latest->nodes[i].address;
+        if (strcmp(address, wildcard_like(address)) != 0)
+            continue;
+        if (!host[0])
+            TRY(address_of_host(member->settings->scheduler_host, host, error));
+        memcpy(address, host, sizeof host);
+    }
+    return STATUS_OK;
+}
+
 enum status member_connect(struct member *member, struct error *error)
 {
+    TRY(complete_addresses(member, error));
     struct wiring_params wiring = {
         .roster = member->latest,
         .listener = member->listener,

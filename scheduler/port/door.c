@@ -28,9 +28,7 @@ static const char *host_to_bind(const struct settings *settings)
     const char *host = settings->scheduler_host;
     if (strcmp(host, "localhost") == 0)
         return "127.0.0.1";
-    if (settings->kubernetes || !address_is_numeric(host))
-        return "*";
-    return host;
+    return settings->kubernetes || host_is_shared_name(host) ? "*" : host;
 }
 
 /* The scheduler of the job's previous attempt may still be giving its verdict. */

@@ -63,6 +63,20 @@ def test_no_message_has_a_control_character():
         assert b"??" in errors and b"\r" not in errors and b"\033" not in errors
 
 
+def test_each_host_may_know_its_own_name_as_loopback(netlab):
+    """As Debian and Ubuntu write /etc/hosts."""
+    lab = netlab(hosts=2)
+    for host in range(2):
+        hosts = Path(f"/etc/netns/{lab.name}-{host}/hosts")
+        hosts.write_text(hosts.read_text().replace(lab.address(host), "127.0.1.1"))
+    job = {"DMLC_NUM_WORKER": 2, "DMLC_NUM_SERVER": 1, "BYTEPS_LOCAL_SIZE": 2}
+    job |= {"DMLC_PS_ROOT_URI": "host0", "DMLC_PS_ROOT_PORT": 9000}
+    nodes = [lab.start(role, 0, [f"gradsum-{role}"], job) for role in ("scheduler", "server")]
+    nodes += [lab.start("worker", i, ["gradsum-worker", *BENCH], job) for i in range(2)]
+    finish(nodes, timeout=60)
+    assert bench_shape("".join(node.output for node in nodes)) == (4, 2)
+
+
 @pytest.mark.parametrize("name", ["only-ipv6", "[fd00::1]", "late-ipv4"])
 def test_the_scheduler_s_name_may_have_either_kind_of_address(netlab, name):
     lab = netlab(hosts=2)
