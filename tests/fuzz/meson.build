@@ -28,6 +28,7 @@ fuzz_targets = {
      'recv', 'recvmsg', 'send', 'sendmsg', 'socket']],
   'settings': [[common_dep, launcher_dep,
     declare_dependency(sources: '../../deploy/ssh/hostfile.c')], []],
+  'store': [common_dep, ['socket_connect']],
 }
 if have_bert
   fuzz_targets += {
