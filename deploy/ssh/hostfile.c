@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "common/base/parse.h"
+#include "common/net/socket.h"
 #include "common/settings/settings.h"
 
 enum {
@@ -55,6 +56,9 @@ static enum status read_count(const char *what, const char *text, int *count, st
     if (!parse_integer(text, &number) || number < 1 || number > UINT16_MAX)
         return FAIL(error, STATUS_ARGUMENT, "%s takes a number from 1 to %d, not '%.40s'", what,
                     UINT16_MAX, text);
+    if (*count && *count != number)
+        return FAIL(error, STATUS_ARGUMENT, "%s is given as both %d and %d", what, *count,
+                    (int)number);
     *count = (int)number;
     return STATUS_OK;
 }
@@ -92,31 +96,34 @@ static enum status read_login(char *word, struct entry *entry, struct error *err
     if (user_end)
         *user_end = '\0';
     *entry = (struct entry){.user = user_end ? word : NULL, .name = name};
-    if (!is_name(name, "._-:%") || (strchr(name, ':') && strchr(name, ':') == strrchr(name, ':')))
+    if (!is_name(name, "._-:%") ||
+        (strchr(name, ':') && !strchr(name, '%') && !address_is_numeric(name)))
         return FAIL(error, STATUS_ARGUMENT, "'%.80s' is not one host's name or address", name);
     return has_suffix ? read_suffix(colon + 1, entry, error) : STATUS_OK;
+}
+
+static bool is_among(const char *key, const char *const *keys)
+{
+    return parse_choice(key, keys, &(int){0});
 }
 
 static enum status read_key(const char *key, const char *value, struct entry *entry,
                             struct error *error)
 {
-    enum {
-        SLOTS,
-        PORT,
-        USER,
-        USERNAME
-    };
-    /* The last two only limit how far Open MPI may go beyond the slots. */
-    static const char *const keys[] = {"slots",     "port",      "user", "username",
-                                       "max_slots", "max-slots", NULL};
-    int index = 0;
-    if (!value || !parse_choice(key, keys, &index))
+    static const char *const slots[] = {"slots", "count", "cpu", NULL};
+    static const char *const user[] = {"user", "username", NULL};
+    /* How far Open MPI may go beyond the slots, and how MPICH pins processes. */
+    static const char *const ignored[] = {"max_slots", "max-slots", "slots_max",
+                                          "slots-max", "binding",   NULL};
+    if (value && is_among(key, slots))
+        return read_count(key, value, &entry->slots, error);
+    if (value && strcasecmp(key, "port") == 0)
+        return read_count(key, value, &entry->port, error);
+    if (value && is_among(key, user))
+        entry->user = value;
+    else if (!value || !is_among(key, ignored))
         return FAIL(error, STATUS_ARGUMENT,
                     "'%.80s' follows the host, where only slots=N, port=N and user=NAME may", key);
-    if (index == SLOTS || index == PORT)
-        return read_count(key, value, index == SLOTS ? &entry->slots : &entry->port, error);
-    if (index == USER || index == USERNAME)
-        entry->user = value;
     return STATUS_OK;
 }
 

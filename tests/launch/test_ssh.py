@@ -81,7 +81,8 @@ def test_any_line_end_ends_a_comment_and_counts_once(on_hosts, end):
         ("127.0.0.1 slots=3 max_slots=8", [], "127.0.0.1", 3),
         ("127.0.0.1\tslots = 3 user=me port=23", [], "-p 23 me@127.0.0.1", 3),
         ("127.0.0.1 slots=8", ["--procs", "2"], "127.0.0.1", 2),
-        ("me@127.0.0.1:3", [], "me@127.0.0.1", 3),
+        ("127.0.0.1 cpu=2 slots-max=8", [], "127.0.0.1", 2),
+        ("me@127.0.0.1:3 binding=user:0,1", [], "me@127.0.0.1", 3),
         ("127.0.0.1:22", [], "-p 22 127.0.0.1", 1),
         ("[::1]:2222 slots=2", [], "-p 2222 ::1", 2),
         ("::1", [], "::1", 1),
@@ -94,6 +95,15 @@ def test_other_launchers_host_files_give_slots_ports_and_users(
     done = run(*on_hosts(line, ssh=tells), *options, "--", "printenv", "WORLD_SIZE")
     assert lines_of("[^]]*", done.stderr) == [f"{ssh} "]
     assert lines_of("[^]]*", done.stdout) == [str(processes)] * processes
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("a:8 slots=4", "slots is given as both 8 and 4"), ("a:2222:4", "is not one host's name")],
+)
+def test_a_line_with_two_numbers_for_one_host_is_refused(on_hosts, line, cause):
+    done = run(*on_hosts(line, ssh="false"), "--", "true")
+    assert done.returncode == 2 and cause in done.stderr
 
 
 def test_localhost_needs_no_sshd(on_hosts):
