@@ -1,39 +1,17 @@
 #include "worker/bert/data/document.h"
 
 #include <fnmatch.h>
-#include <inttypes.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/base/log.h"
-#include "worker/bert/text/read/lines.h"
+#include "worker/bert/text/read/whole.h"
 
 /* Transformers writes "no limit" as an integer of 31 digits. */
 #define JSON_FLAGS (JSON_REJECT_DUPLICATES | JSON_DECODE_INT_AS_REAL)
 
 #define COMMENT_KEYS "_* comment comments description note notes remark remarks"
-
-struct reading {
-    const char *path;
-    uint64_t length, max_bytes;
-    FILE *text;
-};
-
-/* Without its last line end, a file that stops short is reported on a line that it has. */
-static enum status copy_line(void *user, const struct line *line, struct error *error)
-{
-    struct reading *reading = user;
-    reading->length += line->length + 1;
-    if (reading->length > reading->max_bytes)
-        return FAIL(error, STATUS_ARGUMENT,
-                    "%s, line %" PRIu64 ": the file is longer than %" PRIu64 " MiB", reading->path,
-                    line->number, reading->max_bytes / MIB);
-    if (line->number > 1)
-        fputc('\n', reading->text);
-    fwrite(line->text, 1, line->length, reading->text);
-    return ferror(reading->text) ? FAIL_MEMORY(error, reading->path) : STATUS_OK;
-}
 
 enum status document_read(struct document *document, const char *path, uint64_t max_bytes,
                           struct error *error)
@@ -41,15 +19,10 @@ enum status document_read(struct document *document, const char *path, uint64_t 
     *document = (struct document){0};
     snprintf(document->path, sizeof document->path, "%s", path);
     size_t length;
-    struct reading reading = {path, 0, max_bytes, open_memstream(&document->text, &length)};
-    if (!reading.text)
-        return FAIL_MEMORY(error, path);
-    enum status status = lines_read(path, copy_line, &reading, error);
-    if (fclose(reading.text) != 0 && !status)
-        return FAIL_MEMORY(error, path);
-    TRY(status);
+    TRY(whole_text_read(path, max_bytes, &document->text, &length, error));
     json_error_t problem;
-    document->root = json_loadb(document->text, length, JSON_FLAGS, &problem);
+    /* Without its last line end, a file that stops short is reported on a line that it has. */
+    document->root = json_loadb(document->text, length - (length > 0), JSON_FLAGS, &problem);
     if (!document->root)
         return FAIL(error, STATUS_ARGUMENT, "%s, line %d: %s", path, problem.line, problem.text);
     if (!json_is_object(document->root))

@@ -27,12 +27,12 @@ static bool has_false_space(const char *content)
     return found && (found == content || found[-1] == ':');
 }
 
-static enum status tidy_lines(const struct tree *tree, struct whole_text *whole,
+static enum status tidy_lines(const struct tree *tree, char *text, size_t length,
                               struct error *error)
 {
     int number = 1;
-    char *end = whole->text + whole->length;
-    for (char *line = whole->text; line < end; line = (char *)rawmemchr(line, '\n') + 1, number++) {
+    for (char *line = text; line < text + length;
+         line = (char *)rawmemchr(line, '\n') + 1, number++) {
         size_t blanks = strspn(line, " \t");
         if (has_false_space(line + blanks))
             return TREE_FAIL(tree, number, error, "a no-break space; replace it with a plain one");
@@ -47,12 +47,14 @@ static enum status parse(struct tree *tree, const char *file, struct error *erro
 {
     if (!file)
         return tree_parse(tree, "the built-in bert.yaml", bert_yaml, strlen(bert_yaml), error);
-    struct whole_text whole;
-    TRY(whole_text_read(file, &whole, error));
-    enum status status = tidy_lines(tree, &whole, error);
+    char *text = NULL;
+    size_t length;
+    enum status status = whole_text_read(file, TREE_MAX_BYTES, &text, &length, error);
     if (!status)
-        status = tree_parse(tree, file, whole.text, whole.length, error);
-    free(whole.text);
+        status = tidy_lines(tree, text, length, error);
+    if (!status)
+        status = tree_parse(tree, file, text, length, error);
+    free(text);
     return status;
 }
 

@@ -54,12 +54,16 @@ enum status python_start(struct python *python, const char *script, const char *
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
         return FAIL_ERRNO(error, "cannot start Python");
-    *python = (struct python){.output = ends[0], .cause = memfd_create("cause", MFD_CLOEXEC)};
-    int problem = python->cause < 0 ? errno : spawn(python, script, arguments, input, ends[1]);
+    FILE *output = fdopen(ends[0], "rb");
+    *python = (struct python){.cause = memfd_create("cause", MFD_CLOEXEC)};
+    int problem =
+        python->cause < 0 || !output ? errno : spawn(python, script, arguments, input, ends[1]);
     close(ends[1]);
-    if (!problem)
+    if (!problem) {
+        python->output = output;
         return STATUS_OK;
-    close(python->output);
+    }
+    output ? fclose(output) : close(ends[0]);
     close(python->cause);
     return FAIL(error, STATUS_UNSUPPORTED,
                 "Python 3.11 or later is needed on PATH, but python3 cannot be run: %s",
@@ -83,7 +87,8 @@ enum status python_finish(struct python *python, enum status status, struct erro
     int end = 0;
     if (status)
         kill(python->pid, SIGKILL);
-    close(python->output);
+    fclose(python->output);
+    python->output = NULL;
     if (TEMP_FAILURE_RETRY(waitpid(python->pid, &end, 0)) < 0 && !status)
         status = FAIL_ERRNO(error, "cannot learn how Python ended");
     if (!status && end != 0)
@@ -92,23 +97,16 @@ enum status python_finish(struct python *python, enum status status, struct erro
     return status;
 }
 
-static enum status read_output(int fd, char *output, size_t size, struct error *error)
-{
-    size_t length = 0;
-    for (ssize_t got; (got = read(fd, output + length, size - length)); length += (size_t)got) {
-        if (got < 0)
-            return FAIL_ERRNO(error, "cannot read Python's output");
-        if (length + (size_t)got == size)
-            return FAIL(error, STATUS_ARGUMENT, "Python printed more than %zu bytes", size - 1);
-    }
-    output[length - (length > 0 && output[length - 1] == '\n')] = '\0';
-    return STATUS_OK;
-}
-
 enum status python_run(const char *script, const char *const *arguments, char *output, size_t size,
                        struct error *error)
 {
     struct python python;
     TRY(python_start(&python, script, arguments, STDIN_FILENO, error));
-    return python_finish(&python, read_output(python.output, output, size, error), error);
+    size_t length = fread(output, 1, size - 1, python.output);
+    output[length - (length > 0 && output[length - 1] == '\n')] = '\0';
+    bool is_whole = feof(python.output);
+    return python_finish(
+        &python,
+        is_whole ? STATUS_OK : FAIL(error, STATUS_SYSTEM, "cannot read all of Python's output"),
+        error);
 }

@@ -6,6 +6,7 @@
  * or else python3 on PATH. */
 #pragma once
 
+#include <stdio.h>
 #include <sys/types.h>
 
 #include "common/base/status.h"
@@ -14,7 +15,7 @@
 
 struct python {
     pid_t pid;
-    int output; /* the script's stdout */
+    FILE *output; /* the script's stdout; NULL unless it runs */
     int cause;
 };
 

@@ -3,14 +3,7 @@
 
 #include "common/base/status.h"
 
-#define WHOLE_TEXT_MAX_BYTES (4 * MIB)
-
-/* Checked UTF-8 with no byte order mark. Every line ends with LF and keeps its number, and a zero
- * byte follows the last. */
-struct whole_text {
-    char *text;
-    size_t length;
-};
-
-/* Takes whatever lines_read() does. After success the caller frees `whole->text`. */
-enum status whole_text_read(const char *path, struct whole_text *whole, struct error *error);
+/* Takes whatever lines_read() does, and ends each line with LF and the text with a zero byte.
+ * Whatever the result, the caller frees `*text`. */
+enum status whole_text_read(const char *path, uint64_t max_bytes, char **text, size_t *length,
+                            struct error *error);

@@ -2,8 +2,6 @@
  * tables in their order, since it is slow to start. A reader belongs to one thread. */
 #pragma once
 
-#include <stdio.h>
-
 #include "worker/bert/data/prepare/input/inputs.h"
 #include "worker/bert/text/read/lines.h"
 #include "worker/bert/text/read/python.h"
@@ -15,7 +13,6 @@ struct tables {
     bool only_check; /* their columns, and give no documents */
 
     struct python python;
-    FILE *output; /* NULL unless Python runs */
     char *text;
     size_t capacity;
 };
