@@ -154,6 +154,16 @@ def test_top_level_values_may_serve_aliases_and_other_programs(tmp_path):
     assert "nowhere is not a corpus" in refusal("gradsum-bert", "train", "--config-file", path)
 
 
+def test_printing_presets_shows_a_key_that_has_lost_its_indentation(tmp_path):
+    command = ("gradsum-bert", "presets", "--config-file", tmp_path / "presets.yaml")
+    write(tmp_path, PRESETS.replace("    overwrite", "  overwrite"))
+    for choice in (), ("--config", "quick"):
+        assert "line 17: unknown key 'overwrite'; options are" in refusal(*command, *choice)
+    assert succeed(*command, "--config", "common").stderr == ""
+    write(tmp_path, PRESETS + "lr: 0.1\n")
+    assert "line 20: 'lr' belongs to no preset" in succeed(*command).stderr
+
+
 def test_every_flag_of_train_is_a_key(tmp_path):
     flags = set(
         re.findall(r"^  --([\w-]+)", succeed("gradsum-bert", "train", "--help").stdout, re.M)

@@ -1,5 +1,6 @@
 /* `gradsum-bert presets`: shows what a file of presets comes to. */
 #include "worker/bert/commands.h"
+#include "worker/bert/presets/options.h"
 #include "worker/bert/presets/presets.h"
 
 static enum status show(const struct tree *tree, const char *name, struct error *error)
@@ -7,6 +8,7 @@ static enum status show(const struct tree *tree, const char *name, struct error 
     const struct node *node = tree->nodes;
     if (name)
         TRY(presets_find(tree, name, &node, error));
+    TRY(presets_check_layout(tree, name ? node : NULL, error));
     if (json_dumpf(node->meaning, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(15)) != 0 ||
         putchar('\n') == EOF || fflush(stdout) != 0)
         return FAIL_ERRNO(error, "cannot write to stdout");

@@ -5,6 +5,7 @@
 #include <glob.h>
 #include <string.h>
 
+#include "common/base/log.h"
 #include "worker/bert/presets/nearest.h"
 #include "worker/bert/presets/presets.h"
 
@@ -201,11 +202,33 @@ static enum status refuse_unindented(const struct tree *tree, const struct cli_o
     json_object_foreach (tree->nodes->members, name, member) {
         struct entry entry = tree_entry(tree, member);
         size_t index;
-        if (entry.value->text && !entry.value->has_anchor &&
-            find_option(tree, options, entry.key, &index, error) == STATUS_OK)
-            return TREE_FAIL(tree, entry.key->line, error,
-                             "'%s' belongs to no preset; indent it below a preset's 'train:'",
-                             name);
+        if (!entry.value->text || entry.value->has_anchor)
+            continue;
+        bool is_option =
+            options && find_option(tree, options, entry.key, &index, error) == STATUS_OK;
+        enum status status =
+            TREE_FAIL(tree, entry.key->line, error,
+                      "'%.80s' belongs to no preset; an option is indented below 'train:'", name);
+        if (is_option)
+            return status;
+        log_warning("warning: %s", error->message);
+    }
+    return STATUS_OK;
+}
+
+enum status presets_check_layout(const struct tree *tree, const struct node *chosen,
+                                 struct error *error)
+{
+    TRY(refuse_unindented(tree, NULL, error));
+    const char *name, *key;
+    json_t *outer, *inner;
+    json_object_foreach (tree->nodes->members, name, outer) {
+        const struct node *preset = tree_entry(tree, outer).value;
+        if ((chosen && preset != chosen) || !tree_get(tree, preset, OUR_SECTION))
+            continue;
+        json_object_foreach (preset->members, key, inner)
+            if (tree_entry(tree, inner).value->text)
+                TRY(check_section_name(tree, tree_entry(tree, inner), error));
     }
     return STATUS_OK;
 }
