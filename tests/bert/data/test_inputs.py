@@ -195,10 +195,11 @@ def test_half_a_surrogate_pair_is_dropped_and_nothing_with_it(tmp_path):
         ("a.txt", "Images, text, and sound\n\na\n", ["Images, text, and sound", "a"]),
         ("a", ',text\n0,"a, b"\n1,b\n', ["a, b", "b"]),
         ("a.txt", "Page ID (wiki)\tbaşlık\t2019\ttext\n1\ta\ta\tb\n", ["b"]),
+        ("a.csv", "sep=;\nid;text\n1;a, b\n", ["a, b"]),
         ("a.txt", "id|text\n1|a, b\n", ["a, b"]),
         ("a.txt", "[a] b\n\n<a href=b>\n", ["[a] b", "<a href=b>"]),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_rows_are_read_as_their_writer_meant(tmp_path, name, saved, documents):
     vocabulary = write_vocabulary(tmp_path / "tokens.txt", 'ab",')
@@ -404,6 +405,7 @@ NOT_TEXT = {
     "two.txt": (b"label\tsentence\n1\tSome words.\n", 'no column "text"'),
     "first.txt": (b'body,id\n"A title\nSome words.",1\n', 'no column "text"'),
     "spaced.txt": (b"Unnamed: 0,url,body\n1,a,Some words.\n", 'no column "text"'),
+    "titled": (b"A report,,\n\nid,url,text\n1,a,Words.\n", "line 3: this is like the header"),
     "lists": (b'[1, "Some words."]\n', "one whole object on each line"),
     "printed": (b"{'text': 'Some words.'}\n", "json.dumps"),
     "pointer.parquet": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

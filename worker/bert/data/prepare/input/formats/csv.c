@@ -100,6 +100,8 @@ static void parse_again_unquoted(struct csv *csv)
 enum status csv_add(struct csv *csv, const struct line *line, struct error *error)
 {
     csv->error = error;
+    if (!csv->held && starts_with(line->text, "sep=") && line->length == strlen("sep=,"))
+        return STATUS_OK; /* a hint to Excel */
     if (!csv->held)
         start(csv, line);
     if (csv->held_length == 0)

@@ -40,7 +40,7 @@ bool header_has_column(const char *line, const char *field)
 }
 
 /* Few names have a space. */
-char header_of_words(const char *line)
+int header_of_words(const char *line)
 {
     char delimiter = (char)header_delimiter(line);
     size_t names = 0, spaces = 0;
@@ -53,7 +53,7 @@ char header_of_words(const char *line)
     return names > spaces ? delimiter : 0;
 }
 
-bool header_is_followed_by(char delimiter, const char *line)
+bool header_is_followed_by(int delimiter, const char *line)
 {
     for (const char *at = line; (at = strchr(at, delimiter)); at++)
         if (at[1] && at[1] != ' ' && !(at[1] == '"' && at[2] == ' '))

@@ -10,7 +10,7 @@ unsigned char header_delimiter(const char *line);
 bool header_has_column(const char *line, const char *field);
 
 /* The delimiter if it is a row of two or more words such as id or page_title, or else 0. */
-char header_of_words(const char *line);
+int header_of_words(const char *line);
 
 /* Whether the line after such a row is another. */
-bool header_is_followed_by(char delimiter, const char *line);
+bool header_is_followed_by(int delimiter, const char *line);

@@ -1,9 +1,12 @@
 #include "worker/bert/data/prepare/input/formats/reader.h"
 
+#include <inttypes.h>
+
 #include "worker/bert/data/prepare/input/formats/header.h"
 #include "worker/bert/data/prepare/input/formats/records.h"
 
 #define CHECKED_BYTES (32 * KIB)
+#define CHECKED_PROSE_LINES 5
 
 struct input_reader input_reader_make(const struct inputs *inputs,
                                       const struct prepare_options *options, line_visitor visit,
@@ -18,21 +21,23 @@ void input_reader_free(struct input_reader *reader)
     tables_close(&reader->tables);
 }
 
-/* A header that lacks the text's column may be prose, until a row follows it. */
-static enum status judge(struct input_reader *reader, const struct line *line, struct error *error)
+/* What began as prose may be a table after all: one with a title above its header, or one whose
+ * header lacks the text's column, which shows when a row follows. */
+static enum status check_prose(struct input_reader *reader, const struct line *line,
+                               struct error *error)
 {
-    if (reader->format == FORMAT_UNKNOWN) {
-        TRY(format_detect(reader->name, line, reader->options, &reader->format, error));
-        if (reader->format == FORMAT_PLAIN && !reader->options->plain_text)
-            reader->delimiter = header_of_words(line->text);
-        return STATUS_OK;
-    }
-    if (header_is_followed_by(reader->delimiter, line->text))
+    const char *field = prepare_field(reader->options), *text = line->text;
+    if (reader->delimiter && header_is_followed_by(reader->delimiter, text))
         return FAIL(error, STATUS_ARGUMENT,
-                    "%s starts like CSV or TSV, but has no column \"text\"; choose another with "
+                    "%s starts like CSV or TSV, but has no column \"%s\"; choose another with "
                     "--text-field, or give --plain-text",
-                    reader->name);
-    reader->delimiter = 0;
+                    reader->name, field);
+    if (header_has_column(text, field) && strcmp(text, field) != 0)
+        return FAIL(error, STATUS_ARGUMENT,
+                    "%s, line %" PRIu64 ": this is like the header of CSV or TSV; remove the lines "
+                    "above it, or give --plain-text",
+                    reader->name, line->number);
+    reader->delimiter = reader->prose_lines++ == 0 ? header_of_words(text) : 0;
     return STATUS_OK;
 }
 
@@ -40,10 +45,13 @@ static enum status take_line(void *user, const struct line *line, struct error *
 {
     struct input_reader *reader = user;
     reader->offset = line->offset;
-    if ((reader->format == FORMAT_UNKNOWN || reader->delimiter) && !line_is_blank(line))
-        TRY(judge(reader, line, error));
-    if (reader->format == FORMAT_UNKNOWN)
+    if (reader->format == FORMAT_UNKNOWN && line_is_blank(line))
         return STATUS_OK;
+    if (reader->format == FORMAT_UNKNOWN)
+        TRY(format_detect(reader->name, line, reader->options, &reader->format, error));
+    if (reader->format == FORMAT_PLAIN && reader->prose_lines < CHECKED_PROSE_LINES &&
+        !reader->options->plain_text && !line_is_blank(line))
+        TRY(check_prose(reader, line, error));
     return reader->format == FORMAT_CSV ? csv_add(&reader->csv, line, error)
                                         : reader->visit(reader->user, line, error);
 }
@@ -53,6 +61,7 @@ enum status input_read(struct input_reader *reader, const struct input_file *inp
 {
     reader->name = input->name;
     reader->offset = 0;
+    reader->prose_lines = 0;
     reader->delimiter = 0;
     reader->format = input->is_table ? FORMAT_TABLE : FORMAT_UNKNOWN;
     if (input->is_table)

@@ -18,7 +18,8 @@ struct input_reader {
     enum format format;
     uint64_t offset; /* about how many of its bytes have been read */
     struct csv csv;
-    char delimiter; /* between its first and second lines, if the first may be a header */
+    int prose_lines; /* that have been checked */
+    int delimiter;   /* of the first of them, if it may be a header and is also the last */
 };
 
 struct input_reader input_reader_make(const struct inputs *inputs,
