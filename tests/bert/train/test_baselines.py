@@ -9,12 +9,10 @@ import subprocess
 import pytest
 
 from bert.driver import column, refusal, succeed, train_command
+from bert.train.mpi import MPIRUN
 from cluster.jobs import reserve_port
 from launch.launchers import run, started, wait_until
 
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-MPIRUN += ["--mca", "oob_tcp_if_include", "lo", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
-MPIRUN += ["-x", "DMLC_PS_ROOT_URI=127.0.0.1"]
 LAUNCHERS = {"mpi": [*MPIRUN, "-n", "3"], "gloo": ["gradsum", "run", "--workers", "3", "--"]}
 
 

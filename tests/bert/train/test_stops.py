@@ -17,6 +17,7 @@ from signal import SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGUSR1
 import pytest
 
 from bert.driver import column, job, prepare, read_metrics, refusal, succeed, train_command
+from bert.train.mpi import MPIRUN
 from bert.upheavals import ENDLESS, steps_done
 from cluster.jobs import reserve_port
 from launch.clusters.sightings import checkpoints
@@ -39,6 +40,9 @@ LAYOUTS = {
     "worker": ["env", "BYTEPS_LOCAL_SIZE=2", "gradsum-worker"],
     "machines": job(2, 0, procs=2),
     "daemons": ["sh", "-c", DAEMONS, "sh"],
+    "mpirun": [*MPIRUN, "-n", "2"],
+    "mpich": ["mpiexec.hydra", "-n", "2"],
+    "mpich-worker": ["MASTER_ADDR=127.0.0.1", "mpiexec.hydra", "-n", "2", "gradsum-worker"],
 }
 OPTIONS = {
     "plain": (),
@@ -48,7 +52,10 @@ OPTIONS = {
     "always-saving": ("--checkpoint-every", 1, "--keep-checkpoints", 1),
     "second-phase": ("--long-seq-len", 48, "--long-steps", 10**9 - 6, "--micro-batch", 2),
     "overlap-gloo": ("--overlap", "--comm", "gloo"),
+    "overlap-int8": ("--overlap", "--wire", "int8"),
+    "bf16": ("--wire", "bf16"),
 }
+OVER_MPI = {"overlap-mpi": ("--overlap", "--comm", "mpi")}
 
 
 class Run:
@@ -63,6 +70,7 @@ class Run:
             stdin=far_end if on_terminal else subprocess.DEVNULL,
             stdout=far_end,
             stderr=far_end,
+            env=os.environ | {"TRIAL": str(output)},
             start_new_session=True,
             preexec_fn=(lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)) if on_terminal else None,
         )
@@ -77,23 +85,27 @@ class Run:
         return self.text.decode()
 
     def members(self):
+        """Launchers start groups and sessions of their own, but all hand on the environment."""
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                if os.getsid(int(folder.name)) == self.process.pid:
-                    yield folder
+                variables = (folder / "environ").read_bytes().split(b"\0")
+                if f"TRIAL={self.output}".encode() in variables:
+                    yield int(folder.name), (folder / "comm").read_text().strip(), variables
 
-    def find(self, name, variable=None):
+    def find(self, name, variable=""):
         return min(
-            int(folder.name)
-            for folder in self.members()
-            if (folder / "comm").read_text().strip() == name[:15]
-            and (
-                not variable or variable.encode() in (folder / "environ").read_bytes().split(b"\0")
-            )
+            pid
+            for pid, command, variables in self.members()
+            if command == name[:15] and (not variable or variable.encode() in variables)
         )
 
     def rank(self, number):
-        return self.find("gradsum-bert", f"RANK={number}")
+        spellings = {f"{prefix}RANK={number}".encode() for prefix in ("", "PMI_", "PMIX_")}
+        return min(
+            pid
+            for pid, command, variables in self.members()
+            if command == "gradsum-bert" and spellings.intersection(variables)
+        )
 
     def close_terminal(self):
         if self.terminal is not None:
@@ -109,6 +121,7 @@ class Run:
 
     def finish(self):
         wait_until(lambda: self.log is not None and self.process.poll() is not None)
+        wait_until(lambda: self.log is not None and not any(self.members()))
         return self.process.returncode
 
 
@@ -137,8 +150,9 @@ class Trial:
         try:
             yield run
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(run.process.pid, SIGKILL)
+            for pid, _, _ in run.members():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, SIGKILL)
             run.process.wait()
             run.close_terminal()
 
@@ -165,11 +179,18 @@ class Trial:
 
 
 @pytest.fixture
-def trial(tmp_path, corpus, held_out, build):
+def trial(tmp_path, corpus, held_out, build, tools, monkeypatch):
     def make(layout, options="plain", name="trial"):
-        words = OPTIONS[options]
-        if "gloo" in words and not (build / "worker/bert/train/exchange/ring/gloo.so").exists():
-            pytest.skip("the build has no gloo.so; configure it with -Dgloo=enabled")
+        words = (OPTIONS | OVER_MPI)[options]
+        for comm in {"gloo", "mpi"}.intersection(words):
+            if not (build / f"worker/bert/train/exchange/ring/{comm}.so").exists():
+                pytest.skip(f"the build has no {comm}.so; configure it with -D{comm}=enabled")
+        if layout == "mpirun" and not shutil.which("mpirun"):
+            pytest.skip("Open MPI's mpirun is not installed")
+        if layout.startswith("mpich"):
+            libraries = [str(each.parent) for each in tools("mpich").rglob("libslurm.so*")]
+            monkeypatch.setenv("LD_LIBRARY_PATH", ":".join(libraries))
+            monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{tools('mpich')}/usr/bin")
         return Trial(tmp_path / name, corpus, held_out, layout, words, reserve_port(cleanup))
 
     with contextlib.ExitStack() as cleanup:
@@ -204,7 +225,7 @@ def to_rank(rank, number):
     return lambda run: os.kill(run.rank(rank), number)
 
 
-def to_daemon(name, number, variable=None):
+def to_daemon(name, number, variable=""):
     return lambda run: os.kill(run.find(name, variable), number)
 
 
@@ -229,16 +250,20 @@ STOPS = {
 }
 
 
-def stop_and_resume(trial, kind, seed):
-    layout, act, status = STOPS[kind]
-    dice = random.Random(f"{kind} {seed}")
-    options = list(OPTIONS)[seed % len(OPTIONS)]
-    case = trial(layout, options, f"{seed}-{options}")
+def stop_at_random(case, act, dice):
     with case.started(on_terminal=act in (type_ctrl_c, Run.close_terminal)) as run:
         run.reach(dice.randint(1, 12))
         time.sleep(dice.uniform(0, 0.03))
         act(run)
-        assert run.finish() == status, (options, run.log)
+        return run.finish(), run.log
+
+
+def stop_and_resume(trial, kind, seed):
+    layout, act, status = STOPS[kind]
+    options = list(OPTIONS)[seed % len(OPTIONS)]
+    case = trial(layout, options, f"{seed}-{options}")
+    found, log = stop_at_random(case, act, random.Random(f"{kind} {seed}"))
+    assert found == status, (options, log)
     case.assert_resumes_exactly(lost_rank_0=kind == "rank-0-lost")
     shutil.rmtree(case.folder)
 
@@ -288,24 +313,92 @@ def has_computed_for(run, since, ticks):
     return cpu_ticks(run) >= since + ticks
 
 
+def stop_in_a_very_long_step(trial, kind, seed):
+    layout, act, status = STOPS[kind]
+    dice = random.Random(f"{kind} {seed}")
+    case = trial(layout, dice.choice([each for each in OPTIONS if each != "second-phase"]))
+    with in_a_very_long_step(case, on_terminal=act in (type_ctrl_c, Run.close_terminal)) as run:
+        time.sleep(dice.uniform(0, 0.3))
+        act(run)
+        assert run.finish() == status, (case.options, run.log)
+    assert checkpoints(case.output) == [4]
+    case.assert_resumes_exactly()
+
+
+@pytest.mark.threads
+def test_a_stop_does_not_wait_for_a_very_long_step(trial):
+    stop_in_a_very_long_step(trial, "sigterm-to-worker", 20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
+def test_a_very_long_step_is_given_up_at_twenty_moments(trial, seed):
+    kinds = [kind for kind in STOPS if kind != "sigterm-to-server"]
+    stop_in_a_very_long_step(trial, kinds[seed % len(kinds)], seed)
+
+
+# MPI's launchers follow each of these with SIGKILL, within a second.
+MPI_STOPS = {
+    "mpirun-ctrl-c": ("mpirun", type_ctrl_c),
+    "mpirun-sigterm": ("mpirun", to_launcher(SIGTERM)),
+    "mpirun-rank-0-lost": ("mpirun", to_rank(0, SIGKILL)),
+    "mpich-ctrl-c": ("mpich", type_ctrl_c),
+    "mpich-terminal-closed": ("mpich", Run.close_terminal),
+    "mpich-rank-0-lost": ("mpich", to_rank(0, SIGKILL)),
+    "mpich-rank-1-lost": ("mpich-worker", to_rank(1, SIGKILL)),
+}
+
+
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("sigterm-to-worker", "overlap"),
-        pytest.param("ctrl-c-alone", "plain", marks=pytest.mark.slow),
-        pytest.param("sigint-to-group", "overlap-gloo", marks=pytest.mark.slow),
-        pytest.param("terminal-closed", "held-out", marks=pytest.mark.slow),
-        pytest.param("rank-0-lost", "overlap", marks=pytest.mark.slow),
+        ("mpirun-sigterm", "overlap-mpi"),
+        ("mpich-terminal-closed", "plain"),
+        ("mpich-rank-1-lost", "overlap"),
     ],
 )
-def test_a_stop_does_not_wait_for_a_very_long_step(trial, kind, options):
-    layout, act, status = STOPS[kind]
+def test_a_save_outlasts_the_sigkill_of_an_mpi_launcher(trial, kind, options):
+    """The test has the turn to save until the launcher has killed all that it started."""
+    layout, act = MPI_STOPS[kind]
     case = trial(layout, options)
-    with in_a_very_long_step(case, on_terminal=act in (type_ctrl_c, Run.close_terminal)) as run:
-        act(run)
-        assert run.finish() == status, run.log
-    assert checkpoints(case.output) == [4]
+    with case.started(on_terminal=act is Run.close_terminal) as run:
+        run.reach(3)
+        with (case.output / "checkpoint.lock").open("w") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            act(run)
+            if layout == "mpirun":  # MPICH may wait for the output to end
+                run.process.wait(timeout=20)
+                time.sleep(2)  # Open MPI's library ends a process a second after mpirun
+            wait_until(lambda: all(name != "gradsum-parent" for _, name, _ in run.members()))
+        assert run.finish() != 0
     case.assert_resumes_exactly()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", MPI_STOPS)
+def test_a_run_under_mpi_stopped_at_twenty_moments_resumes_to_the_same_bits(trial, kind):
+    layout, act = MPI_STOPS[kind]
+    choices = [*OVER_MPI, *OPTIONS] if layout == "mpirun" else list(OPTIONS)
+    for seed in range(20):
+        case = trial(layout, choices[seed % len(choices)], str(seed))
+        stop_at_random(case, act, random.Random(f"{kind} {seed}"))
+        case.assert_resumes_exactly(lost_rank_0="rank-0" in kind)
+
+
+@pytest.mark.parametrize("layout", ["alone", pytest.param("run", marks=pytest.mark.threads)])
+def test_a_trainer_whose_output_nobody_reads_still_stops_and_saves(trial, layout):
+    """As under `2>&1 | less`. Each held-out measurement prints a line."""
+    case = trial(layout, "held-out")
+    with case.started("--held-out-samples", 2) as run:
+        wait_until(lambda: steps_done(case.output) > 0)
+        writer = run.rank(0) if layout == "run" else run.process.pid
+        with open(f"/proc/{writer}/fd/2", "wb", buffering=0) as pipe:
+            os.set_blocking(pipe.fileno(), False)
+            while pipe.write(b"."):
+                pass
+        run.process.terminate()
+        assert run.process.wait(timeout=60) == 143
+    case.assert_resumes_exactly("--held-out-samples", 2)
 
 
 @pytest.mark.slow
@@ -344,23 +437,58 @@ def test_signals_that_were_ignored_at_the_start_stay_ignored(trial):
         assert run.finish() == 143
 
 
-@pytest.mark.sanitize
-def test_a_survivor_with_a_disk_of_its_own_hands_its_checkpoint_to_the_next_rank_0(trial):
-    case = trial("run", "overlap")
-    other = case.folder / "other-disk"
-    (other / "checkpoint-99999").mkdir(parents=True)
+def lose_rank_0_and_its_disk(case, other):
+    """Returns the wrapper that gives rank 1 the folder `other`, and the step that it rescued."""
     apart = ("sh", "-c", f'[ $RANK = 0 ] || set -- "$@" --output {other}; exec "$@"', "sh")
     with case.started(wrapper=apart) as run:
         run.reach(3)
         os.kill(run.rank(0), SIGKILL)
         assert run.finish() == 137, run.log
     (saved,) = checkpoints(other / "rescued")
+    return apart, saved
 
+
+@pytest.mark.threads
+@pytest.mark.sanitize
+def test_a_survivor_with_a_disk_of_its_own_hands_its_checkpoint_to_the_next_rank_0(trial):
+    case = trial("run", "overlap")
+    other = case.folder / "other-disk"
+    (other / "checkpoint-99999").mkdir(parents=True)
+    apart, saved = lose_rank_0_and_its_disk(case, other)
     shutil.move(case.output, case.folder / "lost")
     assert f"checkpoint of step {saved}; give --resume" in refusal(*case.command(wrapper=apart))
     assert os.listdir(other) == ["checkpoint-99999"], "another run's files are left alone"
     shutil.copy(case.folder / "lost/metrics.jsonl", case.output)
     case.assert_resumes_exactly(wrapper=apart, lost_rank_0=True)
+
+
+@pytest.mark.parametrize("is_ahead", [False, True])
+def test_what_was_rescued_of_one_run_stays_out_of_the_next(trial, is_ahead):
+    """The next run begins while the survivor's machine is away."""
+    case = trial("run")
+    other = case.folder / "other-disk"
+    apart, saved = lose_rank_0_and_its_disk(case, other)
+    later = saved + 1 if is_ahead else 1
+    succeed(*case.command("--overwrite", "--learning-rate", 1e-4, "--stop-after", later))
+    case.assert_resumes_exactly("--learning-rate", 1e-4, wrapper=apart)
+    (aside,) = other.iterdir()
+    assert aside.name.startswith("rescued-") and checkpoints(aside) == [saved]
+
+
+def test_a_rank_that_wakes_late_saves_nothing_among_the_next_runs_files(trial):
+    case = trial("run")
+    with case.started() as run:
+        run.reach(3)
+        os.kill(sleeper := run.rank(1), SIGSTOP)
+        os.kill(keeper := run.find("gradsum-keeper"), SIGSTOP)  # it would wake the rank
+        os.kill(run.rank(0), SIGKILL)
+        wait_until(lambda: sum(name == "gradsum-bert" for _, name, _ in run.members()) == 1)
+        succeed(*case.command("--overwrite", "--seed", 1, "--stop-after", 1))
+        os.kill(sleeper, SIGCONT)
+        os.kill(keeper, SIGCONT)
+        run.finish()
+        assert "another run has taken" in run.log
+    assert checkpoints(case.output) == [1]
 
 
 @pytest.mark.sanitize
@@ -459,7 +587,14 @@ def test_metrics_that_cannot_be_written_lose_no_training(trial):
     case.assert_resumes_exactly()
 
 
-@pytest.mark.parametrize("options", [("--steps", 1000), ("--steps", 3, "--overlap", "--resume")])
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--steps", 1000, "--checkpoint-every", 4),
+        ("--steps", 3, "--overlap", "--resume"),
+        ("--stop-after", 2),
+    ],
+)
 def test_a_run_whose_updates_are_all_skipped_fails_early_and_saves_nothing(trial, options):
     case = trial("run")
     wild = SMALL | {"num_hidden_layers": 12, "initializer_range": 1, "hidden_size": 128}

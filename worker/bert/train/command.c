@@ -7,6 +7,7 @@
 #include "worker/bert/commands.h"
 #include "worker/bert/hub/export.h"
 #include "worker/bert/train/ranks/allowance.h"
+#include "worker/bert/train/recovery/detach.h"
 #include "worker/bert/train/recovery/rescue.h"
 #include "worker/bert/train/recovery/signals.h"
 #include "worker/bert/train/trainer.h"
@@ -180,6 +181,8 @@ enum status train_command(int argc, char **argv, struct error *error)
 {
     struct trainer trainer = {.output = OUTPUT_CLOSED};
     options_parse(&trainer.options, argc, argv);
+    if (detach_is_needed())
+        TRY(detach_from_launcher(error));
     if (exchange_ways[trainer.options.comm]->prepare)
         TRY(exchange_ways[trainer.options.comm]->prepare(error));
     TRY(job_join(&trainer.job, error));

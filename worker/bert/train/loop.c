@@ -41,7 +41,9 @@ static enum status check_skips(struct trainer *trainer, const struct record *rec
 {
     int64_t step = record->position.step;
     trainer->skips = record->skipped && record->loss_scale == 1 ? trainer->skips + 1 : 0;
-    bool ends_untrained = step == trainer->options.steps && !trainer->has_learnt;
+    bool ends =
+        step == trainer->options.steps || (step == trainer->last_step && trainer->skips > 0);
+    bool ends_untrained = ends && !trainer->has_learnt;
     if (trainer->skips < MOST_SKIPS_IN_A_ROW && !ends_untrained)
         return STATUS_OK;
     const char *remedy = "lower --learning-rate, or check the first weights";
@@ -153,7 +155,9 @@ static enum status do_chores(struct trainer *trainer, struct chores chores, stru
         TRY(check_drift(trainer, error));
     if (chores.ends)
         signals_release_job();
-    return chores.saves && trainer->job.rank == 0 ? save_checkpoint(trainer, error) : STATUS_OK;
+    bool is_futile = trainer->skips > 0 && !trainer->has_learnt;
+    return chores.saves && !is_futile && trainer->job.rank == 0 ? save_checkpoint(trainer, error)
+                                                                : STATUS_OK;
 }
 
 /* Runs the planned step, which is then whole unless its update is put off. On the way it plans the

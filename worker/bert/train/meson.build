@@ -1,9 +1,9 @@
 subdir('output')
 bert_train_lib = static_library('bert_train', bert_output_sources,
   'command.c', 'feed.c', 'job.c', 'loop.c', 'options.c', 'origin.c', 'schedule.c', 'step.c',
-  'checkpoint/checkpoint.c', 'checkpoint/shelf.c', 'checkpoint/state.c',
+  'checkpoint/checkpoint.c', 'checkpoint/run_id.c', 'checkpoint/shelf.c', 'checkpoint/state.c',
   'ranks/allowance.c', 'ranks/drift.c', 'ranks/vocabulary.c',
-  'recovery/hand_over.c', 'recovery/rescue.c', 'recovery/signals.c',
+  'recovery/detach.c', 'recovery/hand_over.c', 'recovery/rescue.c', 'recovery/signals.c',
   'exchange/exchange.c', 'exchange/nccl.c', 'exchange/push_pull.c',
   'exchange/ring/launch.c', 'exchange/ring/queue.c', 'exchange/ring/ring.c',
   dependencies: [bert_hub_dep, bert_output_deps, bert_presets_dep, libgradsum_static_dep])

@@ -189,6 +189,15 @@ static enum status lead(struct trainer *trainer, struct origin *origin, struct e
     return output_open(&trainer->output, origin->position.step, &setup, error);
 }
 
+/* The ranks of a job that has just failed may still be saving. */
+static enum status lead_in_turn(struct trainer *trainer, struct origin *origin, struct error *error)
+{
+    int lock = shelf_lock(trainer->options.output, SHELF_SAVE_SECONDS);
+    enum status status = lead(trainer, origin, error);
+    shelf_unlock(trainer->options.output, lock);
+    return status;
+}
+
 static enum status share_parameter(struct trainer *trainer, const struct bert_parameter *parameter,
                                    enum bert_plane plane, float *values, struct error *error)
 {
@@ -220,7 +229,7 @@ enum status origin_start(struct trainer *trainer, struct error *error)
 {
     struct origin origin = {0};
     if (trainer->job.rank == 0)
-        TRY(lead(trainer, &origin, error));
+        TRY(lead_in_turn(trainer, &origin, error));
     TRY(job_broadcast(&trainer->job, &origin, sizeof origin, error));
     trainer->position = origin.position;
     trainer->saved_step = origin.position.step;

@@ -40,6 +40,7 @@ struct trainer {
     int64_t last_step;  /* unless a signal or --steps ends the run before it */
     int64_t saved_step; /* the one that this rank started from, or last set out to save */
 
+    uint64_t run_id;      /* 0 in a job of one */
     bool sees_output;     /* its --output is the folder that rank 0 writes to */
     struct output output; /* rank 0's */
 };

@@ -7,6 +7,7 @@
 #include "worker/bert/hub/export.h"
 #include "worker/bert/hub/folder.h"
 #include "worker/bert/hub/import.h"
+#include "worker/bert/train/checkpoint/run_id.h"
 #include "worker/bert/train/checkpoint/shelf.h"
 #include "worker/bert/train/checkpoint/state.h"
 #include "worker/bert/train/output/metrics.h"
@@ -32,10 +33,23 @@ static enum status write_files(const struct checkpoint_run *run,
     return state_write(folder, &state, error);
 }
 
+static enum status check_owner(const struct checkpoint_order *order, struct error *error)
+{
+    if (!order->run_id || order->run_id == run_id_read(order->folder))
+        return STATUS_OK;
+    if (!run_folder_is_unused(order->folder))
+        return FAIL(error, STATUS_MISMATCH,
+                    "step %" PRId64 " was not saved, since another run has taken %s",
+                    order->position->step, order->folder);
+    TRY(folder_make(order->folder, error));
+    return run_id_write(order->folder, order->run_id, error);
+}
+
 static enum status save_unless_there(const struct checkpoint_run *run,
                                      const struct checkpoint_order *order, struct error *error)
 {
     int64_t step = order->position->step, latest;
+    TRY(check_owner(order, error));
     TRY(shelf_latest_before(order->folder, INT64_MAX, &latest, error));
     if (latest >= step)
         return STATUS_OK;

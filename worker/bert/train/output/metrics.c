@@ -42,7 +42,7 @@ static off_t measure_through(struct metrics *metrics, int64_t step)
 enum status metrics_open(struct metrics *metrics, const char *folder, int64_t step,
                          struct error *error)
 {
-    TRY(path_join(metrics->path, folder, "metrics.jsonl", error));
+    TRY(path_join(metrics->path, folder, METRICS_FILE, error));
     FILE *stream = metrics->stream = fopen(metrics->path, step > 0 ? "a+e" : "we");
     if (!stream || (step > 0 && (ftruncate(fileno(stream), measure_through(metrics, step)) != 0 ||
                                  fseeko(stream, 0, SEEK_END) != 0)))

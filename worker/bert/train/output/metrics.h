@@ -6,6 +6,8 @@
 #include "worker/bert/train/output/events.h"
 #include "worker/bert/train/output/record.h"
 
+#define METRICS_FILE "metrics.jsonl"
+
 struct metrics {
     FILE *stream;
     char path[PATH_MAX];

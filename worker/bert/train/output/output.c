@@ -5,6 +5,7 @@
 
 #include "worker/bert/hub/export.h"
 #include "worker/bert/hub/folder.h"
+#include "worker/bert/train/checkpoint/run_id.h"
 #include "worker/bert/train/checkpoint/shelf.h"
 
 enum status output_claim(struct output *output, const char *folder, struct error *error)
@@ -36,6 +37,7 @@ enum status output_clear(const char *folder, const struct corpus *corpus, struct
     TRY(path_join(board, folder, "tensorboard", error));
     TRY(export_clear(folder, corpus, error));
     TRY(shelf_prune(folder, 0, error));
+    TRY(folder_visit(folder, RUN_ID_FILE, path_remove, error));
     TRY(folder_visit(folder, "checkpoint-*.damaged*", path_remove, error));
     return folder_visit(board, "events.out.tfevents.*.gradsum", path_remove, error);
 }

@@ -1,24 +1,35 @@
 /* Brings a checkpoint from the machine that rescued it to rank 0, file by file, over the job's own
  * connections. All that follows, from --resume to --overwrite, then treats it as any other. */
 #include <dirent.h>
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/log.h"
+#include "worker/bert/hub/folder.h"
+#include "worker/bert/train/checkpoint/run_id.h"
 #include "worker/bert/train/checkpoint/shelf.h"
 #include "worker/bert/train/recovery/rescue.h"
 
 #define PIECE_BYTES (4 * MIB)
 
-struct latest_steps {
-    int64_t in_output, rescued;
+struct latest {
+    int64_t step; /* 0 without a checkpoint */
+    uint64_t run_id;
+};
+
+/* What a rank finds at its --output. */
+struct holdings {
+    struct latest in_output, rescued;
+    bool output_is_unused;
 };
 
 struct transfer {
     struct job *job;
     int sender;
-    int64_t step;
+    struct latest latest;
     char from[PATH_MAX]; /* the sender's checkpoint */
     char to[PATH_MAX];   /* rank 0's draft */
     char *piece;
@@ -100,9 +111,11 @@ static enum status copy_files(const struct transfer *transfer, struct error *err
 static enum status receive(struct transfer *transfer, const char *output, struct error *error)
 {
     fprintf(stderr, "fetching the checkpoint of step %" PRId64 ", which rank %d has rescued\n",
-            transfer->step, transfer->sender);
+            transfer->latest.step, transfer->sender);
+    TRY(run_id_write(output, transfer->latest.run_id, error));
     TRY(shelf_begin(transfer->to, output, 0, error));
-    return shelf_finish(output, transfer->to, transfer->step, copy_files(transfer, error), error);
+    return shelf_finish(output, transfer->to, transfer->latest.step, copy_files(transfer, error),
+                        error);
 }
 
 static enum status receive_alone(struct transfer *transfer, const char *output, struct error *error)
@@ -121,7 +134,7 @@ static enum status receive_alone(struct transfer *transfer, const char *output, 
 static enum status move_to_rank_0(struct transfer *transfer, const char *output, const char *apart,
                                   struct error *error)
 {
-    TRY(shelf_path(transfer->from, apart, transfer->step, error));
+    TRY(shelf_path(transfer->from, apart, transfer->latest.step, error));
     if (!(transfer->piece = malloc(PIECE_BYTES)))
         return FAIL_MEMORY(error, "a rescued checkpoint");
     enum status status = transfer->job->rank == 0 ? receive_alone(transfer, output, error)
@@ -130,19 +143,21 @@ static enum status move_to_rank_0(struct transfer *transfer, const char *output,
     return status ? status : job_barrier(transfer->job, error);
 }
 
-/* The sender is -1 if rank 0's output has the latest step. */
-static enum status choose_sender(struct transfer *transfer, const struct latest_steps *own,
+/* The sender is -1 if rank 0's output has the latest step of the run that is in it. */
+static enum status choose_sender(struct transfer *transfer, const struct holdings *own,
                                  struct error *error)
 {
     void *all;
     TRY(job_gather(transfer->job, own, sizeof *own, &all, error));
-    const struct latest_steps *steps = all;
+    const struct holdings *ranks = all;
     transfer->sender = -1;
-    transfer->step = steps[0].in_output;
+    transfer->latest = ranks[0].in_output;
     for (int rank = 0; rank < transfer->job->size; rank++) {
-        if (steps[rank].rescued > transfer->step) {
+        struct latest rescued = ranks[rank].rescued;
+        bool belongs = ranks[0].output_is_unused || rescued.run_id == ranks[0].in_output.run_id;
+        if (belongs && rescued.step > transfer->latest.step) {
             transfer->sender = rank;
-            transfer->step = steps[rank].rescued;
+            transfer->latest = rescued;
         }
     }
     free(all);
@@ -154,23 +169,48 @@ static enum status remove_rescued(const char *apart, struct error *error)
 {
     int lock = shelf_lock(apart, SHELF_SAVE_SECONDS);
     enum status status = lock < 0 ? STATUS_OK : shelf_prune(apart, 0, error);
+    if (!status && lock >= 0)
+        status = folder_visit(apart, RUN_ID_FILE, path_remove, error);
     shelf_unlock(apart, lock);
     rmdir(apart);
     return status;
 }
 
+/* It may be the only copy of that run's last steps. Another rank may have renamed it already. */
+static enum status set_rescued_aside(const char *apart, struct latest rescued, struct error *error)
+{
+    char aside[PATH_MAX + 64];
+    snprintf(aside, sizeof aside, "%s-%016" PRIx64 "-%" PRId64, apart, rescued.run_id,
+             rescued.step);
+    if (rename(apart, aside) != 0)
+        return errno == ENOENT ? STATUS_OK
+                               : FAIL_ERRNO(error, "cannot rename %s to %s", apart, aside);
+    log_warning("%s is of another run than rank 0's output folder, so it is now %s", apart, aside);
+    return STATUS_OK;
+}
+
+/* Only rank 0 needs its folder to be readable, and says so when it opens it. */
+static struct latest find_latest(const char *folder)
+{
+    struct latest latest = {.run_id = run_id_read(folder)};
+    shelf_latest_before(folder, INT64_MAX, &latest.step, &(struct error){0});
+    return latest;
+}
+
 enum status rescue_hand_over(struct job *job, const char *output, struct error *error)
 {
     char apart[PATH_MAX];
-    struct latest_steps own;
-    struct error unreadable; /* only rank 0 needs its folder, and says so when it opens it */
     TRY(path_join(apart, output, RESCUE_FOLDER, error));
-    shelf_latest_before(output, INT64_MAX, &own.in_output, &unreadable);
-    shelf_latest_before(apart, INT64_MAX, &own.rescued, &unreadable);
+    const struct holdings own = {find_latest(output), find_latest(apart),
+                                 run_folder_is_unused(output)};
 
     struct transfer transfer = {.job = job};
     TRY(choose_sender(&transfer, &own, error));
     if (transfer.sender >= 0)
         TRY(move_to_rank_0(&transfer, output, apart, error));
-    return own.rescued > 0 ? remove_rescued(apart, error) : STATUS_OK;
+    if (own.rescued.step == 0)
+        return STATUS_OK;
+    return own.rescued.run_id == transfer.latest.run_id
+               ? remove_rescued(apart, error)
+               : set_rescued_aside(apart, own.rescued, error);
 }

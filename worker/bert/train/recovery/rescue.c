@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "common/base/log.h"
-#include "worker/bert/train/checkpoint/shelf.h"
+#include "worker/bert/train/checkpoint/run_id.h"
 #include "worker/bert/train/ranks/vocabulary.h"
 
 #define PROBE_PATTERN ".probe-XXXXXX"
@@ -26,9 +26,6 @@ static enum status find_output(struct trainer *trainer, struct error *error)
     char name[] = PROBE_PATTERN, path[PATH_MAX];
     if (trainer->job.rank != 0)
         return look_for_probe(trainer, name, error);
-    trainer->sees_output = true;
-    if (trainer->job.size == 1)
-        return STATUS_OK;
     TRY(path_join(path, trainer->options.output, name, error));
     int probe = mkstemp(path);
     if (probe < 0)
@@ -42,9 +39,12 @@ static enum status find_output(struct trainer *trainer, struct error *error)
 
 enum status rescue_prepare(struct trainer *trainer, struct error *error)
 {
-    const char *output = trainer->options.output;
-    if (trainer->job.rank == 0) /* a turn clears away the lock and drafts of a killed save */
-        shelf_unlock(output, shelf_lock(output, SHELF_SAVE_SECONDS));
+    trainer->sees_output = trainer->job.rank == 0;
+    if (trainer->job.size == 1)
+        return STATUS_OK;
+    if (trainer->job.rank == 0)
+        TRY(run_id_ensure(trainer->options.output, &trainer->run_id, error));
+    TRY(job_broadcast(&trainer->job, &trainer->run_id, sizeof trainer->run_id, error));
     TRY(vocabulary_broadcast(&trainer->job, &trainer->feed.training.inherited, error));
     return find_output(trainer, error);
 }
@@ -65,6 +65,7 @@ static enum status save(struct trainer *trainer, const struct record *record, st
     struct checkpoint_order order = {.folder = options->output,
                                      .kept = options->keep_checkpoints,
                                      .rank = trainer->job.rank,
+                                     .run_id = trainer->job.rank == 0 ? 0 : trainer->run_id,
                                      .position = &record->position,
                                      .record = record};
     char apart[PATH_MAX];

@@ -9,7 +9,8 @@
 #define RESCUE_FOLDER "rescued"
 
 /* Every rank calls it before origin_start(). If any has a checkpoint in RESCUE_FOLDER that is later
- * than rank 0's, that is moved to rank 0's output folder. The others there are removed. */
+ * than rank 0's, that is moved to rank 0's output folder. The others there are removed, but those
+ * of another run are only renamed. */
 enum status rescue_hand_over(struct job *job, const char *output, struct error *error);
 
 /* Every rank calls it after origin_start(). It learns whether it sees rank 0's output folder, and

@@ -1,17 +1,27 @@
 #include "worker/bert/train/recovery/signals.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "common/base/clock.h"
 #include "common/base/thread.h"
+#include "worker/bert/train/recovery/detach.h"
 
 /* Of the 30 s that Kubernetes and Slurm leave after SIGTERM, most must go to the save. */
 #define PATIENCE_SECONDS 5.0
+
+/* Open MPI's mpirun returns a second after SIGTERM, and a small save can be whole by then. */
+#define DETACHED_PATIENCE_SECONDS 0.25
+
+/* How long a full pipe or a paused terminal is given to take more. */
+#define OUTPUT_PATIENCE_MS 500
 
 /* Batch systems can be set to warn of a time limit with the last three. */
 static const int stop_signals[] = {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU};
@@ -20,7 +30,7 @@ static struct {
     atomic_int first;
     _Atomic double interrupt_time; /* of the first SIGINT, or 0 */
     atomic_bool typed;             /* a SIGINT has come from the terminal */
-    double echo_seconds;
+    double echo_seconds, patience_seconds;
 
     gradsum_context *_Atomic job;
     pthread_t thread;
@@ -42,28 +52,41 @@ static void die_of(int number)
     raise(number);
 }
 
+/* A write that the signal has interrupted starts again, and then finds the new file. */
+static void drop_if_blocked(int stream)
+{
+    if (poll(&(struct pollfd){.fd = stream, .events = POLLOUT}, 1, OUTPUT_PATIENCE_MS) != 0)
+        return;
+    int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);
+    dup2(nowhere, stream);
+    close(nowhere);
+}
+
 static void note_signal(int number, siginfo_t *info, void *context)
 {
     (void)context;
-    int none = 0;
+    int none = 0, errno_before = errno;
     if (number == SIGINT && is_second_interrupt(info))
         die_of(SIGINT);
     if (atomic_compare_exchange_strong(&watch.first, &none, number))
         sem_post(&watch.wake);
+    drop_if_blocked(STDERR_FILENO);
+    drop_if_blocked(STDOUT_FILENO);
+    errno = errno_before;
 }
 
 static void *end_job_when_late(void *job)
 {
     while (sem_wait(&watch.wake) != 0)
         continue;
-    const struct timespec deadline = clock_timespec(clock_now() + PATIENCE_SECONDS);
+    const struct timespec deadline = clock_timespec(clock_now() + watch.patience_seconds);
     while (watch.job) {
         if (sem_clockwait(&watch.wake, CLOCK_MONOTONIC, &deadline) == 0 || errno == EINTR)
             continue;
         char cause[128];
         snprintf(cause, sizeof cause,
-                 "it " TOLD_TO_STOP ", and the step was still unfinished after %.0f s",
-                 sigabbrev_np(watch.first), PATIENCE_SECONDS);
+                 "it " TOLD_TO_STOP ", and the step was still unfinished after %g s",
+                 sigabbrev_np(watch.first), watch.patience_seconds);
         gradsum_abort(job, cause);
         break;
     }
@@ -74,6 +97,7 @@ enum status signals_watch(gradsum_context *job, struct error *error)
 {
     /* gradsum's launchers pass a signal on through several processes. */
     watch.echo_seconds = getenv("GRADSUM_MACHINE_KEY") ? 1 : 0.1;
+    watch.patience_seconds = detach_is_needed() ? DETACHED_PATIENCE_SECONDS : PATIENCE_SECONDS;
     sem_init(&watch.wake, 0, 0);
     TRY(thread_start(&watch.thread, "bert-signals", end_job_when_late, job, error));
     watch.job = job;

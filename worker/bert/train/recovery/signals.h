@@ -7,7 +7,8 @@
 
 #include "common/base/status.h"
 
-/* A signal that is ignored stays so, and SIGPIPE is ignored from now on. */
+/* A signal that is ignored stays so, and SIGPIPE is ignored from now on. If nobody is reading
+ * stdout or stderr when a signal comes, the rest of that output is dropped. */
 enum status signals_watch(gradsum_context *job, struct error *error);
 
 /* The job is left alone from now on. Signals are still noted, so that none interrupts a save. It

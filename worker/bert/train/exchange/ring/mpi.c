@@ -1,5 +1,6 @@
 /* mpi.so. MPI's own error handler reports a failure and ends the job, so calls here succeed or do
  * not return. */
+#include <dlfcn.h>
 #include <mpi.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -25,6 +26,15 @@ static void leave(int status, void *unused)
     _exit(status);
 }
 
+/* Open MPI ends a process whose mpirun has gone, which may be in the middle of a save. Given as an
+ * MCA parameter, this delay would also hold up a failure to start. */
+static void delay_aborts(void)
+{
+    int *seconds = dlsym(RTLD_DEFAULT, "opal_abort_delay");
+    if (seconds && *seconds == 0)
+        *seconds = 60;
+}
+
 static enum status introduce(int *rank, int *size, void *card, int card_size, struct error *error)
 {
     /* Open MPI's own choice takes up to twice as long as its ring, where links are the limit. */
@@ -38,6 +48,7 @@ static enum status introduce(int *rank, int *size, void *card, int card_size, st
     MPI_Comm_rank(MPI_COMM_WORLD, rank);
     MPI_Comm_size(MPI_COMM_WORLD, size);
     MPI_Bcast(card, card_size, MPI_BYTE, 0, MPI_COMM_WORLD);
+    delay_aborts();
     return STATUS_OK;
 }
 
