@@ -406,6 +406,7 @@ NOT_TEXT = {
     "first.txt": (b'body,id\n"A title\nSome words.",1\n', 'no column "text"'),
     "spaced.txt": (b"Unnamed: 0,url,body\n1,a,Some words.\n", 'no column "text"'),
     "titled": (b"A report,,\n\nid,url,text\n1,a,Words.\n", "line 3: this is like the header"),
+    "inline": (b'<doc id="1">Some words.\n</doc>\n', "is markup"),
     "lists": (b'[1, "Some words."]\n', "one whole object on each line"),
     "printed": (b"{'text': 'Some words.'}\n", "json.dumps"),
     "pointer.parquet": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

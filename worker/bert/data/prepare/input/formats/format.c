@@ -39,14 +39,14 @@ static bool is_array_with_text(const struct line *line)
     return array && strchr(line->text, '"');
 }
 
-/* A sentence may start with anything. */
+/* A sentence may start with anything, but has no attributes or keys, nor one tag after another. */
 static enum status refuse_if_other(const char *name, const struct line *first, const char *start,
                                    struct error *error)
 {
     size_t length = first->length;
     while (length > 1 && strchr(" \t", first->text[length - 1]))
         length--;
-    bool is_sentence = strchr(".!?", first->text[length - 1]);
+    bool is_sentence = strchr(".!?", first->text[length - 1]) && !matches("*@(=\"|><|': )*", start);
     for (size_t i = 0; i < COUNT_OF(others); i++)
         if ((!is_sentence && matches(others[i].first_line, start)) || matches(others[i].name, name))
             return FAIL(error, STATUS_ARGUMENT, "%s is %s (--plain-text reads it as it is)", name,
