@@ -14,10 +14,9 @@ static const struct launcher launchers[] = {
     /* Its count of restarts is no part of the identity, since each host keeps its own. Its
      * LOCAL_RANK is always 0 with --virtual-local-rank. */
     {"torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", .local_size = "LOCAL_WORLD_SIZE",
-     .machine = "GROUP_RANK", .identity = {"TORCHELASTIC_RUN_ID"}, .sets_pytorch_variables = true,
-     .ranks_hosts_freely = true},
+     .machine = "GROUP_RANK", .identity = {"TORCHELASTIC_RUN_ID"}, .ranks_hosts_freely = true},
     {"deepspeed", "CROSS_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE",
-     .machine = "CROSS_RANK", .sets_pytorch_variables = true},
+     .machine = "CROSS_RANK"},
     {"horovodrun", "HOROVOD_RANK", "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK",
      "HOROVOD_LOCAL_SIZE",
      .identity = {"HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"}},
@@ -43,8 +42,7 @@ static const struct launcher launchers[] = {
     {"a PMIx launcher", "PMIX_RANK", "PMIX_RANK", .identity = {"PMIX_NAMESPACE"}},
     {"Kubeflow", "PET_NODE_RANK", "PET_NODE_RANK", "PET_NNODES", .hosts = "PET_MASTER_ADDR"},
     /* Kubeflow's PyTorchJob, Accelerate, Ray and many scripts. */
-    {"a PyTorch launcher", "WORLD_SIZE", "RANK", "WORLD_SIZE", NULL, "LOCAL_WORLD_SIZE",
-     .sets_pytorch_variables = true},
+    {"a PyTorch launcher", "WORLD_SIZE", "RANK", "WORLD_SIZE", .local_size = "LOCAL_WORLD_SIZE"},
 };
 
 static const struct launcher *const plain_pytorch = &launchers[COUNT_OF(launchers) - 1];
@@ -85,22 +83,20 @@ const struct launcher *launcher_after(char *const *environment, const struct lau
     return NULL;
 }
 
-/* PyTorch's variables may be left over, or copied from another launcher's, or set by a script that
- * starts several processes in each task. They count where they tell more: of a larger job, or of a
- * store through which the ranks can find out who shares a host. */
-static bool pytorch_tells_more(char *const *environment, const struct launcher *launcher)
+/* PyTorch's variables may have been copied from another launcher's, or left over, or set by a
+ * script that starts several processes in each task. Only the last gives a larger job. */
+static bool is_outgrown(char *const *environment, const struct launcher *launcher)
 {
     long size = launcher_number(environment, plain_pytorch->size);
-    long launched = launcher_number(environment, launcher->size);
     return is_present(environment, plain_pytorch) &&
            environment_lookup(environment, plain_pytorch->rank) && size > 1 &&
-           (size > launched || (size == launched && !launcher->local_size));
+           size > launcher_number(environment, launcher->size);
 }
 
 const struct launcher *launcher_find(char *const *environment)
 {
     const struct launcher *first = launcher_after(environment, NULL);
-    return first && pytorch_tells_more(environment, first) ? plain_pytorch : first;
+    return first && is_outgrown(environment, first) ? plain_pytorch : first;
 }
 
 void launchers_list(char *const *environment, char *list, size_t size)

@@ -15,7 +15,6 @@ struct launcher {
     const char *identity[2]; /* alike in one job's processes, and different in the next */
     const char *secret;      /* random, and alike in one job's processes */
     const char *socket;      /* a descriptor that leads to the launcher's process on this host */
-    bool sets_pytorch_variables;
     bool ranks_hosts_freely; /* the user cannot tell which host will have rank 0 */
 };
 

@@ -301,8 +301,9 @@ enum status placement_read(char *const *environment, struct placement *placement
     if (machines != SETTING_UNSET && (!fits || task.rank >= task.size))
         return yield_to(&task, "DMLC_NUM_WORKER", error);
 
-    placement->launcher = task.launcher;
     TRY(check_ranks(&task, error));
+    placement->rank = task.rank;
+    placement->size = task.size;
     if (machines == task.size) {
         task.machine = task.rank;
         task.local_size = 1;

@@ -14,8 +14,8 @@ enum {
 };
 
 struct placement {
-    const struct launcher *launcher; /* NULL unless it gives this process its place */
-    bool has_siblings;               /* it has started each of this machine's processes */
+    long rank, size;   /* the launcher's; 0 unless it gives this process its place */
+    bool has_siblings; /* it has started each of this machine's processes */
     int count;
     char entries[PLACEMENT_MOST_ENTRIES][PLACEMENT_ENTRY_SIZE]; /* NAME=value */
 };

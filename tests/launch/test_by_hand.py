@@ -29,6 +29,15 @@ def test_kubeflow_s_pods_are_one_job(daemon, procs):
     assert shape == (2 * procs, procs)
 
 
+@pytest.mark.threads
+@pytest.mark.parametrize("hosting", ["1", "auto"])
+def test_one_of_the_workers_hosts_the_scheduler(hosting):
+    with contextlib.ExitStack() as cleanup:
+        job = {"DMLC_PS_ROOT_URI": "127.0.0.1", "DMLC_PS_ROOT_PORT": reserve_port(cleanup)}
+        job |= {"DMLC_NUM_WORKER": 2, "GRADSUM_HOST_SCHEDULER": hosting, "GRADSUM_JOB_NAME": "x"}
+        assert shape_of_job(BENCH, [job | {"DMLC_WORKER_ID": i} for i in range(2)]) == (2, 1)
+
+
 def test_local_ranks_may_have_different_parents():
     ranks = [{"BYTEPS_LOCAL_SIZE": 2, "BYTEPS_LOCAL_RANK": rank} for rank in range(2)]
     assert shape_of_job(["sh", "-c", '"$@"; exit', "sh", *BENCH], ranks) == (2, 2)

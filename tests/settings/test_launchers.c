@@ -1,5 +1,4 @@
 /* What each launcher's variables make of a worker. */
-#include "common/settings/launchers.h"
 #include "tests/settings/outcome.h"
 
 #define SRUN(tasks, per_node)                                                                   \
@@ -155,7 +154,7 @@ static void test_no_launcher_of_one_process_divides_another_s_job(void **state)
     }
 }
 
-static void test_pytorch_s_variables_count_where_they_tell_more(void **state)
+static void test_pytorch_s_variables_count_where_they_tell_of_more_processes(void **state)
 {
     (void)state;
     struct settings left_over =
@@ -164,8 +163,6 @@ static void test_pytorch_s_variables_count_where_they_tell_more(void **state)
     struct settings spawned = accepted(
         ROLE_WORKER, ENVIRONMENT(SRUN("8", "4"), "RANK=11", "WORLD_SIZE=16", "MASTER_ADDR=first"));
     assert_true(spawned.machine == 11 && spawned.machine_count == 16);
-    char *const *pod = ENVIRONMENT("PET_NODE_RANK=1", "PET_NNODES=2", "RANK=1", "WORLD_SIZE=2");
-    assert_true(launcher_find(pod)->sets_pytorch_variables);
 }
 
 static void test_a_launcher_that_tells_too_little_is_refused_by_name(void **state)
@@ -220,7 +217,7 @@ int main(void)
         cmocka_unit_test(test_every_launcher_forms_one_job),
         cmocka_unit_test(test_no_leaked_variable_divides_a_launcher_s_job),
         cmocka_unit_test(test_no_launcher_of_one_process_divides_another_s_job),
-        cmocka_unit_test(test_pytorch_s_variables_count_where_they_tell_more),
+        cmocka_unit_test(test_pytorch_s_variables_count_where_they_tell_of_more_processes),
         cmocka_unit_test(test_a_launcher_that_tells_too_little_is_refused_by_name),
         cmocka_unit_test(test_hosts_that_count_torchrun_s_restarts_differently_still_meet),
         cmocka_unit_test(test_a_launcher_inside_gradsum_run_is_heeded_and_one_around_it_is_not),

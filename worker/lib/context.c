@@ -208,12 +208,14 @@ void context_abort(struct gradsum_context *context, const char *cause)
     intake_hooks(&context->intake).failed(&context->intake, &error);
 }
 
-int gradsum_launcher_is_pytorchs(void)
+int gradsum_rank_in_pytorch_store(void)
 {
     struct placement placement = {0};
     struct error ignored; /* PyTorch's store can place ranks that the variables alone cannot */
     char **environment = environment_trim(environ);
     placement_read(environment, &placement, &ignored);
+    bool is_its_job =
+        placement.size > 0 && placement.size == launcher_number(environment, "WORLD_SIZE");
     free(environment);
-    return placement.launcher && placement.launcher->sets_pytorch_variables;
+    return is_its_job ? (int)placement.rank : -1;
 }

@@ -32,6 +32,6 @@ enum status context_close(struct gradsum_context *context, struct error *error);
 
 void context_abort(struct gradsum_context *context, const char *cause);
 
-/* Whether the launcher that places this process lets it meet the others in PyTorch's store. For the
- * Python package alone, and so not in gradsum.h. */
-__attribute__((visibility("default"))) int gradsum_launcher_is_pytorchs(void);
+/* The rank that a launcher gives this process, if PyTorch's variables describe the same job; or -1.
+ * RANK itself may be left over. For the Python package alone, and so not in gradsum.h. */
+__attribute__((visibility("default"))) int gradsum_rank_in_pytorch_store(void);

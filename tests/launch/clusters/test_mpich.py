@@ -28,7 +28,7 @@ def on_two_hosts(mpiexec, netlab, tmp_path):
         command = [*mpiexec, *hosts, "-launcher", "ssh", "-launcher-exec", str(ssh), *words]
         done = run(*lab.beside(0), *command, MASTER_ADDR=lab.address(0))
         assert done.returncode == 0, done.stderr
-        return done.stdout
+        return done
 
     return start
 
@@ -62,14 +62,24 @@ def test_each_task_may_run_a_job_of_its_own(mpiexec):
 
 
 def test_two_hosts_are_one_job(on_two_hosts):
-    assert bench_shape(on_two_hosts(*BENCH)) == (4, 2)
+    assert bench_shape(on_two_hosts(*BENCH).stdout) == (4, 2)
+
+
+# As a batch script exports them, where RANK is the script's own.
+PYTORCH_S = ["env", "RANK=0", "WORLD_SIZE=4", "MASTER_PORT=29500"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "words",
-    [[sys.executable, "-c", BYTEPS_CALLS], ["gradsum-worker", sys.executable, "-c", TORCH_BACKEND]],
-    ids=["byteps", "backend"],
+    ("before", "script", "has_store"),
+    [
+        ([], BYTEPS_CALLS, False),
+        (PYTORCH_S, BYTEPS_CALLS, True),
+        (["gradsum-worker"], TORCH_BACKEND, True),
+    ],
+    ids=["byteps", "byteps with a store", "backend"],
 )
-def test_python_on_two_hosts_is_one_job(on_two_hosts, words):
-    assert sorted(on_two_hosts(*words).splitlines()) == TWO_BY_TWO
+def test_python_on_two_hosts_is_one_job(on_two_hosts, before, script, has_store):
+    done = on_two_hosts(*before, sys.executable, "-c", script)
+    assert sorted(done.stdout.splitlines()) == TWO_BY_TWO
+    assert ("without a secret" not in done.stderr) == has_store

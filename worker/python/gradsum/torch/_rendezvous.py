@@ -48,12 +48,13 @@ class Meeting:
 def join_launched() -> Job:
     """Joins the job of PyTorch's default group, or else the one that the launcher describes."""
     has_marks = any(map(_setting, _BYTEPS_MARKS))
+    rank = lib.gradsum_rank_in_pytorch_store()
     if dist.is_initialized() and not has_marks:
         store = dist.distributed_c10d._get_default_store()
         own, count = dist.get_rank(), dist.get_world_size()
-    elif not has_marks and lib.gradsum_launcher_is_pytorchs() and all(map(_setting, _ENV_METHOD)):
+    elif not has_marks and rank >= 0 and all(map(_setting, _ENV_METHOD)):
         os.environ.update({name: _setting(name) for name in _ENV_METHOD})
-        store, own, count = next(rendezvous("env://"))
+        store, own, count = next(rendezvous("env://", rank))
     else:
         return _check_not_alone(_lifetime.join({}))
     timeout = dist.constants.default_pg_timeout.total_seconds()
@@ -181,7 +182,7 @@ def _plan(cards: list[_Card], is_world: bool, held_port: contextlib.ExitStack) -
         "GRADSUM_MACHINE_KEY": (is_world and _setting("GRADSUM_MACHINE_KEY")) or cards[0]["ticket"],
     }
     if is_world and (_setting("DMLC_PS_ROOT_URI") or _setting("DMLC_PS_ROOT_PORT")):
-        return plan | {"GRADSUM_HOST_SCHEDULER": _setting("GRADSUM_HOST_SCHEDULER") or "auto"}
+        return plan | _stated_scheduler()
 
     if not is_world:
         plan |= {"DMLC_NUM_SERVER": 0, "BYTEPS_FORCE_DISTRIBUTED": 0, "DMLC_PORT": 0}
@@ -200,15 +201,27 @@ def _plan(cards: list[_Card], is_world: bool, held_port: contextlib.ExitStack) -
     return plan | where | _admission(is_world)
 
 
+def _stated_scheduler() -> dict[str, str]:
+    """Under a launcher, gradsum-worker states the address and names the job. Unless it has servers,
+    every node is then in the store."""
+    hosting = _setting("GRADSUM_HOST_SCHEDULER") or "auto"
+    has_daemons = hosting != "1" or _setting("DMLC_NUM_SERVER") not in ("", "0")
+    secret = _new_secret() if _setting("GRADSUM_JOB_NAME") and not has_daemons else {}
+    return {"GRADSUM_HOST_SCHEDULER": hosting} | secret
+
+
 def _admission(is_world: bool) -> dict[str, str]:
     """For a job whose every node is in the store. `gradsum status` finds it by its name, or else
     through the gradsum-worker of its one machine, which then has made the secret."""
     if is_world and _setting("GRADSUM_MACHINE_SECRET"):
         return {}
-    name = {"GRADSUM_JOB_NAME": "world" if is_world else ""}
+    return {"GRADSUM_JOB_NAME": "world" if is_world else ""} | _new_secret()
+
+
+def _new_secret() -> dict[str, str]:
     if os.environ.get("GRADSUM_SECRET") or _setting("GRADSUM_SECRET_FILE"):
-        return name
-    return name | {"GRADSUM_SECRET": secrets.token_hex(32)}
+        return {}
+    return {"GRADSUM_SECRET": secrets.token_hex(32)}
 
 
 def _local_size(cards: list[_Card]) -> int:
