@@ -22,9 +22,10 @@ const char *environment_lookup(char *const *environment, const char *name)
 
 static void trim_value(char *entry)
 {
-    char *value = strchr(entry, '=');
-    if (!value++ || environment_value(entry, "GRADSUM_SECRET"))
+    char *sign = strchr(entry, '=');
+    if (!sign || environment_value(entry, "GRADSUM_SECRET"))
         return;
+    char *value = sign + 1;
     const char *start = value + strspn(value, " \t\n\v\f\r");
     size_t length = strlen(start);
     while (length > 0 && isspace((unsigned char)start[length - 1]))

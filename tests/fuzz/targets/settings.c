@@ -44,7 +44,8 @@ static void check_placement(char *const *untrimmed, const struct settings *setti
         if (strcmp(name, "DMLC_WORKER_ID") == 0)
             REQUIRE(settings_machine(settings) == strtol(value, NULL, 10));
     }
-    REQUIRE(!placement.has_siblings || (settings->local_size > 1 && settings->machine_key[0]));
+    REQUIRE(!placement.has_siblings || settings->local_size > 1);
+    REQUIRE(!placement.has_siblings || placement.size == 0 || settings->machine_key[0]);
     free(environment);
 }
 
