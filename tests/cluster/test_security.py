@@ -242,7 +242,7 @@ def test_caller_that_says_too_much_is_dropped_and_the_job_goes_on(new_job, words
 
 @pytest.mark.slow
 def test_strangers_beyond_the_limits_are_dropped(new_job, tmp_path):
-    running = Running(new_job(2, 1), tmp_path)
+    running = Running(new_job(2, 1, GRADSUM_SECRET=SECRET), tmp_path)
     job, port = running.job, running.job.variables["DMLC_PS_ROOT_PORT"]
     callers = [call(job, port) for _ in range(3 * MOST_STRANGERS)]
     wait_until(lambda: sum(not is_dropped(each) for each in callers) <= MOST_STRANGERS, seconds=8)

@@ -66,7 +66,7 @@ static void test_a_node_whose_texts_are_too_long_is_turned_away(void **state)
 {
     (void)state;
     struct membership membership;
-    struct settings settings = {.machine_count = 2};
+    struct settings settings = {.machine_count = 2, .server_count = 1};
     struct error error;
     membership_init(&membership, &settings);
     Gs__Node node = GS__NODE__INIT;
