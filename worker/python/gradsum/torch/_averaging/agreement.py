@@ -59,7 +59,9 @@ def may_differ(parameter: Tensor) -> bool:
 
 
 def weight_digests(parameters: Iterable[Tensor]) -> list[int]:
-    return digest.of_tensors(None if may_differ(p) else p for p in parameters)
+    return digest.of_tensors(
+        p if digest.is_readable(p) and not may_differ(p) else None for p in parameters
+    )
 
 
 def describe_drift(differing: list[int], name_of: Callable[[int], str]) -> str:
@@ -81,5 +83,6 @@ class WeightSchedule:
     def advance(self, job: Job, parameters: Iterable[Tensor]) -> bool:
         """Counts a step, and says whether a comparison is due."""
         self._steps[job] = step = self._steps.get(job, 0) + 1
-        period = min(1 + sum(p.nbytes for p in parameters) // _BYTES_PER_STEP, _LONGEST_PERIOD)
+        size = sum(p.numel() * p.dtype.itemsize for p in parameters)
+        period = min(1 + size // _BYTES_PER_STEP, _LONGEST_PERIOD)
         return job.size > 1 and (step.bit_count() == 1 or step % period == 0)

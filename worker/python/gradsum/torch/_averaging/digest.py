@@ -1,17 +1,21 @@
 """Digests that are equal where bits are, on any processor. They are not proof against forgery."""
 
+import collections
 import ctypes
 import hashlib
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
 
 from gradsum.torch._transfer import as_bytes
 
 _ROW_WORDS = 1021  # a prime, so that it lines up with no layer's width
 _ROW_BYTES = 8 * _ROW_WORDS
+_SMALL_BYTES = 1 << 18
+_BATCH_TENSORS = 32
 
 
 def of_value(value: object) -> int:
@@ -22,6 +26,31 @@ def of_tensors(tensors: Iterable[Tensor | None]) -> list[int]:
     """One for each. That of None is 0."""
     summaries = [None if tensor is None else _summarize(tensor) for tensor in tensors]
     return [0 if summary is None else 1 + _crc(summary.cpu()) for summary in summaries]
+
+
+def of_all(tensors: Sequence[Tensor | None]) -> int:
+    """One for all, which takes far fewer calls of PyTorch than one for each."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    with torch.no_grad():
+        return of_value(([tensor is None for tensor in tensors], of_tensors(_join_small(present))))
+
+
+def _join_small(tensors: list[Tensor]) -> Iterator[Tensor]:
+    small: dict[object, list[Tensor]] = collections.defaultdict(list)
+    for tensor in tensors:
+        if tensor.nbytes > _SMALL_BYTES:
+            yield tensor
+        else:
+            small[tensor.dtype, tensor.device].append(tensor)
+    for alike in small.values():
+        for start in range(0, len(alike), _BATCH_TENSORS):
+            yield _flatten_dense_tensors(alike[start : start + _BATCH_TENSORS])  # type: ignore[no-untyped-call]
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether its values are plain memory, unlike those of sparse, meta and quantized tensors."""
+    is_dense = tensor.layout == torch.strided and not tensor.is_quantized
+    return is_dense and not tensor.is_meta and type(tensor.data) is Tensor
 
 
 def _summarize(tensor: Tensor) -> Tensor:

@@ -220,12 +220,11 @@ class Gradients:
         self._meet(round.place)
         self._land(round)
 
-    def _meet(self, place: Place, contents: Callable[[], object] = lambda: None) -> bool:
+    def _meet(self, place: Place, contents: Callable[[], int] = lambda: 0) -> bool:
         """Returns when all ranks are at `place`, and says whether their `contents` are equal."""
         job = ops.current_job()
         while job.size > 1:
-            numbers = [digest.of_value(place), digest.of_value(contents())]
-            differing = agreement.Comparison(job, numbers).differing()
+            differing = agreement.Comparison(job, [digest.of_value(place), contents()]).differing()
             if 0 not in differing:
                 return not differing
             self._catch_up(job, place, [Place(*each) for each in _json.allgather(job, place)])
@@ -260,12 +259,10 @@ class Gradients:
         self._passes_done = 0
         self._stepped_in.add(job)
         parameters = [p for p in self.parameters.entries if p in stepped]
-
-        def digests() -> list[int]:
-            return digest.of_tensors(p.grad for p in parameters)
-
-        if not self._meet(self._step_place(STEP, stepped), digests):
-            differing = [parameters[i] for i in agreement.Comparison(job, digests()).differing()]
+        place = self._step_place(STEP, stepped)
+        if not self._meet(place, lambda: digest.of_all([p.grad for p in parameters])):
+            digests = digest.of_tensors(p.grad for p in parameters)
+            differing = [parameters[i] for i in agreement.Comparison(job, digests).differing()]
             flights = {p: self._send(p, p.grad) for p in differing}
             for parameter, flight in flights.items():
                 parameter.grad = flight.land()
@@ -276,9 +273,9 @@ class Gradients:
         self._check_weights()
 
     def _check_weights(self) -> None:
-        job, named = ops.current_job(), self._named()
+        job = ops.current_job()
         if self._schedule.advance(job, self.parameters.entries):
-            digests = agreement.weight_digests(self.parameters.entries)
+            named, digests = self._named(), agreement.weight_digests(self.parameters.entries)
             if differing := agreement.Comparison(job, digests).differing():
                 agreement.fail(job, agreement.describe_drift(differing, lambda i: named[i][0]))
 

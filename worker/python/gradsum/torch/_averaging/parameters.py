@@ -1,12 +1,12 @@
 """The parameters that a wrapper has at present, and the hooks through which it hears of them."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 NamedParameters = Iterable[tuple[str, Tensor]]
 
@@ -46,12 +46,17 @@ class _Link:
             owner.after_accumulation(parameter)
 
 
-_links = WeakTensorKeyDictionary()
+# By the parameter's id(). A link is held only by its parameter's hooks, and beside its parameter.
+_links: weakref.WeakValueDictionary[int, _Link] = weakref.WeakValueDictionary()
 
 
 def owner_of(parameter: Tensor) -> Owner | None:
-    link: _Link | None = _links.get(parameter)
+    link = _links.get(id(parameter))
     return link.owner() if link else None
+
+
+def was_ever_wrapped(parameter: Tensor) -> bool:
+    return id(parameter) in _links
 
 
 def label(name: str, tensor: Tensor) -> str:
@@ -62,9 +67,8 @@ def label(name: str, tensor: Tensor) -> str:
 @dataclass
 class Entry:
     link: _Link
-    name: str = ""
-    label: str = ""  # what ranks must agree on
-    facts: object = None  # what the label was made from
+    name: str
+    label: str  # what ranks must agree on
 
 
 class Parameters:
@@ -74,30 +78,36 @@ class Parameters:
         self._owner = weakref.ref(owner)
         self._source = source
         self._known: dict[Tensor, Entry] = {}
+        self._facts: object = None  # what those were made from
+        self._owned: list[bool] | None = None  # for each of those
         self.entries: dict[Tensor, Entry] = {}
 
     def refresh(self) -> None:
-        named = sorted(self._source(), key=lambda pair: pair[0])
+        named = list(self._source())
+        facts = [(name, id(p), p.shape, p.dtype, p.device) for name, p in named]
+        if facts != self._facts:
+            self._facts, self._owned = facts, None
+            self._follow(sorted(named, key=lambda pair: pair[0]))
+        for entry in self._known.values():
+            if entry.link.owner() is None:
+                entry.link.owner = self._owner
+        owned = [entry.link.owner is self._owner for entry in self._known.values()]
+        if owned != self._owned:
+            self._owned = owned
+            self.entries = dict(itertools.compress(self._known.items(), owned))
+
+    def _follow(self, named: NamedParameters) -> None:
         earlier, self._known = self._known, {}
         for name, parameter in named:
             if parameter not in self._known:
-                entry = earlier.pop(parameter, None) or self._take(parameter)
-                self._known[parameter] = self._update(entry, name, parameter)
+                link = earlier.pop(parameter).link if parameter in earlier else self._take(parameter)
+                link.hook(parameter)
+                self._known[parameter] = Entry(link, name, label(name, parameter))
         for gone in earlier.values():
             if gone.link.owner is self._owner:
                 gone.link.owner = lambda: None
-        self.entries = {p: e for p, e in self._known.items() if e.link.owner is self._owner}
 
-    def _take(self, parameter: Tensor) -> Entry:
-        link = _links[parameter] = _links.get(parameter) or _Link(parameter)
+    def _take(self, parameter: Tensor) -> _Link:
+        link = _links.setdefault(id(parameter), _Link(parameter))
         link.owner = self._owner
-        return Entry(link)
-
-    def _update(self, entry: Entry, name: str, parameter: Tensor) -> Entry:
-        if entry.link.owner() is None:
-            entry.link.owner = self._owner
-        facts = name, parameter.shape, parameter.dtype, parameter.device
-        if facts != entry.facts:
-            entry.name, entry.label, entry.facts = name, label(name, parameter), facts
-            entry.link.hook(parameter)
-        return entry
+        return link

@@ -4,6 +4,7 @@ A round sends every trainable parameter once. A rank without a gradient sends ze
 tensor of flags tells whether any rank had one: if none did, the gradient stays None.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +50,11 @@ class Round:
     def is_ready(self, parameter: Tensor) -> bool:
         return ops.poll(self.flags) and self.flights[parameter].is_ready()
 
+    @functools.cached_property
+    def _landed_flags(self) -> Tensor:
+        return ops.synchronize(self.flags)
+
     def land(self, parameter: Tensor) -> Tensor | None:
         """Waits for the mean. None if no rank had a gradient."""
-        flags, mean = ops.synchronize(self.flags), self.flights.pop(parameter).land()
+        flags, mean = self._landed_flags, self.flights.pop(parameter).land()
         return mean if parameter not in self.doubts or flags[self.doubts[parameter]] else None
