@@ -175,6 +175,21 @@ class Script:
         self.scaler.update()
         self.net.zero_grad()
 
+    def train_with_flat_gradients(self, n):
+        self.zero_grad(0)
+        parameters = list(self.net.parameters())
+        sizes = [p.numel() for p in parameters]
+        for p, part in zip(parameters, torch.zeros(sum(sizes)).double().split(sizes), strict=True):
+            p.grad = part.view_as(p)
+        for i in range(self.passes):
+            self.backward(n + i)
+        self.step(n)
+
+    def train_with_a_new_optimizer(self, n):
+        self.all_passes(n, torch.Tensor.backward)
+        torch.optim.SGD(self.net.parameters(), 0.2).step()
+        self.net.zero_grad()
+
     def freeze(self, n):
         (self.pick(n) if n % 4 else self.net).requires_grad_(False)
 

@@ -202,7 +202,7 @@ def check_callbacks(size, gloo, device):
             for f, a in calls(torch.int8)
         ]
 
-    future = dist.barrier(async_op=True).get_future()
+    future = torch.futures.collect_all([dist.barrier(async_op=True).get_future()])
     if dist.get_rank() % 2:
         future.wait()
     results = future.then(lambda _: dist.barrier()).then(

@@ -1,6 +1,8 @@
 """Whatever a script does after wrapping, the ranks' weights stay equal or every rank raises."""
 
+import contextlib
 import copy
+import itertools
 
 import pytest
 import torch
@@ -160,6 +162,79 @@ def check_dropped_wrapper(rank, size):
     assert weight.item() == -0.5
 
 
+def check_following_optimizer(rank, size):
+    """A plain optimizer takes over, with a layer that is new. The wrapper may be gone by then."""
+    for wrap, keeps_wrapper in itertools.product(WRAPS, [True, False]):
+        net = nn.Sequential(nn.Linear(1, 1, bias=False))
+        nn.init.ones_(net[0].weight).requires_grad_(False)
+        kept = [wrap(net, sgd(net))][:keeps_wrapper]
+        net.append(copy.deepcopy(net[0]).requires_grad_())
+        optimizer = sgd(net)
+        for _ in range(2):
+            optimizer.zero_grad()
+            net(torch.tensor([1.0 + 2 * rank])).backward()
+            optimizer.step()
+        assert net[1].weight.item() == 1 - 2 * 2, (wrap, kept)
+
+
+def check_own_parameters(rank, size):
+    model = bps.parallel.DistributedDataParallel(net := seeded(0))
+    own = nn.Parameter(torch.zeros(1))
+    optimizer = torch.optim.SGD([own, *net.parameters()], lr=1)
+    (model(torch.ones(2)) + rank * own).backward()
+    optimizer.step()
+    assert own.item() == -rank
+
+
+def check_overflow_in_leftover_passes(rank, size):
+    for wrap in WRAPS:
+        net, scaler = seeded(0), torch.amp.GradScaler("cpu", init_scale=4)
+        options = {} if wrap is with_ddp else {"backward_passes_per_step": 2}
+        model, optimizer = wrap(net, sgd(net), **options)
+        with getattr(model, "no_sync", contextlib.nullcontext)():
+            scaler.scale(model(torch.full([2], torch.inf if rank else 1.0))).backward()
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        assert scaler.get_scale() == 2 and net.weight.equal(seeded(0).weight)
+
+
+def check_weights_moved_for_a_pass(rank, size):
+    """As sharpness-aware minimization does."""
+    model, optimizer = with_ddp(net := seeded(0), sgd(net))
+    net.bias.data.fill_(rank)
+    model(torch.ones(2)).backward()
+    net.bias.data.zero_()
+    optimizer.step()
+    assert net.bias.item() == -1
+
+
+def check_sharded_optimizer(rank, size):
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # slow, and only ranks need it
+
+    net, alone = seeded(0), seeded(0)
+    optimizer = ZeroRedundancyOptimizer(net.parameters(), torch.optim.SGD, lr=1)
+    train(*with_ddp(net, optimizer), 2)
+    torch.testing.assert_close(net.state_dict(), train(alone, sgd(alone), 2))
+
+
+def check_unreadable_parameters(rank, size):
+    for wrap in WRAPS[::2]:
+        net, alone = seeded(0), seeded(0)
+        optimizer = sgd(net)
+        others = torch.eye(2).to_sparse(), torch.empty(2, device="meta")
+        optimizer.add_param_group({"params": [nn.Parameter(each, False) for each in others]})
+        torch.testing.assert_close(train(*wrap(net, optimizer), 2), train(alone, sgd(alone), 2))
+
+
+def check_use_after_the_job(rank, size):
+    model = bps.parallel.DistributedDataParallel(seeded(0)).requires_grad_(False)
+    bps.shutdown()
+    probe = nn.Sequential(model.module, head := seeded(0, 1))
+    train(probe, sgd(probe), 1)
+    assert head.bias.equal(seeded(0, 1).bias - 1)
+
+
 def check_allowed_difference(rank, size):
     for wrap in WRAPS:
         net = seeded(0)
@@ -188,6 +263,7 @@ def check_compiled(rank, size):
 
 
 def make_changes():
+    ranks.join("gloo")
     bps.init()
     for check in (
         check_named_changes,
@@ -195,8 +271,15 @@ def make_changes():
         check_lbfgs,
         check_idle_ranks,
         check_dropped_wrapper,
+        check_following_optimizer,
+        check_own_parameters,
+        check_overflow_in_leftover_passes,
+        check_weights_moved_for_a_pass,
+        check_sharded_optimizer,
+        check_unreadable_parameters,
         check_allowed_difference,
         check_compiled,
+        check_use_after_the_job,
     ):
         check(bps.rank(), bps.size())
 
@@ -214,16 +297,16 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=1)
 
 
-def with_optimizer(net, plain):
-    return net, bps.DistributedOptimizer(plain, net.named_parameters())
+def with_optimizer(net, plain, **options):
+    return net, bps.DistributedOptimizer(plain, net.named_parameters(), **options)
 
 
 def with_ddp(net, plain):
     return bps.parallel.DistributedDataParallel(net), plain
 
 
-def with_cross_barrier(net, plain):
-    return net, CrossBarrier(net, plain)
+def with_cross_barrier(net, plain, **options):
+    return net, CrossBarrier(net, plain, **options)
 
 
 WRAPS = [with_optimizer, with_ddp, with_cross_barrier]
@@ -255,6 +338,28 @@ def update_by_hand(rank, wrap):
     for _ in range(2):
         model(torch.ones(2)).backward()
         net.bias.data += rank
+
+
+def update_from_autograd_grad(rank, wrap):
+    model = bps.parallel.DistributedDataParallel(net := seeded(0))
+    for _ in range(2):
+        net.weight.data -= torch.autograd.grad(model(torch.ones(2) + rank), net.weight)[0]
+
+
+def zero_a_failed_pass_through_data(rank, wrap):
+    model, optimizer = wrap(net := seeded(0), sgd(net))
+    doomed = torch.ones(2, requires_grad=True).clone()
+    doomed.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(doomed).backward()
+    net.bias.grad.data.zero_()
+    model(torch.ones(2)).backward()
+    optimizer.step()
+
+
+def add_pytorchs_ddp(rank, wrap):
+    _, optimizer = wrap(net := seeded(0), sgd(net))
+    train(DistributedDataParallel(net), optimizer, 1)
 
 
 def freeze_on_one_rank(rank, wrap):
@@ -305,6 +410,9 @@ def disagree():
         (forget_to_broadcast, WRAPS[::2], '"bias" and 1 more differ between ranks'),
         (flip_a_bit_late, WRAPS, '"weight" differ between ranks'),
         (update_by_hand, [None], '"bias" differ between ranks'),
+        (update_from_autograd_grad, [None], '"weight" differ between ranks'),
+        (zero_a_failed_pass_through_data, WRAPS, "call zero_grad() to drop them"),
+        (add_pytorchs_ddp, WRAPS[::2], "Do not use PyTorch's DDP on the same parameters"),
         (freeze_on_one_rank, WRAPS[:2], "rank 0 has bias (float32[1] on cpu), but rank 1 has not"),
         (freeze_on_one_rank, WRAPS[2:], "had other tensors"),
         (change_the_rate_on_one_rank, WRAPS[:2], "lr=1.0 momentum=0.0"),
@@ -348,6 +456,9 @@ def test_a_digest_sees_values_that_move_or_change_sign():
 
     tensors = [one_hot(i) for i in (0, 1, 2, 2042, 4084, 9999)] + [one_hot(1, -1.0), None]
     assert len(set(digest.of_tensors(tensors))) == len(tensors)
+    small, large = [torch.zeros(3)] * 40, torch.zeros(100_000)
+    lists = [[*small, each, large] for each in tensors] + [[*small, None, large + 1]]
+    assert len(set(map(digest.of_all, lists))) == len(lists)
     table = torch.randn(101, 51)
     for laid_out in table.t(), table.flatten()[1:], table[:1, :1].expand(1, 1), table[:0]:
         assert digest.of_tensors([laid_out]) == digest.of_tensors([laid_out.contiguous().clone()])

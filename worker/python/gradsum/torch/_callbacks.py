@@ -24,6 +24,7 @@ Callback = Callable[[Future[Any]], Any]
 # cannot do this job, and the two methods are replaced. Other futures behave as ever.
 _Native: Any = torch._C.Future
 _then, _add_done_callback = _Native.then, _Native.add_done_callback
+_collect_all: Any = torch._C._collect_all
 
 
 class _Origin(NamedTuple):
@@ -44,6 +45,7 @@ def running_group() -> str | None:
 def make_future(job: Job, group: str, device: torch.device, wait: Callable[[], Any]) -> Future[Any]:
     """Its outcome is that of `wait`, which runs on the job's thread."""
     _Native.then, _Native.add_done_callback = _ordered_then, _ordered_add_done_callback
+    torch._C._collect_all = _ordered_collect_all  # type: ignore[assignment]
     origin = _Origin(job, group, [device] if device.type == "cuda" else None)
     start: Future[None] = Future(devices=origin.devices)
     future: Future[Any] = _then(start, lambda _: wait())
@@ -80,3 +82,10 @@ def _ordered_then(future: Future[Any], callback: Callback) -> Any:
 
 def _ordered_add_done_callback(future: Future[Any], callback: Callback) -> None:
     _attach(_add_done_callback, future, callback)
+
+
+def _ordered_collect_all(futures: list[Future[Any]]) -> Any:
+    collected = _collect_all(futures)
+    if origin := next(filter(None, map(_origins.get, futures)), None):
+        _origins[collected] = origin
+    return collected

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.nn import Module
 from torch.optim import Optimizer
 
@@ -37,6 +38,7 @@ class CrossingOptimizer(AveragingOptimizer):
     _called: set[Module]
     _needs: dict[Module, list[Tensor]]
 
+    @_disable_dynamo
     def step(self, closure: Callable[[], float] | None = None, **options: Any) -> Any:
         if options:
             raise ValueError("CrossBarrier's step() takes no options")
@@ -55,7 +57,6 @@ class CrossingOptimizer(AveragingOptimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """A scale would not last until the updates, so GradScaler must remove it itself."""
-        self.synchronize()
         return False
 
     @property

@@ -46,12 +46,6 @@ class AveragingOptimizer(Optimizer):
     def set_backward_passes_per_step(self, passes: int) -> None:
         self._gradients.set_passes(passes)
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler reads this just before it looks for infinities, which all ranks must find."""
-        self.synchronize()
-        return getattr(self._plain, "_step_supports_amp_scaling", False)
-
     def step(self, *arguments: Any, **options: Any) -> Any:
         step = super().step
         if getattr(step, "hooked", False):

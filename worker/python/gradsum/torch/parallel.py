@@ -73,7 +73,6 @@ class DistributedDataParallel(torch.nn.Module):
         self._gradients.refresh()
         if not self.module.training:
             return  # evaluation communicates nothing, so one rank may evaluate alone
-        self._gradients.finish_failed_pass()
         self._gradients.is_averaged = False
         if self.broadcast_buffers and self._gradients.enabled:
             buffers = dict(self.module.named_buffers())

@@ -44,7 +44,7 @@ def _join_small(tensors: list[Tensor]) -> Iterator[Tensor]:
             small[tensor.dtype, tensor.device].append(tensor)
     for alike in small.values():
         for start in range(0, len(alike), _BATCH_TENSORS):
-            yield _flatten_dense_tensors(alike[start : start + _BATCH_TENSORS])  # type: ignore[no-untyped-call]
+            yield _flatten_dense_tensors(alike[start : start + _BATCH_TENSORS])
 
 
 def is_readable(tensor: Tensor) -> bool:

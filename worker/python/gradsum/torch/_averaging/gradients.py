@@ -4,6 +4,7 @@ import collections
 import functools
 import weakref
 from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -23,11 +24,19 @@ from gradsum.torch._averaging.place import (
 from gradsum.torch._averaging.round import Flight, Round
 from gradsum.torch.compression import Compressor, wire_of
 
+# For each gradient in flight, what the pass has left in `.grad`, and at which version.
+Left = dict[Tensor, tuple[Tensor | None, int]]
+
 # How many wrappers of each description have been made. Models may well share their names.
 _namesakes: collections.Counter[int] = collections.Counter()
 _by_tag: weakref.WeakValueDictionary[str, "Gradients"] = weakref.WeakValueDictionary()
 
 alive: weakref.WeakSet["Gradients"] = weakref.WeakSet()
+
+
+def _is_part(tensor: Tensor) -> bool:
+    """The parts of a flat buffer, or of the gradient of a cat(), count their versions together."""
+    return tensor.nbytes < tensor.untyped_storage().nbytes()
 
 
 class Gradients:
@@ -59,8 +68,7 @@ class Gradients:
         # The running pass's callback, which autograd drops if the pass fails.
         self._pass_end: weakref.ref[Callable[[], None]] | None = None
         self._flights: dict[Tensor, Flight] = {}
-        # For each of those, what the pass has left in `.grad`, and at which version.
-        self._left: dict[Tensor, tuple[Tensor | None, int]] = {}
+        self._left: Left = {}
         self.parameters = Parameters(self, source)
         self.refresh()
         self._description = digest.of_value([(name, p.shape) for name, p in self._named()])
@@ -115,7 +123,7 @@ class Gradients:
         self._left[parameter] = parameter.grad, parameter.grad._version
 
     def _begin_pass(self) -> None:
-        self.finish_failed_pass()
+        self._drop_failed_pass()
         self.refresh()
         self._has_accumulated = False
         if self._passes > 1 and self._passes_done and self._were_cleared():
@@ -141,7 +149,11 @@ class Gradients:
         self._passes_done += 1
         self._held_values = self._passes > 1 and (bool(self._flights) or self._holds_values())
         if self._passes_done >= self._passes:
+            sent = self._left.items()
             self._end_last_pass()
+            # PyTorch's DDP would end the pass by writing what it has read of gradients in flight.
+            left: Left = {p: (each, each._version) for p, (each, _) in sent if each is not None}
+            _backward.at_end(functools.partial(self._check_unwritten, left))
 
     def _end_last_pass(self) -> None:
         self.synchronize()
@@ -150,6 +162,21 @@ class Gradients:
         """Gradients that left in a backward() that raised must return before they are used."""
         if self._flights:
             self.synchronize()
+
+    def _drop_failed_pass(self) -> None:
+        """Before another pass. Gradients that are still in place may have been zeroed through
+        `.data`, which nothing shows and which their return would undo."""
+        if self._flights and self._has_failed() and not self._were_dropped():
+            agreement.fail(
+                ops.current_job(),
+                "an earlier backward() raised after some of its gradients had left. Before the "
+                "next pass, call zero_grad() to drop them or the wrapper's synchronize() to keep "
+                "them",
+            )
+        self.finish_failed_pass()
+
+    def _has_failed(self) -> bool:
+        return self._pass_end is not None and self._pass_end() is None
 
     # ---- A round ----
 
@@ -167,17 +194,24 @@ class Gradients:
     def _were_dropped(self) -> bool:
         """Whether a failed pass's gradients were set to None or replaced. Any other change to a
         gradient in flight is a race."""
-        has_failed = self._pass_end is not None and self._pass_end() is None
-        for parameter, (left, version) in self._left.items():
-            is_written = left is not None and left._version != version
-            if is_written or (parameter.grad is not left and not has_failed):
-                agreement.fail(
-                    ops.current_job(),
-                    f'the gradient of "{self.parameters.entries[parameter].name}" was changed '
-                    "while it was being averaged. Change gradients once backward() has returned; "
-                    "if it has raised, call the wrapper's synchronize() first",
-                )
-        return any(p.grad is not left for p, (left, _) in self._left.items())
+        self._check_unwritten(self._left)
+        replaced = [p for p, (left, _) in self._left.items() if p.grad is not left]
+        if replaced and not self._has_failed():
+            self._fail_for_race(replaced[0])
+        return bool(replaced)
+
+    def _check_unwritten(self, gradients: Left) -> None:
+        for parameter, (left, version) in gradients.items():
+            if left is not None and left._version != version and not _is_part(left):
+                self._fail_for_race(parameter)
+
+    def _fail_for_race(self, parameter: Tensor) -> NoReturn:
+        agreement.fail(
+            ops.current_job(),
+            f'the gradient of "{self.parameters.entries[parameter].name}" was changed while it was '
+            "being averaged. Change gradients once backward() has returned; if it has raised, call "
+            "the wrapper's synchronize() first. Do not use PyTorch's DDP on the same parameters",
+        )
 
     def _launch(self) -> Round:
         """Sends what has not left yet. It waits for nothing."""
@@ -281,9 +315,26 @@ class Gradients:
 
 
 class ModelGradients(Gradients):
-    """A model may be updated without an optimizer. Its rounds then count as steps."""
+    """A model may be updated without an optimizer. Its passes then count as steps, but for the
+    first, in which a rank may have moved its weights for a moment, as SAM does."""
+
+    _has_landed = False
+    _weights_seen: list[int] | None = None
 
     def _land(self, round: Round) -> None:
         super()._land(round)
-        if ops.current_job() not in self._stepped_in:
+        if self._has_landed and ops.current_job() not in self._stepped_in:
+            self._check_weights()
+        self._has_landed = True
+
+    def _end_pass(self) -> None:
+        super()._end_pass()
+        if not self._has_accumulated and not self._has_landed and not self._stepped_in:
+            self._follow_own_gradients()
+
+    def _follow_own_gradients(self) -> None:
+        """One rank alone may call autograd.grad(), unless the weights move by it."""
+        weights = agreement.weight_digests(self.parameters.entries)
+        earlier, self._weights_seen = self._weights_seen, weights
+        if earlier not in (None, weights) and ops.is_initialized():
             self._check_weights()

@@ -164,7 +164,7 @@ class LateGradients(Gradients):
         self.refresh()
         is_changed = self._is_changed(round, set(stepped))
         self._announce(self._step_place(CHANGED_STEP if is_changed else STEP, stepped))
-        viewed = list(filter(guard.has_views, stepped))
+        viewed = list(filter(guard.has_views, round.flights if round else ()))
         if is_changed:
             self._verify()
             if round:

@@ -100,7 +100,8 @@ class Parameters:
         earlier, self._known = self._known, {}
         for name, parameter in named:
             if parameter not in self._known:
-                link = earlier.pop(parameter).link if parameter in earlier else self._take(parameter)
+                entry = earlier.pop(parameter, None)
+                link = entry.link if entry else self._take(parameter)
                 link.hook(parameter)
                 self._known[parameter] = Entry(link, name, label(name, parameter))
         for gone in earlier.values():
