@@ -19,7 +19,7 @@ from gradsum.torch import ops
 from gradsum.torch._averaging import agreement, digest, guard
 from gradsum.torch._averaging.gradients import Gradients
 from gradsum.torch._averaging.parameters import NamedParameters
-from gradsum.torch._averaging.place import ADVICE, CHANGED_STEP, STEP, Place, Stepped
+from gradsum.torch._averaging.place import ADVICE, CHANGED_STEP, PLAIN_STEP, STEP, Place, Stepped
 from gradsum.torch._averaging.round import Round
 from gradsum.torch.compression import Compressor
 
@@ -149,6 +149,9 @@ class LateGradients(Gradients):
             self._settle()
 
     def equalize(self, stepped: Stepped) -> None:
+        """Ranks meet by name first: one that waited for a name would not see a collective."""
+        self.finish_failed_pass()
+        self._announce(Place(PLAIN_STEP, self.tag, []))
         self._settle()
         super().equalize(stepped)
 

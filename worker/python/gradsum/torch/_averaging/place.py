@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 BACKWARD = "the end of backward()"
 STEP = "step()"
 CHANGED_STEP = "step(), with gradients that were changed after backward()"
+PLAIN_STEP = "a step() that waits for its gradients"
 DISCARD = "the dropping of a failed backward()'s gradients"
 
 ADVICE = "Ranks must make the same calls, freeze the same parameters and use the same options"
