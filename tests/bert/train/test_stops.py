@@ -491,6 +491,35 @@ def test_a_rank_that_wakes_late_saves_nothing_among_the_next_runs_files(trial):
     assert checkpoints(case.output) == [1]
 
 
+@pytest.mark.parametrize(("layout", "fate"), [("run", "renamed"), ("alone", "deleted")])
+def test_a_run_that_has_lost_its_folder_stays_out_of_its_successors(trial, layout, fate):
+    case = trial(layout)
+    name = case.output
+    with case.started() as run:
+        run.reach(3)
+        os.rename(name, moved := case.folder / "moved")
+        if fate == "deleted":
+            shutil.rmtree(moved)
+        succeed(*case.command("--seed", 1, "--stop-after", 1))
+        run.process.terminate()
+        assert run.finish() == (143 if fate == "renamed" else 1), run.log
+    assert checkpoints(name) == [1]
+    if fate == "renamed":
+        case.output = moved
+        case.assert_resumes_exactly()
+
+
+@pytest.mark.parametrize("number", [SIGTERM, SIGKILL])
+def test_a_run_whose_folder_is_deleted_makes_it_again(trial, number):
+    case = trial("run")
+    with case.started() as run:
+        run.reach(3)
+        shutil.rmtree(case.output)
+        os.kill(run.rank(0), number)
+        assert run.finish() == 128 + number, run.log
+    assert len(checkpoints(case.output)) == 1
+
+
 @pytest.mark.sanitize
 def test_a_survivor_saves_the_tokenizer_that_only_rank_0_has_read(trial):
     """The model's tokenizer differs from the corpus's, but not on this text."""

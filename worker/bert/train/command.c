@@ -123,14 +123,15 @@ static bool is_finished(const struct trainer *trainer)
     return trainer->position.step == trainer->options.steps;
 }
 
-static enum status conclude(const struct trainer *trainer, struct error *error)
+static enum status conclude(struct trainer *trainer, struct error *error)
 {
-    const char *folder = trainer->options.output;
     if (!is_finished(trainer)) {
         printf("stopped after %" PRId64 " of %" PRId64 " steps; add --resume to go on\n",
                trainer->position.step, trainer->options.steps);
         return STATUS_OK;
     }
+    TRY(output_follow(&trainer->output, error));
+    const char *folder = trainer->output.folder;
     TRY(export_model(folder, trainer->model, &trainer->config, &trainer->feed.training, error));
     printf("saved the model in %s after %" PRId64 " steps\n", folder, trainer->options.steps);
     return STATUS_OK;

@@ -114,11 +114,13 @@ enum status trainer_save(struct trainer *trainer, const struct checkpoint_order 
 
 static enum status save_checkpoint(struct trainer *trainer, struct error *error)
 {
-    const struct checkpoint_order order = {.folder = trainer->options.output,
-                                           .kept = trainer->options.keep_checkpoints,
-                                           .position = &trainer->position};
     TRY(output_flush(&trainer->output, error));
     trainer->saved_step = trainer->position.step;
+    TRY(output_follow(&trainer->output, error));
+    const struct checkpoint_order order = {.folder = trainer->output.folder,
+                                           .kept = trainer->options.keep_checkpoints,
+                                           .run_id = trainer->run_id,
+                                           .position = &trainer->position};
     return trainer_save(trainer, &order, error);
 }
 

@@ -33,11 +33,12 @@ static enum status write_files(const struct checkpoint_run *run,
     return state_write(folder, &state, error);
 }
 
+/* Rank 0 holds the folder, so for it the id has merely been deleted. */
 static enum status check_owner(const struct checkpoint_order *order, struct error *error)
 {
     if (!order->run_id || order->run_id == run_id_read(order->folder))
         return STATUS_OK;
-    if (!run_folder_is_unused(order->folder))
+    if (order->rank > 0 && !run_folder_is_unused(order->folder))
         return FAIL(error, STATUS_MISMATCH,
                     "step %" PRId64 " was not saved, since another run has taken %s",
                     order->position->step, order->folder);

@@ -17,7 +17,7 @@ struct checkpoint_order {
     const char *folder;
     int64_t kept;    /* how many of the latest stay */
     int rank;        /* of the caller */
-    uint64_t run_id; /* unless it is 0, nothing is saved if another run has taken the folder */
+    uint64_t run_id; /* by which other ranks than 0 notice another run in the folder; or 0 */
     const struct position *position;
     const struct record *record; /* if the step's line may be missing from the metrics; or NULL */
 };

@@ -1,8 +1,11 @@
 #include "worker/bert/train/output/output.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
+#include "common/base/log.h"
 #include "worker/bert/hub/export.h"
 #include "worker/bert/hub/folder.h"
 #include "worker/bert/train/checkpoint/run_id.h"
@@ -42,15 +45,39 @@ enum status output_clear(const char *folder, const struct corpus *corpus, struct
     return folder_visit(board, "events.out.tfevents.*.gradsum", path_remove, error);
 }
 
+static enum status take_folder(struct output *output, struct error *error)
+{
+    TRY(folder_make(output->folder, error));
+    return folder_lock(output->folder, &output->lock, error);
+}
+
 enum status output_open(struct output *output, int64_t step, const struct progress_setup *setup,
                         struct error *error)
 {
-    if (output->lock < 0) {
-        TRY(folder_make(output->folder, error));
-        TRY(folder_lock(output->folder, &output->lock, error));
-    }
+    if (output->lock < 0)
+        TRY(take_folder(output, error));
     progress_init(&output->progress, setup);
     return metrics_open(&output->metrics, output->folder, step, error);
+}
+
+enum status output_follow(struct output *output, struct error *error)
+{
+    char link[64], path[PATH_MAX];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", output->lock);
+    if (access(link, F_OK) != 0 || path_same(link, output->folder))
+        return STATUS_OK;
+    if (realpath(link, path) && path_same(link, path)) {
+        log_warning("%s has been renamed, so this run goes on in %s", output->folder, path);
+        output->folder = memcpy(output->moved, path, sizeof path);
+        return STATUS_OK;
+    }
+    if (!run_folder_is_unused(output->folder))
+        return FAIL(error, STATUS_MISMATCH,
+                    "%s was deleted under this run, and another run has taken its name",
+                    output->folder);
+    close(output->lock);
+    output->lock = -1;
+    return take_folder(output, error);
 }
 
 enum status output_publish(struct output *output, const struct record *record, struct error *error)

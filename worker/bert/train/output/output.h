@@ -6,7 +6,8 @@
 #include "worker/bert/train/output/progress.h"
 
 struct output {
-    const char *folder; /* the caller's */
+    const char *folder; /* the caller's, or `moved` */
+    char moved[PATH_MAX];
     int lock;
     struct metrics metrics;
     struct progress progress;
@@ -26,6 +27,10 @@ enum status output_clear(const char *folder, const struct corpus *corpus, struct
 /* Drops what the claimed folder holds about steps after `step`, which this run will take. */
 enum status output_open(struct output *output, int64_t step, const struct progress_setup *setup,
                         struct error *error);
+
+/* Call it before writing in `folder`. People rename or delete a run's folder and start another run
+ * under its name, so it follows a rename, and takes a deleted folder again only if that is free. */
+enum status output_follow(struct output *output, struct error *error);
 
 enum status output_publish(struct output *output, const struct record *record, struct error *error);
 

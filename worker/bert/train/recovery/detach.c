@@ -18,6 +18,8 @@ static _Noreturn void end_like(int wait_status)
     if (WIFEXITED(wait_status))
         _exit(WEXITSTATUS(wait_status));
     int number = WTERMSIG(wait_status);
+    if (number == SIGINT) /* MPICH would kill the other ranks, and report a crash */
+        _exit(128 + number);
     sigset_t none;
     sigemptyset(&none);
     prctl(PR_SET_DUMPABLE, 0); /* a second core file would replace the child's */

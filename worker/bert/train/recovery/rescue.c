@@ -39,7 +39,6 @@ static enum status find_output(struct trainer *trainer, struct error *error)
 
 enum status rescue_prepare(struct trainer *trainer, struct error *error)
 {
-    trainer->sees_output = trainer->job.rank == 0;
     if (trainer->job.size == 1)
         return STATUS_OK;
     if (trainer->job.rank == 0)
@@ -65,11 +64,14 @@ static enum status save(struct trainer *trainer, const struct record *record, st
     struct checkpoint_order order = {.folder = options->output,
                                      .kept = options->keep_checkpoints,
                                      .rank = trainer->job.rank,
-                                     .run_id = trainer->job.rank == 0 ? 0 : trainer->run_id,
+                                     .run_id = trainer->run_id,
                                      .position = &record->position,
                                      .record = record};
     char apart[PATH_MAX];
-    if (!trainer->sees_output) {
+    if (trainer->job.rank == 0) {
+        TRY(output_follow(&trainer->output, error));
+        order.folder = trainer->output.folder;
+    } else if (!trainer->sees_output) {
         TRY(path_join(apart, options->output, RESCUE_FOLDER, error));
         TRY(folder_make(apart, error));
         order.folder = apart;
