@@ -179,10 +179,12 @@ class Script:
         self.zero_grad(0)
         parameters = list(self.net.parameters())
         sizes = [p.numel() for p in parameters]
-        for p, part in zip(parameters, torch.zeros(sum(sizes)).double().split(sizes), strict=True):
+        flat = torch.zeros(sum(sizes), dtype=torch.float64)
+        for p, part in zip(parameters, flat.split(sizes), strict=True):
             p.grad = part.view_as(p)
         for i in range(self.passes):
             self.backward(n + i)
+        flat.clamp_(-0.01, 0.01)
         self.step(n)
 
     def train_with_a_new_optimizer(self, n):

@@ -94,6 +94,7 @@ def check_named_changes(rank, size):
             for n in [0, 4]
         ),
         [*leftovers, ("train_with_clipping", 5), *leftovers, ("step", 0)],
+        100 * [("step", 0)],
         [("train", 0), *thaw, ("train_with_closure", 0)],
         *([("unfreeze", 0), (action, n), ("step", 0)] for action in changes.ACTIONS for n in [1]),
     ]

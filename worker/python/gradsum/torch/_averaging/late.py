@@ -119,6 +119,9 @@ class LateGradients(Gradients):
         self._announce(self._round.place)
         for parameter in self._round.flights:
             guard.hold(parameter, lambda _: self._settle())
+        # A view of a flat buffer can be reached through the buffer, which no guard sees.
+        if any(each.gradient._base is not None for each in self._round.flights.values()):
+            self._settle()
 
     def _take_round(self) -> Round | None:
         round, self._round = self._round, None
@@ -198,8 +201,10 @@ class LateGradients(Gradients):
             )
 
     def _owe(self, round: Round | None, groups: Groups) -> None:
-        if not round:
+        if not round or not round.flights:
             self._verify()
+            if round:
+                self._land(round)  # no update would wait for its flags
             self._apply_unchecked(groups)
             return
         for group in groups:
