@@ -18,7 +18,7 @@ enum {
 static bool is_surrogate(const char *text, const char *digits)
 {
     return (starts_with(text, "\\ud") || starts_with(text, "\\uD")) &&
-           strspn(text + 3, digits) > 0 && strnlen(text, ESCAPE_LENGTH) == ESCAPE_LENGTH;
+           strnlen(text, ESCAPE_LENGTH) == ESCAPE_LENGTH && strchr(digits, text[3]);
 }
 
 /* Within a string: how many bytes go together, and what replaces them, if anything. */
