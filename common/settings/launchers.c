@@ -22,13 +22,15 @@ static const struct launcher launchers[] = {
      .identity = {"HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"}},
     {"Open MPI's mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
      "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", .identity = {"PMIX_NAMESPACE"},
-     .secret = "OMPI_MCA_orte_precondition_transports"},
+     .secret = "OMPI_MCA_orte_precondition_transports", .kills_at_once = true},
     {"MVAPICH's mpirun_rsh", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE",
-     "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE", .identity = {"MPIRUN_ID"}},
+     "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE", .identity = {"MPIRUN_ID"},
+     .kills_at_once = true},
     {"mpiexec -pmi-port", "PMI_ID", "PMI_ID", NULL, "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
-     .identity = {"I_MPI_HYDRA_UUID"}},
+     .identity = {"I_MPI_HYDRA_UUID"}, .kills_at_once = true},
     {"MPICH's or Intel MPI's mpiexec", "MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID",
-     "MPI_LOCALNRANKS", .identity = {"I_MPI_HYDRA_UUID"}, .socket = "PMI_FD"},
+     "MPI_LOCALNRANKS", .identity = {"I_MPI_HYDRA_UUID"}, .socket = "PMI_FD",
+     .kills_at_once = true},
     {"Flux", "FLUX_TASK_RANK", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", .identity = {"FLUX_JOB_ID"}},
     {"jsrun", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE",
      "JSM_NAMESPACE_LOCAL_RANK", "JSM_NAMESPACE_LOCAL_SIZE", .identity = {"PMIX_NAMESPACE"}},
@@ -107,4 +109,26 @@ void launchers_list(char *const *environment, char *list, size_t size)
         if (environment_lookup(environment, launchers[i].mark))
             used += (size_t)snprintf(list + used, size - used, "%s,", launchers[i].mark);
     }
+}
+
+bool launchers_kill_at_once(char *const *environment)
+{
+    for (size_t i = 0; i < COUNT_OF(launchers); i++) {
+        if (launchers[i].kills_at_once && environment_lookup(environment, launchers[i].mark))
+            return true;
+    }
+    return false;
+}
+
+/* One launcher may run inside another, and then counts from 0 again. torchrun counts only the
+ * failures on its own host. */
+const char *launchers_sign_of_restart(char *const *environment)
+{
+    static const char *const counts[] = {"GRADSUM_RESTART_COUNT", "SLURM_RESTART_COUNT",
+                                         "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"};
+    for (size_t i = 0; i < COUNT_OF(counts); i++) {
+        if (launcher_number(environment, counts[i]) > 0)
+            return counts[i];
+    }
+    return NULL;
 }

@@ -16,6 +16,7 @@ struct launcher {
     const char *secret;      /* random, and alike in one job's processes */
     const char *socket;      /* a descriptor that leads to the launcher's process on this host */
     bool ranks_hosts_freely; /* the user cannot tell which host will have rank 0 */
+    bool kills_at_once;      /* it leaves a process no time to save its work */
 };
 
 /* The launcher that started this process, or NULL. It skips those that GRADSUM_IGNORE_LAUNCHER
@@ -30,3 +31,9 @@ void launchers_list(char *const *environment, char *list, size_t size);
 
 /* The number that starts a variable's value, as in Slurm's "8(x4)", or -1. */
 long launcher_number(char *const *environment, const char *name);
+
+/* Whether any launcher around this process does so, even one whose ranks are ignored. */
+bool launchers_kill_at_once(char *const *environment);
+
+/* The variable by which a launcher says that this may not be the job's first attempt, or NULL. */
+const char *launchers_sign_of_restart(char *const *environment);

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/settings/placement.h"
+#include "common/settings/launchers.h"
 #include "worker/bert/data/tokenizer/tokenizer.h"
 #include "worker/bert/hub/folder.h"
 #include "worker/bert/hub/import.h"
@@ -100,25 +100,10 @@ static enum status try_resuming(struct trainer *trainer, struct origin *origin, 
     return STATUS_OK;
 }
 
-/* The variable by which a launcher says that this may not be the job's first attempt, or NULL. One
- * launcher may run inside another, and then counts from 0 again. torchrun counts only the failures
- * on its own host. */
-static const char *sign_of_restart(void)
-{
-    static const char *const counts[] = {"GRADSUM_RESTART_COUNT", "SLURM_RESTART_COUNT",
-                                         "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"};
-    for (size_t i = 0; i < COUNT_OF(counts); i++) {
-        const char *count = environment_lookup(environ, counts[i]);
-        if (count && strtol(count, NULL, 10) > 0)
-            return counts[i];
-    }
-    return NULL;
-}
-
 /* --overwrite was meant for what the first attempt found, not for what it has saved since. */
 static enum status check_overwrite_meant(const char *output, struct error *error)
 {
-    const char *sign = sign_of_restart();
+    const char *sign = launchers_sign_of_restart(environ);
     int64_t step;
     TRY(shelf_latest_before(output, INT64_MAX, &step, error));
     if (!sign || step == 0)

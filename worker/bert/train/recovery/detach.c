@@ -1,16 +1,16 @@
 #include "worker/bert/train/recovery/detach.h"
 
 #include <signal.h>
-#include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "common/settings/launchers.h"
+
 /* Any of them counts, even with gradsum-worker in between, which is in the same process group. */
 bool detach_is_needed(void)
 {
-    return getenv("OMPI_COMM_WORLD_SIZE") || getenv("MPI_LOCALNRANKS") ||
-           getenv("MV2_COMM_WORLD_SIZE");
+    return launchers_kill_at_once(environ);
 }
 
 static _Noreturn void end_like(int wait_status)
