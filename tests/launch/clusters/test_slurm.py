@@ -3,6 +3,7 @@
 import re
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -141,6 +142,7 @@ def test_near_the_time_limit_training_is_saved_and_requeued(slurm, training, tmp
     (saved,) = checkpoints(model)
     assert f"stopped after {saved} of" in batch.log
 
+    time.sleep(2)  # Slurm refuses to start a job in the second in which it revoked its credential
     slurm.wait_until(batch.hurry)
     slurm.wait_until(lambda: steps_done(model) > saved + 2)
     assert f"resuming from {model}/checkpoint-{saved}" in batch.log
