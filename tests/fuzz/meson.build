@@ -10,7 +10,7 @@ offers_parts = declare_dependency(sources: files(
 
 # For each target: what it links, and the functions that it takes the place of.
 fuzz_targets = {
-  'commands': [[commands_parts, card_dep, models_dep, scheduler_dep],
+  'commands': [[commands_parts, models_dep, scheduler_dep],
     ['calloc', 'channel_monitor', 'channel_next_event', 'channel_open', 'chdir', 'dup', 'exit',
      'free', 'getdelim', 'memfd_create', 'message_receive', 'predict_gradsum', 'putenv', 'writev',
      'zmq_close', 'zmq_connect', 'zmq_poll', 'zmq_recv', 'zmq_send', 'zmq_setsockopt',

@@ -4,7 +4,6 @@ launcher_lib = static_library('launcher', 'descendants.c', 'gpus.c', 'process.c'
 launcher_dep = declare_dependency(link_with: launcher_lib,
   dependencies: [settings_dep, dl_dep])
 
-card_dep = common_dep
 pinning_dep = declare_dependency(sources: 'pinning.c', dependencies: dependency('hwloc'))
 
 executable('gradsum-worker', 'main.c', dependencies: [common_dep, launcher_dep, pinning_dep], install: true)

@@ -59,9 +59,8 @@ def resume(num_workers: int, num_servers: int, global_rank: int = -1) -> None:
     }
     if global_rank >= 0:
         settings = {**settings, "BYTEPS_GLOBAL_RANK": global_rank, "DMLC_WORKER_ID": ""}
-    if global_rank >= 0 or os.environ.get(
-        "BYTEPS_LOCAL_RANK"
-    ):  # the launcher's count no longer holds
+    # The launcher's count no longer holds for a process that has a rank of its own.
+    if global_rank >= 0 or os.environ.get("BYTEPS_LOCAL_RANK"):
         settings = {**settings, "GRADSUM_IGNORE_LAUNCHER": 1}
     world.acquire(_USER, lambda: _lifetime.join(settings))
 
