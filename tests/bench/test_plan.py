@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from deploy.compare.options import bits_per_second
+from deploy.cli.compare.options import bits_per_second
 
 pytestmark = pytest.mark.sanitize
 

@@ -9,7 +9,7 @@ from bert.driver import made_up_text, prepare
 
 @pytest.fixture(scope="session", autouse=True)
 def needs_gradsum_bert(build: Path) -> None:
-    if not (build / "worker/bert/gradsum-bert").exists():
+    if not (build / "worker/apps/bert/gradsum-bert").exists():
         pytest.skip("the build left gradsum-bert out; configure it with -Dbert=enabled")
 
 

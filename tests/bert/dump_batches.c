@@ -5,7 +5,7 @@
 
 #include "common/base/cli.h"
 #include "common/base/log.h"
-#include "worker/bert/data/loader.h"
+#include "worker/apps/bert/data/loader.h"
 
 struct request {
     const char *data;

@@ -16,7 +16,7 @@ from rigs.programs import ROOT
 yaml = pytest.importorskip("yaml")
 pytestmark = pytest.mark.sanitize
 
-SHIPPED = ROOT / "worker/bert/presets/bert.yaml"
+SHIPPED = ROOT / "worker/apps/bert/presets/bert.yaml"
 PRESETS = """\
 # Türkçe
 common: &common

@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from deploy.compare import methods, table
-from deploy.compare.cluster import Shape
-from deploy.compare.comparison import choose_shapes, judge
+from deploy.cli.compare import methods, table
+from deploy.cli.compare.cluster import Shape
+from deploy.cli.compare.comparison import choose_shapes, judge
 
 from launch.launchers import run, started
 
@@ -22,7 +22,7 @@ PNG = b"\x89PNG"
 
 @pytest.fixture(autouse=True)
 def this_python_and_a_trainer(build, monkeypatch, tmp_path):
-    if not (build / "worker/bert/gradsum-bert").exists():
+    if not (build / "worker/apps/bert/gradsum-bert").exists():
         pytest.skip("the build left gradsum-bert out; configure it with -Dbert=enabled")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     monkeypatch.chdir(tmp_path)
@@ -30,7 +30,7 @@ def this_python_and_a_trainer(build, monkeypatch, tmp_path):
 
 @pytest.fixture
 def baselines(build):
-    if len(list((build / "worker/bert/train/exchange/ring").glob("*.so"))) < 2:
+    if len(list((build / "worker/apps/bert/train/exchange/ring").glob("*.so"))) < 2:
         pytest.skip("the build lacks the module of Open MPI or of Gloo")
 
 

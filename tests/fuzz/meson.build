@@ -1,10 +1,10 @@
 commands_parts = declare_dependency(sources: files(
   'targets/commands/ssh.c', 'targets/commands/status.c',
-  '../../deploy/plan/command.c', '../../deploy/plan/predict.c', '../../deploy/plan/report.c',
-  '../../deploy/ssh/tether.c',
-  '../../deploy/status/look.c', '../../deploy/status/print.c', '../../deploy/status/reading.c',
-  '../../deploy/status/target.c',
-  '../../deploy/trace/command.c', '../../deploy/trace/merge.c', '../../deploy/trace/source.c'))
+  '../../deploy/cli/plan/command.c', '../../deploy/cli/plan/predict.c', '../../deploy/cli/plan/report.c',
+  '../../deploy/cli/ssh/tether.c',
+  '../../deploy/cli/status/look.c', '../../deploy/cli/status/print.c', '../../deploy/cli/status/reading.c',
+  '../../deploy/cli/status/target.c',
+  '../../deploy/cli/trace/command.c', '../../deploy/cli/trace/merge.c', '../../deploy/cli/trace/source.c'))
 offers_parts = declare_dependency(sources: files(
   'targets/offers/shm.c', has_verbs ? 'targets/offers/verbs.c' : 'targets/offers/no_verbs.c'))
 
@@ -27,7 +27,7 @@ fuzz_targets = {
     ['bind', 'getsockname', 'poll', 'poller_expect', 'poller_join', 'poller_leave', 'poller_queue',
      'recv', 'recvmsg', 'send', 'sendmsg', 'socket']],
   'settings': [[common_dep, launcher_dep,
-    declare_dependency(sources: '../../deploy/ssh/hostfile.c')], []],
+    declare_dependency(sources: '../../deploy/cli/ssh/hostfile.c')], []],
   'store': [common_dep, ['socket_connect']],
 }
 if have_bert

@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "tests/model/rig/trial.h"
-#include "worker/bert/model/ops/dropout.h"
-#include "worker/bert/model/ops/scalar.h"
-#include "worker/bert/model/ops/update.h"
+#include "worker/apps/bert/model/ops/dropout.h"
+#include "worker/apps/bert/model/ops/scalar.h"
+#include "worker/apps/bert/model/ops/update.h"
 
 static const struct bert_limits limits = {6, 21, 6, 1};
 

@@ -5,8 +5,8 @@
 
 #include "common/base/util.h"
 #include "tests/model/rig/trial.h"
-#include "worker/bert/cpu/product/tiles.h"
-#include "worker/bert/model/random.h"
+#include "worker/apps/bert/cpu/product/tiles.h"
+#include "worker/apps/bert/model/random.h"
 
 /* Between rows. It holds NaN, so reading it spoils a sum, and writing it shows. */
 #define GAP 3

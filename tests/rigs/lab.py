@@ -19,11 +19,11 @@ from typing import Self
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
-from deploy.compare import mpi
-from deploy.compare.emulation import NetlabError as NetlabError
-from deploy.compare.emulation import Network
-from deploy.compare.emulation import why_unavailable as why_unavailable
-from deploy.compare.methods import bound_seconds as bound_seconds
+from deploy.cli.compare import mpi
+from deploy.cli.compare.emulation import NetlabError as NetlabError
+from deploy.cli.compare.emulation import Network
+from deploy.cli.compare.emulation import why_unavailable as why_unavailable
+from deploy.cli.compare.methods import bound_seconds as bound_seconds
 
 SCHEDULER_PORT = 9000
 SECRET = "lets further servers join"

@@ -6,7 +6,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("GRADSUM_BUILD") or ROOT / "build").resolve()
 
-COMMAND_FOLDERS = ("deploy", "scheduler", "server", "worker/daemon", "worker/bench", "worker/bert")
+COMMAND_FOLDERS = (
+    "deploy/cli",
+    "scheduler",
+    "server",
+    "worker/daemon",
+    "worker/apps/bench",
+    "worker/apps/bert",
+)
 
 
 def put_on_path() -> None:

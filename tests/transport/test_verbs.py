@@ -20,7 +20,7 @@ from rigs.programs import BUILD, ROOT
 DEADLINE = 1500
 DEVICES = Path("/sys/class/infiniband")
 
-HAS_BERT = (BUILD / "worker/bert/gradsum-bert").exists()
+HAS_BERT = (BUILD / "worker/apps/bert/gradsum-bert").exists()
 HAS_DOUBLES = HAS_BERT and (BUILD / "tests/gpu/libgpu_doubles.so").exists()
 CASES = [
     *("conformance", "collectives", "wire", "fork", "two_devices", "loss", "doctor", "observed"),

@@ -4,14 +4,14 @@
 #include <unistd.h>
 
 #include "common/base/cli.h"
+#include "common/launch/gpus.h"
+#include "common/launch/process.h"
+#include "common/launch/supervisor.h"
 #include "common/node/card.h"
 #include "common/node/notice.h"
 #include "common/settings/placement.h"
 #include "common/settings/settings.h"
-#include "worker/daemon/gpus.h"
 #include "worker/daemon/pinning.h"
-#include "worker/daemon/process.h"
-#include "worker/daemon/supervisor.h"
 
 static const int torchrun_port = 29500;
 

@@ -1,9 +1,3 @@
-# What gradsum-worker shares with the gradsum command.
-launcher_lib = static_library('launcher', 'descendants.c', 'gpus.c', 'process.c', 'supervisor.c',
-  dependencies: settings_dep)
-launcher_dep = declare_dependency(link_with: launcher_lib,
-  dependencies: [settings_dep, dl_dep])
-
 pinning_dep = declare_dependency(sources: 'pinning.c', dependencies: dependency('hwloc'))
 
 executable('gradsum-worker', 'main.c', dependencies: [common_dep, launcher_dep, pinning_dep], install: true)

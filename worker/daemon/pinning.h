@@ -3,8 +3,8 @@
 
 #include <hwloc.h>
 
+#include "common/launch/gpus.h"
 #include "common/settings/settings.h"
-#include "worker/daemon/gpus.h"
 
 /* Pins the calling process, as `local_rank` of settings->local_size. */
 void pinning_apply(const struct settings *settings, const struct gpus *gpus, int local_rank);

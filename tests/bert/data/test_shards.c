@@ -8,9 +8,9 @@
 
 #include <cmocka.h>
 
-#include "worker/bert/data/loader.h"
-#include "worker/bert/data/prepare/output/writer.h"
-#include "worker/bert/model/random.h"
+#include "worker/apps/bert/data/loader.h"
+#include "worker/apps/bert/data/prepare/output/writer.h"
+#include "worker/apps/bert/model/random.h"
 
 enum {
     VOCABULARY_SIZE = 100000,

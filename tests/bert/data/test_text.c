@@ -7,9 +7,9 @@
 
 #include <cmocka.h>
 
-#include "worker/bert/model/random.h"
-#include "worker/bert/text/characters.h"
-#include "worker/bert/text/trie.h"
+#include "worker/apps/bert/model/random.h"
+#include "worker/apps/bert/text/characters.h"
+#include "worker/apps/bert/text/trie.h"
 
 enum {
     STRINGS = 2000,

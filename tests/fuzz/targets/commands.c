@@ -8,8 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "deploy/commands.h"
-#include "deploy/plan/plan.h"
+#include "deploy/cli/commands.h"
+#include "deploy/cli/plan/plan.h"
 
 enum {
     MOST_WORDS = 32,

@@ -8,7 +8,7 @@
 #include <xxhash.h>
 
 #include "tests/fuzz/rig/fuzz.h"
-#include "worker/bert/data/sampler.h"
+#include "worker/apps/bert/data/sampler.h"
 
 enum {
     LEAVES_SHARD_ALONE = 1,

@@ -6,13 +6,13 @@
 #include <xxhash.h>
 
 #include "tests/fuzz/rig/fuzz.h"
-#include "worker/bert/data/tokenizer/tokenizer.h"
-#include "worker/bert/hub/folder.h"
-#include "worker/bert/hub/import.h"
-#include "worker/bert/hub/safetensors.h"
-#include "worker/bert/train/checkpoint/shelf.h"
-#include "worker/bert/train/checkpoint/state.h"
-#include "worker/bert/train/output/metrics.h"
+#include "worker/apps/bert/data/tokenizer/tokenizer.h"
+#include "worker/apps/bert/hub/folder.h"
+#include "worker/apps/bert/hub/import.h"
+#include "worker/apps/bert/hub/safetensors.h"
+#include "worker/apps/bert/train/checkpoint/shelf.h"
+#include "worker/apps/bert/train/checkpoint/state.h"
+#include "worker/apps/bert/train/output/metrics.h"
 
 static struct corpus corpus = {.folder = "the corpus"};
 static struct bert_backend *backend;

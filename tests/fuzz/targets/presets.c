@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "tests/fuzz/rig/fuzz.h"
-#include "worker/bert/presets/presets.h"
-#include "worker/bert/train/options.h"
+#include "worker/apps/bert/presets/presets.h"
+#include "worker/apps/bert/train/options.h"
 
 /* The trainer exits after a mistake, and keeps the tree until it does. */
 static jmp_buf refusal;

@@ -4,12 +4,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/launch/gpus.h"
 #include "common/net/verbs/ports.h"
 #include "common/settings/placement.h"
 #include "common/settings/settings.h"
-#include "deploy/ssh/hostfile.h"
+#include "deploy/cli/ssh/hostfile.h"
 #include "tests/fuzz/rig/fuzz.h"
-#include "worker/daemon/gpus.h"
 
 enum {
     MOST_VARIABLES = 64,

@@ -6,10 +6,10 @@
 #include <zlib.h>
 
 #include "tests/fuzz/rig/fuzz.h"
-#include "worker/bert/data/prepare/input/chunk.h"
-#include "worker/bert/data/prepare/input/formats/reader.h"
-#include "worker/bert/data/prepare/sentences.h"
-#include "worker/bert/text/vocabulary.h"
+#include "worker/apps/bert/data/prepare/input/chunk.h"
+#include "worker/apps/bert/data/prepare/input/formats/reader.h"
+#include "worker/apps/bert/data/prepare/sentences.h"
+#include "worker/apps/bert/text/vocabulary.h"
 
 enum {
     CASED = 1,

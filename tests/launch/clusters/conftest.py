@@ -32,7 +32,7 @@ def tools() -> Callable[[str], Path]:
 @pytest.fixture
 def training(build: Path, tmp_path: Path) -> Callable[..., list[str]]:
     """training(*options) is a command that writes to tmp_path / "model"."""
-    if not (build / "worker/bert/gradsum-bert").exists():
+    if not (build / "worker/apps/bert/gradsum-bert").exists():
         pytest.skip("the build left gradsum-bert out; configure it with -Dbert=enabled")
     (tmp_path / "text").write_text(made_up_text(seed=1, documents=40))
     prepare(tmp_path / "text", tmp_path / "corpus", "--vocab-size", 160)

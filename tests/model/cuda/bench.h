@@ -3,7 +3,7 @@
 #pragma once
 
 #include "tests/model/rig/trial.h"
-#include "worker/bert/model/ops/ops.h"
+#include "worker/apps/bert/model/ops/ops.h"
 
 #define BENCH_BUFFERS 16
 

@@ -2,7 +2,7 @@
  * ends the program. */
 #pragma once
 
-#include "worker/bert/model/model.h"
+#include "worker/apps/bert/model/model.h"
 
 /* Prints the error and exits unless `status` is STATUS_OK. */
 void must(enum status status, const struct error *error);

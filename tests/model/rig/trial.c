@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "worker/bert/model/random.h"
+#include "worker/apps/bert/model/random.h"
 
 struct bert_config trial_config(int hidden_size)
 {

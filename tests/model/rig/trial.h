@@ -8,7 +8,7 @@
 
 #include <cmocka.h>
 
-#include "worker/bert/model/model.h"
+#include "worker/apps/bert/model/model.h"
 
 /* Runs a call whose last argument is `&error`. */
 #define ASSERT_OK(call)                    \

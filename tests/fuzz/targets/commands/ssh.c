@@ -1,11 +1,11 @@
 /* What crosses the ssh of `gradsum run`: orders one way, and a node's output the other. */
 #include <sys/eventfd.h>
 
-#include "deploy/commands.h"
+#include "deploy/cli/commands.h"
 #include "tests/fuzz/targets/commands/commands.h"
 
 /* NOLINTNEXTLINE(bugprone-suspicious-include): its only entry forks, and never returns */
-#include "deploy/ssh/relay.c"
+#include "deploy/cli/ssh/relay.c"
 
 enum {
     MOST_STRINGS = 4096,

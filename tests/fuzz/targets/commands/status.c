@@ -6,9 +6,9 @@
 #include <unistd.h>
 #include <zmq.h>
 
-#include "deploy/status/look.h"
-#include "deploy/status/print.h"
-#include "deploy/status/target.h"
+#include "deploy/cli/status/look.h"
+#include "deploy/cli/status/print.h"
+#include "deploy/cli/status/target.h"
 #include "tests/fuzz/targets/commands/commands.h"
 
 static const struct card some_job = {.endpoint = "tcp://scheduler:9000"};

@@ -1,0 +1,131 @@
+#include "deploy/cli/plan/predict.h"
+
+#include <math.h>
+
+#include "scheduler/epoch/geometry.h"
+
+/* A way of summing, as a queue that serves one layer's gradients at a time. */
+struct pipe {
+    enum wire_format wire;
+    double bytes_per_second;
+    double latency; /* from an element's turn until its sum is back */
+    double
+        lookahead; /* how long before its turn an element is committed, and cannot be overtaken */
+    uint64_t least_bucket; /* elements that wait for each other */
+    bool by_priority;
+};
+
+/* The layers' gradients during one step. A bucket's are laid to its layer nearest the input. */
+struct traffic {
+    double made[MAX_LAYERS];
+    double unsent[MAX_LAYERS]; /* in seconds of the pipe */
+    double summed[MAX_LAYERS];
+};
+
+static double sending_time(const struct scenario *scenario, const struct pipe *pipe, uint64_t count)
+{
+    return (double)wire_bytes(pipe->wire, scenario->dtype, count) / pipe->bytes_per_second;
+}
+
+/* Of the layers from `newest` on, the one to send next; or -1 if all have been sent. */
+static int next_layer(const struct traffic *traffic, int newest, int count, bool by_priority)
+{
+    for (int i = newest; i < count; i++) {
+        int layer = by_priority ? i : count - 1 - (i - newest);
+        if (traffic->unsent[layer] > 0)
+            return layer;
+    }
+    return -1;
+}
+
+/* Each time a layer is made, the pipe commits what it can until the next one is. */
+static void send_layers(struct traffic *traffic, int count, const struct pipe *pipe)
+{
+    double busy_until = 0;
+    for (int newest = count - 1; newest >= 0; newest--) {
+        double horizon = newest > 0 ? traffic->made[newest - 1] + pipe->lookahead : INFINITY;
+        busy_until = fmax(busy_until, traffic->made[newest]);
+        for (int layer; busy_until < horizon &&
+                        (layer = next_layer(traffic, newest, count, pipe->by_priority)) >= 0;) {
+            double sent = fmin(traffic->unsent[layer], horizon - busy_until);
+            traffic->unsent[layer] -= sent;
+            busy_until = traffic->unsent[layer] > 0 ? horizon : busy_until + sent;
+            traffic->summed[layer] = busy_until + pipe->latency;
+        }
+    }
+}
+
+/* As the bench replays it: a backward pass, and a forward pass that waits for each layer's sum. */
+static double step_time(const struct scenario *scenario, const struct pipe *pipe)
+{
+    const struct model *model = scenario->model;
+    if (!model)
+        return sending_time(scenario, pipe, scenario->count) + pipe->latency;
+
+    struct traffic traffic = {0};
+    double now = 0;
+    uint64_t bucket = 0;
+    for (int i = model->layer_count - 1; i >= 0; i--) {
+        now += model->layers[i].backward;
+        traffic.made[i] = now;
+        bucket += layer_elements(&model->layers[i]);
+        if (i > 0 && bucket < pipe->least_bucket)
+            continue;
+        traffic.unsent[i] = sending_time(scenario, pipe, bucket);
+        bucket = 0;
+    }
+    send_layers(&traffic, model->layer_count, pipe);
+    for (int i = 0; i < model->layer_count; i++)
+        now = fmax(now, traffic.summed[i]) + model->layers[i].forward;
+    return now;
+}
+
+/* Of the tensor, when the busiest link is full. With no servers this is also a ring's. */
+static double summing_rate(const struct scenario *scenario, uint32_t servers)
+{
+    double n = scenario->workers, k = fmin(servers, n);
+    return scenario->bytes_per_second * (n * n + k * n - 2 * k) / (2 * n * (n - 1));
+}
+
+double predict_bound(const struct scenario *scenario, uint32_t servers)
+{
+    struct pipe pipe = {scenario->wire, .bytes_per_second = summing_rate(scenario, servers)};
+    return sending_time(scenario, &pipe, scenario->count);
+}
+
+double predict_gradsum(const struct scenario *scenario, uint32_t servers)
+{
+    const Gs__Geometry wishes = GS__GEOMETRY__INIT;
+    Gs__Geometry geometry = GS__GEOMETRY__INIT;
+    struct layout layout = {
+        .local_size = 1,
+        .summer_count = servers + (servers < scenario->workers ? scenario->workers : 0),
+    };
+    struct measurement links = {summing_rate(scenario, servers), scenario->round_trip};
+    geometry_choose(&layout, &wishes, &links, &geometry);
+
+    struct pipe pipe = {
+        .wire = scenario->wire,
+        .bytes_per_second = links.bytes_per_second,
+        .by_priority = scenario->model && scenario->model->by_priority,
+    };
+    /* Results start to return once every summer has a chunk. Named tensors wait for a vote. */
+    double first_chunks = (double)(geometry.chunk_bytes * layout.summer_count);
+    pipe.latency = fmin(first_chunks / pipe.bytes_per_second, predict_bound(scenario, servers)) +
+                   scenario->round_trip * (scenario->model ? 2 : 1);
+    pipe.lookahead = sending_time(
+        scenario, &pipe, geometry.credit * geometry.partition_bytes / dtype_size(scenario->dtype));
+    return step_time(scenario, &pipe);
+}
+
+double predict_ring(const struct scenario *scenario, enum wire_format wire)
+{
+    struct pipe pipe = {
+        .wire = wire,
+        .bytes_per_second = summing_rate(scenario, 0),
+        .latency = (scenario->workers - 1) * scenario->round_trip,
+    };
+    if (scenario->model)
+        pipe.least_bucket = model_least_bucket(scenario->model, dtype_size(scenario->dtype));
+    return step_time(scenario, &pipe);
+}

@@ -1,7 +1,0 @@
-/* A reading on stdout: as a table, or as one line of JSON. */
-#pragma once
-
-#include "deploy/status/reading.h"
-
-void reading_print(const struct reading *reading);
-void reading_print_json(const struct reading *reading);

@@ -1,0 +1,121 @@
+#include "worker/apps/bert/model/layers/inputs.h"
+
+#include <string.h>
+
+struct packer {
+    const struct input_buffers *buffers;
+    size_t used;
+};
+
+uint64_t input_words(const struct bert_limits *limits)
+{
+    uint64_t sequences = limits->sequences;
+    uint64_t tokens = sequences * limits->sequence_length;
+    uint64_t ids_and_grouping = tokens + (3 * tokens + 1);
+    return (2 * sequences * limits->split + 1) + 2 * sequences * limits->masked_per_sequence +
+           tokens + TABLE_COUNT * ids_and_grouping;
+}
+
+int input_id_count(const struct bert_config *config)
+{
+    return (int)max_u64(config->vocab_size,
+                        max_u64(config->max_position_embeddings, config->type_vocab_size));
+}
+
+static int32_t *reserve(struct packer *packer, size_t count)
+{
+    packer->used += count;
+    return packer->buffers->host + packer->used - count;
+}
+
+static const int32_t *on_device(const struct packer *packer, const int32_t *host)
+{
+    return packer->buffers->device + (host - packer->buffers->host);
+}
+
+static const int32_t *pack(struct packer *packer, const int32_t *values, size_t count)
+{
+    return on_device(packer, memcpy(reserve(packer, count), values, count * sizeof *values));
+}
+
+/* A counting sort, which keeps each id's rows in order. */
+static struct grouping pack_grouping(struct packer *packer, const int32_t *row_ids, int rows,
+                                     int id_count)
+{
+    int32_t *cursors = memset(packer->buffers->id_counts, 0, id_count * sizeof(int32_t));
+    int count = 0;
+    for (int row = 0; row < rows; row++)
+        count += cursors[row_ids[row]]++ == 0;
+
+    int32_t *ids = reserve(packer, count);
+    int32_t *starts = reserve(packer, count + 1);
+    int32_t *sorted = reserve(packer, rows);
+    starts[0] = 0;
+    for (int id = 0, group = 0; group < count; id++) {
+        if (cursors[id] == 0)
+            continue;
+        ids[group] = id;
+        starts[group + 1] = starts[group] + cursors[id];
+        cursors[id] = starts[group++];
+    }
+    for (int row = 0; row < rows; row++)
+        sorted[cursors[row_ids[row]]++] = row;
+    return (struct grouping){count, on_device(packer, ids), on_device(packer, starts),
+                             on_device(packer, sorted)};
+}
+
+static void describe_tokens(const struct bert_batch *batch, uint64_t step_key, int32_t *positions,
+                            uint32_t *keys)
+{
+    for (int s = 0; s < batch->sequence_count; s++) {
+        uint64_t sample_key = random_at(step_key, batch->samples[s]);
+        for (int t = batch->offsets[s]; t < batch->offsets[s + 1]; t++) {
+            positions[t] = t - batch->offsets[s];
+            keys[t] = (uint32_t)random_at(sample_key, positions[t]);
+        }
+    }
+}
+
+static struct inputs measure(const struct bert_batch *batch)
+{
+    struct inputs inputs = {
+        .sequences = batch->sequence_count,
+        .tokens = bert_batch_tokens(batch),
+        .masked = batch->masked_count,
+    };
+    for (int s = 0; s < inputs.sequences; s++) {
+        inputs.longest = (int)max_u64(inputs.longest, batch->offsets[s + 1] - batch->offsets[s]);
+        inputs.next_labelled += batch->next_labels[s] != BERT_NO_LABEL;
+    }
+    return inputs;
+}
+
+struct inputs inputs_load(struct bert_backend *backend, const struct input_buffers *buffers,
+                          const struct bert_config *config, const struct bert_batch *batch,
+                          const struct bert_pass *pass)
+{
+    struct inputs inputs = measure(batch);
+    struct packer packer = {buffers, 0};
+    int32_t *positions = reserve(&packer, inputs.tokens);
+    int32_t *keys = reserve(&packer, inputs.tokens);
+    uint64_t step_key = pass ? random_at(random_key(pass->seed, RANDOM_DROPOUT), pass->step) : 0;
+    describe_tokens(batch, step_key, positions, (uint32_t *)keys);
+
+    inputs.token_keys = (const uint32_t *)on_device(&packer, keys);
+    inputs.ids[TABLE_POSITIONS] = on_device(&packer, positions);
+    inputs.ids[TABLE_WORDS] = pack(&packer, batch->tokens, inputs.tokens);
+    inputs.ids[TABLE_TYPES] = pack(&packer, batch->types, inputs.tokens);
+    inputs.offsets = pack(&packer, batch->offsets, inputs.sequences + 1);
+    inputs.next_labels = pack(&packer, batch->next_labels, inputs.sequences);
+    inputs.masked_positions = pack(&packer, batch->masked_positions, inputs.masked);
+    inputs.masked_labels = pack(&packer, batch->masked_labels, inputs.masked);
+    if (pass) {
+        struct grouping *by = inputs.groupings;
+        int rows = inputs.tokens;
+        by[TABLE_WORDS] = pack_grouping(&packer, batch->tokens, rows, config->vocab_size);
+        by[TABLE_POSITIONS] = pack_grouping(&packer, positions, rows, inputs.longest);
+        by[TABLE_TYPES] = pack_grouping(&packer, batch->types, rows, config->type_vocab_size);
+    }
+    backend->ops->upload(backend, buffers->device, buffers->host, packer.used * sizeof(int32_t));
+    return inputs;
+}

@@ -1,0 +1,49 @@
+/* The ways of summing gradients over all ranks, which --comm chooses among. A step starts each of
+ * the model's buckets as the backward pass finishes it, and then waits for each in forward order.
+ * One thread uses an exchange. */
+#pragma once
+
+#include "worker/apps/bert/model/model.h"
+#include "worker/apps/bert/train/job.h"
+
+/* Each way embeds this in a struct of its own. */
+struct exchange {
+    const struct exchange_ops *ops;
+};
+
+/* The job, the back end and the model outlive the exchange. */
+struct exchange_setup {
+    struct job *job;
+    const struct bert_backend *backend;
+    const struct bert_model *model;
+    gradsum_wire wire;
+    bool fifo; /* buckets travel in the order of their starts, even where priority is possible */
+};
+
+struct exchange_ops {
+    /* May be NULL. Called before the job is joined, to describe it in the environment. */
+    enum status (*prepare)(struct error *error);
+
+    /* Every rank calls it. If it has set `exchange`, that must be closed even after a failure. */
+    enum status (*open)(const struct exchange_setup *setup, struct exchange **exchange,
+                        struct error *error);
+
+    /* Starts summing in place, after the work that is now on the back end's stream. */
+    enum status (*start)(struct exchange *exchange, const struct bert_bucket *bucket, int64_t step,
+                         struct error *error);
+
+    /* Later work on the back end sees this bucket's sum. Called once all buckets have started. */
+    enum status (*wait)(struct exchange *exchange, int bucket, struct error *error);
+
+    /* Called after job_leave(), and before the model is destroyed. */
+    void (*close)(struct exchange *exchange);
+};
+
+/* Indexed by gradsum_wire, and ends with NULL. */
+extern const char *const exchange_wire_names[];
+
+/* Both are indexed by --comm, and the names end with NULL. */
+extern const char *const exchange_names[];
+extern const struct exchange_ops *const exchange_ways[];
+
+extern const struct exchange_ops push_pull_exchange, nccl_exchange, mpi_exchange, gloo_exchange;

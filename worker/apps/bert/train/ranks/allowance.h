@@ -1,0 +1,12 @@
+/* A rank's part of the cores and memory that it shares with other ranks of the job. */
+#pragma once
+
+#include "worker/apps/bert/train/job.h"
+
+struct allowance {
+    int cores; /* at least 1 */
+    uint64_t memory_bytes;
+};
+
+/* Every rank calls it. */
+enum status allowance_find(struct job *job, struct allowance *allowance, struct error *error);

@@ -1,0 +1,15 @@
+/* Every rank applies the same sums to the same weights, so all have the same bits. This finds out
+ * when they do not, as after an error in one machine's memory. */
+#pragma once
+
+#include "worker/apps/bert/model/model.h"
+#include "worker/apps/bert/train/job.h"
+
+/* Whether a run compares after this step, besides before each save. It does so early, so that a
+ * fault in the setup costs little. */
+bool drift_check_is_due(int64_t step);
+
+/* Every rank calls it. `found` becomes the same on all: a failure that names the first parameter
+ * whose digest differs, or STATUS_OK. */
+enum status drift_find(struct job *job, struct bert_model *model, struct error *found,
+                       struct error *error);

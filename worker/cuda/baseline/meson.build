@@ -1,9 +1,0 @@
-cuda_modules += {'baseline': {
-  'kernels': files('../convert.cu'),
-  'sources': files('module.c', '../communicator.c', '../gpu.c'),
-  'libraries': ['nccl'],
-  'dependencies': [base_dep]}}
-
-# What programs link, with or without CUDA.
-baseline_dep = declare_dependency(
-  link_with: static_library('baseline', 'baseline.c', dependencies: [base_dep, libgradsum_static_dep]))
