@@ -11,7 +11,7 @@ verbs_sources = not has_verbs ? files('net/verbs/absent.c') : files(
 common_lib = static_library('common',
   'auth/greeting.c', 'auth/keys.c', 'auth/refusal.c',
   'control/describe.c', 'control/message.c', 'control/roster.c',
-  'net/lender.c', 'net/loop.c', 'net/mesh.c', 'net/socket.c', 'net/wiring.c',
+  'net/splicer.c', 'net/loop.c', 'net/mesh.c', 'net/socket.c', 'net/wiring.c',
   'net/transport/channel.c', 'net/transport/handshake.c', 'net/transport/pipe.c',
   'net/transport/shm.c', 'net/transport/tcp.c',
   'net/verbs/choice.c', verbs_sources,

@@ -11,7 +11,7 @@ enum {
     MIN_CHUNK_BYTES = 128, /* room for a block of int8 */
     MAX_CHUNK_BYTES = 4 << 20,
     MAX_CREDIT = 1 << 20,
-    MAX_WEIGHT = 1 << 26, /* of a summer; all of them times a chunk's bytes fit in an int64_t */
+    MAX_WEIGHT = 1 << 26, /* of a reducer; all of them times a chunk's bytes fit in an int64_t */
 
     /* Connections that have yet to prove themselves, beyond those that are awaited. */
     MAX_STRANGERS = 64,            /* on the scheduler's port, */

@@ -3,7 +3,7 @@
 #include <math.h>
 
 /* For a worker whose connection has closed to show that it is alive. */
-static const double roll_call_seconds = 1;
+static const double ping_seconds = 1;
 
 /* The server exits with the status of `cause`. */
 static enum status dismiss_server(struct scheduler *scheduler, struct peer *server,
@@ -26,33 +26,33 @@ enum status loss_settle(struct scheduler *scheduler, struct peer *peer, struct e
 enum status loss_read_fault(const Gs__Fault *fault, struct error *error)
 {
     error_set(error, message_status(fault->status), "%s", fault->message);
-    error->breach = (struct breach){(enum breach_kind)fault->breach, fault->peer};
+    error->link_fault = (struct link_fault){(enum link_fault_kind)fault->link_fault, fault->peer};
     return error->status;
 }
 
 /* A server that has never been reachable is a mistake in the set-up, and not a loss. */
 static bool is_misplaced(const struct scheduler *scheduler, const struct error *cause)
 {
-    return cause->breach.kind == BREACH_UNMADE && scheduler->epochs.number == 1;
+    return cause->link_fault.kind == LINK_FAULT_UNMADE && scheduler->epochs.number == 1;
 }
 
 /* A connection that the worker's end seems to have closed may have been reset on the way. */
-static enum status judge_breach(struct scheduler *scheduler, struct peer *reporter, double now,
-                                struct error *cause)
+static enum status judge_link_fault(struct scheduler *scheduler, struct peer *reporter, double now,
+                                    struct error *cause)
 {
-    struct peer *other = scheduler->membership.nodes[cause->breach.peer];
+    struct peer *other = scheduler->membership.nodes[cause->link_fault.peer];
     bool dispensable = other->join->is_server && !is_misplaced(scheduler, cause);
     if (dispensable || !(other->join->is_server || reporter->join->is_server))
         return loss_settle(scheduler, other, cause);
     if (!other->inquiry.is_open || other->inquiry.epoch != scheduler->epochs.number) {
         other->inquiry = (struct inquiry){true, scheduler->epochs.number,
                                           other->join->is_server ? other : reporter, now, *cause};
-        postman_send(scheduler->postman, other->token, EMPTY_ENVELOPE(ROLL_CALL, roll_call));
+        outbox_send(scheduler->outbox, other->token, EMPTY_ENVELOPE(PING, ping));
     }
     return STATUS_OK;
 }
 
-enum status loss_hear_roll_call(struct scheduler *scheduler, struct peer *peer, struct error *error)
+enum status loss_hear_ping(struct scheduler *scheduler, struct peer *peer, struct error *error)
 {
     struct inquiry *inquiry = &peer->inquiry;
     bool is_current = inquiry->is_open && inquiry->epoch == scheduler->epochs.number;
@@ -62,7 +62,7 @@ enum status loss_hear_roll_call(struct scheduler *scheduler, struct peer *peer, 
     *error = inquiry->cause;
     if (is_misplaced(scheduler, error))
         return error->status;
-    if (error->breach.kind == BREACH_CLOSED)
+    if (error->link_fault.kind == LINK_FAULT_CLOSED)
         error_set(error, STATUS_PEER, "%s was cut off from %s: something reset their connection",
                   inquiry->server->label, peer->label);
     return loss_settle(scheduler, inquiry->server, error);
@@ -73,7 +73,7 @@ enum status loss_hear_fault(struct scheduler *scheduler, struct peer *peer, cons
 {
     if (loss_read_fault(fault, error) == STATUS_OK)
         return STATUS_OK;
-    if (fault->breach == BREACH_NONE) {
+    if (fault->link_fault == LINK_FAULT_NONE) {
         /* What a server of the first line-up cannot do, the user would want to put right. */
         bool is_own = error->status != STATUS_MISMATCH && scheduler->servers_have_changed;
         return is_own || error->status == STATUS_ABORTED ? loss_settle(scheduler, peer, error)
@@ -83,15 +83,15 @@ enum status loss_hear_fault(struct scheduler *scheduler, struct peer *peer, cons
     if (scheduler->phase != PHASE_RUNNING || fault->epoch != scheduler->epochs.number ||
         fault->peer >= membership_size(&scheduler->membership))
         return STATUS_OK;
-    return judge_breach(scheduler, peer, now, error);
+    return judge_link_fault(scheduler, peer, now, error);
 }
 
 static enum status check_peer(const struct scheduler *scheduler, const struct peer *peer,
                               double now, struct error *error)
 {
     const struct inquiry *inquiry = &peer->inquiry;
-    if (inquiry->is_open && inquiry->cause.breach.kind == BREACH_CLOSED &&
-        now - fmax(inquiry->asked_at, scheduler->awake_since) > roll_call_seconds) {
+    if (inquiry->is_open && inquiry->cause.link_fault.kind == LINK_FAULT_CLOSED &&
+        now - fmax(inquiry->asked_at, scheduler->awake_since) > ping_seconds) {
         *error = inquiry->cause;
         return error->status;
     }

@@ -3,7 +3,7 @@
  * goes on, and otherwise its verdict. */
 #pragma once
 
-#include "scheduler/course.h"
+#include "scheduler/life_cycle.h"
 
 /* `error` comes in as the cause. A server that is let go is freed. */
 enum status loss_settle(struct scheduler *scheduler, struct peer *peer, struct error *error);
@@ -13,6 +13,5 @@ enum status loss_read_fault(const Gs__Fault *fault, struct error *error);
 
 enum status loss_hear_fault(struct scheduler *scheduler, struct peer *peer, const Gs__Fault *fault,
                             double now, struct error *error);
-enum status loss_hear_roll_call(struct scheduler *scheduler, struct peer *peer,
-                                struct error *error);
+enum status loss_hear_ping(struct scheduler *scheduler, struct peer *peer, struct error *error);
 enum status loss_check_liveness(struct scheduler *scheduler, double now, struct error *error);

@@ -20,7 +20,7 @@ static const struct {
     {"GRADSUM_CHUNK_BYTES", offsetof(Gs__Geometry, chunk_bytes)},
     {"BYTEPS_PARTITION_BYTES", offsetof(Gs__Geometry, partition_bytes)},
     {"BYTEPS_SCHEDULING_CREDIT", offsetof(Gs__Geometry, credit)},
-    {"GRADSUM_LANES", offsetof(Gs__Geometry, stripes)},
+    {"GRADSUM_LANES", offsetof(Gs__Geometry, lanes_per_order)},
 };
 
 void membership_init(struct membership *membership, const struct settings *settings)
@@ -402,7 +402,7 @@ struct layout membership_layout(const struct membership *membership, const uint6
 {
     struct layout layout = {.local_size = membership->local_size, .cpus_per_worker = UINT32_MAX};
     for (uint32_t i = 0; i < membership->machine_count + membership->server_count; i++)
-        layout.summer_count += weights[i] > 0;
+        layout.reducer_count += weights[i] > 0;
 
     /* Processes on a host that report equally many CPUs may be sharing them. */
     for (uint32_t machine = 0; machine < membership->machine_count; machine++) {

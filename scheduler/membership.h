@@ -32,9 +32,9 @@ struct peer {
     uint32_t ready_in; /* the last epoch that it has measured */
     bool said_goodbye;
     struct inquiry inquiry;
-    uint32_t counted_in;   /* the last census that it has answered, */
+    uint32_t counted_in;   /* the last stall query that it has answered, */
     bool has_submitted;    /* and how */
-    Gs__Activity activity; /* its answer to the last survey that it has answered */
+    Gs__Activity activity; /* its answer to the last status query that it has answered */
     char awaits[AWAITS_SIZE];
 };
 

@@ -16,7 +16,7 @@ static void send_heartbeat(struct scheduler *scheduler, uint64_t token)
         membership_describe_missing(&scheduler->membership, missing);
     Gs__Heartbeat heartbeat = GS__HEARTBEAT__INIT;
     heartbeat.waiting_for = missing;
-    postman_send(scheduler->postman, token, ENVELOPE(HEARTBEAT, heartbeat, &heartbeat));
+    outbox_send(scheduler->outbox, token, ENVELOPE(HEARTBEAT, heartbeat, &heartbeat));
 }
 
 static enum status welcome(struct scheduler *scheduler, struct error *error)
@@ -73,7 +73,7 @@ static enum status receive_declare(struct scheduler *scheduler, const struct pee
         return STATUS_OK;
     Gs__TensorId answer = GS__TENSOR_ID__INIT;
     TRY(tensors_declare(&scheduler->tensors, peer->label, declare, &answer, error));
-    postman_send(scheduler->postman, peer->token, ENVELOPE(TENSOR_ID, tensor_id, &answer));
+    outbox_send(scheduler->outbox, peer->token, ENVELOPE(TENSOR_ID, tensor_id, &answer));
     return STATUS_OK;
 }
 
@@ -87,7 +87,7 @@ static enum status receive_leaving(struct scheduler *scheduler, const Gs__Envelo
         leaving->push_pulls < least->push_pulls) {
         least->collectives = leaving->collectives;
         least->push_pulls = leaving->push_pulls;
-        postman_send_to_all(scheduler->postman, &scheduler->membership, message_pack(envelope));
+        outbox_send_to_all(scheduler->outbox, &scheduler->membership, message_pack(envelope));
     }
     uint32_t worker_count = membership_worker_count(&scheduler->membership);
     if (scheduler->leaving_count < worker_count)
@@ -113,17 +113,18 @@ static enum status receive_goodbye(struct scheduler *scheduler, struct peer *pee
 
 static void receive_stall(struct scheduler *scheduler, const Gs__Stall *stall, double now)
 {
-    Gs__Census question = GS__CENSUS__INIT;
-    if (scheduler->phase == PHASE_RUNNING && census_open(&scheduler->census, stall, now, &question))
-        postman_send_to_all(scheduler->postman, &scheduler->membership,
-                            message_pack(ENVELOPE(CENSUS, census, &question)));
+    Gs__StallQuery question = GS__STALL_QUERY__INIT;
+    if (scheduler->phase == PHASE_RUNNING &&
+        stall_query_open(&scheduler->stall_query, stall, now, &question))
+        outbox_send_to_all(scheduler->outbox, &scheduler->membership,
+                           message_pack(ENVELOPE(STALL_QUERY, stall_query, &question)));
 }
 
 static void return_clock_check(struct scheduler *scheduler, const struct peer *peer,
                                Gs__ClockCheck check, double now)
 {
     check.answered_at = now;
-    postman_send(scheduler->postman, peer->token, ENVELOPE(CLOCK_CHECK, clock_check, &check));
+    outbox_send(scheduler->outbox, peer->token, ENVELOPE(CLOCK_CHECK, clock_check, &check));
 }
 
 static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
@@ -144,18 +145,19 @@ static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
         return receive_leaving(scheduler, envelope, error);
     case GS__ENVELOPE__BODY_GOODBYE:
         return receive_goodbye(scheduler, peer, now, error);
-    case GS__ENVELOPE__BODY_ROLL_CALL:
-        return loss_hear_roll_call(scheduler, peer, error);
+    case GS__ENVELOPE__BODY_PING:
+        return loss_hear_ping(scheduler, peer, error);
     case GS__ENVELOPE__BODY_FAULT:
         return loss_hear_fault(scheduler, peer, envelope->fault, now, error);
     case GS__ENVELOPE__BODY_STALL:
         receive_stall(scheduler, envelope->stall, now);
         return STATUS_OK;
-    case GS__ENVELOPE__BODY_CENSUS_ANSWER:
-        census_note(&scheduler->census, peer, envelope->census_answer);
-        return census_close_if_due(&scheduler->census, &scheduler->membership, now, error);
+    case GS__ENVELOPE__BODY_STALL_ANSWER:
+        stall_query_note(&scheduler->stall_query, peer, envelope->stall_answer);
+        return stall_query_close_if_due(&scheduler->stall_query, &scheduler->membership, now,
+                                        error);
     case GS__ENVELOPE__BODY_ACTIVITY:
-        survey_note(&scheduler->survey, peer, envelope->activity, now);
+        status_query_note(&scheduler->status_query, peer, envelope->activity, now);
         return STATUS_OK;
     case GS__ENVELOPE__BODY_CLOCK_CHECK:
         return_clock_check(scheduler, peer, *envelope->clock_check, now);
@@ -181,7 +183,7 @@ void scheduler_receive(struct scheduler *scheduler, uint64_t token, Gs__Envelope
         if (dispatch(scheduler, peer, envelope, now, &error) != STATUS_OK)
             scheduler_end(scheduler, &error, now);
     } else if (envelope->body_case == GS__ENVELOPE__BODY_LOOK) {
-        survey_add_observer(&scheduler->survey, token, now);
+        status_query_add_observer(&scheduler->status_query, token, now);
     } else if (scheduler->phase == PHASE_ASSEMBLING &&
                envelope->body_case == GS__ENVELOPE__BODY_FAULT && !envelope->fault->has_joined &&
                membership_is_of_job(&scheduler->membership, envelope->fault->job_name,
@@ -219,10 +221,11 @@ void scheduler_tick(struct scheduler *scheduler, double now)
     struct error error;
     if (scheduler->phase == PHASE_ENDED)
         return;
-    survey_tick(&scheduler->survey, now);
+    status_query_tick(&scheduler->status_query, now);
     if (loss_check_liveness(scheduler, now, &error) != STATUS_OK ||
         check_assembly(scheduler, now, &error) != STATUS_OK ||
-        census_close_if_due(&scheduler->census, &scheduler->membership, now, &error) != STATUS_OK)
+        stall_query_close_if_due(&scheduler->stall_query, &scheduler->membership, now, &error) !=
+            STATUS_OK)
         scheduler_end(scheduler, &error, now);
 }
 
@@ -242,7 +245,7 @@ const char *scheduler_address_of(const struct scheduler *scheduler, uint64_t tok
     return peer ? peer->join->node->address : NULL;
 }
 
-enum status scheduler_create(const struct settings *settings, struct postman postman, double now,
+enum status scheduler_create(const struct settings *settings, struct outbox outbox, double now,
                              struct scheduler **created, struct error *error)
 {
     struct scheduler *scheduler = malloc(sizeof *scheduler);
@@ -250,10 +253,10 @@ enum status scheduler_create(const struct settings *settings, struct postman pos
         return FAIL_MEMORY(error, "the scheduler");
     *scheduler = (struct scheduler){
         .settings = settings,
-        .postman = postman,
+        .outbox = outbox,
         .started_at = now,
         .next_notice = notice_period,
-        .survey = {&scheduler->membership, &scheduler->epochs, postman, .job_started_at = now},
+        .status_query = {&scheduler->membership, &scheduler->epochs, outbox, .job_started_at = now},
     };
     membership_init(&scheduler->membership, settings);
     *created = scheduler;

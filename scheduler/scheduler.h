@@ -1,14 +1,14 @@
 /* The scheduler as a state machine: it is handed the time and each message, and sends through a
- * postman. It admits nodes, publishes rosters, gives tensors their ids, watches for silence and
+ * outbox. It admits nodes, publishes rosters, gives tensors their ids, watches for silence and
  * decides which losses the job outlives. No tensor data or partition ever passes through it. */
 #pragma once
 
 #include "common/settings/settings.h"
-#include "scheduler/postman.h"
+#include "scheduler/outbox.h"
 
 struct scheduler;
 
-enum status scheduler_create(const struct settings *settings, struct postman postman, double now,
+enum status scheduler_create(const struct settings *settings, struct outbox outbox, double now,
                              struct scheduler **created, struct error *error);
 void scheduler_destroy(struct scheduler *scheduler);
 

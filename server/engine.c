@@ -242,7 +242,7 @@ enum status engines_attach(struct engines *engines, const struct mesh *mesh, str
             .members = lane->to_members,
             .member_count = roster->machine_count,
             .epoch = roster->epoch,
-            .ring_bytes = roster_ring_bytes(roster, id, lane->summer),
+            .ring_bytes = roster_ring_bytes(roster, id, lane->reducer),
             .chunk_bytes = roster_lane_chunk(roster, id),
             .faults = mesh->faults,
             .fabric = mesh->fabric,

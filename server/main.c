@@ -11,7 +11,7 @@ static enum status enter_epoch(struct member *member, struct engines *engines, s
     member_next_roster(member);
 
     const struct roster *roster = member->latest;
-    uint64_t useful_threads = roster->local_size * roster->geometry.stripes;
+    uint64_t useful_threads = roster->local_size * roster->geometry.lanes_per_order;
     uint64_t threads = clamp_u64(useful_threads, 1, (uint64_t)member->settings->engine_threads);
     TRY(member_open_mesh(member, (uint32_t)threads, error));
     TRY(member_connect(member, error));

@@ -26,7 +26,7 @@ void error_set(struct error *error, enum status status, const char *format, ...)
     compose(error, format, arguments, "", "");
     va_end(arguments);
     error->status = status;
-    error->breach = (struct breach){0};
+    error->link_fault = (struct link_fault){0};
 }
 
 void error_set_errno(struct error *error, const char *format, ...)
@@ -38,7 +38,7 @@ void error_set_errno(struct error *error, const char *format, ...)
     compose(error, format, arguments, ": ", cause);
     va_end(arguments);
     error->status = STATUS_SYSTEM;
-    error->breach = (struct breach){0};
+    error->link_fault = (struct link_fault){0};
 }
 
 void error_prefix(struct error *error, const char *format, ...)

@@ -21,23 +21,23 @@ enum status {
 };
 
 /* The values cross the wire. */
-enum breach_kind {
-    BREACH_NONE,
-    BREACH_UNMADE, /* the connection could not be set up */
-    BREACH_CLOSED, /* by the peer's end */
-    BREACH_FAILED, /* in a way that either end, or the path, may have caused */
+enum link_fault_kind {
+    LINK_FAULT_NONE,
+    LINK_FAULT_UNMADE, /* the connection could not be set up */
+    LINK_FAULT_CLOSED, /* by the peer's end */
+    LINK_FAULT_FAILED, /* in a way that either end, or the path, may have caused */
 };
 
 /* A failure that concerns one data connection alone, which the job may be able to do without. */
-struct breach {
-    enum breach_kind kind;
+struct link_fault {
+    enum link_fault_kind kind;
     uint32_t peer; /* an index into the roster */
 };
 
 struct error {
     enum status status;
     char message[1024];
-    struct breach breach; /* none after error_set() and error_set_errno() */
+    struct link_fault link_fault; /* none after error_set() and error_set_errno() */
 };
 
 PRINTF_LIKE(3) void error_set(struct error *error, enum status status, const char *format, ...);

@@ -66,7 +66,7 @@ Gs__Geometry message_wishes(const struct settings *settings)
     wishes.chunk_bytes = settings->chunk_bytes;
     wishes.partition_bytes = settings->partition_bytes;
     wishes.credit = (uint64_t)settings->credit;
-    wishes.stripes = (uint64_t)settings->lanes;
+    wishes.lanes_per_order = (uint64_t)settings->lanes;
     return wishes;
 }
 

@@ -19,7 +19,7 @@ void roster_free(struct roster *roster)
     if (!roster)
         return;
     free(roster->nodes);
-    free(roster->summers);
+    free(roster->reducers);
     free(roster);
 }
 
@@ -29,9 +29,9 @@ static enum status roster_allocate(size_t node_count, struct roster **created, s
     if (roster) {
         roster->node_count = roster->self = (uint32_t)node_count;
         roster->nodes = calloc(node_count, sizeof *roster->nodes);
-        roster->summers = calloc(node_count, sizeof *roster->summers);
+        roster->reducers = calloc(node_count, sizeof *roster->reducers);
     }
-    if (!roster || !roster->nodes || !roster->summers) {
+    if (!roster || !roster->nodes || !roster->reducers) {
         roster_free(roster);
         return FAIL_MEMORY(error, "the roster");
     }
@@ -50,7 +50,7 @@ bool geometry_is_within_limits(const Gs__Geometry *geometry)
            is_unset_or_within(geometry->chunk_bytes, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES) &&
            is_unset_or_within(geometry->partition_bytes, FRAME_ALIGNMENT, GIB) &&
            geometry->device_partition_bytes <= GIB && geometry->credit <= MAX_CREDIT &&
-           geometry->stripes <= MAX_LANES;
+           geometry->lanes_per_order <= MAX_LANES;
 }
 
 static bool geometry_is_sound(const Gs__Geometry *geometry)
@@ -88,7 +88,7 @@ static struct geometry read_geometry(const Gs__Geometry *geometry)
         .partition_bytes = geometry->partition_bytes,
         .device_partition_bytes = geometry->device_partition_bytes,
         .credit = geometry->credit,
-        .stripes = geometry->stripes,
+        .lanes_per_order = geometry->lanes_per_order,
     };
 }
 
@@ -110,7 +110,7 @@ static void read_nodes(struct roster *roster, const Gs__Roster *message, uint64_
             continue;
         uint32_t node = i < roster->machine_count ? i * roster->local_size
                                                   : worker_count + i - roster->machine_count;
-        roster->summers[roster->summer_count++] = (struct summer){node, message->weights[i]};
+        roster->reducers[roster->reducer_count++] = (struct reducer){node, message->weights[i]};
         roster->total_weight += message->weights[i];
     }
 }
@@ -152,7 +152,7 @@ enum status roster_of_one(const Gs__Geometry *geometry, struct roster **created,
 
 uint32_t roster_vote_lane(const struct roster *roster)
 {
-    return roster->local_size * (uint32_t)roster->geometry.stripes * ORDER_COUNT;
+    return roster->local_size * (uint32_t)roster->geometry.lanes_per_order * ORDER_COUNT;
 }
 
 uint32_t roster_lane_count(const struct roster *roster)
@@ -160,10 +160,11 @@ uint32_t roster_lane_count(const struct roster *roster)
     return roster_has_lanes(roster) ? roster_vote_lane(roster) + 1 : 0;
 }
 
-uint32_t roster_data_lane(const struct roster *roster, uint32_t local_rank, uint32_t stripe,
+uint32_t roster_data_lane(const struct roster *roster, uint32_t local_rank, uint32_t lane_index,
                           enum order order)
 {
-    return (local_rank * (uint32_t)roster->geometry.stripes + stripe) * ORDER_COUNT + order;
+    return (local_rank * (uint32_t)roster->geometry.lanes_per_order + lane_index) * ORDER_COUNT +
+           order;
 }
 
 uint32_t roster_lane_thread(const struct roster *roster, uint32_t lane)
@@ -175,7 +176,7 @@ static uint32_t lane_local_rank(const struct roster *roster, uint32_t lane)
 {
     return roster_measures(roster)
                ? 0
-               : roster_lane_thread(roster, lane) / (uint32_t)roster->geometry.stripes;
+               : roster_lane_thread(roster, lane) / (uint32_t)roster->geometry.lanes_per_order;
 }
 
 uint32_t roster_member(const struct roster *roster, uint32_t lane, uint32_t machine)
@@ -183,9 +184,9 @@ uint32_t roster_member(const struct roster *roster, uint32_t lane, uint32_t mach
     return machine * roster->local_size + lane_local_rank(roster, lane);
 }
 
-uint32_t roster_server(const struct roster *roster, uint32_t lane, uint32_t summer)
+uint32_t roster_server(const struct roster *roster, uint32_t lane, uint32_t reducer)
 {
-    uint32_t node = roster->summers[summer].node;
+    uint32_t node = roster->reducers[reducer].node;
     return node < roster_worker_count(roster) ? node + lane_local_rank(roster, lane) : node;
 }
 
@@ -196,7 +197,7 @@ uint64_t roster_lane_window(const struct roster *roster, uint32_t lane)
         return geometry->window_bytes;
     if (lane == roster_vote_lane(roster))
         return VOTE_WINDOW_BYTES;
-    return geometry->window_bytes / (roster->local_size * geometry->stripes);
+    return geometry->window_bytes / (roster->local_size * geometry->lanes_per_order);
 }
 
 uint64_t roster_lane_chunk(const struct roster *roster, uint32_t lane)
@@ -205,10 +206,10 @@ uint64_t roster_lane_chunk(const struct roster *roster, uint32_t lane)
     return votes ? VOTE_CHUNK_BYTES : roster->geometry.chunk_bytes;
 }
 
-/* A summer's share of any stretch of the stream is exact to within a chunk at either end. */
-uint64_t roster_ring_bytes(const struct roster *roster, uint32_t lane, uint32_t summer)
+/* A reducer's share of any stretch of the stream is exact to within a chunk at either end. */
+uint64_t roster_ring_bytes(const struct roster *roster, uint32_t lane, uint32_t reducer)
 {
-    double share = (double)roster->summers[summer].weight / (double)roster->total_weight;
+    double share = (double)roster->reducers[reducer].weight / (double)roster->total_weight;
     uint64_t bytes = (uint64_t)(share * (double)roster_lane_window(roster, lane));
     return round_up(bytes, FRAME_ALIGNMENT) + 2 * frame_span(roster_lane_chunk(roster, lane));
 }

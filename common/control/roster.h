@@ -25,7 +25,8 @@ struct geometry {
     uint64_t partition_bytes;
     uint64_t device_partition_bytes;
     uint64_t credit;
-    uint64_t stripes; /* lanes for each process and order; 0 in an epoch that measures the links */
+    uint64_t lanes_per_order; /* lanes for each process and order; 0 in an epoch that measures the
+                                 links */
 };
 
 struct node {
@@ -36,7 +37,7 @@ struct node {
 };
 
 /* A machine's embedded engines, or a server daemon, with a share of every lane. */
-struct summer {
+struct reducer {
     uint32_t node; /* for a machine, its local rank 0 */
     uint64_t weight;
 };
@@ -53,8 +54,8 @@ struct roster {
     uint32_t node_count; /* workers by rank, then servers */
     struct node *nodes;
 
-    uint32_t summer_count; /* 0 when the job is one machine and needs no lanes */
-    struct summer *summers;
+    uint32_t reducer_count; /* 0 when the job is one machine and needs no lanes */
+    struct reducer *reducers;
     uint64_t total_weight;
 };
 
@@ -103,30 +104,30 @@ static inline bool roster_shares_memory(const struct roster *roster, uint32_t pe
 
 static inline bool roster_has_lanes(const struct roster *roster)
 {
-    return roster->summer_count > 0;
+    return roster->reducer_count > 0;
 }
 
 static inline bool roster_measures(const struct roster *roster)
 {
-    return roster->geometry.stripes == 0;
+    return roster->geometry.lanes_per_order == 0;
 }
 
-/* Local rank j of every machine shares one lane for each order and stripe. One more lane, the last,
+/* Local rank j of every machine shares one lane for each order and lane. One more lane, the last,
  * joins the ranks with j = 0 and carries their votes; in a measuring epoch it is the only one. */
 uint32_t roster_lane_count(const struct roster *roster);
-uint32_t roster_data_lane(const struct roster *roster, uint32_t local_rank, uint32_t stripe,
+uint32_t roster_data_lane(const struct roster *roster, uint32_t local_rank, uint32_t lane_index,
                           enum order order);
 uint32_t roster_vote_lane(const struct roster *roster);
 
 /* Lanes with the same number here belong on the same thread. */
 uint32_t roster_lane_thread(const struct roster *roster, uint32_t lane);
 
-/* The node that is the lane's member on `machine`, and the node that serves it as `summer`. */
+/* The node that is the lane's member on `machine`, and the node that serves it as `reducer`. */
 uint32_t roster_member(const struct roster *roster, uint32_t lane, uint32_t machine);
-uint32_t roster_server(const struct roster *roster, uint32_t lane, uint32_t summer);
+uint32_t roster_server(const struct roster *roster, uint32_t lane, uint32_t reducer);
 
 uint64_t roster_lane_window(const struct roster *roster, uint32_t lane);
 uint64_t roster_lane_chunk(const struct roster *roster, uint32_t lane);
 
-/* The most that a member may leave unanswered with one summer. */
-uint64_t roster_ring_bytes(const struct roster *roster, uint32_t lane, uint32_t summer);
+/* The most that a member may leave unanswered with one reducer. */
+uint64_t roster_ring_bytes(const struct roster *roster, uint32_t lane, uint32_t reducer);

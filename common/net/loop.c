@@ -12,7 +12,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/thread.h"
-#include "common/net/lender.h"
+#include "common/net/splicer.h"
 
 enum {
     EVENT_BATCH = 64,
@@ -33,7 +33,7 @@ struct loop {
     pthread_t thread;
     bool joinable;
     atomic_bool stopping;
-    struct lender lender;
+    struct splicer splicer;
 
     bool asked_to_linger;
     double linger_until; /* 0 when it does not */
@@ -75,14 +75,14 @@ void loop_destroy(struct loop *loop)
         return;
     close(loop->epoll_fd);
     close(loop->wake_fd);
-    lender_close(&loop->lender);
+    splicer_close(&loop->splicer);
     pthread_mutex_destroy(&loop->mutex);
     free(loop);
 }
 
-struct lender *loop_lender(struct loop *loop)
+struct splicer *loop_splicer(struct loop *loop)
 {
-    return &loop->lender;
+    return &loop->splicer;
 }
 
 void loop_post(struct loop *loop, struct task *task)

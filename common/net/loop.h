@@ -39,7 +39,7 @@ enum status loop_start(struct loop *loop, struct error *error);
 void loop_linger(struct loop *loop);
 
 /* One for all the sockets that the loop sends to. */
-struct lender *loop_lender(struct loop *loop);
+struct splicer *loop_splicer(struct loop *loop);
 
 /* Runs what is ready on the calling thread, without waiting: a simulation's way to run a loop. */
 void loop_step(struct loop *loop);

@@ -9,7 +9,7 @@
 #include "common/net/transport/tcp.h"
 #include "common/net/verbs/fabric.h"
 
-static struct conn_params conn_params_for(const struct mesh *mesh, uint32_t lane, uint32_t summer,
+static struct conn_params conn_params_for(const struct mesh *mesh, uint32_t lane, uint32_t reducer,
                                           uint32_t peer)
 {
     return (struct conn_params){
@@ -17,7 +17,7 @@ static struct conn_params conn_params_for(const struct mesh *mesh, uint32_t lane
         .faults = mesh->faults,
         .self = roster_own_label(mesh->roster),
         .peer = mesh->roster->nodes[peer].label,
-        .ring_bytes = roster_ring_bytes(mesh->roster, lane, summer),
+        .ring_bytes = roster_ring_bytes(mesh->roster, lane, reducer),
         .chunk_bytes = roster_lane_chunk(mesh->roster, lane),
         .fabric = mesh->fabric,
         .rail = roster_lane_thread(mesh->roster, lane),
@@ -30,47 +30,47 @@ static enum status plan_lane(struct mesh *mesh, uint32_t id, struct error *error
 {
     const struct roster *roster = mesh->roster;
     struct mesh_lane *lane = &mesh->lanes[id];
-    while (lane->summer < roster->summer_count &&
-           roster_server(roster, id, lane->summer) != roster->self)
-        lane->summer++;
+    while (lane->reducer < roster->reducer_count &&
+           roster_server(roster, id, lane->reducer) != roster->self)
+        lane->reducer++;
 
-    bool serves = lane->summer < roster->summer_count;
+    bool serves = lane->reducer < roster->reducer_count;
     bool is_member = roster->self < roster_worker_count(roster) &&
                      roster_member(roster, id, roster_own_machine(roster)) == roster->self;
     if (serves && !(lane->to_members = calloc(roster->machine_count, sizeof(struct conn *))))
         return FAIL_MEMORY(error, "connections");
-    if (is_member && !(lane->to_servers = calloc(roster->summer_count, sizeof(struct conn *))))
+    if (is_member && !(lane->to_servers = calloc(roster->reducer_count, sizeof(struct conn *))))
         return FAIL_MEMORY(error, "connections");
     if (!serves || !is_member)
         return STATUS_OK;
 
-    struct conn_params params = conn_params_for(mesh, id, lane->summer, roster->self);
-    return pipe_create(&params, &lane->to_servers[lane->summer],
+    struct conn_params params = conn_params_for(mesh, id, lane->reducer, roster->self);
+    return pipe_create(&params, &lane->to_servers[lane->reducer],
                        &lane->to_members[roster_own_machine(roster)], error);
 }
 
 /* What becomes of a wire. */
 struct destination {
     struct conn **conn;
-    uint32_t summer;
+    uint32_t reducer;
 };
 
 static void list_wires(struct mesh *mesh, uint32_t id, struct destination *destinations)
 {
     const struct roster *roster = mesh->roster;
     const struct mesh_lane *lane = &mesh->lanes[id];
-    for (uint32_t summer = 0; lane->to_servers && summer < roster->summer_count; summer++) {
-        if (lane->to_servers[summer])
+    for (uint32_t reducer = 0; lane->to_servers && reducer < roster->reducer_count; reducer++) {
+        if (lane->to_servers[reducer])
             continue;
-        destinations[mesh->wire_count] = (struct destination){&lane->to_servers[summer], summer};
+        destinations[mesh->wire_count] = (struct destination){&lane->to_servers[reducer], reducer};
         mesh->wires[mesh->wire_count++] =
-            (struct wire){id, roster_server(roster, id, summer), true, -1};
+            (struct wire){id, roster_server(roster, id, reducer), true, -1};
     }
     for (uint32_t machine = 0; lane->to_members && machine < roster->machine_count; machine++) {
         if (lane->to_members[machine])
             continue;
         destinations[mesh->wire_count] =
-            (struct destination){&lane->to_members[machine], lane->summer};
+            (struct destination){&lane->to_members[machine], lane->reducer};
         mesh->wires[mesh->wire_count++] =
             (struct wire){id, roster_member(roster, id, machine), false, -1};
     }
@@ -78,8 +78,8 @@ static void list_wires(struct mesh *mesh, uint32_t id, struct destination *desti
 
 static bool machine_sums(const struct roster *roster, uint32_t machine)
 {
-    for (uint32_t i = 0; i < roster->summer_count; i++) {
-        if (roster->summers[i].node == machine * roster->local_size)
+    for (uint32_t i = 0; i < roster->reducer_count; i++) {
+        if (roster->reducers[i].node == machine * roster->local_size)
             return true;
     }
     return false;
@@ -105,7 +105,7 @@ static void list_trials(struct mesh *mesh)
 static enum status assign_wire(struct mesh *mesh, struct wire *wire, struct destination destination,
                                struct error *error)
 {
-    struct conn_params params = conn_params_for(mesh, wire->lane, destination.summer, wire->peer);
+    struct conn_params params = conn_params_for(mesh, wire->lane, destination.reducer, wire->peer);
     bool is_local = roster_shares_memory(mesh->roster, wire->peer);
     int fd = wire->fd;
     wire->fd = -1;
@@ -151,7 +151,7 @@ enum status mesh_connect(struct mesh *mesh, const struct wiring_params *wiring, 
     size_t most = 2 * (size_t)roster->machine_count; /* for the trials */
     for (uint32_t id = 0; id < roster_lane_count(roster); id++) {
         TRY(plan_lane(mesh, id, error));
-        most += mesh->lanes[id].to_servers ? roster->summer_count : 0;
+        most += mesh->lanes[id].to_servers ? roster->reducer_count : 0;
         most += mesh->lanes[id].to_members ? roster->machine_count : 0;
     }
     struct destination *destinations = calloc(most, sizeof *destinations);
@@ -194,7 +194,7 @@ void mesh_pause(struct mesh *mesh)
     for (uint32_t i = 1; i < mesh->loop_count; i++)
         loop_stop(mesh->loops[i]);
     for (uint32_t id = 0; mesh->lanes && id < roster_lane_count(mesh->roster); id++)
-        halt_conns(mesh->lanes[id].to_servers, mesh->roster->summer_count);
+        halt_conns(mesh->lanes[id].to_servers, mesh->roster->reducer_count);
 }
 
 void mesh_stop(struct mesh *mesh)
@@ -226,7 +226,7 @@ void mesh_disconnect(struct mesh *mesh)
             close(mesh->handshakes[i].fd);
     }
     for (uint32_t id = 0; mesh->lanes && id < roster_lane_count(mesh->roster); id++) {
-        destroy_conns(mesh->lanes[id].to_servers, mesh->roster->summer_count);
+        destroy_conns(mesh->lanes[id].to_servers, mesh->roster->reducer_count);
         destroy_conns(mesh->lanes[id].to_members, mesh->roster->machine_count);
     }
     free(mesh->wires);

@@ -7,9 +7,9 @@
 #include "common/net/wiring.h"
 
 struct mesh_lane {
-    struct conn **to_servers; /* one for each summer, if this node is a member */
+    struct conn **to_servers; /* one for each reducer, if this node is a member */
     struct conn **to_members; /* one for each machine, if this node serves the lane */
-    uint32_t summer;          /* which summer this node is, if it serves the lane */
+    uint32_t reducer;         /* which reducer this node is, if it serves the lane */
 };
 
 struct mesh {

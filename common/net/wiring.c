@@ -67,7 +67,7 @@ static enum status fail_to_reach(const struct wiring *wiring, const struct wire 
         errno == EKEYREJECTED ? "what answers there lacks the job's secret" : strerror(errno);
     error_set(error, STATUS_PEER, "cannot reach %s at %s port %d: %s", peer->label, peer->address,
               peer->port, cause);
-    error->breach = (struct breach){BREACH_UNMADE, wire->peer};
+    error->link_fault = (struct link_fault){LINK_FAULT_UNMADE, wire->peer};
     return STATUS_PEER;
 }
 
@@ -173,7 +173,7 @@ static enum status fail_on_deadline(const struct wiring *wiring, struct error *e
     error_set(error, STATUS_PEER, "got no connection from %s at %s port %d within %g s",
               wiring->roster->nodes[missing->peer].label, self->address, self->port,
               wiring->params->timeout);
-    error->breach = (struct breach){BREACH_UNMADE, missing->peer};
+    error->link_fault = (struct link_fault){LINK_FAULT_UNMADE, missing->peer};
     return STATUS_PEER;
 }
 

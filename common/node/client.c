@@ -30,7 +30,7 @@ struct control {
     struct loop *follower_loop; /* NULL unless someone follows the rosters */
     struct task *follower;
     uint32_t epoch;
-    bool reported_breach; /* in this epoch */
+    bool reported_link_fault; /* in this epoch */
     bool reported_failure;
     bool ended;
     struct error verdict;
@@ -61,14 +61,14 @@ static void report(void *owner, const struct error *error)
     Gs__Fault fault = GS__FAULT__INIT;
     fault.status = error->status;
     fault.message = (char *)error->message;
-    fault.breach = error->breach.kind;
-    fault.peer = error->breach.peer;
+    fault.link_fault = error->link_fault.kind;
+    fault.peer = error->link_fault.peer;
     fault.attempt = settings_attempt(control->settings);
     fault.job_name = (char *)control->settings->job_name;
 
     pthread_mutex_lock(&control->mutex);
     fault.epoch = control->epoch;
-    bool *reported = fault.breach ? &control->reported_breach : &control->reported_failure;
+    bool *reported = fault.link_fault ? &control->reported_link_fault : &control->reported_failure;
     bool repeated = *reported || control->ended;
     fault.has_joined = control->answered;
     *reported = true;
@@ -98,15 +98,15 @@ static void accept_roster(struct control *control, const Gs__Roster *message)
     pthread_mutex_unlock(&control->mutex);
 }
 
-static void answer_survey(struct control *control, const Gs__Survey *survey)
+static void answer_status_query(struct control *control, const Gs__StatusQuery *status_query)
 {
     char awaits[AWAITS_SIZE] = "";
     Gs__Activity activity = GS__ACTIVITY__INIT;
-    activity.survey = survey->number;
+    activity.status_query = status_query->number;
     activity.clock = clock_now();
     activity.awaits = awaits;
-    if (control->hooks.surveyed)
-        control->hooks.surveyed(control->hooks.owner, &activity);
+    if (control->hooks.report_activity)
+        control->hooks.report_activity(control->hooks.owner, &activity);
     control_send(control, ENVELOPE(ACTIVITY, activity, &activity));
 }
 
@@ -150,8 +150,8 @@ static void handle(void *owner, const Gs__Envelope *envelope)
     case GS__ENVELOPE__BODY_CLOCK_CHECK:
         hear_clock(control, envelope->clock_check);
         break;
-    case GS__ENVELOPE__BODY_SURVEY:
-        answer_survey(control, envelope->survey);
+    case GS__ENVELOPE__BODY_STATUS_QUERY:
+        answer_status_query(control, envelope->status_query);
         break;
     case GS__ENVELOPE__BODY_END:
         control_send(control, EMPTY_ENVELOPE(HEARD_END, heard_end));
@@ -160,12 +160,12 @@ static void handle(void *owner, const Gs__Envelope *envelope)
                                             : "the scheduler ended the job");
         conclude(control, &verdict);
         break;
-    case GS__ENVELOPE__BODY_ROLL_CALL:
+    case GS__ENVELOPE__BODY_PING:
         control_send(control, envelope);
         break;
     case GS__ENVELOPE__BODY_TENSOR_ID:
     case GS__ENVELOPE__BODY_LEAVING:
-    case GS__ENVELOPE__BODY_CENSUS:
+    case GS__ENVELOPE__BODY_STALL_QUERY:
         if (control->hooks.message)
             control->hooks.message(control->hooks.owner, envelope);
         break;
@@ -355,7 +355,7 @@ struct roster *control_take_roster(struct control *control)
     struct roster *roster = control->next_roster;
     control->next_roster = NULL;
     control->epoch = roster->epoch;
-    control->reported_breach = false;
+    control->reported_link_fault = false;
     pthread_mutex_unlock(&control->mutex);
     return roster;
 }
@@ -386,7 +386,7 @@ enum status control_fail(struct control *control, struct error *error)
     pthread_mutex_lock(&control->mutex);
     error_prefix(error, "%s ", control->label);
     pthread_mutex_unlock(&control->mutex);
-    error->breach = (struct breach){0};
+    error->link_fault = (struct link_fault){0};
     report(control, error);
 
     /* The scheduler answers a report at once, or its silence becomes the verdict. */

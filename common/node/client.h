@@ -3,7 +3,7 @@
  * A node never decides alone why the job has failed. It reports what it saw and waits for the
  * scheduler's verdict, which is the first report to arrive; so all nodes name the same cause. Only
  * when the scheduler is lost, or was never reached, is the verdict the node's own. The answer to a
- * breach may be a new roster instead. */
+ * link fault may be a new roster instead. */
 #pragma once
 
 #include "common/base/thread.h"
@@ -17,9 +17,11 @@ struct control;
 
 /* Called on the control thread. Any may be NULL. */
 struct control_hooks {
-    void (*message)(void *owner, const Gs__Envelope *envelope); /* TensorId, Leaving or Census */
+    void (*message)(void *owner,
+                    const Gs__Envelope *envelope); /* TensorId, Leaving or Stall query */
     void (*failed)(void *owner, const struct error *verdict);
-    void (*surveyed)(void *owner, Gs__Activity *activity); /* `awaits` has AWAITS_SIZE bytes */
+    void (*report_activity)(void *owner,
+                            Gs__Activity *activity); /* `awaits` has AWAITS_SIZE bytes */
     void *owner;
 };
 

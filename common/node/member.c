@@ -246,7 +246,7 @@ enum status member_connect(struct member *member, struct error *error)
         .interrupt = member_epoch_interrupt(member),
     };
     enum status status = mesh_connect(&member->mesh, &wiring, error);
-    if (status == STATUS_OK || error->breach.kind == BREACH_NONE)
+    if (status == STATUS_OK || error->link_fault.kind == LINK_FAULT_NONE)
         return status;
     error_prefix(error, "%s ", roster_own_label(member->latest));
     fault_report(member->mesh.faults, error);

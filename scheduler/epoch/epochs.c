@@ -9,7 +9,7 @@
 static void settle_geometry(struct epochs *epochs, const struct membership *membership,
                             const uint64_t *weights, bool measured)
 {
-    if (epochs->geometry.stripes > 0)
+    if (epochs->geometry.lanes_per_order > 0)
         return;
     struct layout layout = membership_layout(membership, weights);
     gs__geometry__init(&epochs->geometry);
@@ -71,7 +71,7 @@ enum status epochs_begin(struct epochs *epochs, const struct membership *members
 bool epochs_note_ready(struct epochs *epochs, const struct membership *membership,
                        struct peer *peer, const Gs__Ready *ready)
 {
-    if (epochs->geometry.stripes > 0 || ready->epoch != epochs->number ||
+    if (epochs->geometry.lanes_per_order > 0 || ready->epoch != epochs->number ||
         peer->ready_in == epochs->number)
         return false;
     peer->ready_in = epochs->number;

@@ -6,7 +6,7 @@
 
 struct epochs {
     uint32_t number;       /* of the latest; 0 until the job has assembled */
-    Gs__Geometry geometry; /* with no stripes while the links are being measured */
+    Gs__Geometry geometry; /* with no lanes per order while the links are being measured */
     struct measurement measurement;
     uint32_t ready_count;
 };

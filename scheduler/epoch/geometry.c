@@ -11,15 +11,15 @@
 #define MAX_DELAY_BYTES (8 * MIB)
 #define MEASURING_WINDOW (4 * MIB)
 #define MEASURING_CHUNK (64 * KIB)
-#define ROOMY_WINDOW_PER_SUMMER (128 * KIB)
+#define ROOMY_WINDOW_PER_REDUCER (128 * KIB)
 #define MIN_CHUNK (8 * KIB)
 #define MAX_CHUNK (256 * KIB)
 #define MAX_PARTITION (4 * MIB)
 #define LOCAL_DEVICE_PARTITION (32 * MIB)
 
 enum {
-    CHUNKS_PER_SUMMER = 4,
-    MAX_CHOSEN_STRIPES = 4,
+    CHUNKS_PER_REDUCER = 4,
+    MAX_CHOSEN_LANES_PER_ORDER = 4,
 
     /* One window on the wire, and enough behind it to last while two votes go round. */
     WINDOWS_PER_CREDIT = 4,
@@ -42,31 +42,32 @@ static uint64_t wished_or(uint64_t wished, uint64_t chosen)
     return wished ? wished : chosen;
 }
 
-static uint64_t choose_stripes(const struct layout *layout, const struct measurement *measurement)
+static uint64_t choose_lanes_per_order(const struct layout *layout,
+                                       const struct measurement *measurement)
 {
     if (measurement->bytes_per_second < fast_bytes_per_second)
         return 1;
     return clamp_u64(layout->cpus_per_worker / 2, 1,
-                     divide_up(MAX_CHOSEN_STRIPES, layout->local_size));
+                     divide_up(MAX_CHOSEN_LANES_PER_ORDER, layout->local_size));
 }
 
 static uint64_t choose_window(const struct layout *layout, const struct measurement *measurement,
-                              uint64_t stripes)
+                              uint64_t lanes_per_order)
 {
-    double rate = measurement->bytes_per_second * (double)stripes;
+    double rate = measurement->bytes_per_second * (double)lanes_per_order;
     double in_flight = rate * round_trips_per_window * measurement->round_trip;
     double wanted = fmax(in_flight, fmin(in_flight + rate * scheduling_delay, MAX_DELAY_BYTES));
-    double roomy = (double)max_u64(ROOMY_WINDOW, layout->summer_count * ROOMY_WINDOW_PER_SUMMER);
+    double roomy = (double)max_u64(ROOMY_WINDOW, layout->reducer_count * ROOMY_WINDOW_PER_REDUCER);
     wanted = fmax(wanted, fmin(roomy, rate * longest_window_seconds));
     uint64_t least =
-        MIN_CHUNK * CHUNKS_PER_SUMMER * max_u64(layout->summer_count, layout->local_size);
+        MIN_CHUNK * CHUNKS_PER_REDUCER * max_u64(layout->reducer_count, layout->local_size);
     return max_u64((uint64_t)fmin(wanted, MAX_WINDOW), least);
 }
 
-static uint64_t choose_chunk(const struct layout *layout, uint64_t window, uint64_t stripes)
+static uint64_t choose_chunk(const struct layout *layout, uint64_t window, uint64_t lanes_per_order)
 {
-    uint64_t lane_window = window / (layout->local_size * stripes);
-    uint64_t wanted = lane_window / (max_u64(layout->summer_count, 1) * CHUNKS_PER_SUMMER);
+    uint64_t lane_window = window / (layout->local_size * lanes_per_order);
+    uint64_t wanted = lane_window / (max_u64(layout->reducer_count, 1) * CHUNKS_PER_REDUCER);
     uint64_t chunk = MIN_CHUNK;
     while (2 * chunk <= min_u64(wanted, MAX_CHUNK))
         chunk *= 2;
@@ -74,10 +75,10 @@ static uint64_t choose_chunk(const struct layout *layout, uint64_t window, uint6
 }
 
 static void size_from_window(const struct layout *layout, const Gs__Geometry *wishes,
-                             uint64_t window, uint64_t stripes, Gs__Geometry *geometry)
+                             uint64_t window, uint64_t lanes_per_order, Gs__Geometry *geometry)
 {
-    uint64_t chunk = wished_or(wishes->chunk_bytes, choose_chunk(layout, window, stripes));
-    geometry->stripes = stripes;
+    uint64_t chunk = wished_or(wishes->chunk_bytes, choose_chunk(layout, window, lanes_per_order));
+    geometry->lanes_per_order = lanes_per_order;
     geometry->window_bytes = round_down(window, FRAME_ALIGNMENT);
     geometry->chunk_bytes = round_down(chunk, FRAME_ALIGNMENT);
 
@@ -89,7 +90,7 @@ static void size_from_window(const struct layout *layout, const Gs__Geometry *wi
                                                            WINDOWS_PER_CREDIT, MAX_CREDIT));
 
     /* NCCL orders its sums by size, so a GPU tensor's cuts must not follow a measurement. */
-    uint64_t fixed = layout->summer_count ? MAX_PARTITION : LOCAL_DEVICE_PARTITION;
+    uint64_t fixed = layout->reducer_count ? MAX_PARTITION : LOCAL_DEVICE_PARTITION;
     geometry->device_partition_bytes =
         round_down(wished_or(wishes->partition_bytes, fixed), FRAME_ALIGNMENT);
 }
@@ -97,7 +98,7 @@ static void size_from_window(const struct layout *layout, const Gs__Geometry *wi
 void geometry_choose(const struct layout *layout, const Gs__Geometry *wishes,
                      const struct measurement *measurement, Gs__Geometry *geometry)
 {
-    if (layout->summer_count == 0) {
+    if (layout->reducer_count == 0) {
         size_from_window(layout, wishes, MIB, 1, geometry);
         return;
     }
@@ -105,7 +106,7 @@ void geometry_choose(const struct layout *layout, const Gs__Geometry *wishes,
         Gs__Geometry fixed = GS__GEOMETRY__INIT;
         fixed.chunk_bytes = MEASURING_CHUNK;
         size_from_window(layout, &fixed, MEASURING_WINDOW, 1, geometry);
-        geometry->stripes = 0;
+        geometry->lanes_per_order = 0;
         return;
     }
 
@@ -115,11 +116,13 @@ void geometry_choose(const struct layout *layout, const Gs__Geometry *wishes,
                  measurement->bytes_per_second / 1e6, measurement->round_trip * 1e6);
     else
         measurement = &unknown;
-    uint64_t stripes = wished_or(wishes->stripes, choose_stripes(layout, measurement));
-    uint64_t window = wished_or(wishes->window_bytes, choose_window(layout, measurement, stripes));
-    size_from_window(layout, wishes, window, stripes, geometry);
+    uint64_t lanes_per_order =
+        wished_or(wishes->lanes_per_order, choose_lanes_per_order(layout, measurement));
+    uint64_t window =
+        wished_or(wishes->window_bytes, choose_window(layout, measurement, lanes_per_order));
+    size_from_window(layout, wishes, window, lanes_per_order, geometry);
     log_info("window %" PRIu64 " bytes, chunks of %" PRIu64 ", partitions of %" PRIu64
              ", credit %" PRIu64 ", lanes %" PRIu64,
              geometry->window_bytes, geometry->chunk_bytes, geometry->partition_bytes,
-             geometry->credit, geometry->stripes);
+             geometry->credit, geometry->lanes_per_order);
 }

@@ -5,7 +5,7 @@
 
 struct layout {
     uint32_t local_size;
-    uint32_t summer_count; /* 0 for a job that crosses no link */
+    uint32_t reducer_count; /* 0 for a job that crosses no link */
     uint32_t cpus_per_worker;
 };
 

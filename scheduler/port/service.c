@@ -7,17 +7,17 @@
 #include "common/base/descriptors.h"
 #include "common/net/socket.h"
 #include "proto/quotas.h"
-#include "scheduler/port/door.h"
+#include "scheduler/port/listener.h"
 #include "scheduler/scheduler.h"
 
 struct service {
-    struct door door;
+    struct listener listener;
     struct scheduler *scheduler;
 };
 
 static void send_packed(void *owner, uint64_t token, struct packed packed)
 {
-    void *socket = ((struct service *)owner)->door.channel.socket;
+    void *socket = ((struct service *)owner)->listener.channel.socket;
     zmq_send(socket, &token, sizeof token, ZMQ_SNDMORE | ZMQ_DONTWAIT);
     zmq_send(socket, packed.bytes, packed.size, ZMQ_DONTWAIT);
 }
@@ -25,9 +25,9 @@ static void send_packed(void *owner, uint64_t token, struct packed packed)
 static enum status start(struct service *service, const struct settings *settings,
                          struct error *error)
 {
-    TRY(door_open(&service->door, settings, error));
-    struct postman postman = {send_packed, service};
-    return scheduler_create(settings, postman, clock_now(), &service->scheduler, error);
+    TRY(listener_open(&service->listener, settings, error));
+    struct outbox outbox = {send_packed, service};
+    return scheduler_create(settings, outbox, clock_now(), &service->scheduler, error);
 }
 
 enum status service_open(const struct settings *settings, struct service **created,
@@ -47,7 +47,7 @@ enum status service_open(const struct settings *settings, struct service **creat
 /* The status names hosts, ports and tensors, and has the tokens by which nodes are known. */
 static bool may_look(const struct service *service, struct sender sender)
 {
-    return service->door.checker || socket_peer_is_local(sender.fd);
+    return service->listener.checker || socket_peer_is_local(sender.fd);
 }
 
 static void refuse_look(struct service *service, struct sender sender)
@@ -55,7 +55,7 @@ static void refuse_look(struct service *service, struct sender sender)
     Gs__End end = GS__END__INIT;
     end.status = STATUS_SETTING;
     end.message = "a job without a secret shows its status only on the scheduler's host";
-    postman_send((struct postman){send_packed, service}, sender.token, ENVELOPE(END, end, &end));
+    outbox_send((struct outbox){send_packed, service}, sender.token, ENVELOPE(END, end, &end));
 }
 
 static void deliver(struct service *service, struct sender sender, Gs__Envelope *envelope)
@@ -69,7 +69,7 @@ static void deliver(struct service *service, struct sender sender, Gs__Envelope 
     scheduler_receive(service->scheduler, sender.token, envelope, clock_now());
     const char *address = joins ? scheduler_address_of(service->scheduler, sender.token) : NULL;
     if (address)
-        door_admit(&service->door, sender.fd, address);
+        listener_admit(&service->listener, sender.fd, address);
 }
 
 /* False if it had to leave some, so that a stranger who never pauses can be stopped. */
@@ -79,7 +79,7 @@ static bool deliver_mail(struct service *service)
     Gs__Envelope *envelope = NULL;
     double deadline = clock_now() + INTERRUPT_PERIOD;
     while (clock_now() < deadline) {
-        if (!message_receive(service->door.channel.socket, &sender, &envelope))
+        if (!message_receive(service->listener.channel.socket, &sender, &envelope))
             return true;
         if (envelope)
             deliver(service, sender, envelope);
@@ -102,15 +102,15 @@ enum status service_run(struct service *service, struct interrupt stop, struct e
     uint32_t room = 0;
     double next_check = 0;
     while (!scheduler_finished(service->scheduler, clock_now(), error)) {
-        door_wait(&service->door, next_check);
+        listener_wait(&service->listener, next_check);
         bool has_read_all = deliver_mail(service);
         double now = clock_now();
-        strangers_evict(&service->door.strangers,
+        strangers_evict(&service->listener.strangers,
                         scheduler_missing_nodes(service->scheduler) + MAX_STRANGERS, now);
         if (now < next_check)
             continue;
         next_check = now + INTERRUPT_PERIOD;
-        strangers_silence(&service->door.strangers);
+        strangers_silence(&service->listener.strangers);
         if (has_read_all) /* or a node might be judged silent that is not */
             scheduler_tick(service->scheduler, now);
         if (interrupt_check(stop, error) != STATUS_OK ||
@@ -127,6 +127,6 @@ void service_close(struct service *service)
     if (!service)
         return;
     scheduler_destroy(service->scheduler);
-    door_close(&service->door);
+    listener_close(&service->listener);
     free(service);
 }

@@ -7,12 +7,12 @@
 
 __typeof__(local_send) __real_local_send, __wrap_local_send;
 
-void __wrap_local_send(struct local *local, const struct note *note)
+void __wrap_local_send(struct local *local, const struct local_message *message)
 {
     const char *way = getenv("WRONG_COMMAND");
-    if (!way || note->type != NOTE_COMMAND)
+    if (!way || message->type != LOCAL_COMMAND)
         way = "";
-    struct note sent = *note;
+    struct local_message sent = *message;
     if (strcmp(way, "count") == 0) {
         sent.description.count++;
     } else if (strcmp(way, "name") == 0) {

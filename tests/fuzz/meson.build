@@ -20,7 +20,7 @@ fuzz_targets = {
   'greeting': [common_dep, ['accept4', 'poll', 'recv', 'send', 'socket_connect']],
   'node': [[libgradsum_static_dep, common_dep],
     ['getrandom', 'line_close', 'line_open', 'line_send']],
-  'notes': [[libgradsum_static_dep, common_dep],
+  'local': [[libgradsum_static_dep, common_dep],
     ['accept4', 'bind', 'connect', 'getsockopt', 'lane_append', 'lane_on_summons', 'listen',
      'loop_watch', 'poll', 'recv', 'recvmsg', 'send', 'sendmsg', 'socket']],
   'offers': [[offers_parts, common_dep],

@@ -90,10 +90,10 @@ static void start(struct host *host)
 {
     struct gradsum_context *context = &host->context;
     struct member *member = &context->member;
-    uint32_t stripes = (uint32_t)member->latest->geometry.stripes;
+    uint32_t lanes_per_order = (uint32_t)member->latest->geometry.lanes_per_order;
     struct error error;
     member->roster = member->latest;
-    open_loops(host, host->is_server ? 1 + below(stripes) : stripes);
+    open_loops(host, host->is_server ? 1 + below(lanes_per_order) : lanes_per_order);
     if (host->is_server)
         return;
     MUST(lanes_open(&context->lanes, &member->mesh, &error));
@@ -117,7 +117,7 @@ void host_follow_roster(void *subject)
     disconnect(host);
     member->mesh.roster = member->latest = host->next_roster;
     host->next_roster = NULL;
-    host->reported_breach = false;
+    host->reported_link_fault = false;
     if (roster_measures(member->latest)) {
         report_figures(host);
         return;

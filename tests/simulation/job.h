@@ -20,7 +20,7 @@ struct host {
 
     struct line to_scheduler, from_scheduler;
     struct roster *next_roster;
-    bool reported_breach; /* in this epoch */
+    bool reported_link_fault; /* in this epoch */
     bool has_verdict, said_goodbye;
     struct error verdict;
 

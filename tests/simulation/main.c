@@ -33,7 +33,7 @@ static struct shape draw_shape(void)
     shape.geometry.chunk_bytes = any_magnitude(TINY_CHUNK, 1024);
     shape.geometry.partition_bytes = any_magnitude(TINY_PARTITION, 8192);
     shape.geometry.credit = below(8);
-    shape.geometry.stripes = one_in(3) ? 2 + below(2) : 1;
+    shape.geometry.lanes_per_order = one_in(3) ? 2 + below(2) : 1;
     shape.has_tight_rings = one_in(4);
     return shape;
 }
@@ -88,7 +88,7 @@ static bool random_jobs_pass(const struct run *run)
             return false;
     }
     printf("%" PRId64 " jobs: %" PRIu64 " results checked, %" PRIu64 " epochs, %" PRIu64
-           " chunks served from a ledger, %" PRIu64 " jobs ended by a lost worker\n",
+           " chunks served from a replay log, %" PRIu64 " jobs ended by a lost worker\n",
            run->seeds, tally->results, tally->epochs, tally->settled_chunks, tally->lost_jobs);
     if (run->seeds >= SEEDS_THAT_COVER_ALL && !(tally->settled_chunks && tally->lost_jobs))
         fail("the mishaps no longer reach what they should");

@@ -11,13 +11,13 @@
 #include <unistd.h>
 
 #include "common/base/clock.h"
-#include "common/net/lender.h"
 #include "common/net/socket.h"
+#include "common/net/splicer.h"
 #include "common/net/transport/tcp.h"
 #include "tests/unit/unit.h"
 
 enum {
-    CHUNK = 1 << 20, /* more than the lender's pipe holds */
+    CHUNK = 1 << 20, /* more than the splicer's pipe holds */
     RESULTS = 24,
     PATIENCE = 60,
 };
@@ -68,7 +68,7 @@ static uint32_t size_of_result(uint32_t index)
 }
 
 /* They overfill the socket, so that both lent and copied payloads are cut short. Returns whether
- * the lender was refused. */
+ * the splicer was refused. */
 static bool pass_results(void)
 {
     struct error error;
@@ -98,7 +98,7 @@ static bool pass_results(void)
         assert_true(memcmp(payload, source + i, frame->bytes) == 0);
         conns[1]->ops->consume(conns[1]);
     }
-    bool is_refused = loop_lender(params.loop)->is_refused;
+    bool is_refused = loop_splicer(params.loop)->is_refused;
     for (int i = 0; i < 2; i++)
         conns[i]->ops->destroy(conns[i]);
     loop_destroy(params.loop);

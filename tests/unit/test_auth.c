@@ -9,7 +9,7 @@
 #include "common/base/clock.h"
 #include "common/net/socket.h"
 #include "common/net/wiring.h"
-#include "scheduler/port/door.h"
+#include "scheduler/port/listener.h"
 #include "tests/unit/unit.h"
 
 #define LOOPBACK "127.0.0.1"
@@ -187,12 +187,13 @@ static int call_with(struct key_pair pair)
     struct settings settings = {.machine_count = 2, .scheduler_host = LOOPBACK};
     settings.secret = (struct secret){16, "sixteen letters."};
     char endpoint[ENDPOINT_SIZE];
-    struct door door;
+    struct listener listener;
     struct channel caller = {0};
     struct channel_event event;
     struct error error;
-    assert_int_equal(door_open(&door, &settings, &error), STATUS_OK);
-    zmq_getsockopt(door.channel.socket, ZMQ_LAST_ENDPOINT, endpoint, &(size_t){sizeof endpoint});
+    assert_int_equal(listener_open(&listener, &settings, &error), STATUS_OK);
+    zmq_getsockopt(listener.channel.socket, ZMQ_LAST_ENDPOINT, endpoint,
+                   &(size_t){sizeof endpoint});
     assert_int_equal(channel_open(&caller, ZMQ_DEALER, endpoint, &settings.secret, &error), 0);
     assert_int_equal(
         channel_monitor(&caller, ZMQ_EVENT_HANDSHAKE_SUCCEEDED | HANDSHAKE_FAILURES, &error), 0);
@@ -200,9 +201,9 @@ static int call_with(struct key_pair pair)
     zmq_setsockopt(caller.socket, ZMQ_CURVE_SECRETKEY, &pair.private, KEY_BYTES);
     assert_int_equal(zmq_connect(caller.socket, endpoint), 0);
     while (!channel_next_event(&caller, &event))
-        door_wait(&door, clock_now() + 0.01);
+        listener_wait(&listener, clock_now() + 0.01);
     channel_close(&caller);
-    door_close(&door);
+    listener_close(&listener);
     return event.kind;
 }
 

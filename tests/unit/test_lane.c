@@ -36,7 +36,7 @@ struct node_rig {
 };
 
 struct rig {
-    struct summer summers[SERVERS];
+    struct reducer reducers[SERVERS];
     struct node_rig nodes[NODES];
     struct error fault;
 };
@@ -57,7 +57,7 @@ static void open_node(struct rig *rig, uint32_t self)
         .local_size = 1,
         .geometry = {.window_bytes = WINDOW, .chunk_bytes = CHUNK},
         .self = self,
-        .summers = rig->summers,
+        .reducers = rig->reducers,
     };
     assert_int_equal(loop_create(&node->loop, &error), 0);
     node->mesh = (struct mesh){&node->roster,
@@ -70,11 +70,11 @@ static void open_node(struct rig *rig, uint32_t self)
         assert_int_equal(lane_create(&node->mesh, 0, &node->lane, &error), 0);
     } else {
         node->mesh_lane.to_members = node->conns;
-        node->mesh_lane.summer = self - MEMBERS;
+        node->mesh_lane.reducer = self - MEMBERS;
     }
 }
 
-static void open_end(struct node_rig *node, uint32_t slot, uint32_t summer, int fd)
+static void open_end(struct node_rig *node, uint32_t slot, uint32_t reducer, int fd)
 {
     static const char *const labels[] = {"peer 0", "peer 1", "peer 2"};
     struct conn_params params = {
@@ -82,7 +82,7 @@ static void open_end(struct node_rig *node, uint32_t slot, uint32_t summer, int 
         .faults = node->mesh.faults,
         .self = "self",
         .peer = labels[slot],
-        .ring_bytes = roster_ring_bytes(&node->roster, 0, summer),
+        .ring_bytes = roster_ring_bytes(&node->roster, 0, reducer),
         .chunk_bytes = CHUNK,
     };
     struct error error;
@@ -96,7 +96,7 @@ static void begin_epoch(struct rig *rig, uint32_t count)
     struct error error;
     for (struct node_rig *node = rig->nodes; node < rig->nodes + NODES; node++) {
         node->roster.epoch++;
-        node->roster.summer_count = count;
+        node->roster.reducer_count = count;
         node->roster.total_weight = count * (count + 1) / 2;
     }
     for (uint32_t i = 0; i < MEMBERS * count; i++) {
@@ -130,7 +130,7 @@ static int set_up(void **state)
 {
     struct rig *rig = *state = test_calloc(1, sizeof *rig);
     for (uint32_t i = 0; i < SERVERS; i++)
-        rig->summers[i] = (struct summer){MEMBERS + i, i + 1};
+        rig->reducers[i] = (struct reducer){MEMBERS + i, i + 1};
     for (uint32_t i = 0; i < NODES; i++)
         open_node(rig, i);
     begin_epoch(rig, SERVERS);
@@ -228,7 +228,7 @@ static void test_each_server_is_dealt_its_exact_share(void **state)
         assert_int_equal(rig->fault.status, STATUS_OK);
     }
     for (int i = 0; i < SERVERS; i++)
-        assert_int_equal(dealt[i], CHUNKS * rig->summers[i].weight / 6);
+        assert_int_equal(dealt[i], CHUNKS * rig->reducers[i].weight / 6);
 }
 
 static int32_t contribution(uint32_t member, uint64_t index)

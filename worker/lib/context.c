@@ -82,7 +82,7 @@ static enum status await_geometry(struct gradsum_context *context, struct error 
         mesh_stop(&member->mesh);
         lanes_close(&context->lanes);
         member_next_roster(member);
-        uint64_t loop_count = max_u64(member->roster->geometry.stripes, 1);
+        uint64_t loop_count = max_u64(member->roster->geometry.lanes_per_order, 1);
         TRY(member_open_mesh(member, (uint32_t)loop_count, error));
         TRY(lanes_open(&context->lanes, &member->mesh, error));
         if (!roster_measures(member->roster))

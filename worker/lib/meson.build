@@ -1,11 +1,11 @@
 libgradsum_sources = files(
-  'api.c', 'context.c', 'passage.c', 'pipeline.c',
+  'api.c', 'context.c', 'partition_state.c', 'pipeline.c',
   'intake/claims.c', 'intake/host_buffer.c', 'intake/intake.c', 'intake/operation.c',
   'intake/request.c', 'intake/watchdog.c',
-  'lane/allocator.c', 'lane/dealer.c', 'lane/lane.c', 'lane/lanes.c', 'lane/ledger.c',
+  'lane/allocator.c', 'lane/balancer.c', 'lane/lane.c', 'lane/lanes.c', 'lane/replay_log.c',
   'lane/probe.c',
   'observe/timeline.c', 'observe/trace.c',
-  'order/ballot.c', 'order/cut.c', 'order/local.c', 'order/sequencer.c',
+  'order/voter.c', 'order/cut.c', 'order/local.c', 'order/sequencer.c',
   'stage/device.c', 'stage/host.c')
 
 libgradsum_static = static_library('gradsum_static', libgradsum_sources,

@@ -11,7 +11,7 @@
 #include "worker/lib/observe/trace.h"
 #include "worker/lib/order/local.h"
 #include "worker/lib/order/sequencer.h"
-#include "worker/lib/passage.h"
+#include "worker/lib/partition_state.h"
 
 /* A GPU cannot wake a thread cheaply, so it is polled for as long as it has work of ours. The
  * period grows with the wait, which it thus lengthens by a few percent at most. */
@@ -19,7 +19,7 @@ static const double shortest_poll = 20e-6, longest_poll = 1e-3, polls_per_wait =
 
 /* The open steps of one order. */
 struct flow {
-    struct passage passages[MAX_OPEN_STEPS];
+    struct partition_state states[MAX_OPEN_STEPS];
     struct segment *segments;
     uint64_t started[PHASE_COUNT];
     uint64_t reported[PHASE_COUNT];
@@ -64,42 +64,42 @@ static void halt(struct pipeline *pipeline, struct error *error)
     fault_report(pipeline->mesh->faults, error);
 }
 
-static void queue_command(struct pipeline *pipeline, const struct note *note)
+static void queue_command(struct pipeline *pipeline, const struct local_message *message)
 {
-    struct note *queued = fifo_push(&pipeline->commands);
+    struct local_message *queued = fifo_push(&pipeline->commands);
     if (queued)
-        *queued = *note;
+        *queued = *message;
     else
         halt(pipeline,
              &(struct error){STATUS_MEMORY, .message = "out of memory for pending steps"});
     wake(pipeline);
 }
 
-static void hear_sequencer(void *owner, const struct note *note)
+static void hear_sequencer(void *owner, const struct local_message *message)
 {
     struct pipeline *pipeline = owner;
     if (pipeline->local)
-        local_send(pipeline->local, note);
-    queue_command(pipeline, note);
+        local_send(pipeline->local, message);
+    queue_command(pipeline, message);
 }
 
-static void hear_sibling(void *owner, const struct note *note)
+static void hear_sibling(void *owner, const struct local_message *message)
 {
     struct pipeline *pipeline = owner;
     if (pipeline->sequencer)
-        sequencer_receive(pipeline->sequencer, note);
+        sequencer_receive(pipeline->sequencer, message);
     else
-        queue_command(pipeline, note);
+        queue_command(pipeline, message);
 }
 
-static void tell_sequencer(struct pipeline *pipeline, struct note note)
+static void tell_sequencer(struct pipeline *pipeline, struct local_message message)
 {
     pipeline->waiting_since = 0;
-    note.from = (uint8_t)roster_own_local_rank(pipeline->roster);
+    message.from = (uint8_t)roster_own_local_rank(pipeline->roster);
     if (pipeline->sequencer)
-        sequencer_receive(pipeline->sequencer, &note);
+        sequencer_receive(pipeline->sequencer, &message);
     else
-        local_send(pipeline->local, &note);
+        local_send(pipeline->local, &message);
 }
 
 static enum status keep_tensor(struct pipeline *pipeline, struct request *request,
@@ -125,15 +125,15 @@ static enum status announce_ready(struct pipeline *pipeline, struct error *error
     struct request_list ready = {0};
     enum status status = intake_take_ready(pipeline->intake, &ready, error);
     for (struct request *request; (request = request_list_take(&ready, NULL));) {
-        gauge_note_ready(&pipeline->intake->gauge);
+        counters_note_ready(&pipeline->intake->counters);
         if (pipeline->trace)
             trace_note_ready(pipeline->trace, request);
         if (request->name)
             TRY(keep_tensor(pipeline, request, error));
         else
             request_list_add(&pipeline->collectives, request);
-        tell_sequencer(pipeline, (struct note){
-                                     .type = NOTE_READY,
+        tell_sequencer(pipeline, (struct local_message){
+                                     .type = LOCAL_READY,
                                      .order = request_order(request),
                                      .priority = request->name ? request->name->priority : 0,
                                      .description = request->description,
@@ -150,7 +150,8 @@ static enum status refuse_command(struct error *error)
                 "the same release?");
 }
 
-static struct request *next_request(const struct pipeline *pipeline, const struct note *command)
+static struct request *next_request(const struct pipeline *pipeline,
+                                    const struct local_message *command)
 {
     size_t id = command->description.subject;
     if (command->order == ORDER_CALL)
@@ -158,19 +159,19 @@ static struct request *next_request(const struct pipeline *pipeline, const struc
     return id < pipeline->tensor_capacity ? pipeline->tensors[id] : NULL;
 }
 
-static enum status plan_step(struct pipeline *pipeline, struct passage *passage,
-                             const struct note *command, struct error *error)
+static enum status plan_step(struct pipeline *pipeline, struct partition_state *state,
+                             const struct local_message *command, struct error *error)
 {
     const struct roster *roster = pipeline->roster;
     const struct description *description = &command->description;
     struct request *request = next_request(pipeline, command);
     if (!request || memcmp(&request->description, description, sizeof *description) != 0)
         return refuse_command(error);
-    passage_plan(passage, roster, request, command->staging_offset);
-    if (command->staging_offset + cut_footprint(roster, description, passage->step.count) >
+    partition_state_plan(state, roster, request, command->staging_offset);
+    if (command->staging_offset + cut_footprint(roster, description, state->step.count) >
         cut_staging_bytes(roster, description->memory))
         return refuse_command(error);
-    if (!passage->partition.is_last)
+    if (!state->partition.is_last)
         return STATUS_OK;
     if (command->order == ORDER_CALL)
         request_list_take(&pipeline->collectives, NULL);
@@ -186,32 +187,32 @@ static bool may_start(const struct flow *flow, enum phase phase)
     return flow->started[phase] < flow->reported[phase - 1];
 }
 
-static enum status carry_out(struct pipeline *pipeline, const struct note *command,
+static enum status carry_out(struct pipeline *pipeline, const struct local_message *command,
                              struct error *error)
 {
     struct flow *flow = &pipeline->flows[command->order];
     uint64_t number = flow->started[command->phase];
-    struct passage *passage = &flow->passages[number % MAX_OPEN_STEPS];
+    struct partition_state *state = &flow->states[number % MAX_OPEN_STEPS];
     if (!may_start(flow, command->phase))
         return refuse_command(error);
-    if (!passage->request)
-        TRY(plan_step(pipeline, passage, command, error));
+    if (!state->request)
+        TRY(plan_step(pipeline, state, command, error));
 
-    struct stage *stage = passage->request->stage;
-    trace_stamp(passage, &passage->times.started[command->phase]);
+    struct stage *stage = state->request->stage;
+    trace_stamp(state, &state->times.started[command->phase]);
     if (command->phase == PHASE_ENTER) {
-        TRY(stage->ops->enter(stage, &passage->step, error));
+        TRY(stage->ops->enter(stage, &state->step, error));
     } else if (command->phase == PHASE_COMBINE) {
-        TRY(stage->ops->combine(stage, &passage->step, error));
-        trace_stamp(passage, &passage->times.sent);
-        passage_send(passage, pipeline->roster, pipeline->lanes, number);
+        TRY(stage->ops->combine(stage, &state->step, error));
+        trace_stamp(state, &state->times.sent);
+        partition_state_send(state, pipeline->roster, pipeline->lanes, number);
     } else {
-        TRY(stage->ops->leave(stage, &passage->step, error));
-        if (passage->partition.is_last)
-            TRY(intake_seal(pipeline->intake, passage->request, error));
+        TRY(stage->ops->leave(stage, &state->step, error));
+        if (state->partition.is_last)
+            TRY(intake_seal(pipeline->intake, state->request, error));
     }
     if (command->phase != PHASE_COMBINE && !stage->ops->test)
-        trace_stamp(passage, &passage->times.ended[command->phase]);
+        trace_stamp(state, &state->times.ended[command->phase]);
     flow->started[command->phase]++;
     pipeline->waiting_since = 0;
     return STATUS_OK;
@@ -219,23 +220,23 @@ static enum status carry_out(struct pipeline *pipeline, const struct note *comma
 
 static enum status obey_commands(struct pipeline *pipeline, struct error *error)
 {
-    for (struct note *command; (command = fifo_front(&pipeline->commands));) {
+    for (struct local_message *command; (command = fifo_front(&pipeline->commands));) {
         TRY(carry_out(pipeline, command, error));
         fifo_pop(&pipeline->commands);
     }
     return STATUS_OK;
 }
 
-static void finish_step(struct pipeline *pipeline, struct passage *passage)
+static void finish_step(struct pipeline *pipeline, struct partition_state *state)
 {
-    gauge_note_partition(&pipeline->intake->gauge,
-                         passage->step.count * dtype_size(passage->step.dtype),
-                         passage->partition.is_last);
-    if (passage->request->traced_step)
-        trace_note_partition(pipeline->trace, passage);
-    if (passage->partition.is_last)
-        intake_finish(pipeline->intake, passage->request);
-    passage->request = NULL;
+    counters_note_partition(&pipeline->intake->counters,
+                            state->step.count * dtype_size(state->step.dtype),
+                            state->partition.is_last);
+    if (state->request->traced_step)
+        trace_note_partition(pipeline->trace, state);
+    if (state->partition.is_last)
+        intake_finish(pipeline->intake, state->request);
+    state->request = NULL;
 }
 
 static enum status report_phase(struct pipeline *pipeline, enum order order, enum phase phase,
@@ -243,19 +244,19 @@ static enum status report_phase(struct pipeline *pipeline, enum order order, enu
 {
     struct flow *flow = &pipeline->flows[order];
     for (; flow->reported[phase] < flow->started[phase]; flow->reported[phase]++) {
-        struct passage *passage = &flow->passages[flow->reported[phase] % MAX_OPEN_STEPS];
-        struct stage *stage = passage->request->stage;
-        if (phase == PHASE_COMBINE && passage->open_segments > 0)
+        struct partition_state *state = &flow->states[flow->reported[phase] % MAX_OPEN_STEPS];
+        struct stage *stage = state->request->stage;
+        if (phase == PHASE_COMBINE && state->open_segments > 0)
             break;
         if (phase != PHASE_COMBINE && stage->ops->test)
-            TRY(stage->ops->test(stage, &passage->step, error));
+            TRY(stage->ops->test(stage, &state->step, error));
         if (phase == PHASE_COMBINE || stage->ops->test)
-            trace_stamp(passage, &passage->times.ended[phase]);
+            trace_stamp(state, &state->times.ended[phase]);
 
-        tell_sequencer(pipeline,
-                       (struct note){.type = NOTE_REPORT, .order = order, .phase = phase});
+        tell_sequencer(
+            pipeline, (struct local_message){.type = LOCAL_REPORT, .order = order, .phase = phase});
         if (phase == PHASE_LEAVE)
-            finish_step(pipeline, passage);
+            finish_step(pipeline, state);
     }
     return STATUS_OK;
 }
@@ -375,14 +376,14 @@ enum status pipeline_stage(struct pipeline *pipeline, enum memory memory, const 
 
 static enum status open_flow(struct pipeline *pipeline, struct flow *flow, struct error *error)
 {
-    uint64_t stripes = pipeline->roster->geometry.stripes;
-    flow->segments = calloc(MAX_OPEN_STEPS * stripes, sizeof *flow->segments);
+    uint64_t lanes_per_order = pipeline->roster->geometry.lanes_per_order;
+    flow->segments = calloc(MAX_OPEN_STEPS * lanes_per_order, sizeof *flow->segments);
     if (!flow->segments)
         return FAIL_MEMORY(error, "pending steps");
     for (size_t i = 0; i < MAX_OPEN_STEPS; i++) {
-        flow->passages[i].segments = &flow->segments[i * stripes];
-        flow->passages[i].loop = pipeline->mesh->loops[0];
-        flow->passages[i].task = &pipeline->task;
+        flow->states[i].segments = &flow->segments[i * lanes_per_order];
+        flow->states[i].loop = pipeline->mesh->loops[0];
+        flow->states[i].task = &pipeline->task;
     }
     return STATUS_OK;
 }
@@ -420,7 +421,7 @@ enum status pipeline_open(struct member *member, const struct lanes *lanes, stru
     pipeline->roster = mesh->roster;
     pipeline->lanes = lanes;
     pipeline->intake = intake;
-    pipeline->commands = FIFO_OF(struct note);
+    pipeline->commands = FIFO_OF(struct local_message);
     pthread_mutex_init(&pipeline->device_mutex, NULL);
 
     for (int order = 0; order < ORDER_COUNT; order++)
@@ -428,7 +429,7 @@ enum status pipeline_open(struct member *member, const struct lanes *lanes, stru
     TRY(open_host_stage(pipeline, member, error));
     TRY(register_stage(pipeline, pipeline->host_stage, error));
     if (roster_own_local_rank(mesh->roster) == 0)
-        TRY(sequencer_create(mesh, lanes->vote, (struct note_sink){hear_sequencer, pipeline},
+        TRY(sequencer_create(mesh, lanes->vote, (struct local_sink){hear_sequencer, pipeline},
                              &pipeline->sequencer, error));
     TRY(timer_open(&pipeline->poll, mesh->loops[0], poll_expired, error));
     TRY(watchdog_open(&pipeline->watchdog, intake, mesh, member->settings->stall_timeout, error));

@@ -31,13 +31,13 @@ void channel_release(struct channel *channel, struct task *task)
     close(channel->fd);
 }
 
-static void report_breach(struct channel *channel, enum breach_kind kind, const char *cause)
+static void report_link_fault(struct channel *channel, enum link_fault_kind kind, const char *cause)
 {
     const struct conn_params *params = &channel->params;
     struct error error;
     error_set(&error, STATUS_PEER, "%s was lost: %s saw its connection %s", params->peer,
               params->self, cause);
-    error.breach = (struct breach){kind, params->peer_index};
+    error.link_fault = (struct link_fault){kind, params->peer_index};
     if (!channel->broken)
         fault_report(params->faults, &error);
     channel->broken = true;
@@ -45,13 +45,13 @@ static void report_breach(struct channel *channel, enum breach_kind kind, const 
 
 void channel_break(struct channel *channel, const char *cause)
 {
-    report_breach(channel, BREACH_FAILED, cause);
+    report_link_fault(channel, LINK_FAULT_FAILED, cause);
 }
 
 void channel_break_on_errno(struct channel *channel)
 {
     if (errno == ECONNRESET || errno == EPIPE)
-        report_breach(channel, BREACH_CLOSED, CONN_CLOSED);
+        report_link_fault(channel, LINK_FAULT_CLOSED, CONN_CLOSED);
     else
         channel_break(channel, "go silent (the path between the two is broken)");
 }

@@ -19,7 +19,7 @@ struct patience {
 
 static enum status blame_peer(const struct handshake *handshake, struct error *error)
 {
-    error->breach = (struct breach){BREACH_UNMADE, handshake->params.peer_index};
+    error->link_fault = (struct link_fault){LINK_FAULT_UNMADE, handshake->params.peer_index};
     return error->status;
 }
 

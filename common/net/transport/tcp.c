@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "common/base/pages.h"
-#include "common/net/lender.h"
+#include "common/net/splicer.h"
 #include "common/net/transport/channel.h"
 
 /* Below this, a copy costs less than lending the pages. */
@@ -171,7 +171,7 @@ static ssize_t send_some(struct tcp *tcp, size_t *wanted)
     *wanted = gather(tcp, is_lent(&front->frame), &message);
     if (!is_lent(&front->frame))
         return sendmsg(tcp->channel.fd, &message, MSG_NOSIGNAL);
-    return lender_send(loop_lender(tcp->channel.params.loop), tcp->channel.fd, &message, wanted);
+    return splicer_send(loop_splicer(tcp->channel.params.loop), tcp->channel.fd, &message, wanted);
 }
 
 static void flush(struct task *task)

@@ -14,19 +14,20 @@ static enum status check(gradsum_status status, struct error *error)
 }
 
 /* Every member of the lane takes part in each echo, but only one at a time sends data. */
-static enum status time_lane(gradsum_context *context, uint32_t stripe, struct echo echo,
+static enum status time_lane(gradsum_context *context, uint32_t lane_index, struct echo echo,
                              struct error *error)
 {
     struct member *member = &context->member;
     const struct roster *roster = member->latest;
-    uint32_t id = roster_data_lane(roster, roster_own_local_rank(roster), stripe, ORDER_PRIORITY);
-    struct lane *lane = context->lanes.data[stripe][ORDER_PRIORITY];
-    for (uint32_t summer = 0; summer < roster->summer_count; summer++) {
-        const struct conn *conn = member->mesh.lanes[id].to_servers[summer];
+    uint32_t id =
+        roster_data_lane(roster, roster_own_local_rank(roster), lane_index, ORDER_PRIORITY);
+    struct lane *lane = context->lanes.data[lane_index][ORDER_PRIORITY];
+    for (uint32_t reducer = 0; reducer < roster->reducer_count; reducer++) {
+        const struct conn *conn = member->mesh.lanes[id].to_servers[reducer];
         lane_pin(lane, conn);
         for (echo.machine = 0; echo.machine < roster->machine_count; echo.machine++) {
             double seconds = 0;
-            if (roster_member(roster, id, echo.machine) == roster_server(roster, id, summer))
+            if (roster_member(roster, id, echo.machine) == roster_server(roster, id, reducer))
                 continue;
             TRY(probe_echo(&member->mesh, lane, member_epoch_interrupt(member), &echo, &seconds,
                            error));
@@ -46,9 +47,10 @@ static enum status time_lanes(gradsum_context *context, uint64_t bytes, struct e
     struct echo echo = {.bytes = bytes};
     TRY(check(gradsum_alloc(context, bytes, &echo.buffer), error));
     for (uint32_t turn = 0; turn < roster->local_size; turn++) {
-        uint64_t stripes = turn == roster_own_local_rank(roster) ? roster->geometry.stripes : 0;
-        for (uint32_t stripe = 0; stripe < stripes; stripe++)
-            TRY(time_lane(context, stripe, echo, error));
+        uint64_t lanes_per_order =
+            turn == roster_own_local_rank(roster) ? roster->geometry.lanes_per_order : 0;
+        for (uint32_t lane_index = 0; lane_index < lanes_per_order; lane_index++)
+            TRY(time_lane(context, lane_index, echo, error));
         TRY(check(gradsum_barrier(context, NULL, NULL), error));
     }
     return STATUS_OK;

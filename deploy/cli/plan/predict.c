@@ -99,7 +99,7 @@ double predict_gradsum(const struct scenario *scenario, uint32_t servers)
     Gs__Geometry geometry = GS__GEOMETRY__INIT;
     struct layout layout = {
         .local_size = 1,
-        .summer_count = servers + (servers < scenario->workers ? scenario->workers : 0),
+        .reducer_count = servers + (servers < scenario->workers ? scenario->workers : 0),
     };
     struct measurement links = {summing_rate(scenario, servers), scenario->round_trip};
     geometry_choose(&layout, &wishes, &links, &geometry);
@@ -109,8 +109,8 @@ double predict_gradsum(const struct scenario *scenario, uint32_t servers)
         .bytes_per_second = links.bytes_per_second,
         .by_priority = scenario->model && scenario->model->by_priority,
     };
-    /* Results start to return once every summer has a chunk. Named tensors wait for a vote. */
-    double first_chunks = (double)(geometry.chunk_bytes * layout.summer_count);
+    /* Results start to return once every reducer has a chunk. Named tensors wait for a vote. */
+    double first_chunks = (double)(geometry.chunk_bytes * layout.reducer_count);
     pipe.latency = fmin(first_chunks / pipe.bytes_per_second, predict_bound(scenario, servers)) +
                    scenario->round_trip * (scenario->model ? 2 : 1);
     pipe.lookahead = sending_time(

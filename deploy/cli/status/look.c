@@ -71,13 +71,13 @@ static bool accept_overview(const Gs__Envelope *envelope)
         return false;
     make_printable(overview->waiting_for);
     for (size_t i = 0; i < overview->n_nodes; i++) {
-        const Gs__Sighting *sighting = overview->nodes[i];
-        if (!sighting->node || !is_within(sighting->share, 0, 1))
+        const Gs__NodeStatus *node_status = overview->nodes[i];
+        if (!node_status->node || !is_within(node_status->share, 0, 1))
             return false;
-        make_printable(sighting->node->host);
-        make_printable(sighting->node->address);
-        if (sighting->activity)
-            make_printable(sighting->activity->awaits);
+        make_printable(node_status->node->host);
+        make_printable(node_status->node->address);
+        if (node_status->activity)
+            make_printable(node_status->activity->awaits);
     }
     return true;
 }

@@ -23,14 +23,14 @@ static void print_job(const Gs__Overview *overview)
         printf("window %" PRIu64 " KiB, chunk %" PRIu64 " KiB, partition %" PRIu64
                " KiB, lanes %" PRIu64 "\n",
                geometry->window_bytes / KIB, geometry->chunk_bytes / KIB,
-               geometry->partition_bytes / KIB, geometry->stripes);
+               geometry->partition_bytes / KIB, geometry->lanes_per_order);
 }
 
 static void print_node(const struct node_reading *node, int label_width)
 {
-    const Gs__Activity *activity = node->sighting->activity;
+    const Gs__Activity *activity = node->node_status->activity;
     printf("%c %-*s  %-9s %5.1f%%", node->is_blamed ? '>' : ' ', label_width, node->label,
-           node->transport, 100 * node->sighting->share);
+           node->transport, 100 * node->node_status->share);
     if (node->has_rates)
         printf(" %9.1f %8.1f %7.0f%%%s%s", node->bytes_per_second / 1e6,
                node->operations_per_second, 100 * node->waiting, activity->awaits[0] ? "  " : "",
@@ -53,13 +53,14 @@ void reading_print(const struct reading *reading)
 
 static json_t *node_as_json(const struct node_reading *node)
 {
-    const Gs__Sighting *sighting = node->sighting;
-    const Gs__Activity *activity = sighting->activity;
-    json_t *object = json_pack(
-        "{ss si ss ss si ss sf sb sb}", "role", node->is_server ? "server" : "worker", "number",
-        (int)sighting->node->number, "host", sighting->node->host, "address",
-        sighting->node->address, "port", (int)sighting->node->port, "transport", node->transport,
-        "share", sighting->share, "answers", activity != NULL, "holds_up", node->is_blamed);
+    const Gs__NodeStatus *node_status = node->node_status;
+    const Gs__Activity *activity = node_status->activity;
+    json_t *object =
+        json_pack("{ss si ss ss si ss sf sb sb}", "role", node->is_server ? "server" : "worker",
+                  "number", (int)node_status->node->number, "host", node_status->node->host,
+                  "address", node_status->node->address, "port", (int)node_status->node->port,
+                  "transport", node->transport, "share", node_status->share, "answers",
+                  activity != NULL, "holds_up", node->is_blamed);
     if (activity && node->has_rates)
         json_object_update_new(
             object,
@@ -77,7 +78,8 @@ static json_t *geometry_as_json(const Gs__Geometry *geometry)
         return json_null();
     return json_pack("{sI sI sI sI}", "window_bytes", (json_int_t)geometry->window_bytes,
                      "chunk_bytes", (json_int_t)geometry->chunk_bytes, "partition_bytes",
-                     (json_int_t)geometry->partition_bytes, "lanes", (json_int_t)geometry->stripes);
+                     (json_int_t)geometry->partition_bytes, "lanes",
+                     (json_int_t)geometry->lanes_per_order);
 }
 
 void reading_print_json(const struct reading *reading)

@@ -21,17 +21,17 @@ static size_t worker_count(const Gs__Overview *overview)
 
 static const char *transport_of(const Gs__Overview *overview, const struct node_reading *node)
 {
-    bool is_colocated = node->is_server && node->sighting->node->memory_group;
+    bool is_colocated = node->is_server && node->node_status->node->memory_group;
     if (overview->machine_count == 1 && (overview->server_count == 0 || is_colocated))
         return "shm";
-    if (node->sighting->uses_rdma)
+    if (node->node_status->uses_rdma)
         return is_colocated ? "rdma+shm" : "rdma";
     return is_colocated ? "tcp+shm" : "tcp";
 }
 
-static void measure(struct node_reading *node, const Gs__Sighting *earlier)
+static void measure(struct node_reading *node, const Gs__NodeStatus *earlier)
 {
-    const Gs__Activity *before = earlier->activity, *after = node->sighting->activity;
+    const Gs__Activity *before = earlier->activity, *after = node->node_status->activity;
     if (!before || !after)
         return;
     double seconds = after->clock - before->clock;
@@ -59,7 +59,7 @@ static bool blame_silent(struct reading *reading)
 {
     bool any = false;
     for (size_t i = 0; i < reading->overview->n_nodes; i++)
-        any |= reading->nodes[i].is_blamed = !reading->nodes[i].sighting->activity;
+        any |= reading->nodes[i].is_blamed = !reading->nodes[i].node_status->activity;
     if (!any)
         return false;
     FIND(reading, "No answer from ");
@@ -93,9 +93,9 @@ static bool blame_least_submitted(struct reading *reading)
     uint64_t most = 0;
     bool any = false;
     for (size_t i = 0; i < worker_count(reading->overview); i++)
-        most = max_u64(most, nodes[i].sighting->activity->submitted);
+        most = max_u64(most, nodes[i].node_status->activity->submitted);
     for (size_t i = 0; i < worker_count(reading->overview); i++)
-        any |= nodes[i].is_blamed = nodes[i].sighting->activity->submitted < most;
+        any |= nodes[i].is_blamed = nodes[i].node_status->activity->submitted < most;
     if (!any)
         return false;
     FIND(reading, "Nothing has finished, and the others have submitted more than ");
@@ -153,11 +153,11 @@ enum status reading_take(const Gs__Overview *earlier, const Gs__Overview *later,
         return FAIL_MEMORY(error, "the job's nodes");
     for (size_t i = 0; i < later->n_nodes; i++) {
         struct node_reading *node = &reading->nodes[i];
-        node->sighting = later->nodes[i];
+        node->node_status = later->nodes[i];
         node->is_server = i >= worker_count(later);
         node->transport = transport_of(later, node);
-        node_label(node->label, node->is_server, node->sighting->node->number,
-                   node->sighting->node->host);
+        node_label(node->label, node->is_server, node->node_status->node->number,
+                   node->node_status->node->host);
         if (!node->is_server && i < earlier->n_nodes)
             measure(node, earlier->nodes[i]);
     }

@@ -17,7 +17,7 @@ enum condition {
 };
 
 struct node_reading {
-    const Gs__Sighting *sighting;
+    const Gs__NodeStatus *node_status;
     bool is_server;
     char label[LABEL_SIZE];
     const char *transport;

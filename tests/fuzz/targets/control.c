@@ -14,12 +14,12 @@ static void check_lanes(const struct roster *roster)
     for (uint32_t lane = 0; lane < roster_lane_count(roster); lane++) {
         REQUIRE(roster_member(roster, lane, roster->machine_count - 1) < roster->node_count);
         REQUIRE(wire_capacity(WIRE_INT8, DTYPE_F32, roster_lane_chunk(roster, lane)) > 0);
-        for (uint32_t summer = 0; summer < roster->summer_count; summer++) {
-            REQUIRE(roster_server(roster, lane, summer) < roster->node_count);
-            REQUIRE(roster_ring_bytes(roster, lane, summer) <= 4 * GIB);
+        for (uint32_t reducer = 0; reducer < roster->reducer_count; reducer++) {
+            REQUIRE(roster_server(roster, lane, reducer) < roster->node_count);
+            REQUIRE(roster_ring_bytes(roster, lane, reducer) <= 4 * GIB);
         }
     }
-    /* A dealer multiplies the two. */
+    /* A balancer multiplies the two. */
     REQUIRE(roster->total_weight <= INT64_MAX / 2 / frame_span(roster->geometry.chunk_bytes));
 }
 
@@ -74,7 +74,7 @@ bool fuzz(struct input input)
     double now = 0;
     struct scheduler *scheduler;
     struct error error;
-    REQUIRE(scheduler_create(&settings, (struct postman){check_answer, NULL}, now, &scheduler,
+    REQUIRE(scheduler_create(&settings, (struct outbox){check_answer, NULL}, now, &scheduler,
                              &error) == STATUS_OK);
     bool all_taken = true;
     while (input.size > 0) {

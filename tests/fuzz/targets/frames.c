@@ -140,14 +140,14 @@ bool fuzz(struct input input)
     struct error error;
     REQUIRE(loop || loop_create(&loop, &error) == STATUS_OK);
 
-    struct summer summers[PEERS] = {{.weight = 1}, {.weight = 1}};
+    struct reducer reducers[PEERS] = {{.weight = 1}, {.weight = 1}};
     const struct roster roster = {
         .epoch = 1,
         .machine_count = PEERS,
         .local_size = 1,
         .geometry = {.window_bytes = WINDOW, .chunk_bytes = CHUNK},
-        .summer_count = PEERS,
-        .summers = summers,
+        .reducer_count = PEERS,
+        .reducers = reducers,
         .total_weight = PEERS,
     };
     bool has_failed = false;

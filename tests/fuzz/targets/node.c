@@ -96,9 +96,9 @@ static bool deliver(struct worker *worker, struct input message)
     if (!envelope)
         return false;
     Gs__Envelope__BodyCase kind = envelope->body_case;
-    bool asks = kind == GS__ENVELOPE__BODY_SURVEY || kind == GS__ENVELOPE__BODY_ROLL_CALL ||
+    bool asks = kind == GS__ENVELOPE__BODY_STATUS_QUERY || kind == GS__ENVELOPE__BODY_PING ||
                 kind == GS__ENVELOPE__BODY_END ||
-                (kind == GS__ENVELOPE__BODY_CENSUS && worker->roster);
+                (kind == GS__ENVELOPE__BODY_STALL_QUERY && worker->roster);
     answers = 0;
     line.heard(line.owner, envelope);
     REQUIRE(answers <= 1 && answers >= asks);

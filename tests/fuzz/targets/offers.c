@@ -132,8 +132,8 @@ bool fuzz(struct input input)
     if (is_made)
         play(&server, loop, input);
     else
-        REQUIRE(error.breach.kind ==
-                BREACH_UNMADE); /* so that the job can go on without the peer */
+        REQUIRE(error.link_fault.kind ==
+                LINK_FAULT_UNMADE); /* so that the job can go on without the peer */
     server.conn->ops->destroy(server.conn);
     loop_clear(loop);
     peer->end();

@@ -143,7 +143,7 @@ static enum status check_output(const struct rig *rig, struct error *error)
 static enum status set_up(struct rig *rig, struct error *error)
 {
     Gs__Geometry geometry = GS__GEOMETRY__INIT;
-    geometry_choose(&(struct layout){.local_size = 1, .summer_count = 1},
+    geometry_choose(&(struct layout){.local_size = 1, .reducer_count = 1},
                     &(Gs__Geometry)GS__GEOMETRY__INIT, &(struct measurement){0}, &geometry);
     rig->partition_bytes = geometry.device_partition_bytes;
     rig->credit = geometry.credit;

@@ -51,16 +51,16 @@ void __wrap_control_send(struct control *control, const Gs__Envelope *envelope)
 static void report(void *owner, const struct error *error)
 {
     struct host *host = owner;
-    if (error->breach.kind == BREACH_NONE)
+    if (error->link_fault.kind == LINK_FAULT_NONE)
         fail("%s reported: %s", host->name, error->message);
-    if (host->reported_breach || host->has_verdict)
+    if (host->reported_link_fault || host->has_verdict)
         return;
-    host->reported_breach = true;
+    host->reported_link_fault = true;
     Gs__Fault fault = GS__FAULT__INIT;
     fault.status = error->status;
     fault.message = (char *)error->message;
-    fault.breach = error->breach.kind;
-    fault.peer = error->breach.peer;
+    fault.link_fault = error->link_fault.kind;
+    fault.peer = error->link_fault.peer;
     fault.epoch = host->context.member.mesh.roster->epoch;
     control_post(host, ENVELOPE(FAULT, fault, &fault));
 }
@@ -97,7 +97,7 @@ static void reach_host(void *subject)
                   envelope->end->message);
         host_end(host);
         break;
-    case GS__ENVELOPE__BODY_ROLL_CALL:
+    case GS__ENVELOPE__BODY_PING:
         control_post(host, envelope);
         break;
     case GS__ENVELOPE__BODY_TENSOR_ID:
@@ -122,8 +122,8 @@ static void send_to_host(void *owner, uint64_t token, struct packed packed)
 void control_start_scheduler(void)
 {
     struct error error;
-    MUST(scheduler_create(&job.settings, (struct postman){send_to_host, NULL}, now(),
-                          &job.scheduler, &error));
+    MUST(scheduler_create(&job.settings, (struct outbox){send_to_host, NULL}, now(), &job.scheduler,
+                          &error));
 }
 
 static void beat(void *subject)

@@ -30,7 +30,7 @@ struct end {
 };
 
 struct link {
-    uint32_t key[4]; /* epoch, lane, machine and summer; first, for searches */
+    uint32_t key[4]; /* epoch, lane, machine and reducer; first, for searches */
     struct end member, server;
 };
 
@@ -40,10 +40,10 @@ static struct link *last_used;
 __typeof__(roster_ring_bytes) __real_roster_ring_bytes, __wrap_roster_ring_bytes;
 
 /* Real rings have so much slack that a lane hardly ever has to wait for room in one. */
-uint64_t __wrap_roster_ring_bytes(const struct roster *roster, uint32_t lane, uint32_t summer)
+uint64_t __wrap_roster_ring_bytes(const struct roster *roster, uint32_t lane, uint32_t reducer)
 {
     uint64_t slack = job.shape.has_tight_rings ? frame_span(roster_lane_chunk(roster, lane)) : 0;
-    return __real_roster_ring_bytes(roster, lane, summer) - slack;
+    return __real_roster_ring_bytes(roster, lane, reducer) - slack;
 }
 
 static struct end *end_of(struct conn *conn)
@@ -142,7 +142,7 @@ static void consume(struct conn *conn)
         drop_oldest(end);
 }
 
-static void report_breach(struct end *end, enum breach_kind kind)
+static void report_link_fault(struct end *end, enum link_fault_kind kind)
 {
     struct error error;
     if (end->is_closed)
@@ -150,18 +150,18 @@ static void report_breach(struct end *end, enum breach_kind kind)
     const struct mesh *mesh = &end->host->context.member.mesh;
     error_set(&error, STATUS_PEER, "%s lost its connection to %s", roster_own_label(mesh->roster),
               end->conn.peer);
-    error.breach = (struct breach){kind, end->peer};
+    error.link_fault = (struct link_fault){kind, end->peer};
     fault_report(mesh->faults, &error);
 }
 
 static void notice_closing(void *end)
 {
-    report_breach(end, BREACH_CLOSED);
+    report_link_fault(end, LINK_FAULT_CLOSED);
 }
 
 static void notice_silence(void *end)
 {
-    report_breach(end, BREACH_FAILED);
+    report_link_fault(end, LINK_FAULT_FAILED);
 }
 
 static void close_end(struct conn *conn)
@@ -181,15 +181,15 @@ static int compare_links(const void *one, const void *other)
 }
 
 static struct link *link_for(const struct roster *roster, uint32_t lane, uint32_t machine,
-                             uint32_t summer)
+                             uint32_t reducer)
 {
     struct link *link = allocate(sizeof *link);
     struct end blank = {
         .conn.ops = &ops,
-        .ring_bytes = roster_ring_bytes(roster, lane, summer),
+        .ring_bytes = roster_ring_bytes(roster, lane, reducer),
         .parcels = FIFO_OF(struct parcel),
     };
-    *link = (struct link){{roster->epoch, lane, machine, summer}, blank, blank};
+    *link = (struct link){{roster->epoch, lane, machine, reducer}, blank, blank};
     link->member.other = &link->server;
     link->server.other = &link->member;
     struct link **found = tsearch(link, &links, compare_links);
@@ -212,23 +212,23 @@ static struct conn *take_end(struct host *host, struct end *end, uint32_t lane, 
     return &end->conn;
 }
 
-static void connect_engine(struct host *host, uint32_t id, uint32_t summer)
+static void connect_engine(struct host *host, uint32_t id, uint32_t reducer)
 {
     const struct mesh *mesh = &host->context.member.mesh;
     const struct roster *roster = mesh->roster;
     struct mesh_lane *lane = &mesh->lanes[id];
-    lane->summer = summer;
+    lane->reducer = reducer;
     lane->to_members = allocate(roster->machine_count * sizeof(struct conn *));
     for (uint32_t machine = 0; machine < roster->machine_count; machine++) {
         uint32_t member = roster_member(roster, id, machine);
         if (member != roster->self) {
             lane->to_members[machine] =
-                take_end(host, &link_for(roster, id, machine, summer)->server, id, member);
+                take_end(host, &link_for(roster, id, machine, reducer)->server, id, member);
             continue;
         }
         struct conn_params params = {mesh_loop(mesh, id), mesh->faults, .self = host->name};
         struct error error;
-        MUST(pipe_create(&params, &lane->to_servers[summer], &lane->to_members[machine], &error));
+        MUST(pipe_create(&params, &lane->to_servers[reducer], &lane->to_members[machine], &error));
     }
 }
 
@@ -239,14 +239,14 @@ void network_connect(struct host *host)
     mesh->lanes = allocate(roster_lane_count(roster) * sizeof *mesh->lanes);
     for (uint32_t id = 0; id < roster_lane_count(roster); id++) {
         if (!host->is_server)
-            mesh->lanes[id].to_servers = allocate(roster->summer_count * sizeof(struct conn *));
-        for (uint32_t summer = 0; summer < roster->summer_count; summer++) {
-            uint32_t server = roster_server(roster, id, summer);
+            mesh->lanes[id].to_servers = allocate(roster->reducer_count * sizeof(struct conn *));
+        for (uint32_t reducer = 0; reducer < roster->reducer_count; reducer++) {
+            uint32_t server = roster_server(roster, id, reducer);
             if (server == roster->self)
-                connect_engine(host, id, summer);
+                connect_engine(host, id, reducer);
             else if (!host->is_server)
-                mesh->lanes[id].to_servers[summer] =
-                    take_end(host, &link_for(roster, id, roster->self, summer)->member, id, server);
+                mesh->lanes[id].to_servers[reducer] = take_end(
+                    host, &link_for(roster, id, roster->self, reducer)->member, id, server);
         }
     }
 }

@@ -117,31 +117,31 @@ static void hear_id(struct intake *intake, const Gs__TensorId *answer)
     unlock_with_news(intake);
 }
 
-static void answer_census(struct intake *intake, const Gs__Census *census)
+static void answer_stall_query(struct intake *intake, const Gs__StallQuery *stall_query)
 {
     char awaits[REQUEST_TEXT_SIZE] = "";
-    Gs__CensusAnswer answer = GS__CENSUS_ANSWER__INIT;
-    answer.number = census->number;
+    Gs__StallAnswer answer = GS__STALL_ANSWER__INIT;
+    answer.number = stall_query->number;
     answer.awaits = awaits;
     pthread_mutex_lock(&intake->mutex);
-    const struct name *name = find_name(intake, census->name);
+    const struct name *name = find_name(intake, stall_query->name);
     uint64_t uses = name ? name->uses : 0;
     answer.has_submitted =
-        census->ordinal <= (census->name[0] ? uses : intake->submitted[ORDER_CALL]);
+        stall_query->ordinal <= (stall_query->name[0] ? uses : intake->submitted[ORDER_CALL]);
     if (intake->oldest)
         describe_request(intake->oldest, awaits, sizeof awaits);
     struct control *control = intake->control;
     pthread_mutex_unlock(&intake->mutex);
     if (control)
-        control_send(control, ENVELOPE(CENSUS_ANSWER, census_answer, &answer));
+        control_send(control, ENVELOPE(STALL_ANSWER, stall_answer, &answer));
 }
 
 static void hear_message(void *owner, const Gs__Envelope *envelope)
 {
     if (envelope->body_case == GS__ENVELOPE__BODY_TENSOR_ID)
         hear_id(owner, envelope->tensor_id);
-    else if (envelope->body_case == GS__ENVELOPE__BODY_CENSUS)
-        answer_census(owner, envelope->census);
+    else if (envelope->body_case == GS__ENVELOPE__BODY_STALL_QUERY)
+        answer_stall_query(owner, envelope->stall_query);
     else
         hear_departure(owner, envelope->leaving);
 }
@@ -155,10 +155,10 @@ static void hear_failure(void *owner, const struct error *verdict)
     unlock_with_news(intake);
 }
 
-static void hear_survey(void *owner, Gs__Activity *activity)
+static void hear_status_query(void *owner, Gs__Activity *activity)
 {
     struct intake *intake = owner;
-    gauge_read(&intake->gauge, activity);
+    counters_read(&intake->counters, activity);
     pthread_mutex_lock(&intake->mutex);
     activity->submitted = intake->submitted[ORDER_CALL] + intake->submitted[ORDER_PRIORITY];
     if (intake->oldest)
@@ -168,7 +168,7 @@ static void hear_survey(void *owner, Gs__Activity *activity)
 
 struct control_hooks intake_hooks(struct intake *intake)
 {
-    return (struct control_hooks){hear_message, hear_failure, hear_survey, intake};
+    return (struct control_hooks){hear_message, hear_failure, hear_status_query, intake};
 }
 
 static enum status add_name(struct intake *intake, const struct request *request, const char *text,

@@ -6,7 +6,7 @@
 #include "common/net/mesh.h"
 #include "common/node/client.h"
 #include "worker/lib/intake/request.h"
-#include "worker/lib/observe/gauge.h"
+#include "worker/lib/observe/counters.h"
 
 struct intake {
     pthread_mutex_t mutex;
@@ -34,8 +34,8 @@ struct intake {
     } departures[ORDER_COUNT]; /* of the ranks that have left, the one that had done least */
 
     struct error failure;
-    struct gauge gauge; /* needs no lock */
-    bool notes_times;   /* for a trace; set before the first request */
+    struct counters counters; /* needs no lock */
+    bool notes_times;         /* for a trace; set before the first request */
 };
 
 struct name {

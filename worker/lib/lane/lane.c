@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "worker/lib/lane/dealer.h"
-#include "worker/lib/lane/ledger.h"
+#include "worker/lib/lane/balancer.h"
+#include "worker/lib/lane/replay_log.h"
 
 enum lane_state {
     LANE_HALTED,
@@ -21,13 +21,14 @@ struct lane {
     const struct lane *sibling;
     void (*summoned)(void *owner, uint64_t sequence);
     void *summons_owner;
-    struct ledger ledger;
+    struct replay_log replay_log;
     uint64_t first_kept;
 
-    /* The rest is for one epoch. While chunks are sent again, its positions trail the ledger's. */
+    /* The rest is for one epoch. While chunks are sent again, its positions trail the replay log's.
+     */
     enum lane_state state;
     uint32_t epoch;
-    struct dealer dealer;
+    struct balancer balancer;
     uint64_t wished_start;
     uint64_t first_awaited;
     uint64_t next;
@@ -40,13 +41,13 @@ static bool window_admits(const struct lane *lane, uint64_t span)
         return true;
     bool shared = lane->sibling && lane->sibling->open_bytes > 0;
     return lane->open_bytes + span <= lane->window_bytes / (shared ? 2 : 1) &&
-           lane->next - lane->first_awaited < lane->ledger.capacity / 2 &&
-           dealer_has_room(&lane->dealer, span);
+           lane->next - lane->first_awaited < lane->replay_log.capacity / 2 &&
+           balancer_has_room(&lane->balancer, span);
 }
 
 static void send_chunk(struct lane *lane, struct chunk *chunk)
 {
-    const struct server *server = lane->dealer.next;
+    const struct server *server = lane->balancer.next;
     struct conn *conn = server->conn;
     bool may_land =
         conn->ops->locate && chunk->output && !chunk->answered && !chunk_is_coded(chunk);
@@ -64,12 +65,12 @@ static void send_chunk(struct lane *lane, struct chunk *chunk)
 static void fill_window(struct lane *lane)
 {
     for (uint64_t span;
-         (span = ledger_span(&lane->ledger, lane->next)) && window_admits(lane, span);
+         (span = replay_log_span(&lane->replay_log, lane->next)) && window_admits(lane, span);
          lane->next++) {
-        if (lane->next == lane->ledger.next)
-            ledger_cut(&lane->ledger);
-        send_chunk(lane, ledger_at(&lane->ledger, lane->next));
-        dealer_charge(&lane->dealer, span);
+        if (lane->next == lane->replay_log.next)
+            replay_log_cut(&lane->replay_log);
+        send_chunk(lane, replay_log_at(&lane->replay_log, lane->next));
+        balancer_charge(&lane->balancer, span);
         lane->open_bytes += span;
     }
 }
@@ -77,8 +78,8 @@ static void fill_window(struct lane *lane)
 static void slide_window(struct lane *lane)
 {
     while (lane->first_awaited < lane->next &&
-           !ledger_at(&lane->ledger, lane->first_awaited)->awaited)
-        lane->open_bytes -= ledger_span(&lane->ledger, lane->first_awaited++);
+           !replay_log_at(&lane->replay_log, lane->first_awaited)->awaited)
+        lane->open_bytes -= replay_log_span(&lane->replay_log, lane->first_awaited++);
 }
 
 /* An epoch starts at the first position that any member lacks. */
@@ -96,8 +97,8 @@ static void ask_for_start(struct lane *lane)
         .source = EVERYONE,
         .target = EVERYONE,
     };
-    struct conn *conn = lane->dealer.servers[0].conn;
-    lane->wished_start = lane->ledger.oldest;
+    struct conn *conn = lane->balancer.servers[0].conn;
+    lane->wished_start = lane->replay_log.oldest;
     lane->state = LANE_AGREEING;
     conn->ops->send(conn, &frame, &lane->wished_start);
 }
@@ -119,7 +120,7 @@ static bool take_result(struct lane *lane, struct server *server, const struct f
     uint32_t ahead = frame->position - (uint32_t)lane->first_awaited;
     if (ahead >= lane->next - lane->first_awaited)
         return false;
-    struct chunk *chunk = ledger_at(&lane->ledger, lane->first_awaited + ahead);
+    struct chunk *chunk = replay_log_at(&lane->replay_log, lane->first_awaited + ahead);
     if (chunk->server != server || chunk->server_at != server->answered_bytes ||
         frame->landing != chunk->frame.landing ||
         frame_payload_bytes(frame) != (chunk->output ? chunk->frame.bytes : 0))
@@ -129,7 +130,7 @@ static bool take_result(struct lane *lane, struct server *server, const struct f
         loop_linger(lane->loop); /* for the caller's next one */
     server->answered_bytes += frame_span(chunk->frame.bytes);
     if (!chunk->answered)
-        ledger_answer(chunk, frame->landing ? chunk->output : payload);
+        replay_log_answer(chunk, frame->landing ? chunk->output : payload);
     return true;
 }
 
@@ -164,19 +165,19 @@ static void take_frames(struct lane *lane, struct server *server)
 static void progress(struct task *task)
 {
     struct lane *lane = CONTAINER_OF(task, struct lane, task);
-    for (uint32_t i = 0; i < lane->dealer.count; i++)
-        take_frames(lane, &lane->dealer.servers[i]);
+    for (uint32_t i = 0; i < lane->balancer.count; i++)
+        take_frames(lane, &lane->balancer.servers[i]);
     if (lane->state != LANE_FLOWING)
         return;
     slide_window(lane);
-    ledger_settle(&lane->ledger);
+    replay_log_settle(&lane->replay_log);
     fill_window(lane);
 }
 
 static void arrive(struct task *task)
 {
     struct segment *segment = CONTAINER_OF(task, struct segment, arrival);
-    ledger_append(&segment->lane->ledger, segment);
+    replay_log_append(&segment->lane->replay_log, segment);
     loop_post(segment->lane->loop, &segment->lane->task);
 }
 
@@ -195,7 +196,7 @@ void lane_share_window(struct lane *one, struct lane *other)
 
 void lane_pin(struct lane *lane, const struct conn *conn)
 {
-    dealer_pin(&lane->dealer, conn);
+    balancer_pin(&lane->balancer, conn);
 }
 
 void lane_on_summons(struct lane *lane, void (*summoned)(void *owner, uint64_t sequence),
@@ -207,9 +208,9 @@ void lane_on_summons(struct lane *lane, void (*summoned)(void *owner, uint64_t s
 
 enum status lane_connect(struct lane *lane, const struct mesh *mesh, struct error *error)
 {
-    TRY(dealer_open(&lane->dealer, mesh, lane->id, error));
-    for (uint32_t i = 0; i < lane->dealer.count; i++)
-        lane->dealer.servers[i].conn->reader = &lane->task;
+    TRY(balancer_open(&lane->balancer, mesh, lane->id, error));
+    for (uint32_t i = 0; i < lane->balancer.count; i++)
+        lane->balancer.servers[i].conn->reader = &lane->task;
     lane->epoch = mesh->roster->epoch;
     ask_for_start(lane);
     return STATUS_OK;
@@ -217,10 +218,10 @@ enum status lane_connect(struct lane *lane, const struct mesh *mesh, struct erro
 
 void lane_disconnect(struct lane *lane)
 {
-    lane->first_kept = ledger_secure(&lane->ledger);
+    lane->first_kept = replay_log_secure(&lane->replay_log);
     lane->state = LANE_HALTED;
     lane->open_bytes = 0;
-    dealer_close(&lane->dealer);
+    balancer_close(&lane->balancer);
 }
 
 enum status lane_create(const struct mesh *mesh, uint32_t id, struct lane **created,
@@ -237,15 +238,15 @@ enum status lane_create(const struct mesh *mesh, uint32_t id, struct lane **crea
         .id = id,
         .window_bytes = roster_lane_window(roster, id),
     };
-    return ledger_open(&lane->ledger, roster_own_machine(roster), lane->window_bytes,
-                       roster_lane_chunk(roster, id), error);
+    return replay_log_open(&lane->replay_log, roster_own_machine(roster), lane->window_bytes,
+                           roster_lane_chunk(roster, id), error);
 }
 
 void lane_destroy(struct lane *lane)
 {
     if (!lane)
         return;
-    dealer_close(&lane->dealer);
-    ledger_close(&lane->ledger);
+    balancer_close(&lane->balancer);
+    replay_log_close(&lane->replay_log);
     free(lane);
 }

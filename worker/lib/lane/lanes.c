@@ -17,11 +17,11 @@ enum status lanes_open(struct lanes *lanes, const struct mesh *mesh, struct erro
     if (!roster_has_lanes(roster))
         return STATUS_OK;
 
-    for (uint32_t stripe = 0; stripe < roster->geometry.stripes; stripe++) {
-        struct lane **pair = lanes->data[stripe];
+    for (uint32_t lane_index = 0; lane_index < roster->geometry.lanes_per_order; lane_index++) {
+        struct lane **pair = lanes->data[lane_index];
         for (int order = 0; order < ORDER_COUNT; order++)
-            TRY(lane_create(mesh, roster_data_lane(roster, local_rank, stripe, order), &pair[order],
-                            error));
+            TRY(lane_create(mesh, roster_data_lane(roster, local_rank, lane_index, order),
+                            &pair[order], error));
         lane_share_window(pair[ORDER_CALL], pair[ORDER_PRIORITY]);
     }
     if (local_rank > 0)

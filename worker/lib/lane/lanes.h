@@ -8,7 +8,7 @@
 
 /* A lane is NULL where the process has none. */
 struct lanes {
-    struct lane *data[MAX_LANES][ORDER_COUNT]; /* by stripe */
+    struct lane *data[MAX_LANES][ORDER_COUNT]; /* by lane */
     struct lane *vote;
     struct engines engines;
 };

@@ -10,7 +10,7 @@
 enum {
     PINGS = 4,
     WARM_UP_FRACTION = 8,
-    FIRST_CHUNKS_PER_SUMMER = 2, /* with fewer, a round times a chunk's journey, not the links */
+    FIRST_CHUNKS_PER_REDUCER = 2, /* with fewer, a round times a chunk's journey, not the links */
 };
 
 /* Long enough to outlast TCP's slow start and a switch's burst allowance. */
@@ -82,7 +82,8 @@ static enum status measure(struct probe *probe, const struct roster *roster, Gs_
         figures->round_trip = fmin(figures->round_trip, seconds);
     }
 
-    uint64_t first = roster->geometry.chunk_bytes * roster->summer_count * FIRST_CHUNKS_PER_SUMMER;
+    uint64_t first =
+        roster->geometry.chunk_bytes * roster->reducer_count * FIRST_CHUNKS_PER_REDUCER;
     uint64_t bytes = min_u64(first, MOST_BYTES);
     TRY(time_round(probe, bytes, &seconds, error)); /* warms the connections up */
 

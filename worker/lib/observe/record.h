@@ -1,7 +1,7 @@
 /* What a trace keeps of each operation and partition. Times are this rank's clock_now(). */
 #pragma once
 
-#include "worker/lib/order/note.h"
+#include "worker/lib/order/local_message.h"
 
 struct operation_times {
     double submitted;

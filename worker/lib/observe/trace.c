@@ -122,13 +122,13 @@ static void keep(struct trace *trace, const struct request *request, struct reco
     complete(trace);
 }
 
-void trace_note_partition(struct trace *trace, const struct passage *passage)
+void trace_note_partition(struct trace *trace, const struct partition_state *state)
 {
-    struct request *request = passage->request;
+    struct request *request = state->request;
     if (request->times.started == 0)
-        request->times.started = passage->times.started[PHASE_ENTER];
-    keep(trace, request, (struct record){.is_partition = true, .partition = passage->times});
-    if (!passage->partition.is_last)
+        request->times.started = state->times.started[PHASE_ENTER];
+    keep(trace, request, (struct record){.is_partition = true, .partition = state->times});
+    if (!state->partition.is_last)
         return;
     request->times.finished = clock_now();
     keep(trace, request, (struct record){.operation = request->times});

@@ -7,7 +7,7 @@
 
 #include "common/base/clock.h"
 #include "common/node/member.h"
-#include "worker/lib/passage.h"
+#include "worker/lib/partition_state.h"
 
 struct trace;
 
@@ -20,12 +20,12 @@ void trace_close(struct trace *trace);
 /* Decides whether the request is traced. */
 void trace_note_ready(struct trace *trace, struct request *request);
 
-/* `time` is one of the passage's. */
-static inline void trace_stamp(const struct passage *passage, double *time)
+/* `time` is one of the partition state's. */
+static inline void trace_stamp(const struct partition_state *state, double *time)
 {
-    if (passage->request->traced_step)
+    if (state->request->traced_step)
         *time = clock_now();
 }
 
 /* A partition of a traced request has finished. */
-void trace_note_partition(struct trace *trace, const struct passage *passage);
+void trace_note_partition(struct trace *trace, const struct partition_state *state);

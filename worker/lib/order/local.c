@@ -20,7 +20,7 @@
 #include "worker/lib/order/cut.h"
 
 enum {
-    NOTES_PER_PACKET = 128,
+    MESSAGES_PER_PACKET = 128,
     RETRY_MS = 2,
 };
 
@@ -55,11 +55,11 @@ static void flush(struct task *task)
 {
     struct sibling *sibling = CONTAINER_OF(task, struct sibling, flush);
     while (sibling->outbox.count > 0 && !sibling->lost) {
-        struct note notes[NOTES_PER_PACKET];
-        size_t count = min_u64(sibling->outbox.count, NOTES_PER_PACKET);
+        struct local_message messages[MESSAGES_PER_PACKET];
+        size_t count = min_u64(sibling->outbox.count, MESSAGES_PER_PACKET);
         for (size_t i = 0; i < count; i++)
-            notes[i] = *(struct note *)fifo_at(&sibling->outbox, i);
-        if (send(sibling->fd, notes, count * sizeof *notes, MSG_NOSIGNAL) < 0) {
+            messages[i] = *(struct local_message *)fifo_at(&sibling->outbox, i);
+        if (send(sibling->fd, messages, count * sizeof *messages, MSG_NOSIGNAL) < 0) {
             if (errno != EAGAIN)
                 lose(sibling);
             return;
@@ -81,61 +81,61 @@ static bool suits_order(const struct description *description, enum order order)
 }
 
 /* Nearly every field will serve as an index. */
-static bool is_well_formed(const struct sibling *sibling, const struct note *note)
+static bool is_well_formed(const struct sibling *sibling, const struct local_message *message)
 {
-    const struct description *description = &note->description;
-    if (note->from != sibling - sibling->local->siblings || note->order >= ORDER_COUNT ||
-        note->phase >= PHASE_COUNT)
+    const struct description *description = &message->description;
+    if (message->from != sibling - sibling->local->siblings || message->order >= ORDER_COUNT ||
+        message->phase >= PHASE_COUNT)
         return false;
-    if (note->from > 0)
-        return note->type == NOTE_REPORT ||
-               (note->type == NOTE_READY && suits_order(description, note->order));
-    return note->type == NOTE_COMMAND &&
-           (note->phase != PHASE_ENTER ||
-            (suits_order(description, note->order) &&
-             note->staging_offset <
+    if (message->from > 0)
+        return message->type == LOCAL_REPORT ||
+               (message->type == LOCAL_READY && suits_order(description, message->order));
+    return message->type == LOCAL_COMMAND &&
+           (message->phase != PHASE_ENTER ||
+            (suits_order(description, message->order) &&
+             message->staging_offset <
                  cut_staging_bytes(sibling->local->roster, description->memory)));
 }
 
-static void hear(struct sibling *sibling, const struct note *note)
+static void hear(struct sibling *sibling, const struct local_message *message)
 {
     const struct local_params *params = &sibling->local->params;
-    sibling->lost = !is_well_formed(sibling, note);
+    sibling->lost = !is_well_formed(sibling, message);
     if (sibling->lost)
         FAULT(params->mesh->faults, STATUS_PEER,
-              "%s sent a malformed note to %s; do both run the same release?", sibling->label,
+              "%s sent a malformed message to %s; do both run the same release?", sibling->label,
               roster_own_label(params->mesh->roster));
     else
-        params->arrivals.deliver(params->arrivals.owner, note);
+        params->arrivals.deliver(params->arrivals.owner, message);
 }
 
 static void socket_ready(struct watch *watch, uint32_t events)
 {
     struct sibling *sibling = CONTAINER_OF(watch, struct sibling, watch);
     while (events != EPOLLOUT && !sibling->lost) {
-        struct note notes[NOTES_PER_PACKET];
-        ssize_t got = recv(sibling->fd, notes, sizeof notes, 0);
+        struct local_message messages[MESSAGES_PER_PACKET];
+        ssize_t got = recv(sibling->fd, messages, sizeof messages, 0);
         if (got < 0 && errno == EAGAIN)
             break;
         if (got <= 0)
             lose(sibling);
-        for (ssize_t i = 0; i < got / (ssize_t)sizeof *notes && !sibling->lost; i++)
-            hear(sibling, &notes[i]);
+        for (ssize_t i = 0; i < got / (ssize_t)sizeof *messages && !sibling->lost; i++)
+            hear(sibling, &messages[i]);
     }
     flush(&sibling->flush);
 }
 
-void local_send(struct local *local, const struct note *note)
+void local_send(struct local *local, const struct local_message *message)
 {
     const struct mesh *mesh = local->params.mesh;
     for (uint32_t rank = 0; rank < local->roster->local_size; rank++) {
         struct sibling *sibling = &local->siblings[rank];
         if (sibling->fd < 0 || sibling->lost)
             continue;
-        struct note *queued = fifo_push(&sibling->outbox);
+        struct local_message *queued = fifo_push(&sibling->outbox);
         sibling->lost = !queued;
         if (queued)
-            *queued = *note;
+            *queued = *message;
         else
             FAULT(mesh->faults, STATUS_MEMORY, "%s ran out of memory",
                   roster_own_label(mesh->roster));
@@ -307,7 +307,7 @@ enum status local_open(const struct local_params *params, struct local **created
             .label = roster->nodes[roster_own_machine(roster) * roster->local_size + rank].label,
             .watch.ready = socket_ready,
             .flush.run = flush,
-            .outbox = FIFO_OF(struct note),
+            .outbox = FIFO_OF(struct local_message),
         };
     }
 

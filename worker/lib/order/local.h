@@ -1,10 +1,10 @@
-/* Joins the processes of one machine: a socket from each to local rank 0 for notes, and one piece
- * of memory that all of them map. Neither has a name in the file system, so a killed job leaves
- * nothing behind. After local_open(), it runs on the mesh's loop 0. */
+/* Joins the processes of one machine: a socket from each to local rank 0 for messages, and one
+ * piece of memory that all of them map. Neither has a name in the file system, so a killed job
+ * leaves nothing behind. After local_open(), it runs on the mesh's loop 0. */
 #pragma once
 
 #include "common/net/mesh.h"
-#include "worker/lib/order/note.h"
+#include "worker/lib/order/local_message.h"
 
 struct local;
 
@@ -13,7 +13,7 @@ struct local_params {
     size_t shared_bytes;
     double timeout;
     struct interrupt interrupt;
-    struct note_sink arrivals; /* gets only well-formed notes */
+    struct local_sink arrivals; /* gets only well-formed messages */
 };
 
 /* Waits for all local ranks. On failure too, the caller closes `*created`. */
@@ -25,4 +25,4 @@ void local_close(struct local *local);
 char *local_memory(const struct local *local);
 
 /* From local rank 0 to all others; from any other to local rank 0. */
-void local_send(struct local *local, const struct note *note);
+void local_send(struct local *local, const struct local_message *message);

@@ -6,7 +6,7 @@
 #include "common/base/fifo.h"
 #include "common/control/describe.h"
 #include "common/settings/settings.h"
-#include "worker/lib/order/ballot.h"
+#include "worker/lib/order/voter.h"
 
 /* A collective, or one granted partition of a named tensor. */
 struct upcoming {
@@ -43,13 +43,13 @@ struct sequencer {
     struct task task;
     const struct mesh *mesh;
     const struct roster *roster;
-    struct note_sink commands;
+    struct local_sink commands;
     bool halted;
 
     struct queue queues[ORDER_COUNT];
     uint64_t collectives_ready[MAX_LOCAL_SIZE];
 
-    struct ballot *ballot;
+    struct voter *voter;
     struct lane *vote_lane;
     struct segment vote;
 };
@@ -78,19 +78,21 @@ static enum status add_upcoming(struct queue *queue, struct upcoming upcoming, s
     return STATUS_OK;
 }
 
-static enum status collective_ready(struct sequencer *sequencer, const struct note *note,
-                                    struct error *error)
+static enum status collective_ready(struct sequencer *sequencer,
+                                    const struct local_message *message, struct error *error)
 {
     struct queue *queue = &sequencer->queues[ORDER_CALL];
-    uint64_t sequence = sequencer->collectives_ready[note->from]++;
+    uint64_t sequence = sequencer->collectives_ready[message->from]++;
     uint64_t index = sequence - queue->upcoming_dropped;
     if (index == queue->upcoming.count)
-        return add_upcoming(queue, (struct upcoming){{note->description, 0}, 1, note->from}, error);
+        return add_upcoming(queue, (struct upcoming){{message->description, 0}, 1, message->from},
+                            error);
 
     struct upcoming *upcoming = fifo_at(&queue->upcoming, index);
-    if (memcmp(&upcoming->next.description, &note->description, sizeof note->description) != 0) {
+    if (memcmp(&upcoming->next.description, &message->description, sizeof message->description) !=
+        0) {
         const struct node *local = &sequencer->roster->nodes[sequencer->roster->self];
-        describe_mismatch(error, sequence, local[note->from].label, &note->description,
+        describe_mismatch(error, sequence, local[message->from].label, &message->description,
                           local[upcoming->first_ready].label, &upcoming->next.description);
         return error->status;
     }
@@ -98,30 +100,31 @@ static enum status collective_ready(struct sequencer *sequencer, const struct no
     return STATUS_OK;
 }
 
-static enum status count_report(struct sequencer *sequencer, const struct note *note,
+static enum status count_report(struct sequencer *sequencer, const struct local_message *message,
                                 struct error *error)
 {
-    struct queue *queue = &sequencer->queues[note->order];
-    uint64_t step = queue->reported[note->from][note->phase]++;
-    if (step >= queue->started[note->phase])
+    struct queue *queue = &sequencer->queues[message->order];
+    uint64_t step = queue->reported[message->from][message->phase]++;
+    if (step >= queue->started[message->phase])
         return FAIL(error, STATUS_PEER, "%s reported a step that had not started",
-                    sequencer->roster->nodes[sequencer->roster->self + note->from].label);
-    queue->steps[step % MAX_OPEN_STEPS].reports[note->phase]++;
+                    sequencer->roster->nodes[sequencer->roster->self + message->from].label);
+    queue->steps[step % MAX_OPEN_STEPS].reports[message->phase]++;
     return STATUS_OK;
 }
 
-void sequencer_receive(struct sequencer *sequencer, const struct note *note)
+void sequencer_receive(struct sequencer *sequencer, const struct local_message *message)
 {
     struct error error;
     enum status status = STATUS_OK;
     if (sequencer->halted)
         return;
-    if (note->type == NOTE_REPORT)
-        status = count_report(sequencer, note, &error);
-    else if (note->order == ORDER_CALL)
-        status = collective_ready(sequencer, note, &error);
+    if (message->type == LOCAL_REPORT)
+        status = count_report(sequencer, message, &error);
+    else if (message->order == ORDER_CALL)
+        status = collective_ready(sequencer, message, &error);
     else
-        status = ballot_note_ready(sequencer->ballot, &note->description, note->priority, &error);
+        status =
+            voter_note_ready(sequencer->voter, &message->description, message->priority, &error);
     halt_on(sequencer, status, &error);
     wake(sequencer);
 }
@@ -141,13 +144,13 @@ static bool ring_take(struct staging_ring *ring, uint64_t bytes, uint64_t *offse
 }
 
 static void command(struct sequencer *sequencer, enum order order, enum phase phase,
-                    struct note note)
+                    struct local_message message)
 {
-    note.type = NOTE_COMMAND;
-    note.order = order;
-    note.phase = phase;
+    message.type = LOCAL_COMMAND;
+    message.order = order;
+    message.phase = phase;
     sequencer->queues[order].started[phase]++;
-    sequencer->commands.deliver(sequencer->commands.owner, &note);
+    sequencer->commands.deliver(sequencer->commands.owner, &message);
 }
 
 static bool start_step(struct sequencer *sequencer, enum order order)
@@ -159,11 +162,12 @@ static bool start_step(struct sequencer *sequencer, enum order order)
         queue->started[PHASE_ENTER] - queue->started[PHASE_COUNT] == MAX_OPEN_STEPS)
         return false;
 
-    struct note note = {.description = upcoming->next.description};
-    struct staging_ring *ring = &queue->rings[note.description.memory];
-    struct partition partition = cut_partition(roster, &note.description, upcoming->next.partition);
-    if (!ring_take(ring, cut_footprint(roster, &note.description, partition.count),
-                   &note.staging_offset))
+    struct local_message message = {.description = upcoming->next.description};
+    struct staging_ring *ring = &queue->rings[message.description.memory];
+    struct partition partition =
+        cut_partition(roster, &message.description, upcoming->next.partition);
+    if (!ring_take(ring, cut_footprint(roster, &message.description, partition.count),
+                   &message.staging_offset))
         return false;
 
     queue->steps[queue->started[PHASE_ENTER] % MAX_OPEN_STEPS] =
@@ -173,7 +177,7 @@ static bool start_step(struct sequencer *sequencer, enum order order)
         fifo_pop(&queue->upcoming);
         queue->upcoming_dropped++;
     }
-    command(sequencer, order, PHASE_ENTER, note);
+    command(sequencer, order, PHASE_ENTER, message);
     return true;
 }
 
@@ -192,15 +196,15 @@ static void advance(struct sequencer *sequencer, enum order order)
 {
     struct queue *queue = &sequencer->queues[order];
     while (step_through(sequencer, queue, PHASE_ENTER))
-        command(sequencer, order, PHASE_COMBINE, (struct note){0});
+        command(sequencer, order, PHASE_COMBINE, (struct local_message){0});
     while (step_through(sequencer, queue, PHASE_COMBINE))
-        command(sequencer, order, PHASE_LEAVE, (struct note){0});
+        command(sequencer, order, PHASE_LEAVE, (struct local_message){0});
     for (const struct open_step *step; (step = step_through(sequencer, queue, PHASE_LEAVE));) {
         struct staging_ring *ring = &queue->rings[step->what.description.memory];
         ring->freed = max_u64(ring->freed, step->staging_end);
         queue->started[PHASE_COUNT]++;
         if (order == ORDER_PRIORITY)
-            ballot_note_finished(sequencer->ballot, &step->what);
+            voter_note_finished(sequencer->voter, &step->what);
     }
     while (start_step(sequencer, order))
         continue;
@@ -210,9 +214,9 @@ static void count_vote(struct segment *vote)
 {
     struct sequencer *sequencer = vote->owner;
     struct error error;
-    enum status status = ballot_count(sequencer->ballot, &error);
+    enum status status = voter_count(sequencer->voter, &error);
     struct upcoming granted = {.ready_ranks = sequencer->roster->local_size};
-    while (status == STATUS_OK && ballot_next_grant(sequencer->ballot, &granted.next))
+    while (status == STATUS_OK && voter_next_grant(sequencer->voter, &granted.next))
         status = add_upcoming(&sequencer->queues[ORDER_PRIORITY], granted, &error);
     halt_on(sequencer, status, &error);
     wake(sequencer);
@@ -221,7 +225,7 @@ static void count_vote(struct segment *vote)
 static void cast_vote(struct sequencer *sequencer)
 {
     struct vote vote;
-    if (!ballot_cast(sequencer->ballot, &vote))
+    if (!voter_cast(sequencer->voter, &vote))
         return;
     sequencer->vote = (struct segment){
         .description = {.collective = COLLECTIVE_VOTE, .count = vote.size, .dtype = DTYPE_U8},
@@ -247,7 +251,7 @@ static void cast_vote(struct sequencer *sequencer)
 static void summoned(void *owner, uint64_t round)
 {
     struct sequencer *sequencer = owner;
-    ballot_note_summons(sequencer->ballot, round);
+    voter_note_summons(sequencer->voter, round);
     wake(sequencer);
 }
 
@@ -262,7 +266,7 @@ static void progress(struct task *task)
 }
 
 enum status sequencer_create(const struct mesh *mesh, struct lane *vote_lane,
-                             struct note_sink commands, struct sequencer **created,
+                             struct local_sink commands, struct sequencer **created,
                              struct error *error)
 {
     struct sequencer *sequencer = calloc(1, sizeof *sequencer);
@@ -281,7 +285,7 @@ enum status sequencer_create(const struct mesh *mesh, struct lane *vote_lane,
          * they must last until every machine has left the step; so all must use the same places. */
         sequencer->queues[order].rings[MEMORY_HOST].starts_over = true;
     }
-    if (ballot_create(mesh->roster, &sequencer->ballot, error) != STATUS_OK) {
+    if (voter_create(mesh->roster, &sequencer->voter, error) != STATUS_OK) {
         free(sequencer);
         return error->status;
     }
@@ -297,6 +301,6 @@ void sequencer_destroy(struct sequencer *sequencer)
         return;
     for (int order = 0; order < ORDER_COUNT; order++)
         fifo_free(&sequencer->queues[order].upcoming);
-    ballot_destroy(sequencer->ballot);
+    voter_destroy(sequencer->voter);
     free(sequencer);
 }

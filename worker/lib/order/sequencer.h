@@ -4,15 +4,15 @@
 #pragma once
 
 #include "worker/lib/lane/lane.h"
-#include "worker/lib/order/note.h"
+#include "worker/lib/order/local_message.h"
 
 struct sequencer;
 
 /* `vote_lane` is NULL in a job that has no lanes. Commands go to `commands`, for all local ranks.
  */
 enum status sequencer_create(const struct mesh *mesh, struct lane *vote_lane,
-                             struct note_sink commands, struct sequencer **created,
+                             struct local_sink commands, struct sequencer **created,
                              struct error *error);
 void sequencer_destroy(struct sequencer *sequencer);
 
-void sequencer_receive(struct sequencer *sequencer, const struct note *note);
+void sequencer_receive(struct sequencer *sequencer, const struct local_message *message);

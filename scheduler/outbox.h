@@ -3,15 +3,15 @@
 
 #include "common/control/message.h"
 
-struct postman {
+struct outbox {
     void (*send)(void *owner, uint64_t token, struct packed packed); /* borrows `packed` */
     void *owner;
 };
 
 struct membership;
 
-void postman_send(struct postman postman, uint64_t token, const Gs__Envelope *envelope);
+void outbox_send(struct outbox outbox, uint64_t token, const Gs__Envelope *envelope);
 
 /* Frees `packed`. */
-void postman_send_to_all(struct postman postman, const struct membership *membership,
-                         struct packed packed);
+void outbox_send_to_all(struct outbox outbox, const struct membership *membership,
+                        struct packed packed);

@@ -5,7 +5,7 @@
 #include "common/control/message.h"
 #include "scheduler/port/strangers.h"
 
-struct door {
+struct listener {
     struct channel channel;
     void *checker; /* answers ZeroMQ's questions about keys; NULL without a secret */
     struct strangers strangers;
@@ -15,11 +15,12 @@ struct door {
 
 /* Listens where the job's nodes will look for their scheduler. On failure too, the caller closes
  * it. */
-enum status door_open(struct door *door, const struct settings *settings, struct error *error);
-void door_close(struct door *door);
+enum status listener_open(struct listener *listener, const struct settings *settings,
+                          struct error *error);
+void listener_close(struct listener *listener);
 
 /* Attends to handshakes and new connections, after waiting until `deadline` for those or mail. */
-void door_wait(struct door *door, double deadline);
+void listener_wait(struct listener *listener, double deadline);
 
 /* A node has joined on this connection, and listens at `address`. */
-void door_admit(struct door *door, int fd, const char *address);
+void listener_admit(struct listener *listener, int fd, const char *address);

@@ -1,4 +1,4 @@
-#include "scheduler/port/door.h"
+#include "scheduler/port/listener.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -44,128 +44,133 @@ static enum status bind_patiently(void *socket, const char *endpoint, struct err
     return STATUS_OK;
 }
 
-static void warn_if_exposed(struct door *door, const char *address)
+static void warn_if_exposed(struct listener *listener, const char *address)
 {
-    if (door->checker || door->has_warned || address_is_loopback(address))
+    if (listener->checker || listener->has_warned || address_is_loopback(address))
         return;
-    door->has_warned = true;
+    listener->has_warned = true;
     log_warning("this job listens beyond loopback without a secret, so whoever reaches it while it "
                 "assembles can take a node's place or end it; set GRADSUM_SECRET or "
                 "GRADSUM_SECRET_FILE for every role");
 }
 
-static enum status open_checker(struct door *door, const struct secret *secret, struct error *error)
+static enum status open_checker(struct listener *listener, const struct secret *secret,
+                                struct error *error)
 {
     if (secret->size < shortest_sound_secret)
         log_warning("a secret of under %zu bytes can be guessed; `openssl rand -hex 32` makes one "
                     "that cannot",
                     shortest_sound_secret);
-    door->checker = zmq_socket(door->channel.context, ZMQ_REP);
-    if (!door->checker || zmq_setsockopt(door->checker, ZMQ_LINGER, &(int){0}, sizeof(int)) != 0 ||
-        zmq_bind(door->checker, CHECKER_ENDPOINT) != 0)
+    listener->checker = zmq_socket(listener->channel.context, ZMQ_REP);
+    if (!listener->checker ||
+        zmq_setsockopt(listener->checker, ZMQ_LINGER, &(int){0}, sizeof(int)) != 0 ||
+        zmq_bind(listener->checker, CHECKER_ENDPOINT) != 0)
         return FAIL_ERRNO(error, "the scheduler cannot check keys");
     return STATUS_OK;
 }
 
-enum status door_open(struct door *door, const struct settings *settings, struct error *error)
+enum status listener_open(struct listener *listener, const struct settings *settings,
+                          struct error *error)
 {
     char endpoint[ENDPOINT_SIZE];
     if (settings_distributed(settings))
         endpoint_for_tcp(endpoint, host_to_bind(settings), settings->scheduler_port);
     else
         endpoint_for_machine(endpoint, settings);
-    *door = (struct door){.strangers.port = settings->scheduler_port};
+    *listener = (struct listener){.strangers.port = settings->scheduler_port};
 
-    TRY(channel_open(&door->channel, ZMQ_ROUTER, endpoint, &settings->secret, error));
-    TRY(channel_monitor(&door->channel,
+    TRY(channel_open(&listener->channel, ZMQ_ROUTER, endpoint, &settings->secret, error));
+    TRY(channel_monitor(&listener->channel,
                         ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED | HANDSHAKE_FAILURES, error));
-    zmq_setsockopt(door->channel.socket, ZMQ_ROUTER_HANDOVER, &(int){1}, sizeof(int));
+    zmq_setsockopt(listener->channel.socket, ZMQ_ROUTER_HANDOVER, &(int){1}, sizeof(int));
     if (settings->secret.size > 0)
-        TRY(open_checker(door, &settings->secret, error));
-    enum status status = bind_patiently(door->channel.socket, endpoint, error);
+        TRY(open_checker(listener, &settings->secret, error));
+    enum status status = bind_patiently(listener->channel.socket, endpoint, error);
     if (status != STATUS_OK && !settings_distributed(settings))
         error_prefix(error,
                      "jobs that share a host each need a GRADSUM_MACHINE_KEY of their own; ");
     TRY(status);
     if (settings_distributed(settings))
-        warn_if_exposed(door, host_to_bind(settings));
+        warn_if_exposed(listener, host_to_bind(settings));
     return STATUS_OK;
 }
 
-void door_close(struct door *door)
+void listener_close(struct listener *listener)
 {
-    if (door->checker)
-        zmq_close(door->checker);
-    channel_close(&door->channel);
-    strangers_free(&door->strangers);
+    if (listener->checker)
+        zmq_close(listener->checker);
+    channel_close(&listener->channel);
+    strangers_free(&listener->strangers);
 }
 
 /* By now CURVE has shown that the caller holds the private half of its key. False if none asks. */
-static bool check_key(struct door *door)
+static bool check_key(struct listener *listener)
 {
     struct {
         char bytes[KEY_BYTES];
         size_t size;
     } parts[ZAP_REQUEST_PARTS];
     for (size_t i = 0; i < ZAP_REQUEST_PARTS; i++) {
-        int size = zmq_recv(door->checker, parts[i].bytes, KEY_BYTES, ZMQ_DONTWAIT);
+        int size = zmq_recv(listener->checker, parts[i].bytes, KEY_BYTES, ZMQ_DONTWAIT);
         if (size < 0)
             return false;
         parts[i].size = min_u64((uint64_t)size, KEY_BYTES);
     }
-    bool is_ours = parts[ZAP_CLIENT_KEY].size == KEY_BYTES &&
-                   !memcmp(parts[ZAP_CLIENT_KEY].bytes, &door->channel.keys.node.public, KEY_BYTES);
+    bool is_ours =
+        parts[ZAP_CLIENT_KEY].size == KEY_BYTES &&
+        !memcmp(parts[ZAP_CLIENT_KEY].bytes, &listener->channel.keys.node.public, KEY_BYTES);
     for (size_t i = ZAP_VERSION; i <= ZAP_REQUEST_ID; i++)
-        zmq_send(door->checker, parts[i].bytes, parts[i].size, ZMQ_SNDMORE);
-    zmq_send(door->checker, is_ours ? "200" : "400", 3, ZMQ_SNDMORE);
-    zmq_send(door->checker, "", 0, ZMQ_SNDMORE); /* a reason, */
-    zmq_send(door->checker, "", 0, ZMQ_SNDMORE); /* a user, */
-    zmq_send(door->checker, "", 0, 0);           /* and metadata */
+        zmq_send(listener->checker, parts[i].bytes, parts[i].size, ZMQ_SNDMORE);
+    zmq_send(listener->checker, is_ours ? "200" : "400", 3, ZMQ_SNDMORE);
+    zmq_send(listener->checker, "", 0, ZMQ_SNDMORE); /* a reason, */
+    zmq_send(listener->checker, "", 0, ZMQ_SNDMORE); /* a user, */
+    zmq_send(listener->checker, "", 0, 0);           /* and metadata */
     return true;
 }
 
 /* A caller that merely hangs up, as a health check does, is not worth a line. */
-static void complain(struct door *door, struct channel_event event)
+static void complain(struct listener *listener, struct channel_event event)
 {
     bool is_about_keys = event.kind == ZMQ_EVENT_HANDSHAKE_FAILED_AUTH ||
                          event.value == ZMQ_PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC ||
                          event.value == ZMQ_PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH;
-    if (!is_about_keys || clock_now() < door->next_complaint)
+    if (!is_about_keys || clock_now() < listener->next_complaint)
         return;
-    door->next_complaint = clock_now() + complaint_period;
-    log_warning("turned a node away: %s", door->checker ? "it lacks this job's secret"
-                                                        : "it has a secret, but this job has none");
+    listener->next_complaint = clock_now() + complaint_period;
+    log_warning("turned a node away: %s", listener->checker
+                                              ? "it lacks this job's secret"
+                                              : "it has a secret, but this job has none");
 }
 
-static void read_events(struct door *door)
+static void read_events(struct listener *listener)
 {
-    for (struct channel_event event; channel_next_event(&door->channel, &event);) {
+    for (struct channel_event event; channel_next_event(&listener->channel, &event);) {
         if (event.kind == ZMQ_EVENT_ACCEPTED)
-            strangers_add(&door->strangers, event.value, clock_now());
+            strangers_add(&listener->strangers, event.value, clock_now());
         else if (event.kind == ZMQ_EVENT_DISCONNECTED)
-            strangers_forget(&door->strangers, event.value);
+            strangers_forget(&listener->strangers, event.value);
         else
-            complain(door, event);
+            complain(listener, event);
     }
 }
 
-void door_wait(struct door *door, double deadline)
+void listener_wait(struct listener *listener, double deadline)
 {
     zmq_pollitem_t items[] = {
-        {.socket = door->channel.socket, .events = ZMQ_POLLIN},
-        {.socket = door->channel.monitor, .events = ZMQ_POLLIN},
-        {.socket = door->checker, .events = ZMQ_POLLIN},
+        {.socket = listener->channel.socket, .events = ZMQ_POLLIN},
+        {.socket = listener->channel.monitor, .events = ZMQ_POLLIN},
+        {.socket = listener->checker, .events = ZMQ_POLLIN},
     };
-    zmq_poll(items, door->checker ? 3 : 2, clock_ms_until(deadline));
+    zmq_poll(items, listener->checker ? 3 : 2, clock_ms_until(deadline));
     if (items[1].revents)
-        read_events(door);
-    while (items[2].revents && check_key(door))
+        read_events(listener);
+    while (items[2].revents && check_key(listener))
         continue;
 }
 
-void door_admit(struct door *door, int fd, const char *address)
+void listener_admit(struct listener *listener, int fd, const char *address)
 {
-    read_events(door); /* or the news of this connection might come afterwards */
-    strangers_forget(&door->strangers, fd);
-    warn_if_exposed(door, address);
+    read_events(listener); /* or the news of this connection might come afterwards */
+    strangers_forget(&listener->strangers, fd);
+    warn_if_exposed(listener, address);
 }

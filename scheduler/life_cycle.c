@@ -1,4 +1,4 @@
-#include "scheduler/course.h"
+#include "scheduler/life_cycle.h"
 
 /* How long the verdict is kept for nodes that have not confirmed it, or have not even joined. A
  * lost node never confirms it, and the job's next attempt may be waiting for the port. */
@@ -10,7 +10,7 @@ void scheduler_send_end(struct scheduler *scheduler, uint64_t token, const struc
     Gs__End end = GS__END__INIT;
     end.status = verdict->status;
     end.message = (char *)verdict->message;
-    postman_send(scheduler->postman, token, ENVELOPE(END, end, &end));
+    outbox_send(scheduler->outbox, token, ENVELOPE(END, end, &end));
 }
 
 void scheduler_end(struct scheduler *scheduler, const struct error *verdict, double now)
@@ -33,7 +33,7 @@ enum status scheduler_begin_epoch(struct scheduler *scheduler, const char *news,
     struct packed roster;
     TRY(epochs_begin(&scheduler->epochs, &scheduler->membership, news, &roster, error));
     scheduler->phase = PHASE_RUNNING;
-    postman_send_to_all(scheduler->postman, &scheduler->membership, roster);
+    outbox_send_to_all(scheduler->outbox, &scheduler->membership, roster);
     return STATUS_OK;
 }
 

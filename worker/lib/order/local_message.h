@@ -2,7 +2,7 @@
  *
  * A step takes one partition through three phases. Local rank 0's sequencer starts each phase on
  * all local ranks with a command, once all of them have reported the phase before. Steps of one
- * order pass each phase in turn, so a note need not say which step it means. */
+ * order pass each phase in turn, so a message need not say which step it means. */
 #pragma once
 
 #include "common/control/roster.h"
@@ -19,23 +19,23 @@ enum phase {
     PHASE_COUNT,
 };
 
-enum note_type {
-    NOTE_READY,   /* to the sequencer: this operation's input is ready here */
-    NOTE_REPORT,  /* to the sequencer: this phase of a step has finished here */
-    NOTE_COMMAND, /* from the sequencer: start this phase of a step */
+enum local_message_type {
+    LOCAL_READY,   /* to the sequencer: this operation's input is ready here */
+    LOCAL_REPORT,  /* to the sequencer: this phase of a step has finished here */
+    LOCAL_COMMAND, /* from the sequencer: start this phase of a step */
 };
 
-struct note {
+struct local_message {
     uint8_t type;
     uint8_t order;
     uint8_t phase;
     uint8_t from;                   /* a local rank */
-    int32_t priority;               /* with NOTE_READY */
+    int32_t priority;               /* with LOCAL_READY */
     uint64_t staging_offset;        /* with the command to enter */
     struct description description; /* with either of those two */
 };
 
-struct note_sink {
-    void (*deliver)(void *owner, const struct note *note);
+struct local_sink {
+    void (*deliver)(void *owner, const struct local_message *message);
     void *owner;
 };

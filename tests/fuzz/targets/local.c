@@ -1,4 +1,4 @@
-/* What puts a machine's steps in order: its processes' notes, and the results of votes. A byte
+/* What puts a machine's steps in order: its processes' messages, and the results of votes. A byte
  * gives this process's local rank, and the machine's size. Local rank 0 then takes a byte from each
  * caller until it has met the others. Then come moves: a byte for the kind, a length, and the
  * bytes. */
@@ -25,7 +25,7 @@ enum {
 };
 
 enum move {
-    MOVE_FIRST_SOCKET, /* a packet of notes */
+    MOVE_FIRST_SOCKET, /* a packet of messages */
     MOVE_SECOND_SOCKET,
     MOVE_RESULT,  /* of the vote that is out: its bytes, each XORed with what we voted */
     MOVE_SUMMONS, /* the round */
@@ -151,45 +151,48 @@ static void note_fault(void *owner, const struct error *error)
 }
 
 /* A pipeline uses all of these as indices. */
-static void check_command(const struct note *note)
+static void check_command(const struct local_message *message)
 {
-    REQUIRE(note->type == NOTE_COMMAND && note->order < ORDER_COUNT && note->phase < PHASE_COUNT);
-    REQUIRE(note->phase != PHASE_ENTER ||
-            note->staging_offset < cut_staging_bytes(&machine.roster, note->description.memory));
-    machine.commands[note->order][note->phase]++;
+    REQUIRE(message->type == LOCAL_COMMAND && message->order < ORDER_COUNT &&
+            message->phase < PHASE_COUNT);
+    REQUIRE(message->phase != PHASE_ENTER ||
+            message->staging_offset <
+                cut_staging_bytes(&machine.roster, message->description.memory));
+    machine.commands[message->order][message->phase]++;
 }
 
 /* No phase starts before every local rank has reported the one before. */
-static void hear_sequencer(void *local, const struct note *note)
+static void hear_sequencer(void *local, const struct local_message *message)
 {
-    check_command(note);
-    for (uint32_t rank = 0; note->phase != PHASE_ENTER && rank < machine.roster.local_size; rank++)
-        REQUIRE(machine.commands[note->order][note->phase] <=
-                machine.reports[rank][note->order][note->phase - 1]);
-    local_send(local, note);
+    check_command(message);
+    for (uint32_t rank = 0; message->phase != PHASE_ENTER && rank < machine.roster.local_size;
+         rank++)
+        REQUIRE(machine.commands[message->order][message->phase] <=
+                machine.reports[rank][message->order][message->phase - 1]);
+    local_send(local, message);
 }
 
-static void tell_sequencer(struct note note)
+static void tell_sequencer(struct local_message message)
 {
-    if (note.type == NOTE_REPORT)
-        machine.reports[note.from][note.order][note.phase]++;
-    REQUIRE(note.type == NOTE_REPORT || note.description.subject < MAX_TENSORS);
-    note.description.subject %= MOST_IDS;
-    sequencer_receive(machine.sequencer, &note);
+    if (message.type == LOCAL_REPORT)
+        machine.reports[message.from][message.order][message.phase]++;
+    REQUIRE(message.type == LOCAL_REPORT || message.description.subject < MAX_TENSORS);
+    message.description.subject %= MOST_IDS;
+    sequencer_receive(machine.sequencer, &message);
 }
 
 /* Local rank 0 does whatever local rank 1 does. */
-static void hear_sibling(void *owner, const struct note *note)
+static void hear_sibling(void *owner, const struct local_message *message)
 {
     (void)owner;
     if (!machine.sequencer) {
-        check_command(note);
+        check_command(message);
         return;
     }
-    tell_sequencer(*note);
-    struct note own = *note;
+    tell_sequencer(*message);
+    struct local_message own = *message;
     own.from = 0;
-    if (note->from == 1)
+    if (message->from == 1)
         tell_sequencer(own);
 }
 
@@ -231,7 +234,7 @@ bool fuzz(struct input input)
     machine = (struct machine){
         .roster = {.machine_count = 2,
                    .local_size = mode & HAS_THIRD ? 3 : 2,
-                   .geometry = {4 * KIB, KIB, 4 * KIB, 8 * KIB, .credit = 2, .stripes = 1},
+                   .geometry = {4 * KIB, KIB, 4 * KIB, 8 * KIB, .credit = 2, .lanes_per_order = 1},
                    .self = mode & IS_FOLLOWER,
                    .nodes = nodes},
         .unread = input,
@@ -244,7 +247,7 @@ bool fuzz(struct input input)
     bool has_met = accepted(local_open(&params, &local, &error), &error);
     if (has_met && !(mode & IS_FOLLOWER))
         REQUIRE(sequencer_create(&mesh, (struct lane *)&machine,
-                                 (struct note_sink){hear_sequencer, local}, &machine.sequencer,
+                                 (struct local_sink){hear_sequencer, local}, &machine.sequencer,
                                  &error) == STATUS_OK);
     if (has_met)
         play(loop, machine.unread);

@@ -4,13 +4,13 @@
 #pragma once
 
 #include "scheduler/epoch/epochs.h"
-#include "scheduler/postman.h"
+#include "scheduler/outbox.h"
 
 /* Set the first four, and zero the rest. */
-struct survey {
+struct status_query {
     const struct membership *membership;
     const struct epochs *epochs;
-    struct postman postman;
+    struct outbox outbox;
     double job_started_at;
 
     uint64_t observers[MAX_STRANGERS];
@@ -21,8 +21,9 @@ struct survey {
     uint32_t answer_count;
 };
 
-void survey_add_observer(struct survey *survey, uint64_t token, double now);
-void survey_note(struct survey *survey, struct peer *peer, const Gs__Activity *answer, double now);
+void status_query_add_observer(struct status_query *query, uint64_t token, double now);
+void status_query_note(struct status_query *query, struct peer *peer, const Gs__Activity *answer,
+                       double now);
 
-/* Opens or closes a survey, if that is due. */
-void survey_tick(struct survey *survey, double now);
+/* Opens or closes a status query, if that is due. */
+void status_query_tick(struct status_query *query, double now);

@@ -1,11 +1,11 @@
 /* Explains a stall: when a worker has long waited for an operation, all are asked whether they have
- * submitted it. One census runs at a time. */
+ * submitted it. One stall query runs at a time. */
 #pragma once
 
 #include "scheduler/membership.h"
 
 /* Zero it. */
-struct census {
+struct stall_query {
     uint32_t number; /* of the latest */
     bool is_open;
     double deadline;
@@ -19,13 +19,15 @@ struct census {
     char laggard_awaits[512];
 };
 
-/* Fills in the question for all workers, which borrows from the census; or gives false if one is
- * under way, or has already explained this. */
-bool census_open(struct census *census, const Gs__Stall *stall, double now, Gs__Census *question);
+/* Fills in the question for all workers, which borrows from the stall query; or gives false if one
+ * is under way, or has already explained this. */
+bool stall_query_open(struct stall_query *query, const Gs__Stall *stall, double now,
+                      Gs__StallQuery *question);
 
-void census_note(struct census *census, struct peer *worker, const Gs__CensusAnswer *answer);
+void stall_query_note(struct stall_query *query, struct peer *worker,
+                      const Gs__StallAnswer *answer);
 
 /* Once all have answered or had their time, logs the finding, or fails with it if the worker has
  * given up. */
-enum status census_close_if_due(struct census *census, const struct membership *membership,
-                                double now, struct error *error);
+enum status stall_query_close_if_due(struct stall_query *query, const struct membership *membership,
+                                     double now, struct error *error);

@@ -1,4 +1,4 @@
-#include "worker/lib/passage.h"
+#include "worker/lib/partition_state.h"
 
 /* A mean is divided once, by the servers. Only in 16 bits, where a machine's sum could overflow on
  * the wire, does each machine send its own mean. */
@@ -32,8 +32,8 @@ static uint64_t slice_start(const struct roster *roster, const struct step *step
     return min_u64(roster_own_local_rank(roster) * step->slice_capacity, step->count);
 }
 
-void passage_plan(struct passage *passage, const struct roster *roster, struct request *request,
-                  uint64_t staging_offset)
+void partition_state_plan(struct partition_state *state, const struct roster *roster,
+                          struct request *request, uint64_t staging_offset)
 {
     const struct description *description = &request->description;
     struct partition partition = cut_partition(roster, description, request->next_partition++);
@@ -44,9 +44,9 @@ void passage_plan(struct passage *passage, const struct roster *roster, struct r
     bool writes =
         partition.count && (partition.target == ALL_RANKS || partition.target == roster->self);
 
-    passage->request = request;
-    passage->partition = partition;
-    struct step *step = &passage->step;
+    state->request = request;
+    state->partition = partition;
+    struct step *step = &state->step;
     *step = (struct step){
         .count = partition.count,
         .dtype = description->dtype,
@@ -66,18 +66,18 @@ void passage_plan(struct passage *passage, const struct roster *roster, struct r
 
 static void segment_done(struct segment *segment)
 {
-    struct passage *passage = segment->owner;
-    if (--passage->open_segments == 0)
-        loop_post(passage->loop, passage->task);
+    struct partition_state *state = segment->owner;
+    if (--state->open_segments == 0)
+        loop_post(state->loop, state->task);
 }
 
 /* `count` elements of this rank's slice, from `at`. */
-static struct segment segment_of(struct passage *passage, const struct roster *roster, uint64_t at,
-                                 uint64_t count)
+static struct segment segment_of(struct partition_state *state, const struct roster *roster,
+                                 uint64_t at, uint64_t count)
 {
-    const struct description *description = &passage->request->description;
-    const struct partition *partition = &passage->partition;
-    const struct step *step = &passage->step;
+    const struct description *description = &state->request->description;
+    const struct partition *partition = &state->partition;
+    const struct step *step = &state->step;
     uint64_t skipped = at * dtype_size(step->carried);
     uint32_t divisor = roster_worker_count(roster) / step->divisor;
     return (struct segment){
@@ -88,40 +88,41 @@ static struct segment segment_of(struct passage *passage, const struct roster *r
         .dtype = step->carried,
         .reduction = reduction_for(description, divisor),
         .divisor = divisor,
-        .key = passage->request->key,
+        .key = state->request->key,
         .source = machine_of(roster, partition->source),
         .target = machine_of(roster, partition->target),
         .input = step->lane_input ? (const char *)step->lane_input + skipped : NULL,
         .output = step->lane_output ? (char *)step->lane_output + skipped : NULL,
         .done = segment_done,
-        .owner = passage,
+        .owner = state,
     };
 }
 
-/* Even an empty collective sends a header, and always on local rank 0's first stripe, so that ranks
- * that disagree meet there. Named tensors are agreed already, and take the stripes in turn. */
-void passage_send(struct passage *passage, const struct roster *roster, const struct lanes *lanes,
-                  uint64_t number)
+/* Even an empty collective sends a header, and always on local rank 0's first lane, so that ranks
+ * that disagree meet there. Named tensors are agreed already, and take the lanes in turn. */
+void partition_state_send(struct partition_state *state, const struct roster *roster,
+                          const struct lanes *lanes, uint64_t number)
 {
     const struct geometry *geometry = &roster->geometry;
-    const struct step *step = &passage->step;
+    const struct step *step = &state->step;
     if (!roster_has_lanes(roster) || (step->slice_count == 0 && roster_own_local_rank(roster) > 0))
         return;
 
-    enum order order = request_order(passage->request);
+    enum order order = request_order(state->request);
     uint64_t chunk_count =
-        wire_capacity(passage->request->description.wire, step->carried, geometry->chunk_bytes);
+        wire_capacity(state->request->description.wire, step->carried, geometry->chunk_bytes);
     uint64_t part_count =
-        round_up(max_u64(divide_up(step->slice_count, geometry->stripes), 1), chunk_count);
+        round_up(max_u64(divide_up(step->slice_count, geometry->lanes_per_order), 1), chunk_count);
     uint64_t parts = max_u64(divide_up(step->slice_count, part_count), 1);
-    uint64_t first_stripe = order == ORDER_PRIORITY ? number : 0;
+    uint64_t first_lane_index = order == ORDER_PRIORITY ? number : 0;
 
-    passage->open_segments = (unsigned)parts;
+    state->open_segments = (unsigned)parts;
     for (uint64_t i = 0; i < parts; i++) {
         uint64_t at = i * part_count;
-        struct segment *segment = &passage->segments[i];
-        *segment = segment_of(passage, roster, at, min_u64(part_count, step->slice_count - at));
-        segment->sequence = order == ORDER_PRIORITY ? number : passage->request->sequence;
-        lane_append(lanes->data[(first_stripe + i) % geometry->stripes][order], segment);
+        struct segment *segment = &state->segments[i];
+        *segment = segment_of(state, roster, at, min_u64(part_count, step->slice_count - at));
+        segment->sequence = order == ORDER_PRIORITY ? number : state->request->sequence;
+        lane_append(lanes->data[(first_lane_index + i) % geometry->lanes_per_order][order],
+                    segment);
     }
 }

@@ -1,4 +1,4 @@
-#include "worker/lib/lane/ledger.h"
+#include "worker/lib/lane/replay_log.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -10,75 +10,75 @@ enum {
     MIN_OPEN_CHUNKS = 512
 };
 
-static uint64_t keep_room(const struct ledger *ledger)
+static uint64_t keep_room(const struct replay_log *log)
 {
-    return ledger->keep_bytes + ledger->chunk_bytes;
+    return log->keep_bytes + log->chunk_bytes;
 }
 
 /* Pages are mapped when touched, so the keep costs nothing until it is used. */
-enum status ledger_open(struct ledger *ledger, uint32_t member, uint64_t window_bytes,
-                        uint64_t chunk_bytes, struct error *error)
+enum status replay_log_open(struct replay_log *log, uint32_t member, uint64_t window_bytes,
+                            uint64_t chunk_bytes, struct error *error)
 {
-    *ledger = (struct ledger){
+    *log = (struct replay_log){
         .member = member,
         .chunk_bytes = chunk_bytes,
-        .uncut_end = &ledger->uncut,
+        .uncut_end = &log->uncut,
         .capacity = 2 * max_u64(2 * window_bytes / chunk_bytes, MIN_OPEN_CHUNKS),
         .keep_bytes = 2 * max_u64(window_bytes, frame_span(chunk_bytes)),
     };
-    ledger->chunks = calloc(ledger->capacity, sizeof *ledger->chunks);
-    ledger->keep = pages_map(keep_room(ledger));
-    return ledger->chunks && ledger->keep ? STATUS_OK : FAIL_MEMORY(error, "a lane");
+    log->chunks = calloc(log->capacity, sizeof *log->chunks);
+    log->keep = pages_map(keep_room(log));
+    return log->chunks && log->keep ? STATUS_OK : FAIL_MEMORY(error, "a lane");
 }
 
-void ledger_close(struct ledger *ledger)
+void replay_log_close(struct replay_log *log)
 {
-    free(ledger->chunks);
-    pages_unmap(ledger->keep, keep_room(ledger));
+    free(log->chunks);
+    pages_unmap(log->keep, keep_room(log));
 }
 
-void ledger_append(struct ledger *ledger, struct segment *segment)
+void replay_log_append(struct replay_log *log, struct segment *segment)
 {
     segment->next = NULL;
     segment->cut_count = 0;
-    *ledger->uncut_end = segment;
-    ledger->uncut_end = &segment->next;
+    *log->uncut_end = segment;
+    log->uncut_end = &segment->next;
 }
 
 /* The elements of the segment's next chunk, and their bytes on the wire. */
-static uint32_t next_count(const struct ledger *ledger, const struct segment *segment)
+static uint32_t next_count(const struct replay_log *log, const struct segment *segment)
 {
-    uint64_t most = wire_capacity(segment->description.wire, segment->dtype, ledger->chunk_bytes);
+    uint64_t most = wire_capacity(segment->description.wire, segment->dtype, log->chunk_bytes);
     return (uint32_t)min_u64(segment->count - segment->cut_count, most);
 }
 
-static uint32_t next_bytes(const struct ledger *ledger, const struct segment *segment)
+static uint32_t next_bytes(const struct replay_log *log, const struct segment *segment)
 {
     return (uint32_t)wire_bytes(segment->description.wire, segment->dtype,
-                                next_count(ledger, segment));
+                                next_count(log, segment));
 }
 
-uint64_t ledger_span(const struct ledger *ledger, uint64_t position)
+uint64_t replay_log_span(const struct replay_log *log, uint64_t position)
 {
-    if (position < ledger->next)
-        return frame_span(ledger_at(ledger, position)->frame.bytes);
-    return ledger->uncut ? frame_span(next_bytes(ledger, ledger->uncut)) : 0;
+    if (position < log->next)
+        return frame_span(replay_log_at(log, position)->frame.bytes);
+    return log->uncut ? frame_span(next_bytes(log, log->uncut)) : 0;
 }
 
-static struct frame next_frame(const struct ledger *ledger, const struct segment *segment)
+static struct frame next_frame(const struct replay_log *log, const struct segment *segment)
 {
-    bool contributes = party_includes(segment->source, ledger->member);
+    bool contributes = party_includes(segment->source, log->member);
     return (struct frame){
         .type = FRAME_CHUNK,
         .flags = (contributes ? FRAME_HAS_PAYLOAD : 0) | (segment->summon ? FRAME_SUMMON : 0),
         .dtype = segment->dtype,
         .reduction = segment->reduction,
-        .position = (uint32_t)ledger->next,
+        .position = (uint32_t)log->next,
         .key = segment->key,
         .sequence = segment->sequence,
         .description = segment->description,
         .offset = segment->offset + segment->cut_count,
-        .bytes = next_bytes(ledger, segment),
+        .bytes = next_bytes(log, segment),
         .divisor = segment->divisor,
         .source = segment->source,
         .target = segment->target,
@@ -113,31 +113,31 @@ static void decode(const struct chunk *chunk)
     sum_run(&task);
 }
 
-void ledger_cut(struct ledger *ledger)
+void replay_log_cut(struct replay_log *log)
 {
-    struct segment *segment = ledger->uncut;
-    struct frame frame = next_frame(ledger, segment);
-    bool receives = frame.bytes > 0 && party_includes(frame.target, ledger->member);
-    uint32_t count = next_count(ledger, segment);
+    struct segment *segment = log->uncut;
+    struct frame frame = next_frame(log, segment);
+    bool receives = frame.bytes > 0 && party_includes(frame.target, log->member);
+    uint32_t count = next_count(log, segment);
     uint64_t skipped = segment->cut_count * dtype_size(segment->dtype);
     segment->cut_count += count;
     bool is_last = segment->cut_count == segment->count;
-    struct chunk *chunk = ledger_at(ledger, ledger->next++);
+    struct chunk *chunk = replay_log_at(log, log->next++);
     *chunk = (struct chunk){
         .frame = frame,
         .payload = frame_payload_bytes(&frame) ? segment->input + skipped : NULL,
         .output = receives ? segment->output + skipped : NULL,
         .ends = is_last ? segment : NULL,
-        .keep = ledger->keep + ledger->keep_next,
+        .keep = log->keep + log->keep_next,
         .count = count,
     };
     if (chunk->payload && chunk_is_coded(chunk))
-        encode(chunk, ledger->member);
-    ledger->keep_next += frame.bytes;
-    if (ledger->keep_next >= ledger->keep_bytes)
-        ledger->keep_next = 0;
-    if (is_last && !(ledger->uncut = segment->next))
-        ledger->uncut_end = &ledger->uncut;
+        encode(chunk, log->member);
+    log->keep_next += frame.bytes;
+    if (log->keep_next >= log->keep_bytes)
+        log->keep_next = 0;
+    if (is_last && !(log->uncut = segment->next))
+        log->uncut_end = &log->uncut;
 }
 
 static void keep_payload(struct chunk *chunk)
@@ -146,7 +146,7 @@ static void keep_payload(struct chunk *chunk)
         chunk->payload = memcpy(chunk->keep, chunk->payload, chunk->frame.bytes);
 }
 
-void ledger_answer(struct chunk *chunk, const void *result)
+void replay_log_answer(struct chunk *chunk, const void *result)
 {
     chunk->answered = true;
     if (!chunk->output) {
@@ -161,24 +161,24 @@ void ledger_answer(struct chunk *chunk, const void *result)
     chunk->frame.flags |= FRAME_HAS_PAYLOAD | FRAME_IS_SETTLED;
 }
 
-void ledger_settle(struct ledger *ledger)
+void replay_log_settle(struct replay_log *log)
 {
-    while (ledger->oldest < ledger->next && ledger_at(ledger, ledger->oldest)->answered) {
-        struct segment *ended = ledger_at(ledger, ledger->oldest++)->ends;
+    while (log->oldest < log->next && replay_log_at(log, log->oldest)->answered) {
+        struct segment *ended = replay_log_at(log, log->oldest++)->ends;
         if (ended)
             ended->done(ended);
     }
 }
 
-uint64_t ledger_secure(struct ledger *ledger)
+uint64_t replay_log_secure(struct replay_log *log)
 {
-    uint64_t first = ledger->next;
-    for (uint64_t span = 0; first > 0 && ledger->next - first < ledger->capacity; first--) {
-        span += ledger_span(ledger, first - 1);
-        if (span > ledger->keep_bytes)
+    uint64_t first = log->next;
+    for (uint64_t span = 0; first > 0 && log->next - first < log->capacity; first--) {
+        span += replay_log_span(log, first - 1);
+        if (span > log->keep_bytes)
             break;
-        if (ledger_at(ledger, first - 1)->answered)
-            keep_payload(ledger_at(ledger, first - 1));
+        if (replay_log_at(log, first - 1)->answered)
+            keep_payload(replay_log_at(log, first - 1));
     }
     return first;
 }

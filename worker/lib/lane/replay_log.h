@@ -1,12 +1,13 @@
 /* A lane's chunks, from their cutting until no member can need them again. It outlasts epochs.
  *
  * A member that has a chunk's answer may have lost its input, or handed the tensor back, while
- * another still waits. So the ledger holds on to what it would take to answer that one: the result,
- * or the input where this member gets no result. An answer proves that every member has sent the
- * chunk, and so has all that lie more than a window before it. Two windows thus cover everything.
+ * another still waits. So the replay log holds on to what it would take to answer that one: the
+ * result, or the input where this member gets no result. An answer proves that every member has
+ * sent the chunk, and so has all that lie more than a window before it. Two windows thus cover
+ * everything.
  *
  * Chunks are put into their wire format as they are cut, and results are taken out of it as they
- * arrive. All that the ledger holds, and sends again, is in that format. */
+ * arrive. All that the replay log holds, and sends again, is in that format. */
 #pragma once
 
 #include "worker/lib/lane/lane.h"
@@ -16,7 +17,7 @@ struct chunk {
     const void *payload;  /* what to send if it must be sent again; NULL for nothing */
     char *output;         /* NULL if this member does not receive */
     struct segment *ends; /* NULL unless it is the last of one */
-    char *keep;           /* its place in the ledger's own memory */
+    char *keep;           /* its place in the replay log's own memory */
     uint32_t count;       /* of its elements */
     bool answered;        /* in any epoch */
 
@@ -31,7 +32,7 @@ static inline bool chunk_is_coded(const struct chunk *chunk)
     return chunk->frame.description.wire != WIRE_EXACT;
 }
 
-struct ledger {
+struct replay_log {
     uint32_t member;
     uint64_t chunk_bytes;
     struct segment *uncut;
@@ -48,30 +49,30 @@ struct ledger {
 };
 
 /* On failure too, the caller closes it. */
-enum status ledger_open(struct ledger *ledger, uint32_t member, uint64_t window_bytes,
-                        uint64_t chunk_bytes, struct error *error);
-void ledger_close(struct ledger *ledger);
+enum status replay_log_open(struct replay_log *log, uint32_t member, uint64_t window_bytes,
+                            uint64_t chunk_bytes, struct error *error);
+void replay_log_close(struct replay_log *log);
 
 /* Records are reused in stream order, so a chunk's position alone says where its record is. */
-static inline struct chunk *ledger_at(const struct ledger *ledger, uint64_t position)
+static inline struct chunk *replay_log_at(const struct replay_log *log, uint64_t position)
 {
-    return &ledger->chunks[position % ledger->capacity];
+    return &log->chunks[position % log->capacity];
 }
 
-void ledger_append(struct ledger *ledger, struct segment *segment);
+void replay_log_append(struct replay_log *log, struct segment *segment);
 
 /* What the chunk at `position`, which is at most `next`, takes of a window; 0 if none is there. */
-uint64_t ledger_span(const struct ledger *ledger, uint64_t position);
+uint64_t replay_log_span(const struct replay_log *log, uint64_t position);
 
 /* Makes the chunk at `next`. */
-void ledger_cut(struct ledger *ledger);
+void replay_log_cut(struct replay_log *log);
 
-/* Takes a chunk's first answer. `result` is borrowed until ledger_secure(), and may be written
+/* Takes a chunk's first answer. `result` is borrowed until replay_log_secure(), and may be written
  * over before that once every member has it. */
-void ledger_answer(struct chunk *chunk, const void *result);
+void replay_log_answer(struct chunk *chunk, const void *result);
 
 /* Hands back the segments that have all their answers. */
-void ledger_settle(struct ledger *ledger);
+void replay_log_settle(struct replay_log *log);
 
 /* Copies the borrowed results, and returns the first position that could be sent again. */
-uint64_t ledger_secure(struct ledger *ledger);
+uint64_t replay_log_secure(struct replay_log *log);

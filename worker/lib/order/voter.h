@@ -8,12 +8,12 @@
 
 #include "worker/lib/order/cut.h"
 
-struct ballot;
+struct voter;
 
 struct vote {
     uint64_t round;
     bool summon; /* the other machines may see no reason to vote unless prompted */
-    char *bytes; /* the ballot's own; replace them by the AND of all votes */
+    char *bytes; /* the voter's own; replace them by the AND of all votes */
     size_t size;
 };
 
@@ -22,22 +22,21 @@ struct grant {
     uint64_t partition;
 };
 
-enum status ballot_create(const struct roster *roster, struct ballot **created,
-                          struct error *error);
-void ballot_destroy(struct ballot *ballot);
+enum status voter_create(const struct roster *roster, struct voter **created, struct error *error);
+void voter_destroy(struct voter *voter);
 
 /* One more local rank has the tensor ready. Its id is the description's subject. */
-enum status ballot_note_ready(struct ballot *ballot, const struct description *description,
-                              int32_t priority, struct error *error);
+enum status voter_note_ready(struct voter *voter, const struct description *description,
+                             int32_t priority, struct error *error);
 
-void ballot_note_summons(struct ballot *ballot, uint64_t round);
+void voter_note_summons(struct voter *voter, uint64_t round);
 
 /* A granted partition has finished, which frees its part of the credit. */
-void ballot_note_finished(struct ballot *ballot, const struct grant *grant);
+void voter_note_finished(struct voter *voter, const struct grant *grant);
 
 /* True if this machine should vote now. One vote is out at a time. */
-bool ballot_cast(struct ballot *ballot, struct vote *vote);
+bool voter_cast(struct voter *voter, struct vote *vote);
 
 /* Reads the result. Take all the grants that follow from it before the next cast. */
-enum status ballot_count(struct ballot *ballot, struct error *error);
-bool ballot_next_grant(struct ballot *ballot, struct grant *grant);
+enum status voter_count(struct voter *voter, struct error *error);
+bool voter_next_grant(struct voter *voter, struct grant *grant);

@@ -1,9 +1,9 @@
-/* Several machines' ballots, with their votes, results and partitions delayed at random. */
+/* Several machines' voters, with their votes, results and partitions delayed at random. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "unit.h"
-#include "worker/lib/order/ballot.h"
+#include "worker/lib/order/voter.h"
 
 enum {
     MACHINES = 3,
@@ -13,7 +13,7 @@ enum {
 };
 
 struct machine {
-    struct ballot *ballot;
+    struct voter *voter;
     enum {
         IDLE,
         VOTED,
@@ -43,15 +43,14 @@ static struct election *election_create(uint64_t seed)
         .geometry = {.partition_bytes = PARTITION, .credit = CREDIT},
     };
     for (int i = 0; i < MACHINES; i++)
-        assert_int_equal(ballot_create(&election->roster, &election->machines[i].ballot, &error),
-                         0);
+        assert_int_equal(voter_create(&election->roster, &election->machines[i].voter, &error), 0);
     return election;
 }
 
 static void election_destroy(struct election *election)
 {
     for (int i = 0; i < MACHINES; i++)
-        ballot_destroy(election->machines[i].ballot);
+        voter_destroy(election->machines[i].voter);
     test_free(election);
 }
 
@@ -59,7 +58,7 @@ static void submit(struct machine *machine, uint32_t id, uint64_t bytes, int32_t
 {
     struct description description = {.count = bytes, .subject = id, .dtype = DTYPE_U8};
     struct error error;
-    assert_int_equal(ballot_note_ready(machine->ballot, &description, priority, &error), 0);
+    assert_int_equal(voter_note_ready(machine->voter, &description, priority, &error), 0);
 }
 
 /* The server's part: summon the others, or answer once all have voted. */
@@ -70,7 +69,7 @@ static void serve(struct election *election, const struct vote *vote)
     for (int i = 0; i < MACHINES; i++) {
         voted += machines[i].state == VOTED;
         if (machines[i].state != VOTED && vote->summon)
-            ballot_note_summons(machines[i].ballot, vote->round);
+            voter_note_summons(machines[i].voter, vote->round);
     }
     if (voted < MACHINES)
         return;
@@ -88,13 +87,13 @@ static bool vote_or_count(struct election *election, struct machine *machine)
 {
     struct error error;
     if (machine->state == ANSWERED) {
-        assert_int_equal(ballot_count(machine->ballot, &error), 0);
-        while (ballot_next_grant(machine->ballot, &machine->grants[machine->granted]))
+        assert_int_equal(voter_count(machine->voter, &error), 0);
+        while (voter_next_grant(machine->voter, &machine->grants[machine->granted]))
             assert_true(++machine->granted < MOST_GRANTS);
         machine->state = IDLE;
         return true;
     }
-    if (!ballot_cast(machine->ballot, &machine->vote))
+    if (!voter_cast(machine->voter, &machine->vote))
         return false;
     machine->state = VOTED;
     serve(election, &machine->vote);
@@ -107,7 +106,7 @@ static bool finish_one(struct election *election, struct machine *machine)
         if (election->machines[i].granted <= machine->finished)
             return false;
     }
-    ballot_note_finished(machine->ballot, &machine->grants[machine->finished++]);
+    voter_note_finished(machine->voter, &machine->grants[machine->finished++]);
     return true;
 }
 

@@ -15,26 +15,26 @@ struct server {
     uint64_t answered_bytes;
 };
 
-struct dealer {
+struct balancer {
     struct server *servers;
     uint32_t count;
     int64_t total_weight;
     struct server *next;
 };
 
-enum status dealer_open(struct dealer *dealer, const struct mesh *mesh, uint32_t lane,
-                        struct error *error);
+enum status balancer_open(struct balancer *balancer, const struct mesh *mesh, uint32_t lane,
+                          struct error *error);
 
-/* Harmless on a zeroed dealer. */
-void dealer_close(struct dealer *dealer);
+/* Harmless on a zeroed balancer. */
+void balancer_close(struct balancer *balancer);
 
-static inline bool dealer_has_room(const struct dealer *dealer, uint64_t span)
+static inline bool balancer_has_room(const struct balancer *balancer, uint64_t span)
 {
-    const struct server *server = dealer->next;
+    const struct server *server = balancer->next;
     return server->sent_bytes + span - server->answered_bytes <= server->ring_bytes;
 }
 
 /* A chunk has gone to the next server. */
-void dealer_charge(struct dealer *dealer, uint64_t span);
+void balancer_charge(struct balancer *balancer, uint64_t span);
 
-void dealer_pin(struct dealer *dealer, const struct conn *conn);
+void balancer_pin(struct balancer *balancer, const struct conn *conn);

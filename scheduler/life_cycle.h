@@ -3,8 +3,8 @@
 #pragma once
 
 #include "scheduler/epoch/epochs.h"
-#include "scheduler/reports/census.h"
-#include "scheduler/reports/survey.h"
+#include "scheduler/reports/stall_query.h"
+#include "scheduler/reports/status_query.h"
 #include "scheduler/scheduler.h"
 #include "scheduler/tensors.h"
 
@@ -16,7 +16,7 @@ enum phase {
 
 struct scheduler {
     const struct settings *settings;
-    struct postman postman;
+    struct outbox outbox;
     enum phase phase;
     double started_at;
     double next_notice;
@@ -27,8 +27,8 @@ struct scheduler {
     struct tensors tensors;
     struct epochs epochs;
     bool servers_have_changed;
-    struct census census;
-    struct survey survey;
+    struct stall_query stall_query;
+    struct status_query status_query;
 
     Gs__Leaving least_submitted;
     uint32_t leaving_count;

@@ -9,7 +9,7 @@
 #include "proto/control.pb-c.h"
 
 /* Zero it. */
-struct gauge {
+struct counters {
     uint64_t open_count; /* operations that are ready and unfinished */
 
     /* The seconds for which there have been any. While there are, it is less the time at which the
@@ -20,29 +20,29 @@ struct gauge {
 };
 
 /* With one writer, a sum needs no locked instruction. */
-#define GAUGE_ADD(total, amount)                                                               \
+#define COUNTERS_ADD(total, amount)                                                            \
     atomic_store_explicit(total, atomic_load_explicit(total, memory_order_relaxed) + (amount), \
                           memory_order_relaxed)
 
-static inline void gauge_note_ready(struct gauge *gauge)
+static inline void counters_note_ready(struct counters *counters)
 {
-    if (gauge->open_count++ == 0)
-        GAUGE_ADD(&gauge->waited, -clock_now());
+    if (counters->open_count++ == 0)
+        COUNTERS_ADD(&counters->waited, -clock_now());
 }
 
-static inline void gauge_note_partition(struct gauge *gauge, uint64_t bytes, bool is_last)
+static inline void counters_note_partition(struct counters *counters, uint64_t bytes, bool is_last)
 {
-    GAUGE_ADD(&gauge->bytes, bytes);
-    GAUGE_ADD(&gauge->finished, is_last);
-    if (is_last && --gauge->open_count == 0)
-        GAUGE_ADD(&gauge->waited, clock_now());
+    COUNTERS_ADD(&counters->bytes, bytes);
+    COUNTERS_ADD(&counters->finished, is_last);
+    if (is_last && --counters->open_count == 0)
+        COUNTERS_ADD(&counters->waited, clock_now());
 }
 
-static inline void gauge_read(const struct gauge *gauge, Gs__Activity *activity)
+static inline void counters_read(const struct counters *counters, Gs__Activity *activity)
 {
-    double waited = gauge->waited;
+    double waited = counters->waited;
     activity->clock = clock_now();
     activity->waited = waited < 0 ? waited + activity->clock : waited;
-    activity->finished = gauge->finished;
-    activity->bytes = gauge->bytes;
+    activity->finished = counters->finished;
+    activity->bytes = counters->bytes;
 }

@@ -1,0 +1,132 @@
+#include "scheduler/reports/status_query.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "scheduler/epoch/shares.h"
+
+static const double seconds_to_answer = 2;
+
+/* However many observers there are, and however eager. */
+static const double shortest_period = 0.1;
+
+static bool carries_tensors(const struct status_query *query)
+{
+    return query->epochs->geometry.lanes_per_order > 0;
+}
+
+static void ask_nodes(struct status_query *query)
+{
+    Gs__StatusQuery question = GS__STATUS_QUERY__INIT;
+    question.number = query->number;
+    outbox_send_to_all(query->outbox, query->membership,
+                       message_pack(ENVELOPE(STATUS_QUERY, status_query, &question)));
+}
+
+static void tell_observers(const struct status_query *query, Gs__Overview *overview)
+{
+    struct packed packed = message_pack(ENVELOPE(OVERVIEW, overview, overview));
+    for (uint32_t i = 0; packed.bytes && i < query->observer_count; i++)
+        query->outbox.send(query->outbox.owner, query->observers[i], packed);
+    free(packed.bytes);
+}
+
+static void fill_shares(const struct membership *membership, Gs__NodeStatus *statuses)
+{
+    uint32_t machines = membership->machine_count, count = machines + membership->server_count;
+    uint64_t *weights = calloc(count, sizeof *weights);
+    struct error ignored;
+    uint64_t total = 0;
+    if (weights && shares_assign(membership, weights, &ignored) == STATUS_OK) {
+        for (uint32_t i = 0; i < count; i++)
+            total += weights[i];
+    }
+    for (uint32_t i = 0; total > 0 && i < count; i++) {
+        uint32_t seat = i < machines ? i * membership->local_size
+                                     : membership_worker_count(membership) + i - machines;
+        statuses[seat].share = (double)weights[i] / (double)total;
+    }
+    free(weights);
+}
+
+static void tell_with_nodes(const struct status_query *query, Gs__Overview *overview)
+{
+    Gs__Geometry geometry = query->epochs->geometry;
+    overview->geometry = &geometry;
+    overview->n_nodes = membership_size(query->membership);
+    overview->nodes = calloc(overview->n_nodes, sizeof *overview->nodes);
+    Gs__NodeStatus *statuses = calloc(overview->n_nodes, sizeof *statuses);
+    if (overview->nodes && statuses) {
+        for (size_t i = 0; i < overview->n_nodes; i++) {
+            struct peer *peer = query->membership->nodes[i];
+            gs__node_status__init(overview->nodes[i] = &statuses[i]);
+            statuses[i].node = peer->join->node;
+            statuses[i].uses_rdma = peer->join->uses_rdma;
+            if (peer->activity.status_query == query->number)
+                statuses[i].activity = &peer->activity;
+        }
+        fill_shares(query->membership, statuses);
+        tell_observers(query, overview);
+    }
+    free(statuses);
+    free(overview->nodes);
+    overview->geometry = NULL;
+}
+
+static void close_status_query(struct status_query *query, double now)
+{
+    const struct membership *membership = query->membership;
+    char missing[MISSING_SIZE] = "";
+    if (query->epochs->number == 0)
+        membership_describe_missing(membership, missing);
+    Gs__Overview overview = GS__OVERVIEW__INIT;
+    overview.epoch = query->epochs->number;
+    overview.machine_count = membership->machine_count;
+    overview.local_size = membership->local_size;
+    overview.server_count = membership->server_count;
+    overview.age = now - query->job_started_at;
+    overview.waiting_for = missing;
+    if (carries_tensors(query))
+        tell_with_nodes(query, &overview);
+    else
+        tell_observers(query, &overview);
+    query->is_open = false;
+    query->observer_count = 0;
+}
+
+void status_query_tick(struct status_query *query, double now)
+{
+    if (!query->is_open && query->observer_count > 0 && now >= query->opened_at + shortest_period) {
+        query->number++;
+        query->is_open = true;
+        query->opened_at = now;
+        query->answer_count = 0;
+        if (carries_tensors(query))
+            ask_nodes(query);
+        else
+            close_status_query(query, now);
+    }
+    if (query->is_open && (query->answer_count >= query->membership->peer_count ||
+                           now > query->opened_at + seconds_to_answer))
+        close_status_query(query, now);
+}
+
+void status_query_add_observer(struct status_query *query, uint64_t token, double now)
+{
+    if (query->observer_count < COUNT_OF(query->observers))
+        query->observers[query->observer_count++] = token;
+    status_query_tick(query, now);
+}
+
+void status_query_note(struct status_query *query, struct peer *peer, const Gs__Activity *answer,
+                       double now)
+{
+    if (answer->status_query != query->number || peer->activity.status_query == query->number)
+        return;
+    snprintf(peer->awaits, sizeof peer->awaits, "%s", answer->awaits);
+    peer->activity = *answer;
+    peer->activity.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&gs__activity__descriptor);
+    peer->activity.awaits = peer->awaits;
+    query->answer_count++;
+    status_query_tick(query, now);
+}
