@@ -18,7 +18,7 @@ int main(int argc, char **argv)
         .name = "gradsum-scheduler",
         .usage = "",
         .summary = "Assembles a job, watches over its nodes, and exits when the job ends.\n"
-                   "The environment configures it; see settings.md.",
+                   "The environment configures it; see docs/reference/settings.md.",
         .example = "DMLC_NUM_WORKER=4 DMLC_NUM_SERVER=2 DMLC_PS_ROOT_URI=node0 "
                    "DMLC_PS_ROOT_PORT=9000 gradsum-scheduler",
     };

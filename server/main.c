@@ -61,7 +61,7 @@ int main(int argc, char **argv)
         .usage = "",
         .summary = "Sums a share of a job's tensors, and exits when the job ends.\n"
                    "It may join a running job, and SIGTERM makes it leave one.\n"
-                   "The environment configures it; see settings.md.",
+                   "The environment configures it; see docs/reference/settings.md.",
         .example = "DMLC_NUM_WORKER=4 DMLC_NUM_SERVER=2 DMLC_PS_ROOT_URI=node0 "
                    "DMLC_PS_ROOT_PORT=9000 gradsum-server",
     };

@@ -60,8 +60,9 @@ const struct setting settings_table[] = {
      "from the launcher's job id.",
      FIELD(SETTING_TEXT, job_name)},
     {"GRADSUM_IGNORE_LAUNCHER",
-     "With 1, a process takes no rank from [its launcher](clusters.md#launchers), so each task can "
-     "be a job of its own. `gradsum run` lists here the variables of the launchers around it.",
+     "With 1, a process takes no rank from [its launcher](../guides/clusters.md#launchers), so "
+     "each task can be a job of its own. `gradsum run` lists here the variables of the launchers "
+     "around it.",
      .kind = SETTING_ACCEPTED},
 
     {"DMLC_PS_ROOT_URI", "The scheduler's name or address.", FIELD(SETTING_HOST, scheduler_host),
@@ -87,8 +88,8 @@ const struct setting settings_table[] = {
      FIELD(SETTING_TEXT, link)},
 
     {"GRADSUM_SECRET",
-     "Only nodes that have it can [take part in the job](security.md). Set it alike for every "
-     "role. `gradsum run` makes one.",
+     "Only nodes that have it can [take part in the job](../guides/security.md). Set it alike for "
+     "every role. `gradsum run` makes one.",
      FIELD(SETTING_SECRET, secret), .section = "Security"},
     {"GRADSUM_SECRET_FILE", "A file that holds the secret, in place of `GRADSUM_SECRET`.",
      FIELD(SETTING_TEXT, secret_file)},
@@ -106,7 +107,8 @@ const struct setting settings_table[] = {
      .workers_only = true},
 
     {"DMLC_ENABLE_RDMA",
-     "1 or `ibverbs` sends tensors by [RDMA](rdma.md). Set it alike on every worker and server.",
+     "1 or `ibverbs` sends tensors by [RDMA](../guides/rdma.md). Set it alike on every worker and "
+     "server.",
      FIELD(SETTING_CHOICE, transport), .choices = transports, .fallback = "0",
      .section = "Transports"},
     {"GRADSUM_RDMA_DEVICES",
@@ -186,7 +188,7 @@ const struct setting settings_table[] = {
     {"PS_VERBOSE", "1 prints `info` lines too, and 2 also `debug` lines.",
      FIELD(SETTING_CHOICE, verbosity), .choices = verbosities, .fallback = "0"},
 
-    {"BYTEPS_TRACE_ON", "Each rank writes a [trace](observing.md#traces) of some steps.",
+    {"BYTEPS_TRACE_ON", "Each rank writes a [trace](../guides/observing.md#traces) of some steps.",
      FIELD(SETTING_FLAG, trace), .fallback = "0", .workers_only = true, .section = "Traces"},
     {"BYTEPS_TRACE_DIR", "Rank R writes `R/comm.json` in this folder.",
      FIELD(SETTING_TEXT, trace_folder), .fallback = "trace", .workers_only = true},

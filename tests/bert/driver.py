@@ -98,7 +98,7 @@ def made_up_text(seed: int, documents: int) -> str:
 
 
 def read_shard(path: Path) -> Documents:
-    """Ids by document and sentence, decoded from the description in docs/data.md alone."""
+    """Ids by document and sentence, decoded from the manual's description alone."""
     data = path.read_bytes()
     magic, version, bits, count, document_count = struct.unpack_from("<8sIIQQ", data)
     assert (magic, version) == (b"GSUMTOKS", 1)

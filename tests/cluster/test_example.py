@@ -6,7 +6,7 @@ from rigs.programs import ROOT
 
 
 def test_the_manuals_c_program_builds_and_averages(build, tmp_path):
-    source = re.search(r"```c\n(.*?)```", (ROOT / "docs/c-api.md").read_text(), re.S)[1]
+    source = re.search(r"```c\n(.*?)```", (ROOT / "docs/reference/c-api.md").read_text(), re.S)[1]
     library = build / "worker/lib"
     flags = ["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror", f"-I{ROOT}/worker/include"]
     linking = [f"-L{library}", f"-Wl,-rpath,{library}", "-lgradsum"]

@@ -74,7 +74,8 @@ def test_pip_installs_all_that_a_job_needs(prefix, tmp_path, monkeypatch):
     without_cuda = "--config-settings=setup-args=-Dcuda=disabled"
     output_of("pip", "install", without_cuda, f"{prefix}{source}")
     text, example = (
-        shutil.copy(source / n, ".") for n in ("docs/bert.md", "examples/byteps_style.py")
+        shutil.copy(source / n, ".")
+        for n in ("docs/guides/bert/pretraining.md", "examples/byteps_style.py")
     )
     shutil.rmtree(source)
 

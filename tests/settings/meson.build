@@ -3,5 +3,5 @@ test('settings', executable('test-settings', 'test_settings.c',
 test('launchers', executable('test-launchers', 'test_launchers.c',
   dependencies: [settings_dep, cmocka_dep]))
 
-# docs/settings.md is this program's output.
+# docs/reference/settings.md is this program's output.
 executable('print-settings-manual', 'print_manual.c', dependencies: settings_dep)

@@ -1,4 +1,4 @@
-/* Prints docs/settings.md from the table of settings. */
+/* Prints docs/reference/settings.md from the table of settings. */
 #include <stdio.h>
 
 #include "common/settings/settings_table.h"
@@ -9,7 +9,7 @@ static const char introduction[] =
     "\n"
     "Every role reads its settings from the environment, and BytePS's variables keep their\n"
     "meaning. With none set, a program is a job of one process and needs no daemons, unless\n"
-    "[a launcher](clusters.md#launchers) has started several.\n"
+    "[a launcher](../guides/clusters.md#launchers) has started several.\n"
     "\n"
     "- An empty value is the same as an unset one, and white space around a value does not count.\n"
     "- `false` and `true`, `no` and `yes`, or `off` and `on` may stand for 0 and 1.\n"

@@ -1,4 +1,4 @@
-/* The limits of docs/security.md that no sound node exceeds, or that take too long to reach. */
+/* The limits of docs/guides/security.md that no sound node exceeds, or that take long to reach. */
 #include <string.h>
 
 #include "scheduler/membership.h"

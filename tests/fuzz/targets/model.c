@@ -122,8 +122,8 @@ static enum status read_weights_in_parts(struct input input, struct error *error
     return status;
 }
 
-/* The text, to be freed, with the checksum that docs/checkpoints.md asks for; NULL unless it is an
- * object that has none. */
+/* The text, to be freed, with the checksum that docs/guides/bert/checkpoints.md asks for; NULL
+ * unless it is an object that has none. */
 static char *with_checksum(struct input input)
 {
     json_t *root = json_loadb((const char *)input.bytes, input.size, 0, NULL);

@@ -1,4 +1,4 @@
-"""The commands of docs/walkthrough.md, made small enough for a lab."""
+"""The commands of docs/getting-started/walkthrough.md, made small enough for a lab."""
 
 import re
 import shlex
@@ -16,7 +16,7 @@ SMALL = "--model tiny --seq-len 32 --long-seq-len 64 --global-batch 8 --steps 10
 @pytest.mark.slow
 def test_the_walkthrough_runs(sshd_lab, tmp_path):
     lab, ssh = sshd_lab(hosts=6)
-    after_installing = (ROOT / "docs/walkthrough.md").read_text().split("## 2.")[1]
+    after_installing = (ROOT / "docs/getting-started/walkthrough.md").read_text().split("## 2.")[1]
     script = "".join(re.findall(r"```sh\n(.*?)```", after_installing, re.S))
     script = re.sub(r".*# hardware\n", "", script)
     for host, name in enumerate(["gpu0", "gpu1", "gpu2", "gpu3", "cpu0", "cpu1"]):
