@@ -103,7 +103,7 @@ struct frame {
     uint64_t offset : 56; /* of the chunk's first element within the operation */
     uint64_t epoch : 8;   /* wraps around; the connection's hello has all of it */
     uint32_t bytes;
-    uint32_t key;    /* of WIRE_INT8's random rounding, from the tensor and its use; else 0 */
+    uint32_t key;    /* of a codec's random rounding, from the tensor and its use; else 0 */
     uint16_t source; /* the member that contributes, or EVERYONE */
     uint16_t target; /* the member that receives, or EVERYONE */
 

@@ -253,48 +253,65 @@ void block_unpack(float values[BLOCK_COUNT], const struct int8_block *block)
     }
 }
 
-static enum dtype element_type(enum wire_format wire)
+/* A codec's two kernels each handle one block, of which `count` elements are real. */
+typedef void decoder(float values[BLOCK_COUNT], const void *block, size_t count);
+typedef void encoder(void *block, const float values[BLOCK_COUNT], size_t count, uint32_t draw);
+
+/* For a format that is an array of one of the element types. */
+#define CAST_KERNELS(name, dtype)                                                         \
+    static void decode_##name(float values[BLOCK_COUNT], const void *block, size_t count) \
+    {                                                                                     \
+        for (size_t i = 0; i < count; i++)                                                \
+            values[i] = (float)to_real(load(block, dtype, i), dtype);                     \
+    }                                                                                     \
+    static void encode_##name(void *block, const float values[BLOCK_COUNT], size_t count, \
+                              uint32_t draw)                                              \
+    {                                                                                     \
+        (void)draw;                                                                       \
+        for (size_t i = 0; i < count; i++)                                                \
+            store(block, dtype, i, from_real(values[i], dtype));                          \
+    }
+
+CAST_KERNELS(exact, DTYPE_F32)
+CAST_KERNELS(bf16, DTYPE_BF16)
+CAST_KERNELS(fp16, DTYPE_F16)
+
+static void decode_int8(float values[BLOCK_COUNT], const void *block, size_t count)
 {
-    return wire == WIRE_BF16 ? DTYPE_BF16 : wire == WIRE_F16 ? DTYPE_F16 : DTYPE_F32;
+    (void)count;
+    block_unpack(values, block);
 }
 
-/* This and store_block() handle `count` elements from `at`, where a block starts. */
-static void load_block(float values[BLOCK_COUNT], const void *array, enum wire_format wire,
-                       size_t at, size_t count)
+static void encode_int8(void *block, const float values[BLOCK_COUNT], size_t count, uint32_t draw)
 {
-    if (wire == WIRE_INT8) {
-        block_unpack(values, (const struct int8_block *)array + at / BLOCK_COUNT);
-        return;
-    }
-    for (size_t i = 0; i < count; i++)
-        values[i] = (float)to_real(load(array, element_type(wire), at + i), element_type(wire));
+    (void)count;
+    block_pack(block, values, draw);
 }
 
-static void store_block(const struct sum_task *task, const float values[BLOCK_COUNT], size_t at,
-                        size_t count)
-{
-    if (task->output_wire == WIRE_INT8) {
-        block_pack((struct int8_block *)task->output + at / BLOCK_COUNT, values,
-                   block_draw(task, at));
-        return;
-    }
-    enum dtype dtype = element_type(task->output_wire);
-    for (size_t i = 0; i < count; i++)
-        store(task->output, dtype, at + i, from_real(values[i], dtype));
-}
+static const struct {
+    decoder *decode;
+    encoder *encode;
+} kernels[] = {
+#define ROW(format, name, ...) {decode_##name, encode_##name},
+    WIRE_CODECS(ROW)
+#undef ROW
+};
 
 static void reduce_block(const struct sum_task *task, size_t at)
 {
     size_t count = task->count - at < BLOCK_COUNT ? task->count - at : BLOCK_COUNT;
+    enum wire_format from = task->input_wire, to = task->output_wire;
     float sums[BLOCK_COUNT] = {0}, next[BLOCK_COUNT];
     for (uint32_t input = 0; input < task->input_count; input++) {
-        load_block(next, task->inputs[input], task->input_wire, at, count);
+        const char *block = task->inputs[input];
+        kernels[from].decode(next, block + wire_bytes(from, DTYPE_F32, at), count);
         for (size_t i = 0; i < count; i++)
             sums[i] = input == 0 ? next[i] : sums[i] + next[i];
     }
     for (size_t i = 0; task->reduction == REDUCE_MEAN && i < count; i++)
         sums[i] /= (float)task->divisor;
-    store_block(task, sums, at, count);
+    kernels[to].encode((char *)task->output + wire_bytes(to, DTYPE_F32, at), sums, count,
+                       block_draw(task, at));
 }
 
 void sum_scalar(const struct sum_task *task, size_t first)

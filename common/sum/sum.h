@@ -28,7 +28,7 @@ struct sum_task {
     /* If neither is WIRE_EXACT, they are equal. The output may be an input only if they are. */
     enum wire_format input_wire;
     enum wire_format output_wire;
-    uint64_t seed;   /* these two are for an output in WIRE_INT8 */
+    uint64_t seed;   /* these two are for an output that is rounded at random */
     uint64_t offset; /* of the first element within its tensor */
 };
 

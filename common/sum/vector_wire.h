@@ -19,9 +19,39 @@ enum {
 
 static inline int32_t greatest(i32s values);
 
+/* A codec has two kernels. decode_NAME() loads one block. encode_NAME() writes the sums of a task's
+ * first `blocks` blocks, which it gets from sum_block(). Formats are constants wherever they are
+ * passed, so each pair of kernels compiles to a loop of its own. */
+ALWAYS_INLINE void sum_block(vector sums[BLOCK_VECTORS], const struct sum_task *task,
+                             enum wire_format from, size_t block);
+
+/* For a format that is an array of one of the element types. */
+#define CAST_KERNELS(name, element_bytes, load, store)                                   \
+    ALWAYS_INLINE void decode_##name(vector values[BLOCK_VECTORS], const char *from)     \
+    {                                                                                    \
+        EACH_VECTOR (v)                                                                  \
+            values[v] = load(from + v * LANES * (element_bytes));                        \
+    }                                                                                    \
+    ALWAYS_INLINE void encode_##name(const struct sum_task *task, enum wire_format from, \
+                                     size_t blocks)                                      \
+    {                                                                                    \
+        for (size_t block = 0; block < blocks; block++) {                                \
+            vector sums[BLOCK_VECTORS];                                                  \
+            sum_block(sums, task, from, block);                                          \
+            char *output = (char *)task->output + block * BLOCK_COUNT * (element_bytes); \
+            EACH_VECTOR (v)                                                              \
+                store(output + v * LANES * (element_bytes), finish_f32(sums[v], 1));     \
+        }                                                                                \
+    }
+
+CAST_KERNELS(exact, 4, load_whole, store_whole)
+CAST_KERNELS(bf16, 2, load_bf16, store_bf16)
+CAST_KERNELS(fp16, 2, load_f16, store_f16)
+
 /* The slow path works on a copy, so that `values` can stay in registers. */
-ALWAYS_INLINE void unpack_levels(vector values[BLOCK_VECTORS], const struct int8_block *block)
+ALWAYS_INLINE void decode_int8(vector values[BLOCK_VECTORS], const char *from)
 {
+    const struct int8_block *block = (const struct int8_block *)from;
     if (block->scale & SCALE_HAS_SPECIALS) {
         float plain[BLOCK_COUNT];
         block_unpack(plain, block);
@@ -67,37 +97,6 @@ ALWAYS_INLINE void pack_levels(struct int8_block *block, const vector values[BLO
     memcpy(block->levels, columns, sizeof columns);
 }
 
-ALWAYS_INLINE void load_block(vector values[BLOCK_VECTORS], enum wire_format wire, const char *from)
-{
-    if (wire == WIRE_INT8) {
-        unpack_levels(values, (const struct int8_block *)from);
-        return;
-    }
-    EACH_VECTOR (v) {
-        const char *at = from + wire_bytes(wire, DTYPE_F32, v * LANES);
-        values[v] = wire == WIRE_BF16  ? load_bf16(at)
-                    : wire == WIRE_F16 ? load_f16(at)
-                                       : load_whole(at);
-    }
-}
-
-ALWAYS_INLINE void sum_block(vector sums[BLOCK_VECTORS], const struct sum_task *task,
-                             enum wire_format from, size_t block)
-{
-    size_t at = block * wire_bytes(from, DTYPE_F32, BLOCK_COUNT);
-    load_block(sums, from, (const char *)task->inputs[0] + at);
-    for (uint32_t i = 1; i < task->input_count; i++) {
-        vector next[BLOCK_VECTORS];
-        load_block(next, from, (const char *)task->inputs[i] + at);
-        EACH_VECTOR (v)
-            sums[v] = add_f32(sums[v], next[v]);
-    }
-    if (task->reduction == REDUCE_MEAN) {
-        EACH_VECTOR (v)
-            sums[v] = (vector)((f32s)sums[v] / (float)task->divisor);
-    }
-}
-
 /* A block's steps each wait for the one before. Taking a batch through each step in turn lets the
  * CPU work on several blocks at once. */
 ALWAYS_INLINE void pack_batch(const struct sum_task *task, enum wire_format from, size_t first,
@@ -132,22 +131,46 @@ ALWAYS_INLINE void pack_batch(const struct sum_task *task, enum wire_format from
     }
 }
 
+ALWAYS_INLINE void encode_int8(const struct sum_task *task, enum wire_format from, size_t blocks)
+{
+    for (size_t at = 0; at < blocks; at += BATCH_BLOCKS)
+        pack_batch(task, from, at, blocks - at < BATCH_BLOCKS ? blocks - at : BATCH_BLOCKS);
+}
+
+ALWAYS_INLINE void load_block(vector values[BLOCK_VECTORS], enum wire_format wire, const char *from)
+{
+#define ROW(format, name, ...) \
+    if (wire == (format))      \
+        decode_##name(values, from);
+    WIRE_CODECS(ROW)
+#undef ROW
+}
+
+ALWAYS_INLINE void sum_block(vector sums[BLOCK_VECTORS], const struct sum_task *task,
+                             enum wire_format from, size_t block)
+{
+    size_t at = block * wire_bytes(from, DTYPE_F32, BLOCK_COUNT);
+    load_block(sums, from, (const char *)task->inputs[0] + at);
+    for (uint32_t i = 1; i < task->input_count; i++) {
+        vector next[BLOCK_VECTORS];
+        load_block(next, from, (const char *)task->inputs[i] + at);
+        EACH_VECTOR (v)
+            sums[v] = add_f32(sums[v], next[v]);
+    }
+    if (task->reduction == REDUCE_MEAN) {
+        EACH_VECTOR (v)
+            sums[v] = (vector)((f32s)sums[v] / (float)task->divisor);
+    }
+}
+
 ALWAYS_INLINE size_t sweep_blocks(struct sum_task task, enum wire_format from, enum wire_format to)
 {
     size_t blocks = task.count / BLOCK_COUNT;
-    if (to == WIRE_INT8) {
-        for (size_t at = 0; at < blocks; at += BATCH_BLOCKS)
-            pack_batch(&task, from, at, blocks - at < BATCH_BLOCKS ? blocks - at : BATCH_BLOCKS);
-        return blocks * BLOCK_COUNT;
-    }
-    store_step *store = to == WIRE_BF16 ? store_bf16 : to == WIRE_F16 ? store_f16 : store_whole;
-    for (size_t block = 0; block < blocks; block++) {
-        vector sums[BLOCK_VECTORS];
-        sum_block(sums, &task, from, block);
-        char *output = (char *)task.output + block * wire_bytes(to, DTYPE_F32, BLOCK_COUNT);
-        EACH_VECTOR (v)
-            store(output + wire_bytes(to, DTYPE_F32, v * LANES), finish_f32(sums[v], 1));
-    }
+#define ROW(format, name, ...) \
+    if (to == (format))        \
+        encode_##name(&task, from, blocks);
+    WIRE_CODECS(ROW)
+#undef ROW
     return blocks * BLOCK_COUNT;
 }
 
@@ -162,14 +185,11 @@ ALWAYS_INLINE size_t sweep_wire(const struct sum_task *task, enum wire_format wi
 
 ALWAYS_INLINE size_t sum_any_vectors(const struct sum_task *task)
 {
-    switch (sum_task_wire(task)) {
-    case WIRE_BF16:
-        return sweep_wire(task, WIRE_BF16);
-    case WIRE_F16:
-        return sweep_wire(task, WIRE_F16);
-    case WIRE_INT8:
-        return sweep_wire(task, WIRE_INT8);
-    default:
-        return sum_vectors(task);
-    }
+    enum wire_format wire = sum_task_wire(task);
+#define ROW(format, ...)                            \
+    if ((format) != WIRE_EXACT && wire == (format)) \
+        return sweep_wire(task, format);
+    WIRE_CODECS(ROW)
+#undef ROW
+    return sum_vectors(task);
 }

@@ -4,7 +4,8 @@
  * the wire, does each machine send its own mean. */
 static uint32_t local_divisor(const struct roster *roster, const struct description *description)
 {
-    bool is_short = wire_bytes(description->wire, description->dtype, 1) == sizeof(uint16_t);
+    bool is_short =
+        dtype_size(wire_dtype(description->wire, description->dtype)) == sizeof(uint16_t);
     return !roster_has_lanes(roster) || is_short ? roster->local_size : 1;
 }
 

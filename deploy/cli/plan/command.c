@@ -10,9 +10,8 @@
 #include "deploy/cli/commands.h"
 #include "deploy/cli/plan/plan.h"
 
-/* In the order of enum dtype and enum wire_format. */
+/* In the order of enum dtype. */
 static const char *const dtype_names[] = {"f32", "f16", "bf16", "f64", NULL};
-static const char *const wire_names[] = {"exact", "bf16", "fp16", "int8", NULL};
 
 /* Bytes are refused, since "GB/s" and "Gb/s" differ only in case. */
 static double read_rate(const struct cli_command *command, const char *text)
@@ -70,7 +69,7 @@ static bool read_command_line(int argc, char **argv, struct plan *plan, struct m
         {"dtype", CLI_CHOICE, &dtype, .help = "The elements' type (default f32)",
          .choices = dtype_names},
         {"wire", CLI_CHOICE, &wire, .help = "How f32 travels (default exact)",
-         .choices = wire_names},
+         .choices = wire_names()},
         {"json", CLI_FLAG, &json, .help = "Print the plan as one line of JSON"},
         {0},
     };

@@ -3,6 +3,7 @@
 
 #include "common/base/cli.h"
 #include "common/base/log.h"
+#include "proto/wire.h"
 #include "worker/apps/bench/bench.h"
 #include "worker/apps/bench/pattern.h"
 
@@ -26,9 +27,6 @@ static const char *const device_names[] = {"cpu", "cuda", NULL};
 
 /* In the order of gradsum_dtype. */
 static const char *const dtype_names[] = {"f32", "f16", "bf16", "f64", "i32", "i64", "u8", NULL};
-
-/* In the order of gradsum_wire. */
-static const char *const wire_names[] = {"exact", "bf16", "fp16", "int8", NULL};
 
 static void check_request(const struct cli_command *command, const struct request *request)
 {
@@ -102,7 +100,7 @@ static struct request read_request(int argc, char **argv, struct model *model)
         {"dtype", CLI_CHOICE, &dtype, .help = "The elements' type (default f32)",
          .choices = dtype_names},
         {"wire", CLI_CHOICE, &wire, .help = "How f32 travels between machines (default exact)",
-         .choices = wire_names},
+         .choices = wire_names()},
         {"iters", CLI_INTEGER, &request.iterations, "N", "Timed iterations (default 5)", .min = 1,
          .max = 1e7},
         {"warmup", CLI_INTEGER, &request.warmups, "N", "Untimed iterations before them (default 1)",
@@ -130,7 +128,7 @@ static struct request read_request(int argc, char **argv, struct model *model)
     request.dtype = (gradsum_dtype)dtype;
     request.dtype_name = dtype_names[dtype];
     request.wire = (gradsum_wire)wire;
-    request.wire_name = wire_names[wire];
+    request.wire_name = wire_name(wire);
     request.model = model_build(&command, &choice, model) ? model : NULL;
     check_request(&command, &request);
     request.named |= request.model && request.kind->push_pull;

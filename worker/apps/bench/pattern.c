@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "proto/wire.h"
+
 enum {
     PERIOD = 8191
 };
@@ -19,9 +21,7 @@ static const struct {
 /* bf16 and fp16 carry the sum exactly too. */
 static uint64_t limit_of(const struct tensor *tensor)
 {
-    if (tensor->wire == GRADSUM_WIRE_EXACT)
-        return types[tensor->dtype].limit;
-    return types[tensor->wire == GRADSUM_WIRE_BF16 ? GRADSUM_BF16 : GRADSUM_F16].limit;
+    return types[wire_dtype((enum wire_format)tensor->wire, (enum dtype)tensor->dtype)].limit;
 }
 
 union period {
@@ -106,12 +106,12 @@ void pattern_fill(const struct tensor *tensor, int rank, int size, int64_t round
                min_u64(tensor->count - at, PERIOD) * width);
 }
 
-/* A rounding moves a value by under a 125th of its block's largest. The ranks' largest add up to
- * the limit at most, and their rounded sum to a 125th more. */
-static uint64_t check_roughly(const struct tensor *tensor, const float *expected)
+/* The ranks' elements are rounded, and then their sum. The ranks' largest add up to the limit at
+ * most. */
+static uint64_t check_roughly(const struct tensor *tensor, const float *expected, float error)
 {
     const float *found = tensor->data;
-    float tolerance = 2 * (float)limit_of(tensor) / 124;
+    float tolerance = 2 * error * (float)limit_of(tensor);
     for (uint64_t at = 0; at < tensor->count; at += PERIOD) {
         for (uint64_t i = 0; i < min_u64(tensor->count - at, PERIOD); i++) {
             if (!(fabsf(found[at + i] - expected[i]) <= tolerance))
@@ -125,8 +125,9 @@ uint64_t pattern_check(const struct tensor *tensor, int size, int64_t round)
 {
     union period period;
     make_period(&period, tensor, 0, size, size, round);
-    if (tensor->wire == GRADSUM_WIRE_INT8)
-        return check_roughly(tensor, period.f32);
+    float error = wire_codec((enum wire_format)tensor->wire)->error;
+    if (error > 0)
+        return check_roughly(tensor, period.f32, error);
     const char *expected = (const char *)&period;
     size_t width = element_size(tensor->dtype);
     for (uint64_t at = 0; at < tensor->count; at += PERIOD) {

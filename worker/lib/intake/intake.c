@@ -258,7 +258,7 @@ static void enlist(struct intake *intake, struct request *request)
     if (intake->notes_times)
         request->times.submitted = clock_now();
     request->sequence = intake->submitted[request_order(request)]++;
-    if (request->description.wire == WIRE_INT8)
+    if (wire_codec(request->description.wire)->is_random)
         request->key = rounding_key(request);
     request->older = intake->newest;
     *(intake->newest ? &intake->newest->newer : &intake->oldest) = request;

@@ -4,7 +4,7 @@ enum {
     SLICE_GRAIN = 64
 }; /* elements, so that slices of any type start on a cache line */
 
-_Static_assert(SLICE_GRAIN % BLOCK_COUNT == 0, "no cut goes through a block of WIRE_INT8");
+_Static_assert(SLICE_GRAIN % BLOCK_COUNT == 0, "no cut goes through a codec's unit");
 
 enum party {
     PARTY_ALL,
@@ -66,7 +66,7 @@ uint64_t cut_partition_capacity(const struct roster *roster, const struct descri
 {
     uint64_t capacity = partition_bytes(roster, description->memory) /
                         dtype_size(cut_carried_type(roster, description));
-    return description->wire == WIRE_INT8 ? round_down(capacity, BLOCK_COUNT) : capacity;
+    return round_down(capacity, wire_codec(description->wire)->unit_count);
 }
 
 struct partition cut_partition(const struct roster *roster, const struct description *description,

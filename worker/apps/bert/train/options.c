@@ -161,7 +161,7 @@ void options_parse(struct train_options *options, int argc, char **argv)
         {"comm", CLI_CHOICE, &o->comm, .help = "How gradients are summed (gradsum)",
          .choices = exchange_names},
         {"wire", CLI_CHOICE, &o->wire, .help = "What gradients travel as (exact)",
-         .choices = exchange_wire_names},
+         .choices = wire_names()},
         {"overlap", CLI_FLAG, &o->overlap,
          .help = "Update each layer as its sum arrives; clips by the last step's norm"},
         {"order", CLI_CHOICE, &o->order, .help = "Which layer's gradients travel first (priority)",
@@ -227,7 +227,7 @@ void options_describe_recipe(const struct train_options *options, char *text, si
              o->long_global_batch, on_or_off(o->whole_words), on_or_off(o->no_next_sentence),
              o->seed, bert_optimizer_names[o->optimizer], o->learning_rate, o->warmup_steps,
              schedule_names[o->schedule], o->weight_decay, o->clip_norm, o->dropout,
-             exchange_wire_names[o->wire], on_or_off(o->overlap));
+             wire_name(o->wire), on_or_off(o->overlap));
 }
 
 void options_describe(const struct train_options *options, char *text, size_t size)

@@ -5,5 +5,3 @@ const struct exchange_ops *const exchange_ways[] = {&push_pull_exchange, &nccl_e
                                                     &mpi_exchange, &gloo_exchange};
 
 _Static_assert(COUNT_OF(exchange_names) == COUNT_OF(exchange_ways) + 1, "each way has a name");
-
-const char *const exchange_wire_names[] = {"exact", "bf16", "fp16", "int8", NULL};

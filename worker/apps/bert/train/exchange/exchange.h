@@ -3,6 +3,7 @@
  * One thread uses an exchange. */
 #pragma once
 
+#include "proto/wire.h"
 #include "worker/apps/bert/model/model.h"
 #include "worker/apps/bert/train/job.h"
 
@@ -38,9 +39,6 @@ struct exchange_ops {
     /* Called after job_leave(), and before the model is destroyed. */
     void (*close)(struct exchange *exchange);
 };
-
-/* Indexed by gradsum_wire, and ends with NULL. */
-extern const char *const exchange_wire_names[];
 
 /* Both are indexed by --comm, and the names end with NULL. */
 extern const char *const exchange_names[];
