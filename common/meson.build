@@ -11,11 +11,12 @@ verbs_sources = not has_verbs ? files('net/verbs/absent.c') : files(
 common_lib = static_library('common',
   'auth/greeting.c', 'auth/keys.c', 'auth/refusal.c',
   'control/describe.c', 'control/message.c', 'control/roster.c',
+  'launch/registry.c',
   'net/splicer.c', 'net/loop.c', 'net/mesh.c', 'net/socket.c', 'net/wiring.c',
   'net/transport/channel.c', 'net/transport/handshake.c', 'net/transport/pipe.c',
   'net/transport/shm.c', 'net/transport/tcp.c',
   'net/verbs/choice.c', verbs_sources,
-  'node/card.c', 'node/client.c', 'node/clock_offset.c', 'node/daemon.c', 'node/line.c',
+  'node/client.c', 'node/clock_offset.c', 'node/daemon.c', 'node/line.c',
   'node/member.c', 'node/notice.c', 'node/torch_store.c',
   dependencies: [settings_dep, proto_dep, zmq_dep, sodium_dep])
 common_dep = declare_dependency(link_with: common_lib,

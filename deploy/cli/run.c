@@ -6,8 +6,8 @@
 #include "common/base/cli.h"
 #include "common/launch/gpus.h"
 #include "common/launch/process.h"
+#include "common/launch/registry.h"
 #include "common/launch/supervisor.h"
-#include "common/node/card.h"
 #include "common/node/notice.h"
 #include "common/settings/placement.h"
 #include "deploy/cli/commands.h"
@@ -178,7 +178,7 @@ static int run_attempts(struct job *job, struct child *children, int count)
             return 2;
         }
         if (needs_scheduler(job))
-            card_publish(&job->settings, job->words, LOG_WARNING);
+            registry_publish(&job->settings, job->words, LOG_WARNING);
         int status = supervise(&(struct family){.children = children,
                                                 .count = count,
                                                 .become = become_node,
@@ -205,7 +205,7 @@ static int run_job(struct job *job)
     for (int i = 0; i < count; i++)
         children[i] = describe_node(job, i);
     int status = run_attempts(job, children, count);
-    card_withdraw();
+    registry_withdraw();
     free(children);
     return status;
 }

@@ -4,8 +4,8 @@
 #include <poll.h>
 
 #include "common/base/clock.h"
+#include "common/launch/registry.h"
 #include "common/net/socket.h"
-#include "common/node/card.h"
 
 /* DMLC_ROLE is the mark of a launch that has daemons, and one of them may be about to appear. */
 static const double seconds_for_daemon = 5;
@@ -38,10 +38,11 @@ static void serve(struct hosted_scheduler *hosted)
     struct error verdict; /* this process hears it as every other does */
     bool is_listed = hosted->settings->job_name[0];
     if (is_listed)
-        card_publish(hosted->settings, (char *[]){program_invocation_short_name, NULL}, LOG_INFO);
+        registry_publish(hosted->settings, (char *[]){program_invocation_short_name, NULL},
+                         LOG_INFO);
     service_run(hosted->service, (struct interrupt){check_dismissed, hosted}, &verdict);
     if (is_listed)
-        card_withdraw();
+        registry_withdraw();
 }
 
 static void *run(void *argument)

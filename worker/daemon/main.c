@@ -6,8 +6,8 @@
 #include "common/base/cli.h"
 #include "common/launch/gpus.h"
 #include "common/launch/process.h"
+#include "common/launch/registry.h"
 #include "common/launch/supervisor.h"
-#include "common/node/card.h"
 #include "common/node/notice.h"
 #include "common/settings/placement.h"
 #include "common/settings/settings.h"
@@ -66,7 +66,7 @@ static void publish_job(const struct machine *machine)
     struct error ignored;
     if (!settings_distributed(&machine->settings) && machine->settings.local_size > 1 &&
         settings_read_for_launcher(&settings, environ, &ignored) == STATUS_OK)
-        card_publish(&settings, machine->words, LOG_WARNING);
+        registry_publish(&settings, machine->words, LOG_WARNING);
 }
 
 static void export_machine(const struct settings *settings)
@@ -157,6 +157,6 @@ int main(int argc, char **argv)
                                             .failed = tell_job,
                                             .user = &machine,
                                             .seconds_to_save = machine.settings.stop_timeout});
-    card_withdraw();
+    registry_withdraw();
     return status;
 }

@@ -75,15 +75,15 @@ static void pause_for(double seconds)
 }
 
 /* A launcher has no scheduler while its job starts or restarts, and each attempt has a new secret.
- * So its card is read anew, and a watch waits for as long as there is one. */
-static enum status look(const struct request *request, struct card *target, Gs__Envelope **answer,
-                        struct error *error)
+ * So its record is read anew, and a watch waits for as long as there is one. */
+static enum status look(const struct request *request, struct job_record *target,
+                        Gs__Envelope **answer, struct error *error)
 {
     for (int tries = 1;; tries++) {
-        bool has_card =
+        bool has_record =
             target->launcher && target_find(NULL, target->launcher, target, error) == STATUS_OK;
         enum status status = look_at_job(target, answer, error);
-        if (!request->watch || !has_card || (status != STATUS_PEER && status != STATUS_SETTING))
+        if (!request->watch || !has_record || (status != STATUS_PEER && status != STATUS_SETTING))
             return status;
         if (tries == TRIES_BEFORE_NOTICE)
             log_warning("waiting, since launcher %d still runs: %s", target->launcher,
@@ -93,8 +93,8 @@ static enum status look(const struct request *request, struct card *target, Gs__
 }
 
 /* `*latest` comes in as the first look. */
-static enum status follow(const struct request *request, struct card *target, Gs__Envelope **latest,
-                          struct error *error)
+static enum status follow(const struct request *request, struct job_record *target,
+                          Gs__Envelope **latest, struct error *error)
 {
     if (!request->watch && !(*latest)->overview->geometry)
         return show(request, (*latest)->overview, (*latest)->overview, error);
@@ -115,7 +115,7 @@ static enum status follow(const struct request *request, struct card *target, Gs
 int status_main(int argc, char **argv)
 {
     struct request request = read_command_line(argc, argv);
-    struct card target;
+    struct job_record target;
     struct error error;
     if (target_find(request.scheduler, (int)request.launcher, &target, &error) != STATUS_OK) {
         log_error("%s", error.message);

@@ -10,12 +10,13 @@
 #include "common/base/printable.h"
 #include "proto/quotas.h"
 
-static const char *address_of(const struct card *target)
+static const char *address_of(const struct job_record *target)
 {
     return strstr(target->endpoint, "://") + strlen("://");
 }
 
-static enum status ask(struct channel *channel, const struct card *target, struct error *error)
+static enum status ask(struct channel *channel, const struct job_record *target,
+                       struct error *error)
 {
     uint64_t token = 0;
     if (getrandom(&token, sizeof token, 0) < 0)
@@ -36,7 +37,7 @@ static enum status ask(struct channel *channel, const struct card *target, struc
     return STATUS_OK;
 }
 
-static enum status explain(const struct channel *channel, const struct card *target,
+static enum status explain(const struct channel *channel, const struct job_record *target,
                            struct channel_event event, struct error *error)
 {
     const char *cause = NULL;
@@ -82,7 +83,7 @@ static bool accept_overview(const Gs__Envelope *envelope)
     return true;
 }
 
-static void describe_other_answer(const Gs__Envelope *answer, const struct card *target,
+static void describe_other_answer(const Gs__Envelope *answer, const struct job_record *target,
                                   struct error *error)
 {
     if (answer && answer->body_case == GS__ENVELOPE__BODY_END)
@@ -92,7 +93,7 @@ static void describe_other_answer(const Gs__Envelope *answer, const struct card 
         error_set(error, STATUS_MISMATCH, "got a strange answer from %s", address_of(target));
 }
 
-static enum status await_answer(struct channel *channel, const struct card *target,
+static enum status await_answer(struct channel *channel, const struct job_record *target,
                                 Gs__Envelope **answer, struct error *error)
 {
     const double patience = STRANGER_SECONDS - 1;
@@ -116,7 +117,7 @@ static enum status await_answer(struct channel *channel, const struct card *targ
                 address_of(target), patience);
 }
 
-enum status look_at_job(const struct card *target, Gs__Envelope **answer, struct error *error)
+enum status look_at_job(const struct job_record *target, Gs__Envelope **answer, struct error *error)
 {
     struct channel channel = {0};
     enum status status = ask(&channel, target, error);

@@ -2,8 +2,9 @@
  * which no node has joined. */
 #pragma once
 
-#include "common/node/card.h"
+#include "common/launch/registry.h"
 
 /* Gives an envelope with a checked Overview whose texts are printable, for message_free().
  * STATUS_PEER if nothing listens there, or it hangs up. */
-enum status look_at_job(const struct card *target, Gs__Envelope **answer, struct error *error);
+enum status look_at_job(const struct job_record *target, Gs__Envelope **answer,
+                        struct error *error);

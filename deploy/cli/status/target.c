@@ -16,7 +16,7 @@ static char *entry_of(const char *name)
 }
 
 /* The job's other variables may be anything: this is no node of it. */
-static enum status read_variables(struct card *target, struct error *error)
+static enum status read_variables(struct job_record *target, struct error *error)
 {
     char *const environment[] = {"DMLC_NUM_WORKER=2",
                                  entry_of("DMLC_PS_ROOT_URI"),
@@ -27,7 +27,7 @@ static enum status read_variables(struct card *target, struct error *error)
                                  NULL};
     struct settings settings;
     TRY(settings_read(&settings, ROLE_SERVER, environment, error));
-    *target = (struct card){.secret = settings.secret};
+    *target = (struct job_record){.secret = settings.secret};
     endpoint_for_tcp(target->endpoint, settings.scheduler_host, settings.scheduler_port);
     return STATUS_OK;
 }
@@ -47,22 +47,22 @@ static enum status export_address(const char *address, struct error *error)
 }
 
 /* The job may have made a secret that its user never saw. */
-static void borrow_secret(struct card *target)
+static void borrow_secret(struct job_record *target)
 {
-    static struct card cards[MAX_CARDS];
-    for (int i = cards_find(cards); i-- > 0 && target->secret.size == 0;) {
-        if (strcmp(strrchr(cards[i].endpoint, ':'), strrchr(target->endpoint, ':')) == 0)
-            target->secret = cards[i].secret;
+    static struct job_record records[MAX_JOB_RECORDS];
+    for (int i = registry_list(records); i-- > 0 && target->secret.size == 0;) {
+        if (strcmp(strrchr(records[i].endpoint, ':'), strrchr(target->endpoint, ':')) == 0)
+            target->secret = records[i].secret;
     }
 }
 
-static enum status choose_card(int launcher, struct card *target, struct error *error)
+static enum status choose_record(int launcher, struct job_record *target, struct error *error)
 {
-    static struct card cards[MAX_CARDS];
-    int count = cards_find(cards);
+    static struct job_record records[MAX_JOB_RECORDS];
+    int count = registry_list(records);
     for (int i = 0; i < count; i++) {
-        if (launcher ? cards[i].launcher == launcher : count == 1) {
-            *target = cards[i];
+        if (launcher ? records[i].launcher == launcher : count == 1) {
+            *target = records[i];
             return STATUS_OK;
         }
     }
@@ -72,20 +72,20 @@ static enum status choose_card(int launcher, struct card *target, struct error *
                     "--scheduler HOST:PORT, or set DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT");
     error_set(error, STATUS_ARGUMENT, "choose one of your jobs:");
     for (int i = 0; i < count; i++) {
-        make_printable(cards[i].command);
-        phrase_append(error->message, sizeof error->message, "\n  --job %-8d %s", cards[i].launcher,
-                      cards[i].command);
+        make_printable(records[i].command);
+        phrase_append(error->message, sizeof error->message, "\n  --job %-8d %s",
+                      records[i].launcher, records[i].command);
     }
     return STATUS_ARGUMENT;
 }
 
-enum status target_find(const char *scheduler, int launcher, struct card *target,
+enum status target_find(const char *scheduler, int launcher, struct job_record *target,
                         struct error *error)
 {
     if (scheduler)
         TRY(export_address(scheduler, error));
     if (launcher || !environment_lookup(environ, "DMLC_PS_ROOT_URI"))
-        return choose_card(launcher, target, error);
+        return choose_record(launcher, target, error);
     TRY(read_variables(target, error));
     borrow_secret(target);
     return STATUS_OK;

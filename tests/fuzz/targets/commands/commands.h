@@ -13,7 +13,7 @@ char *release_stdout(void);
 /* In status.c. */
 bool read_overviews(struct input input);
 bool read_refusal(struct input input);
-bool read_card(struct input input);
+bool read_record(struct input input);
 bool read_address(struct input input);
 
 /* In ssh.c. */

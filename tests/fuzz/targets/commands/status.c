@@ -11,10 +11,10 @@
 #include "deploy/cli/status/target.h"
 #include "tests/fuzz/targets/commands/commands.h"
 
-static const struct card some_job = {.endpoint = "tcp://scheduler:9000"};
+static const struct job_record some_job = {.endpoint = "tcp://scheduler:9000"};
 static struct input unread;
 static uint16_t event_kind; /* what happens in place of an answer, or 0 */
-static int card_fd;
+static int record_fd;
 
 WRAP(enum status, channel_open)
 (struct channel *channel, int type, const char *endpoint, const struct secret *secret,
@@ -96,7 +96,7 @@ WRAP(int, zmq_close)(void *socket)
 
 WRAP(int, memfd_create)(const char *name, unsigned flags)
 {
-    return card_fd = __real_memfd_create(name, flags);
+    return record_fd = __real_memfd_create(name, flags);
 }
 
 static char *printed(void (*print)(const struct reading *), const struct reading *reading)
@@ -140,7 +140,8 @@ bool read_overviews(struct input input)
     return is_read;
 }
 
-static enum status look_in_vain(const struct card *target, uint16_t kind, struct input greeting)
+static enum status look_in_vain(const struct job_record *target, uint16_t kind,
+                                struct input greeting)
 {
     Gs__Envelope *answer = NULL;
     struct error error;
@@ -159,7 +160,7 @@ bool read_refusal(struct input input)
 
 static bool find_job(const char *scheduler, int launcher)
 {
-    struct card target;
+    struct job_record target;
     struct error error;
     if (!accepted(target_find(scheduler, launcher, &target, &error), &error))
         return false;
@@ -167,18 +168,18 @@ static bool find_job(const char *scheduler, int launcher)
     return true;
 }
 
-/* Two bytes for an offset, and what is written over a sound card from there. */
-bool read_card(struct input input)
+/* Two bytes for an offset, and what is written over a sound record from there. */
+bool read_record(struct input input)
 {
     uint16_t offset;
     take_into(&input, &offset, sizeof offset);
     setenv("XDG_RUNTIME_DIR", scratch_folder(), 1);
     const struct settings settings = {.machine_count = 2, .scheduler_host = "scheduler"};
-    card_publish(&settings, (char *[]){"train", NULL}, LOG_WARNING);
-    REQUIRE(pwrite(card_fd, input.bytes, input.size, offset % sizeof(struct card)) >= 0);
-    find_job(NULL, -1); /* lists the cards */
+    registry_publish(&settings, (char *[]){"train", NULL}, LOG_WARNING);
+    REQUIRE(pwrite(record_fd, input.bytes, input.size, offset % sizeof(struct job_record)) >= 0);
+    find_job(NULL, -1); /* lists the records */
     bool is_found = find_job(NULL, getpid());
-    card_withdraw();
+    registry_withdraw();
     return is_found;
 }
 

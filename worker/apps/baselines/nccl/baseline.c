@@ -7,7 +7,7 @@
 #include "common/base/module.h"
 #include "common/settings/settings.h"
 #include "worker/apps/baselines/nccl/module.h"
-#include "worker/apps/job_check.h"
+#include "worker/lib/job_check.h"
 
 struct baseline {
     const struct baseline_module *module;

@@ -4,7 +4,7 @@
 
 #include "worker/apps/bench/comm/comm.h"
 #include "worker/apps/bench/pattern.h"
-#include "worker/apps/job_check.h"
+#include "worker/lib/job_check.h"
 
 static enum status join(struct comm *comm, struct error *error)
 {

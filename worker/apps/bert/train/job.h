@@ -2,7 +2,7 @@
  * of one, nothing is communicated. One thread uses a job. */
 #pragma once
 
-#include "worker/apps/job_check.h"
+#include "worker/lib/job_check.h"
 
 enum {
     JOB_TERMS_SIZE = 2048,

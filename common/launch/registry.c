@@ -1,4 +1,4 @@
-#include "common/node/card.h"
+#include "common/launch/registry.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -13,16 +13,17 @@
 
 #include "common/node/member.h"
 
+/* The same in every version, or each would take the links of the others for dead. */
 #define MEMORY_NAME "gradsum-card"
 
 enum {
-    CARD_FORMAT = 1,
+    RECORD_FORMAT = 1,
     LINK_SIZE = 64,
 };
 
-static int own_card = -1;
+static int own_record = -1;
 
-/* NULL unless it is this user's alone: another's could hold a card that leads anywhere. */
+/* NULL unless it is this user's alone: another's could hold a record that leads anywhere. */
 static DIR *open_folder(enum log_level level)
 {
     const char *runtime = getenv("XDG_RUNTIME_DIR");
@@ -45,7 +46,7 @@ static DIR *open_folder(enum log_level level)
 }
 
 /* Process ids are used again, so a link may have come to lead to anything. */
-static bool leads_to_card(DIR *folder, const char *name)
+static bool leads_to_record(DIR *folder, const char *name)
 {
     static const char expected[] = "/memfd:" MEMORY_NAME " ";
     char descriptor[LINK_SIZE] = "", target[sizeof expected] = "";
@@ -60,7 +61,7 @@ static const char *next_link(DIR *folder)
         if (entry->d_name[0] == '.')
             continue;
         errno = 0;
-        if (leads_to_card(folder, entry->d_name))
+        if (leads_to_record(folder, entry->d_name))
             return entry->d_name;
         if (errno == 0 || errno == ENOENT)
             unlinkat(dirfd(folder), entry->d_name, 0);
@@ -74,46 +75,46 @@ static void sweep(DIR *folder)
         continue;
 }
 
-static struct card write_card(const struct settings *settings, char *const *words)
+static struct job_record write_record(const struct settings *settings, char *const *words)
 {
-    struct card card = {CARD_FORMAT, getpid(), .secret = settings->secret};
+    struct job_record record = {RECORD_FORMAT, getpid(), .secret = settings->secret};
     if (settings_distributed(settings))
-        endpoint_for_tcp(card.endpoint, settings->scheduler_host, settings->scheduler_port);
+        endpoint_for_tcp(record.endpoint, settings->scheduler_host, settings->scheduler_port);
     else
-        endpoint_for_machine(card.endpoint, settings);
-    for (size_t used = 0; *words && used < sizeof card.command; words++)
-        used += (size_t)snprintf(card.command + used, sizeof card.command - used, "%s%s",
+        endpoint_for_machine(record.endpoint, settings);
+    for (size_t used = 0; *words && used < sizeof record.command; words++)
+        used += (size_t)snprintf(record.command + used, sizeof record.command - used, "%s%s",
                                  used ? " " : "", *words);
-    return card;
+    return record;
 }
 
-void card_publish(const struct settings *settings, char *const *words, enum log_level level)
+void registry_publish(const struct settings *settings, char *const *words, enum log_level level)
 {
-    struct card card = write_card(settings, words);
-    if (own_card >= 0 && pwrite(own_card, &card, sizeof card, 0) == sizeof card)
+    struct job_record record = write_record(settings, words);
+    if (own_record >= 0 && pwrite(own_record, &record, sizeof record, 0) == sizeof record)
         return; /* in place, or the job would seem to have ended for a moment */
-    card_withdraw();
+    registry_withdraw();
     DIR *folder = open_folder(level);
     if (!folder)
         return;
     sweep(folder);
     char name[LINK_SIZE], target[LINK_SIZE];
-    own_card = memfd_create(MEMORY_NAME, MFD_CLOEXEC);
-    snprintf(name, sizeof name, "%d", card.launcher);
-    snprintf(target, sizeof target, "/proc/%d/fd/%d", card.launcher, own_card);
-    if (own_card < 0 || fchmod(own_card, 0600) != 0 ||
-        write(own_card, &card, sizeof card) != sizeof card ||
+    own_record = memfd_create(MEMORY_NAME, MFD_CLOEXEC);
+    snprintf(name, sizeof name, "%d", record.launcher);
+    snprintf(target, sizeof target, "/proc/%d/fd/%d", record.launcher, own_record);
+    if (own_record < 0 || fchmod(own_record, 0600) != 0 ||
+        write(own_record, &record, sizeof record) != sizeof record ||
         symlinkat(target, dirfd(folder), name) != 0)
         log_line(level, "`gradsum status` will not find this job by itself: %s", strerror(errno));
     closedir(folder);
 }
 
-void card_withdraw(void)
+void registry_withdraw(void)
 {
-    if (own_card < 0)
+    if (own_record < 0)
         return;
-    close(own_card);
-    own_card = -1;
+    close(own_record);
+    own_record = -1;
     DIR *folder = open_folder(LOG_INFO);
     if (!folder)
         return;
@@ -121,33 +122,34 @@ void card_withdraw(void)
     closedir(folder);
 }
 
-static bool is_whole(const struct card *card)
+static bool is_whole(const struct job_record *record)
 {
-    return card->format == CARD_FORMAT && memchr(card->endpoint, 0, sizeof card->endpoint) &&
-           strstr(card->endpoint, "://") && memchr(card->command, 0, sizeof card->command) &&
-           card->secret.size <= sizeof card->secret.bytes;
+    return record->format == RECORD_FORMAT &&
+           memchr(record->endpoint, 0, sizeof record->endpoint) &&
+           strstr(record->endpoint, "://") && memchr(record->command, 0, sizeof record->command) &&
+           record->secret.size <= sizeof record->secret.bytes;
 }
 
-static bool read_card(DIR *folder, const char *name, struct card *card)
+static bool read_record(DIR *folder, const char *name, struct job_record *record)
 {
     int fd = openat(dirfd(folder), name, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return false;
     struct stat file;
     bool is_sound = fstat(fd, &file) == 0 && file.st_uid == geteuid() &&
-                    read(fd, card, sizeof *card) == sizeof *card && is_whole(card);
+                    read(fd, record, sizeof *record) == sizeof *record && is_whole(record);
     close(fd);
     return is_sound;
 }
 
-int cards_find(struct card cards[MAX_CARDS])
+int registry_list(struct job_record records[MAX_JOB_RECORDS])
 {
     DIR *folder = open_folder(LOG_WARNING);
     if (!folder)
         return 0;
     int count = 0;
-    for (const char *name; count < MAX_CARDS && (name = next_link(folder));)
-        count += read_card(folder, name, &cards[count]);
+    for (const char *name; count < MAX_JOB_RECORDS && (name = next_link(folder));)
+        count += read_record(folder, name, &records[count]);
     closedir(folder);
     return count;
 }
