@@ -1,4 +1,4 @@
-# Only these files are built for more than the baseline; sum.c calls one if the CPU can run it.
+# Only these files are built for more than the baseline; dispatch.c calls one if the CPU can run it.
 sum_kernel_flags = {
   'x86_64': {'avx2': ['-mavx2', '-mf16c'], 'avx512': ['-mavx512f', '-mavx512bw', '-mavx512dq']},
   'aarch64': {'neon': []},
@@ -9,7 +9,7 @@ foreach name, flags : sum_kernel_flags.get(host_machine.cpu_family(), {})
     include_directories: root_include).extract_all_objects(recursive: false)
 endforeach
 
-sum_portable_sources = files('scalar.c', 'sum.c')
+sum_portable_sources = files('dispatch.c', 'scalar.c')
 sum_headers = files('blocks.h', 'kernels.h', 'sum.h', 'vector.h', 'vector_wire.h')
 sum_lib = static_library('sum', sum_portable_sources, objects: sum_kernel_objects,
   include_directories: root_include)

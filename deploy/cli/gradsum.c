@@ -3,7 +3,7 @@
 
 #include "common/base/cli.h"
 #include "deploy/cli/commands.h"
-#include "deploy/cli/ssh/tether.h"
+#include "deploy/cli/ssh/bootstrap.h"
 
 static const struct cli_command command = {
     .name = "gradsum",
@@ -45,8 +45,8 @@ int main(int argc, char **argv)
         return compare_main(argc - at, argv + at);
     if (strcmp(argv[at], "doctor") == 0)
         return doctor_main(argc - at, argv + at);
-    if (strcmp(argv[at], "tether") == 0)
-        return tether_main(argc - at, argv + at);
+    if (strcmp(argv[at], BOOTSTRAP_COMMAND) == 0)
+        return bootstrap_main(argc - at, argv + at);
     cli_refuse(&command,
                "unknown command '%s'; there are run, hosts, launch, status, trace, plan, compare "
                "and doctor",

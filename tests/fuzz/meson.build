@@ -1,8 +1,8 @@
 commands_parts = declare_dependency(sources: files(
   'targets/commands/ssh.c', 'targets/commands/status.c',
   '../../deploy/cli/plan/command.c', '../../deploy/cli/plan/predict.c', '../../deploy/cli/plan/report.c',
-  '../../deploy/cli/ssh/tether.c',
-  '../../deploy/cli/status/look.c', '../../deploy/cli/status/print.c', '../../deploy/cli/status/reading.c',
+  '../../deploy/cli/ssh/bootstrap.c',
+  '../../deploy/cli/status/query.c', '../../deploy/cli/status/print.c', '../../deploy/cli/status/report.c',
   '../../deploy/cli/status/target.c',
   '../../deploy/cli/trace/command.c', '../../deploy/cli/trace/merge.c', '../../deploy/cli/trace/source.c'))
 offers_parts = declare_dependency(sources: files(

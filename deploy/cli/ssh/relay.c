@@ -16,7 +16,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/log.h"
-#include "deploy/cli/ssh/tether.h"
+#include "deploy/cli/ssh/bootstrap.h"
 
 enum {
     SSH_FAILED = 255
@@ -37,7 +37,7 @@ struct output {
 struct relay {
     char label[384];
     pid_t ssh;
-    FILE *tether; /* NULL once the node has been told to stop */
+    FILE *input; /* NULL once the node has been told to stop */
     int signals, stopped_by;
     bool greeted;
     struct output outputs[2];
@@ -54,9 +54,10 @@ static void write_far_line(char *line, size_t size)
 {
     char self[PATH_MAX] = "";
     if (readlink("/proc/self/exe", self, sizeof self - 1) > 0 && !strchr(self, '\''))
-        snprintf(line, size, "exec env PATH='%s':\"$PATH\" gradsum tether", dirname(self));
+        snprintf(line, size, "exec env PATH='%s':\"$PATH\" gradsum " BOOTSTRAP_COMMAND,
+                 dirname(self));
     else
-        snprintf(line, size, "exec gradsum tether");
+        snprintf(line, size, "exec gradsum " BOOTSTRAP_COMMAND);
 }
 
 /* Ctrl-C would end ssh before it has seen the node out, and a prompt should fail at once. A new
@@ -101,7 +102,7 @@ static void start_ssh(struct relay *relay, const struct relay_options *options)
 {
     int in[2], out[2], err[2];
     if (pipe2(in, O_CLOEXEC) != 0 || pipe2(out, O_CLOEXEC) != 0 || pipe2(err, O_CLOEXEC) != 0 ||
-        !(relay->tether = fdopen(in[1], "w")) || (relay->ssh = fork()) < 0)
+        !(relay->input = fdopen(in[1], "w")) || (relay->ssh = fork()) < 0)
         give_up("start ssh");
     const int far_ends[3] = {in[0], out[1], err[1]};
     if (relay->ssh == 0)
@@ -135,11 +136,11 @@ static void watch_signals(struct relay *relay)
 static void stop_node(struct relay *relay)
 {
     struct signalfd_siginfo signal;
-    if (read(relay->signals, &signal, sizeof signal) != sizeof signal || !relay->tether)
+    if (read(relay->signals, &signal, sizeof signal) != sizeof signal || !relay->input)
         return;
     relay->stopped_by = (int)signal.ssi_signo;
-    fclose(relay->tether);
-    relay->tether = NULL;
+    fclose(relay->input);
+    relay->input = NULL;
     if (!relay->greeted)
         kill(relay->ssh, SIGTERM);
 }
@@ -147,7 +148,7 @@ static void stop_node(struct relay *relay)
 /* One write, so that the nodes' lines do not interleave. */
 static void print_line(struct relay *relay, int to, char *text, size_t length)
 {
-    if (!relay->greeted && memmem(text, length, TETHER_GREETING, strlen(TETHER_GREETING)) &&
+    if (!relay->greeted && memmem(text, length, BOOTSTRAP_GREETING, strlen(BOOTSTRAP_GREETING)) &&
         to == STDOUT_FILENO) {
         relay->greeted = true;
         return;
@@ -222,7 +223,7 @@ void become_relay(const struct relay_options *options)
     snprintf(relay.label, sizeof relay.label, "[%s on %s] ", options->name, options->host->login);
     start_ssh(&relay, options);
     watch_signals(&relay);
-    tether_write_orders(relay.tether, options->role, &options->variables, options->words);
+    bootstrap_write_request(relay.input, options->role, &options->variables, options->words);
     follow(&relay);
     _exit(node_status(&relay));
 }

@@ -7,8 +7,8 @@
 #include "common/base/cli.h"
 #include "common/base/clock.h"
 #include "deploy/cli/commands.h"
-#include "deploy/cli/status/look.h"
 #include "deploy/cli/status/print.h"
+#include "deploy/cli/status/query.h"
 #include "deploy/cli/status/target.h"
 
 enum {
@@ -34,7 +34,7 @@ static struct request read_command_line(int argc, char **argv)
         {"interval", CLI_NUMBER, &request.interval, "SECONDS",
          "How long to measure; best a few steps (default 2)", .min = 0.1, .max = 3600},
         {"watch", CLI_FLAG, &request.watch, .help = "Go on until the job ends"},
-        {"json", CLI_FLAG, &request.json, .help = "Print each reading as one line of JSON"},
+        {"json", CLI_FLAG, &request.json, .help = "Print each report as one line of JSON"},
         {0},
     };
     const struct cli_command command = {
@@ -56,15 +56,15 @@ static struct request read_command_line(int argc, char **argv)
 static enum status show(const struct request *request, const Gs__Overview *earlier,
                         const Gs__Overview *later, struct error *error)
 {
-    struct reading reading;
-    TRY(reading_take(earlier, later, &reading, error));
+    struct report report;
+    TRY(report_make(earlier, later, &report, error));
     bool repeats_table = request->watch && !request->json, redraws = isatty(STDOUT_FILENO);
     if (repeats_table && redraws)
         fputs("\033[H\033[2J", stdout);
-    (request->json ? reading_print_json : reading_print)(&reading);
+    (request->json ? report_print_json : report_print)(&report);
     if (repeats_table && !redraws)
         putchar('\n');
-    free(reading.nodes);
+    free(report.nodes);
     return fflush(stdout) == 0 ? STATUS_OK : FAIL_ERRNO(error, "cannot write its output");
 }
 
@@ -76,13 +76,13 @@ static void pause_for(double seconds)
 
 /* A launcher has no scheduler while its job starts or restarts, and each attempt has a new secret.
  * So its record is read anew, and a watch waits for as long as there is one. */
-static enum status look(const struct request *request, struct job_record *target,
-                        Gs__Envelope **answer, struct error *error)
+static enum status query(const struct request *request, struct job_record *target,
+                         Gs__Envelope **answer, struct error *error)
 {
     for (int tries = 1;; tries++) {
         bool has_record =
             target->launcher && target_find(NULL, target->launcher, target, error) == STATUS_OK;
-        enum status status = look_at_job(target, answer, error);
+        enum status status = query_job(target, answer, error);
         if (!request->watch || !has_record || (status != STATUS_PEER && status != STATUS_SETTING))
             return status;
         if (tries == TRIES_BEFORE_NOTICE)
@@ -92,7 +92,7 @@ static enum status look(const struct request *request, struct job_record *target
     }
 }
 
-/* `*latest` comes in as the first look. */
+/* `*latest` comes in as the first query. */
 static enum status follow(const struct request *request, struct job_record *target,
                           Gs__Envelope **latest, struct error *error)
 {
@@ -102,8 +102,8 @@ static enum status follow(const struct request *request, struct job_record *targ
     for (bool has_shown = false; status == STATUS_OK && (request->watch || !has_shown);) {
         pause_for(request->interval);
         Gs__Envelope *next = NULL;
-        TRY(look(request, target, &next, error));
-        has_shown = reading_is_possible((*latest)->overview, next->overview);
+        TRY(query(request, target, &next, error));
+        has_shown = report_is_possible((*latest)->overview, next->overview);
         if (has_shown)
             status = show(request, (*latest)->overview, next->overview, error);
         message_free(*latest);
@@ -122,7 +122,7 @@ int status_main(int argc, char **argv)
         return 2;
     }
     Gs__Envelope *latest = NULL;
-    enum status status = look(&request, &target, &latest, &error);
+    enum status status = query(&request, &target, &latest, &error);
     if (status == STATUS_OK)
         status = follow(&request, &target, &latest, &error);
     bool has_ended = latest && status == STATUS_PEER;

@@ -26,7 +26,7 @@ static void print_job(const Gs__Overview *overview)
                geometry->partition_bytes / KIB, geometry->lanes_per_order);
 }
 
-static void print_node(const struct node_reading *node, int label_width)
+static void print_node(const struct node_report *node, int label_width)
 {
     const Gs__Activity *activity = node->node_status->activity;
     printf("%c %-*s  %-9s %5.1f%%", node->is_blamed ? '>' : ' ', label_width, node->label,
@@ -38,20 +38,20 @@ static void print_node(const struct node_reading *node, int label_width)
     printf("%s\n", activity ? "" : "  does not answer");
 }
 
-void reading_print(const struct reading *reading)
+void report_print(const struct report *report)
 {
-    size_t count = reading->overview->n_nodes, width = 0;
-    print_job(reading->overview);
+    size_t count = report->overview->n_nodes, width = 0;
+    print_job(report->overview);
     for (size_t i = 0; i < count; i++)
-        width = max_u64(width, strlen(reading->nodes[i].label));
+        width = max_u64(width, strlen(report->nodes[i].label));
     if (count > 0)
         printf("\n  %-*s  transport  share      MB/s    ops/s  waiting  for\n", (int)width, "node");
     for (size_t i = 0; i < count; i++)
-        print_node(&reading->nodes[i], (int)width);
-    printf("\n%s\n", reading->finding);
+        print_node(&report->nodes[i], (int)width);
+    printf("\n%s\n", report->finding);
 }
 
-static json_t *node_as_json(const struct node_reading *node)
+static json_t *node_as_json(const struct node_report *node)
 {
     const Gs__NodeStatus *node_status = node->node_status;
     const Gs__Activity *activity = node_status->activity;
@@ -82,7 +82,7 @@ static json_t *geometry_as_json(const Gs__Geometry *geometry)
                      (json_int_t)geometry->lanes_per_order);
 }
 
-void reading_print_json(const struct reading *reading)
+void report_print_json(const struct report *report)
 {
     static const char *const conditions[] = {
         [CONDITION_ASSEMBLING] = "assembling",
@@ -93,13 +93,13 @@ void reading_print_json(const struct reading *reading)
         [CONDITION_IDLE] = "idle",
         [CONDITION_EVEN] = "even",
     };
-    const Gs__Overview *overview = reading->overview;
+    const Gs__Overview *overview = report->overview;
     json_t *nodes = json_array();
     for (size_t i = 0; i < overview->n_nodes; i++)
-        json_array_append_new(nodes, node_as_json(&reading->nodes[i]));
+        json_array_append_new(nodes, node_as_json(&report->nodes[i]));
     json_t *line =
         json_pack("{si ss ss si si si si sf so so}", "format", 1, "condition",
-                  conditions[reading->condition], "finding", reading->finding, "machines",
+                  conditions[report->condition], "finding", report->finding, "machines",
                   (int)overview->machine_count, "local_size", (int)overview->local_size, "servers",
                   (int)overview->server_count, "epoch", (int)overview->epoch, "age_s",
                   overview->age, "geometry", geometry_as_json(overview->geometry), "nodes", nodes);

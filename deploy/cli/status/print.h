@@ -1,7 +1,7 @@
-/* A reading on stdout: as a table, or as one line of JSON. */
+/* A report on stdout: as a table, or as one line of JSON. */
 #pragma once
 
-#include "deploy/cli/status/reading.h"
+#include "deploy/cli/status/report.h"
 
-void reading_print(const struct reading *reading);
-void reading_print_json(const struct reading *reading);
+void report_print(const struct report *report);
+void report_print_json(const struct report *report);

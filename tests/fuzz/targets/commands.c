@@ -114,7 +114,7 @@ bool fuzz(struct input input)
 {
     static bool (*const readers[])(struct input) = {read_command_line, merge_traces, read_overviews,
                                                     read_refusal,      read_record,  read_address,
-                                                    read_orders,       relay_output};
+                                                    read_request,      relay_output};
     log_configure(LOG_FATAL, false);
     return readers[(uint8_t)(take_byte(&input) - '0') % COUNT_OF(readers)](input);
 }

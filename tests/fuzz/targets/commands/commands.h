@@ -17,5 +17,5 @@ bool read_record(struct input input);
 bool read_address(struct input input);
 
 /* In ssh.c. */
-bool read_orders(struct input input);
+bool read_request(struct input input);
 bool relay_output(struct input input);

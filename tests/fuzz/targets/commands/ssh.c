@@ -1,4 +1,4 @@
-/* What crosses the ssh of `gradsum run`: orders one way, and a node's output the other. */
+/* What crosses the ssh of `gradsum run`: a request one way, and a node's output the other. */
 #include <sys/eventfd.h>
 
 #include "deploy/cli/commands.h"
@@ -11,30 +11,30 @@ enum {
     MOST_STRINGS = 4096,
 };
 
-/* The tether frees little, since it ends in an exec. So here all is freed after it instead. */
+/* The bootstrap frees little, since it ends in an exec. So here all is freed after it instead. */
 static struct {
     bool is_running;
-    struct input orders;
+    struct input request;
     void *blocks[MOST_STRINGS];
     size_t block_count;
     int line;
-} tether;
+} bootstrap;
 
 static void *keep(void *block)
 {
-    if (tether.is_running)
-        tether.blocks[tether.block_count++] = block;
+    if (bootstrap.is_running)
+        bootstrap.blocks[bootstrap.block_count++] = block;
     return block;
 }
 
 WRAP(void *, calloc)(size_t count, size_t size)
 {
-    return tether.is_running && count > MOST_STRINGS ? NULL : keep(__real_calloc(count, size));
+    return bootstrap.is_running && count > MOST_STRINGS ? NULL : keep(__real_calloc(count, size));
 }
 
 WRAP(void, free)(void *block)
 {
-    if (!tether.is_running)
+    if (!bootstrap.is_running)
         __real_free(block);
 }
 
@@ -53,7 +53,7 @@ WRAP(int, chdir)(const char *folder)
 
 static void require_ordered(const char *text)
 {
-    REQUIRE(memmem(tether.orders.bytes, tether.orders.size, text, strlen(text) + 1));
+    REQUIRE(memmem(bootstrap.request.bytes, bootstrap.request.size, text, strlen(text) + 1));
 }
 
 WRAP(int, putenv)(char *entry)
@@ -65,7 +65,7 @@ WRAP(int, putenv)(char *entry)
 /* In place of stdin, whose end would bring SIGTERM. */
 WRAP(int, dup)(int fd)
 {
-    return tether.is_running ? (tether.line = eventfd(0, EFD_CLOEXEC)) : __real_dup(fd);
+    return bootstrap.is_running ? (bootstrap.line = eventfd(0, EFD_CLOEXEC)) : __real_dup(fd);
 }
 
 void become_daemon(enum role role, char *const *words)
@@ -73,35 +73,35 @@ void become_daemon(enum role role, char *const *words)
     REQUIRE(role <= ROLE_SCHEDULER);
     for (; *words; words++)
         require_ordered(*words);
-    close(tether.line);
+    close(bootstrap.line);
     exit(0);
 }
 
-/* The orders, in which "VERSION" stands for this release's at the end of the greeting. */
-bool read_orders(struct input input)
+/* The request, in which "VERSION" stands for this release's at the end of the greeting. */
+bool read_request(struct input input)
 {
     static const char blank[] = "gradsum tether VERSION";
-    tether.orders = take_bytes(&input, MOST_STRINGS - 2);
-    struct input rest = tether.orders;
+    bootstrap.request = take_bytes(&input, MOST_STRINGS - 2);
+    struct input rest = bootstrap.request;
     FILE *real_stdin = stdin;
-    stdin = fopen(scratch_write("orders", take_bytes(&rest, 0)), "r+e");
+    stdin = fopen(scratch_write("request", take_bytes(&rest, 0)), "r+e");
     REQUIRE(stdin);
     if (rest.size >= strlen(blank) && memcmp(rest.bytes, blank, strlen(blank)) == 0) {
         take_bytes(&rest, strlen(blank));
-        fputs(TETHER_GREETING, stdin);
+        fputs(BOOTSTRAP_GREETING, stdin);
     }
     fwrite(rest.bytes, 1, rest.size, stdin);
     rewind(stdin);
 
     capture_stdout();
-    tether.is_running = true;
-    int status = run_command(tether_main, 1, (char *[]){"tether", NULL});
-    tether.is_running = false;
+    bootstrap.is_running = true;
+    int status = run_command(bootstrap_main, 1, (char *[]){"tether", NULL});
+    bootstrap.is_running = false;
     char *answer = release_stdout();
-    REQUIRE(strcmp(answer, status == 0 ? TETHER_GREETING "\n" : "") == 0);
+    REQUIRE(strcmp(answer, status == 0 ? BOOTSTRAP_GREETING "\n" : "") == 0);
     free(answer);
-    while (tether.block_count > 0)
-        free(tether.blocks[--tether.block_count]);
+    while (bootstrap.block_count > 0)
+        free(bootstrap.blocks[--bootstrap.block_count]);
     fclose(stdin);
     stdin = real_stdin;
     return status == 0;
@@ -124,7 +124,7 @@ bool relay_output(struct input input)
     static struct relay relay;
     int times = 1 + take_byte(&input) % 16;
     int fd = open(scratch_write("output", take_bytes(&input, 0)), O_RDWR | O_CLOEXEC);
-    REQUIRE(dprintf(fd, "%s\n", TETHER_GREETING) > 0);
+    REQUIRE(dprintf(fd, "%s\n", BOOTSTRAP_GREETING) > 0);
     size_t letters = 0;
     for (size_t i = 0; i < input.size; i++)
         letters += input.bytes[i] != '\n';

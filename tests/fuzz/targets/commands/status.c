@@ -6,8 +6,8 @@
 #include <unistd.h>
 #include <zmq.h>
 
-#include "deploy/cli/status/look.h"
 #include "deploy/cli/status/print.h"
+#include "deploy/cli/status/query.h"
 #include "deploy/cli/status/target.h"
 #include "tests/fuzz/targets/commands/commands.h"
 
@@ -99,10 +99,10 @@ WRAP(int, memfd_create)(const char *name, unsigned flags)
     return record_fd = __real_memfd_create(name, flags);
 }
 
-static char *printed(void (*print)(const struct reading *), const struct reading *reading)
+static char *printed(void (*print)(const struct report *), const struct report *report)
 {
     capture_stdout();
-    print(reading);
+    print(report);
     char *text = release_stdout();
     for (const char *letter = text; *letter; letter++)
         REQUIRE((unsigned char)*letter >= ' ' || *letter == '\n');
@@ -112,42 +112,42 @@ static char *printed(void (*print)(const struct reading *), const struct reading
 /* No answer can send a terminal a control, or spoil the JSON. */
 static void show(const Gs__Overview *earlier, const Gs__Overview *later)
 {
-    struct reading reading;
+    struct report report;
     struct error error;
-    REQUIRE(reading_take(earlier, later, &reading, &error) == STATUS_OK);
-    free(printed(reading_print, &reading));
-    char *text = printed(reading_print_json, &reading);
+    REQUIRE(report_make(earlier, later, &report, &error) == STATUS_OK);
+    free(printed(report_print, &report));
+    char *text = printed(report_print_json, &report);
     json_t *line = json_loads(text, 0, NULL);
     REQUIRE(line && json_array_size(json_object_get(line, "nodes")) == later->n_nodes);
     json_decref(line);
     free(text);
-    free(reading.nodes);
+    free(report.nodes);
 }
 
-/* Two parts: the scheduler's answers to two looks. */
+/* Two parts: the scheduler's answers to two queries. */
 bool read_overviews(struct input input)
 {
     Gs__Envelope *earlier = NULL, *later = NULL;
     struct error error;
     unread = input;
     event_kind = 0;
-    bool is_read = accepted(look_at_job(&some_job, &earlier, &error), &error) &&
-                   accepted(look_at_job(&some_job, &later, &error), &error);
-    if (is_read && reading_is_possible(earlier->overview, later->overview))
+    bool is_read = accepted(query_job(&some_job, &earlier, &error), &error) &&
+                   accepted(query_job(&some_job, &later, &error), &error);
+    if (is_read && report_is_possible(earlier->overview, later->overview))
         show(earlier->overview, later->overview);
     message_free(earlier);
     message_free(later);
     return is_read;
 }
 
-static enum status look_in_vain(const struct job_record *target, uint16_t kind,
-                                struct input greeting)
+static enum status query_in_vain(const struct job_record *target, uint16_t kind,
+                                 struct input greeting)
 {
     Gs__Envelope *answer = NULL;
     struct error error;
     unread = greeting;
     event_kind = kind;
-    REQUIRE(!accepted(look_at_job(target, &answer, &error), &error));
+    REQUIRE(!accepted(query_job(target, &answer, &error), &error));
     return error.status;
 }
 
@@ -155,7 +155,7 @@ static enum status look_in_vain(const struct job_record *target, uint16_t kind,
  * after its length. True if it explains the refusal. */
 bool read_refusal(struct input input)
 {
-    return look_in_vain(&some_job, ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL, input) == STATUS_SETTING;
+    return query_in_vain(&some_job, ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL, input) == STATUS_SETTING;
 }
 
 static bool find_job(const char *scheduler, int launcher)
@@ -164,7 +164,7 @@ static bool find_job(const char *scheduler, int launcher)
     struct error error;
     if (!accepted(target_find(scheduler, launcher, &target, &error), &error))
         return false;
-    look_in_vain(&target, ZMQ_EVENT_DISCONNECTED, (struct input){0});
+    query_in_vain(&target, ZMQ_EVENT_DISCONNECTED, (struct input){0});
     return true;
 }
 

@@ -1,4 +1,4 @@
-#include "deploy/cli/status/look.h"
+#include "deploy/cli/status/query.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -96,10 +96,10 @@ static void describe_other_answer(const Gs__Envelope *answer, const struct job_r
 static enum status await_answer(struct channel *channel, const struct job_record *target,
                                 Gs__Envelope **answer, struct error *error)
 {
-    const double patience = STRANGER_SECONDS - 1;
+    const double timeout = STRANGER_SECONDS - 1;
     zmq_pollitem_t items[] = {{.socket = channel->socket, .events = ZMQ_POLLIN},
                               {.socket = channel->monitor, .events = ZMQ_POLLIN}};
-    for (double deadline = clock_now() + patience; clock_now() < deadline;) {
+    for (double deadline = clock_now() + timeout; clock_now() < deadline;) {
         zmq_poll(items, COUNT_OF(items), clock_ms_until(deadline));
         if (message_receive(channel->socket, NULL, answer)) {
             if (accept_overview(*answer))
@@ -114,10 +114,10 @@ static enum status await_answer(struct channel *channel, const struct job_record
             return explain(channel, target, event, error);
     }
     return FAIL(error, STATUS_TIMEOUT, "got no answer from the scheduler at %s within %g s",
-                address_of(target), patience);
+                address_of(target), timeout);
 }
 
-enum status look_at_job(const struct job_record *target, Gs__Envelope **answer, struct error *error)
+enum status query_job(const struct job_record *target, Gs__Envelope **answer, struct error *error)
 {
     struct channel channel = {0};
     enum status status = ask(&channel, target, error);

@@ -1,6 +1,6 @@
-/* Orders are strings that each end with NUL: the greeting, the role, the folder, the number of
+/* A request is strings that each end with NUL: the greeting, the role, the folder, the number of
  * words, the words, NAME=value for each variable, and an empty string. */
-#include "deploy/cli/ssh/tether.h"
+#include "deploy/cli/ssh/bootstrap.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -43,14 +43,14 @@ static bool is_carried(const char *entry, const struct cli_list *variables)
     return false;
 }
 
-void tether_write_orders(FILE *stream, enum role role, const struct cli_list *variables,
-                         char *const *words)
+void bootstrap_write_request(FILE *stream, enum role role, const struct cli_list *variables,
+                             char *const *words)
 {
     char folder[PATH_MAX];
     int count = 0;
     while (words[count])
         count++;
-    fprintf(stream, "%s%c%d%c%s%c%d%c", TETHER_GREETING, 0, (int)role, 0,
+    fprintf(stream, "%s%c%d%c%s%c%d%c", BOOTSTRAP_GREETING, 0, (int)role, 0,
             getcwd(folder, sizeof folder) ? folder : ".", 0, count, 0);
     for (int i = 0; i < count; i++)
         fprintf(stream, "%s%c", words[i], 0);
@@ -63,7 +63,7 @@ void tether_write_orders(FILE *stream, enum role role, const struct cli_list *va
 }
 
 static const struct cli_command command = {
-    .name = "gradsum tether",
+    .name = "gradsum " BOOTSTRAP_COMMAND,
     .usage = "",
     .summary = "The far end of 'gradsum run' with host files, which starts it through ssh.",
     .example = "gradsum run --worker-hostfile workers -- gradsum-bench",
@@ -76,7 +76,7 @@ static char *read_string(void)
     size_t room = 0;
     ssize_t length = getdelim(&text, &room, 0, stdin);
     if (length <= 0 || text[length - 1] != 0)
-        cli_refuse(&command, "the orders on stdin end early");
+        cli_refuse(&command, "the request on stdin ends early");
     return text;
 }
 
@@ -85,7 +85,7 @@ static int read_number(int most)
     char *text = read_string();
     int64_t number = 0;
     if (!parse_integer(text, &number) || number < 0 || number > most)
-        cli_refuse(&command, "the orders on stdin are damaged");
+        cli_refuse(&command, "the request on stdin is damaged");
     free(text);
     return (int)number;
 }
@@ -114,12 +114,12 @@ static bool end_with_stdin(void)
     return true;
 }
 
-int tether_main(int argc, char **argv)
+int bootstrap_main(int argc, char **argv)
 {
     cli_parse(&command, argc, argv);
     char *greeting = read_string();
-    if (strcmp(greeting, TETHER_GREETING) != 0)
-        cli_refuse(&command, "the orders are for '%.40s', but this host has gradsum %s", greeting,
+    if (strcmp(greeting, BOOTSTRAP_GREETING) != 0)
+        cli_refuse(&command, "the request is for '%.40s', but this host has gradsum %s", greeting,
                    GRADSUM_VERSION_STRING);
     free(greeting);
     enum role role = (enum role)read_number(ROLE_SCHEDULER);
@@ -135,7 +135,7 @@ int tether_main(int argc, char **argv)
 
     if (!end_with_stdin())
         cli_refuse(&command, "cannot watch stdin: %s", strerror(errno));
-    puts(TETHER_GREETING);
+    puts(BOOTSTRAP_GREETING);
     fflush(stdout);
     become_daemon(role, words);
 }

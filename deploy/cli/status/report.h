@@ -1,4 +1,4 @@
-/* What two looks at a job say: each node's rates, and who holds the others up.
+/* What two queries to a job say: each node's rates, and who holds the others up.
  *
  * All ranks finish an operation together, so the one that is last to be ready spends the least time
  * waiting. Each rank measures that by its own clock. */
@@ -16,7 +16,7 @@ enum condition {
     CONDITION_EVEN,
 };
 
-struct node_reading {
+struct node_report {
     const Gs__NodeStatus *node_status;
     bool is_server;
     char label[LABEL_SIZE];
@@ -28,15 +28,15 @@ struct node_reading {
 };
 
 /* It borrows from the later overview. */
-struct reading {
+struct report {
     const Gs__Overview *overview;
-    struct node_reading *nodes; /* as the overview's; to be freed */
+    struct node_report *nodes; /* as the overview's; to be freed */
     enum condition condition;
     char finding[1024]; /* a sentence */
 };
 
 /* False if the job has begun to carry tensors in between, or has been started again. */
-bool reading_is_possible(const Gs__Overview *earlier, const Gs__Overview *later);
+bool report_is_possible(const Gs__Overview *earlier, const Gs__Overview *later);
 
-enum status reading_take(const Gs__Overview *earlier, const Gs__Overview *later,
-                         struct reading *reading, struct error *error);
+enum status report_make(const Gs__Overview *earlier, const Gs__Overview *later,
+                        struct report *report, struct error *error);
