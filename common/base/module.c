@@ -75,7 +75,7 @@ static bool find(struct search *search)
     /* An installed program must not load from a build tree, which others may write by now. */
     if (is_within(own, MODULE_BUILD_ROOT) &&
         (look_in(search, "%s/worker/cuda", MODULE_BUILD_ROOT) ||
-         look_in(search, "%s/worker/apps/bert/train/exchange/ring", MODULE_BUILD_ROOT)))
+         look_in(search, "%s/worker/apps/baselines/modules", MODULE_BUILD_ROOT)))
         return true;
     /* The Python package's library is in lib/python3.N/site-packages/gradsum. */
     return look_in(search, "%s/gradsum", own) ||

@@ -30,7 +30,7 @@ def this_python_and_a_trainer(build, monkeypatch, tmp_path):
 
 @pytest.fixture
 def baselines(build):
-    if len(list((build / "worker/apps/bert/train/exchange/ring").glob("*.so"))) < 2:
+    if len(list((build / "worker/apps/baselines/modules").glob("*.so"))) < 2:
         pytest.skip("the build lacks the module of Open MPI or of Gloo")
 
 

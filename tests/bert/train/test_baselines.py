@@ -19,7 +19,7 @@ LAUNCHERS = {"mpi": [*MPIRUN, "-n", "3"], "gloo": ["gradsum", "run", "--workers"
 @pytest.fixture(params=LAUNCHERS)
 def train(request, build, corpus, tmp_path):
     comm = request.param
-    if not (build / f"worker/apps/bert/train/exchange/ring/{comm}.so").exists():
+    if not (build / f"worker/apps/baselines/modules/{comm}.so").exists():
         pytest.skip(f"the build has no {comm}.so; configure it with -D{comm}=enabled")
     return lambda *options: [
         *LAUNCHERS[comm],
@@ -81,7 +81,7 @@ def test_mpi_under_another_launcher_is_refused(corpus, tmp_path):
 
 def test_a_job_that_mpi_takes_for_single_processes_is_refused(build, corpus, tmp_path):
     """As under torchrun or another MPI's mpirun. Each rank would train on its own gradients."""
-    if not (build / "worker/apps/bert/train/exchange/ring/mpi.so").exists():
+    if not (build / "worker/apps/baselines/modules/mpi.so").exists():
         pytest.skip("the build has no mpi.so; configure it with -Dmpi=enabled")
     launcher = ["gradsum", "run", "--workers", 2, "--", "env", "-u", "GRADSUM_MACHINE_KEY"]
     said = refusal(*launcher, *train_command(corpus, tmp_path, "--comm", "mpi"))

@@ -183,7 +183,7 @@ def trial(tmp_path, corpus, held_out, build, tools, monkeypatch):
     def make(layout, options="plain", name="trial"):
         words = (OPTIONS | OVER_MPI)[options]
         for comm in {"gloo", "mpi"}.intersection(words):
-            if not (build / f"worker/apps/bert/train/exchange/ring/{comm}.so").exists():
+            if not (build / f"worker/apps/baselines/modules/{comm}.so").exists():
                 pytest.skip(f"the build has no {comm}.so; configure it with -D{comm}=enabled")
         if layout == "mpirun" and not shutil.which("mpirun"):
             pytest.skip("Open MPI's mpirun is not installed")

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "tests/gpu/programs/scenario.h"
-#include "worker/apps/baselines/nccl/baseline.h"
+#include "worker/apps/baselines/baseline.h"
 
 enum {
     COUNT = 20011,

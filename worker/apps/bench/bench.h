@@ -1,7 +1,7 @@
 /* One run of gradsum-bench: what was asked for, and what was measured. */
 #pragma once
 
-#include "worker/apps/bench/comm/comm.h"
+#include "worker/apps/bench/comm.h"
 #include "worker/apps/bench/replay/models.h"
 
 struct request {

@@ -1,7 +1,7 @@
 /* The tensor's twin on a GPU, for --device cuda. */
 #pragma once
 
-#include "worker/apps/bench/comm/comm.h"
+#include "worker/apps/bench/comm.h"
 
 /* Starts zeroed. */
 struct device {

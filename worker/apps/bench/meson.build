@@ -2,7 +2,7 @@ models_deps = [base_dep, dependency('jansson', version: '>=2.14')]
 models_lib = static_library('models', 'replay/models.c', dependencies: models_deps)
 models_dep = declare_dependency(link_with: models_lib, dependencies: models_deps)
 
-bench_sources = ['comm/gradsum.c', 'comm/nccl.c', 'device.c', 'main.c', 'measure.c', 'pattern.c',
+bench_sources = ['comm.c', 'comm/nccl.c', 'device.c', 'main.c', 'measure.c', 'pattern.c',
   'replay/replay.c', 'report.c']
 bench_flags = []
 bench_deps = [models_dep, baseline_dep, libgradsum_static_dep]

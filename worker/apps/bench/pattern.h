@@ -5,7 +5,7 @@
 
 #include <stddef.h>
 
-#include "worker/apps/bench/comm/comm.h"
+#include "worker/apps/bench/comm.h"
 
 size_t element_size(gradsum_dtype dtype);
 

@@ -2,7 +2,7 @@
  * or do not return. */
 #include <mpi.h>
 
-#include "worker/apps/bench/comm/comm.h"
+#include "worker/apps/bench/comm.h"
 #include "worker/apps/bench/pattern.h"
 
 static enum status join(struct comm *comm, struct error *error)

@@ -1,6 +1,6 @@
 /* NCCL sums the tensor. A gradsum job introduces the ranks to each other and keeps them in step. */
-#include "worker/apps/baselines/nccl/baseline.h"
-#include "worker/apps/bench/comm/comm.h"
+#include "worker/apps/baselines/baseline.h"
+#include "worker/apps/bench/comm.h"
 
 static enum status join(struct comm *comm, struct error *error)
 {

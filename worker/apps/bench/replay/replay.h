@@ -1,7 +1,7 @@
 /* A training step in which the sums are real and the computing is sleep. */
 #pragma once
 
-#include "worker/apps/bench/comm/comm.h"
+#include "worker/apps/bench/comm.h"
 #include "worker/apps/bench/replay/models.h"
 
 /* A backward pass that submits each layer's gradients as it leaves the layer, and then a forward

@@ -5,8 +5,7 @@ bert_train_lib = static_library('bert_train', bert_output_sources,
   'ranks/allowance.c', 'ranks/drift.c', 'ranks/vocabulary.c',
   'recovery/detach.c', 'recovery/hand_over.c', 'recovery/rescue.c', 'recovery/signals.c',
   'exchange/exchange.c', 'exchange/nccl.c', 'exchange/push_pull.c',
-  'exchange/ring/launch.c', 'exchange/ring/queue.c', 'exchange/ring/ring.c',
+  '../../baselines/launch.c', '../../baselines/queue.c', 'exchange/ring.c',
   dependencies: [bert_hub_dep, bert_output_deps, bert_presets_dep, libgradsum_static_dep])
 bert_train_dep = declare_dependency(link_with: bert_train_lib,
   dependencies: [baseline_dep, bert_hub_dep, bert_presets_dep, launcher_dep, libgradsum_static_dep])
-subdir('exchange/ring')

@@ -1,7 +1,7 @@
 /* Sums each bucket of gradients with NCCL's allreduce, beside the rest of the backward pass. */
 #include <stdlib.h>
 
-#include "worker/apps/baselines/nccl/baseline.h"
+#include "worker/apps/baselines/baseline.h"
 #include "worker/apps/bert/train/exchange/exchange.h"
 
 struct nccl {

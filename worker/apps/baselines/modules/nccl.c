@@ -1,4 +1,4 @@
-#include "worker/apps/baselines/nccl/module.h"
+#include "worker/apps/baselines/module.h"
 
 #include <stdlib.h>
 

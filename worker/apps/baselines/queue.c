@@ -1,4 +1,4 @@
-#include "worker/apps/bert/train/exchange/ring/queue.h"
+#include "worker/apps/baselines/queue.h"
 
 #include <stdlib.h>
 

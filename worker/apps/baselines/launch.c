@@ -1,4 +1,4 @@
-#include "worker/apps/bert/train/exchange/ring/launch.h"
+#include "worker/apps/baselines/launch.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,7 +8,7 @@
 #include "common/launch/process.h"
 #include "common/settings/placement.h"
 #include "common/settings/settings.h"
-#include "worker/apps/bert/train/exchange/ring/library.h"
+#include "worker/apps/baselines/library.h"
 
 /* Every process offers to host the scheduler, and all take the first one's offer. */
 struct card {

@@ -11,7 +11,7 @@
 
 extern "C" {
 #include "common/base/module.h"
-#include "worker/apps/bert/train/exchange/ring/library.h"
+#include "worker/apps/baselines/library.h"
 }
 
 namespace

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "common/base/thread.h"
+#include "worker/apps/baselines/library.h"
 #include "worker/apps/bert/model/model.h"
-#include "worker/apps/bert/train/exchange/ring/library.h"
 
 struct queue;
 

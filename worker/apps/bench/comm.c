@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "worker/apps/bench/comm/comm.h"
+#include "worker/apps/bench/comm.h"
 #include "worker/apps/bench/pattern.h"
 #include "worker/lib/job_check.h"
 

@@ -1,4 +1,4 @@
-#include "worker/apps/baselines/nccl/baseline.h"
+#include "worker/apps/baselines/baseline.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -6,7 +6,7 @@
 #include "common/base/clock.h"
 #include "common/base/module.h"
 #include "common/settings/settings.h"
-#include "worker/apps/baselines/nccl/module.h"
+#include "worker/apps/baselines/module.h"
 #include "worker/lib/job_check.h"
 
 struct baseline {

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "common/base/module.h"
-#include "worker/apps/bert/train/exchange/ring/library.h"
+#include "worker/apps/baselines/library.h"
 
 static MPI_Datatype type;
 static MPI_Op operation;

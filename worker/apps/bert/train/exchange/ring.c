@@ -9,9 +9,9 @@
 #include "common/base/module.h"
 #include "common/net/socket.h"
 #include "common/sum/sum.h"
+#include "worker/apps/baselines/launch.h"
+#include "worker/apps/baselines/queue.h"
 #include "worker/apps/bert/train/exchange/exchange.h"
-#include "worker/apps/bert/train/exchange/ring/launch.h"
-#include "worker/apps/bert/train/exchange/ring/queue.h"
 
 struct ring {
     struct exchange public;
