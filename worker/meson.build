@@ -1,6 +1,5 @@
 public_include = include_directories('include')
 install_headers('include/gradsum.h')
-mpi_dep = dependency('mpi', language: 'c', required: get_option('mpi'), include_type: 'system')
 subdir('lib')
 subdir('cuda/stage')
 subdir('cuda/buffers')

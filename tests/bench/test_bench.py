@@ -7,6 +7,7 @@ import pytest
 JOB = ["gradsum", "run", "--workers", "3", "--servers", "1", "--procs", "1", "--"]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3"]
 MPIRUN += ["--mca", "btl", "self,vader", "--mca", "mpi_yield_when_idle", "1"]
+DTYPES = ["f32", "f16", "bf16", "f64", "i32", "i64", "u8"]
 
 
 def run(*words):
@@ -20,7 +21,7 @@ def result_of(*words):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "f64", "i32", "i64", "u8"])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_sums_of_every_type_are_verified(dtype):
     result = result_of(*JOB, "gradsum-bench", "--bytes", "200008", "--dtype", dtype, "--iters", "2")
     assert result["verified"] is True
@@ -58,17 +59,42 @@ def test_a_job_of_one_needs_no_launcher():
     assert done.stdout.endswith(", verified\n")
 
 
+@pytest.fixture(params=["mpi", "gloo"])
+def baseline(request, build):
+    """The bench's command over that library, on three ranks."""
+    comm = request.param
+    if not (build / f"worker/apps/baselines/modules/{comm}.so").exists():
+        pytest.skip(f"the build has no {comm}.so; configure it with -D{comm}=enabled")
+    if comm == "mpi" and not shutil.which("mpirun"):
+        pytest.skip("Open MPI's mpirun is not installed")
+    return [*(MPIRUN if comm == "mpi" else JOB), "gradsum-bench", "--comm", comm]
+
+
 @pytest.mark.parametrize(
-    "what", ["--bytes 1M", "--model resnet-50 --scale 0.01 --compute-ms 20 --schedule fifo"]
+    "what",
+    [
+        *(f"--bytes 200008 --dtype {dtype}" for dtype in DTYPES),
+        "--bytes 0",
+        "--model resnet-50 --scale 0.01 --compute-ms 20 --schedule fifo",
+    ],
 )
-def test_mpi_is_timed_and_verified_in_the_same_way(what):
-    if (
-        not shutil.which("mpirun")
-        or "has no --comm" in run("gradsum-bench", "--comm=mpi", "--named").stderr
-    ):
-        pytest.skip("this needs mpirun, and a build with MPI")
-    result = result_of(*MPIRUN, "gradsum-bench", "--comm", "mpi", *what.split())
-    assert (result["comm"], result["ranks"], result["verified"]) == ("mpi", 3, True)
+def test_a_baseline_is_timed_and_verified_in_the_same_way(baseline, what):
+    result = result_of(*baseline, *what.split(), "--iters", "2")
+    assert (result["comm"], result["ranks"], result["verified"]) == (baseline[-1], 3, True)
+    assert result["local_size"] == (3 if baseline[-1] == "mpi" else 1)
+
+
+def test_a_rank_that_fails_ends_a_baselines_run(baseline):
+    script = '[ ${OMPI_COMM_WORLD_RANK:-$RANK} != 1 ] || set -- "$@" --bytes 8000000000G; exec "$@"'
+    done = run(*baseline[:-3], "sh", "-c", script, "sh", *baseline[-3:])
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "out of memory" in done.stderr
+
+
+def test_the_bench_needs_no_baselines_library(tmp_path):
+    program = shutil.copy(shutil.which("gradsum-bench"), tmp_path)
+    assert "libmpi" not in subprocess.check_output(["ldd", program], text=True)
+    assert "build gradsum with -Dmpi=enabled" in run(program, "--comm", "mpi").stderr
 
 
 @pytest.mark.sanitize
@@ -133,7 +159,7 @@ def test_a_replay_in_words_says_so_too():
         (["--wire", "int8", "--comm", "nccl"], 2, "--comm nccl has no --wire"),
         (["--tensors", "2"], 2, "--tensors needs --named"),
         (["--iters", "0"], 2, "--iters takes a whole number from 1"),
-        (["--comm", "mpi", "--named"], 2, " has no --"),
+        (["--comm", "mpi", "--named"], 2, "--comm mpi has no --named"),
         (["--bytes", "8000000000G"], 1, "out of memory for 8589934592000000000 bytes"),
     ],
 )

@@ -183,13 +183,12 @@ void run_beside_nccl(struct rank *self)
     synchronize(self, self->producer);
     struct error error;
     struct baseline *nccl = NULL;
-    expect(baseline_open(self->job, &nccl, &error) == STATUS_OK, "%s", error.message);
+    struct baseline_setup setup = {COMM_NCCL, self->job, .dtype = DTYPE_I32};
+    expect(baseline_open(&setup, &nccl, &error) == STATUS_OK, "%s", error.message);
     for (int link = 0; link < LINKS; link++, factor *= self->size) {
         order_after(self, start_sum(self, NULL, ours, GRADSUM_I32), self->producer);
-        expect(baseline_start(nccl, theirs, COUNT, GRADSUM_I32, self->consumer, &error) ==
-                       STATUS_OK &&
-                   baseline_finish(nccl, &error) == STATUS_OK,
-               "%s", error.message);
+        expect(baseline_sum(nccl, theirs, COUNT, self->consumer, &error) == STATUS_OK, "%s",
+               error.message);
     }
     expect_multiples(self, ours, factor);
     expect_multiples(self, theirs, factor);

@@ -1,26 +1,63 @@
-/* --comm nccl: plain NCCL allreduce across all ranks, against which gradsum is measured. The job
- * only carries NCCL's id and says when a rank is lost. One thread uses a baseline, with its GPU as
- * the current device. */
+/* The baselines against which gradsum is measured: a plain allreduce across all ranks, by NCCL,
+ * Open MPI or Gloo. Each library is a module, so that programs start on a machine that lacks it. A
+ * gradsum job introduces the ranks to each other, and says when one is lost.
+ *
+ * A process opens one baseline, and one thread uses it. Every rank makes the same calls in the
+ * same order. */
 #pragma once
 
 #include <gradsum.h>
 
-#include "common/base/status.h"
+#include "proto/wire.h"
+#include "worker/apps/baselines/module.h"
+
+/* What --comm chooses among. All but the first are baselines. */
+enum comm_kind {
+    COMM_GRADSUM,
+    COMM_NCCL,
+    COMM_MPI,
+    COMM_GLOO,
+};
+
+/* Indexed by kind, and ends with NULL. */
+extern const char *const comm_names[];
+
+/* Whether it sums the current GPU's memory, and not the host's. */
+static inline bool baseline_is_for_gpus(enum comm_kind kind)
+{
+    return kind == COMM_NCCL;
+}
+
+struct baseline_setup {
+    enum comm_kind kind;
+    gradsum_context *job; /* may be NULL for MPI, if only baseline_sum() will be called */
+    enum dtype dtype;
+
+    /* The rest is for baseline_start(). */
+    enum wire_format wire;
+    uint64_t most_count; /* of one tensor */
+    int most_started;    /* before each baseline_finish() */
+};
 
 struct baseline;
 
-/* Every rank calls it. */
-enum status baseline_open(gradsum_context *job, struct baseline **created, struct error *error);
+/* Starts MPI for training, and sets the variables that make mpirun's processes a gradsum job. Call
+ * it before that job is joined. */
+enum status baseline_launch_mpi_job(struct error *error);
 
-/* From now on f32 travels as `type`, in which NCCL also sums it, and no sum has more than `count`
- * elements. Call it once, before any sum. */
-enum status baseline_narrow(struct baseline *baseline, gradsum_dtype type, uint64_t count,
-                            struct error *error);
+/* If it has set `baseline`, that must be closed even after a failure. */
+enum status baseline_open(const struct baseline_setup *setup, struct baseline **baseline,
+                          struct error *error);
 
-/* Starts summing device memory in place, after the work that is now on `stream`, and beside the
- * work that follows. Every rank starts the same sums in the same order. */
-enum status baseline_start(struct baseline *baseline, void *buffer, uint64_t count,
-                           gradsum_dtype dtype, void *stream, struct error *error);
+const struct ranks *baseline_ranks(const struct baseline *baseline);
+
+/* Sums in place, and returns once that is done. `stream` is NULL for host memory. */
+enum status baseline_sum(struct baseline *baseline, void *elements, uint64_t count, void *stream,
+                         struct error *error);
+
+/* Starts summing f32 in place, after the work that is now on `stream`, and beside what follows. */
+enum status baseline_start(struct baseline *baseline, void *elements, uint64_t count, void *stream,
+                           struct error *error);
 
 /* Waits for all that were started. */
 enum status baseline_finish(struct baseline *baseline, struct error *error);

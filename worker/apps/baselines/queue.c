@@ -1,17 +1,20 @@
 #include "worker/apps/baselines/queue.h"
 
-#include <stdlib.h>
-
 #include "common/base/clock.h"
+#include "common/sum/sum.h"
 
-struct place {
-    char *buffer;
-    uint64_t size;
+/* The most in one allreduce. */
+#define PIECE_BYTES (64 * MIB)
+
+struct slot {
+    float *tensor;
+    uint64_t count;
+    char *copy; /* kept, since each step pushes the same sizes */
 };
 
 struct queue {
-    const struct ring_library *library;
-    size_t element_size;
+    const struct baseline_module *module;
+    enum wire_format wire;
     pthread_t thread;
     bool running;
 
@@ -21,19 +24,21 @@ struct queue {
     bool closing;
     struct error failure;
 
-    int count;
-    int *order; /* push n gave the index at n modulo `count` */
-    struct place places[];
+    int capacity;
+    struct slot slots[]; /* push n is at n modulo `capacity` */
 };
 
-static enum status sum_place(const struct queue *queue, const struct place *place,
-                             struct error *error)
+static void convert(void *output, enum wire_format to, const void *input, enum wire_format from,
+                    size_t count)
 {
-    uint64_t most = RING_PIECE_BYTES / queue->element_size;
-    for (uint64_t at = 0; at < place->size; at += most)
-        TRY(queue->library->allreduce(place->buffer + at * queue->element_size,
-                                      min_u64(place->size - at, most), error));
-    return STATUS_OK;
+    sum_run(&(struct sum_task){.output = output,
+                               .inputs = &input,
+                               .input_count = 1,
+                               .count = count,
+                               .dtype = DTYPE_F32,
+                               .reduction = REDUCE_SUM,
+                               .input_wire = from,
+                               .output_wire = to});
 }
 
 static void *run(void *argument)
@@ -45,10 +50,11 @@ static void *run(void *argument)
             pthread_cond_wait(&queue->changed, &queue->mutex);
             continue;
         }
-        const struct place *place = &queue->places[queue->order[queue->summed % queue->count]];
+        const struct slot *slot = &queue->slots[queue->summed % queue->capacity];
         pthread_mutex_unlock(&queue->mutex);
         struct error error;
-        enum status status = sum_place(queue, place, &error);
+        enum status status = module_allreduce(queue->module, slot->copy, slot->count,
+                                              wire_codec(queue->wire)->dtype, PIECE_BYTES, &error);
         pthread_mutex_lock(&queue->mutex);
         if (status)
             queue->failure = error;
@@ -60,46 +66,43 @@ static void *run(void *argument)
     return NULL;
 }
 
-enum status queue_open(const struct ring_library *library, const struct bert_model *model,
-                       size_t element_size, struct queue **queue, struct error *error)
+enum status queue_open(const struct baseline_module *module, enum wire_format wire, int capacity,
+                       struct queue **queue, struct error *error)
 {
-    int count = bert_model_bucket_count(model);
-    struct queue *self = *queue = calloc(1, sizeof *self + count * sizeof *self->places);
+    struct queue *self = *queue = calloc(1, sizeof *self + capacity * sizeof *self->slots);
     if (!self)
-        return FAIL_MEMORY(error, "the gradient exchange");
-    self->library = library;
-    self->element_size = element_size;
-    self->count = count;
+        return FAIL_MEMORY(error, "the baseline");
+    self->module = module;
+    self->wire = wire;
+    self->capacity = capacity;
     pthread_mutex_init(&self->mutex, NULL);
     pthread_cond_init(&self->changed, NULL);
-    if (!(self->order = calloc((size_t)count, sizeof *self->order)))
-        return FAIL_MEMORY(error, "the gradient exchange");
-    for (int i = 0; i < count; i++) {
-        uint64_t size = bert_model_bucket(model, i)->count;
-        self->places[i] = (struct place){calloc(size, element_size), size};
-        if (!self->places[i].buffer)
-            return FAIL_MEMORY(error, "a copy of the gradients");
-    }
     TRY(thread_start(&self->thread, "allreduce", run, self, error));
     self->running = true;
     return STATUS_OK;
 }
 
-void *queue_buffer(struct queue *queue, int index)
+enum status queue_push(struct queue *queue, float *tensor, uint64_t count, struct error *error)
 {
-    return queue->places[index].buffer;
-}
-
-void queue_push(struct queue *queue, int index)
-{
+    struct slot *slot = &queue->slots[queue->pushed % queue->capacity];
+    char *copy = realloc(slot->copy, max_u64(wire_bytes(queue->wire, DTYPE_F32, count), 1));
+    if (!copy)
+        return FAIL_MEMORY(error, "a copy of the gradients");
+    *slot = (struct slot){tensor, count, copy};
+    convert(copy, queue->wire, tensor, WIRE_EXACT, count);
     pthread_mutex_lock(&queue->mutex);
-    queue->order[queue->pushed++ % queue->count] = index;
+    queue->pushed++;
     pthread_cond_broadcast(&queue->changed);
     pthread_mutex_unlock(&queue->mutex);
+    return STATUS_OK;
 }
 
-enum status queue_pop(struct queue *queue, struct interrupt interrupt, int *index,
-                      struct error *error)
+bool queue_is_empty(const struct queue *queue)
+{
+    return queue->popped == queue->pushed;
+}
+
+static enum status await_sum(struct queue *queue, struct interrupt interrupt, struct error *error)
 {
     enum status status = STATUS_OK;
     pthread_mutex_lock(&queue->mutex);
@@ -110,10 +113,16 @@ enum status queue_pop(struct queue *queue, struct interrupt interrupt, int *inde
                                        clock_now() + INTERRUPT_PERIOD))
             status = interrupt_check(interrupt, error);
     }
-    if (!status)
-        *index = queue->order[queue->popped++ % queue->count];
     pthread_mutex_unlock(&queue->mutex);
     return status;
+}
+
+enum status queue_pop(struct queue *queue, struct interrupt interrupt, struct error *error)
+{
+    TRY(await_sum(queue, interrupt, error));
+    const struct slot *slot = &queue->slots[queue->popped++ % queue->capacity];
+    convert(slot->tensor, WIRE_EXACT, slot->copy, queue->wire, slot->count);
+    return STATUS_OK;
 }
 
 /* False if the thread may be inside the library. */
@@ -133,8 +142,7 @@ void queue_close(struct queue *queue)
 {
     if (!queue || (queue->running && !stop(queue)))
         return;
-    for (int i = 0; i < queue->count; i++)
-        free(queue->places[i].buffer);
-    free(queue->order);
+    for (int i = 0; i < queue->capacity; i++)
+        free(queue->slots[i].copy);
     free(queue);
 }

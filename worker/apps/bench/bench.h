@@ -6,7 +6,7 @@
 
 struct request {
     const char *comm_name, *dtype_name, *wire_name;
-    const struct comm_kind *kind;
+    enum comm_kind kind;
     gradsum_dtype dtype;
     gradsum_wire wire;
     const struct model *model;     /* to replay, or NULL */

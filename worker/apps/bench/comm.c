@@ -1,25 +1,40 @@
-#include <inttypes.h>
-#include <stdio.h>
-#include <stdlib.h>
-
 #include "worker/apps/bench/comm.h"
-#include "worker/apps/bench/pattern.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+
 #include "worker/lib/job_check.h"
 
-static enum status join(struct comm *comm, struct error *error)
+enum status comm_connect(struct comm *comm, struct error *error)
 {
-    gradsum_context *context = NULL;
-    TRY(job_check(gradsum_init(NULL, &context), error));
-    comm->state = context;
-    comm->rank = gradsum_rank(context);
-    comm->size = gradsum_size(context);
-    comm->local_size = gradsum_local_size(context);
-    return STATUS_OK;
+    if (comm->kind == COMM_GRADSUM || comm->baseline)
+        return STATUS_OK;
+    struct baseline_setup setup = {comm->kind, comm->job, .dtype = (enum dtype)comm->dtype};
+    return baseline_open(&setup, &comm->baseline, error);
 }
 
-static enum status allocate(struct comm *comm, uint64_t bytes, void **memory, struct error *error)
+void comm_disconnect(struct comm *comm)
 {
-    return job_check(gradsum_alloc(comm->state, bytes, memory), error);
+    baseline_close(comm->baseline);
+    comm->baseline = NULL;
+}
+
+enum status comm_join(struct comm *comm, struct error *error)
+{
+    if (comm->kind == COMM_MPI) {
+        TRY(comm_connect(comm, error));
+        const struct ranks *ranks = baseline_ranks(comm->baseline);
+        comm->rank = ranks->rank;
+        comm->size = ranks->size;
+        comm->local_size = ranks->local_size;
+        return STATUS_OK;
+    }
+    TRY(job_check(gradsum_init(NULL, &comm->job), error));
+    comm->rank = gradsum_rank(comm->job);
+    comm->size = gradsum_size(comm->job);
+    comm->local_size = gradsum_local_size(comm->job);
+    return STATUS_OK;
 }
 
 static gradsum_options options_for(const struct tensor *tensor)
@@ -31,10 +46,12 @@ static gradsum_options options_for(const struct tensor *tensor)
     return options;
 }
 
-static enum status allreduce(struct comm *comm, const struct tensor *tensor, struct error *error)
+enum status comm_allreduce(struct comm *comm, const struct tensor *tensor, struct error *error)
 {
+    if (comm->baseline)
+        return baseline_sum(comm->baseline, tensor->data, tensor->count, tensor->stream, error);
     gradsum_options options = options_for(tensor);
-    return job_check(gradsum_allreduce(comm->state, tensor->data, tensor->data, tensor->count,
+    return job_check(gradsum_allreduce(comm->job, tensor->data, tensor->data, tensor->count,
                                        tensor->dtype, GRADSUM_SUM, &options, NULL),
                      error);
 }
@@ -44,7 +61,7 @@ enum status comm_gradsum_start(struct comm *comm, const char *name, const struct
 {
     gradsum_options options = options_for(tensor);
     options.priority = priority;
-    return job_check(gradsum_push_pull(comm->state, name, tensor->data, tensor->data, tensor->count,
+    return job_check(gradsum_push_pull(comm->job, name, tensor->data, tensor->data, tensor->count,
                                        tensor->dtype, GRADSUM_SUM, &options, handle),
                      error);
 }
@@ -61,14 +78,14 @@ static enum status start_part(struct comm *comm, const struct tensor *tensor, ui
     uint64_t most = divide_up(tensor->count, comm->names);
     uint64_t first = min_u64(index * most, tensor->count);
     struct tensor part = *tensor;
-    part.data = (char *)tensor->data + first * element_size(tensor->dtype);
+    part.data = (char *)tensor->data + first * dtype_size((enum dtype)tensor->dtype);
     part.count = min_u64(most, tensor->count - first);
     char name[48];
     snprintf(name, sizeof name, "bench.%" PRIu64 ".%" PRIu64, tensor->count, index);
     return comm_gradsum_start(comm, name, &part, 0, handle, error);
 }
 
-static enum status push_pull(struct comm *comm, const struct tensor *tensor, struct error *error)
+enum status comm_push_pull(struct comm *comm, const struct tensor *tensor, struct error *error)
 {
     gradsum_handle **handles = calloc(comm->names, sizeof *handles);
     if (!handles)
@@ -77,7 +94,7 @@ static enum status push_pull(struct comm *comm, const struct tensor *tensor, str
     for (uint64_t i = 0; i < comm->names && status == STATUS_OK; i++)
         status = start_part(comm, tensor, i, i + 1 < comm->names ? &handles[i] : NULL, error);
     if (status != STATUS_OK)
-        gradsum_abort(comm->state, error->message);
+        gradsum_abort(comm->job, error->message);
     for (uint64_t i = 0; i < comm->names && handles[i]; i++) {
         gradsum_status result = gradsum_wait(handles[i]);
         status = status == STATUS_OK ? job_check(result, error) : status;
@@ -87,25 +104,32 @@ static enum status push_pull(struct comm *comm, const struct tensor *tensor, str
     return status;
 }
 
-static enum status greatest(struct comm *comm, double *value, struct error *error)
+static enum status gather_greatest(const struct ranks *ranks, double *value, struct error *error)
 {
+    double *all = calloc((size_t)ranks->size, sizeof *all);
+    if (!all)
+        return FAIL_MEMORY(error, "a number from each rank");
+    enum status status = ranks->gather(ranks->owner, value, all, sizeof *value, error);
+    for (int rank = 0; rank < ranks->size; rank++)
+        *value = fmax(*value, all[rank]);
+    free(all);
+    return status;
+}
+
+enum status comm_greatest(struct comm *comm, double *value, struct error *error)
+{
+    if (!comm->job)
+        return gather_greatest(baseline_ranks(comm->baseline), value, error);
     return job_check(
-        gradsum_allreduce(comm->state, value, value, 1, GRADSUM_F64, GRADSUM_MAX, NULL, NULL),
-        error);
+        gradsum_allreduce(comm->job, value, value, 1, GRADSUM_F64, GRADSUM_MAX, NULL, NULL), error);
 }
 
-static enum status leave(struct comm *comm, const char *cause, struct error *error)
+/* MPI is left as the process exits, and mpirun ends the job if that is with a failure. */
+enum status comm_leave(struct comm *comm, const char *cause, struct error *error)
 {
+    if (!comm->job)
+        return STATUS_OK;
     if (cause)
-        gradsum_abort(comm->state, cause);
-    return job_check(gradsum_finalize(comm->state), error);
+        gradsum_abort(comm->job, cause);
+    return job_check(gradsum_finalize(comm->job), error);
 }
-
-const struct comm_kind comm_gradsum = {
-    .open = join,
-    .allocate = allocate,
-    .allreduce = allreduce,
-    .push_pull = push_pull,
-    .greatest = greatest,
-    .close = leave,
-};

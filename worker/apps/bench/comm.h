@@ -1,11 +1,7 @@
-/* The libraries that gradsum-bench can time, behind one table of operations. */
+/* The ranks of a run, and their sums by gradsum or by a baseline. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
-
-#include "common/base/status.h"
-#include "gradsum.h"
+#include "worker/apps/baselines/baseline.h"
 
 /* What is summed, in place. The caller owns `data`. */
 struct tensor {
@@ -17,39 +13,32 @@ struct tensor {
 };
 
 struct comm {
-    const struct comm_kind *kind;
+    enum comm_kind kind;
+    gradsum_dtype dtype;
+    uint64_t names; /* among which comm_push_pull() divides a tensor */
+
     int rank, size, local_size;
-    uint64_t names;            /* among which `push_pull` divides a tensor */
-    void *state;               /* the kind's own */
-    struct baseline *baseline; /* also NCCL's own */
+    gradsum_context *job;      /* NULL for MPI, which is timed with no gradsum thread beside it */
+    struct baseline *baseline; /* NULL for gradsum */
 };
 
+/* Joins the job, and fills in the second group of fields. */
+enum status comm_join(struct comm *comm, struct error *error);
+
+/* The first is called once the rank has its GPU; the second, even if that has failed, before any
+ * memory there is freed. */
+enum status comm_connect(struct comm *comm, struct error *error);
+void comm_disconnect(struct comm *comm);
+
+/* Each returns once the result is in the tensor. Only gradsum has the second. */
 typedef enum status comm_sum(struct comm *comm, const struct tensor *tensor, struct error *error);
+comm_sum comm_allreduce, comm_push_pull;
 
-struct comm_kind {
-    /* Joins the job, and fills in the ranks. */
-    enum status (*open)(struct comm *comm, struct error *error);
+/* Replaces `value` with the greatest of all ranks', which also makes it a barrier. */
+enum status comm_greatest(struct comm *comm, double *value, struct error *error);
 
-    /* May be NULL. The first is called once the rank has its GPU; the second, even if that has
-     * failed, before any memory there is freed. */
-    enum status (*connect_gpus)(struct comm *comm, struct error *error);
-    void (*disconnect_gpus)(struct comm *comm);
-
-    /* May be NULL. The memory that the library sends best from, which lasts until `close`. */
-    enum status (*allocate)(struct comm *comm, uint64_t bytes, void **memory, struct error *error);
-
-    /* Each returns once the result is in the tensor. `push_pull` is NULL if there is none. */
-    comm_sum *allreduce, *push_pull;
-
-    /* Replaces `value` with the greatest of all ranks', which also makes it a barrier. */
-    enum status (*greatest)(struct comm *comm, double *value, struct error *error);
-
-    /* Leaves the job. With a `cause`, it ends the job for the other ranks too. */
-    enum status (*close)(struct comm *comm, const char *cause, struct error *error);
-};
-
-extern const struct comm_kind comm_gradsum, comm_nccl;
-extern const struct comm_kind comm_mpi; /* only in a build with MPI */
+/* With a `cause`, it ends the job for the other ranks too. */
+enum status comm_leave(struct comm *comm, const char *cause, struct error *error);
 
 /* A push_pull that blocks only if `handle` is NULL, and the wait for one. */
 enum status comm_gradsum_start(struct comm *comm, const char *name, const struct tensor *tensor,

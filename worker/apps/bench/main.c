@@ -3,20 +3,10 @@
 
 #include "common/base/cli.h"
 #include "common/base/log.h"
-#include "proto/wire.h"
 #include "worker/apps/bench/bench.h"
 #include "worker/apps/bench/pattern.h"
 
 #define SIZE_UNSET UINT64_MAX
-
-#ifdef HAVE_MPI
-#define COMM_MPI (&comm_mpi)
-#else
-#define COMM_MPI NULL
-#endif
-
-static const char *const comm_names[] = {"gradsum", "mpi", "nccl", NULL};
-static const struct comm_kind *const comm_kinds[] = {&comm_gradsum, COMM_MPI, &comm_nccl};
 
 enum {
     DEVICE_UNSET = -1,
@@ -30,19 +20,18 @@ static const char *const dtype_names[] = {"f32", "f16", "bf16", "f64", "i32", "i
 
 static void check_request(const struct cli_command *command, const struct request *request)
 {
-    if (!request->kind)
-        cli_refuse(command, "this build has no --comm %s", request->comm_name);
-    if (request->wire != GRADSUM_WIRE_EXACT && request->kind != &comm_gradsum)
+    bool is_baseline = request->kind != COMM_GRADSUM;
+    if (request->wire != GRADSUM_WIRE_EXACT && is_baseline)
         cli_refuse(command, "--comm %s has no --wire", request->comm_name);
     if (request->wire != GRADSUM_WIRE_EXACT && request->dtype != GRADSUM_F32)
         cli_refuse(command, "--wire %s needs --dtype f32", request->wire_name);
     if (request->tensors > 1 && (!request->named || request->model))
         cli_refuse(command, "--tensors needs --named, and no --model");
-    if (request->named && !request->kind->push_pull)
+    if (request->named && is_baseline)
         cli_refuse(command, "--comm %s has no --named", request->comm_name);
-    if (request->model && request->model->by_priority && !request->kind->push_pull)
+    if (request->model && request->model->by_priority && is_baseline)
         cli_refuse(command, "--comm %s has no priorities; add --schedule fifo", request->comm_name);
-    if (request->kind != &comm_gradsum && request->on_gpu != (request->kind == &comm_nccl))
+    if (is_baseline && request->on_gpu != baseline_is_for_gpus(request->kind))
         cli_refuse(command, "--comm %s has no --device %s", request->comm_name,
                    device_names[request->on_gpu]);
 }
@@ -122,16 +111,17 @@ static struct request read_request(int argc, char **argv, struct model *model)
         .options = options,
     };
     cli_parse(&command, argc, argv);
-    request.kind = comm_kinds[comm];
+    request.kind = (enum comm_kind)comm;
     request.comm_name = comm_names[comm];
-    request.on_gpu = device == DEVICE_UNSET ? request.kind == &comm_nccl : device == DEVICE_CUDA;
+    request.on_gpu =
+        device == DEVICE_UNSET ? baseline_is_for_gpus(request.kind) : device == DEVICE_CUDA;
     request.dtype = (gradsum_dtype)dtype;
     request.dtype_name = dtype_names[dtype];
     request.wire = (gradsum_wire)wire;
     request.wire_name = wire_name(wire);
     request.model = model_build(&command, &choice, model) ? model : NULL;
     check_request(&command, &request);
-    request.named |= request.model && request.kind->push_pull;
+    request.named |= request.model && request.kind == COMM_GRADSUM;
     settle_sizes(&command, &request, bytes);
     return request;
 }
@@ -146,19 +136,19 @@ int main(int argc, char **argv)
 {
     struct model model;
     struct request request = read_request(argc, argv, &model);
-    struct comm comm = {.kind = request.kind, .names = (uint64_t)request.tensors};
+    struct comm comm = {request.kind, request.dtype, .names = (uint64_t)request.tensors};
     bool verified = false;
     struct error error;
-    if (comm.kind->open(&comm, &error) != STATUS_OK)
+    if (comm_join(&comm, &error) != STATUS_OK)
         return fail(&error);
 
     if (bench_measure(&request, &comm, &verified, &error) != STATUS_OK) {
         struct error ignored;
         int status = fail(&error);
-        comm.kind->close(&comm, error.message, &ignored);
+        comm_leave(&comm, error.message, &ignored);
         return status;
     }
-    if (comm.kind->close(&comm, NULL, &error) != STATUS_OK)
+    if (comm_leave(&comm, NULL, &error) != STATUS_OK)
         return fail(&error);
     return verified ? 0 : 1;
 }

@@ -7,6 +7,7 @@
 #include "worker/apps/bench/device.h"
 #include "worker/apps/bench/pattern.h"
 #include "worker/apps/bench/replay/replay.h"
+#include "worker/lib/job_check.h"
 
 struct run {
     struct comm *comm;
@@ -21,13 +22,13 @@ static enum status time_sum(struct run *run, double *seconds, struct error *erro
 {
     struct comm *comm = run->comm;
     double ignored = 0;
-    TRY(comm->kind->greatest(comm, &ignored, error));
+    TRY(comm_greatest(comm, &ignored, error));
     const struct tensor *tensor = run->device ? &run->device->tensor : &run->tensor;
     double start = clock_now();
     TRY(run->model ? replay_step(comm, run->model, tensor, error) : run->sum(comm, tensor, error));
     *seconds = clock_now() - start;
     /* This also keeps a quick rank's checking from taking the CPU of a slow one. */
-    return comm->kind->greatest(comm, seconds, error);
+    return comm_greatest(comm, seconds, error);
 }
 
 static enum status run_round(struct run *run, int64_t round, double *seconds, struct error *error)
@@ -62,7 +63,7 @@ static enum status run_rounds(const struct request *request, struct run *run, do
     for (int64_t round = 0; round < request->warmups + count; round++)
         TRY(run_round(run, round, &seconds[round], error));
     double any_wrong = run->wrong;
-    TRY(run->comm->kind->greatest(run->comm, &any_wrong, error));
+    TRY(comm_greatest(run->comm, &any_wrong, error));
 
     double *timed = seconds + request->warmups;
     qsort(timed, (size_t)count, sizeof *timed, compare_seconds);
@@ -81,8 +82,7 @@ static enum status run_sizes(const struct request *request, struct run *run, dou
 {
     if (run->device)
         TRY(device_open(run->device, run->comm, &run->tensor, error));
-    if (run->comm->kind->connect_gpus)
-        TRY(run->comm->kind->connect_gpus(run->comm, error));
+    TRY(comm_connect(run->comm, error));
     *verified = true;
     for (uint64_t bytes = request->min_bytes;; bytes *= request->factor) {
         struct result result;
@@ -94,24 +94,27 @@ static enum status run_sizes(const struct request *request, struct run *run, dou
             bench_report(request, run->comm, &result);
         *verified &= result.verified;
         if (!request->sweeps || bytes > request->max_bytes / request->factor)
-            return STATUS_OK;
+            break;
     }
+    /* A launcher may end rank 0 as soon as another rank fails, so it must have reported by then. */
+    return *verified ? STATUS_OK : comm_greatest(run->comm, &(double){0}, error);
 }
 
 enum status bench_measure(const struct request *request, struct comm *comm, bool *verified,
                           struct error *error)
 {
-    bool borrows = comm->kind->allocate && !request->on_gpu;
+    /* gradsum sends its own memory without a copy, and frees it when the rank leaves. */
+    bool borrows = comm->kind == COMM_GRADSUM && !request->on_gpu;
     void *data = NULL;
     if (borrows)
-        TRY(comm->kind->allocate(comm, request->max_bytes, &data, error));
+        TRY(job_check(gradsum_alloc(comm->job, request->max_bytes, &data), error));
     else
         data = malloc(max_u64(request->max_bytes, 1));
 
     struct device device = {0};
     struct run run = {
         .comm = comm,
-        .sum = request->named ? comm->kind->push_pull : comm->kind->allreduce,
+        .sum = request->named ? comm_push_pull : comm_allreduce,
         .model = request->model,
         .tensor = {data, request->max_bytes / element_size(request->dtype), request->dtype,
                    .wire = request->wire},
@@ -121,8 +124,7 @@ enum status bench_measure(const struct request *request, struct comm *comm, bool
     enum status status = run.tensor.data && seconds
                              ? run_sizes(request, &run, seconds, verified, error)
                              : FAIL_MEMORY(error, "the tensor");
-    if (comm->kind->disconnect_gpus)
-        comm->kind->disconnect_gpus(comm);
+    comm_disconnect(comm);
     device_close(&device);
     free(seconds);
     if (!borrows)

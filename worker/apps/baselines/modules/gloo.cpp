@@ -11,7 +11,7 @@
 
 extern "C" {
 #include "common/base/module.h"
-#include "worker/apps/baselines/library.h"
+#include "worker/apps/baselines/module.h"
 }
 
 namespace
@@ -23,7 +23,7 @@ using Bytes = std::vector<char>;
 class JobStore : public gloo::rendezvous::Store
 {
   public:
-    explicit JobStore(const ring_members &job) : members(job)
+    explicit JobStore(const ranks &job) : members(job)
     {
     }
 
@@ -68,49 +68,68 @@ class JobStore : public gloo::rendezvous::Store
         return each;
     }
 
-    const ring_members &members;
+    const ranks &members;
     std::map<std::string, Bytes> entries;
 };
 
 /* Never destroyed, since a thread may be inside Gloo when the process exits. */
 auto &context = *new std::shared_ptr<gloo::rendezvous::Context>;
-gloo::AllreduceOptions::Func add_halves;
+module_setup own;
 
-enum status connect_ranks(const ring_members *members, struct error *error)
+enum status connect_ranks(const module_setup *setup, struct error *error)
 try {
     gloo::transport::tcp::attr place;
     if (const char *interface = getenv("GLOO_SOCKET_IFNAME"))
         place.iface = interface;
     else
-        place.hostname = members->address;
+        place.hostname = setup->address;
     auto device = gloo::transport::tcp::CreateDevice(place);
-    context = std::make_shared<gloo::rendezvous::Context>(members->rank, members->size);
-    context->setTimeout(std::chrono::milliseconds(static_cast<int64_t>(members->timeout * 1000)));
-    JobStore store(*members);
+    context = std::make_shared<gloo::rendezvous::Context>(setup->ranks.rank, setup->ranks.size);
+    context->setTimeout(std::chrono::milliseconds(static_cast<int64_t>(setup->timeout * 1000)));
+    JobStore store(setup->ranks);
     context->connectFullMesh(store, device);
-    add_halves = members->add_halves;
+    own = *setup;
     return STATUS_OK;
 } catch (const std::exception &failure) {
     return FAIL(error, STATUS_PEER, "Gloo cannot connect: %s", failure.what());
 }
 
-enum status allreduce(void *elements, size_t count, struct error *error)
+void add(void *output, const void *a, const void *b, size_t count)
+{
+    if (own.wire_dtype == DTYPE_F32)
+        gloo::sum<float>(output, a, b, count);
+    else
+        own.add(own.wire_dtype, output, a, b, count);
+}
+
+/* Of the elements' type, Gloo only needs the size. */
+void set_elements(gloo::AllreduceOptions &options, void *elements, size_t count)
+{
+    switch (dtype_size(own.wire_dtype)) {
+    case 1:
+        return options.setOutput(static_cast<uint8_t *>(elements), count);
+    case 2:
+        return options.setOutput(static_cast<uint16_t *>(elements), count);
+    case 4:
+        return options.setOutput(static_cast<uint32_t *>(elements), count);
+    default:
+        return options.setOutput(static_cast<uint64_t *>(elements), count);
+    }
+}
+
+enum status allreduce(void *elements, uint64_t count, void *, struct error *error)
 try {
-    void (*add_floats)(void *, const void *, const void *, size_t) = gloo::sum<float>;
     gloo::AllreduceOptions options(context);
     options.setAlgorithm(gloo::AllreduceOptions::Algorithm::RING);
-    options.setReduceFunction(add_halves ? add_halves : add_floats);
-    if (add_halves)
-        options.setOutput(static_cast<uint16_t *>(elements), count);
-    else
-        options.setOutput(static_cast<float *>(elements), count);
+    options.setReduceFunction(add);
+    set_elements(options, elements, count);
     gloo::allreduce(options);
     return STATUS_OK;
 } catch (const std::exception &failure) {
     return FAIL(error, STATUS_PEER, "Gloo failed: %s", failure.what());
 }
 
-const ring_library library = {nullptr, connect_ranks, allreduce};
+const baseline_module library = {nullptr, connect_ranks, allreduce, nullptr, nullptr};
 
 } // namespace
 

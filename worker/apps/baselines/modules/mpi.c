@@ -2,17 +2,16 @@
  * not return. */
 #include <dlfcn.h>
 #include <mpi.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "common/base/module.h"
-#include "worker/apps/baselines/library.h"
+#include "worker/apps/baselines/module.h"
 
 static MPI_Datatype type;
 static MPI_Op operation;
-static void (*add_halves)(void *output, const void *a, const void *b, size_t count);
+static struct module_setup own; /* a copy, since a thread may be left inside MPI */
 
 /* After a failure the others would not join MPI_Finalize(), and a thread may be stuck in MPI. */
 static void leave(int status, void *unused)
@@ -35,20 +34,31 @@ static void delay_aborts(void)
         *seconds = 60;
 }
 
-static enum status introduce(int *rank, int *size, void *card, int card_size, struct error *error)
+static enum status gather(void *owner, const void *bytes, void *all, size_t size,
+                          struct error *error)
 {
-    /* Open MPI's own choice takes up to twice as long as its ring, where links are the limit. */
-    setenv("OMPI_MCA_coll_tuned_use_dynamic_rules", "1", 0);
-    setenv("OMPI_MCA_coll_tuned_allreduce_algorithm", "4", 0);
-    int threads = 0;
-    MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &threads);
+    (void)owner, (void)error;
+    MPI_Allgather(bytes, (int)size, MPI_BYTE, all, (int)size, MPI_BYTE, MPI_COMM_WORLD);
+    return STATUS_OK;
+}
+
+/* Any level of threading above the lowest makes Open MPI take locks. */
+static enum status launch(bool trains, struct ranks *ranks, struct error *error)
+{
+    int needed = trains ? MPI_THREAD_SERIALIZED : MPI_THREAD_SINGLE, provided = 0;
+    MPI_Init_thread(NULL, NULL, needed, &provided);
     on_exit(leave, NULL);
-    if (threads < MPI_THREAD_SERIALIZED)
+    if (provided < needed)
         return FAIL(error, STATUS_UNSUPPORTED, "this MPI cannot be called from a second thread");
-    MPI_Comm_rank(MPI_COMM_WORLD, rank);
-    MPI_Comm_size(MPI_COMM_WORLD, size);
-    MPI_Bcast(card, card_size, MPI_BYTE, 0, MPI_COMM_WORLD);
-    delay_aborts();
+    *ranks = (struct ranks){.gather = gather};
+    MPI_Comm machine = NULL;
+    MPI_Comm_rank(MPI_COMM_WORLD, &ranks->rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks->size);
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine);
+    MPI_Comm_size(machine, &ranks->local_size);
+    MPI_Comm_free(&machine);
+    if (trains)
+        delay_aborts();
     return STATUS_OK;
 }
 
@@ -56,37 +66,42 @@ static enum status introduce(int *rank, int *size, void *card, int card_size, st
 static void reduce_halves(void *input, void *sum, int *count, MPI_Datatype *unused)
 {
     (void)unused;
-    add_halves(sum, sum, input, (size_t)*count);
+    own.add(own.wire_dtype, sum, sum, input, (size_t)*count);
 }
 
 /* Under a launcher that MPI does not know, each process would sum with itself alone. */
-static enum status connect_ranks(const struct ring_members *members, struct error *error)
+static enum status connect_ranks(const struct module_setup *setup, struct error *error)
 {
     int size = 0;
     MPI_Comm_size(MPI_COMM_WORLD, &size);
-    if (size != members->size)
+    if (size != setup->ranks.size)
         return FAIL(error, STATUS_ARGUMENT,
                     "the job has %d processes, but Open MPI counts %d; start --comm mpi with Open "
                     "MPI's own mpirun",
-                    members->size, size);
-    add_halves = members->add_halves;
-    type = add_halves ? MPI_UINT16_T : MPI_FLOAT;
+                    setup->ranks.size, size);
+    const MPI_Datatype types[] = {
+        [DTYPE_F32] = MPI_FLOAT,  [DTYPE_F16] = MPI_UINT16_T, [DTYPE_BF16] = MPI_UINT16_T,
+        [DTYPE_F64] = MPI_DOUBLE, [DTYPE_I32] = MPI_INT32_T,  [DTYPE_I64] = MPI_INT64_T,
+        [DTYPE_U8] = MPI_UINT8_T,
+    };
+    own = *setup;
+    type = types[setup->wire_dtype];
     operation = MPI_SUM;
-    if (add_halves)
+    if (type == MPI_UINT16_T) /* MPI has no 16-bit floating-point type */
         MPI_Op_create(reduce_halves, true, &operation);
     return STATUS_OK;
 }
 
-static enum status allreduce(void *elements, size_t count, struct error *error)
+static enum status allreduce(void *elements, uint64_t count, void *stream, struct error *error)
 {
-    (void)error;
+    (void)stream, (void)error;
     MPI_Allreduce(MPI_IN_PLACE, elements, (int)count, type, operation, MPI_COMM_WORLD);
     return STATUS_OK;
 }
 
-static const struct ring_library library = {
-    .introduce = introduce,
-    .connect = connect_ranks,
+static const struct baseline_module library = {
+    .launch = launch,
+    .open = connect_ranks,
     .allreduce = allreduce,
 };
 

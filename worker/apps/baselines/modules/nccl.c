@@ -1,127 +1,113 @@
-#include "worker/apps/baselines/module.h"
-
-#include <stdlib.h>
-
+/* nccl.so: ncclAllReduce across all ranks, on a stream of its own. */
 #include "common/base/clock.h"
 #include "common/base/module.h"
+#include "worker/apps/baselines/module.h"
 #include "worker/cuda/communicator.h"
 #include "worker/cuda/convert.h"
 #include "worker/cuda/gpu.h"
 
-struct ring {
+static struct {
+    const struct module_setup *setup;
     struct communicator communicator;
-    struct interrupt interrupt;
     cudaStream_t stream;
     cudaEvent_t input_ready;
     bool idle;
+    void *narrowed; /* or NULL. Sums take turns on the stream, so one buffer serves them all. */
+} self;
 
-    /* Sums take turns on the stream, so one buffer serves them all. */
-    void *narrowed; /* or NULL */
-    enum dtype narrow_type;
-};
+typedef enum status condition(struct error *error);
 
-typedef enum status condition(struct ring *ring, struct error *error);
-
-static enum status accepted(struct ring *ring, struct error *error)
+static enum status accepted(struct error *error)
 {
-    return communicator_poll(&ring->communicator, error);
+    return communicator_poll(&self.communicator, error);
 }
 
-static enum status summed(struct ring *ring, struct error *error)
+static enum status summed(struct error *error)
 {
-    TRY(communicator_check(&ring->communicator, error));
-    return GPU_CHECK(cudaStreamQuery(ring->stream), error);
+    TRY(communicator_check(&self.communicator, error));
+    return GPU_CHECK(cudaStreamQuery(self.stream), error);
 }
 
 /* By polling, since nothing could call the host back from a wait inside CUDA or NCCL. */
-static enum status wait_until(condition *reached, struct ring *ring, struct error *error)
+static enum status wait_until(condition *reached, struct error *error)
 {
     double since = clock_now();
     enum status status;
-    while ((status = reached(ring, error)) == STATUS_PENDING) {
-        TRY(interrupt_check(ring->interrupt, error));
+    while ((status = reached(error)) == STATUS_PENDING) {
+        TRY(interrupt_check(self.setup->interrupt, error));
         gpu_pause(since);
     }
     return status;
 }
 
-static enum status ring_open(const struct ring_members *members, struct ring **result,
-                             struct error *error)
+static enum status connect_ranks(const struct module_setup *setup, struct error *error)
 {
-    struct ring *ring = *result = calloc(1, sizeof *ring);
-    if (!ring)
-        return FAIL_MEMORY(error, "the NCCL baseline");
-    ring->interrupt = members->interrupt;
-    TRY(gpu_create_urgent_stream(&ring->stream, error));
-    TRY(gpu_create_event(&ring->input_ready, error));
+    const struct ranks *ranks = &setup->ranks;
+    self.setup = setup;
+    TRY(gpu_create_urgent_stream(&self.stream, error));
+    TRY(gpu_create_event(&self.input_ready, error));
     ncclUniqueId id = {0};
-    if (members->rank == 0)
+    if (ranks->rank == 0)
         TRY(communicator_make_id(&id, error));
-    TRY(members->share(members->interrupt.owner, &id, sizeof id, error));
-    TRY(communicator_join(&ring->communicator, &id, members->rank, members->size, error));
-    TRY(wait_until(accepted, ring, error));
-    ring->idle = true;
+    TRY(ranks_broadcast(ranks, &id, sizeof id, error));
+    TRY(communicator_join(&self.communicator, &id, ranks->rank, ranks->size, error));
+    TRY(wait_until(accepted, error));
+    self.idle = true;
+    if (setup->wire_dtype == setup->dtype)
+        return STATUS_OK;
+    TRY_GPU(cudaMalloc(&self.narrowed, setup->most_count * dtype_size(setup->wire_dtype)), error);
+    return GPU_CHECK(convert_load(self.stream), error);
+}
+
+static enum status sum_in_place(void *elements, uint64_t count, struct error *error)
+{
+    struct collective_call call = {
+        CALL_ALLREDUCE, elements, elements, count, self.setup->wire_dtype, .reduction = REDUCE_SUM};
+    communicator_call(&self.communicator, &call, self.stream);
+    return wait_until(accepted, error);
+}
+
+static enum status sum_narrowed(void *elements, uint64_t count, struct error *error)
+{
+    enum dtype wide = self.setup->dtype, narrow = self.setup->wire_dtype;
+    struct conversion there = {self.narrowed, elements, narrow, wide, .count = count};
+    struct conversion back = {elements, self.narrowed, wide, narrow, .count = count};
+    TRY_GPU(convert(&there, self.stream), error);
+    TRY(sum_in_place(self.narrowed, count, error));
+    return GPU_CHECK(convert(&back, self.stream), error);
+}
+
+static enum status allreduce(void *elements, uint64_t count, void *stream, struct error *error)
+{
+    self.idle = false;
+    TRY_GPU(cudaEventRecord(self.input_ready, stream), error);
+    TRY_GPU(cudaStreamWaitEvent(self.stream, self.input_ready, 0), error);
+    return (self.narrowed ? sum_narrowed : sum_in_place)(elements, count, error);
+}
+
+static enum status finish(struct error *error)
+{
+    TRY(wait_until(summed, error));
+    self.idle = true;
     return STATUS_OK;
 }
 
-static enum status ring_narrow(struct ring *ring, enum dtype type, uint64_t count,
-                               struct error *error)
+static void disconnect(void)
 {
-    ring->narrow_type = type;
-    TRY_GPU(cudaMalloc(&ring->narrowed, count * dtype_size(type)), error);
-    return GPU_CHECK(convert_load(ring->stream), error);
+    communicator_leave(&self.communicator, self.idle);
+    if (self.narrowed && self.idle) /* freeing waits for work that may never end */
+        cudaFree(self.narrowed);
+    if (self.input_ready)
+        cudaEventDestroy(self.input_ready);
+    if (self.stream)
+        cudaStreamDestroy(self.stream);
 }
 
-static enum status sum_in_place(struct ring *ring, void *buffer, uint64_t count, enum dtype dtype,
-                                struct error *error)
-{
-    struct collective_call call = {CALL_ALLREDUCE, buffer, buffer,
-                                   count,          dtype,  .reduction = REDUCE_SUM};
-    communicator_call(&ring->communicator, &call, ring->stream);
-    return wait_until(accepted, ring, error);
-}
+static const struct baseline_module library = {
+    .open = connect_ranks,
+    .allreduce = allreduce,
+    .finish = finish,
+    .close = disconnect,
+};
 
-static enum status sum_narrowed(struct ring *ring, void *buffer, uint64_t count,
-                                struct error *error)
-{
-    struct conversion there = {ring->narrowed, buffer, ring->narrow_type, DTYPE_F32,
-                               .count = count};
-    struct conversion back = {buffer, ring->narrowed, DTYPE_F32, ring->narrow_type, .count = count};
-    TRY_GPU(convert(&there, ring->stream), error);
-    TRY(sum_in_place(ring, ring->narrowed, count, ring->narrow_type, error));
-    return GPU_CHECK(convert(&back, ring->stream), error);
-}
-
-static enum status ring_start(struct ring *ring, void *buffer, uint64_t count, enum dtype dtype,
-                              void *stream, struct error *error)
-{
-    ring->idle = false;
-    TRY_GPU(cudaEventRecord(ring->input_ready, stream), error);
-    TRY_GPU(cudaStreamWaitEvent(ring->stream, ring->input_ready, 0), error);
-    if (ring->narrowed && dtype == DTYPE_F32)
-        return sum_narrowed(ring, buffer, count, error);
-    return sum_in_place(ring, buffer, count, dtype, error);
-}
-
-static enum status ring_finish(struct ring *ring, struct error *error)
-{
-    TRY(wait_until(summed, ring, error));
-    ring->idle = true;
-    return STATUS_OK;
-}
-
-static void ring_close(struct ring *ring)
-{
-    communicator_leave(&ring->communicator, ring->idle);
-    if (ring->narrowed && ring->idle) /* freeing waits for work that may never end */
-        cudaFree(ring->narrowed);
-    if (ring->input_ready)
-        cudaEventDestroy(ring->input_ready);
-    if (ring->stream)
-        cudaStreamDestroy(ring->stream);
-    free(ring);
-}
-
-static const struct baseline_module table = {ring_open, ring_narrow, ring_start, ring_finish,
-                                             ring_close};
-MODULE_EXPORT(table);
+MODULE_EXPORT(library);

@@ -59,7 +59,7 @@ static enum status backward_in_buckets(struct step *step, const struct tensor *g
         bucket.count += layer_elements(&model->layers[layer]);
         if (layer > 0 && bucket.count < least)
             continue;
-        TRY(step->comm->kind->allreduce(step->comm, &bucket, error));
+        TRY(comm_allreduce(step->comm, &bucket, error));
         bucket.data = (char *)bucket.data + bucket.count * element_size(bucket.dtype);
         bucket.count = 0;
     }
@@ -86,7 +86,7 @@ enum status replay_step(struct comm *comm, const struct model *model,
                         const struct tensor *gradients, struct error *error)
 {
     struct step step = {.comm = comm, .model = model, .busy_until = clock_now()};
-    if (!comm->kind->push_pull) {
+    if (comm->kind != COMM_GRADSUM) {
         TRY(backward_in_buckets(&step, gradients, error));
         return forward(&step, error);
     }
@@ -94,7 +94,7 @@ enum status replay_step(struct comm *comm, const struct model *model,
     if (status == STATUS_OK)
         status = forward(&step, error);
     else
-        gradsum_abort(comm->state, error->message);
+        gradsum_abort(comm->job, error->message);
     for (int layer = 0; layer < model->layer_count; layer++) {
         for (int i = 0; i < TENSORS_PER_LAYER; i++) {
             if (step.handles[layer][i])

@@ -80,9 +80,13 @@ static enum status open_exchange(struct trainer *trainer, struct error *error)
     const struct train_options *options = &trainer->options;
     if (trainer->job.size == 1)
         return STATUS_OK;
-    const struct exchange_setup setup = {&trainer->job, trainer->backend, trainer->model,
-                                         options->wire, options->order == ORDER_FIFO};
-    return exchange_ways[options->comm]->open(&setup, &trainer->exchange, error);
+    const struct exchange_setup setup = {&trainer->job,
+                                         trainer->backend,
+                                         trainer->model,
+                                         options->wire,
+                                         options->order == ORDER_FIFO,
+                                         options->comm};
+    return exchange_for(setup.comm)->open(&setup, &trainer->exchange, error);
 }
 
 static void announce_phase(const struct trainer *trainer, const struct phase *phase, int64_t steps)
@@ -184,8 +188,8 @@ enum status train_command(int argc, char **argv, struct error *error)
     options_parse(&trainer.options, argc, argv);
     if (detach_is_needed())
         TRY(detach_from_launcher(error));
-    if (exchange_ways[trainer.options.comm]->prepare)
-        TRY(exchange_ways[trainer.options.comm]->prepare(error));
+    if (trainer.options.comm == COMM_MPI)
+        TRY(baseline_launch_mpi_job(error));
     TRY(job_join(&trainer.job, error));
     enum status status = train(&trainer, error);
     signals_release_job();

@@ -4,8 +4,7 @@ bert_train_lib = static_library('bert_train', bert_output_sources,
   'checkpoint/checkpoint.c', 'checkpoint/run_id.c', 'checkpoint/shelf.c', 'checkpoint/state.c',
   'ranks/allowance.c', 'ranks/drift.c', 'ranks/vocabulary.c',
   'recovery/detach.c', 'recovery/hand_over.c', 'recovery/rescue.c', 'recovery/signals.c',
-  'exchange/exchange.c', 'exchange/nccl.c', 'exchange/push_pull.c',
-  '../../baselines/launch.c', '../../baselines/queue.c', 'exchange/ring.c',
+  'exchange/allreduce.c', 'exchange/push_pull.c',
   dependencies: [bert_hub_dep, bert_output_deps, bert_presets_dep, libgradsum_static_dep])
 bert_train_dep = declare_dependency(link_with: bert_train_lib,
   dependencies: [baseline_dep, bert_hub_dep, bert_presets_dep, launcher_dep, libgradsum_static_dep])

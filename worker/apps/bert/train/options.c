@@ -159,7 +159,7 @@ void options_parse(struct train_options *options, int argc, char **argv)
         {"micro-batch", CLI_INTEGER, &o->micro_batch, "N",
          "The most sequences that a rank takes at once (auto)", .min = 1, .max = 1 << 16},
         {"comm", CLI_CHOICE, &o->comm, .help = "How gradients are summed (gradsum)",
-         .choices = exchange_names},
+         .choices = comm_names},
         {"wire", CLI_CHOICE, &o->wire, .help = "What gradients travel as (exact)",
          .choices = wire_names()},
         {"overlap", CLI_FLAG, &o->overlap,
@@ -239,6 +239,6 @@ void options_describe(const struct train_options *options, char *text, size_t si
              "--checkpoint-every %" PRId64 "\n--stop-after %" PRId64 "\n--comm %s\n--order %s\n",
              on_or_off(o->resume), o->model == OPTION_UNSET ? "unset" : bert_size_names[o->model],
              o->held_out_every, o->held_out_samples, o->checkpoint_every, o->stop_after,
-             exchange_names[o->comm], order_names[o->order]);
+             comm_names[o->comm], order_names[o->order]);
     options_describe_recipe(options, text + strlen(text), size - strlen(text));
 }

@@ -46,7 +46,7 @@ struct train_options {
 
     int device, precision; /* an enum bert_device and an enum bert_precision */
     int64_t micro_batch;   /* 0 to choose one */
-    int comm;              /* an index into exchange_names */
+    int comm;              /* enum comm_kind */
     int wire, order;       /* a gradsum_wire and an enum order */
     bool overlap;
 };

@@ -3,7 +3,7 @@
  * One thread uses an exchange. */
 #pragma once
 
-#include "proto/wire.h"
+#include "worker/apps/baselines/baseline.h"
 #include "worker/apps/bert/model/model.h"
 #include "worker/apps/bert/train/job.h"
 
@@ -19,12 +19,10 @@ struct exchange_setup {
     const struct bert_model *model;
     gradsum_wire wire;
     bool fifo; /* buckets travel in the order of their starts, even where priority is possible */
+    enum comm_kind comm;
 };
 
 struct exchange_ops {
-    /* May be NULL. Called before the job is joined, to describe it in the environment. */
-    enum status (*prepare)(struct error *error);
-
     /* Every rank calls it. If it has set `exchange`, that must be closed even after a failure. */
     enum status (*open)(const struct exchange_setup *setup, struct exchange **exchange,
                         struct error *error);
@@ -40,8 +38,9 @@ struct exchange_ops {
     void (*close)(struct exchange *exchange);
 };
 
-/* Both are indexed by --comm, and the names end with NULL. */
-extern const char *const exchange_names[];
-extern const struct exchange_ops *const exchange_ways[];
+extern const struct exchange_ops push_pull_exchange, allreduce_exchange;
 
-extern const struct exchange_ops push_pull_exchange, nccl_exchange, mpi_exchange, gloo_exchange;
+static inline const struct exchange_ops *exchange_for(enum comm_kind comm)
+{
+    return comm == COMM_GRADSUM ? &push_pull_exchange : &allreduce_exchange;
+}
