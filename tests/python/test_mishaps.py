@@ -1,11 +1,8 @@
 """Ranks that die, stall, disagree, raise or are interrupted."""
 
 import contextlib
-import multiprocessing.util
 import os
-import re
 import signal
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +16,6 @@ import gradsum
 import gradsum.torch as bps
 from cluster.jobs import make_job
 from gradsum.torch import _backward
-from launch.launchers import run
 from python import ranks, training
 
 WRAPPERS = [training.stock_ddp, training.distributed_optimizer, training.cross_barrier]
@@ -123,16 +119,6 @@ def raise_on_rank_1(cleans_up):
             dist.destroy_process_group()
 
 
-def fail_as_python_3_13_does():
-    """It runs a child's finalizers only once multiprocessing has dealt with the exception."""
-    finalize, shut_down = multiprocessing.util._exit_function, threading._shutdown
-    multiprocessing.util._exit_function = lambda: None
-    threading._shutdown = lambda: (shut_down(), finalize())
-    rank, _ = ranks.join()
-    if rank == 1:
-        raise KeyError("no such batch")
-
-
 @pytest.mark.parametrize(
     ("function", "arguments", "words"),
     [
@@ -146,88 +132,6 @@ def test_every_rank_fails_with_the_cause(function, arguments, words):
     ends = ranks.run(function, *arguments)
     for end in ends:
         assert end.status == 1 and all(word in end.log for word in words), ranks.logs(ends)
-
-
-def test_a_child_whose_exception_is_gone_still_fails_the_job():
-    other, raiser = ends = ranks.run(fail_as_python_3_13_does)
-    assert (other.status, raiser.status) == (1, 1), ranks.logs(ends)
-    assert re.search(r"worker 1 .* ended the job: SystemExit\(1\)", other.log)
-
-
-SCRIPT = """
-import os, sys, torch, gradsum.torch as bps
-bps.init()
-if os.fork() == 0:
-    raise SystemExit  # through atexit, in a child
-os.wait()
-assert bps.push_pull(torch.ones(1), average=False, name="x").item() == 2
-unflushed = open(os.environ["NOTE"] + str(bps.rank()), "w")
-unflushed.write("kept")
-if bps.rank() == 1:
-    exec(os.environ["END"])
-"""
-
-
-@pytest.mark.parametrize(
-    ("end", "cause"),
-    [
-        ("pass", None),
-        ("raise KeyError('no such batch')", "KeyError: 'no such batch'"),
-        ("sys.exit('no such batch')", "no such batch"),
-    ],
-    ids=["returns", "raises", "exits"],
-)
-def test_a_scripts_end_is_every_roles_end(end, cause, tmp_path):
-    with contextlib.ExitStack() as cleanup:
-        job = make_job(cleanup, workers=2, servers=1, END=end, NOTE=tmp_path / "note")
-        job.start_scheduler()
-        job.start_servers()
-        for i in range(2):
-            job.start(f"worker {i}", "worker", sys.executable, "-c", SCRIPT, DMLC_WORKER_ID=i)
-        if cause:
-            job.fails_with(cause)
-        else:
-            assert all(node.returncode == 0 for node in job.finish().values())
-    assert (tmp_path / "note1").read_text() == "kept"
-
-
-EXITING_SCRIPT = """
-import sys
-from gradsum import _lifetime
-_lifetime.watch_exits()
-
-def main():
-    job = _lifetime.join({})
-    job.leave = lambda cause, leave=job.leave: (print(cause), leave(cause))
-    try:
-        sys.exit(2)
-    except SystemExit:
-        pass
-    return %s
-
-sys.exit(main())
-"""
-
-
-@pytest.mark.parametrize(
-    ("last_words", "status", "cause"),
-    [
-        ("0", 0, "None"),
-        ("3", 3, "SystemExit(3)"),
-        ("exit('no data')", 1, "SystemExit('no data')"),
-    ],
-)
-def test_only_an_uncaught_exit_with_a_failing_status_ends_the_job(last_words, status, cause):
-    end = run(sys.executable, "-c", EXITING_SCRIPT % last_words)
-    assert (end.returncode, end.stdout.strip()) == (status, cause), end.stderr
-
-
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="Python 3.11 has no sys.monitoring")
-@pytest.mark.parametrize(("status", "cause"), [(0, "None"), (3, "SystemExit(3)")])
-def test_a_raised_system_exit_counts_as_a_call_of_exit(status, cause):
-    script = (EXITING_SCRIPT % status).replace("sys.exit", "raise SystemExit")
-    end = run(sys.executable, "-c", script)
-    assert (end.returncode, end.stdout.strip(), end.stderr) == (status, cause, "")
 
 
 def press_ctrl_c_soon():

@@ -1,5 +1,5 @@
 libgradsum_sources = files(
-  'api.c', 'context.c', 'partition_state.c', 'pipeline.c',
+  'api.c', 'context.c', 'departure.c', 'partition_state.c', 'pipeline.c',
   'intake/claims.c', 'intake/host_buffer.c', 'intake/intake.c', 'intake/operation.c',
   'intake/request.c', 'intake/watchdog.c',
   'lane/allocator.c', 'lane/balancer.c', 'lane/lane.c', 'lane/lanes.c', 'lane/replay_log.c',

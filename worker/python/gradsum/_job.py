@@ -1,19 +1,18 @@
 """A context of libgradsum, and its operations.
 
 Python runs signal handlers only on the main thread, between calls into C. So the calls that cannot
-be cut short, joining and leaving, run on a thread of the job's own, and waits come in slices.
+be cut short, joining and leaving, run on other threads, and waits come in slices.
 """
 
 import ctypes
 import math
 import os
-import queue
 import threading
 import time
-import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from gradsum._library import OK, PENDING, Error, InitOptions, Interrupted, Options, last_error, lib
+from gradsum._tasks import TaskQueue, threads
 
 WAIT_SLICE = 0.1
 
@@ -43,8 +42,10 @@ class Operation:
             seconds = deadline - time.monotonic()
             if seconds <= 0:
                 return False
+            self._job.check_attached()
         self._job.forget(self)
-        self._job.check(status)
+        if status != OK:
+            raise self._job.failure(last_error())
         return True
 
 
@@ -53,66 +54,49 @@ class Job:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.tasks = TaskQueue()
         self._process, self._getpid = os.getpid(), os.getpid
         self._context = ctypes.c_void_p()
+        self._departure: int | None = None
         self._lock = threading.RLock()  # keeps calls on the context from following its end
         self._buffers: dict[Operation, object] = {}
-        self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._joined, self._left = threading.Event(), threading.Event()
         self._leaving = False
-        self._abandoned = False
-        self._failure: str | None = None
-        self._reported: set[str] = set()
-        self._aborted = False
-        self._thread = threading.Thread(target=self._live, name="gradsum", daemon=True)
-        self._thread.start()
-        self._await_assembly()
+        self._detached = False
+        self._known_failure: str | None = None
+        self._join()
         self.rank: int = lib.gradsum_rank(self._context)
         self.size: int = lib.gradsum_size(self._context)
         self.local_rank: int = lib.gradsum_local_rank(self._context)
         self.local_size: int = lib.gradsum_local_size(self._context)
 
-    def _await_assembly(self) -> None:
-        try:
-            self._joined.wait()
-        except BaseException:
-            self._abandoned = True
-            self._joined.wait()
-            self.leave("it was interrupted while joining")
-            self._left.wait()
-            raise
-        if not self._context:
-            raise Error(self._failure)
-
-    def _join(self) -> int:
+    def _join(self) -> None:
+        interrupted, done = threading.Event(), threading.Event()
         entries = [os.fsencode(f"{name}={value}") for name, value in self.settings.items()]
         options = InitOptions(
             ctypes.sizeof(InitOptions),
             (ctypes.c_char_p * (len(entries) + 1))(*entries),
-            Interrupted(lambda _: self._abandoned),
+            Interrupted(lambda _: interrupted.is_set()),
         )
-        return int(lib.gradsum_init(options, self._context))
 
-    def _live(self) -> None:
-        if self._join() == OK:
-            self._joined.set()
-            while self._do_chore():
-                pass
-            self._failure = None if lib.gradsum_finalize(self._context) == OK else last_error()
-            self._buffers.clear()
-        else:
-            self._failure = last_error()
-            self._joined.set()
-        self._left.set()
+        def join() -> None:
+            if lib.gradsum_init(options, self._context) == OK:
+                self._departure = lib.gradsum_departure_create(self._context)
+            else:
+                self._known_failure = last_error()
+            done.set()
 
-    def _do_chore(self) -> bool:
-        chore = self._chores.get()
+        threads.run(join)
         try:
-            if chore:
-                chore()
-        except Exception:
-            traceback.print_exc()
-        return chore is not None
+            done.wait()
+        except BaseException:
+            interrupted.set()
+            done.wait()
+            if self._departure:
+                self.leave("it was interrupted while joining")
+                self.wait_until_left()
+            raise
+        if not self._departure:
+            raise Error(self._known_failure or "out of memory while joining the job")
 
     def is_ours(self) -> bool:
         """False in a forked child, which has the job's memory but none of its threads."""
@@ -122,17 +106,21 @@ class Job:
         if not self.is_ours():
             raise Error("a forked child cannot use its parent's job")
 
-    def check(self, status: int) -> None:
-        if status != OK:
-            message = last_error()
-            self._reported.add(message)
-            raise Error(message)
+    def check_attached(self) -> None:
+        if self._detached:
+            raise Error("this process is exiting")
+
+    def failure(self, message: str) -> Error:
+        """The job's failure, for the script. Leaving will not tell of it again."""
+        self._known_failure = message
+        return Error(message)
 
     def start(self, name: str, *arguments: object, options: Options, buffers: object) -> Operation:
         """Calls gradsum_NAME(). `buffers` is kept alive for as long as the library uses them."""
         self.check_process()
         handle = ctypes.c_void_p()
         with self._lock:
+            self.check_attached()
             if self._leaving:
                 raise Error(f"cannot start a {name}: this process has left the job")
             oldest = next(iter(self._buffers), None)
@@ -141,33 +129,32 @@ class Job:
             # Noted first, since Ctrl-C may come between the call and the next line.
             operation = Operation(self, handle)
             self._buffers[operation] = buffers
-            self.check(getattr(lib, f"gradsum_{name}")(self._context, *arguments, options, handle))
+            if getattr(lib, f"gradsum_{name}")(self._context, *arguments, options, handle) != OK:
+                message = last_error()
+                goes_on = lib.gradsum_check(self._context) == OK
+                raise Error(message) if goes_on else self.failure(message)
         return operation
 
     def forget(self, operation: Operation) -> None:
         with self._lock:
             self._buffers.pop(operation, None)
 
-    def defer(self, chore: Callable[[], object]) -> None:
-        """Runs `chore` on the job's thread, after the chores before it."""
-        with self._lock:
-            if not self._leaving and threading.current_thread() is not self._thread:
-                self._chores.put(chore)
-                return
-        chore()  # the thread cannot wait for itself
-
     def leave(self, cause: str | None = None) -> None:
         """Begins to leave. With a cause, the job fails everywhere."""
         if not self.is_ours():
             return
         with self._lock:
-            if self._leaving:
-                return
             self._leaving = True
-            if cause and self._context:
-                self._aborted = True
-                lib.gradsum_abort(self._context, cause.encode(errors="replace"))
-            self._chores.put(None)
+            cause = cause or self._known_failure
+            lib.gradsum_departure_begin(self._departure, cause and cause.encode(errors="replace"))
+
+    def detach(self) -> None:
+        """Lets the job outlive Python. Operations go on, but waits for them end."""
+        with self._lock:
+            self._detached = True
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # and so the operations' buffers
+            if self._known_failure:
+                self.leave()
 
     @property
     def is_leaving(self) -> bool:
@@ -175,15 +162,16 @@ class Job:
 
     @property
     def is_over(self) -> bool:
-        """It has been left, and there is no failure to tell of."""
-        return self._left.is_set() and not self._failure
+        return bool(lib.gradsum_departure_wait(self._departure, 0))
 
     def wait_until_left(self) -> None:
         """Waits for all ranks to leave, and raises a failure that the caller has yet to hear of."""
         if not self.is_ours():
             return
-        self._left.wait()
-        self._thread.join()
-        failure, self._failure = self._failure, None
-        if failure and failure not in self._reported and not self._aborted:
-            raise Error(failure)
+        while not lib.gradsum_departure_wait(self._departure, WAIT_SLICE):
+            pass
+        self.tasks.wait_until_empty()
+        self._buffers.clear()
+        failure = lib.gradsum_departure_take_failure(self._departure)
+        if failure and not self._known_failure:
+            raise self.failure(failure.decode(errors="replace"))

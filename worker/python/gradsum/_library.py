@@ -1,10 +1,11 @@
-"""gradsum.h through ctypes, which releases the GIL for every call."""
+"""gradsum.h and departure.h through ctypes, which releases the GIL for every call."""
 
 import ctypes
 import enum
 import os
 from ctypes import (
     POINTER,
+    c_bool,
     c_char_p,
     c_double,
     c_int,
@@ -85,7 +86,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "last_error": (c_char_p,),
     "init": (c_int, POINTER(InitOptions), POINTER(c_void_p)),
     "finalize": (c_int, c_void_p),
-    "abort": (None, c_void_p, c_char_p),
+    "check": (c_int, c_void_p),
     "rank": (c_int, c_void_p),
     "size": (c_int, c_void_p),
     "local_rank": (c_int, c_void_p),
@@ -101,6 +102,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "barrier": _operation(),
     "wait_for": (c_int, c_void_p, c_double),
     "release": (None, c_void_p),
+    "departure_create": (c_void_p, c_void_p),
+    "departure_begin": (None, c_void_p, c_char_p),
+    "departure_wait": (c_bool, c_void_p, c_double),
+    "departure_take_failure": (c_char_p, c_void_p),
+    "depart_from_all": (c_int, c_int),
+    "depart_at_exit": (None,),
 }
 
 

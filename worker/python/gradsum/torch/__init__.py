@@ -4,7 +4,6 @@ Importing it registers the torch.distributed backend "gradsum". It also offers B
 much of Horovod's, so that `import gradsum.torch as bps` can replace `import byteps.torch as bps`.
 """
 
-from gradsum import _lifetime
 from gradsum.torch import backend, cross_barrier, ops, parallel
 from gradsum.torch._averaging.agreement import allow_different_weights
 from gradsum.torch.broadcasts import (
@@ -122,4 +121,3 @@ __all__ = [
 ]
 
 backend.register()
-_lifetime.watch_exits()

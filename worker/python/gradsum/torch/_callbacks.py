@@ -50,7 +50,7 @@ def make_future(job: Job, group: str, device: torch.device, wait: Callable[[], A
     start: Future[None] = Future(devices=origin.devices)
     future: Future[Any] = _then(start, lambda _: wait())
     _origins[future] = origin
-    job.defer(functools.partial(start.set_result, None))
+    job.tasks.put(functools.partial(start.set_result, None))
     return future
 
 
@@ -72,7 +72,7 @@ def _attach(method: Callable[..., Any], future: Future[Any], callback: Callback)
     following = method(start, functools.partial(_call, origin.group, future, callback))
     if following is not None:
         _origins[following] = origin
-    origin.job.defer(lambda: _add_done_callback(future, lambda _: start.set_result(None)))
+    origin.job.tasks.put(lambda: _add_done_callback(future, lambda _: start.set_result(None)))
     return following
 
 

@@ -137,7 +137,7 @@ class ProcessGroup(dist.ProcessGroup):
         if transfer.needs_wait and getattr(opts, "asyncOp", True):
             # The results must reach the caller's tensors even if nobody waits for the work.
             self._unsettled[transfer] = None
-            self._job.defer(functools.partial(self._settle, transfer))
+            self._job.tasks.put(functools.partial(self._settle, transfer))
         timeout = getattr(opts, "timeout", timedelta()).total_seconds()
         limit = timeout if timeout > 0 else math.inf
         return Work(self._job, self._name, transfer, list(outputs), limit)
