@@ -27,24 +27,24 @@ def _requested() -> dict[str, str]:
 
 def _create_one(device: str, name: str, options: Any, pg_options: object) -> dist.ProcessGroup:
     c10d: Any = dist
-    seat = (
+    position = (
         c10d.PrefixStore(f"beside/{device}", options.store),
         options.group_rank,
         options.group_size,
     )
     if name == dist.Backend.GLOO and dist.is_gloo_available():
-        backend = c10d.ProcessGroupGloo(*seat, timeout=options.timeout)
+        backend = c10d.ProcessGroupGloo(*position, timeout=options.timeout)
     elif name == dist.Backend.NCCL and dist.is_nccl_available():
         kind = c10d.ProcessGroupNCCL.Options
         settings = pg_options if isinstance(pg_options, kind) else kind()
         settings._timeout = options.timeout
         settings.global_ranks_in_group = options.global_ranks_in_group
-        backend = c10d.ProcessGroupNCCL(*seat, settings)
+        backend = c10d.ProcessGroupNCCL(*position, settings)
     else:
         raise NotImplementedError(
             f"gradsum shares a group only with Gloo or NCCL, if PyTorch has them, not with {name}"
         )
-    group: dist.ProcessGroup = c10d.ProcessGroup(*seat)
+    group: dist.ProcessGroup = c10d.ProcessGroup(*position)
     group._set_default_backend(dist.Backend.backend_type_map[name])
     group._register_backend(torch.device(device), dist.Backend.backend_type_map[name], backend)
     group._set_group_name(options.group_id)

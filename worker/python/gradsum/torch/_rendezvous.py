@@ -14,7 +14,7 @@ from typing import Any, TypedDict
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
-from torch.distributed.rendezvous import rendezvous
+from torch.distributed.rendezvous import rendezvous as open_store
 
 from gradsum import _lifetime
 from gradsum._job import Job
@@ -22,23 +22,23 @@ from gradsum._library import Error, lib
 
 _MAX_LOCAL_SIZE = 64
 _MAX_SECONDS = 30 * 24 * 3600
-_DEFAULT_SILENCE = 30
-_RECEIPT_PATIENCE = 30
-_BYTEPS_MARKS = ("DMLC_ROLE", "DMLC_WORKER_ID", "BYTEPS_LOCAL_RANK")
+_DEFAULT_TIMEOUT = 30
+_SECONDS_TO_READ_ERROR = 30
+_BYTEPS_VARIABLES = ("DMLC_ROLE", "DMLC_WORKER_ID", "BYTEPS_LOCAL_RANK")
 _ENV_METHOD = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-class _Card(TypedDict):
+class _Member(TypedDict):
     """What a rank says of itself."""
 
-    ticket: str
+    token: str
     network: str
     machine: str
     address: str | None
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     store: Store
     rank: int
     size: int
@@ -47,18 +47,18 @@ class Meeting:
 
 def join_launched() -> Job:
     """Joins the job of PyTorch's default group, or else the one that the launcher describes."""
-    has_marks = any(map(_setting, _BYTEPS_MARKS))
+    is_byteps = any(map(_setting, _BYTEPS_VARIABLES))
     rank = lib.gradsum_rank_in_pytorch_store()
-    if dist.is_initialized() and not has_marks:
+    if dist.is_initialized() and not is_byteps:
         store = dist.distributed_c10d._get_default_store()
         own, count = dist.get_rank(), dist.get_world_size()
-    elif not has_marks and rank >= 0 and all(map(_setting, _ENV_METHOD)):
+    elif not is_byteps and rank >= 0 and all(map(_setting, _ENV_METHOD)):
         os.environ.update({name: _setting(name) for name in _ENV_METHOD})
-        store, own, count = next(rendezvous("env://", rank))
+        store, own, count = next(open_store("env://", rank))
     else:
         return _check_not_alone(_lifetime.join({}))
     timeout = dist.constants.default_pg_timeout.total_seconds()
-    return join(Meeting(PrefixStore("gradsum", store), own, count, timeout), is_world=True)
+    return join(Rendezvous(PrefixStore("gradsum", store), own, count, timeout), is_world=True)
 
 
 def _check_not_alone(job: Job) -> Job:
@@ -67,7 +67,7 @@ def _check_not_alone(job: Job) -> Job:
     _lifetime.leave(job)
     raise Error(
         f"torch.distributed has {dist.get_world_size()} processes, but "
-        f"{next(filter(_setting, _BYTEPS_MARKS))} would make separate jobs of them; unset it"
+        f"{next(filter(_setting, _BYTEPS_VARIABLES))} would make separate jobs of them; unset it"
     )
 
 
@@ -75,25 +75,25 @@ def _setting(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def join(meeting: Meeting, *, is_world: bool, name: str = "") -> Job:
+def join(rendezvous: Rendezvous, *, is_world: bool, name: str = "") -> Job:
     """The world's job has machines, and the environment's scheduler and servers. In any other,
     each rank counts as a machine, they sum among themselves, and `name` keeps their traces apart.
     """
-    card = _describe_self(meeting.store)
+    member = _describe_self(rendezvous.store)
     with contextlib.ExitStack() as held_port:
-        if meeting.rank == 0:
-            plan = _lead(meeting, card, is_world, held_port)
+        if rendezvous.rank == 0:
+            plan = _lead(rendezvous, member, is_world, held_port)
         else:
-            plan = _follow(meeting, card)
+            plan = _follow(rendezvous, member)
         if "error" in plan:
             raise Error(plan["error"])
-        machine, local_rank = divmod(meeting.rank, plan["BYTEPS_LOCAL_SIZE"])
-        seat = {"DMLC_WORKER_ID": machine, "BYTEPS_LOCAL_RANK": local_rank}
+        machine, local_rank = divmod(rendezvous.rank, plan["BYTEPS_LOCAL_SIZE"])
+        position = {"DMLC_WORKER_ID": machine, "BYTEPS_LOCAL_RANK": local_rank}
         unset = {"DMLC_ROLE": "", "BYTEPS_GLOBAL_RANK": ""}
         if not is_world:
             traces = _setting("BYTEPS_TRACE_DIR") or "trace"
             plan["BYTEPS_TRACE_DIR"] = f"{traces}/group-{name}"
-        return _lifetime.join(plan | seat | unset | _deadlines(meeting.timeout))
+        return _lifetime.join(plan | position | unset | _deadlines(rendezvous.timeout))
 
 
 def _deadlines(timeout: float) -> dict[str, float]:
@@ -101,54 +101,56 @@ def _deadlines(timeout: float) -> dict[str, float]:
     timeout = min(max(timeout, 0.01), _MAX_SECONDS)
     deadlines = {"GRADSUM_JOIN_TIMEOUT": timeout, "GRADSUM_STALL_TIMEOUT": timeout}
     if not any(name.startswith("PS_HEARTBEAT_") for name in os.environ):
-        deadlines["GRADSUM_TIMEOUT"] = min(timeout, _DEFAULT_SILENCE)
+        deadlines["GRADSUM_TIMEOUT"] = min(timeout, _DEFAULT_TIMEOUT)
     return {name: value for name, value in deadlines.items() if not _setting(name)}
 
 
-# The store may hold keys from an earlier group or attempt. So ranks answer a call that is new each
-# time, and collect the plan with a ticket that is new too.
+# The store may hold keys from an earlier group or attempt. So ranks answer a request that is new
+# each time, and collect the plan with a token that is new too.
 
 
 def _lead(
-    meeting: Meeting, own: _Card, is_world: bool, held_port: contextlib.ExitStack
+    rendezvous: Rendezvous, own: _Member, is_world: bool, held_port: contextlib.ExitStack
 ) -> dict[str, Any]:
-    store, call = meeting.store, own["ticket"]
-    store.set("call", call)
-    keys = {rank: f"{call}/{rank}" for rank in range(1, meeting.size)}
-    for _ in _polls(meeting.timeout):
+    store, request = rendezvous.store, own["token"]
+    store.set("request", request)
+    keys = {rank: f"{request}/{rank}" for rank in range(1, rendezvous.size)}
+    for _ in _polls(rendezvous.timeout):
         if not keys or store.check(list(keys.values())):
             break
     else:
         missing = ", ".join(str(rank) for rank, key in keys.items() if not store.check([key]))
-        raise Error(f"gave up after {meeting.timeout:g} s waiting for rank {missing} of the group")
+        raise Error(
+            f"gave up after {rendezvous.timeout:g} s waiting for rank {missing} of the group"
+        )
 
-    cards: list[_Card] = [own, *(json.loads(store.get(key)) for key in keys.values())]
+    members: list[_Member] = [own, *(json.loads(store.get(key)) for key in keys.values())]
     try:
-        plan = _plan(cards, is_world, held_port)
+        plan = _plan(members, is_world, held_port)
     except Error as error:
         plan = {"error": str(error)}
-    for card in cards[1:]:
-        store.set(card["ticket"], json.dumps(plan))
+    for member in members[1:]:
+        store.set(member["token"], json.dumps(plan))
     if "error" in plan:  # the store may end with this process, before the others have read why
-        receipts = [f"{card['ticket']}/read" for card in cards[1:]]
-        for _ in _polls(min(meeting.timeout, _RECEIPT_PATIENCE)):
-            if not receipts or store.check(receipts):
+        readers = [f"{member['token']}/read" for member in members[1:]]
+        for _ in _polls(min(rendezvous.timeout, _SECONDS_TO_READ_ERROR)):
+            if not readers or store.check(readers):
                 break
     return plan
 
 
-def _follow(meeting: Meeting, card: _Card) -> dict[str, Any]:
-    store, answered = meeting.store, None
-    for _ in _polls(meeting.timeout):
-        if store.check([card["ticket"]]):
-            plan = dict(json.loads(store.get(card["ticket"])))
+def _follow(rendezvous: Rendezvous, member: _Member) -> dict[str, Any]:
+    store, answered = rendezvous.store, None
+    for _ in _polls(rendezvous.timeout):
+        if store.check([member["token"]]):
+            plan = dict(json.loads(store.get(member["token"])))
             if "error" in plan:
-                store.set(f"{card['ticket']}/read", "")
+                store.set(f"{member['token']}/read", "")
             return plan
-        if store.check(["call"]) and (call := store.get("call").decode()) != answered:
-            store.set(f"{call}/{meeting.rank}", json.dumps(card))
-            answered = call
-    raise Error(f"gave up after {meeting.timeout:g} s waiting for the group's other ranks")
+        if store.check(["request"]) and (request := store.get("request").decode()) != answered:
+            store.set(f"{request}/{rendezvous.rank}", json.dumps(member))
+            answered = request
+    raise Error(f"gave up after {rendezvous.timeout:g} s waiting for the group's other ranks")
 
 
 def _polls(seconds: float) -> Iterator[None]:
@@ -160,26 +162,29 @@ def _polls(seconds: float) -> Iterator[None]:
         yield
 
 
-def _describe_self(store: Store) -> _Card:
+def _describe_self(store: Store) -> _Member:
     while isinstance(store, PrefixStore):
         store = store.underlying_store
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    landmark = store.host if isinstance(store, TCPStore) else socket.gethostname()
+    store_host = store.host if isinstance(store, TCPStore) else socket.gethostname()
     return {
-        "ticket": secrets.token_hex(16),
+        "token": secrets.token_hex(16),
         "network": f"{boot}/{os.stat('/proc/self/ns/net').st_ino}",
         "machine": _setting("DMLC_WORKER_ID") or _setting("GROUP_RANK"),
-        "address": _setting("DMLC_NODE_HOST").strip("[]") or _address_towards(landmark),
+        "address": _setting("DMLC_NODE_HOST").strip("[]") or _address_towards(store_host),
     }
 
 
-def _plan(cards: list[_Card], is_world: bool, held_port: contextlib.ExitStack) -> dict[str, Any]:
-    local_size = _local_size(cards) if is_world else 1
-    machines = len(cards) // local_size
+def _plan(
+    members: list[_Member], is_world: bool, held_port: contextlib.ExitStack
+) -> dict[str, Any]:
+    local_size = _local_size(members) if is_world else 1
+    machines = len(members) // local_size
     plan: dict[str, Any] = {
         "DMLC_NUM_WORKER": machines,
         "BYTEPS_LOCAL_SIZE": local_size,
-        "GRADSUM_MACHINE_KEY": (is_world and _setting("GRADSUM_MACHINE_KEY")) or cards[0]["ticket"],
+        "GRADSUM_MACHINE_KEY": (is_world and _setting("GRADSUM_MACHINE_KEY"))
+        or members[0]["token"],
     }
     if is_world and (_setting("DMLC_PS_ROOT_URI") or _setting("DMLC_PS_ROOT_PORT")):
         return plan | _stated_scheduler()
@@ -191,7 +196,7 @@ def _plan(cards: list[_Card], is_world: bool, held_port: contextlib.ExitStack) -
             "DMLC_NUM_SERVER is set, but DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT are not; they tell "
             "the servers where rank 0 is to be found"
         )
-    host = _reachable_address(cards)
+    host = _reachable_address(members)
     try:
         free_port = held_port.enter_context(_bind(host)).getsockname()[1]
     except OSError as error:
@@ -224,7 +229,7 @@ def _new_secret() -> dict[str, str]:
     return {"GRADSUM_SECRET": secrets.token_hex(32)}
 
 
-def _local_size(cards: list[_Card]) -> int:
+def _local_size(members: list[_Member]) -> int:
     """Ranks that do not form equal machines in rank order each count as a machine."""
 
     def forms_blocks(places: list[Any], length: int) -> bool:
@@ -233,27 +238,27 @@ def _local_size(cards: list[_Card]) -> int:
 
     stated = _setting("DMLC_NUM_WORKER")
     if not stated:
-        places = [(card["network"], card["machine"]) for card in cards]
+        places = [(member["network"], member["machine"]) for member in members]
         length = places.count(places[0])
         return length if forms_blocks(places, length) else 1
     machines = int(stated) if stated.isdecimal() else 0
-    if machines and len(cards) % machines == 0:
-        length = len(cards) // machines
-        if forms_blocks([card["network"] for card in cards], length):
+    if machines and len(members) % machines == 0:
+        length = len(members) // machines
+        if forms_blocks([member["network"] for member in members], length):
             return length
     raise Error(
-        f"DMLC_NUM_WORKER is {stated}, but the {len(cards)} ranks do not form that many equal "
-        f"machines in rank order; with DMLC_NUM_WORKER={len(cards)}, each counts as a machine"
+        f"DMLC_NUM_WORKER is {stated}, but the {len(members)} ranks do not form that many equal "
+        f"machines in rank order; with DMLC_NUM_WORKER={len(members)}, each counts as a machine"
     )
 
 
-def _reachable_address(cards: list[_Card]) -> str:
+def _reachable_address(members: list[_Member]) -> str:
     """An address of this rank's for the others: loopback, if that reaches them all."""
-    own = cards[0]
-    remote = [card for card in cards if card["network"] != own["network"]]
+    own = members[0]
+    remote = [member for member in members if member["network"] != own["network"]]
     if not remote:
         return "127.0.0.1"
-    routes = (_address_towards(card["address"]) for card in remote if card["address"])
+    routes = (_address_towards(member["address"]) for member in remote if member["address"])
     if address := own["address"] or next(filter(None, routes), None):
         return address
     raise Error("the group's first rank knows no address of its own; set DMLC_NODE_HOST on it")

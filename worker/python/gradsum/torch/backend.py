@@ -334,16 +334,16 @@ def _create(options: Any, pg_options: object) -> ProcessGroup:
     ranks = list(options.global_ranks_in_group)
     has_all = not ranks or ranks == list(range(dist.get_world_size()))
     is_world = has_all and not world.job_of(NAME)
-    meeting = _rendezvous.Meeting(
+    rendezvous = _rendezvous.Rendezvous(
         options.store, options.group_rank, options.group_size, options.timeout.total_seconds()
     )
-    join = functools.partial(_rendezvous.join, meeting, is_world=is_world, name=options.group_id)
+    join = functools.partial(_rendezvous.join, rendezvous, is_world=is_world, name=options.group_id)
     job = world.acquire(NAME, join) if is_world else join()
-    if (job.rank, job.size) != (meeting.rank, meeting.size):
+    if (job.rank, job.size) != (rendezvous.rank, rendezvous.size):
         world.release(NAME)
         raise Error(
-            f"this process is rank {meeting.rank} of {meeting.size} to PyTorch, but gradsum's "
-            f"init() made it rank {job.rank} of {job.size}"
+            f"this process is rank {rendezvous.rank} of {rendezvous.size} to PyTorch, but "
+            f"gradsum's init() made it rank {job.rank} of {job.size}"
         )
     kind = SharedProcessGroup if others else ProcessGroup
     group = kind(job, options.group_id, wire, is_default=not ranks, is_world=is_world)
