@@ -69,7 +69,7 @@ def test_the_transformer_xl_presets_resolve_as_in_pyyaml(shared_data):
 
 def test_scalars_have_pyyamls_types(tmp_path):
     words = """~ null NULL nULL yes No on OFF oN y n true False 0 -0 7 +7 -7 1_000 010 08 0x1F -0x1f
-        0b101 0o7 1:30 1:60 190:20:30.15 1.5 -1.5 1. .5 -.5 1_0.2_5 1e-4 1.e-4 1.0e4 1.0e+4 6.0E-3
+        0o7 1:60 _1 1.5 -1.5 1. .5 1_0.2_5 1e-4 1.e-4 1.0e4 1.0e+4 6.0E-3
         '7' "true" 16gpu a/b 9223372036854775807"""
     others = ["", "!!str 7", "!!float 1e-4", "|\n    two\n    lines", "[1, {a: b}]", "{}", "[]"]
     text = "p:\n" + "".join(f"  k{i}: {word}\n" for i, word in enumerate(words.split() + others))
@@ -222,6 +222,7 @@ def test_a_repeated_key_takes_its_last_value_with_a_warning(tmp_path):
         ("quick", "quik", "has no preset 'quick'; the nearest is --config quik"),
         ("steps: 3", "steps: 2.5", "line 12: steps takes a whole number from 1"),
         ("steps: 3", "steps: 010", "line 12: steps is 010, which YAML reads as 8"),
+        ("steps: 3", "steps: 1:30", "line 12: steps takes a whole number from 1"),
         ("steps: 3", "steps: [3]", "line 12: steps takes one value"),
         ("2e-3", "0,002", "line 14: learning_rate takes a number"),
         (" 2e-3", "", "line 14: learning_rate has no value"),

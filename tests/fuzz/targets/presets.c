@@ -6,9 +6,9 @@
 #include "worker/apps/bert/presets/presets.h"
 #include "worker/apps/bert/train/options.h"
 
-/* The trainer exits after a mistake, and keeps the tree until it does. */
+/* The trainer exits after a mistake, and keeps the presets until it does. */
 static jmp_buf refusal;
-static struct tree *kept_tree;
+static json_t *kept;
 
 WRAP(void, cli_refuse)(const struct cli_command *command, const char *format, ...)
 {
@@ -16,13 +16,13 @@ WRAP(void, cli_refuse)(const struct cli_command *command, const char *format, ..
     longjmp(refusal, 1);
 }
 
-WRAP(enum status, presets_read)(struct tree *tree, const char *file, struct error *error)
+WRAP(enum status, presets_read)(const char *file, json_t **root, struct error *error)
 {
-    kept_tree = tree;
-    enum status status = __real_presets_read(tree, file, error);
+    enum status status = __real_presets_read(file, root, error);
+    kept = *root;
     if (accepted(status, error)) {
         /* As `gradsum-bert presets` prints it. */
-        char *text = json_dumps(tree->nodes->meaning, 0);
+        char *text = json_dumps(NODE_VALUE(kept), 0);
         REQUIRE(text);
         free(text);
     }
@@ -46,6 +46,6 @@ static bool parse_options(const char *path)
 bool fuzz(struct input input)
 {
     bool is_parsed = parse_options(scratch_write("presets.yaml", input));
-    tree_free(kept_tree);
+    json_decref(kept);
     return is_parsed;
 }

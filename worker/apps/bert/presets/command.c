@@ -3,13 +3,13 @@
 #include "worker/apps/bert/presets/options.h"
 #include "worker/apps/bert/presets/presets.h"
 
-static enum status show(const struct tree *tree, const char *name, struct error *error)
+static enum status show(const json_t *root, const char *name, struct error *error)
 {
-    const struct node *node = tree->nodes;
+    const json_t *node = root;
     if (name)
-        TRY(presets_find(tree, name, &node, error));
-    TRY(presets_check_layout(tree, name ? node : NULL, error));
-    if (json_dumpf(node->meaning, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(15)) != 0 ||
+        TRY(presets_find(root, name, &node, error));
+    TRY(presets_check_layout(root, name ? node : NULL, error));
+    if (json_dumpf(NODE_VALUE(node), stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(15)) != 0 ||
         putchar('\n') == EOF || fflush(stdout) != 0)
         return FAIL_ERRNO(error, "cannot write to stdout");
     return STATUS_OK;
@@ -30,10 +30,7 @@ enum status presets_command(int argc, char **argv, struct error *error)
     };
     cli_parse(&command, argc, argv);
 
-    struct tree tree;
-    enum status status = presets_read(&tree, choice.file, error);
-    if (!status)
-        status = show(&tree, choice.name, error);
-    tree_free(&tree);
-    return status;
+    json_auto_t *root = NULL;
+    TRY(presets_read(choice.file, &root, error));
+    return show(root, choice.name, error);
 }

@@ -25,69 +25,63 @@ static const char *respell(char spelled[NAME_SIZE], const char *name, char from,
     return spelled;
 }
 
-static enum status refuse_key(const struct tree *tree, const struct node *key, const char *nearest,
+static enum status refuse_key(const char *key, const json_t *member, const char *nearest,
                               struct error *error)
 {
     char spelled[NAME_SIZE];
-    return TREE_FAIL(tree, key->line, error, "unknown key '%.80s'; the nearest known one is '%s'",
-                     key->text,
-                     strchr(key->text, '-') ? nearest : respell(spelled, nearest, '-', '_'));
+    return NODE_FAIL(member, error, "unknown key '%.80s'; the nearest known one is '%s'", key,
+                     strchr(key, '-') ? nearest : respell(spelled, nearest, '-', '_'));
 }
 
-static enum status find_option(const struct tree *tree, const struct cli_option *options,
-                               const struct node *key, size_t *index, struct error *error)
+static enum status find_option(const struct cli_option *options, const char *key,
+                               const json_t *member, size_t *index, struct error *error)
 {
     char name[NAME_SIZE];
-    struct nearest nearest = {.typed = respell(name, key->text, '_', '-')};
+    struct nearest nearest = {.typed = respell(name, key, '_', '-')};
     for (*index = 0; options[*index].name; ++*index) {
         if (strcmp(options[*index].name, name) == 0)
             return STATUS_OK;
         nearest_offer(&nearest, options[*index].name);
     }
-    return refuse_key(tree, key, nearest.best, error);
+    return refuse_key(key, member, nearest.best, error);
 }
 
-static bool has_sections(const struct node *preset)
+static bool has_sections(const json_t *preset)
 {
-    const char *name;
-    json_t *value;
-    json_object_foreach (preset->meaning, name, value) {
-        if (json_is_object(value) || strcmp(name, OUR_SECTION) == 0)
+    const char *key;
+    json_t *member;
+    json_object_foreach (NODE_MEMBERS(preset), key, member)
+        if (NODE_MEMBERS(member) || strcmp(key, OUR_SECTION) == 0)
             return true;
-    }
     return false;
 }
 
-static enum status check_section_name(const struct tree *tree, struct entry entry,
-                                      struct error *error)
+static enum status check_section_name(const char *key, const json_t *member, struct error *error)
 {
-    const struct node *key = entry.key;
-    if (strcmp(key->text, OUR_SECTION) == 0 || strcmp(key->text, OTHER_SECTION) == 0)
+    if (strcmp(key, OUR_SECTION) == 0 || strcmp(key, OTHER_SECTION) == 0)
         return STATUS_OK;
-    if (!entry.value->members)
-        return TREE_FAIL(tree, key->line, error,
-                         "unknown key '%.80s'; options are indented below '" OUR_SECTION ":'",
-                         key->text);
-    struct nearest nearest = {.typed = key->text};
+    if (!NODE_MEMBERS(member))
+        return NODE_FAIL(member, error,
+                         "unknown key '%.80s'; options are indented below '" OUR_SECTION ":'", key);
+    struct nearest nearest = {.typed = key};
     nearest_offer(&nearest, OUR_SECTION);
     nearest_offer(&nearest, OTHER_SECTION);
-    return refuse_key(tree, key, nearest.best, error);
+    return refuse_key(key, member, nearest.best, error);
 }
 
 /* A preset without sections is itself the options. */
-static enum status find_section(const struct tree *tree, const struct node *preset,
-                                const struct node **section, struct error *error)
+static enum status find_section(const json_t *preset, const json_t **section, struct error *error)
 {
     *section = preset;
     if (!has_sections(preset))
         return STATUS_OK;
-    const char *name;
+    const char *key;
     json_t *member;
-    json_object_foreach (preset->members, name, member)
-        TRY(check_section_name(tree, tree_entry(tree, member), error));
-    *section = tree_get(tree, preset, OUR_SECTION);
-    if (!*section || !(*section)->members)
-        return TREE_FAIL(tree, (*section ? *section : preset)->line, error,
+    json_object_foreach (NODE_MEMBERS(preset), key, member)
+        TRY(check_section_name(key, member, error));
+    *section = NODE_MEMBER(preset, OUR_SECTION);
+    if (!NODE_MEMBERS(*section))
+        return NODE_FAIL(*section ? *section : preset, error,
                          "the preset has no options below '" OUR_SECTION ":'");
     return STATUS_OK;
 }
@@ -119,32 +113,26 @@ static enum status store_path(const struct cli_option *option, const char *path,
 
 /* Rewrites YAML's numbers, such as 10_000, as a flag would have them. Words that YAML takes for
  * something else, such as a folder called 2024 or the choice "off", are taken as written. */
-static enum status store(const struct cli_option *option, const struct node *value,
-                         struct error *error)
+static enum status store(const struct cli_option *option, const json_t *node, struct error *error)
 {
-    if (!value->text)
+    const char *text = NODE_TEXT(node);
+    const json_t *value = NODE_VALUE(node);
+    if (!text)
         return FAIL(error, STATUS_ARGUMENT, "takes one value, not a list or a mapping");
-    if (json_is_null(value->meaning))
+    if (json_is_null(value))
         return FAIL(error, STATUS_ARGUMENT, "has no value; write null to keep its default");
     if (option->kind == CLI_TEXT)
-        return store_path(option, value->text, error);
+        return store_path(option, text, error);
     bool numeric = option->kind == CLI_INTEGER || option->kind == CLI_NUMBER;
-    if (!numeric || !json_is_number(value->meaning))
-        return cli_store(option, value->text, error);
-    const char *digits = value->text + strspn(value->text, "+-");
-    bool octal =
-        json_is_integer(value->meaning) && digits[0] == '0' && isdigit((unsigned char)digits[1]);
-    if (octal || strchr(digits, ':'))
-        return FAIL(error, STATUS_ARGUMENT, "is %s, which YAML reads as %.15g; write it in decimal",
-                    value->text, json_number_value(value->meaning));
-    if (json_is_real(value->meaning) && !strchr(digits, '_'))
-        return cli_store(option, value->text, error);
-    char text[32];
-    if (json_is_real(value->meaning))
-        snprintf(text, sizeof text, "%.17g", json_real_value(value->meaning));
-    else
-        snprintf(text, sizeof text, "%lld", json_integer_value(value->meaning));
-    return cli_store(option, text, error);
+    if (!numeric || !json_is_number(value) || !(json_is_integer(value) || strchr(text, '_')))
+        return cli_store(option, text, error);
+    char number[32] = "";
+    json_dumpb(value, number, sizeof number - 1, JSON_ENCODE_ANY);
+    const char *digits = text + strspn(text, "+-");
+    if (json_is_integer(value) && digits[0] == '0' && isdigit((unsigned char)digits[1]))
+        return FAIL(error, STATUS_ARGUMENT, "is %s, which YAML reads as %s; write it in decimal",
+                    text, number);
+    return cli_store(option, number, error);
 }
 
 static bool is_overridden(const struct cli_option *options, size_t index, uint64_t flags)
@@ -157,35 +145,33 @@ static bool is_overridden(const struct cli_option *options, size_t index, uint64
 }
 
 /* A value left empty is more likely forgotten than meant as null. */
-static bool is_unset(const struct node *value)
+static bool is_unset(const json_t *node)
 {
-    return json_is_null(value->meaning) && value->text[0];
+    return json_is_null(NODE_VALUE(node)) && NODE_TEXT(node)[0];
 }
 
 /* A value that a flag overrides is checked all the same, and a null leaves the default. */
-static enum status apply_section(const struct tree *tree, const struct node *section,
-                                 const struct cli_option *options, uint64_t *given,
-                                 struct error *error)
+static enum status apply_section(const json_t *section, const struct cli_option *options,
+                                 uint64_t *given, struct error *error)
 {
-    struct entry last[CLI_MAX_OPTIONS] = {0}; /* a key has two spellings */
-    const char *name;
+    const char *key, *keys[CLI_MAX_OPTIONS] = {0}; /* of an option's two spellings, the last */
     json_t *member;
-    json_object_foreach (section->members, name, member) {
+    json_object_foreach (NODE_MEMBERS(section), key, member) {
         size_t index;
-        TRY(find_option(tree, options, tree_entry(tree, member).key, &index, error));
-        last[index] = tree_entry(tree, member);
+        TRY(find_option(options, key, member, &index, error));
+        keys[index] = is_unset(member) ? NULL : key;
     }
     uint64_t flags = *given;
     for (size_t i = 0; options[i].name; i++) {
-        if (!last[i].key || is_unset(last[i].value))
+        if (!keys[i])
             continue;
         struct cli_option option = options[i];
         max_align_t discarded;
         if (is_overridden(options, i, flags))
             option.target = &discarded;
-        if (store(&option, last[i].value, error) != STATUS_OK) {
-            error_prefix(error, "%s, line %d: %s ", tree->name, last[i].key->line,
-                         last[i].key->text);
+        member = NODE_MEMBER(section, keys[i]);
+        if (store(&option, member, error) != STATUS_OK) {
+            error_prefix(error, "%s, line %d: %s ", NODE_FILE(member), NODE_LINE(member), keys[i]);
             return error->status;
         }
         *given |= (uint64_t)1 << i;
@@ -194,21 +180,19 @@ static enum status apply_section(const struct tree *tree, const struct node *sec
 }
 
 /* Other top-level keys may serve other programs, and a value with an anchor serves its aliases. */
-static enum status refuse_unindented(const struct tree *tree, const struct cli_option *options,
+static enum status refuse_unindented(const json_t *root, const struct cli_option *options,
                                      struct error *error)
 {
-    const char *name;
+    const char *key;
     json_t *member;
-    json_object_foreach (tree->nodes->members, name, member) {
-        struct entry entry = tree_entry(tree, member);
+    json_object_foreach (NODE_MEMBERS(root), key, member) {
         size_t index;
-        if (!entry.value->text || entry.value->has_anchor)
+        if (!NODE_TEXT(member) || NODE_ANCHOR(member))
             continue;
-        bool is_option =
-            options && find_option(tree, options, entry.key, &index, error) == STATUS_OK;
+        bool is_option = options && find_option(options, key, member, &index, error) == STATUS_OK;
         enum status status =
-            TREE_FAIL(tree, entry.key->line, error,
-                      "'%.80s' belongs to no preset; an option is indented below 'train:'", name);
+            NODE_FAIL(member, error,
+                      "'%.80s' belongs to no preset; an option is indented below 'train:'", key);
         if (is_option)
             return status;
         log_warning("warning: %s", error->message);
@@ -216,19 +200,17 @@ static enum status refuse_unindented(const struct tree *tree, const struct cli_o
     return STATUS_OK;
 }
 
-enum status presets_check_layout(const struct tree *tree, const struct node *chosen,
-                                 struct error *error)
+enum status presets_check_layout(const json_t *root, const json_t *chosen, struct error *error)
 {
-    TRY(refuse_unindented(tree, NULL, error));
+    TRY(refuse_unindented(root, NULL, error));
     const char *name, *key;
-    json_t *outer, *inner;
-    json_object_foreach (tree->nodes->members, name, outer) {
-        const struct node *preset = tree_entry(tree, outer).value;
-        if ((chosen && preset != chosen) || !tree_get(tree, preset, OUR_SECTION))
+    json_t *preset, *member;
+    json_object_foreach (NODE_MEMBERS(root), name, preset) {
+        if ((chosen && preset != chosen) || !NODE_MEMBER(preset, OUR_SECTION))
             continue;
-        json_object_foreach (preset->members, key, inner)
-            if (tree_entry(tree, inner).value->text)
-                TRY(check_section_name(tree, tree_entry(tree, inner), error));
+        json_object_foreach (NODE_MEMBERS(preset), key, member)
+            if (NODE_TEXT(member))
+                TRY(check_section_name(key, member, error));
     }
     return STATUS_OK;
 }
@@ -236,13 +218,13 @@ enum status presets_check_layout(const struct tree *tree, const struct node *cho
 static enum status apply(const struct preset_choice *choice, const struct cli_option *options,
                          uint64_t *given, struct error *error)
 {
-    static struct tree tree; /* options point into it, as they do into argv */
-    const struct node *preset, *section;
-    TRY(presets_read(&tree, choice->file, error));
-    TRY(refuse_unindented(&tree, options, error));
-    TRY(presets_find(&tree, choice->name ? choice->name : DEFAULT_PRESET, &preset, error));
-    TRY(find_section(&tree, preset, &section, error));
-    return apply_section(&tree, section, options, given, error);
+    static json_t *root; /* options point into it, as they do into argv */
+    const json_t *preset, *section;
+    TRY(presets_read(choice->file, &root, error));
+    TRY(refuse_unindented(root, options, error));
+    TRY(presets_find(root, choice->name ? choice->name : DEFAULT_PRESET, &preset, error));
+    TRY(find_section(preset, &section, error));
+    return apply_section(section, options, given, error);
 }
 
 void preset_parse(const struct cli_command *command, int argc, char **argv)

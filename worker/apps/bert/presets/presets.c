@@ -27,15 +27,14 @@ static bool has_false_space(const char *content)
     return found && (found == content || found[-1] == ':');
 }
 
-static enum status tidy_lines(const struct tree *tree, char *text, size_t length,
-                              struct error *error)
+static enum status tidy_lines(const char *file, char *text, size_t length, struct error *error)
 {
     int number = 1;
     for (char *line = text; line < text + length;
          line = (char *)rawmemchr(line, '\n') + 1, number++) {
         size_t blanks = strspn(line, " \t");
         if (has_false_space(line + blanks))
-            return TREE_FAIL(tree, number, error, "a no-break space; replace it with a plain one");
+            return FAIL_AT(file, number, error, "a no-break space; replace it with a plain one");
         /* libyaml takes a tab on an otherwise empty line for indentation, and refuses it. */
         if (line[blanks] == '\n')
             memset(line, ' ', blanks);
@@ -43,39 +42,38 @@ static enum status tidy_lines(const struct tree *tree, char *text, size_t length
     return STATUS_OK;
 }
 
-static enum status parse(struct tree *tree, const char *file, struct error *error)
+static enum status parse(json_t *root, const char *file, struct error *error)
 {
     if (!file)
-        return tree_parse(tree, "the built-in bert.yaml", bert_yaml, strlen(bert_yaml), error);
+        return node_load(root, "the built-in bert.yaml", bert_yaml, strlen(bert_yaml), error);
     char *text = NULL;
     size_t length;
-    enum status status = whole_text_read(file, TREE_MAX_BYTES, &text, &length, error);
+    enum status status = whole_text_read(file, YAML_MAX_BYTES, &text, &length, error);
     if (!status)
-        status = tidy_lines(tree, text, length, error);
+        status = tidy_lines(file, text, length, error);
     if (!status)
-        status = tree_parse(tree, file, text, length, error);
+        status = node_load(root, file, text, length, error);
     free(text);
     return status;
 }
 
-enum status presets_read(struct tree *tree, const char *file, struct error *error)
+enum status presets_read(const char *file, json_t **root, struct error *error)
 {
-    *tree = (struct tree){.name = file};
-    TRY(parse(tree, file, error));
-    const struct node *root = tree->nodes;
-    if (!root || json_object_size(root->members) == 0)
-        return TREE_FAIL(tree, root ? root->line : 1, error,
-                         "no presets; each is a 'NAME:', with 'train:' and its options indented "
-                         "below");
+    *root = json_object();
+    TRY(parse(*root, file, error));
+    if (json_object_size(NODE_MEMBERS(*root)) == 0)
+        return FAIL_AT(
+            file, 1, error,
+            "no presets; each is a 'NAME:', with 'train:' and its options indented below");
     return STATUS_OK;
 }
 
-enum status presets_find(const struct tree *tree, const char *name, const struct node **preset,
+enum status presets_find(const json_t *root, const char *name, const json_t **preset,
                          struct error *error)
 {
-    *preset = tree_get(tree, tree->nodes, name);
-    if (*preset && !(*preset)->members)
-        return TREE_FAIL(tree, (*preset)->line, error,
+    *preset = NODE_MEMBER(root, name);
+    if (*preset && !NODE_MEMBERS(*preset))
+        return NODE_FAIL(*preset, error,
                          "'%s' is not a preset, which has 'train:' and its options indented below",
                          name);
     if (*preset)
@@ -88,8 +86,8 @@ enum status presets_find(const struct tree *tree, const char *name, const struct
     struct nearest nearest = {.typed = name};
     const char *known;
     json_t *member;
-    json_object_foreach (tree->nodes->members, known, member)
+    json_object_foreach (NODE_MEMBERS(root), known, member)
         nearest_offer(&nearest, known);
     return FAIL(error, STATUS_ARGUMENT, "%s has no preset '%s'; the nearest is --config %.80s",
-                tree->name, name, nearest.best);
+                NODE_FILE(root), name, nearest.best);
 }

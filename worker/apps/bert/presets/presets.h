@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/base/cli.h"
-#include "worker/apps/bert/presets/yaml/tree.h"
+#include "worker/apps/bert/presets/load.h"
 
 /* What the command line asked for. Either may be NULL. */
 struct preset_choice {
@@ -17,10 +17,10 @@ enum {
 void preset_choice_options(struct preset_choice *choice,
                            struct cli_option options[PRESET_OPTION_COUNT]);
 
-/* Reads a file, or the shipped presets if it is NULL. Whatever the result, the tree must be freed.
- */
-enum status presets_read(struct tree *tree, const char *file, struct error *error);
+/* Reads a file, or the shipped presets if it is NULL. Whatever the result, the caller releases the
+ * node `*root`. */
+enum status presets_read(const char *file, json_t **root, struct error *error);
 
-/* The preset is a mapping. */
-enum status presets_find(const struct tree *tree, const char *name, const struct node **preset,
+/* The preset is a mapping, and lasts as long as the root. */
+enum status presets_find(const json_t *root, const char *name, const json_t **preset,
                          struct error *error);
