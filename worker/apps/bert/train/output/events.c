@@ -27,18 +27,15 @@ static uint32_t checksum(const void *bytes, size_t length)
     return (crc >> 15 | crc << 17) + 0xa282ead8;
 }
 
-static enum status write_checked(struct events *events, const void *bytes, size_t length,
-                                 struct error *error)
+/* The stream remembers a failure, for events_flush(). */
+static void write_checked(struct events *events, const void *bytes, size_t length)
 {
     uint32_t sum = checksum(bytes, length);
-    if (fwrite(bytes, length, 1, events->stream) != 1 ||
-        fwrite(&sum, sizeof sum, 1, events->stream) != 1)
-        return FAIL_ERRNO(error, "cannot write %s", events->path);
-    return STATUS_OK;
+    fwrite(bytes, length, 1, events->stream);
+    fwrite(&sum, sizeof sum, 1, events->stream);
 }
 
-static enum status write_event(struct events *events, Tensorboard__Event *event,
-                               struct error *error)
+static void write_event(struct events *events, Tensorboard__Event *event)
 {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
@@ -46,8 +43,8 @@ static enum status write_event(struct events *events, Tensorboard__Event *event,
     uint8_t bytes[256];
     assert(tensorboard__event__get_packed_size(event) <= sizeof bytes);
     uint64_t length = tensorboard__event__pack(event, bytes);
-    TRY(write_checked(events, &length, sizeof length, error));
-    return write_checked(events, bytes, length, error);
+    write_checked(events, &length, sizeof length);
+    write_checked(events, bytes, length);
 }
 
 /* TensorBoard reads a folder's files in the order of their names, which hold the time. A new one
@@ -79,7 +76,7 @@ enum status events_open(struct events *events, const char *folder, int64_t first
     Tensorboard__Event event = TENSORBOARD__EVENT__INIT;
     event.what_case = TENSORBOARD__EVENT__WHAT_FILE_VERSION;
     event.file_version = FILE_VERSION;
-    TRY(write_event(events, &event, error));
+    write_event(events, &event);
 
     /* A first run says so too, since TensorBoard purges only from the second start that it sees. */
     Tensorboard__SessionLog session = TENSORBOARD__SESSION_LOG__INIT;
@@ -87,12 +84,11 @@ enum status events_open(struct events *events, const char *folder, int64_t first
     event.step = first_step;
     event.what_case = TENSORBOARD__EVENT__WHAT_SESSION_LOG;
     event.session_log = &session;
-    TRY(write_event(events, &event, error));
+    write_event(events, &event);
     return events_flush(events, error);
 }
 
-enum status events_write(struct events *events, const char *tag, int64_t step, double value,
-                         struct error *error)
+void events_write(struct events *events, const char *tag, int64_t step, double value)
 {
     Tensorboard__Summary__Value point = TENSORBOARD__SUMMARY__VALUE__INIT, *points = &point;
     point.tag = (char *)tag;
@@ -105,12 +101,12 @@ enum status events_write(struct events *events, const char *tag, int64_t step, d
     event.step = step;
     event.what_case = TENSORBOARD__EVENT__WHAT_SUMMARY;
     event.summary = &summary;
-    return write_event(events, &event, error);
+    write_event(events, &event);
 }
 
 enum status events_flush(struct events *events, struct error *error)
 {
-    if (fflush(events->stream) != 0)
+    if (fflush(events->stream) != 0 || ferror(events->stream))
         return FAIL_ERRNO(error, "cannot write %s", events->path);
     return STATUS_OK;
 }

@@ -16,9 +16,8 @@ struct events {
 enum status events_open(struct events *events, const char *folder, int64_t first_step,
                         struct error *error);
 
-/* The point reaches the file by the next events_flush(). */
-enum status events_write(struct events *events, const char *tag, int64_t step, double value,
-                         struct error *error);
+/* The point reaches the file by the next events_flush(), which reports a failure. */
+void events_write(struct events *events, const char *tag, int64_t step, double value);
 enum status events_flush(struct events *events, struct error *error);
 
 /* Also takes zeroed events. */

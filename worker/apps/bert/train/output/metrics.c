@@ -112,7 +112,7 @@ static enum status plot(struct events *events, json_t *line, int64_t step, struc
     json_object_foreach (line, name, value) {
         double height = json_number_value(value) + json_is_true(value);
         if (!json_is_null(value) && strcmp(name, "step") != 0 && strcmp(name, "version") != 0)
-            TRY(events_write(events, name, step, height, error));
+            events_write(events, name, step, height);
     }
     return events_flush(events, error);
 }
