@@ -345,11 +345,13 @@ RECORD = b'{"text": "fine"}\n'
 PACKED = gzip.compress(b"fine\n" * 7)
 LONG = b"fine\n" * 7
 CUT = ": the compressed data cannot be unpacked"
+BAD_GZIP = ", after line 7: the gzip data is damaged or cut short"
 
 DAMAGED = [
-    (PACKED[:-3], ", after line 7: the gzip data is cut short"),
-    (PACKED + PACKED[:-8] + bytes(8), ", after line 7: the gzip data is damaged (incorrect data"),
-    (PACKED + b"more text", ", after line 7: the gzip data is damaged (incorrect header"),
+    (PACKED[:-3], BAD_GZIP),
+    (PACKED + PACKED[:-8] + bytes(8), BAD_GZIP),
+    (PACKED + b"more text", BAD_GZIP),
+    (PACKED + bytes(1) + PACKED[1:] + PACKED, BAD_GZIP),
     (gzip.compress(b"fine\n\xe9\n"), ", line 2: byte 1 (0xE9) is not UTF-8"),
     (zstd(LONG)[:-3], CUT),
     (lzma.compress(LONG)[:-3], CUT),

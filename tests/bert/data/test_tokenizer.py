@@ -1,12 +1,16 @@
 """`gradsum-bert tokenize` against Hugging Face's tokenizers, and the reader of users' text."""
 
 import gzip
+import os
+import pty
 import random
+import select
 import shutil
+import subprocess
 
 import pytest
 
-from bert.driver import refusal, succeed, tokenize, write_vocabulary
+from bert.driver import DEADLINE, refusal, succeed, tokenize, write_vocabulary
 
 PUBLISHED = ["uncased", "cased", "multilingual-cased"]
 
@@ -156,6 +160,19 @@ def test_characters_and_lines_may_span_reads(command, encoding):
 )
 def test_damaged_text_is_refused_with_its_place(command, damaged, message):
     assert message in refusal(*command, stdin=damaged)
+
+
+def test_a_short_line_typed_at_a_terminal_is_answered_at_once(command):
+    screen, terminal = pty.openpty()
+    with subprocess.Popen(list(map(str, command)), stdin=terminal, stdout=terminal) as process:
+        os.write(screen, b"un\n")
+        shown = b""
+        while b"5" not in shown and select.select([screen], [], [], DEADLINE)[0]:
+            shown += os.read(screen, 99)
+        process.kill()
+    os.close(screen)
+    os.close(terminal)
+    assert shown.split() == [b"un", b"5"]
 
 
 def test_an_endless_line_is_refused(command):

@@ -89,7 +89,8 @@ static bool read_twice(const struct vocabulary *vocabulary, struct input text, u
     struct reading first = {vocabulary, .splitter = splitter}, second = first;
     const char *path = scratch_write("text", text);
     bool is_read = accepted(read_text(path, &first, &error), &error);
-    bool may_be_packed = utf8_valid_length((const char *)text.bytes, text.size) < text.size;
+    bool may_be_packed = utf8_valid_length((const char *)text.bytes, text.size) < text.size ||
+                         (text.size > 0 && text.bytes[0] == 0x1f);
     if (flags & PACKED && !may_be_packed)
         pack(path, text);
     most_read = 1 + flags / 4;

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "common/base/log.h"
-#include "worker/apps/bert/text/read/whole.h"
+#include "worker/apps/bert/text/read/lines.h"
 
 /* Transformers writes "no limit" as an integer of 31 digits. */
 #define JSON_FLAGS (JSON_REJECT_DUPLICATES | JSON_DECODE_INT_AS_REAL)
@@ -19,7 +19,7 @@ enum status document_read(struct document *document, const char *path, uint64_t 
     *document = (struct document){0};
     snprintf(document->path, sizeof document->path, "%s", path);
     size_t length;
-    TRY(whole_text_read(path, max_bytes, &document->text, &length, error));
+    TRY(lines_read_all(path, max_bytes, &document->text, &length, error));
     json_error_t problem;
     /* Without its last line end, a file that stops short is reported on a line that it has. */
     document->root = json_loadb(document->text, length - (length > 0), JSON_FLAGS, &problem);
@@ -49,39 +49,26 @@ json_t *document_get(const struct document *document, const char *key)
     return key[length] ? json_object_get(outer, key + length + 1) : outer;
 }
 
-static const char *closing_quote(const char *at)
+/* Jansson keeps no positions, but tells the line of a repeated key. So the key is put in again, at
+ * the start of the object. */
+static int line_of(const struct document *document, const char *key)
 {
-    for (at++; *at != '"'; at++)
-        at += *at == '\\';
-    return at;
-}
-
-static bool spells_key(const char *opening, const char *closing, const char *key, size_t length)
-{
-    return (size_t)(closing - opening) - 1 == length && memcmp(opening + 1, key, length) == 0 &&
-           closing[1 + strspn(closing + 1, " \t\r\n")] == ':';
-}
-
-/* Jansson keeps no positions. It has accepted the text, so every string ends. */
-static int line_of(const char *text, const char *key, size_t length)
-{
-    int line = 1, depth = 0;
-    for (const char *at = text; at && *at; at++) {
-        line += *at == '\n';
-        depth += (*at == '{') - (*at == '}');
-        if (*at != '"')
-            continue;
-        const char *closing = closing_quote(at);
-        if (depth == 1 && spells_key(at, closing, key, length))
-            return line;
-        at = closing;
+    const char *text = document->text;
+    json_auto_t *name = json_stringn(key, outer_length(document, key));
+    char *quoted = json_dumps(name, JSON_ENCODE_ANY), *doubled;
+    int brace = (int)strcspn(text, "{");
+    json_error_t problem = {0};
+    if (quoted && asprintf(&doubled, "%.*s{%s:0,%s", brace, text, quoted, text + brace + 1) >= 0) {
+        json_decref(json_loads(doubled, JSON_FLAGS, &problem));
+        free(doubled);
     }
-    return 0;
+    free(quoted);
+    return json_error_code(&problem) == json_error_duplicate_key ? problem.line : 0;
 }
 
 enum status document_blame(const struct document *document, const char *key, struct error *error)
 {
-    int line = line_of(document->text, key, outer_length(document, key));
+    int line = json_is_object(document->root) ? line_of(document, key) : 0;
     if (line)
         error_prefix(error, "%s, line %d: ", document->path, line);
     else

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "worker/apps/bert/presets/nearest.h"
-#include "worker/apps/bert/text/read/whole.h"
+#include "worker/apps/bert/text/read/lines.h"
 
 extern const char bert_yaml[];
 
@@ -48,7 +48,7 @@ static enum status parse(json_t *root, const char *file, struct error *error)
         return node_load(root, "the built-in bert.yaml", bert_yaml, strlen(bert_yaml), error);
     char *text = NULL;
     size_t length;
-    enum status status = whole_text_read(file, YAML_MAX_BYTES, &text, &length, error);
+    enum status status = lines_read_all(file, YAML_MAX_BYTES, &text, &length, error);
     if (!status)
         status = tidy_lines(file, text, length, error);
     if (!status)

@@ -4,6 +4,8 @@
 
 #include "worker/apps/bert/text/characters.h"
 
+#define HEAD_BYTES 512
+
 /* Real text has a stray control character now and then. libmagic is not asked, since it takes some
  * prose for other things by its first letters. */
 static bool is_binary(const char *head, size_t size)
@@ -24,14 +26,12 @@ enum status refuse_if_binary(const char *name, const char *head, size_t size, st
                     name);
     if (!is_binary(head, min_u64(size, HEAD_BYTES)))
         return STATUS_OK;
-    if (size >= 4 && !head[0] != !head[1] && !head[0] == !head[2] && !head[1] == !head[3])
-        return FAIL(error, STATUS_ARGUMENT,
-                    "%s is UTF-16 without a byte order mark; save it as UTF-8", name);
     magic_t magic = magic_open(MAGIC_NONE);
     const char *kind = magic && magic_load(magic, NULL) == 0 ? magic_buffer(magic, head, size) : "";
     error_set(error, STATUS_ARGUMENT,
-              "%s is not text but binary (%.80s); unpack it, convert it or leave it out", name,
-              kind && kind[0] ? kind : "data");
+              "%s is not text but binary (%.80s); unpack it or leave it out, or if it is UTF-32, "
+              "or UTF-16 without a byte order mark, save it as UTF-8",
+              name, kind && kind[0] ? kind : "data");
     magic_close(magic);
     return STATUS_ARGUMENT;
 }

@@ -3,15 +3,8 @@
 
 #include "common/base/status.h"
 
-#define HEAD_BYTES 512
 #define HEAD_STARTS_WITH(head, size, literal) \
     ((size) >= sizeof(literal) - 1 && memcmp((head), (literal), sizeof(literal) - 1) == 0)
-
-/* A whole line will do, since its writer may be waiting for an answer. */
-static inline bool head_is_enough(const char *head, size_t size)
-{
-    return size >= HEAD_BYTES || memchr(head, '\n', size);
-}
 
 /* Parquet, or Arrow's file or stream format. */
 static inline bool head_is_table(const char *head, size_t size)

@@ -20,12 +20,23 @@ struct line {
 
 typedef enum status (*line_visitor)(void *user, const struct line *line, struct error *error);
 
+/* What messages call a path. */
+static inline const char *lines_name(const char *path)
+{
+    return strcmp(path, "-") == 0 ? "stdin" : path;
+}
+
 /* Calls `visit` for each line, until the file ends or a visit fails. The path "-" is stdin. */
 enum status lines_read(const char *path, line_visitor visit, void *user, struct error *error);
 
-/* The same, for a file that messages are to call `name`. */
-enum status lines_read_as(const char *path, const char *name, line_visitor visit, void *user,
-                          struct error *error);
+/* The same, for a file that messages are to call `name`. It also stops once `*has_enough`. */
+enum status lines_read_until(const char *path, const char *name, line_visitor visit, void *user,
+                             const bool *has_enough, struct error *error);
+
+/* Reads a small file, such as a config.json, at once. Each line ends with LF, and the text with a
+ * zero byte. Whatever the result, the caller frees `*text`. */
+enum status lines_read_all(const char *path, uint64_t max_bytes, char **text, size_t *length,
+                           struct error *error);
 
 /* Whether it holds only spaces and tabs. */
 bool line_is_blank(const struct line *line);

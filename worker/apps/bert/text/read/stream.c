@@ -1,114 +1,91 @@
-/* gzip is left to zlib, because libarchive does not verify its checksums. */
+/* libarchive unpacks what it recognises, and passes on the rest as it is. gzip goes through
+ * inflate() first, because libarchive does not verify its checksums, and gzread() takes a damaged
+ * header between two members for the end. */
 #include "worker/apps/bert/text/read/stream.h"
 
 #include <archive.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <stdlib.h>
 #include <unistd.h>
 
-#include "worker/apps/bert/text/characters.h"
-#include "worker/apps/bert/text/read/binary.h"
+#define GZIP_WINDOW_BITS (16 + MAX_WBITS)
 
-enum {
-    BUFFER_BYTES = 64 * 1024,
-    GZIP_WINDOW_BITS = 16 + MAX_WBITS,
-};
-
-const char *stream_name(const char *path)
+static size_t read_input(struct stream *stream)
 {
-    return strcmp(path, "-") == 0 ? "stdin" : path;
+    ssize_t size = read(stream->fd, stream->input, sizeof stream->input);
+    if (size < 0)
+        stream->cause = strerror(errno);
+    if (stream->offset == 0 && size > 0)
+        stream->is_gzip = stream->input[0] == 0x1f && (size == 1 || stream->input[1] == 0x8b);
+    stream->zlib.next_in = stream->input;
+    stream->zlib.avail_in = size < 0 ? 0 : (uInt)size;
+    stream->offset += stream->zlib.avail_in;
+    return stream->zlib.avail_in;
 }
 
-static enum status read_file(struct stream *stream, void *bytes, size_t room, size_t *count,
-                             struct error *error)
+/* A file may hold several members, as from cat or bgzip, and zeros may pad them. */
+static size_t inflate_input(struct stream *stream)
 {
-    ssize_t got = stream->file_ended ? 0 : read(stream->fd, bytes, room);
-    if (got < 0)
-        return FAIL_ERRNO(error, "cannot read %s", stream->name);
-    *count = (size_t)got;
-    stream->offset += *count;
-    stream->file_ended = got == 0;
-    return STATUS_OK;
-}
-
-/* What the buffer still holds must be at its start. */
-static enum status fill_buffer(struct stream *stream, struct error *error)
-{
-    size_t held = stream->zlib.avail_in, count;
-    TRY(read_file(stream, stream->buffer + held, BUFFER_BYTES - held, &count, error));
-    stream->zlib.next_in = stream->buffer;
-    stream->zlib.avail_in += (uInt)count;
-    return STATUS_OK;
-}
-
-static la_ssize_t feed_archive(struct archive *archive, void *user, const void **bytes)
-{
-    struct stream *stream = user;
-    struct error error;
-    if (stream->zlib.avail_in == 0 && fill_buffer(stream, &error)) {
-        archive_set_error(archive, errno, "%s", error.message);
-        return -1;
+    z_stream *zlib = &stream->zlib;
+    zlib->next_out = stream->inflated;
+    zlib->avail_out = sizeof stream->inflated;
+    while (!stream->cause && zlib->next_out == stream->inflated &&
+           (zlib->avail_in > 0 || read_input(stream) > 0 || stream->inside_member)) {
+        if (!stream->inside_member && *zlib->next_in == 0) {
+            zlib->next_in++;
+            zlib->avail_in--;
+            continue;
+        }
+        int result = inflate(zlib, Z_NO_FLUSH);
+        stream->inside_member = result != Z_STREAM_END;
+        if ((result == Z_STREAM_END ? inflateReset(zlib) : result) != Z_OK && !stream->cause)
+            stream->cause = "the gzip data is damaged or cut short";
     }
-    la_ssize_t count = stream->zlib.avail_in;
-    stream->zlib.avail_in = 0;
-    *bytes = stream->buffer;
-    return count;
+    return (size_t)(zlib->next_out - stream->inflated);
 }
 
-static enum status refuse_archive(struct archive *archive, struct error *error)
+static la_ssize_t feed(struct archive *archive, void *user, const void **block)
 {
-    const char *cause = archive_error_string(archive);
+    (void)archive;
+    struct stream *stream = user;
+    size_t size = stream->is_gzip ? 0 : read_input(stream);
+    if (stream->is_gzip)
+        size = inflate_input(stream);
+    *block = stream->is_gzip ? stream->inflated : stream->input;
+    stream->fed += size;
+    return stream->cause ? -1 : (la_ssize_t)size;
+}
+
+static enum status explain(const struct stream *stream, struct error *error)
+{
+    if (stream->cause)
+        return FAIL(error, STATUS_ARGUMENT, "%s", stream->cause);
+    const char *cause = archive_error_string(stream->archive);
     return FAIL(error, STATUS_ARGUMENT, "the compressed data cannot be unpacked (%s)",
-                cause ? cause : archive_filter_name(archive, 0));
+                cause ? cause : archive_filter_name(stream->archive, 0));
 }
 
-/* What libarchive does not recognise passes through it unchanged. */
-static enum status open_archive(struct stream *stream, struct error *error)
+enum status stream_open(struct stream *stream, const char *path, struct error *error)
 {
-    struct archive *archive = stream->archive = archive_read_new();
-    struct archive_entry *entry;
-    if (!archive)
-        return FAIL_MEMORY(error, "unpacking text");
-    archive_read_support_filter_bzip2(archive);
-    archive_read_support_filter_xz(archive);
-    archive_read_support_filter_zstd(archive);
-    archive_read_support_format_empty(archive);
-    archive_read_support_format_raw(archive);
-    if (archive_read_open(archive, stream, NULL, feed_archive, NULL) == ARCHIVE_OK &&
-        archive_read_next_header(archive, &entry) >= ARCHIVE_OK)
-        return STATUS_OK;
-    refuse_archive(archive, error);
-    error_prefix(error, "%s: ", stream->name);
-    return STATUS_ARGUMENT;
-}
-
-enum status stream_open(struct stream *stream, const char *path, const char *name,
-                        struct error *error)
-{
-    *stream = (struct stream){
-        .name = name,
-        .fd = strcmp(path, "-") == 0 ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)
-                                     : open(path, O_RDONLY | O_CLOEXEC),
-    };
+    *stream = (struct stream){.archive = archive_read_new()};
+    stream->fd = strcmp(path, "-") == 0 ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)
+                                        : open(path, O_RDONLY | O_CLOEXEC);
     if (stream->fd < 0)
-        return FAIL_ERRNO(error, "cannot open %s", name);
-    stream->buffer = malloc(BUFFER_BYTES);
-    if (!stream->buffer)
-        return FAIL_MEMORY(error, "reading text");
-    const char *head = (const char *)stream->buffer;
-    do
-        TRY(fill_buffer(stream, error));
-    while (!stream->file_ended && !head_is_enough(head, stream->zlib.avail_in));
-
-    size_t size = min_u64(stream->zlib.avail_in, HEAD_BYTES);
-    if (utf8_valid_length(head, size) == size)
-        return STATUS_OK;
-    stream->is_gzip = HEAD_STARTS_WITH(head, size, "\x1f\x8b");
-    if (!stream->is_gzip)
-        return open_archive(stream, error);
-    if (inflateInit2(&stream->zlib, GZIP_WINDOW_BITS) != Z_OK)
+        return FAIL(error, STATUS_SYSTEM, "%s", strerror(errno));
+    if (!stream->archive || inflateInit2(&stream->zlib, GZIP_WINDOW_BITS) != Z_OK)
         return FAIL_MEMORY(error, "unpacking text");
+    /* To look for their signatures, these would wait for more than a short line. */
+    if (!isatty(stream->fd)) {
+        archive_read_support_filter_bzip2(stream->archive);
+        archive_read_support_filter_xz(stream->archive);
+        archive_read_support_filter_zstd(stream->archive);
+    }
+    archive_read_support_format_empty(stream->archive);
+    archive_read_support_format_raw(stream->archive);
+    struct archive_entry *entry;
+    if (archive_read_open(stream->archive, stream, NULL, feed, NULL) < ARCHIVE_OK ||
+        archive_read_next_header(stream->archive, &entry) < ARCHIVE_OK)
+        return explain(stream, error);
     return STATUS_OK;
 }
 
@@ -116,74 +93,19 @@ void stream_close(struct stream *stream)
 {
     inflateEnd(&stream->zlib);
     archive_read_free(stream->archive);
-    free(stream->buffer);
     if (stream->fd >= 0)
         close(stream->fd);
 }
 
-/* A file may hold several members, as from cat or bgzip, and zeros may pad them. */
-static enum status inflate_some(struct stream *stream, struct error *error)
-{
-    z_stream *zlib = &stream->zlib;
-    if (!stream->inside_member && *zlib->next_in == 0) {
-        zlib->next_in++;
-        zlib->avail_in--;
-        return STATUS_OK;
-    }
-    int result = inflate(zlib, Z_NO_FLUSH);
-    stream->inside_member = result != Z_STREAM_END;
-    if ((result == Z_STREAM_END ? inflateReset(zlib) : result) == Z_OK)
-        return STATUS_OK;
-    if (result == Z_BUF_ERROR)
-        return FAIL(error, STATUS_ARGUMENT, "the gzip data is cut short");
-    return FAIL(error, STATUS_ARGUMENT, "the gzip data is damaged (%s)",
-                zlib->msg ? zlib->msg : zError(result));
-}
-
-static enum status read_gzip(struct stream *stream, char *bytes, size_t room, size_t *count,
-                             struct error *error)
-{
-    z_stream *zlib = &stream->zlib;
-    zlib->next_out = (Bytef *)bytes;
-    zlib->avail_out = (uInt)room;
-    while (zlib->avail_out == room) {
-        if (zlib->avail_in == 0)
-            TRY(fill_buffer(stream, error));
-        if (zlib->avail_in == 0 && !stream->inside_member)
-            break;
-        TRY(inflate_some(stream, error));
-    }
-    *count = room - zlib->avail_out;
-    return STATUS_OK;
-}
-
-static enum status read_archive(struct stream *stream, char *bytes, size_t room, size_t *count,
-                                struct error *error)
-{
-    bool is_empty = archive_format(stream->archive) == ARCHIVE_FORMAT_EMPTY;
-    la_ssize_t got = is_empty ? 0 : archive_read_data(stream->archive, bytes, room);
-    if (got < 0)
-        return refuse_archive(stream->archive, error);
-    /* libarchive takes damage between two bzip2 streams for the end. */
-    if (got == 0 && (uint64_t)archive_filter_bytes(stream->archive, -1) < stream->offset)
-        return FAIL(error, STATUS_ARGUMENT, "other bytes follow the compressed data");
-    *count = (size_t)got;
-    return STATUS_OK;
-}
-
-enum status stream_read(struct stream *stream, char *bytes, size_t room, size_t *count,
+enum status stream_read(struct stream *stream, const void **block, size_t *size,
                         struct error *error)
 {
-    z_stream *zlib = &stream->zlib;
-    if (stream->is_gzip)
-        return read_gzip(stream, bytes, room, count, error);
-    if (stream->archive)
-        return read_archive(stream, bytes, room, count, error);
-    if (zlib->avail_in == 0)
-        return read_file(stream, bytes, room, count, error);
-    *count = min_u64(room, zlib->avail_in);
-    memcpy(bytes, zlib->next_in, *count);
-    zlib->next_in += *count;
-    zlib->avail_in -= (uInt)*count;
+    *size = 0;
+    if (archive_format(stream->archive) != ARCHIVE_FORMAT_EMPTY &&
+        archive_read_data_block(stream->archive, block, size, &(la_int64_t){0}) < ARCHIVE_OK)
+        return explain(stream, error);
+    /* libarchive takes damage between two bzip2 streams for the end. */
+    if (*size == 0 && (uint64_t)archive_filter_bytes(stream->archive, -1) < stream->fed)
+        return FAIL(error, STATUS_ARGUMENT, "other bytes follow the compressed data");
     return STATUS_OK;
 }

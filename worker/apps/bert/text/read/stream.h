@@ -8,25 +8,19 @@
 #include "common/base/status.h"
 
 struct stream {
-    const char *name; /* the caller's, for messages */
     int fd;
-    uint64_t offset; /* bytes read from the file */
-
-    uint8_t *buffer;
-    z_stream zlib; /* its input is what is left of `buffer`, whatever the packing */
-    bool file_ended, is_gzip, inside_member;
+    uint64_t offset, fed; /* bytes read from the file, and given to libarchive */
+    const char *cause;    /* of a failure before libarchive */
     struct archive *archive;
+    z_stream zlib;
+    bool is_gzip, inside_member;
+    uint8_t input[64 * KIB], inflated[64 * KIB];
 };
 
-/* What messages call a path: "-" is stdin. */
-const char *stream_name(const char *path);
-
-/* Whatever the result, the stream must be closed. */
-enum status stream_open(struct stream *stream, const char *path, const char *name,
-                        struct error *error);
+/* Whatever the result, the stream must be closed. Messages leave its name to the caller. */
+enum status stream_open(struct stream *stream, const char *path, struct error *error);
 void stream_close(struct stream *stream);
 
-/* Gives no bytes only at the end, and of plain text what is at hand. Damage fails with
- * STATUS_ARGUMENT and a message that leaves the place to the caller. */
-enum status stream_read(struct stream *stream, char *bytes, size_t room, size_t *count,
+/* The block lasts until the next call, and is empty only at the end. */
+enum status stream_read(struct stream *stream, const void **block, size_t *size,
                         struct error *error);

@@ -16,7 +16,7 @@
 #include "worker/apps/bert/data/prepare/input/meter.h"
 #include "worker/apps/bert/text/array.h"
 #include "worker/apps/bert/text/read/binary.h"
-#include "worker/apps/bert/text/read/stream.h"
+#include "worker/apps/bert/text/read/lines.h"
 
 /* What the Hugging Face hub, datasets and Spark keep beside the data. */
 #define COMPANIONS                                                                     \
@@ -52,7 +52,7 @@ static enum status add_file(struct inputs *inputs, const char *path, const struc
         return FAIL_MEMORY(error, "the list of files");
     struct input_file *input = &inputs->items[inputs->count++];
     *input = (struct input_file){
-        .name = strdup(stream_name(path)),
+        .name = strdup(lines_name(path)),
         .path = strdup(path),
         .size = (uint64_t)facts->st_size,
         .is_pipe = !S_ISREG(facts->st_mode),

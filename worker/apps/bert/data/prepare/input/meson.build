@@ -3,4 +3,4 @@ bert_input_sources = [
     'formats/articles.c', 'formats/csv.c', 'formats/format.c', 'formats/header.c',
     'formats/reader.c', 'formats/records.c', 'formats/tables.c'),
   embed.process('formats/read_tables.py')]
-bert_input_deps = [csv_dep, zlib_dep]
+bert_input_deps = [csv_dep]

@@ -122,16 +122,19 @@ enum status csv_add(struct csv *csv, const struct line *line, struct error *erro
     return csv->status;
 }
 
-enum status csv_finish(struct csv *csv, enum status status, struct error *error)
+enum status csv_end(struct csv *csv, struct error *error)
 {
     csv->error = error;
-    csv->status = status;
-    if (!status && csv->held_length > 0 && csv_get_delim(&csv->parser) == CSV_TAB)
+    if (csv->held_length > 0 && csv_get_delim(&csv->parser) == CSV_TAB)
         parse_again_unquoted(csv);
-    else if (!status && csv->held_length > 0)
+    else if (csv->held_length > 0)
         ROW_FAIL(csv, "a quote is never closed; is the file cut short?");
+    return csv->status;
+}
+
+void csv_close(struct csv *csv)
+{
     csv_free(&csv->parser);
     free(csv->held);
     free(csv->text);
-    return csv->status;
 }

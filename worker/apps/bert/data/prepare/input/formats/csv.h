@@ -30,5 +30,6 @@ struct csv {
 /* The first line must not be blank. */
 enum status csv_add(struct csv *csv, const struct line *line, struct error *error);
 
-/* Frees the reader. If `status` is STATUS_OK, first ends the file, which may fail. */
-enum status csv_finish(struct csv *csv, enum status status, struct error *error);
+/* Says that the last line has been added. */
+enum status csv_end(struct csv *csv, struct error *error);
+void csv_close(struct csv *csv);

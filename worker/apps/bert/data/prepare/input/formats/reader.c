@@ -61,6 +61,7 @@ enum status input_read(struct input_reader *reader, const struct input_file *inp
 {
     reader->name = input->name;
     reader->offset = 0;
+    reader->has_enough = false;
     reader->prose_lines = 0;
     reader->delimiter = 0;
     reader->format = input->is_table ? FORMAT_TABLE : FORMAT_UNKNOWN;
@@ -69,8 +70,12 @@ enum status input_read(struct input_reader *reader, const struct input_file *inp
                            reader->user, error);
     reader->csv = (struct csv){input->name, prepare_field(reader->options), reader->visit,
                                .user = reader->user};
-    enum status status = lines_read_as(input->path, input->name, take_line, reader, error);
-    return csv_finish(&reader->csv, status, error);
+    enum status status =
+        lines_read_until(input->path, input->name, take_line, reader, &reader->has_enough, error);
+    if (!status && !reader->has_enough)
+        status = csv_end(&reader->csv, error);
+    csv_close(&reader->csv);
+    return status;
 }
 
 struct check {
@@ -86,17 +91,17 @@ static enum status ignore_line(void *user, const struct line *line, struct error
     return STATUS_OK;
 }
 
-/* STATUS_PENDING ends the reading of a file. Of JSON, which is slow, one record is enough. */
+/* Of JSON, which is slow, one record is enough. */
 static enum status check_line(void *user, const struct line *line, struct error *error)
 {
     struct check *check = user;
-    if (check->reader.format == FORMAT_JSON) {
-        TRY(record_visit(check->reader.name, line, prepare_field(check->reader.options),
-                         ignore_line, NULL, error));
-        return STATUS_PENDING;
-    }
+    struct input_reader *reader = &check->reader;
     check->bytes += line->length + 1;
-    return check->bytes < CHECKED_BYTES ? STATUS_OK : STATUS_PENDING;
+    reader->has_enough = reader->format == FORMAT_JSON || check->bytes >= CHECKED_BYTES;
+    if (reader->format != FORMAT_JSON)
+        return STATUS_OK;
+    return record_visit(reader->name, line, prepare_field(reader->options), ignore_line, NULL,
+                        error);
 }
 
 static enum status check_input(struct check *check, const struct input_file *input,
@@ -106,9 +111,7 @@ static enum status check_input(struct check *check, const struct input_file *inp
     check->bytes = 0;
     if (input->is_pipe)
         return STATUS_OK;
-    enum status status = input_read(&check->reader, input, error);
-    if (status && status != STATUS_PENDING)
-        return status;
+    TRY(input_read(&check->reader, input, error));
     check->has_records |= format_has_records(check->reader.format);
     if (input->is_companion && check->reader.format == FORMAT_PLAIN)
         check->companion = input->name;

@@ -17,6 +17,7 @@ struct input_reader {
     const char *name;
     enum format format;
     uint64_t offset; /* about how many of its bytes have been read */
+    bool has_enough; /* the visitor may set it, to skip the rest of a text file */
     struct csv csv;
     int prose_lines; /* that have been checked */
     int delimiter;   /* of the first of them, if it may be a header and is also the last */
