@@ -19,7 +19,8 @@ class Method:
 
 def choose(comms: Sequence[str], wires: Sequence[str], has_spares: bool) -> list[Method]:
     """Lossy formats bring the libraries' own 16-bit runs with them."""
-    halves = [wire for wire in wires if WIRE_BYTES[wire] == 2] or ["bf16"] * ("int8" in wires)
+    has_smaller = any(WIRE_BYTES[wire] < 2 for wire in wires)
+    halves = [wire for wire in wires if WIRE_BYTES[wire] == 2] or ["bf16"] * has_smaller
     theirs = ["exact"] * ("exact" in wires) + halves
     methods = [Method(comm, wire) for wire in theirs for comm in comms if comm != "gradsum"]
     if "gradsum" in comms:

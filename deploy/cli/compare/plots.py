@@ -16,7 +16,7 @@ COLOURS = {"nccl": "#009e73", "mpi": "#e69f00", "gloo": "#cc79a7", "gradsum": "#
 WITHOUT_SPARES = "#56b4e9"
 MARKERS = {"nccl": "D", "mpi": "s", "gloo": "^", "gradsum": "o"}
 INK, FAINT = "#222222", "#666666"
-WIRE_TITLES = {"exact": "fp32, exact", "bf16": "bf16", "fp16": "fp16", "int8": "int8"}
+WIRE_TITLES = {wire: wire for wire in WIRE_BYTES} | {"exact": "fp32, exact"}
 
 
 def lacks_spares(results: Record, run: Record) -> bool:
