@@ -122,7 +122,7 @@ static enum status read_weights_in_parts(struct input input, struct error *error
     return status;
 }
 
-/* The text, to be freed, with the checksum that docs/guides/bert/checkpoints.md asks for; NULL
+/* The text, to be freed, with the checksum that docs/reference/formats.md asks for; NULL
  * unless it is an object that has none. */
 static char *with_checksum(struct input input)
 {

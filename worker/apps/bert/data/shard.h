@@ -1,4 +1,4 @@
-/* A shard: a file of whole documents as packed token ids. docs/guides/bert/data.md gives the
+/* A shard: a file of whole documents as packed token ids. docs/reference/formats.md gives the
  * format. Its header and tables are kept in memory, and every read of tokens is checked against
  * them, so whatever happens to the file, an open shard gives the same tokens or an error. Any
  * thread may read it. */

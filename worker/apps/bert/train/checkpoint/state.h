@@ -1,5 +1,5 @@
 /* A checkpoint's state.json: all that it holds besides tensors, and the checksums of every file.
- * docs/guides/bert/checkpoints.md gives the format. */
+ * docs/reference/formats.md gives the format. */
 #pragma once
 
 #include "worker/apps/bert/model/model.h"
