@@ -86,15 +86,15 @@ def made_up_text(seed: int, documents: int) -> str:
     syllables = [a + b for a in "bdklmnrst" for b in "aeiou"]
     fixed = random.Random(0)
     topics = [["".join(fixed.choices(syllables, k=2)) for _ in range(12)] for _ in range(8)]
-    dice = random.Random(seed)
+    rng = random.Random(seed)
 
     def sentence(words: list[str]) -> str:
-        return " ".join(dice.choices([*words, "the", "of"], k=dice.randint(3, 9))).capitalize()
+        return " ".join(rng.choices([*words, "the", "of"], k=rng.randint(3, 9))).capitalize()
 
     def document(words: list[str]) -> str:
-        return " ".join(sentence(words) + "." for _ in range(dice.randint(2, 12)))
+        return " ".join(sentence(words) + "." for _ in range(rng.randint(2, 12)))
 
-    return "\n\n".join(document(dice.choice(topics)) for _ in range(documents)) + "\n"
+    return "\n\n".join(document(rng.choice(topics)) for _ in range(documents)) + "\n"
 
 
 def read_shard(path: Path) -> Documents:

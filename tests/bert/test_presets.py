@@ -78,10 +78,10 @@ def test_scalars_have_pyyamls_types(tmp_path):
 
 def test_random_merges_follow_the_documented_order(tmp_path):
     """That is PyYAML 6.0.3's. 6.0.5 has another, so PyYAML cannot be the reference here."""
-    dice = random.Random(0)
+    rng = random.Random(0)
     text, expected = "m0: &m0 {a: 0}\n", {"m0": {"a": 0}}
     for i in range(1, 300):
-        p, q, r, s, t = (f"m{dice.randrange(min(i, 12))}" for _ in range(5))
+        p, q, r, s, t = (f"m{rng.randrange(min(i, 12))}" for _ in range(5))
         merges = [
             (f"<<: *{p}", expected[p]),
             (f"<<: *{q}", expected[q]),
@@ -89,7 +89,7 @@ def test_random_merges_follow_the_documented_order(tmp_path):
         ]
         others = [(f"{key}: {i}", {key: i}) for key in "abcdef"]
         others += [(f"g: *{t}", {"g": expected[t]}), (f"<<: {{b: -{i}}}", {"b": -i})]
-        lines = dice.sample(dice.sample(merges, 2) + dice.sample(others, 2), 3)
+        lines = rng.sample(rng.sample(merges, 2) + rng.sample(others, 2), 3)
         text += f"m{i}: &m{i}\n" + "".join(f"  {line}\n" for line, _ in lines)
         lines.sort(key=lambda line: not line[0].startswith("<<"))
         expected[f"m{i}"] = {key: value for _, keys in lines for key, value in keys.items()}

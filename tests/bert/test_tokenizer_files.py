@@ -47,8 +47,8 @@ CONTENTS = [
 ]
 FRAGMENTS = [*CONTENTS, *LETTERS, *SPECIALS, *" \t\u00a0\x0b.[", *"     ", "[mask]", "ZEBRA"]
 FRAGMENTS += ["ze\u200bbra"]
-DICE = random.Random(0)
-LINES = ["".join(DICE.choices(FRAGMENTS, k=DICE.randint(0, 12))) for _ in range(300)]
+RNG = random.Random(0)
+LINES = ["".join(RNG.choices(FRAGMENTS, k=RNG.randint(0, 12))) for _ in range(300)]
 
 
 def write(folder, files):
@@ -64,23 +64,23 @@ def write(folder, files):
     return folder
 
 
-def random_tokens(dice):
+def random_tokens(rng):
     def flags():
         names = "single_word", "lstrip", "rstrip", "normalized", "special"
-        return {name: dice.random() < 0.4 for name in names}
+        return {name: rng.random() < 0.4 for name in names}
 
-    chosen = dice.sample([*CONTENTS, "[MASK]"], dice.randint(0, 9))
+    chosen = rng.sample([*CONTENTS, "[MASK]"], rng.randint(0, 9))
     return [tokenizers.AddedToken(content, **flags()) for content in chosen]
 
 
-def berts_class(dice):
+def berts_class(rng):
     tokenizer = transformers.BertTokenizer(
         vocab=IDS,
-        do_lower_case=dice.random() < 0.5,
-        strip_accents=dice.choice([None, False, True]),
-        tokenize_chinese_chars=dice.random() < 0.5,
+        do_lower_case=rng.random() < 0.5,
+        strip_accents=rng.choice([None, False, True]),
+        tokenize_chinese_chars=rng.random() < 0.5,
     )
-    tokenizer.add_tokens(random_tokens(dice))
+    tokenizer.add_tokens(random_tokens(rng))
     return tokenizer
 
 
@@ -90,13 +90,13 @@ def bare_pipeline():
     return pipeline
 
 
-def own_pipeline(dice):
+def own_pipeline(rng):
     pipeline = bare_pipeline()
-    if dice.random() < 0.8:
+    if rng.random() < 0.8:
         pipeline.normalizer = tokenizers.normalizers.BertNormalizer(
-            *(dice.random() < 0.5 for _ in range(4))
+            *(rng.random() < 0.5 for _ in range(4))
         )
-    pipeline.add_tokens(random_tokens(dice))
+    pipeline.add_tokens(random_tokens(rng))
     return transformers.PreTrainedTokenizerFast(tokenizer_object=pipeline, unk_token="[UNK]")
 
 

@@ -157,10 +157,10 @@ def test_every_kind_of_table_gives_the_same_corpus(tmp_path, text, corpus, form)
 
 
 def test_awkward_articles_give_the_same_corpus_in_every_format(tmp_path):
-    dice = random.Random(1)
+    rng = random.Random(1)
     words = ["a", '"b"', "c,", "d;", "&", "&amp;", "<i>", "</doc>x", "NaN", "Infinity", "\\n"]
     words += "ş한😀\U0002d800\\\t\0'!"
-    text = "\n\n".join("A " + " ".join(dice.choices(words, k=40)) for _ in range(60))
+    text = "\n\n".join("A " + " ".join(rng.choices(words, k=40)) for _ in range(60))
     results = {}
     for form in "plain", "articles", "json-zstd", "csv", "tsv", "parquet":
         (tmp_path / form).write_bytes((SAVED | TABLES)[form](text))
@@ -171,9 +171,9 @@ def test_awkward_articles_give_the_same_corpus_in_every_format(tmp_path):
 
 
 def test_half_a_surrogate_pair_is_dropped_and_nothing_with_it(tmp_path):
-    dice = random.Random(2)
+    rng = random.Random(2)
     pieces = ["\ud83d", "\ude00", "😀", "ş", "a", " ", "\t", '"', "\\", "u"]
-    texts = ["A " + "".join(dice.choices(pieces, k=8)) for _ in range(300)]
+    texts = ["A " + "".join(rng.choices(pieces, k=8)) for _ in range(300)]
     (tmp_path / "json").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
     paired = "\n\n".join(texts).encode("utf-16", "surrogatepass").decode("utf-16", "ignore")
     (tmp_path / "plain").write_text(paired)
@@ -447,10 +447,10 @@ def test_json_that_is_not_one_object_a_line_is_not_taken_for_text(tmp_path):
 @pytest.mark.slow
 def test_the_ends_of_chunks_do_not_change_which_words_are_forgotten(tmp_path):
     """Over a million different words, so that some are forgotten, and one line of 2.4 MB."""
-    dice = random.Random(4)
-    words = [f"{dice.getrandbits(22):x}" for _ in range(1_700_000)]
+    rng = random.Random(4)
+    words = [f"{rng.getrandbits(22):x}" for _ in range(1_700_000)]
     lines = [" ".join(words[at : at + 10]) for at in range(0, 1_350_000, 10)]
-    lines = [line + "\n" * (dice.random() < 0.001) for line in lines]
+    lines = [line + "\n" * (rng.random() < 0.001) for line in lines]
     lines.insert(70_000, " ".join(words[1_350_000:]))
     results = []
     for threads, line_end in (1, "\n"), (7, "   \n"):
@@ -464,8 +464,8 @@ def test_the_ends_of_chunks_do_not_change_which_words_are_forgotten(tmp_path):
 @pytest.mark.threads
 def test_threads_change_nothing(tmp_path):
     """The last line is too long to be counted apart."""
-    dice = random.Random(4)
-    words = [f"{dice.getrandbits(14):x}" + dice.choice(" \n") for _ in range(300_000)]
+    rng = random.Random(4)
+    words = [f"{rng.getrandbits(14):x}" + rng.choice(" \n") for _ in range(300_000)]
     (tmp_path / "text.txt").write_text("".join(words) + "\n" + "zyzzyva " * 300_000)
     for threads in 1, 7:
         prepare(tmp_path / "text.txt", tmp_path / f"{threads}", *LEARN, "--threads", threads)

@@ -64,10 +64,10 @@ def test_ids_match_hugging_face_in_many_scripts(published):
 
 
 def test_ids_match_hugging_face_on_shuffled_fragments(published):
-    dice = random.Random(5)
+    rng = random.Random(5)
     source = " ".join(LINES[:-3])
     fragments = [source[at : at + size] for at in range(len(source)) for size in (1, 3, 7)]
-    published(["".join(dice.choices(fragments, k=20)) for _ in range(1000)])
+    published(["".join(rng.choices(fragments, k=20)) for _ in range(1000)])
 
 
 def test_ids_match_hugging_face_on_wikitext(published, shared_data):

@@ -250,10 +250,10 @@ STOPS = {
 }
 
 
-def stop_at_random(case, act, dice):
+def stop_at_random(case, act, rng):
     with case.started(on_terminal=act in (type_ctrl_c, Run.close_terminal)) as run:
-        run.reach(dice.randint(1, 12))
-        time.sleep(dice.uniform(0, 0.03))
+        run.reach(rng.randint(1, 12))
+        time.sleep(rng.uniform(0, 0.03))
         act(run)
         return run.finish(), run.log
 
@@ -315,10 +315,10 @@ def has_computed_for(run, since, ticks):
 
 def stop_in_a_very_long_step(trial, kind, seed):
     layout, act, status = STOPS[kind]
-    dice = random.Random(f"{kind} {seed}")
-    case = trial(layout, dice.choice([each for each in OPTIONS if each != "second-phase"]))
+    rng = random.Random(f"{kind} {seed}")
+    case = trial(layout, rng.choice([each for each in OPTIONS if each != "second-phase"]))
     with in_a_very_long_step(case, on_terminal=act in (type_ctrl_c, Run.close_terminal)) as run:
-        time.sleep(dice.uniform(0, 0.3))
+        time.sleep(rng.uniform(0, 0.3))
         act(run)
         assert run.finish() == status, (case.options, run.log)
     assert checkpoints(case.output) == [4]
@@ -559,10 +559,10 @@ CHANGES = {
 }
 
 
-def change_corpus_and_resume(case, corpus, held_out, change, dice):
+def change_corpus_and_resume(case, corpus, held_out, change, rng):
     with case.started() as run:
-        run.reach(dice.randint(1, 12))
-        time.sleep(dice.uniform(0, 0.03))
+        run.reach(rng.randint(1, 12))
+        time.sleep(rng.uniform(0, 0.03))
         CHANGES[change](case.data / "shard-00000.bin", held_out / "shard-00000.bin")
         assert run.finish() == 1, run.log
         assert f"{case.data}/shard-00000.bin" in run.log
@@ -636,8 +636,8 @@ def test_a_run_whose_updates_are_all_skipped_fails_early_and_saves_nothing(trial
     assert not list(case.output.rglob("*.safetensors"))
 
 
-def flip_a_bit_in_memory(pid, landmark):
-    """In every copy of the bytes `landmark` that the process has."""
+def flip_a_bit_in_memory(pid, pattern):
+    """In every copy of the bytes `pattern` that the process has."""
     with open(f"/proc/{pid}/mem", "r+b", buffering=0) as memory:
         for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
             span, rights, _, _, inode = line.split()[:5]
@@ -645,8 +645,8 @@ def flip_a_bit_in_memory(pid, landmark):
             if rights != "rw-p" or inode != "0" or end - start > 2**26:
                 continue
             data, at = os.pread(memory.fileno(), end - start, start), -1
-            while (at := data.find(landmark, at + 1)) >= 0:
-                os.pwrite(memory.fileno(), bytes([landmark[0] ^ 1]), start + at)
+            while (at := data.find(pattern, at + 1)) >= 0:
+                os.pwrite(memory.fileno(), bytes([pattern[0] ^ 1]), start + at)
 
 
 def first_bytes_of(name, folder):

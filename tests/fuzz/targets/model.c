@@ -10,8 +10,8 @@
 #include "worker/apps/bert/hub/folder.h"
 #include "worker/apps/bert/hub/import.h"
 #include "worker/apps/bert/hub/safetensors.h"
-#include "worker/apps/bert/train/checkpoint/shelf.h"
 #include "worker/apps/bert/train/checkpoint/state.h"
+#include "worker/apps/bert/train/checkpoint/storage.h"
 #include "worker/apps/bert/train/output/metrics.h"
 
 static struct corpus corpus = {.folder = "the corpus"};
@@ -164,8 +164,8 @@ static enum status read_output(struct input input, struct error *error)
     free(name);
     int64_t step;
     char path[PATH_MAX];
-    TRY(shelf_latest_before(scratch_folder(), INT64_MAX, &step, error));
-    TRY(shelf_path(path, scratch_folder(), step, error));
+    TRY(storage_latest_before(scratch_folder(), INT64_MAX, &step, error));
+    TRY(storage_path(path, scratch_folder(), step, error));
     REQUIRE(step == 0 || access(path, F_OK) == 0);
 
     struct metrics metrics = {0};

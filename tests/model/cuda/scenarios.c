@@ -200,7 +200,7 @@ static void play_update(struct bench *bench, const int *shape)
         slices[i] = (struct slice){(uint64_t)i * SLICE_MAX, count, 0, peers, true};
     }
     slices[peers] = (struct slice){shape[0], SMALL, peers, peers + 1, false};
-    struct ledger ledger = {.report.optimizer.loss_scale = 4};
+    struct step_state step_state = {.report.optimizer.loss_scale = 4};
     struct update_op op = {{shape[1], 0.25, 0.8, 0.9, 1e-2, 0.5, 2, false},
                            .end_slice = peers + 1,
                            .first_part = true,
@@ -214,7 +214,7 @@ static void play_update(struct bench *bench, const int *shape)
     op.slices = bench_copy(bench, "slices", BUFFER_OPAQUE, slices, op.end_slice * sizeof *slices);
     op.slice_sums =
         bench_copy(bench, "sums", BUFFER_OPAQUE, NULL, 2 * sizeof(float) * op.end_slice);
-    op.ledger = bench_copy(bench, "ledger", BUFFER_OPAQUE, &ledger, sizeof ledger);
+    op.step_state = bench_copy(bench, "step_state", BUFFER_OPAQUE, &step_state, sizeof step_state);
     void *working = bench_matrix(bench, "working weights", count, UNSET);
     bool fp32 = bench->backend->precision == BERT_PRECISION_FP32;
     op.working = fp32 ? op.planes[BERT_WEIGHTS] : working;

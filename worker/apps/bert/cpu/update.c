@@ -76,7 +76,7 @@ static void lamb(const struct update_op *op, const struct slice *first, const st
 void cpu_update(struct bert_backend *backend, const struct update_op *op)
 {
     (void)backend;
-    if (op->ledger->report.skipped)
+    if (op->step_state->report.skipped)
         return;
     if (op->options.optimizer == BERT_LAMB) {
         for (int i = op->first_slice; i < op->end_slice; i = op->slices[i].end_peer)

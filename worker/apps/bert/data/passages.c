@@ -2,12 +2,12 @@
 
 #include <stdlib.h>
 
-/* Half a byte of index for each document, and a short walk from the nearest landmark. */
+/* Half a byte of index for each document, and a short walk from the nearest entry. */
 enum {
-    DOCUMENTS_PER_LANDMARK = 32
+    DOCUMENTS_PER_ENTRY = 32
 };
 
-struct landmark {
+struct index_entry {
     uint64_t first_passage;
     uint32_t shard, document;
 };
@@ -23,9 +23,9 @@ static void index_shard(struct passages *passages, uint32_t index)
 {
     const struct shard *shard = &passages->corpus->shards[index];
     for (uint32_t document = 0; document < shard->header->document_count; document++) {
-        if (document % DOCUMENTS_PER_LANDMARK == 0)
-            passages->landmarks[passages->landmark_count++] =
-                (struct landmark){passages->count, index, document};
+        if (document % DOCUMENTS_PER_ENTRY == 0)
+            passages->entries[passages->entry_count++] =
+                (struct index_entry){passages->count, index, document};
         passages->count += passages_in(passages, shard_document(shard, document));
     }
 }
@@ -33,13 +33,13 @@ static void index_shard(struct passages *passages, uint32_t index)
 enum status passages_init(struct passages *passages, const struct corpus *corpus,
                           uint32_t max_length, struct error *error)
 {
-    size_t most = corpus->document_count / DOCUMENTS_PER_LANDMARK + corpus->shard_count;
+    size_t most = corpus->document_count / DOCUMENTS_PER_ENTRY + corpus->shard_count;
     *passages = (struct passages){
         .corpus = corpus,
         .max_length = max_length,
-        .landmarks = calloc(most, sizeof *passages->landmarks),
+        .entries = calloc(most, sizeof *passages->entries),
     };
-    if (!passages->landmarks)
+    if (!passages->entries)
         return FAIL_MEMORY(error, "the index of samples");
     for (uint32_t shard = 0; shard < corpus->shard_count; shard++)
         index_shard(passages, shard);
@@ -51,28 +51,28 @@ enum status passages_init(struct passages *passages, const struct corpus *corpus
 
 void passages_free(struct passages *passages)
 {
-    free(passages->landmarks);
+    free(passages->entries);
 }
 
-static const struct landmark *last_landmark_up_to(const struct passages *passages, uint64_t number)
+static const struct index_entry *last_entry_up_to(const struct passages *passages, uint64_t number)
 {
-    size_t low = 0, high = passages->landmark_count;
+    size_t low = 0, high = passages->entry_count;
     while (high - low > 1) {
         size_t middle = low + (high - low) / 2;
-        if (passages->landmarks[middle].first_passage <= number)
+        if (passages->entries[middle].first_passage <= number)
             low = middle;
         else
             high = middle;
     }
-    return &passages->landmarks[low];
+    return &passages->entries[low];
 }
 
 struct passage passages_get(const struct passages *passages, uint64_t number)
 {
-    const struct landmark *landmark = last_landmark_up_to(passages, number);
-    const struct shard *shard = &passages->corpus->shards[landmark->shard];
-    uint64_t part = number - landmark->first_passage;
-    for (uint32_t index = landmark->document;; index++) {
+    const struct index_entry *entry = last_entry_up_to(passages, number);
+    const struct shard *shard = &passages->corpus->shards[entry->shard];
+    uint64_t part = number - entry->first_passage;
+    for (uint32_t index = entry->document;; index++) {
         struct span document = shard_document(shard, index);
         uint32_t parts = passages_in(passages, document);
         if (part < parts) {

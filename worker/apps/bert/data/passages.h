@@ -19,8 +19,8 @@ struct passages {
     const struct corpus *corpus; /* the caller's */
     uint32_t max_length;
     uint64_t count;
-    struct landmark *landmarks;
-    size_t landmark_count;
+    struct index_entry *entries;
+    size_t entry_count;
 };
 
 /* `max_length` is at least 3. Whatever the result, the index must be freed. */

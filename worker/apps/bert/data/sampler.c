@@ -13,20 +13,20 @@ enum {
 };
 
 /* One sample's stream of random numbers for one purpose. */
-struct dice {
-    uint64_t key, thrown;
+struct rng {
+    uint64_t key, drawn;
 };
 
-static struct dice dice_for(const struct sampler *sampler, enum random_purpose purpose,
-                            uint64_t sample)
+static struct rng rng_for(const struct sampler *sampler, enum random_purpose purpose,
+                          uint64_t sample)
 {
-    return (struct dice){.key = random_at(random_key(sampler->settings.seed, purpose), sample)};
+    return (struct rng){.key = random_at(random_key(sampler->settings.seed, purpose), sample)};
 }
 
-static uint64_t throw_below(struct dice *dice, uint64_t bound)
+static uint64_t draw_below(struct rng *rng, uint64_t bound)
 {
     assert(bound > 0);
-    return random_below(random_at(dice->key, dice->thrown++), bound);
+    return random_below(random_at(rng->key, rng->drawn++), bound);
 }
 
 /* [CLS], and a [SEP] after each part. */
@@ -100,24 +100,24 @@ static enum status read_tokens(const struct sampler *sampler, const struct shard
 }
 
 /* At the start of a sentence, or anywhere if the passage lies within one. */
-static uint32_t choose_split(const struct pair *pair, struct dice *dice)
+static uint32_t choose_split(const struct pair *pair, struct rng *rng)
 {
     uint32_t length = pair->passage.span.length, starts = 0;
     for (uint32_t i = 1; i < length; i++)
         starts += token_starts_sentence(pair->tokens[i]);
     if (starts == 0)
-        return 1 + (uint32_t)throw_below(dice, length - 1);
+        return 1 + (uint32_t)draw_below(rng, length - 1);
     uint32_t split = 0;
-    for (uint64_t left = throw_below(dice, starts) + 1; left > 0;)
+    for (uint64_t left = draw_below(rng, starts) + 1; left > 0;)
         left -= token_starts_sentence(pair->tokens[++split]);
     return split;
 }
 
 /* False if the document at the place drawn is too short. */
-static bool draw_passage(const struct corpus *corpus, uint32_t length, struct dice *dice,
+static bool draw_passage(const struct corpus *corpus, uint32_t length, struct rng *rng,
                          struct passage *drawn)
 {
-    uint64_t position = throw_below(dice, corpus->token_count);
+    uint64_t position = draw_below(rng, corpus->token_count);
     size_t shard = corpus_shard_around(corpus, position);
     uint32_t start = (uint32_t)(position - corpus->shard_starts[shard]);
     struct span document = shard_document_around(&corpus->shards[shard], start);
@@ -140,30 +140,31 @@ static bool far_apart(struct span own, struct span other)
 }
 
 /* From another document; failing that, from elsewhere in the same one. */
-static bool find_stranger(const struct sampler *sampler, const struct pair *pair, struct dice *dice,
-                          struct passage *stranger)
+static bool find_random_part(const struct sampler *sampler, const struct pair *pair,
+                             struct rng *rng, struct passage *random_part)
 {
     const struct passage *own = &pair->passage;
     for (int attempt = 0; attempt < 2 * ATTEMPTS; attempt++) {
-        if (!draw_passage(sampler->passages.corpus, own->span.length - pair->split, dice, stranger))
+        if (!draw_passage(sampler->passages.corpus, own->span.length - pair->split, rng,
+                          random_part))
             continue;
-        if (!same_document(own, stranger) ||
-            (attempt >= ATTEMPTS && far_apart(own->span, stranger->span)))
+        if (!same_document(own, random_part) ||
+            (attempt >= ATTEMPTS && far_apart(own->span, random_part->span)))
             return true;
     }
     return false;
 }
 
-/* The stranger is moved back to the start of its sentence if the true second part starts one. */
+/* The random part is moved back to the start of its sentence if the true second part starts one. */
 static enum status replace_second_part(const struct sampler *sampler, struct pair *pair,
-                                       const struct passage *stranger, struct error *error)
+                                       const struct passage *random_part, struct error *error)
 {
     uint32_t tokens[SENTENCE_REACH + SAMPLE_MAX_LENGTH], back = 0;
-    struct span span = stranger->span;
+    struct span span = random_part->span;
     if (token_starts_sentence(pair->tokens[pair->split]))
-        back = (uint32_t)min_u64(SENTENCE_REACH, span.start - stranger->document.start);
-    TRY(read_tokens(sampler, stranger->shard, (struct span){span.start - back, span.length + back},
-                    tokens, error));
+        back = (uint32_t)min_u64(SENTENCE_REACH, span.start - random_part->document.start);
+    TRY(read_tokens(sampler, random_part->shard,
+                    (struct span){span.start - back, span.length + back}, tokens, error));
     while (back > 0 && !token_starts_sentence(tokens[back]))
         back--;
     memcpy(pair->tokens + pair->split, tokens + back, span.length * sizeof *tokens);
@@ -173,7 +174,7 @@ static enum status replace_second_part(const struct sampler *sampler, struct pai
 static enum status make_pair(const struct sampler *sampler, uint64_t sample, struct pair *pair,
                              struct error *error)
 {
-    struct dice dice = dice_for(sampler, RANDOM_PAIRING, sample);
+    struct rng rng = rng_for(sampler, RANDOM_PAIRING, sample);
     pair->passage = passages_get(&sampler->passages, sampler_passage(sampler, sample));
     TRY(read_tokens(sampler, pair->passage.shard, pair->passage.span, pair->tokens, error));
     if (sampler->settings.single_segment) {
@@ -181,10 +182,10 @@ static enum status make_pair(const struct sampler *sampler, uint64_t sample, str
         pair->label = BERT_NO_LABEL;
         return STATUS_OK;
     }
-    pair->split = choose_split(pair, &dice);
-    struct passage stranger;
-    pair->label = throw_below(&dice, 2) && find_stranger(sampler, pair, &dice, &stranger);
-    return pair->label ? replace_second_part(sampler, pair, &stranger, error) : STATUS_OK;
+    pair->split = choose_split(pair, &rng);
+    struct passage random_part;
+    pair->label = draw_below(&rng, 2) && find_random_part(sampler, pair, &rng, &random_part);
+    return pair->label ? replace_second_part(sampler, pair, &random_part, error) : STATUS_OK;
 }
 
 /* Where the passage's token stands in the sample. */
@@ -238,29 +239,29 @@ struct bert_limits sampler_limits(const struct sampler *sampler, int sequences)
 }
 
 /* Eight in ten become [MASK], one becomes a random token, and one stays. */
-static void mask_position(const struct vocabulary *vocabulary, int32_t position, struct dice *dice,
+static void mask_position(const struct vocabulary *vocabulary, int32_t position, struct rng *rng,
                           struct bert_batch *batch)
 {
     batch->masked_positions[batch->masked_count] = position;
     batch->masked_labels[batch->masked_count++] = batch->tokens[position];
-    uint64_t fate = throw_below(dice, 10);
-    if (fate < 8)
+    uint64_t choice = draw_below(rng, 10);
+    if (choice < 8)
         batch->tokens[position] = (int32_t)vocabulary->special[SPECIAL_MASK];
-    else if (fate == 8)
-        batch->tokens[position] = (int32_t)throw_below(dice, vocabulary->size);
+    else if (choice == 8)
+        batch->tokens[position] = (int32_t)draw_below(rng, vocabulary->size);
 }
 
 /* Taking each token with the chance "still wanted over still left" picks an exact number, uniformly
  * and in ascending order. */
 static void mask_tokens(const struct vocabulary *vocabulary, const struct pair *pair,
-                        struct dice dice, struct bert_batch *batch)
+                        struct rng rng, struct bert_batch *batch)
 {
     int32_t start = batch->offsets[batch->sequence_count - 1];
     uint32_t length = pair->passage.span.length;
     for (uint32_t i = 0, wanted = masks_for(length); wanted > 0; i++) {
-        if (throw_below(&dice, length - i) >= wanted)
+        if (draw_below(&rng, length - i) >= wanted)
             continue;
-        mask_position(vocabulary, start + place_of(pair, i), &dice, batch);
+        mask_position(vocabulary, start + place_of(pair, i), &rng, batch);
         wanted--;
     }
 }
@@ -280,14 +281,14 @@ static uint32_t find_words(const struct vocabulary *vocabulary, const struct pai
 }
 
 /* Takes words in a random order, and passes over those that would exceed the sample's share. */
-static void mask_words(const struct vocabulary *vocabulary, const struct pair *pair,
-                       struct dice dice, struct bert_batch *batch)
+static void mask_words(const struct vocabulary *vocabulary, const struct pair *pair, struct rng rng,
+                       struct bert_batch *batch)
 {
     struct span words[SAMPLE_MAX_LENGTH];
     bool chosen[SAMPLE_MAX_LENGTH] = {0};
     uint32_t length = pair->passage.span.length, left = find_words(vocabulary, pair, words);
     for (uint32_t wanted = masks_for(length); wanted > 0 && left > 0;) {
-        struct span *drawn = &words[throw_below(&dice, left)];
+        struct span *drawn = &words[draw_below(&rng, left)];
         if (drawn->length <= wanted) {
             memset(chosen + drawn->start, true, drawn->length);
             wanted -= drawn->length;
@@ -297,7 +298,7 @@ static void mask_words(const struct vocabulary *vocabulary, const struct pair *p
     int32_t start = batch->offsets[batch->sequence_count - 1];
     for (uint32_t i = 0; i < length; i++) {
         if (chosen[i])
-            mask_position(vocabulary, start + place_of(pair, i), &dice, batch);
+            mask_position(vocabulary, start + place_of(pair, i), &rng, batch);
     }
 }
 
@@ -312,11 +313,11 @@ enum status sampler_fill(const struct sampler *sampler, struct sample_range rang
         if (sample == range.first) /* samples are shuffled, so every shard has its turn */
             TRY(shard_check_path(pair.passage.shard, error));
         append_pair(sampler, &pair, sample, batch);
-        struct dice dice = dice_for(sampler, RANDOM_MASKING, sample);
+        struct rng rng = rng_for(sampler, RANDOM_MASKING, sample);
         if (sampler->settings.whole_words)
-            mask_words(vocabulary, &pair, dice, batch);
+            mask_words(vocabulary, &pair, rng, batch);
         else
-            mask_tokens(vocabulary, &pair, dice, batch);
+            mask_tokens(vocabulary, &pair, rng, batch);
     }
     return STATUS_OK;
 }

@@ -48,7 +48,8 @@ enum status bert_backend_open(const struct bert_backend_options *options,
                     complete.local_rank, complete.local_size);
     TRY(open_any(&complete, backend, error));
     bool on_cpu = (*backend)->device == BERT_DEVICE_CPU;
-    (*backend)->gradient_lender = on_cpu ? options->gradient_lender : (struct bert_lender){0};
+    (*backend)->gradient_allocator =
+        on_cpu ? options->gradient_allocator : (struct bert_allocator){0};
     (*backend)->keeps_backup = options->keeps_backup;
     char *description = (*backend)->description;
     size_t length = strlen(description);

@@ -23,9 +23,9 @@ enum bert_precision {
 extern const char *const bert_device_names[];
 extern const char *const bert_precision_names[];
 
-/* A source of zeroed host memory, which stays the lender's. */
-struct bert_lender {
-    enum status (*lend)(void *owner, uint64_t bytes, void **memory, struct error *error);
+/* A source of zeroed host memory, which stays the allocator's. */
+struct bert_allocator {
+    enum status (*allocate)(void *owner, uint64_t bytes, void **memory, struct error *error);
     void *owner;
 };
 
@@ -39,8 +39,8 @@ struct bert_backend_options {
     int cores;
     uint64_t memory_bytes;
 
-    bool keeps_backup;                  /* models have room for bert_model_back_up() */
-    struct bert_lender gradient_lender; /* if given, gradients on the CPU are kept in its memory */
+    bool keeps_backup;                        /* models have room for bert_model_back_up() */
+    struct bert_allocator gradient_allocator; /* if given, it holds the CPU's gradients */
 };
 
 /* Read only. */
@@ -51,7 +51,7 @@ struct bert_backend {
     void *stream;                  /* the cudaStream_t of all its work; NULL on the CPU */
     char description[320];         /* such as "GPU 0 (NVIDIA H100 80GB HBM3) in bf16" */
     bool keeps_backup;
-    struct bert_lender gradient_lender; /* never set on a GPU */
+    struct bert_allocator gradient_allocator; /* never set on a GPU */
 };
 
 /* On a GPU, this also makes it the calling thread's current device. */

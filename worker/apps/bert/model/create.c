@@ -21,7 +21,7 @@ static void take_shared_buffers(struct bert_model *model)
     net->inner_gradient = store_take_matrix(store, net->max_tokens, hidden);
     net->wide_gradient = store_take_matrix(store, net->max_tokens, widest);
     net->scratch = store_take_floats(store, max_u64(for_attention, 2 * net->max_tokens));
-    net->ledger = store_take(store, sizeof(struct ledger));
+    net->step_state = store_take(store, sizeof(struct step_state));
     model->input_buffers.device = store_take(store, input_words(&model->limits) * sizeof(int32_t));
 }
 
@@ -67,7 +67,7 @@ static uint64_t lay_out(struct bert_model *model, int sequences, void *memory)
     net->store = (struct store){
         .memory = memory,
         .element_size = backend_element_size(net->backend),
-        .gradients_apart = net->backend->gradient_lender.lend,
+        .gradients_apart = net->backend->gradient_allocator.allocate,
         .parameters = net->store.parameters,
     };
     declare_layers(model);
@@ -108,11 +108,12 @@ static enum status refuse_size(struct bert_model *model, uint64_t needed, uint64
                 (double)available / MIB, model->net.backend->description, remedy);
 }
 
-static enum status borrow_gradients(struct network *net, struct error *error)
+static enum status allocate_gradients(struct network *net, struct error *error)
 {
-    struct bert_lender lender = net->backend->gradient_lender;
+    struct bert_allocator allocator = net->backend->gradient_allocator;
     void *memory = NULL;
-    TRY(lender.lend(lender.owner, net->store.value_count * sizeof(float), &memory, error));
+    TRY(allocator.allocate(allocator.owner, net->store.value_count * sizeof(float), &memory,
+                           error));
     net->store.planes[BERT_GRADIENTS] = memory;
     return STATUS_OK;
 }
@@ -129,7 +130,7 @@ static enum status allocate_on_backend(struct bert_model *model, struct error *e
 
     lay_out(model, model->limits.sequences, memory);
     if (net->store.gradients_apart)
-        TRY(borrow_gradients(net, error));
+        TRY(allocate_gradients(net, error));
     for (int plane = 0; plane < BERT_PLANE_COUNT; plane++)
         net->ops->zero(net->backend, net->store.planes[plane],
                        net->store.value_count * sizeof(float));

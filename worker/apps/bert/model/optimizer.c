@@ -62,10 +62,10 @@ void optimizer_start(struct bert_model *model)
         upload_slices(model, &net->store.parameters[i], first);
         first += slices_of(&net->store.parameters[i]);
     }
-    struct ledger ledger = {
+    struct step_state step_state = {
         .report.optimizer.loss_scale = scales_loss(model) ? LOSS_SCALE_INITIAL : 1,
     };
-    net->ops->upload(net->backend, net->ledger, &ledger, sizeof ledger);
+    net->ops->upload(net->backend, net->step_state, &step_state, sizeof step_state);
 }
 
 static bool is_fraction(double value)
@@ -124,7 +124,7 @@ static enum status update_buckets(struct bert_model *model, const struct bert_up
         .first_part = first == 0,
         .last_part = last == model->bucket_count - 1,
         .slice_sums = model->slice_sums,
-        .ledger = net->ledger,
+        .step_state = net->step_state,
     };
     for (int plane = 0; plane < BERT_PLANE_COUNT; plane++)
         op.planes[plane] = net->store.planes[plane];
@@ -155,7 +155,7 @@ enum status bert_model_restore(struct bert_model *model, const struct bert_optim
     struct bert_optimizer_state restored = *state;
     if (!scales_loss(model))
         restored.loss_scale = 1;
-    net->ops->upload(net->backend, &net->ledger->report.optimizer, &restored, sizeof restored);
+    net->ops->upload(net->backend, &net->step_state->report.optimizer, &restored, sizeof restored);
     return net->ops->check(net->backend, error);
 }
 
@@ -176,14 +176,14 @@ enum status bert_model_back_up(struct bert_model *model, struct error *error)
 {
     const struct network *net = &model->net;
     copy_state(net, model->backup_planes, model->backup_state, net->store.planes,
-               &net->ledger->report.optimizer);
+               &net->step_state->report.optimizer);
     return net->ops->check(net->backend, error);
 }
 
 enum status bert_model_roll_back(struct bert_model *model, struct error *error)
 {
     const struct network *net = &model->net;
-    copy_state(net, net->store.planes, &net->ledger->report.optimizer, model->backup_planes,
+    copy_state(net, net->store.planes, &net->step_state->report.optimizer, model->backup_planes,
                model->backup_state);
     net->ops->narrow(net->backend, net->store.working, net->store.planes[BERT_WEIGHTS],
                      net->store.value_count);

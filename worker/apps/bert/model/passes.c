@@ -114,7 +114,7 @@ enum status bert_model_report(struct bert_model *model, struct bert_report *repo
                               struct error *error)
 {
     const struct network *net = &model->net;
-    struct bert_report *kept = &net->ledger->report;
+    struct bert_report *kept = &net->step_state->report;
     TRY(net->ops->download(net->backend, report, kept, sizeof *report, error));
     net->ops->zero(net->backend, &kept->masked, sizeof kept->masked);
     net->ops->zero(net->backend, &kept->next, sizeof kept->next);

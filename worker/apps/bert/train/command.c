@@ -6,33 +6,35 @@
 #include "common/base/log.h"
 #include "worker/apps/bert/commands.h"
 #include "worker/apps/bert/hub/export.h"
-#include "worker/apps/bert/train/ranks/allowance.h"
+#include "worker/apps/bert/train/ranks/resources.h"
 #include "worker/apps/bert/train/recovery/detach.h"
 #include "worker/apps/bert/train/recovery/rescue.h"
 #include "worker/apps/bert/train/recovery/signals.h"
 #include "worker/apps/bert/train/trainer.h"
 
 /* The library sends its own memory without a copy, and frees it when the rank leaves the job. */
-static enum status lend_gradients(void *context, uint64_t bytes, void **memory, struct error *error)
+static enum status allocate_gradients(void *context, uint64_t bytes, void **memory,
+                                      struct error *error)
 {
     return job_check(gradsum_alloc(context, bytes, memory), error);
 }
 
 static enum status open_backend(struct trainer *trainer, struct error *error)
 {
-    struct allowance allowance;
-    TRY(allowance_find(&trainer->job, &allowance, error));
+    struct rank_resources resources;
+    TRY(rank_resources_find(&trainer->job, &resources, error));
     struct bert_backend_options options = {
         .device = trainer->options.device,
         .precision = trainer->options.precision,
         .local_rank = trainer->job.local_rank,
         .local_size = trainer->job.local_size,
-        .cores = allowance.cores,
-        .memory_bytes = allowance.memory_bytes,
+        .cores = resources.cores,
+        .memory_bytes = resources.memory_bytes,
         .keeps_backup = trainer_overlaps(trainer),
     };
     if (trainer->job.size > 1)
-        options.gradient_lender = (struct bert_lender){lend_gradients, trainer->job.context};
+        options.gradient_allocator =
+            (struct bert_allocator){allocate_gradients, trainer->job.context};
     return bert_backend_open(&options, &trainer->backend, error);
 }
 

@@ -4,7 +4,7 @@
 #include <math.h>
 
 #include "common/base/clock.h"
-#include "worker/apps/bert/train/checkpoint/shelf.h"
+#include "worker/apps/bert/train/checkpoint/storage.h"
 #include "worker/apps/bert/train/ranks/drift.h"
 #include "worker/apps/bert/train/recovery/signals.h"
 #include "worker/apps/bert/train/schedule.h"
@@ -125,17 +125,17 @@ static enum status save_checkpoint(struct trainer *trainer, struct error *error)
 }
 
 /* What a step ends with. Each needs the step to be whole. */
-struct chores {
+struct step_end {
     bool measures, compares, saves, ends;
 };
 
-static struct chores chores_after(const struct trainer *trainer, int64_t step)
+static struct step_end step_end_of(const struct trainer *trainer, int64_t step)
 {
     const struct train_options *o = &trainer->options;
     bool last = step == o->steps;
     bool stops = !last && (step == trainer->last_step || trainer_stop_signal(trainer));
     bool saves = stops || (o->checkpoint_every > 0 && (last || step % o->checkpoint_every == 0));
-    return (struct chores){
+    return (struct step_end){
         .measures = options_measure_after(o, step),
         .compares = saves || last || drift_check_is_due(step),
         .saves = saves,
@@ -143,23 +143,23 @@ static struct chores chores_after(const struct trainer *trainer, int64_t step)
     };
 }
 
-static bool any_chore(struct chores chores)
+static bool has_work(struct step_end due)
 {
-    return chores.measures || chores.compares;
+    return due.measures || due.compares;
 }
 
-static enum status do_chores(struct trainer *trainer, struct chores chores, struct error *error)
+static enum status end_step(struct trainer *trainer, struct step_end due, struct error *error)
 {
-    if (chores.measures)
+    if (due.measures)
         TRY(measure_held_out(trainer, error));
     TRY(publish(trainer, error));
-    if (chores.compares)
+    if (due.compares)
         TRY(check_drift(trainer, error));
-    if (chores.ends)
+    if (due.ends)
         signals_release_job();
     bool is_futile = trainer->skips > 0 && !trainer->has_learnt;
-    return chores.saves && !is_futile && trainer->job.rank == 0 ? save_checkpoint(trainer, error)
-                                                                : STATUS_OK;
+    return due.saves && !is_futile && trainer->job.rank == 0 ? save_checkpoint(trainer, error)
+                                                             : STATUS_OK;
 }
 
 /* Runs the planned step, which is then whole unless its update is put off. On the way it plans the
@@ -181,7 +181,7 @@ static enum status run_step(struct trainer *trainer, struct plan *plan, struct e
     TRY(job_start_sum(&trainer->job, &record->sums, sizeof record->sums, error));
 
     /* The copy is made while the embeddings' gradients travel, which the next pass must await. */
-    if (trainer_overlaps(trainer) && !any_chore(chores_after(trainer, record->position.step)))
+    if (trainer_overlaps(trainer) && !has_work(step_end_of(trainer, record->position.step)))
         TRY(bert_model_back_up(trainer->model, error));
     else
         TRY(step_settle(trainer, record, error));
@@ -195,7 +195,7 @@ static enum status complete_metrics(struct trainer *trainer, struct error *error
     struct metrics *metrics = &trainer->output.metrics;
     int64_t step = trainer->position.step;
     char checkpoint[PATH_MAX];
-    TRY(shelf_path(checkpoint, trainer->options.output, step, error));
+    TRY(storage_path(checkpoint, trainer->options.output, step, error));
     bool leads = trainer->job.rank == 0, missing = leads && metrics_lack(metrics, checkpoint, step);
     TRY(job_broadcast(&trainer->job, &missing, sizeof missing, error));
     if (!missing)
@@ -226,11 +226,11 @@ enum status trainer_run(struct trainer *trainer, struct error *error)
     struct plan plan = feed_plan(&trainer->feed, &trainer->position);
     for (bool ends = first == options->steps; !ends;) {
         TRY(run_step(trainer, &plan, error));
-        struct chores chores = chores_after(trainer, plan.step);
-        if (trainer->position.step < plan.step || !any_chore(chores))
+        struct step_end due = step_end_of(trainer, plan.step);
+        if (trainer->position.step < plan.step || !has_work(due))
             continue;
-        TRY(do_chores(trainer, chores, error));
-        ends = chores.ends;
+        TRY(end_step(trainer, due, error));
+        ends = due.ends;
     }
     return STATUS_OK;
 }

@@ -1,8 +1,8 @@
 subdir('output')
 bert_train_lib = static_library('bert_train', bert_output_sources,
   'command.c', 'feed.c', 'job.c', 'loop.c', 'options.c', 'origin.c', 'schedule.c', 'step.c',
-  'checkpoint/checkpoint.c', 'checkpoint/run_id.c', 'checkpoint/shelf.c', 'checkpoint/state.c',
-  'ranks/allowance.c', 'ranks/drift.c', 'ranks/vocabulary.c',
+  'checkpoint/checkpoint.c', 'checkpoint/run_id.c', 'checkpoint/storage.c', 'checkpoint/state.c',
+  'ranks/resources.c', 'ranks/drift.c', 'ranks/vocabulary.c',
   'recovery/detach.c', 'recovery/hand_over.c', 'recovery/rescue.c', 'recovery/signals.c',
   'exchange/allreduce.c', 'exchange/push_pull.c',
   dependencies: [bert_hub_dep, bert_output_deps, bert_presets_dep, libgradsum_static_dep])

@@ -9,7 +9,7 @@
 #include "worker/apps/bert/hub/folder.h"
 #include "worker/apps/bert/hub/import.h"
 #include "worker/apps/bert/train/checkpoint/checkpoint.h"
-#include "worker/apps/bert/train/checkpoint/shelf.h"
+#include "worker/apps/bert/train/checkpoint/storage.h"
 #include "worker/apps/bert/train/trainer.h"
 
 struct origin {
@@ -49,11 +49,11 @@ static enum status find_model(char folder[PATH_MAX], const char *given, bool wit
         return error->status;
     }
     int64_t step;
-    TRY(shelf_latest_before(folder, INT64_MAX, &step, error));
+    TRY(storage_latest_before(folder, INT64_MAX, &step, error));
     if (step == 0 || folder_has(folder, CONFIG_FILE))
         return STATUS_OK;
     char path[PATH_MAX];
-    TRY(shelf_path(path, folder, step, error));
+    TRY(storage_path(path, folder, step, error));
     return FAIL(error, STATUS_ARGUMENT, "the run in %s has not finished; give --init-from %s",
                 folder, path);
 }
@@ -95,7 +95,7 @@ static enum status try_resuming(struct trainer *trainer, struct origin *origin, 
         return STATUS_OK;
     origin->kind = FROM_CHECKPOINT;
     char path[PATH_MAX];
-    TRY(shelf_path(path, trainer->options.output, origin->position.step, error));
+    TRY(storage_path(path, trainer->options.output, origin->position.step, error));
     import_inherited_tokenizer(path, &trainer->feed.training);
     return STATUS_OK;
 }
@@ -105,7 +105,7 @@ static enum status check_overwrite_meant(const char *output, struct error *error
 {
     const char *sign = launchers_sign_of_restart(environ);
     int64_t step;
-    TRY(shelf_latest_before(output, INT64_MAX, &step, error));
+    TRY(storage_latest_before(output, INT64_MAX, &step, error));
     if (!sign || step == 0)
         return STATUS_OK;
     return FAIL(error, STATUS_ARGUMENT,
@@ -128,7 +128,7 @@ static enum status start_from_weights(struct trainer *trainer, struct error *err
     const struct train_options *options = &trainer->options;
     char folder[PATH_MAX];
     TRY(find_model(folder, options->init_from, true, error));
-    if (path_same(folder, options->output) || shelf_holds(options->output, folder))
+    if (path_same(folder, options->output) || storage_holds(options->output, folder))
         return refuse_to_delete(options->output, options->init_from, error);
     TRY(import_tokenizer(folder, &trainer->feed.training, error));
     TRY(bert_model_initialize(trainer->model, (uint64_t)options->seed, error));
@@ -177,9 +177,9 @@ static enum status lead(struct trainer *trainer, struct origin *origin, struct e
 /* The ranks of a job that has just failed may still be saving. */
 static enum status lead_in_turn(struct trainer *trainer, struct origin *origin, struct error *error)
 {
-    int lock = shelf_lock(trainer->options.output, SHELF_SAVE_SECONDS);
+    int lock = storage_lock(trainer->options.output, STORAGE_SAVE_SECONDS);
     enum status status = lead(trainer, origin, error);
-    shelf_unlock(trainer->options.output, lock);
+    storage_unlock(trainer->options.output, lock);
     return status;
 }
 

@@ -83,7 +83,7 @@ template <bool OBSERVE> DEVICE Step find_step(const update_op &op, const adam &r
 
 __global__ void measure_for_lamb(update_op op)
 {
-    if (op.ledger->report.skipped)
+    if (op.step_state->report.skipped)
         return;
     const slice part = op.slices[slice_index(op)];
     const adam rule = adam_for(&op, &part);
@@ -100,7 +100,7 @@ __global__ void measure_for_lamb(update_op op)
 
 template <typename T, bert_optimizer OPTIMIZER> __global__ void descend(update_op op)
 {
-    if (op.ledger->report.skipped)
+    if (op.step_state->report.skipped)
         return;
     const slice part = op.slices[slice_index(op)];
     const adam rule = adam_for(&op, &part);

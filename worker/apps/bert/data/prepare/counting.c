@@ -26,29 +26,31 @@ static enum status count_line(void *user, const struct line *line, struct error 
     return learn_count_words(&counts->words, counter->splitter, line, &counts->altered, error);
 }
 
-static enum status count_chunk(struct desk *desk, struct counts *counts, struct error *error)
+static enum status count_chunk(struct workspace *workspace, struct counts *counts,
+                               struct error *error)
 {
-    return chunk_visit(&desk->chunk, count_line, &(struct counter){counts, &desk->splitter}, error);
+    return chunk_visit(&workspace->chunk, count_line,
+                       &(struct counter){counts, &workspace->splitter}, error);
 }
 
 /* A large chunk could have so many words that some would be forgotten. */
-static enum status count_apart(struct desk *desk, struct error *error)
+static enum status count_apart(struct workspace *workspace, struct error *error)
 {
-    const struct counting *counting = desk->owner;
-    struct counts *own = desk->result;
-    TRY(splitter_follow(&desk->splitter, normalizer_usual(counting->cased), NULL, error));
+    const struct counting *counting = workspace->owner;
+    struct counts *own = workspace->result;
+    TRY(splitter_follow(&workspace->splitter, normalizer_usual(counting->cased), NULL, error));
     tally_clear(&own->words);
-    return chunk_is_large(&desk->chunk) ? STATUS_OK : count_chunk(desk, own, error);
+    return chunk_is_large(&workspace->chunk) ? STATUS_OK : count_chunk(workspace, own, error);
 }
 
 /* Which words are forgotten must not depend on where chunks end, or a trailing space could change
  * the vocabulary. So a chunk in which that may happen is counted again, word by word. */
-static enum status add_to_total(struct desk *desk, struct error *error)
+static enum status add_to_total(struct workspace *workspace, struct error *error)
 {
-    struct counting *counting = desk->owner;
-    struct counts *total = &counting->total, *own = desk->result;
-    if (chunk_is_large(&desk->chunk) || !learn_has_room(&total->words, &own->words))
-        TRY(count_chunk(desk, total, error));
+    struct counting *counting = workspace->owner;
+    struct counts *total = &counting->total, *own = workspace->result;
+    if (chunk_is_large(&workspace->chunk) || !learn_has_room(&total->words, &own->words))
+        TRY(count_chunk(workspace, total, error));
     else
         TRY(tally_merge(&total->words, &own->words, error));
     total->altered |= own->altered;

@@ -57,32 +57,32 @@ static enum status end_part(struct encoded *encoded, struct error *error)
 /* A record is one document, whatever blank lines it holds. */
 static enum status encode_line(void *user, const struct line *line, struct error *error)
 {
-    struct desk *desk = user;
-    const struct vocabulary *vocabulary = ((const struct encoding *)desk->owner)->vocabulary;
-    struct encoded *encoded = desk->result;
+    struct workspace *workspace = user;
+    const struct vocabulary *vocabulary = ((const struct encoding *)workspace->owner)->vocabulary;
+    struct encoded *encoded = workspace->result;
     struct sentence_finder finder = {0};
     struct word word;
-    if (!splitter_start(&desk->splitter, line))
+    if (!splitter_start(&workspace->splitter, line))
         return FAIL_MEMORY(error, "a line");
-    while (splitter_next(&desk->splitter, &word))
+    while (splitter_next(&workspace->splitter, &word))
         TRY(encode_word(vocabulary, &word, sentence_starts(&finder, &word), encoded, error));
     if (finder.state == SENTENCE_NOT_BEGUN)
-        return desk->chunk.field && line->length > 0 ? STATUS_OK : end_part(encoded, error);
+        return workspace->chunk.field && line->length > 0 ? STATUS_OK : end_part(encoded, error);
     encoded->counts.lines++;
     encoded->counts.json_lines += starts_with(line->text, "{\"");
     return STATUS_OK;
 }
 
-static enum status encode_chunk(struct desk *desk, struct error *error)
+static enum status encode_chunk(struct workspace *workspace, struct error *error)
 {
-    struct encoded *encoded = desk->result;
-    const struct vocabulary *vocabulary = ((const struct encoding *)desk->owner)->vocabulary;
-    TRY(splitter_follow(&desk->splitter, vocabulary->normalizer, &vocabulary->added, error));
+    struct encoded *encoded = workspace->result;
+    const struct vocabulary *vocabulary = ((const struct encoding *)workspace->owner)->vocabulary;
+    TRY(splitter_follow(&workspace->splitter, vocabulary->normalizer, &vocabulary->added, error));
     encoded->ended_count = 0;
     encoded->open = (struct part){0};
     encoded->counts = (struct text_counts){0};
-    TRY(chunk_visit(&desk->chunk, encode_line, desk, error));
-    return desk->chunk.ends_input ? end_part(encoded, error) : STATUS_OK;
+    TRY(chunk_visit(&workspace->chunk, encode_line, workspace, error));
+    return workspace->chunk.ends_input ? end_part(encoded, error) : STATUS_OK;
 }
 
 static enum status write_part(struct encoding *encoding, const struct encoded *encoded,
@@ -115,10 +115,10 @@ static void end_input(struct encoding *encoding, const struct chunk *last)
     encoding->tokens_before_input = statistics->tokens;
 }
 
-static enum status write_chunk(struct desk *desk, struct error *error)
+static enum status write_chunk(struct workspace *workspace, struct error *error)
 {
-    struct encoding *encoding = desk->owner;
-    const struct encoded *encoded = desk->result;
+    struct encoding *encoding = workspace->owner;
+    const struct encoded *encoded = workspace->result;
     uint32_t start = 0;
     for (size_t i = 0; i < encoded->ended_count; i++) {
         TRY(write_part(encoding, encoded, start, encoded->ended[i], error));
@@ -126,10 +126,10 @@ static enum status write_chunk(struct desk *desk, struct error *error)
         start = encoded->ended[i].tokens_end;
     }
     TRY(write_part(encoding, encoded, start, encoded->open, error));
-    encoding->traits |= desk->splitter.traits;
+    encoding->traits |= workspace->splitter.traits;
     statistics_add(&encoding->statistics, &encoded->counts);
-    if (desk->chunk.ends_input)
-        end_input(encoding, &desk->chunk);
+    if (workspace->chunk.ends_input)
+        end_input(encoding, &workspace->chunk);
     return STATUS_OK;
 }
 

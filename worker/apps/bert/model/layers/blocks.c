@@ -16,7 +16,7 @@ struct dropout network_dropout(const struct network *net, uint32_t site, double 
 void network_score(const struct network *net, struct cross_entropy_op op, uint64_t total)
 {
     op.weight = total ? (float)(1.0 / (double)total) : 0;
-    op.loss_scale = &net->ledger->report.optimizer.loss_scale;
+    op.loss_scale = &net->step_state->report.optimizer.loss_scale;
     op.scratch = net->scratch;
     net->ops->cross_entropy(net->backend, &op);
 }

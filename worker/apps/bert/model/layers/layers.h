@@ -11,7 +11,7 @@ struct network {
     const struct bert_ops *ops;
     struct bert_config config;
     struct store store;
-    struct ledger *ledger;
+    struct step_state *step_state;
     uint32_t dropout_sites;
 
     /* The most rows that a buffer needs. */

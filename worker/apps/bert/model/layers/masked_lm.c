@@ -39,7 +39,7 @@ void masked_lm_forward(const struct network *net, const struct masked_lm *head, 
         .classes = net->config.vocab_size,
         .logits = head->logits,
         .labels = net->inputs.masked_labels,
-        .score = &net->ledger->report.masked,
+        .score = &net->step_state->report.masked,
     };
     network_score(net, op, total);
 }

@@ -29,7 +29,7 @@ void next_sentence_forward(const struct network *net, const struct next_sentence
         .classes = CLASSES,
         .logits = head->logits,
         .labels = net->inputs.next_labels,
-        .score = &net->ledger->report.next,
+        .score = &net->step_state->report.next,
     };
     network_score(net, op, total);
 }

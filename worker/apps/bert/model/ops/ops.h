@@ -167,7 +167,7 @@ struct bert_ops {
 
     /* Takes the gradients' norm to update_decide(). */
     void (*plan_update)(struct bert_backend *backend, const struct update_op *op);
-    /* Does what the ledger says to a range of slices. */
+    /* Does what the step state says to a range of slices. */
     void (*update)(struct bert_backend *backend, const struct update_op *op);
 };
 

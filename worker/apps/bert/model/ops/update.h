@@ -24,7 +24,7 @@ struct slice {
 #define SLICE_MAX 16384
 
 /* What a model keeps in the back end's memory between steps. */
-struct ledger {
+struct step_state {
     struct bert_report report;
     double squares;        /* of the gradients in this step's parts so far */
     float gradient_factor; /* removes the loss scale, and clips */
@@ -40,7 +40,7 @@ struct update_op {
     int first_slice, end_slice; /* whole parameters */
     bool first_part, last_part; /* of the step */
     float *slice_sums;          /* scratch: two for each slice */
-    struct ledger *ledger;
+    struct step_state *step_state;
 };
 
 /* Not pow(), whose last bit may differ between ranks' libraries. */
@@ -67,26 +67,26 @@ PORTABLE void adapt_loss_scale(struct bert_optimizer_state *state, bool overflow
 
 PORTABLE void begin_update(const struct update_op *op, double norm)
 {
-    struct ledger *ledger = op->ledger;
-    struct bert_optimizer_state *state = &ledger->report.optimizer;
+    struct step_state *step_state = op->step_state;
+    struct bert_optimizer_state *state = &step_state->report.optimizer;
     double clip = op->options.clip_norm > 0 ? fmin(op->options.clip_norm / (norm + 1e-6), 1.0) : 1;
     state->updates++;
-    ledger->gradient_factor = (float)(clip / state->loss_scale);
-    ledger->first_correction = 1 / (1 - whole_power(op->options.beta1, state->updates));
-    ledger->second_correction = 1 / (1 - whole_power(op->options.beta2, state->updates));
+    step_state->gradient_factor = (float)(clip / state->loss_scale);
+    step_state->first_correction = 1 / (1 - whole_power(op->options.beta1, state->updates));
+    step_state->second_correction = 1 / (1 - whole_power(op->options.beta2, state->updates));
 }
 
-/* Fills in the ledger, given the sum of the squares of this part's gradients. */
+/* Fills in the step state, given the sum of the squares of this part's gradients. */
 PORTABLE void update_decide(const struct update_op *op, double squares)
 {
-    struct ledger *ledger = op->ledger;
-    struct bert_optimizer_state *state = &ledger->report.optimizer;
-    ledger->squares = op->first_part ? squares : ledger->squares + squares;
-    double norm = sqrt(ledger->squares) / state->loss_scale;
+    struct step_state *step_state = op->step_state;
+    struct bert_optimizer_state *state = &step_state->report.optimizer;
+    step_state->squares = op->first_part ? squares : step_state->squares + squares;
+    double norm = sqrt(step_state->squares) / state->loss_scale;
     bool finite = norm < INFINITY;
 
-    ledger->report.gradient_norm = (float)norm;
-    ledger->report.skipped = !finite;
+    step_state->report.gradient_norm = (float)norm;
+    step_state->report.skipped = !finite;
     if (op->first_part && finite)
         begin_update(op, op->last_part ? norm : state->last_norm);
     if (op->last_part && finite)
@@ -104,11 +104,11 @@ struct adam {
 PORTABLE struct adam adam_for(const struct update_op *op, const struct slice *slice)
 {
     struct adam adam;
-    adam.gradient_factor = op->ledger->gradient_factor;
+    adam.gradient_factor = op->step_state->gradient_factor;
     adam.first_rate = (float)(1 - op->options.beta1);
     adam.second_rate = (float)(1 - op->options.beta2);
-    adam.first_correction = op->ledger->first_correction;
-    adam.second_correction = op->ledger->second_correction;
+    adam.first_correction = op->step_state->first_correction;
+    adam.second_correction = op->step_state->second_correction;
     adam.epsilon = (float)op->options.epsilon;
     adam.decay = slice->decays ? (float)op->options.weight_decay : 0.0F;
     return adam;

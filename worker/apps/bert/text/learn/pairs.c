@@ -6,12 +6,12 @@
 #include "worker/apps/bert/text/array.h"
 
 struct pair_state {
-    uint32_t first_sighting;
+    uint32_t first_occurrence;
     bool risen;
 };
 
 /* A link in a pair's list of words. Links are numbered from 1, and 0 ends a list. */
-struct sighting {
+struct occurrence {
     uint32_t word, next;
 };
 
@@ -54,17 +54,18 @@ static struct candidate heap_pop(struct pairs *pairs)
     return top;
 }
 
-static bool note_sighting(struct pairs *pairs, struct pair_state *state, uint32_t word)
+static bool note_occurrence(struct pairs *pairs, struct pair_state *state, uint32_t word)
 {
-    uint32_t link = pairs->free_sighting;
+    uint32_t link = pairs->free_occurrence;
     if (link)
-        pairs->free_sighting = pairs->sightings[link - 1].next;
-    else if (ARRAY_RESERVE(pairs->sightings, pairs->sighting_capacity, pairs->sighting_count + 1))
-        link = (uint32_t)++pairs->sighting_count;
+        pairs->free_occurrence = pairs->occurrences[link - 1].next;
+    else if (ARRAY_RESERVE(pairs->occurrences, pairs->occurrence_capacity,
+                           pairs->occurrence_count + 1))
+        link = (uint32_t)++pairs->occurrence_count;
     else
         return false;
-    pairs->sightings[link - 1] = (struct sighting){word, state->first_sighting};
-    state->first_sighting = link;
+    pairs->occurrences[link - 1] = (struct occurrence){word, state->first_occurrence};
+    state->first_occurrence = link;
     return true;
 }
 
@@ -89,7 +90,7 @@ enum status pairs_add(struct pairs *pairs, struct pair pair, uint32_t word, uint
     TRY(tally_add(&pairs->counts, &pair, sizeof pair, count, &number, error));
     if (number == known)
         pairs->states[number] = (struct pair_state){0};
-    if (!note_sighting(pairs, &pairs->states[number], word) || !note_rise(pairs, number))
+    if (!note_occurrence(pairs, &pairs->states[number], word) || !note_rise(pairs, number))
         return FAIL_MEMORY(error, "learning the vocabulary");
     return STATUS_OK;
 }
@@ -116,8 +117,8 @@ enum status pairs_take_commonest(struct pairs *pairs, struct commonest *commones
         if (top.count == pairs->counts.entries[top.number].count) {
             commonest->found = true;
             memcpy(&commonest->pair, tally_text(&pairs->counts, top.number), sizeof(struct pair));
-            commonest->next_sighting = pairs->states[top.number].first_sighting;
-            pairs->states[top.number].first_sighting = 0;
+            commonest->next_occurrence = pairs->states[top.number].first_occurrence;
+            pairs->states[top.number].first_occurrence = 0;
         } else if (!heap_push(pairs, top.number)) {
             return FAIL_MEMORY(error, "learning the vocabulary");
         }
@@ -127,14 +128,14 @@ enum status pairs_take_commonest(struct pairs *pairs, struct commonest *commones
 
 bool pairs_next_word(struct pairs *pairs, struct commonest *commonest, uint32_t *word)
 {
-    uint32_t link = commonest->next_sighting;
+    uint32_t link = commonest->next_occurrence;
     if (!link)
         return false;
-    struct sighting *sighting = &pairs->sightings[link - 1];
-    *word = sighting->word;
-    commonest->next_sighting = sighting->next;
-    sighting->next = pairs->free_sighting;
-    pairs->free_sighting = link;
+    struct occurrence *occurrence = &pairs->occurrences[link - 1];
+    *word = occurrence->word;
+    commonest->next_occurrence = occurrence->next;
+    occurrence->next = pairs->free_occurrence;
+    pairs->free_occurrence = link;
     return true;
 }
 
@@ -142,7 +143,7 @@ void pairs_free(struct pairs *pairs)
 {
     tally_free(&pairs->counts);
     free(pairs->states);
-    free(pairs->sightings);
+    free(pairs->occurrences);
     free(pairs->heap);
     free(pairs->risen);
 }

@@ -13,18 +13,18 @@ struct pair {
 struct pairs {
     struct tally counts;
     struct pair_state *states; /* for each entry of `counts` */
-    struct sighting *sightings;
+    struct occurrence *occurrences;
     struct candidate *heap;
     uint32_t *risen; /* pairs whose count has grown since the heap last heard of them */
-    size_t sighting_count, heap_size, risen_count;
-    size_t state_capacity, sighting_capacity, heap_capacity, risen_capacity;
-    uint32_t free_sighting;
+    size_t occurrence_count, heap_size, risen_count;
+    size_t state_capacity, occurrence_capacity, heap_capacity, risen_capacity;
+    uint32_t free_occurrence;
 };
 
 struct commonest {
     bool found;
     struct pair pair;
-    uint32_t next_sighting;
+    uint32_t next_occurrence;
 };
 
 enum status pairs_add(struct pairs *pairs, struct pair pair, uint32_t word, uint64_t count,

@@ -8,8 +8,8 @@
 #include "worker/apps/bert/hub/folder.h"
 #include "worker/apps/bert/hub/import.h"
 #include "worker/apps/bert/train/checkpoint/run_id.h"
-#include "worker/apps/bert/train/checkpoint/shelf.h"
 #include "worker/apps/bert/train/checkpoint/state.h"
+#include "worker/apps/bert/train/checkpoint/storage.h"
 #include "worker/apps/bert/train/output/metrics.h"
 
 static enum status write_files(const struct checkpoint_run *run,
@@ -51,30 +51,30 @@ static enum status save_unless_there(const struct checkpoint_run *run,
 {
     int64_t step = order->position->step, latest;
     TRY(check_owner(order, error));
-    TRY(shelf_latest_before(order->folder, INT64_MAX, &latest, error));
+    TRY(storage_latest_before(order->folder, INT64_MAX, &latest, error));
     if (latest >= step)
         return STATUS_OK;
     char draft[PATH_MAX] = "", path[PATH_MAX];
-    enum status status = shelf_begin(draft, order->folder, order->rank, error);
+    enum status status = storage_begin(draft, order->folder, order->rank, error);
     if (!status)
         status = write_files(run, order, draft, error);
-    if (shelf_finish(order->folder, draft, step, status, error) != STATUS_OK) {
+    if (storage_finish(order->folder, draft, step, status, error) != STATUS_OK) {
         error_prefix(
             error, "step %" PRId64 " was not saved, and earlier checkpoints are unchanged: ", step);
         return error->status;
     }
-    TRY(shelf_path(path, order->folder, step, error));
+    TRY(storage_path(path, order->folder, step, error));
     fprintf(stderr, "step %" PRId64 "  saved %s\n", step, path);
-    return shelf_prune(order->folder, order->kept, error);
+    return storage_prune(order->folder, order->kept, error);
 }
 
 /* A holder of the lock may be frozen. Higher ranks wait longer, so that not all give up at once. */
 enum status checkpoint_save(const struct checkpoint_run *run, const struct checkpoint_order *order,
                             struct error *error)
 {
-    int lock = shelf_lock(order->folder, SHELF_SAVE_SECONDS * (double)max_u64(order->rank, 1));
+    int lock = storage_lock(order->folder, STORAGE_SAVE_SECONDS * (double)max_u64(order->rank, 1));
     enum status status = save_unless_there(run, order, error);
-    shelf_unlock(order->folder, lock);
+    storage_unlock(order->folder, lock);
     return status;
 }
 
@@ -83,9 +83,9 @@ enum status checkpoint_save(const struct checkpoint_run *run, const struct check
 static enum status find_whole(const char *output, int64_t *step, char path[PATH_MAX],
                               struct checkpoint_state *state, struct error *error)
 {
-    TRY(shelf_latest_before(output, INT64_MAX, step, error));
+    TRY(storage_latest_before(output, INT64_MAX, step, error));
     while (*step > 0) {
-        TRY(shelf_path(path, output, *step, error));
+        TRY(storage_path(path, output, *step, error));
         enum status status = state_read(path, state, error);
         if (!status && state->position.step != *step)
             return FAIL(error, STATUS_ARGUMENT,
@@ -94,7 +94,7 @@ static enum status find_whole(const char *output, int64_t *step, char path[PATH_
         if (status != STATUS_MISMATCH)
             return status;
         struct error damage = *error;
-        TRY(shelf_latest_before(output, *step, step, error));
+        TRY(storage_latest_before(output, *step, step, error));
         if (*step == 0)
             return FAIL(
                 error, STATUS_MISMATCH,
@@ -159,10 +159,10 @@ static void tell_of_changes(const char *before, const char *now)
 static enum status set_aside_later(const char *output, int64_t whole, struct error *error)
 {
     for (int64_t step = INT64_MAX;;) {
-        TRY(shelf_latest_before(output, step, &step, error));
+        TRY(storage_latest_before(output, step, &step, error));
         if (step <= whole)
             return STATUS_OK;
-        TRY(shelf_set_aside(output, step, error));
+        TRY(storage_set_aside(output, step, error));
     }
 }
 

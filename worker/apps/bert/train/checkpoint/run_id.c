@@ -5,7 +5,7 @@
 #include <sys/random.h>
 
 #include "worker/apps/bert/hub/folder.h"
-#include "worker/apps/bert/train/checkpoint/shelf.h"
+#include "worker/apps/bert/train/checkpoint/storage.h"
 #include "worker/apps/bert/train/output/metrics.h"
 
 uint64_t run_id_read(const char *folder)
@@ -40,6 +40,6 @@ enum status run_id_ensure(const char *folder, uint64_t *id, struct error *error)
 bool run_folder_is_unused(const char *folder)
 {
     int64_t step;
-    shelf_latest_before(folder, INT64_MAX, &step, &(struct error){0});
+    storage_latest_before(folder, INT64_MAX, &step, &(struct error){0});
     return step == 0 && !folder_has(folder, METRICS_FILE) && !folder_has(folder, WEIGHTS_FILE);
 }

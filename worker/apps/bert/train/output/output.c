@@ -9,12 +9,12 @@
 #include "worker/apps/bert/hub/export.h"
 #include "worker/apps/bert/hub/folder.h"
 #include "worker/apps/bert/train/checkpoint/run_id.h"
-#include "worker/apps/bert/train/checkpoint/shelf.h"
+#include "worker/apps/bert/train/checkpoint/storage.h"
 
 enum status output_claim(struct output *output, const char *folder, struct error *error)
 {
     output->folder = folder;
-    if (shelf_is_checkpoint(folder))
+    if (storage_is_checkpoint(folder))
         return FAIL(error, STATUS_ARGUMENT,
                     "%s is a checkpoint; --resume takes the folder above it as --output, and "
                     "--init-from starts a new run from its weights",
@@ -25,7 +25,7 @@ enum status output_claim(struct output *output, const char *folder, struct error
 enum status output_check_free(const char *folder, const struct corpus *corpus, struct error *error)
 {
     int64_t step;
-    TRY(shelf_latest_before(folder, INT64_MAX, &step, error));
+    TRY(storage_latest_before(folder, INT64_MAX, &step, error));
     if (step == 0)
         return export_check_free(folder, corpus, error);
     return FAIL(error, STATUS_ARGUMENT,
@@ -39,7 +39,7 @@ enum status output_clear(const char *folder, const struct corpus *corpus, struct
     char board[PATH_MAX];
     TRY(path_join(board, folder, "tensorboard", error));
     TRY(export_clear(folder, corpus, error));
-    TRY(shelf_prune(folder, 0, error));
+    TRY(storage_prune(folder, 0, error));
     TRY(folder_visit(folder, RUN_ID_FILE, path_remove, error));
     TRY(folder_visit(folder, "checkpoint-*.damaged*", path_remove, error));
     return folder_visit(board, "events.out.tfevents.*.gradsum", path_remove, error);

@@ -10,7 +10,7 @@
 #include "common/base/log.h"
 #include "worker/apps/bert/hub/folder.h"
 #include "worker/apps/bert/train/checkpoint/run_id.h"
-#include "worker/apps/bert/train/checkpoint/shelf.h"
+#include "worker/apps/bert/train/checkpoint/storage.h"
 #include "worker/apps/bert/train/recovery/rescue.h"
 
 #define PIECE_BYTES (4 * MIB)
@@ -21,7 +21,7 @@ struct latest {
 };
 
 /* What a rank finds at its --output. */
-struct holdings {
+struct output_state {
     struct latest in_output, rescued;
     bool output_is_unused;
 };
@@ -113,9 +113,9 @@ static enum status receive(struct transfer *transfer, const char *output, struct
     fprintf(stderr, "fetching the checkpoint of step %" PRId64 ", which rank %d has rescued\n",
             transfer->latest.step, transfer->sender);
     TRY(run_id_write(output, transfer->latest.run_id, error));
-    TRY(shelf_begin(transfer->to, output, 0, error));
-    return shelf_finish(output, transfer->to, transfer->latest.step, copy_files(transfer, error),
-                        error);
+    TRY(storage_begin(transfer->to, output, 0, error));
+    return storage_finish(output, transfer->to, transfer->latest.step, copy_files(transfer, error),
+                          error);
 }
 
 static enum status receive_alone(struct transfer *transfer, const char *output, struct error *error)
@@ -134,7 +134,7 @@ static enum status receive_alone(struct transfer *transfer, const char *output, 
 static enum status move_to_rank_0(struct transfer *transfer, const char *output, const char *apart,
                                   struct error *error)
 {
-    TRY(shelf_path(transfer->from, apart, transfer->latest.step, error));
+    TRY(storage_path(transfer->from, apart, transfer->latest.step, error));
     if (!(transfer->piece = malloc(PIECE_BYTES)))
         return FAIL_MEMORY(error, "a rescued checkpoint");
     enum status status = transfer->job->rank == 0 ? receive_alone(transfer, output, error)
@@ -144,12 +144,12 @@ static enum status move_to_rank_0(struct transfer *transfer, const char *output,
 }
 
 /* The sender is -1 if rank 0's output has the latest step of the run that is in it. */
-static enum status choose_sender(struct transfer *transfer, const struct holdings *own,
+static enum status choose_sender(struct transfer *transfer, const struct output_state *own,
                                  struct error *error)
 {
     void *all;
     TRY(job_gather(transfer->job, own, sizeof *own, &all, error));
-    const struct holdings *ranks = all;
+    const struct output_state *ranks = all;
     transfer->sender = -1;
     transfer->latest = ranks[0].in_output;
     for (int rank = 0; rank < transfer->job->size; rank++) {
@@ -167,11 +167,11 @@ static enum status choose_sender(struct transfer *transfer, const struct holding
 /* Several ranks may see this folder. */
 static enum status remove_rescued(const char *apart, struct error *error)
 {
-    int lock = shelf_lock(apart, SHELF_SAVE_SECONDS);
-    enum status status = lock < 0 ? STATUS_OK : shelf_prune(apart, 0, error);
+    int lock = storage_lock(apart, STORAGE_SAVE_SECONDS);
+    enum status status = lock < 0 ? STATUS_OK : storage_prune(apart, 0, error);
     if (!status && lock >= 0)
         status = folder_visit(apart, RUN_ID_FILE, path_remove, error);
-    shelf_unlock(apart, lock);
+    storage_unlock(apart, lock);
     rmdir(apart);
     return status;
 }
@@ -193,7 +193,7 @@ static enum status set_rescued_aside(const char *apart, struct latest rescued, s
 static struct latest find_latest(const char *folder)
 {
     struct latest latest = {.run_id = run_id_read(folder)};
-    shelf_latest_before(folder, INT64_MAX, &latest.step, &(struct error){0});
+    storage_latest_before(folder, INT64_MAX, &latest.step, &(struct error){0});
     return latest;
 }
 
@@ -201,8 +201,8 @@ enum status rescue_hand_over(struct job *job, const char *output, struct error *
 {
     char apart[PATH_MAX];
     TRY(path_join(apart, output, RESCUE_FOLDER, error));
-    const struct holdings own = {find_latest(output), find_latest(apart),
-                                 run_folder_is_unused(output)};
+    const struct output_state own = {find_latest(output), find_latest(apart),
+                                     run_folder_is_unused(output)};
 
     struct transfer transfer = {.job = job};
     TRY(choose_sender(&transfer, &own, error));

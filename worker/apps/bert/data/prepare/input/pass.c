@@ -5,7 +5,7 @@
 struct pass {
     const struct prepare_options *options;
     struct input_reader reader;
-    struct crew *crew;
+    struct pool *pool;
     struct chunk chunk;
     uint64_t bytes_before; /* in the inputs that are done */
 };
@@ -18,7 +18,7 @@ static enum status feed(struct pass *pass, bool ends_input, struct error *error)
     chunk->field = format_has_records(chunk->format) ? prepare_field(pass->options) : NULL;
     chunk->bytes_done = pass->bytes_before + pass->reader.offset;
     chunk->ends_input = ends_input;
-    return crew_feed(pass->crew, chunk, error);
+    return pool_feed(pass->pool, chunk, error);
 }
 
 static enum status add_line(void *user, const struct line *line, struct error *error)
@@ -44,10 +44,10 @@ enum status pass_run(const struct task *task, const struct inputs *inputs,
 {
     struct pass pass = {options, .reader = input_reader_make(inputs, options, add_line, &pass)};
     struct meter meter = meter_start(task->activity, inputs_size(inputs));
-    enum status status = crew_start(task, options->threads, &meter, &pass.crew, error);
+    enum status status = pool_start(task, options->threads, &meter, &pass.pool, error);
     for (size_t i = 0; i < inputs->count && !status; i++)
         status = read_input(&pass, &inputs->items[i], error);
-    status = crew_finish(pass.crew, status, error);
+    status = pool_finish(pass.pool, status, error);
     meter_clear(&meter);
     chunk_free(&pass.chunk);
     input_reader_free(&pass.reader);

@@ -3,10 +3,11 @@
 
 #include "worker/apps/bert/train/job.h"
 
-struct allowance {
+struct rank_resources {
     int cores; /* at least 1 */
     uint64_t memory_bytes;
 };
 
 /* Every rank calls it. */
-enum status allowance_find(struct job *job, struct allowance *allowance, struct error *error);
+enum status rank_resources_find(struct job *job, struct rank_resources *resources,
+                                struct error *error);

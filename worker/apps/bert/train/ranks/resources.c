@@ -1,6 +1,6 @@
 /* The computer, the cores that a rank is pinned to, and its container each set a limit. Each limit
  * is divided among the ranks that it applies to, and the least part counts. */
-#include "worker/apps/bert/train/ranks/allowance.h"
+#include "worker/apps/bert/train/ranks/resources.h"
 
 #include <math.h>
 #include <sched.h>
@@ -70,7 +70,8 @@ static enum status count_sharers(struct job *job, const cpu_set_t *affinity,
     return STATUS_OK;
 }
 
-enum status allowance_find(struct job *job, struct allowance *allowance, struct error *error)
+enum status rank_resources_find(struct job *job, struct rank_resources *resources,
+                                struct error *error)
 {
     cpu_set_t affinity;
     if (sched_getaffinity(0, sizeof affinity, &affinity) != 0)
@@ -84,6 +85,6 @@ enum status allowance_find(struct job *job, struct allowance *allowance, struct 
     cores = fmin(cores, ceil(container.cores) / sharers.container);
     double installed = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
     double bytes = fmin(installed / sharers.computer, container.memory_bytes / sharers.container);
-    *allowance = (struct allowance){(int)fmax(cores, 1), (uint64_t)bytes};
+    *resources = (struct rank_resources){(int)fmax(cores, 1), (uint64_t)bytes};
     return STATUS_OK;
 }

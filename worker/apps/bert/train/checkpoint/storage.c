@@ -1,4 +1,4 @@
-#include "worker/apps/bert/train/checkpoint/shelf.h"
+#include "worker/apps/bert/train/checkpoint/storage.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -38,14 +38,14 @@ static int64_t step_of(const char *name)
     return strcmp(name, name_for(ours, step)) == 0 ? step : 0;
 }
 
-enum status shelf_path(char path[PATH_MAX], const char *folder, int64_t step, struct error *error)
+enum status storage_path(char path[PATH_MAX], const char *folder, int64_t step, struct error *error)
 {
     char name[NAME_SIZE];
     return path_join(path, folder, name_for(name, step), error);
 }
 
-enum status shelf_latest_before(const char *folder, int64_t limit, int64_t *step,
-                                struct error *error)
+enum status storage_latest_before(const char *folder, int64_t limit, int64_t *step,
+                                  struct error *error)
 {
     *step = 0;
     DIR *listing = opendir(folder);
@@ -62,18 +62,19 @@ enum status shelf_latest_before(const char *folder, int64_t limit, int64_t *step
     return STATUS_OK;
 }
 
-bool shelf_is_checkpoint(const char *path)
+bool storage_is_checkpoint(const char *path)
 {
     char moments[PATH_MAX];
     return !path_join(moments, path, FIRST_MOMENTS_FILE, &(struct error){0}) &&
            access(moments, F_OK) == 0;
 }
 
-bool shelf_holds(const char *folder, const char *path)
+bool storage_holds(const char *folder, const char *path)
 {
     char real[PATH_MAX], ours[PATH_MAX];
     int64_t step = realpath(path, real) ? step_of(strrchr(real, '/') + 1) : 0;
-    return step > 0 && !shelf_path(ours, folder, step, &(struct error){0}) && path_same(ours, real);
+    return step > 0 && !storage_path(ours, folder, step, &(struct error){0}) &&
+           path_same(ours, real);
 }
 
 /* What cannot be removed does no harm, until a rank needs the name and reports it. */
@@ -109,7 +110,7 @@ static int try_lock(const char *path, bool *busy)
     return -1;
 }
 
-int shelf_lock(const char *folder, double seconds)
+int storage_lock(const char *folder, double seconds)
 {
     const int pause_ms = 20;
     char path[PATH_MAX];
@@ -125,7 +126,7 @@ int shelf_lock(const char *folder, double seconds)
     return -1;
 }
 
-void shelf_unlock(const char *folder, int lock)
+void storage_unlock(const char *folder, int lock)
 {
     char path[PATH_MAX];
     if (lock < 0)
@@ -141,7 +142,7 @@ static enum status move(const char *from, const char *to, struct error *error)
                                  : FAIL_ERRNO(error, "cannot rename %s to %s", from, to);
 }
 
-enum status shelf_begin(char draft[PATH_MAX], const char *folder, int rank, struct error *error)
+enum status storage_begin(char draft[PATH_MAX], const char *folder, int rank, struct error *error)
 {
     char name[NAME_SIZE] = DRAFT;
     if (rank > 0)
@@ -155,15 +156,15 @@ static enum status publish_draft(const char *folder, const char *draft, int64_t 
                                  struct error *error)
 {
     char path[PATH_MAX];
-    TRY(shelf_path(path, folder, step, error));
+    TRY(storage_path(path, folder, step, error));
     TRY(folder_sync(draft, error));
-    if (move(draft, path, error) != STATUS_OK && !shelf_is_checkpoint(path))
+    if (move(draft, path, error) != STATUS_OK && !storage_is_checkpoint(path))
         return error->status;
     return folder_sync(folder, error);
 }
 
-enum status shelf_finish(const char *folder, const char *draft, int64_t step, enum status status,
-                         struct error *error)
+enum status storage_finish(const char *folder, const char *draft, int64_t step, enum status status,
+                           struct error *error)
 {
     if (!status)
         status = publish_draft(folder, draft, step, error);
@@ -171,27 +172,27 @@ enum status shelf_finish(const char *folder, const char *draft, int64_t step, en
     return status;
 }
 
-enum status shelf_prune(const char *folder, int64_t kept, struct error *error)
+enum status storage_prune(const char *folder, int64_t kept, struct error *error)
 {
     char draft[PATH_MAX], path[PATH_MAX];
     TRY(path_join(draft, folder, DRAFT, error));
     discard_drafts(folder);
     for (int64_t step = INT64_MAX;; kept--) {
-        TRY(shelf_latest_before(folder, step, &step, error));
+        TRY(storage_latest_before(folder, step, &step, error));
         if (step == 0)
             return STATUS_OK;
         if (kept > 0)
             continue;
-        TRY(shelf_path(path, folder, step, error));
+        TRY(storage_path(path, folder, step, error));
         TRY(move(path, draft, error));
         TRY(path_remove(draft, error));
     }
 }
 
-enum status shelf_set_aside(const char *folder, int64_t step, struct error *error)
+enum status storage_set_aside(const char *folder, int64_t step, struct error *error)
 {
     char path[PATH_MAX], aside[PATH_MAX + 32];
-    TRY(shelf_path(path, folder, step, error));
+    TRY(storage_path(path, folder, step, error));
     snprintf(aside, sizeof aside, "%s.damaged", path);
     for (int again = 2; access(aside, F_OK) == 0; again++)
         snprintf(aside, sizeof aside, "%s.damaged-%d", path, again);

@@ -5,37 +5,38 @@
 #include "common/base/files.h"
 
 /* How long another rank's save is given. */
-#define SHELF_SAVE_SECONDS 30.0
+#define STORAGE_SAVE_SECONDS 30.0
 
-enum status shelf_path(char path[PATH_MAX], const char *folder, int64_t step, struct error *error);
+enum status storage_path(char path[PATH_MAX], const char *folder, int64_t step,
+                         struct error *error);
 
 /* Sets `step` to 0 if there is no checkpoint before step `limit`, or no folder. */
-enum status shelf_latest_before(const char *folder, int64_t limit, int64_t *step,
-                                struct error *error);
+enum status storage_latest_before(const char *folder, int64_t limit, int64_t *step,
+                                  struct error *error);
 
-bool shelf_is_checkpoint(const char *path);
+bool storage_is_checkpoint(const char *path);
 
 /* Whether `path` is one of the folder's checkpoints, however either is spelled. */
-bool shelf_holds(const char *folder, const char *path);
+bool storage_holds(const char *folder, const char *path);
 
 /* Waits for a turn among the ranks of a job, and removes what killed ones left unfinished. Returns
  * -1 if none came in time or the folder has no locks. Saving is safe even then, since each rank has
  * a draft of its own. */
-int shelf_lock(const char *folder, double seconds);
+int storage_lock(const char *folder, double seconds);
 
 /* Also takes -1. */
-void shelf_unlock(const char *folder, int lock);
+void storage_unlock(const char *folder, int lock);
 
 /* Makes an empty draft. */
-enum status shelf_begin(char draft[PATH_MAX], const char *folder, int rank, struct error *error);
+enum status storage_begin(char draft[PATH_MAX], const char *folder, int rank, struct error *error);
 
 /* If `status` is STATUS_OK, the draft becomes the checkpoint of `step`, unless another rank's has.
  * Otherwise it is removed. Returns the first failure. */
-enum status shelf_finish(const char *folder, const char *draft, int64_t step, enum status status,
-                         struct error *error);
+enum status storage_finish(const char *folder, const char *draft, int64_t step, enum status status,
+                           struct error *error);
 
 /* Removes all but the latest `kept`. */
-enum status shelf_prune(const char *folder, int64_t kept, struct error *error);
+enum status storage_prune(const char *folder, int64_t kept, struct error *error);
 
 /* Renames a checkpoint so that it no longer counts as one. */
-enum status shelf_set_aside(const char *folder, int64_t step, struct error *error);
+enum status storage_set_aside(const char *folder, int64_t step, struct error *error);
