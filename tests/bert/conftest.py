@@ -6,6 +6,8 @@ import pytest
 
 from bert.driver import made_up_text, prepare
 
+pytest.register_assert_rewrite("bert.train.trials")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def needs_gradsum_bert(build: Path) -> None:
