@@ -10,14 +10,15 @@ verbs_sources = not has_verbs ? files('net/verbs/absent.c') : files(
 
 common_lib = static_library('common',
   'auth/greeting.c', 'auth/keys.c', 'auth/refusal.c',
-  'control/describe.c', 'control/message.c', 'control/roster.c',
+  'control/describe.c', 'control/message.c', 'control/roster.c', 'control/session.c',
   'launch/registry.c',
-  'net/splicer.c', 'net/loop.c', 'net/mesh.c', 'net/socket.c', 'net/wiring.c',
-  'net/transport/channel.c', 'net/transport/handshake.c', 'net/transport/pipe.c',
-  'net/transport/shm.c', 'net/transport/tcp.c',
+  'net/attempt.c', 'net/connector.c', 'net/loop.c', 'net/mesh.c', 'net/socket.c', 'net/splicer.c',
+  'net/trunk.c',
+  'net/transport/channel.c', 'net/transport/pipe.c', 'net/transport/shm.c', 'net/transport/tcp.c',
   'net/verbs/choice.c', verbs_sources,
-  'node/client.c', 'node/clock_offset.c', 'node/daemon.c', 'node/line.c',
-  'node/member.c', 'node/notice.c', 'node/torch_store.c',
+  'node/clock_offset.c', 'node/control.c', 'node/daemon.c', 'node/join.c', 'node/link_reports.c',
+  'node/member.c', 'node/notice.c', 'node/place.c', 'node/scheduler_connection.c',
+  'node/torch_store.c',
   dependencies: [settings_dep, proto_dep, zmq_dep, sodium_dep])
 common_dep = declare_dependency(link_with: common_lib,
   dependencies: [settings_dep, proto_dep, zmq_dep, sodium_dep])

@@ -13,12 +13,17 @@
 #endif
 
 enum {
-    PROTOCOL_VERSION = 3, /* of this file, offer.h and control.proto together */
+    PROTOCOL_VERSION = 4, /* of this file, offer.h and control.proto together */
     HELLO_MAGIC = 0x6d757367,
     FRAME_ALIGNMENT = 64,
     MAX_BRIEF_COUNT = 8192,
-    TRIAL_LANE = INT32_MAX, /* in the hello of a connection that only tries a port */
     EVERYONE = 0xffff,      /* as a frame's source or target */
+};
+
+enum purpose {
+    PURPOSE_LANE,  /* carries one of the job's own lanes */
+    PURPOSE_TRUNK, /* carries the lanes of any number of groups, each as a stream */
+    PURPOSE_TRIAL, /* ends after the proofs. It belongs to no epoch, and `job` is the callee's id */
 };
 
 struct hello {
@@ -26,7 +31,8 @@ struct hello {
     uint32_t version;
     uint64_t job;
     uint32_t epoch;
-    uint32_t lane;
+    uint16_t purpose;
+    uint16_t lane; /* for a trunk, the number that chooses the server's thread */
     uint32_t from; /* indices into the roster */
     uint32_t to;
     uint8_t nonce[16]; /* random, so that no proof serves twice */
@@ -81,6 +87,21 @@ enum frame_type {
     FRAME_CHUNK = 1, /* member to server */
     FRAME_RESULT,    /* server to member, once every member has sent the chunk */
     FRAME_SUMMONS,   /* server to member: another member is waiting with FRAME_SUMMON */
+
+    /* On a trunk. None has a payload. */
+    FRAME_SWITCH, /* the frames that follow are of `stream`; a member's first one opens it */
+    FRAME_CLOSE,  /* the member is done with `stream` */
+    FRAME_CREDIT, /* the sender has taken `offset` bytes from the trunk in all, credits apart */
+};
+
+/* All that a server needs to know of a group's lane, and of one member's place in it. */
+struct stream_header {
+    uint32_t group;
+    uint16_t lane;
+    uint16_t member;
+    uint32_t member_count;
+    uint32_t chunk_bytes;
+    uint64_t ring_bytes;
 };
 
 enum frame_flag {
@@ -99,7 +120,10 @@ struct frame {
     uint32_t position;      /* counts the lane's chunks, and wraps around */
     uint64_t sequence : 45; /* counts the operations that the lane carries parts of */
     uint64_t divisor : 19;  /* for REDUCE_MEAN: at most the ranks of a job */
-    struct description description;
+    union {
+        struct description description;
+        struct stream_header stream;
+    };
     uint64_t offset : 56; /* of the chunk's first element within the operation */
     uint64_t epoch : 8;   /* wraps around; the connection's hello has all of it */
     uint32_t bytes;

@@ -7,6 +7,9 @@ enum {
     MAX_NAME_BYTES = 255,         /* of a tensor, a host or a link */
     ADDRESS_SIZE = 64,            /* for a numeric address and its zero */
     MAX_TENSORS = 1 << 20,
+    MAX_LINK_FAULT_PEERS = 2048,
+    MAX_GROUPS = 1 << 16,       /* that are live at once */
+    MAX_GROUPED_RANKS = 120000, /* in a job that has groups; a request has a bit for each */
 
     MIN_CHUNK_BYTES = 128, /* room for a block of int8 */
     MAX_CHUNK_BYTES = 4 << 20,

@@ -1,5 +1,7 @@
 #include "scheduler/life_cycle.h"
 
+#include "common/control/timing.h"
+
 /* How long the verdict is kept for nodes that have not confirmed it, or have not even joined. A
  * lost node never confirms it, and the job's next attempt may be waiting for the port. */
 static const double farewell_seconds = 3;
@@ -13,27 +15,53 @@ void scheduler_send_end(struct scheduler *scheduler, uint64_t token, const struc
     outbox_send(scheduler->outbox, token, ENVELOPE(END, end, &end));
 }
 
-void scheduler_end(struct scheduler *scheduler, const struct error *verdict, double now)
+void life_cycle_end(struct scheduler *scheduler, const struct error *verdict, double now)
 {
     if (scheduler->phase == PHASE_ENDED)
         return;
-    bool assembled = scheduler->phase != PHASE_ASSEMBLING;
-    bool brief = assembled && verdict->status != STATUS_OK;
-    scheduler->farewell_deadline = now + (brief ? brief_farewell_seconds : farewell_seconds);
-    scheduler->awaits_latecomers = !assembled && verdict->status != STATUS_ABORTED;
+    scheduler->had_assembled = scheduler->phase != PHASE_ASSEMBLING;
     scheduler->phase = PHASE_ENDED;
+    scheduler->ended_at = now;
     scheduler->verdict = *verdict;
     for (struct peer *peer = scheduler->membership.newest; peer; peer = peer->older)
         scheduler_send_end(scheduler, peer->token, verdict);
+    for (struct peer *peer = scheduler->membership.standing_by; peer; peer = peer->older)
+        scheduler_send_end(scheduler, peer->token, verdict);
 }
 
-enum status scheduler_begin_epoch(struct scheduler *scheduler, const char *news,
+bool life_cycle_awaits_latecomers(const struct scheduler *scheduler)
+{
+    return !scheduler->had_assembled && scheduler->verdict.status != STATUS_ABORTED;
+}
+
+/* A node that missed a good end would take the scheduler for lost, and fail. */
+static double seconds_for(const struct scheduler *scheduler, const struct peer *peer)
+{
+    if (scheduler->verdict.status != STATUS_OK)
+        return scheduler->had_assembled ? brief_farewell_seconds : farewell_seconds;
+    if (peer->join->is_server)
+        return farewell_seconds;
+    return timing_longest_silence(scheduler->settings->timeout, peer->join->heartbeat_interval);
+}
+
+bool life_cycle_is_over(const struct scheduler *scheduler, double now)
+{
+    if (scheduler->phase != PHASE_ENDED)
+        return false;
+    double waited = now - fmax(scheduler->ended_at, scheduler->awake_since);
+    for (const struct peer *peer = scheduler->membership.newest; peer; peer = peer->older) {
+        if (!peer->heard_end && waited < seconds_for(scheduler, peer))
+            return false;
+    }
+    return !life_cycle_awaits_latecomers(scheduler) || waited >= farewell_seconds;
+}
+
+enum status scheduler_begin_epoch(struct scheduler *scheduler, const char *news, double outage,
                                   struct error *error)
 {
-    struct packed roster;
-    TRY(epochs_begin(&scheduler->epochs, &scheduler->membership, news, &roster, error));
+    TRY(epochs_begin(&scheduler->epochs, &scheduler->membership, news, outage, error));
     scheduler->phase = PHASE_RUNNING;
-    outbox_send_to_all(scheduler->outbox, &scheduler->membership, roster);
+    scheduler->healing.is_due = false;
     return STATUS_OK;
 }
 
@@ -43,15 +71,5 @@ enum status scheduler_change_servers(struct scheduler *scheduler, const char *ne
     uint32_t count = scheduler->membership.server_count;
     log_warning("%s; going on with %u server%s", news, count, count == 1 ? "" : "s");
     scheduler->servers_have_changed = true;
-    return scheduler_begin_epoch(scheduler, news, error);
-}
-
-bool scheduler_finished(const struct scheduler *scheduler, double now, struct error *verdict)
-{
-    bool all_told = !scheduler->awaits_latecomers &&
-                    scheduler->heard_end_count >= scheduler->membership.peer_count;
-    if (scheduler->phase != PHASE_ENDED || (!all_told && now < scheduler->farewell_deadline))
-        return false;
-    *verdict = scheduler->verdict;
-    return true;
+    return scheduler_begin_epoch(scheduler, news, 0, error);
 }

@@ -3,15 +3,25 @@
 #pragma once
 
 #include "scheduler/epoch/epochs.h"
+#include "scheduler/groups.h"
 #include "scheduler/reports/stall_query.h"
 #include "scheduler/reports/status_query.h"
-#include "scheduler/scheduler.h"
-#include "scheduler/tensors.h"
 
 enum phase {
     PHASE_ASSEMBLING,
     PHASE_RUNNING,
     PHASE_ENDED,
+};
+
+/* Connections that broke, and are made anew in another epoch. */
+struct healing {
+    bool is_due;
+    struct error cause;
+    double last_epoch_at;
+
+    /* Since any worker last had a new result. */
+    uint32_t futile_count;
+    double futile_since;
 };
 
 struct scheduler {
@@ -24,25 +34,30 @@ struct scheduler {
     double awake_since;
 
     struct membership membership;
-    struct tensors tensors;
+    struct groups groups;
     struct epochs epochs;
+    struct healing healing;
     bool servers_have_changed;
+    uint32_t trial_count;
     struct stall_query stall_query;
     struct status_query status_query;
-
-    Gs__Leaving least_submitted;
-    uint32_t leaving_count;
     uint32_t goodbye_count;
 
     struct error verdict;
-    double farewell_deadline;
-    bool awaits_latecomers;
-    uint32_t heard_end_count;
+    double ended_at;
+    bool had_assembled;
 };
 
 void scheduler_send_end(struct scheduler *scheduler, uint64_t token, const struct error *verdict);
 
-enum status scheduler_begin_epoch(struct scheduler *scheduler, const char *news,
+/* Tells every node that the job is over. Only the first verdict counts. */
+void life_cycle_end(struct scheduler *scheduler, const struct error *verdict, double now);
+bool life_cycle_is_over(const struct scheduler *scheduler, double now);
+
+/* Whether the job ended while it assembled, so that nodes which join now should hear why. */
+bool life_cycle_awaits_latecomers(const struct scheduler *scheduler);
+
+enum status scheduler_begin_epoch(struct scheduler *scheduler, const char *news, double outage,
                                   struct error *error);
 
 /* Begins an epoch for the servers that the membership now has. `news` says what became of them. */

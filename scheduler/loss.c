@@ -1,114 +1,239 @@
 #include "scheduler/loss.h"
 
-#include <math.h>
+#include <stdio.h>
 
-/* For a worker whose connection has closed to show that it is alive. */
+#include "common/control/timing.h"
+#include "scheduler/standby.h"
+
+/* For a node whose port refuses to show that it is alive. */
 static const double ping_seconds = 1;
 
-/* The server exits with the status of `cause`. */
-static enum status dismiss_server(struct scheduler *scheduler, struct peer *server,
-                                  struct error cause, struct error *error)
+/* Between two epochs that only make connections anew. */
+static const double shortest_healing_period = 0.25;
+
+enum {
+    MOST_FUTILE_EPOCHS = 2,
+    MOST_DOUBLINGS = 6,
+};
+
+static enum status go_on_without(struct scheduler *scheduler, uint32_t count, struct error cause,
+                                 struct error *error)
+{
+    char news[sizeof cause.message + 64];
+    snprintf(news, sizeof news, count == 1 ? "%s" : "%s (and %u more server%s)", cause.message,
+             count - 1, count == 2 ? "" : "s");
+    scheduler->healing.futile_count = 0;
+    return scheduler_change_servers(scheduler, news, error);
+}
+
+static void set_aside(struct scheduler *scheduler, struct peer *server, const struct error *cause,
+                      double first_trial)
+{
+    membership_set_aside(&scheduler->membership, server);
+    standby_begin(server, cause->message, first_trial);
+}
+
+/* `error` comes in as the cause. */
+static enum status settle(struct scheduler *scheduler, struct peer *lost, double now, struct error *error)
+{
+    if (!lost->join->is_server || scheduler->phase != PHASE_RUNNING)
+        return error->status;
+    set_aside(scheduler, lost, error, now);
+    return go_on_without(scheduler, 1, *error, error);
+}
+
+enum status loss_dismiss(struct scheduler *scheduler, struct peer *server, struct error cause,
+                         struct error *error)
 {
     struct error farewell = cause;
+    bool has_share = !server->stands_by;
     error_prefix(&farewell, "the job goes on without this server, as ");
     scheduler_send_end(scheduler, server->token, &farewell);
-    membership_remove_server(&scheduler->membership, server);
-    return scheduler_change_servers(scheduler, cause.message, error);
-}
-
-enum status loss_settle(struct scheduler *scheduler, struct peer *peer, struct error *error)
-{
-    if (!peer->join->is_server || scheduler->phase != PHASE_RUNNING)
-        return error->status;
-    return dismiss_server(scheduler, peer, *error, error);
-}
-
-enum status loss_read_fault(const Gs__Fault *fault, struct error *error)
-{
-    error_set(error, message_status(fault->status), "%s", fault->message);
-    error->link_fault = (struct link_fault){(enum link_fault_kind)fault->link_fault, fault->peer};
-    return error->status;
-}
-
-/* A server that has never been reachable is a mistake in the set-up, and not a loss. */
-static bool is_misplaced(const struct scheduler *scheduler, const struct error *cause)
-{
-    return cause->link_fault.kind == LINK_FAULT_UNMADE && scheduler->epochs.number == 1;
-}
-
-/* A connection that the worker's end seems to have closed may have been reset on the way. */
-static enum status judge_link_fault(struct scheduler *scheduler, struct peer *reporter, double now,
-                                    struct error *cause)
-{
-    struct peer *other = scheduler->membership.nodes[cause->link_fault.peer];
-    bool dispensable = other->join->is_server && !is_misplaced(scheduler, cause);
-    if (dispensable || !(other->join->is_server || reporter->join->is_server))
-        return loss_settle(scheduler, other, cause);
-    if (!other->inquiry.is_open || other->inquiry.epoch != scheduler->epochs.number) {
-        other->inquiry = (struct inquiry){true, scheduler->epochs.number,
-                                          other->join->is_server ? other : reporter, now, *cause};
-        outbox_send(scheduler->outbox, other->token, EMPTY_ENVELOPE(PING, ping));
-    }
-    return STATUS_OK;
-}
-
-enum status loss_hear_ping(struct scheduler *scheduler, struct peer *peer, struct error *error)
-{
-    struct inquiry *inquiry = &peer->inquiry;
-    bool is_current = inquiry->is_open && inquiry->epoch == scheduler->epochs.number;
-    inquiry->is_open = false;
-    if (!is_current)
-        return STATUS_OK;
-    *error = inquiry->cause;
-    if (is_misplaced(scheduler, error))
-        return error->status;
-    if (error->link_fault.kind == LINK_FAULT_CLOSED)
-        error_set(error, STATUS_PEER, "%s was cut off from %s: something reset their connection",
-                  inquiry->server->label, peer->label);
-    return loss_settle(scheduler, inquiry->server, error);
+    if (has_share)
+        membership_set_aside(&scheduler->membership, server);
+    membership_forget(&scheduler->membership, server);
+    return has_share ? go_on_without(scheduler, 1, cause, error) : STATUS_OK;
 }
 
 enum status loss_hear_fault(struct scheduler *scheduler, struct peer *peer, const Gs__Fault *fault,
-                            double now, struct error *error)
+                            struct error *error)
 {
-    if (loss_read_fault(fault, error) == STATUS_OK)
-        return STATUS_OK;
-    if (fault->link_fault == LINK_FAULT_NONE) {
-        /* What a server of the first line-up cannot do, the user would want to put right. */
-        bool is_own = error->status != STATUS_MISMATCH && scheduler->servers_have_changed;
-        return is_own || error->status == STATUS_ABORTED ? loss_settle(scheduler, peer, error)
-                                                         : error->status;
-    }
-    /* Connections of an earlier epoch close as their owners move on, which is no fault. */
-    if (scheduler->phase != PHASE_RUNNING || fault->epoch != scheduler->epochs.number ||
-        fault->peer >= membership_size(&scheduler->membership))
-        return STATUS_OK;
-    return judge_link_fault(scheduler, peer, now, error);
+    error_set(error, message_status(fault->status), "%s", fault->message);
+    groups_name_in(&scheduler->groups, fault->group, error);
+
+    /* What a server of the first line-up cannot do, the user would want to put right. */
+    bool is_own = error->status == STATUS_ABORTED || peer->stands_by ||
+                  (error->status != STATUS_MISMATCH && scheduler->servers_have_changed);
+    if (error->status != STATUS_OK && is_own && peer->join->is_server && scheduler->phase == PHASE_RUNNING)
+        return loss_dismiss(scheduler, peer, *error, error);
+    return error->status;
 }
 
-static enum status check_peer(const struct scheduler *scheduler, const struct peer *peer,
-                              double now, struct error *error)
+/* ---- Connections that break ---- */
+
+static enum status heal_if_due(struct scheduler *scheduler, double now, struct error *error)
+{
+    struct healing *healing = &scheduler->healing;
+    if (!healing->is_due || now < healing->last_epoch_at + shortest_healing_period)
+        return STATUS_OK;
+    bool was_silent = healing->cause.link_fault.kind == LINK_FAULT_SILENT;
+    healing->last_epoch_at = now;
+    log_warning("%s; connecting anew", healing->cause.message);
+    return scheduler_begin_epoch(scheduler, healing->cause.message,
+                                 was_silent ? timing_data_silence(scheduler->settings->timeout) : 0, error);
+}
+
+void loss_hear_ready(struct scheduler *scheduler, struct peer *peer, const Gs__Ready *ready)
+{
+    if (ready->progress != peer->progress)
+        scheduler->healing.futile_count = 0;
+    peer->progress = ready->progress;
+}
+
+/* Some paths let connections be made, but carry no data, as with a wrong MTU. Resets do not count,
+ * since those also strike connections that have nothing to carry. */
+static bool is_futile(struct scheduler *scheduler, enum link_fault_kind kind, double now)
+{
+    struct healing *healing = &scheduler->healing;
+    if (kind == LINK_FAULT_CLOSED)
+        return false;
+    if (healing->futile_count++ == 0)
+        healing->futile_since = now;
+    return healing->futile_count > MOST_FUTILE_EPOCHS &&
+           now - fmax(healing->futile_since, scheduler->awake_since) > scheduler->settings->timeout;
+}
+
+/* ---- Nodes that are out of reach ---- */
+
+/* False if it has no connection to the scheduler either. */
+static bool ping(struct peer *peer)
+{
+    return session_send(&peer->session, EMPTY_ENVELOPE(PING, ping)) != SENDING_AWAITS_CONNECTION;
+}
+
+static enum status pursue_inquiry(struct scheduler *scheduler, struct peer *peer, double now,
+                                  struct error *error)
 {
     const struct inquiry *inquiry = &peer->inquiry;
-    if (inquiry->is_open && inquiry->cause.link_fault.kind == LINK_FAULT_CLOSED &&
-        now - fmax(inquiry->asked_at, scheduler->awake_since) > ping_seconds) {
-        *error = inquiry->cause;
-        return error->status;
-    }
-    double timeout = fmax(fmin(scheduler->settings->timeout, peer->join->timeout),
-                          2 * peer->join->heartbeat_interval);
-    if (now - fmax(peer->last_heard, scheduler->awake_since) <= timeout)
+    if (!inquiry->is_open)
         return STATUS_OK;
-    return FAIL(error, STATUS_PEER, "%s was lost: silent for %g s (GRADSUM_TIMEOUT)", peer->label,
-                timeout);
+    bool may_answer = ping(peer) && now - fmax(inquiry->asked_at, scheduler->awake_since) <= ping_seconds;
+    if (may_answer || inquiry->cause.link_fault.kind != LINK_FAULT_REFUSED)
+        return STATUS_OK;
+    *error = inquiry->cause;
+    return settle(scheduler, peer, now, error);
 }
 
-enum status loss_check_liveness(struct scheduler *scheduler, double now, struct error *error)
+enum status loss_hear_ping(struct peer *peer, struct error *error)
+{
+    bool ends_job = peer->inquiry.is_open && peer->inquiry.ends_job_if_alive;
+    peer->inquiry.is_open = false;
+    if (!ends_job)
+        return STATUS_OK;
+    *error = peer->inquiry.cause;
+    return error->status;
+}
+
+/* A node that has never been reachable is a mistake in the set-up, and not a loss. If the node
+ * does not answer either, its silence is the better explanation. */
+static void inquire(const struct scheduler *scheduler, const struct peer *reporter,
+                    struct peer *peer, const struct error *cause, double now)
+{
+    bool is_misplaced = !scheduler->epochs.has_worked && !reporter->join->is_server;
+    bool ends_job = is_misplaced || cause->link_fault.kind != LINK_FAULT_REFUSED;
+    if (!peer->inquiry.is_open || ends_job > peer->inquiry.ends_job_if_alive)
+        peer->inquiry = (struct inquiry){true, ends_job, now, *cause};
+}
+
+/* All the servers that a node names go at once, which makes one pause. Each pause that a useless
+ * one has caused doubles the time until it is tried again. */
+static enum status blame(struct scheduler *scheduler, struct peer *reporter, struct peer **peers,
+                         size_t count, const struct error *cause, double now, struct error *error)
+{
+    uint32_t dropped = 0;
+    for (size_t i = 0; i < count; i++) {
+        struct peer *peer = peers[i];
+        struct error own = *cause;
+        if (i > 0)
+            error_set(&own, STATUS_PEER, "%s cannot reach %s", reporter->label, peer->label);
+        own.link_fault = cause->link_fault;
+        if (peer->stands_by)
+            continue;
+        if (!peer->join->is_server || !scheduler->epochs.has_worked) {
+            inquire(scheduler, reporter, peer, &own, now);
+            continue;
+        }
+        bool was_futile = cause->link_fault.kind < LINK_FAULT_REFUSED;
+        double delay = ldexp(scheduler->settings->timeout, (int)min_u64(peer->futile_drops, MOST_DOUBLINGS));
+        peer->futile_drops += was_futile;
+        set_aside(scheduler, peer, &own, now + (was_futile ? delay : 0));
+        dropped++;
+    }
+    if (dropped > 0)
+        TRY(go_on_without(scheduler, dropped, *cause, error));
+    for (size_t i = 0; i < count; i++)
+        TRY(pursue_inquiry(scheduler, peers[i], now, error));
+    return STATUS_OK;
+}
+
+static enum status hear_break(struct scheduler *scheduler, struct peer *reporter, struct peer *other,
+                              const struct error *cause, double now, struct error *error)
+{
+    enum link_fault_kind kind = cause->link_fault.kind;
+    if (scheduler->healing.is_due)
+        return STATUS_OK;
+    bool never_worked = kind == LINK_FAULT_FAILED && !scheduler->epochs.has_worked;
+    if (never_worked || is_futile(scheduler, kind, now))
+        return blame(scheduler, reporter, reporter->join->is_server ? &reporter : &other, 1, cause, now, error);
+    scheduler->healing.is_due = true;
+    scheduler->healing.cause = *cause;
+    return heal_if_due(scheduler, now, error);
+}
+
+enum status loss_hear_link_fault(struct scheduler *scheduler, struct peer *reporter,
+                                 const Gs__LinkFault *fault, double now, struct error *error)
+{
+    const struct membership *membership = &scheduler->membership;
+    struct peer *peers[MAX_LINK_FAULT_PEERS];
+    size_t count = 0;
+    for (size_t i = 0; i < min_u64(fault->n_peers, MAX_LINK_FAULT_PEERS); i++) {
+        if (scheduler->phase == PHASE_RUNNING && fault->peers[i] < membership_size(membership))
+            peers[count++] = membership->nodes[fault->peers[i]];
+    }
+    /* Connections of an earlier epoch close as their owners move on, which is no fault. */
+    if (count == 0 || fault->epoch != scheduler->epochs.number || reporter->stands_by ||
+        fault->kind == LINK_FAULT_NONE || fault->kind > LINK_FAULT_UNREACHABLE)
+        return STATUS_OK;
+
+    struct error cause;
+    error_set(&cause, STATUS_PEER, "%s", fault->message);
+    cause.link_fault.kind = (enum link_fault_kind)fault->kind;
+    if (fault->kind < LINK_FAULT_REFUSED)
+        return hear_break(scheduler, reporter, peers[0], &cause, now, error);
+    return blame(scheduler, reporter, peers, count, &cause, now, error);
+}
+
+/* A server is not waited for beyond the timeout, since it loses nothing by being dropped. */
+static enum status check_silence(struct scheduler *scheduler, struct peer *peer, double now,
+                                 struct error *error)
+{
+    double heartbeat = peer->join->heartbeat_interval;
+    double timeout = fmax(fmin(scheduler->settings->timeout, peer->join->timeout), 2 * heartbeat);
+    bool is_dispensable = peer->join->is_server && scheduler->phase == PHASE_RUNNING;
+    double limit = is_dispensable ? timeout : timing_longest_silence(timeout, heartbeat);
+    if (now - fmax(peer->last_heard, scheduler->awake_since) <= limit)
+        return STATUS_OK;
+    error_set(error, STATUS_PEER, "%s was lost: silent for %g s (GRADSUM_TIMEOUT)", peer->label, timeout);
+    return settle(scheduler, peer, now, error);
+}
+
+enum status loss_tick(struct scheduler *scheduler, double now, struct error *error)
 {
     for (struct peer *peer = scheduler->membership.newest, *older; peer; peer = older) {
         older = peer->older;
-        if (check_peer(scheduler, peer, now, error) != STATUS_OK)
-            TRY(loss_settle(scheduler, peer, error));
+        TRY(pursue_inquiry(scheduler, peer, now, error));
+        if (!peer->stands_by)
+            TRY(check_silence(scheduler, peer, now, error));
     }
-    return STATUS_OK;
+    return heal_if_due(scheduler, now, error);
 }

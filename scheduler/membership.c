@@ -23,10 +23,11 @@ static const struct {
     {"GRADSUM_LANES", offsetof(Gs__Geometry, lanes_per_order)},
 };
 
-void membership_init(struct membership *membership, const struct settings *settings)
+void membership_init(struct membership *membership, const struct settings *settings, struct outbox outbox)
 {
     *membership = (struct membership){
         .settings = settings,
+        .outbox = outbox,
         .machine_count = (uint32_t)settings->machine_count,
         .server_count = settings_distributed(settings) ? (uint32_t)settings->server_count : 0,
         .local_size = 1,
@@ -37,6 +38,7 @@ void membership_init(struct membership *membership, const struct settings *setti
 static void free_peer(void *item)
 {
     struct peer *peer = item;
+    session_free(&peer->session);
     message_free(peer->envelope);
     free(peer);
 }
@@ -148,10 +150,10 @@ static enum status check_wanted(const struct membership *membership, const Gs__J
                 who, settings->server_count);
 }
 
-enum status membership_screen(const struct membership *membership, uint64_t token,
+enum status membership_screen(const struct membership *membership,
                               const Gs__Join *join, struct error *error)
 {
-    if (!join->node || join->node->token != token || join->node->port > UINT16_MAX ||
+    if (!join->node || join->node->port > UINT16_MAX ||
         !geometry_is_within_limits(join->wishes) || !texts_are_sound(join) ||
         !is_duration(join->timeout) || !is_duration(join->heartbeat_interval) ||
         !(join->is_server || worker_is_sound(join)))
@@ -261,20 +263,52 @@ static enum status check_reach(const Gs__Join *join, const char *who, const Gs__
                 who, join->node->address, others_label);
 }
 
-/* Makes room for a server beyond those that were awaited, but does not count it yet. */
-static enum status add_seat(struct membership *membership, const Gs__Join *join, const char *who,
-                            uint32_t *seat, struct error *error)
+static enum status check_latecomer(const struct membership *membership, const Gs__Join *join,
+                                   const char *who, struct error *error)
 {
     if (membership->machine_count == 1 && membership->servers_ever == 0)
         return FAIL(error, STATUS_SETTING, "%s is of no use to a job that began on one machine",
                     who);
-    if (membership->server_count == MAX_SERVERS)
+    if (membership->server_count + membership->standby_count == MAX_SERVERS)
         return FAIL(error, STATUS_SETTING, "%s is one more than the %d that a job can have", who,
                     MAX_SERVERS);
     for (const struct peer *other = membership->newest; other; other = other->older) {
         TRY(check_reach(join, who, other->join, other->label, error));
         TRY(check_reach(other->join, other->label, join, who, error));
     }
+    return STATUS_OK;
+}
+
+static void link_in(struct peer **list, struct peer *peer)
+{
+    peer->older = *list;
+    *list = peer;
+}
+
+static void link_out(struct peer **list, const struct peer *peer)
+{
+    while (*list != peer)
+        list = &(*list)->older;
+    *list = peer->older;
+}
+
+static void stand_by(struct membership *membership, struct peer *server)
+{
+    link_in(&membership->standing_by, server);
+    membership->standby_count++;
+    server->stands_by = true;
+}
+
+static void seat_peer(struct membership *membership, struct peer *peer, uint32_t seat)
+{
+    link_in(&membership->newest, peer);
+    membership->nodes[seat] = peer;
+    membership->peer_count++;
+}
+
+/* Before the job has assembled, a server beyond those that are awaited just adds to them. */
+static enum status add_seat(struct membership *membership, uint32_t *seat, struct error *error)
+{
     *seat = membership_size(membership);
     struct peer **nodes = realloc(membership->nodes, (*seat + 1) * sizeof *nodes);
     if (!nodes)
@@ -298,45 +332,76 @@ enum status membership_admit(struct membership *membership, uint64_t token, Gs__
     if (!membership->nodes || is_first_worker)
         TRY(make_seats(membership, is_first_worker ? join->local_size : 1, error));
     bool is_extra = join->is_server && membership->servers_ever >= membership->server_count;
-    TRY(is_extra ? add_seat(membership, join, who, &seat, error)
+    bool is_late = membership_is_complete(membership);
+    TRY(is_extra ? check_latecomer(membership, join, who, error)
                  : find_seat(membership, join, who, &seat, error));
+    if (is_extra && !is_late)
+        TRY(add_seat(membership, &seat, error));
 
     struct peer *peer = malloc(sizeof *peer);
     if (peer)
-        *peer =
-            (struct peer){token, envelope, join, .older = membership->newest, .last_heard = now};
+        *peer = (struct peer){token, session_make(membership->outbox, token), envelope, join,
+                              .last_heard = now};
     if (!peer || !tsearch(peer, &membership->by_token, compare_tokens)) {
         free(peer);
         return FAIL_MEMORY(error, "the scheduler's list of nodes");
     }
+    peer->session.received = envelope->sequence;
     join->node->number = join->is_server ? membership->servers_ever++ : seat;
     node_label(peer->label, join->is_server, join->node->number, join->node->host);
-    membership->nodes[seat] = membership->newest = peer;
-    if (!membership_is_complete(membership))
-        membership->wishes = wishes;
+    log_info("%s joined from %s", peer->label, join->node->address);
+    if (is_late) {
+        stand_by(membership, peer);
+        return STATUS_OK;
+    }
+    seat_peer(membership, peer, seat);
+    peer->has_served = true;
+    membership->wishes = wishes;
     membership->server_count += is_extra;
-    membership->peer_count++;
     if (is_first_worker)
         membership->first_worker = peer;
-    log_info("%s joined from %s", peer->label, join->node->address);
     return STATUS_OK;
 }
 
-void membership_remove_server(struct membership *membership, struct peer *server)
+void membership_set_aside(struct membership *membership, struct peer *server)
 {
-    struct peer **link = &membership->newest;
-    while (*link != server)
-        link = &(*link)->older;
-    *link = server->older;
-
     struct peer **seat = membership->nodes, **end = seat + membership_size(membership);
     while (*seat != server)
         seat++;
     memmove(seat, seat + 1, (size_t)(end - seat - 1) * sizeof *seat);
+    link_out(&membership->newest, server);
     membership->server_count--;
     membership->peer_count--;
+    stand_by(membership, server);
+}
+
+enum status membership_enlist(struct membership *membership, struct peer *server, struct error *error)
+{
+    uint32_t seat = 0;
+    TRY(add_seat(membership, &seat, error));
+    link_out(&membership->standing_by, server);
+    membership->standby_count--;
+    server->stands_by = false;
+    server->has_served = true;
+    seat_peer(membership, server, seat);
+    membership->server_count++;
+    return STATUS_OK;
+}
+
+void membership_forget(struct membership *membership, struct peer *server)
+{
+    link_out(&membership->standing_by, server);
+    membership->standby_count--;
     tdelete(server, &membership->by_token, compare_tokens);
     free_peer(server);
+}
+
+void membership_send_to_all(const struct membership *membership, const Gs__Envelope *envelope)
+{
+    struct packed packed = message_pack(envelope);
+    for (struct peer *peer = membership->newest; peer; peer = peer->older)
+        session_send_packed(&peer->session, envelope->body_case, packed);
+    free(packed.bytes);
 }
 
 void membership_describe_missing(const struct membership *membership, char text[MISSING_SIZE])
@@ -378,6 +443,18 @@ enum status membership_check_addresses(const struct membership *membership, stru
     return STATUS_OK;
 }
 
+uint32_t membership_colocated(const struct membership *membership, const Gs__Join *server)
+{
+    uint32_t colocated = 0, count = 0;
+    for (uint32_t machine = 0; machine < membership->machine_count; machine++) {
+        if (strcmp(membership->nodes[machine * membership->local_size]->join->link, server->link) == 0) {
+            colocated = 1 + machine;
+            count++;
+        }
+    }
+    return count == 1 ? colocated : 0;
+}
+
 uint32_t membership_memory_group(const struct membership *membership, uint32_t seat)
 {
     const Gs__Join *join = membership->nodes[seat]->join;
@@ -385,17 +462,9 @@ uint32_t membership_memory_group(const struct membership *membership, uint32_t s
         return 0;
     if (!join->is_server)
         return 1 + seat / membership->local_size;
-
-    uint32_t group = 0;
-    uint32_t machines_on_link = 0;
-    for (uint32_t machine = 0; machine < membership->machine_count; machine++) {
-        const Gs__Join *worker = membership->nodes[machine * membership->local_size]->join;
-        if (strcmp(worker->link, join->link) != 0)
-            continue;
-        machines_on_link++;
-        group = strcmp(worker->network, join->network) == 0 ? 1 + machine : 0;
-    }
-    return machines_on_link == 1 ? group : 0;
+    uint32_t colocated = membership_colocated(membership, join);
+    const struct peer *worker = colocated ? membership->nodes[(colocated - 1) * membership->local_size] : NULL;
+    return worker && strcmp(worker->join->network, join->network) == 0 ? colocated : 0;
 }
 
 struct layout membership_layout(const struct membership *membership, const uint64_t *weights)

@@ -1,8 +1,8 @@
 /* Who has joined, checked against the job's settings and against each other. */
 #pragma once
 
-#include "common/control/message.h"
 #include "common/control/roster.h"
+#include "common/control/session.h"
 #include "common/settings/settings.h"
 #include "proto/quotas.h"
 #include "scheduler/epoch/geometry.h"
@@ -11,27 +11,43 @@ enum {
     MISSING_SIZE = 512
 };
 
-/* A connection between a worker and a server has failed, and one end has been asked whether it is
- * alive. If it is, the server goes. */
+/* Another node cannot reach this one, which has been asked whether it is alive. */
 struct inquiry {
     bool is_open;
-    uint32_t epoch;
-    struct peer *server; /* for as long as that epoch lasts */
+    bool ends_job_if_alive;
     double asked_at;
     struct error cause;
 };
 
+/* A server that has joined a running job, or was dropped from one. It gets a share once every
+ * machine has reached it. */
+struct standby {
+    double next_trial;
+    uint32_t trial; /* the number of the one that is under way, or 0 */
+    uint32_t trial_epoch;
+    uint32_t passed_count;
+    bool was_told_why;
+};
+
 struct peer {
     uint64_t token; /* first, so that a token can stand for a peer in a search */
+    struct session session;
     Gs__Envelope *envelope;
     const Gs__Join *join; /* within the envelope */
     char label[LABEL_SIZE];
     struct peer *older;
 
     double last_heard;
-    uint32_t ready_in; /* the last epoch that it has measured */
-    bool said_goodbye;
+    uint32_t ready_in; /* the last epoch for which it was ready */
+    uint64_t progress; /* as it said then */
+    bool has_left, said_goodbye, heard_end;
     struct inquiry inquiry;
+
+    bool stands_by; /* these are for a server */
+    bool has_served;
+    uint32_t futile_drops;
+    struct standby standby;
+
     uint32_t counted_in;   /* the last stall query that it has answered, */
     bool has_submitted;    /* and how */
     Gs__Activity activity; /* its answer to the last status query that it has answered */
@@ -40,13 +56,16 @@ struct peer {
 
 struct membership {
     const struct settings *settings;
+    struct outbox outbox;
     uint32_t machine_count;
     uint32_t server_count; /* those that are there, and those that are awaited */
     uint32_t servers_ever;
     uint32_t local_size; /* that of the first worker; 1 until then */
 
     struct peer **nodes; /* workers by rank, then servers; NULL where one is missing */
-    struct peer *newest;
+    struct peer *newest; /* of those */
+    struct peer *standing_by; /* the newest of the servers that are not among them */
+    uint32_t standby_count;
     struct peer *first_worker;
     void *by_token; /* a tsearch() tree */
     uint32_t peer_count;
@@ -54,7 +73,7 @@ struct membership {
     Gs__Geometry wishes; /* what any node has set */
 };
 
-void membership_init(struct membership *membership, const struct settings *settings);
+void membership_init(struct membership *membership, const struct settings *settings, struct outbox outbox);
 void membership_free(struct membership *membership);
 
 static inline uint32_t membership_worker_count(const struct membership *membership)
@@ -73,7 +92,7 @@ static inline bool membership_is_complete(const struct membership *membership)
 }
 
 /* Fails for a request that cannot be from a node of this job, and so says nothing about the job. */
-enum status membership_screen(const struct membership *membership, uint64_t token,
+enum status membership_screen(const struct membership *membership,
                               const Gs__Join *join, struct error *error);
 
 /* Whether the node has the job's name, and its attempt if both know theirs.
@@ -82,7 +101,7 @@ bool membership_is_of_job(const struct membership *membership, const char *job_n
                           uint32_t attempt);
 
 /* Takes over the envelope, a screened Join, if it succeeds. A complete membership admits only
- * servers, and those only if the job has a secret. */
+ * servers, and those only if the job has a secret. They stand by. */
 enum status membership_admit(struct membership *membership, uint64_t token, Gs__Envelope *envelope,
                              double now, struct error *error);
 
@@ -93,13 +112,23 @@ void membership_describe_missing(const struct membership *membership, char text[
 
 /* The rest is for a complete membership. */
 
-/* Frees the peer. */
-void membership_remove_server(struct membership *membership, struct peer *server);
+/* These move a server out of the nodes and into them. */
+void membership_set_aside(struct membership *membership, struct peer *server);
+enum status membership_enlist(struct membership *membership, struct peer *server, struct error *error);
+
+/* Frees a server that stands by. */
+void membership_forget(struct membership *membership, struct peer *server);
+
+/* To all nodes, but not to servers that stand by. */
+void membership_send_to_all(const struct membership *membership, const Gs__Envelope *envelope);
 
 /* Refuses a loopback address that other hosts would have to reach. */
 enum status membership_check_addresses(const struct membership *membership, struct error *error);
 
 struct layout membership_layout(const struct membership *membership, const uint64_t *weights);
+
+/* 1 more than the one machine on the server's link; 0 if there is none, or several. */
+uint32_t membership_colocated(const struct membership *membership, const Gs__Join *server);
 
 /* The same number, not 0, for a machine's workers and the server daemons that are colocated with
  * them and in their network namespace. These reach each other through shared memory. */

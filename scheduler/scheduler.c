@@ -6,31 +6,33 @@
 
 #include "common/base/clock.h"
 #include "scheduler/loss.h"
+#include "scheduler/standby.h"
 
 static const double notice_period = 30;
 
-static void send_heartbeat(struct scheduler *scheduler, uint64_t token)
+static void send_heartbeat(const struct scheduler *scheduler, struct peer *peer)
 {
     char missing[MISSING_SIZE] = "";
     if (scheduler->phase == PHASE_ASSEMBLING)
         membership_describe_missing(&scheduler->membership, missing);
     Gs__Heartbeat heartbeat = GS__HEARTBEAT__INIT;
     heartbeat.waiting_for = missing;
-    outbox_send(scheduler->outbox, token, ENVELOPE(HEARTBEAT, heartbeat, &heartbeat));
+    session_send(&peer->session, ENVELOPE(HEARTBEAT, heartbeat, &heartbeat));
 }
 
-static enum status welcome(struct scheduler *scheduler, struct error *error)
+static enum status welcome(struct scheduler *scheduler, struct peer *peer, double now, struct error *error)
 {
     const struct membership *membership = &scheduler->membership;
-    if (scheduler->phase == PHASE_RUNNING) {
-        char news[LABEL_SIZE + 16];
-        snprintf(news, sizeof news, "%s has joined", membership->newest->label);
-        return scheduler_change_servers(scheduler, news, error);
+    send_heartbeat(scheduler, peer);
+    if (peer->stands_by) {
+        standby_begin(peer, "", now);
+        standby_tick(scheduler, now);
+        return STATUS_OK;
     }
     if (!membership_is_complete(membership))
         return STATUS_OK;
     TRY(membership_check_addresses(membership, error));
-    return scheduler_begin_epoch(scheduler, "", error);
+    return scheduler_begin_epoch(scheduler, "", 0, error);
 }
 
 /* Before the job has assembled nobody can tell which of two conflicting nodes is wrong, so a
@@ -41,7 +43,7 @@ static void receive_join(struct scheduler *scheduler, uint64_t token, Gs__Envelo
     struct error error;
     if (scheduler->phase == PHASE_ENDED) {
         /* Unless it was awaited, the newcomer belongs to the next job, and will try again. */
-        if (scheduler->awaits_latecomers &&
+        if (life_cycle_awaits_latecomers(scheduler) &&
             membership_is_of_job(&scheduler->membership, envelope->join->job_name,
                                  envelope->join->attempt))
             scheduler_send_end(scheduler, token, &scheduler->verdict);
@@ -49,7 +51,7 @@ static void receive_join(struct scheduler *scheduler, uint64_t token, Gs__Envelo
         return;
     }
     bool belongs =
-        membership_screen(&scheduler->membership, token, envelope->join, &error) == STATUS_OK;
+        membership_screen(&scheduler->membership, envelope->join, &error) == STATUS_OK;
     if (!belongs ||
         membership_admit(&scheduler->membership, token, envelope, now, &error) != STATUS_OK) {
         if (belongs && scheduler->phase == PHASE_ASSEMBLING)
@@ -60,111 +62,132 @@ static void receive_join(struct scheduler *scheduler, uint64_t token, Gs__Envelo
         message_free(envelope);
         return;
     }
-    send_heartbeat(scheduler, token);
-    if (welcome(scheduler, &error) != STATUS_OK)
+    if (welcome(scheduler, membership_find(&scheduler->membership, token), now, &error) != STATUS_OK)
         scheduler_end(scheduler, &error, now);
 }
 
-static enum status receive_declare(struct scheduler *scheduler, const struct peer *peer,
-                                   const Gs__Declare *declare, struct error *error)
+static enum status receive_goodbye(struct scheduler *scheduler, struct peer *peer,
+                                   const Gs__Goodbye *goodbye, double now, struct error *error)
 {
-    /* A tensor keeps its declarer's label, and only workers last as long as the job. */
-    if (peer->join->is_server)
-        return STATUS_OK;
-    Gs__TensorId answer = GS__TENSOR_ID__INIT;
-    TRY(tensors_declare(&scheduler->tensors, peer->label, declare, &answer, error));
-    outbox_send(scheduler->outbox, peer->token, ENVELOPE(TENSOR_ID, tensor_id, &answer));
-    return STATUS_OK;
-}
-
-/* Workers check their own counts against each one that is passed on; equal counts add nothing. */
-static enum status receive_leaving(struct scheduler *scheduler, const Gs__Envelope *envelope,
-                                   struct error *error)
-{
-    const Gs__Leaving *leaving = envelope->leaving;
-    Gs__Leaving *least = &scheduler->least_submitted;
-    if (scheduler->leaving_count++ == 0 || leaving->collectives < least->collectives ||
-        leaving->push_pulls < least->push_pulls) {
-        least->collectives = leaving->collectives;
-        least->push_pulls = leaving->push_pulls;
-        outbox_send_to_all(scheduler->outbox, &scheduler->membership, message_pack(envelope));
-    }
-    uint32_t worker_count = membership_worker_count(&scheduler->membership);
-    if (scheduler->leaving_count < worker_count)
-        return STATUS_OK;
-    return tensors_check_shared(&scheduler->tensors, worker_count, error);
-}
-
-static enum status receive_goodbye(struct scheduler *scheduler, struct peer *peer, double now,
-                                   struct error *error)
-{
-    const struct membership *membership = &scheduler->membership;
-    if (peer->said_goodbye || scheduler->phase != PHASE_RUNNING)
-        return STATUS_OK;
     if (peer->join->is_server) {
         error_set(error, STATUS_OK, "%s was told to stop", peer->label);
-        return loss_settle(scheduler, peer, error);
+        return loss_dismiss(scheduler, peer, *error, error);
     }
+    if (goodbye->group != scheduler->groups.job.id) {
+        if (goodbye->epoch == scheduler->epochs.number)
+            groups_say_goodbye(&scheduler->groups, peer, goodbye);
+        return STATUS_OK;
+    }
+    scheduler->goodbye_count += !peer->said_goodbye;
     peer->said_goodbye = true;
-    if (++scheduler->goodbye_count == membership_worker_count(membership))
+    if (scheduler->goodbye_count == membership_worker_count(&scheduler->membership))
         scheduler_end(scheduler, &(struct error){STATUS_OK, .message = ""}, now);
     return STATUS_OK;
 }
 
-static void receive_stall(struct scheduler *scheduler, const Gs__Stall *stall, double now)
+static enum status receive_ready(struct scheduler *scheduler, struct peer *peer,
+                                 const Gs__Ready *ready, struct error *error)
 {
-    Gs__StallQuery question = GS__STALL_QUERY__INIT;
-    if (scheduler->phase == PHASE_RUNNING &&
-        stall_query_open(&scheduler->stall_query, stall, now, &question))
-        outbox_send_to_all(scheduler->outbox, &scheduler->membership,
-                           message_pack(ENVELOPE(STALL_QUERY, stall_query, &question)));
+    loss_hear_ready(scheduler, peer, ready);
+    if (peer->stands_by || !epochs_note_ready(&scheduler->epochs, &scheduler->membership, peer, ready))
+        return STATUS_OK;
+    return scheduler_begin_epoch(scheduler, "", 0, error);
 }
 
-static void return_clock_check(struct scheduler *scheduler, const struct peer *peer,
-                               Gs__ClockCheck check, double now)
+static void return_clock_check(struct peer *peer, Gs__ClockCheck check, double now)
 {
     check.answered_at = now;
-    outbox_send(scheduler->outbox, peer->token, ENVELOPE(CLOCK_CHECK, clock_check, &check));
+    session_send(&peer->session, ENVELOPE(CLOCK_CHECK, clock_check, &check));
+}
+
+static enum status dispatch_from_worker(struct scheduler *scheduler, struct peer *worker,
+                                        const Gs__Envelope *envelope, double now, struct error *error)
+{
+    struct stall_query *query = &scheduler->stall_query;
+    switch (envelope->body_case) {
+    case GS__ENVELOPE__BODY_GROUP_JOIN:
+        return groups_join(&scheduler->groups, worker, envelope->group_join, error);
+    case GS__ENVELOPE__BODY_DECLARE:
+        return groups_declare(&scheduler->groups, worker, envelope->declare, error);
+    case GS__ENVELOPE__BODY_LEAVING:
+        return groups_leave(&scheduler->groups, worker, envelope->leaving, error);
+    case GS__ENVELOPE__BODY_TRIAL:
+        return standby_hear_trial(scheduler, worker, envelope->trial, now, error);
+    case GS__ENVELOPE__BODY_STALL:
+        stall_query_open(query, envelope->stall, now);
+        return STATUS_OK;
+    case GS__ENVELOPE__BODY_STALL_ANSWER:
+        stall_query_note(query, worker, envelope->stall_answer);
+        return stall_query_close_if_due(query, now, error);
+    default:
+        return STATUS_OK;
+    }
+}
+
+static enum status dispatch_while_running(struct scheduler *scheduler, struct peer *peer,
+                                          const Gs__Envelope *envelope, double now, struct error *error)
+{
+    switch (envelope->body_case) {
+    case GS__ENVELOPE__BODY_READY:
+        return receive_ready(scheduler, peer, envelope->ready, error);
+    case GS__ENVELOPE__BODY_GOODBYE:
+        return receive_goodbye(scheduler, peer, envelope->goodbye, now, error);
+    case GS__ENVELOPE__BODY_PING:
+        return loss_hear_ping(peer, error);
+    case GS__ENVELOPE__BODY_LINK_FAULT:
+        return loss_hear_link_fault(scheduler, peer, envelope->link_fault, now, error);
+    case GS__ENVELOPE__BODY_ACTIVITY:
+        status_query_note(&scheduler->status_query, peer, envelope->activity, now);
+        return STATUS_OK;
+    default:
+        return peer->join->is_server ? STATUS_OK : dispatch_from_worker(scheduler, peer, envelope, now, error);
+    }
 }
 
 static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
                             const Gs__Envelope *envelope, double now, struct error *error)
 {
-    switch (envelope->body_case) {
-    case GS__ENVELOPE__BODY_JOIN: /* again, since no answer came */
-    case GS__ENVELOPE__BODY_HEARTBEAT:
-        send_heartbeat(scheduler, peer->token);
+    /* A Join comes again if the answer was lost with a connection. */
+    bool is_join = envelope->body_case == GS__ENVELOPE__BODY_JOIN;
+    bool is_heartbeat = envelope->body_case == GS__ENVELOPE__BODY_HEARTBEAT;
+    bool is_news = session_receive(&peer->session, envelope);
+    peer->last_heard = now;
+    if (is_join || (is_heartbeat && envelope->heartbeat->resumes))
+        session_resend(&peer->session);
+    if (is_join || is_heartbeat)
+        send_heartbeat(scheduler, peer);
+    if (!is_news)
         return STATUS_OK;
-    case GS__ENVELOPE__BODY_READY:
-        if (!epochs_note_ready(&scheduler->epochs, &scheduler->membership, peer, envelope->ready))
-            return STATUS_OK;
-        return scheduler_begin_epoch(scheduler, "", error);
-    case GS__ENVELOPE__BODY_DECLARE:
-        return receive_declare(scheduler, peer, envelope->declare, error);
-    case GS__ENVELOPE__BODY_LEAVING:
-        return receive_leaving(scheduler, envelope, error);
-    case GS__ENVELOPE__BODY_GOODBYE:
-        return receive_goodbye(scheduler, peer, now, error);
-    case GS__ENVELOPE__BODY_PING:
-        return loss_hear_ping(scheduler, peer, error);
-    case GS__ENVELOPE__BODY_FAULT:
-        return loss_hear_fault(scheduler, peer, envelope->fault, now, error);
-    case GS__ENVELOPE__BODY_STALL:
-        receive_stall(scheduler, envelope->stall, now);
-        return STATUS_OK;
-    case GS__ENVELOPE__BODY_STALL_ANSWER:
-        stall_query_note(&scheduler->stall_query, peer, envelope->stall_answer);
-        return stall_query_close_if_due(&scheduler->stall_query, &scheduler->membership, now,
-                                        error);
-    case GS__ENVELOPE__BODY_ACTIVITY:
-        status_query_note(&scheduler->status_query, peer, envelope->activity, now);
-        return STATUS_OK;
-    case GS__ENVELOPE__BODY_CLOCK_CHECK:
-        return_clock_check(scheduler, peer, *envelope->clock_check, now);
-        return STATUS_OK;
-    default:
-        return STATUS_OK;
+    if (envelope->body_case == GS__ENVELOPE__BODY_FAULT)
+        return loss_hear_fault(scheduler, peer, envelope->fault, error);
+    if (envelope->body_case == GS__ENVELOPE__BODY_CLOCK_CHECK)
+        return_clock_check(peer, *envelope->clock_check, now);
+    return scheduler->phase == PHASE_RUNNING ? dispatch_while_running(scheduler, peer, envelope, now, error) : STATUS_OK;
+}
+
+/* From someone who has not joined. A fault is that of a node which never will. */
+static enum status dispatch_from_stranger(struct scheduler *scheduler, uint64_t token,
+                                          const Gs__Envelope *envelope, double now, struct error *error)
+{
+    const Gs__Fault *fault = envelope->body_case == GS__ENVELOPE__BODY_FAULT ? envelope->fault : NULL;
+    if (envelope->body_case == GS__ENVELOPE__BODY_HEARTBEAT) {
+        error_set(error, STATUS_PEER, "the scheduler was lost: the one at its address now does not know this node");
+        scheduler_send_end(scheduler, token, error);
+    } else if (envelope->body_case == GS__ENVELOPE__BODY_LOOK && scheduler->phase != PHASE_ENDED) {
+        status_query_add_observer(&scheduler->status_query, token, now);
+    } else if (fault && !fault->has_joined && scheduler->phase == PHASE_ASSEMBLING &&
+               membership_is_of_job(&scheduler->membership, fault->job_name, fault->attempt)) {
+        return FAIL(error, message_status(fault->status), "%s", fault->message);
     }
+    return STATUS_OK;
+}
+
+/* The verdict may have been lost with a connection. */
+static void dispatch_after_end(struct scheduler *scheduler, struct peer *peer, const Gs__Envelope *envelope)
+{
+    peer->heard_end |= envelope->body_case == GS__ENVELOPE__BODY_HEARD_END;
+    if (envelope->body_case == GS__ENVELOPE__BODY_HEARTBEAT || envelope->body_case == GS__ENVELOPE__BODY_JOIN)
+        scheduler_send_end(scheduler, peer->token, &scheduler->verdict);
 }
 
 void scheduler_receive(struct scheduler *scheduler, uint64_t token, Gs__Envelope *envelope,
@@ -176,21 +199,11 @@ void scheduler_receive(struct scheduler *scheduler, uint64_t token, Gs__Envelope
         return;
     }
     struct error error;
-    if (scheduler->phase == PHASE_ENDED) {
-        scheduler->heard_end_count += peer && envelope->body_case == GS__ENVELOPE__BODY_HEARD_END;
-    } else if (peer) {
-        peer->last_heard = now;
-        if (dispatch(scheduler, peer, envelope, now, &error) != STATUS_OK)
-            scheduler_end(scheduler, &error, now);
-    } else if (envelope->body_case == GS__ENVELOPE__BODY_LOOK) {
-        status_query_add_observer(&scheduler->status_query, token, now);
-    } else if (scheduler->phase == PHASE_ASSEMBLING &&
-               envelope->body_case == GS__ENVELOPE__BODY_FAULT && !envelope->fault->has_joined &&
-               membership_is_of_job(&scheduler->membership, envelope->fault->job_name,
-                                    envelope->fault->attempt) &&
-               loss_read_fault(envelope->fault, &error) != STATUS_OK) {
-        scheduler_end(scheduler, &error, now); /* a node that will never join */
-    }
+    if (peer && scheduler->phase == PHASE_ENDED)
+        dispatch_after_end(scheduler, peer, envelope);
+    else if ((peer ? dispatch(scheduler, peer, envelope, now, &error)
+                   : dispatch_from_stranger(scheduler, token, envelope, now, &error)) != STATUS_OK)
+        scheduler_end(scheduler, &error, now);
     message_free(envelope);
 }
 
@@ -222,21 +235,29 @@ void scheduler_tick(struct scheduler *scheduler, double now)
     if (scheduler->phase == PHASE_ENDED)
         return;
     status_query_tick(&scheduler->status_query, now);
-    if (loss_check_liveness(scheduler, now, &error) != STATUS_OK ||
+    standby_tick(scheduler, now);
+    if (loss_tick(scheduler, now, &error) != STATUS_OK ||
         check_assembly(scheduler, now, &error) != STATUS_OK ||
-        stall_query_close_if_due(&scheduler->stall_query, &scheduler->membership, now, &error) !=
-            STATUS_OK)
+        stall_query_close_if_due(&scheduler->stall_query, now, &error) != STATUS_OK)
         scheduler_end(scheduler, &error, now);
+}
+
+void scheduler_end(struct scheduler *scheduler, const struct error *verdict, double now)
+{
+    life_cycle_end(scheduler, verdict, now);
+}
+
+bool scheduler_finished(const struct scheduler *scheduler, double now, struct error *verdict)
+{
+    if (!life_cycle_is_over(scheduler, now))
+        return false;
+    *verdict = scheduler->verdict;
+    return true;
 }
 
 uint32_t scheduler_expected_nodes(const struct scheduler *scheduler)
 {
-    return membership_size(&scheduler->membership);
-}
-
-uint32_t scheduler_missing_nodes(const struct scheduler *scheduler)
-{
-    return scheduler_expected_nodes(scheduler) - scheduler->membership.peer_count;
+    return membership_size(&scheduler->membership) + scheduler->membership.standby_count;
 }
 
 const char *scheduler_address_of(const struct scheduler *scheduler, uint64_t token)
@@ -256,9 +277,12 @@ enum status scheduler_create(const struct settings *settings, struct outbox outb
         .outbox = outbox,
         .started_at = now,
         .next_notice = notice_period,
+        .groups.membership = &scheduler->membership,
+        .healing.last_epoch_at = -INFINITY,
+        .stall_query.groups = &scheduler->groups,
         .status_query = {&scheduler->membership, &scheduler->epochs, outbox, .job_started_at = now},
     };
-    membership_init(&scheduler->membership, settings);
+    membership_init(&scheduler->membership, settings, outbox);
     *created = scheduler;
     return STATUS_OK;
 }
@@ -268,6 +292,6 @@ void scheduler_destroy(struct scheduler *scheduler)
     if (!scheduler)
         return;
     membership_free(&scheduler->membership);
-    tensors_free(&scheduler->tensors);
+    groups_free(&scheduler->groups);
     free(scheduler);
 }

@@ -1,10 +1,10 @@
 /* The scheduler as a state machine: it is handed the time and each message, and sends through a
- * outbox. It admits nodes, publishes rosters, gives tensors their ids, watches for silence and
+ * outbox. It admits nodes, publishes rosters, gives groups and tensors their ids, watches for silence and
  * decides which losses the job outlives. No tensor data or partition ever passes through it. */
 #pragma once
 
 #include "common/settings/settings.h"
-#include "scheduler/outbox.h"
+#include "common/control/session.h"
 
 struct scheduler;
 
@@ -25,9 +25,8 @@ void scheduler_end(struct scheduler *scheduler, const struct error *verdict, dou
 /* True, with the verdict, once every node has heard it or has had its chance. */
 bool scheduler_finished(const struct scheduler *scheduler, double now, struct error *verdict);
 
-/* How many nodes the job has, as far as is known yet, and how many of those have yet to join. */
+/* How many nodes the job has, as far as is known yet. */
 uint32_t scheduler_expected_nodes(const struct scheduler *scheduler);
-uint32_t scheduler_missing_nodes(const struct scheduler *scheduler);
 
 /* Where a node listens for data, or NULL if it is not in the job. */
 const char *scheduler_address_of(const struct scheduler *scheduler, uint64_t token);

@@ -8,17 +8,6 @@
 #include "common/net/verbs/fabric.h"
 #include "common/sum/sum.h"
 
-struct engine_params {
-    struct loop *loop;
-    struct conn **members; /* borrowed */
-    uint32_t member_count;
-    uint32_t epoch;
-    uint64_t ring_bytes;
-    uint64_t chunk_bytes;
-    struct fault_sink faults;
-    struct fabric *fabric; /* results are registered with it */
-};
-
 struct engine {
     struct engine_params params;
     struct task task;
@@ -94,35 +83,40 @@ static bool copies_agree(const struct frame *one, const struct frame *other)
     return memcmp((const char *)one + from, (const char *)other + from, to - from) == 0;
 }
 
+static enum status check_copy(const struct engine *engine, uint32_t member, struct error *error)
+{
+    const struct frame *frame = engine->frames[member], *first = engine->frames[0];
+    const char *sender = engine->params.members[member]->peer,
+               *other = engine->params.members[0]->peer;
+    if (!is_well_formed(engine, frame, member))
+        return FAIL(error, STATUS_PEER, "%s sent a malformed frame", sender);
+    if (frame->sequence != first->sequence)
+        return STATUS_OK;
+    if (memcmp(&frame->description, &first->description, sizeof first->description) != 0) {
+        describe_mismatch(error, first->sequence, sender, &frame->description, other,
+                          &first->description);
+        return error->status;
+    }
+    if (frame->key != first->key)
+        return FAIL(error, STATUS_MISMATCH,
+                    "ranks disagree about the use_count of the %s: %s gave another than %s",
+                    describe(&first->description).text, sender, other);
+    return STATUS_OK;
+}
+
 /* Once members have disagreed, their later chunks go to different servers. Only the server that
  * sees the same operation described in two ways knows the cause; the others just stop. */
 static bool check_copies(const struct engine *engine)
 {
-    struct conn *const *members = engine->params.members;
-    const struct frame *first = engine->frames[0];
     bool agree = true;
     for (uint32_t i = 0; i < engine->params.member_count; i++) {
-        const struct frame *frame = engine->frames[i];
-        if (!is_well_formed(engine, frame, i)) {
-            FAULT(engine->params.faults, STATUS_PEER, "%s sent a malformed frame",
-                  members[i]->peer);
-            return false;
-        }
-        if (frame->sequence == first->sequence &&
-            memcmp(&frame->description, &first->description, sizeof first->description) != 0) {
-            struct error error;
-            describe_mismatch(&error, first->sequence, members[i]->peer, &frame->description,
-                              members[0]->peer, &first->description);
+        struct error error;
+        if (check_copy(engine, i, &error) != STATUS_OK) {
+            error.group = engine->params.group;
             fault_report(engine->params.faults, &error);
             return false;
         }
-        if (frame->sequence == first->sequence && frame->key != first->key) {
-            FAULT(engine->params.faults, STATUS_MISMATCH,
-                  "ranks disagree about the use_count of the %s: %s gave another than %s",
-                  describe(&first->description).text, members[i]->peer, members[0]->peer);
-            return false;
-        }
-        agree = agree && copies_agree(frame, first);
+        agree = agree && copies_agree(engine->frames[i], engine->frames[0]);
     }
     return agree;
 }
@@ -189,8 +183,12 @@ static void progress(struct task *task)
     }
 }
 
-static void engine_destroy(struct engine *engine)
+void engine_destroy(struct engine *engine)
 {
+    if (!engine)
+        return;
+    for (uint32_t i = 0; i < engine->params.member_count; i++)
+        engine->params.members[i]->reader = NULL;
     loop_cancel(engine->params.loop, &engine->task);
     free(engine->frames);
     free(engine->payloads);
@@ -199,8 +197,8 @@ static void engine_destroy(struct engine *engine)
     free(engine);
 }
 
-static enum status engine_create(const struct engine_params *params, struct engine **created,
-                                 struct error *error)
+enum status engine_create(const struct engine_params *params, struct engine **created,
+                          struct error *error)
 {
     struct engine *engine = malloc(sizeof *engine);
     if (!engine)
@@ -223,40 +221,7 @@ static enum status engine_create(const struct engine_params *params, struct engi
     }
     for (uint32_t i = 0; i < params->member_count; i++)
         params->members[i]->reader = &engine->task;
+    loop_post(params->loop, &engine->task);
     *created = engine;
     return STATUS_OK;
-}
-
-enum status engines_attach(struct engines *engines, const struct mesh *mesh, struct error *error)
-{
-    const struct roster *roster = mesh->roster;
-    *engines = (struct engines){calloc(roster_lane_count(roster) + 1, sizeof *engines->items), 0};
-    if (!engines->items)
-        return FAIL_MEMORY(error, "summing engines");
-    for (uint32_t id = 0; id < roster_lane_count(roster); id++) {
-        const struct mesh_lane *lane = &mesh->lanes[id];
-        if (!lane->to_members)
-            continue;
-        struct engine_params params = {
-            .loop = mesh_loop(mesh, id),
-            .members = lane->to_members,
-            .member_count = roster->machine_count,
-            .epoch = roster->epoch,
-            .ring_bytes = roster_ring_bytes(roster, id, lane->reducer),
-            .chunk_bytes = roster_lane_chunk(roster, id),
-            .faults = mesh->faults,
-            .fabric = mesh->fabric,
-        };
-        TRY(engine_create(&params, &engines->items[engines->count], error));
-        engines->count++;
-    }
-    return STATUS_OK;
-}
-
-void engines_detach(struct engines *engines)
-{
-    for (uint32_t i = 0; i < engines->count; i++)
-        engine_destroy(engines->items[i]);
-    free(engines->items);
-    *engines = (struct engines){0};
 }

@@ -3,16 +3,24 @@
  * follows the window. Server daemons and workers both run it, on the lane's loop. */
 #pragma once
 
-#include "common/net/mesh.h"
+#include "common/net/conn.h"
 
 struct engine;
 
-/* An engine for each lane that a node serves. Each is the reader of its members' connections. */
-struct engines {
-    struct engine **items;
-    uint32_t count;
+struct engine_params {
+    struct loop *loop;
+    struct conn **members; /* borrowed; the engine becomes their reader */
+    uint32_t member_count;
+    uint32_t group;
+    uint32_t epoch;
+    uint64_t ring_bytes;
+    uint64_t chunk_bytes;
+    struct fault_sink faults;
+    struct fabric *fabric; /* results are registered with it */
 };
 
-/* On failure too, the caller detaches them, once the mesh has stopped. */
-enum status engines_attach(struct engines *engines, const struct mesh *mesh, struct error *error);
-void engines_detach(struct engines *engines);
+enum status engine_create(const struct engine_params *params, struct engine **created,
+                          struct error *error);
+
+/* `engine` may be NULL. */
+void engine_destroy(struct engine *engine);

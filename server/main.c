@@ -1,56 +1,29 @@
-/* gradsum-server: runs a summing engine for every lane, epoch after epoch, until the job ends. */
+/* gradsum-server: a server that takes signals. */
 #include "common/node/daemon.h"
-#include "common/node/member.h"
-#include "server/engine.h"
+#include "server/server.h"
 
-/* STATUS_PENDING if the epoch has come to nothing. */
-static enum status enter_epoch(struct member *member, struct engines *engines, struct error *error)
+/* Told to stop, it goes on summing until the workers have been told to do without it. */
+static enum status await_end(struct member *member, struct interrupt stop, struct error *error)
 {
-    mesh_stop(&member->mesh);
-    engines_detach(engines);
-    member_next_roster(member);
-
-    const struct roster *roster = member->latest;
-    uint64_t useful_threads = roster->local_size * roster->geometry.lanes_per_order;
-    uint64_t threads = clamp_u64(useful_threads, 1, (uint64_t)member->settings->engine_threads);
-    TRY(member_open_mesh(member, (uint32_t)threads, error));
-    TRY(member_connect(member, error));
-    TRY(engines_attach(engines, &member->mesh, error));
-    TRY(mesh_start(&member->mesh, error));
-    if (roster_measures(roster))
-        member_report_ready(member, (Gs__Ready)GS__READY__INIT);
-    else
-        log_info("%s is serving", roster_own_label(roster));
-    return STATUS_OK;
-}
-
-static enum status serve_epochs(struct member *member, struct engines *engines, struct error *error)
-{
-    TRY(member_join(member, ROLE_SERVER, (struct control_hooks){0}, error));
-    for (;;) {
-        enum status status = control_await(member->control, member->interrupt, error);
-        if (status != STATUS_PENDING)
-            return status;
-        status = enter_epoch(member, engines, error);
-        if (status != STATUS_OK && status != STATUS_PENDING)
-            return status;
-    }
+    if (member_await_end(member, stop, error) == STATUS_OK)
+        return STATUS_OK;
+    loop_lock(member->mesh.loops[0]);
+    enum member_state state = member->state;
+    loop_unlock(member->mesh.loops[0]);
+    if (state == MEMBER_JOINING)
+        return member_fail(member, error);
+    member_leave(member);
+    return member_await_end(member, (struct interrupt){0}, error);
 }
 
 static enum status serve(const struct settings *settings, struct interrupt stop,
                          struct error *error)
 {
-    struct member member = {.settings = settings, .interrupt = stop};
-    struct engines engines = {0};
-    enum status status = serve_epochs(&member, &engines, error);
-    /* Told to stop, it goes on summing until the workers have been told to do without it. */
-    if (status == STATUS_ABORTED && member.roster)
-        status = control_leave(member.control, error);
-    else if (status != STATUS_OK)
-        status = member_fail(&member, error);
-    mesh_stop(&member.mesh);
-    engines_detach(&engines);
-    member_close(&member);
+    struct server_node server;
+    enum status status = server_start(&server, settings, error);
+    if (status == STATUS_OK)
+        status = await_end(&server.member, stop, error);
+    server_close(&server);
     return status;
 }
 

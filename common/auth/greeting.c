@@ -48,14 +48,14 @@ static enum greeting_news check_proof(const struct greeting *greeting, const str
 enum greeting_news greeting_hear(struct greeting *greeting, const struct key *key)
 {
     size_t goal = greeting_has_hello(greeting) ? sizeof greeting->heard : sizeof(struct hello);
-    ssize_t got = recv(greeting->fd, (char *)&greeting->heard + greeting->heard_bytes,
-                       goal - greeting->heard_bytes, 0);
-    if (got == 0)
-        errno = ECONNRESET;
-    if (got <= 0)
-        return errno == EAGAIN ? GREETING_WAITS : GREETING_HAS_FAILED;
-    greeting->heard_bytes += (size_t)got;
-    if (greeting->heard_bytes < goal)
-        return GREETING_WAITS;
+    while (greeting->heard_bytes < goal) {
+        ssize_t got = recv(greeting->fd, (char *)&greeting->heard + greeting->heard_bytes,
+                           goal - greeting->heard_bytes, 0);
+        if (got == 0)
+            errno = ECONNRESET;
+        if (got <= 0)
+            return errno == EAGAIN ? GREETING_WAITS : GREETING_HAS_FAILED;
+        greeting->heard_bytes += (size_t)got;
+    }
     return goal == sizeof(struct hello) ? GREETING_HAS_HELLO : check_proof(greeting, key);
 }

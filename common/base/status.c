@@ -27,6 +27,7 @@ void error_set(struct error *error, enum status status, const char *format, ...)
     va_end(arguments);
     error->status = status;
     error->link_fault = (struct link_fault){0};
+    error->group = 0;
 }
 
 void error_set_errno(struct error *error, const char *format, ...)
@@ -39,6 +40,7 @@ void error_set_errno(struct error *error, const char *format, ...)
     va_end(arguments);
     error->status = STATUS_SYSTEM;
     error->link_fault = (struct link_fault){0};
+    error->group = 0;
 }
 
 void error_prefix(struct error *error, const char *format, ...)

@@ -7,7 +7,7 @@
 /* The values cross the wire and are those of gradsum_status: append only. */
 enum status {
     STATUS_OK,
-    STATUS_PENDING,
+    STATUS_PENDING, /* not finished yet: ask again */
     STATUS_ARGUMENT,
     STATUS_SETTING,
     STATUS_MEMORY,
@@ -23,12 +23,14 @@ enum status {
 /* The values cross the wire. */
 enum link_fault_kind {
     LINK_FAULT_NONE,
-    LINK_FAULT_UNMADE, /* the connection could not be set up */
-    LINK_FAULT_CLOSED, /* by the peer's end */
-    LINK_FAULT_FAILED, /* in a way that either end, or the path, may have caused */
+    LINK_FAULT_CLOSED,      /* a connection was closed or reset */
+    LINK_FAULT_SILENT,      /* what was sent on one went unacknowledged */
+    LINK_FAULT_FAILED,      /* in some other way that either end, or the path, may have caused */
+    LINK_FAULT_REFUSED,     /* the peer is not what answers at its port */
+    LINK_FAULT_UNREACHABLE, /* no connection could be made in time */
 };
 
-/* A failure that concerns one data connection alone, which the job may be able to do without. */
+/* A failure that concerns one data connection alone, which a new one may mend. */
 struct link_fault {
     enum link_fault_kind kind;
     uint32_t peer; /* an index into the roster */
@@ -37,7 +39,10 @@ struct link_fault {
 struct error {
     enum status status;
     char message[1024];
-    struct link_fault link_fault; /* none after error_set() and error_set_errno() */
+
+    /* Both are zero after error_set() and error_set_errno(). */
+    struct link_fault link_fault;
+    uint32_t group; /* the id of the one that it concerns */
 };
 
 PRINTF_LIKE(3) void error_set(struct error *error, enum status status, const char *format, ...);

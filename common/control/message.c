@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <unistd.h>
 #include <zmq.h>
 
 #include "common/base/descriptors.h"
@@ -74,6 +75,17 @@ void endpoint_for_tcp(char endpoint[ENDPOINT_SIZE], const char *host, int port)
 {
     snprintf(endpoint, ENDPOINT_SIZE, strchr(host, ':') ? "tcp://[%s]:%d" : "tcp://%s:%d", host,
              port);
+}
+
+/* Without gradsum-worker's key, a user's processes on this host are taken for one job, as in
+ * BytePS. They may have been started by hand, from different parents. */
+void endpoint_for_machine(char endpoint[ENDPOINT_SIZE], const struct settings *settings)
+{
+    if (settings->machine_key[0])
+        snprintf(endpoint, ENDPOINT_SIZE, "ipc://@gradsum-%.80s", settings->machine_key);
+    else
+        snprintf(endpoint, ENDPOINT_SIZE, "ipc://@gradsum-%d-%d", (int)getuid(),
+                 settings->scheduler_port);
 }
 
 /* With IPv6 allowed, ZeroMQ prefers it, yet still reaches IPv4 addresses and listens for both. So

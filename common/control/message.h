@@ -45,6 +45,9 @@ enum {
 
 void endpoint_for_tcp(char endpoint[ENDPOINT_SIZE], const char *host, int port);
 
+/* Where the processes of a job on one machine find the scheduler that local rank 0 hosts. */
+void endpoint_for_machine(char endpoint[ENDPOINT_SIZE], const struct settings *settings);
+
 /* How long the scheduler of a job's previous attempt may still be holding the port. */
 #define HANDOVER_SECONDS 2.0
 

@@ -63,7 +63,7 @@ static bool geometry_is_sound(const Gs__Geometry *geometry)
         if (sizes[i] == 0 || sizes[i] % FRAME_ALIGNMENT != 0)
             return false;
     }
-    return geometry->credit >= 1;
+    return geometry->credit >= 1 && geometry->lanes_per_order >= 1;
 }
 
 static bool message_is_sound(const Gs__Roster *message)
@@ -92,30 +92,44 @@ static struct geometry read_geometry(const Gs__Geometry *geometry)
     };
 }
 
-static void read_nodes(struct roster *roster, const Gs__Roster *message, uint64_t token)
+struct node node_read(const Gs__Node *message, bool is_server)
+{
+    struct node node = {
+        .port = (int)message->port,
+        .id = message->id,
+        .memory_group = message->memory_group,
+        .colocated = message->colocated,
+    };
+    node_label(node.label, is_server, message->number, message->host);
+    snprintf(node.address, sizeof node.address, "%s", message->address);
+    return node;
+}
+
+static void add_reducer(struct roster *roster, uint32_t node, uint64_t weight)
+{
+    if (weight == 0)
+        return;
+    roster->reducers[roster->reducer_count++] = (struct reducer){node, weight};
+    roster->total_weight += weight;
+}
+
+static void read_nodes(struct roster *roster, const Gs__Roster *message, uint64_t id)
 {
     uint32_t worker_count = roster_worker_count(roster);
     for (uint32_t i = 0; i < roster->node_count; i++) {
-        const Gs__Node *given = message->nodes[i];
-        struct node *node = &roster->nodes[i];
-        node_label(node->label, i >= worker_count, given->number, given->host);
-        snprintf(node->address, sizeof node->address, "%s", given->address);
-        node->port = (int)given->port;
-        node->memory_group = given->memory_group;
-        if (given->token == token)
+        roster->nodes[i] = node_read(message->nodes[i], i >= worker_count);
+        roster->nodes[i].index = i;
+        if (roster->nodes[i].id == id)
             roster->self = i;
     }
     for (uint32_t i = 0; i < message->n_weights; i++) {
-        if (message->weights[i] == 0)
-            continue;
         uint32_t node = i < roster->machine_count ? i * roster->local_size
                                                   : worker_count + i - roster->machine_count;
-        roster->reducers[roster->reducer_count++] = (struct reducer){node, message->weights[i]};
-        roster->total_weight += message->weights[i];
+        add_reducer(roster, node, message->weights[i]);
     }
 }
 
-enum status roster_read(const Gs__Roster *message, uint64_t token, struct roster **created,
+enum status roster_read(const Gs__Roster *message, uint64_t id, struct roster **created,
                         struct error *error)
 {
     if (!message_is_sound(message))
@@ -128,8 +142,10 @@ enum status roster_read(const Gs__Roster *message, uint64_t token, struct roster
     roster->machine_count = message->machine_count;
     roster->local_size = message->local_size;
     roster->geometry = read_geometry(message->geometry);
+    roster->measures = message->measures;
+    roster->outage = message->outage;
     snprintf(roster->news, sizeof roster->news, "%s", message->news);
-    read_nodes(roster, message, token);
+    read_nodes(roster, message, id);
     if (roster->self == roster->node_count) {
         roster_free(roster);
         return FAIL(error, STATUS_PEER, "is missing from the scheduler's roster");
@@ -150,9 +166,93 @@ enum status roster_of_one(const Gs__Geometry *geometry, struct roster **created,
     return STATUS_OK;
 }
 
+enum status roster_copy(const struct roster *roster, struct roster **created, struct error *error)
+{
+    TRY(roster_allocate(roster->node_count, created, error));
+    struct roster copy = *roster;
+    copy.nodes = memcpy((*created)->nodes, roster->nodes, roster->node_count * sizeof *copy.nodes);
+    copy.reducers = memcpy((*created)->reducers, roster->reducers,
+                           roster->reducer_count * sizeof *copy.reducers);
+    **created = copy;
+    return STATUS_OK;
+}
+
+static uint32_t group_local_size(const struct roster *job, const uint32_t *ranks, uint32_t count)
+{
+    uint32_t size = 1;
+    while (size < count && ranks[size] / job->local_size == ranks[0] / job->local_size)
+        size++;
+    for (uint32_t i = 0; i < count; i++) {
+        if (ranks[i] / job->local_size != ranks[i - i % size] / job->local_size)
+            return 1;
+    }
+    return count % size == 0 ? size : 1;
+}
+
+static bool has_machine(const struct roster *group, const struct roster *job, uint32_t machine)
+{
+    for (uint32_t rank = 0; rank < roster_worker_count(group); rank += group->local_size) {
+        if (group->nodes[rank].index / job->local_size == machine)
+            return true;
+    }
+    return false;
+}
+
+/* The machines outside the group may be as busy in groups of their own. So a group of m of the n
+ * machines gets m/n of the spare servers, which makes a spare's weight (m - 1)/(n - 1) of the
+ * job's. */
+static void share_out(struct roster *group, const struct roster *job)
+{
+    uint32_t rank_count = roster_worker_count(group), worker_count = roster_worker_count(job);
+    for (const struct reducer *each = job->reducers; each < job->reducers + job->reducer_count;
+         each++) {
+        uint32_t colocated = job->nodes[each->node].colocated;
+        uint32_t server = rank_count + each->node - worker_count;
+        if (each->node < worker_count) {
+            for (uint32_t rank = 0; rank < rank_count; rank += group->local_size) {
+                if (group->nodes[rank].index / job->local_size == each->node / job->local_size)
+                    add_reducer(group, rank, each->weight);
+            }
+        } else if (job->machine_count == 1 || colocated) {
+            add_reducer(group, server, !colocated || has_machine(group, job, colocated - 1) ? each->weight : 0);
+        } else {
+            add_reducer(group, server,
+                        each->weight * (group->machine_count - 1) / (job->machine_count - 1));
+        }
+    }
+}
+
+enum status roster_of_group(const struct roster *job, const uint32_t *ranks, uint32_t count,
+                            struct roster **created, struct error *error)
+{
+    uint32_t local_size = group_local_size(job, ranks, count);
+    uint32_t worker_count = roster_worker_count(job), server_count = job->node_count - worker_count;
+    if (count / local_size > MAX_MACHINES)
+        return FAIL(error, STATUS_ARGUMENT,
+                    "a group whose ranks do not form equal machines has at most %d", MAX_MACHINES);
+    TRY(roster_allocate(count + server_count, created, error));
+    struct roster *group = *created;
+    group->job = job->job;
+    group->epoch = job->epoch;
+    group->machine_count = count / local_size;
+    group->local_size = local_size;
+    group->geometry = job->geometry;
+    group->geometry.lanes_per_order = 1;
+    group->geometry.window_bytes = job->geometry.window_bytes / job->local_size * local_size;
+    for (uint32_t i = 0; i < group->node_count; i++) {
+        group->nodes[i] = job->nodes[i < count ? ranks[i] : worker_count + i - count];
+        if (group->nodes[i].index == job->self)
+            group->self = i;
+    }
+    if (group->machine_count > 1 || count == worker_count)
+        share_out(group, job);
+    return STATUS_OK;
+}
+
 uint32_t roster_vote_lane(const struct roster *roster)
 {
-    return roster->local_size * (uint32_t)roster->geometry.lanes_per_order * ORDER_COUNT;
+    uint32_t per_order = roster->measures ? 0 : (uint32_t)roster->geometry.lanes_per_order;
+    return roster->local_size * per_order * ORDER_COUNT;
 }
 
 uint32_t roster_lane_count(const struct roster *roster)
@@ -174,9 +274,7 @@ uint32_t roster_lane_thread(const struct roster *roster, uint32_t lane)
 
 static uint32_t lane_local_rank(const struct roster *roster, uint32_t lane)
 {
-    return roster_measures(roster)
-               ? 0
-               : roster_lane_thread(roster, lane) / (uint32_t)roster->geometry.lanes_per_order;
+    return roster_lane_thread(roster, lane) / (uint32_t)roster->geometry.lanes_per_order;
 }
 
 uint32_t roster_member(const struct roster *roster, uint32_t lane, uint32_t machine)
@@ -193,7 +291,7 @@ uint32_t roster_server(const struct roster *roster, uint32_t lane, uint32_t redu
 uint64_t roster_lane_window(const struct roster *roster, uint32_t lane)
 {
     const struct geometry *geometry = &roster->geometry;
-    if (roster_measures(roster))
+    if (roster->measures)
         return geometry->window_bytes;
     if (lane == roster_vote_lane(roster))
         return VOTE_WINDOW_BYTES;
@@ -202,7 +300,7 @@ uint64_t roster_lane_window(const struct roster *roster, uint32_t lane)
 
 uint64_t roster_lane_chunk(const struct roster *roster, uint32_t lane)
 {
-    bool votes = !roster_measures(roster) && lane == roster_vote_lane(roster);
+    bool votes = !roster->measures && lane == roster_vote_lane(roster);
     return votes ? VOTE_CHUNK_BYTES : roster->geometry.chunk_bytes;
 }
 

@@ -1,4 +1,4 @@
-/* One epoch's membership, and all that follows from it: which lanes exist, who serves them and how
+/* One epoch's membership, of the job or of a group, and all that follows from it: which lanes exist, who serves them and how
  * large their rings are. Every node derives the same. A roster does not change once it is read. */
 #pragma once
 
@@ -25,15 +25,17 @@ struct geometry {
     uint64_t partition_bytes;
     uint64_t device_partition_bytes;
     uint64_t credit;
-    uint64_t lanes_per_order; /* lanes for each process and order; 0 in an epoch that measures the
-                                 links */
+    uint64_t lanes_per_order; /* for each process */
 };
 
 struct node {
     char label[LABEL_SIZE]; /* as in "worker 2 (host gpu-03)" */
     char address[ADDRESS_SIZE];
     int port;
+    uint64_t id;
+    uint32_t index; /* in the job's roster */
     uint32_t memory_group;
+    uint32_t colocated; /* as in the scheduler's message */
 };
 
 /* A machine's embedded engines, or a server daemon, with a share of every lane. */
@@ -48,7 +50,9 @@ struct roster {
     uint32_t machine_count;
     uint32_t local_size;
     struct geometry geometry;
-    char news[512]; /* how the servers have changed; empty if they have not */
+    bool measures;  /* the epoch only measures the links */
+    char news[512]; /* these two as in the scheduler's message */
+    double outage;
 
     uint32_t self;
     uint32_t node_count; /* workers by rank, then servers */
@@ -62,16 +66,23 @@ struct roster {
 /* For a roster's geometry, or a node's wishes: whether all that it sets could be used. */
 bool geometry_is_within_limits(const Gs__Geometry *geometry);
 
-/* Checks the scheduler's message, and finds this node in it by its token. */
-enum status roster_read(const Gs__Roster *message, uint64_t token, struct roster **created,
+/* Checks the scheduler's message, and finds this node in it by its id. */
+enum status roster_read(const Gs__Roster *message, uint64_t id, struct roster **created,
                         struct error *error);
 
 /* The roster of a process that is the whole job. */
 enum status roster_of_one(const Gs__Geometry *geometry, struct roster **created,
                           struct error *error);
 
+/* The roster of a group, for a member of it. `ranks` are distinct workers of the job. If they do
+ * not form equal machines in their order, each counts as a machine. */
+enum status roster_of_group(const struct roster *job, const uint32_t *ranks, uint32_t count,
+                            struct roster **created, struct error *error);
+
+enum status roster_copy(const struct roster *roster, struct roster **created, struct error *error);
 void roster_free(struct roster *roster);
 
+struct node node_read(const Gs__Node *message, bool is_server);
 void node_label(char label[LABEL_SIZE], bool is_server, uint32_t index, const char *host);
 
 static inline uint32_t roster_worker_count(const struct roster *roster)
@@ -105,11 +116,6 @@ static inline bool roster_shares_memory(const struct roster *roster, uint32_t pe
 static inline bool roster_has_lanes(const struct roster *roster)
 {
     return roster->reducer_count > 0;
-}
-
-static inline bool roster_measures(const struct roster *roster)
-{
-    return roster->geometry.lanes_per_order == 0;
 }
 
 /* Local rank j of every machine shares one lane for each order and lane. One more lane, the last,

@@ -11,7 +11,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/node/member.h"
+#include "common/control/message.h"
 
 /* The same in every version, or each would take the links of the others for dead. */
 #define MEMORY_NAME "gradsum-card"

@@ -28,13 +28,13 @@ static inline void fault_report(struct fault_sink sink, const struct error *erro
         fault_report((sink), &fault_);             \
     } while (0)
 
-/* Words that follow "saw its connection". */
-#define CONN_CLOSED "close (it was killed, crashed, or exited without gradsum_finalize)"
-
 struct conn;
 struct fabric;
 
 struct conn_ops {
+    /* Lets the server know of this member before any frame. NULL where connecting does that. */
+    void (*announce)(struct conn *conn);
+
     /* Copies the header and borrows the payload. Frames leave together when the loop is idle. */
     void (*send)(struct conn *conn, const struct frame *frame, const void *payload);
 
@@ -63,6 +63,13 @@ struct conn {
     const char *route;   /* "TCP", "shared memory", or an RDMA port; NULL within a process */
     struct task *reader; /* set by the owner; posted when frames have arrived */
 };
+
+/* Frames may come before their reader, which looks for them when it starts. */
+static inline void conn_wake_reader(struct conn *conn, struct loop *loop)
+{
+    if (conn->reader)
+        loop_post(loop, conn->reader);
+}
 
 /* What every transport needs to make a connection. The labels are borrowed. */
 struct conn_params {

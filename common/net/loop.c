@@ -35,6 +35,15 @@ struct loop {
     atomic_bool stopping;
     struct splicer splicer;
 
+    int timer_fd;
+    struct watch timer_watch;
+    struct timer *timers; /* those that are armed, the soonest first */
+
+    /* The loop's thread holds `turn`. Whoever wants it waits holding `gate`, so that the loop
+     * cannot take it back first. */
+    pthread_mutex_t turn, gate;
+    atomic_bool turn_is_wanted;
+
     bool asked_to_linger;
     double linger_until; /* 0 when it does not */
     double rest_until;
@@ -47,20 +56,50 @@ struct loop {
 
 static _Thread_local struct loop *current_loop;
 
+static void set_alarm(const struct loop *loop)
+{
+    if (loop->timers)
+        timerfd_settime(loop->timer_fd, TFD_TIMER_ABSTIME,
+                        &(struct itimerspec){.it_value = clock_timespec(loop->timers->due)}, NULL);
+}
+
+static void expire_timers(struct watch *watch, uint32_t events)
+{
+    (void)events;
+    struct loop *loop = CONTAINER_OF(watch, struct loop, timer_watch);
+    for (double now = clock_now(); loop->timers && loop->timers->due <= now;) {
+        struct timer *timer = loop->timers;
+        loop->timers = timer->next;
+        timer->armed = false;
+        loop_post(loop, &timer->expired);
+    }
+    set_alarm(loop);
+}
+
+static bool add_watch(const struct loop *loop, int fd, struct watch *watch, uint32_t events)
+{
+    struct epoll_event event = {.events = events | EPOLLET, .data.ptr = watch};
+    return epoll_ctl(loop->epoll_fd, EPOLL_CTL_ADD, fd, &event) == 0;
+}
+
 enum status loop_create(struct loop **created, struct error *error)
 {
     struct loop *loop = calloc(1, sizeof *loop);
     if (!loop)
         return FAIL_MEMORY(error, "an event loop");
     loop->end = &loop->first;
+    loop->timer_watch.ready = expire_timers;
     pthread_mutex_init(&loop->mutex, NULL);
+    pthread_mutex_init(&loop->turn, NULL);
+    pthread_mutex_init(&loop->gate, NULL);
     loop->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
     loop->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    loop->timer_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
 
-    /* Every write is an edge, so the counter never has to be read. */
-    struct epoll_event wake = {.events = EPOLLIN | EPOLLET};
-    if (loop->epoll_fd < 0 || loop->wake_fd < 0 ||
-        epoll_ctl(loop->epoll_fd, EPOLL_CTL_ADD, loop->wake_fd, &wake) != 0) {
+    /* Every write and every expiry is an edge, so the counters never have to be read. */
+    if (loop->epoll_fd < 0 || loop->wake_fd < 0 || loop->timer_fd < 0 ||
+        !add_watch(loop, loop->wake_fd, NULL, EPOLLIN) ||
+        !add_watch(loop, loop->timer_fd, &loop->timer_watch, EPOLLIN)) {
         error_set_errno(error, "cannot make an event loop");
         loop_destroy(loop);
         return STATUS_SYSTEM;
@@ -75,6 +114,7 @@ void loop_destroy(struct loop *loop)
         return;
     close(loop->epoll_fd);
     close(loop->wake_fd);
+    close(loop->timer_fd);
     splicer_close(&loop->splicer);
     pthread_mutex_destroy(&loop->mutex);
     free(loop);
@@ -170,6 +210,7 @@ static void run_watches(struct loop *loop, bool may_sleep)
 
 void loop_step(struct loop *loop)
 {
+    expire_timers(&loop->timer_watch, 0);
     run_watches(loop, false);
     run_tasks(loop);
 }
@@ -201,13 +242,42 @@ static bool linger(struct loop *loop)
     return true;
 }
 
+void loop_lock(struct loop *loop)
+{
+    pthread_mutex_lock(&loop->gate);
+    loop->turn_is_wanted = true;
+    eventfd_write(loop->wake_fd, 1);
+    pthread_mutex_lock(&loop->turn);
+    loop->turn_is_wanted = false;
+    pthread_mutex_unlock(&loop->gate);
+}
+
+void loop_unlock(struct loop *loop)
+{
+    pthread_mutex_unlock(&loop->turn);
+}
+
+static void take_turn(struct loop *loop)
+{
+    pthread_mutex_lock(&loop->gate);
+    pthread_mutex_lock(&loop->turn);
+    pthread_mutex_unlock(&loop->gate);
+}
+
 static void *run(void *argument)
 {
     struct loop *loop = argument;
     current_loop = loop;
     prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NS);
-    while (!loop->stopping)
+    take_turn(loop);
+    while (!loop->stopping) {
         run_watches(loop, run_tasks(loop) && !linger(loop));
+        if (loop->turn_is_wanted) {
+            loop_unlock(loop);
+            take_turn(loop);
+        }
+    }
+    loop_unlock(loop);
     return NULL;
 }
 
@@ -233,18 +303,11 @@ void loop_stop(struct loop *loop)
     loop->joinable = false;
 }
 
-static enum status add_watch(struct loop *loop, int fd, struct watch *watch, uint32_t events,
-                             struct error *error)
-{
-    struct epoll_event event = {.events = events | EPOLLET, .data.ptr = watch};
-    if (epoll_ctl(loop->epoll_fd, EPOLL_CTL_ADD, fd, &event) != 0)
-        return FAIL_ERRNO(error, "cannot watch a descriptor");
-    return STATUS_OK;
-}
-
 enum status loop_watch(struct loop *loop, int fd, struct watch *watch, struct error *error)
 {
-    return add_watch(loop, fd, watch, EPOLLIN | EPOLLOUT | EPOLLRDHUP, error);
+    if (!add_watch(loop, fd, watch, EPOLLIN | EPOLLOUT | EPOLLRDHUP))
+        return FAIL_ERRNO(error, "cannot watch a descriptor");
+    return STATUS_OK;
 }
 
 void loop_unwatch(struct loop *loop, int fd)
@@ -252,35 +315,36 @@ void loop_unwatch(struct loop *loop, int fd)
     epoll_ctl(loop->epoll_fd, EPOLL_CTL_DEL, fd, NULL);
 }
 
-static void timer_ready(struct watch *watch, uint32_t events)
-{
-    (void)events;
-    struct timer *timer = CONTAINER_OF(watch, struct timer, watch);
-    timer->armed = false;
-    timer->expired(timer);
-}
-
-enum status timer_open(struct timer *timer, struct loop *loop, void (*expired)(struct timer *),
-                       struct error *error)
-{
-    int fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
-    if (fd < 0)
-        return FAIL_ERRNO(error, "cannot make a timer");
-    *timer = (struct timer){.watch.ready = timer_ready, .expired = expired, .fd = fd};
-    return add_watch(loop, fd, &timer->watch, EPOLLIN, error);
-}
-
 void timer_arm(struct timer *timer, double seconds)
 {
     if (timer->armed)
         return;
+    struct timer **link = &timer->loop->timers;
     timer->armed = true;
-    timerfd_settime(timer->fd, 0, &(struct itimerspec){.it_value = clock_timespec(seconds)}, NULL);
+    timer->due = clock_now() + seconds;
+    while (*link && (*link)->due <= timer->due)
+        link = &(*link)->next;
+    timer->next = *link;
+    *link = timer;
+    if (timer->loop->timers == timer)
+        set_alarm(timer->loop);
 }
 
-void timer_close(struct timer *timer)
+void timer_cancel(struct timer *timer)
 {
-    if (timer->expired)
-        close(timer->fd);
-    timer->expired = NULL;
+    if (!timer->loop)
+        return;
+    loop_cancel(timer->loop, &timer->expired);
+    if (!timer->armed)
+        return;
+    struct timer **link = &timer->loop->timers;
+    while (*link != timer)
+        link = &(*link)->next;
+    *link = timer->next;
+    timer->armed = false;
+}
+
+double loop_next_due(const struct loop *loop)
+{
+    return loop->timers ? loop->timers->due : INFINITY;
 }

@@ -1,6 +1,6 @@
 /* An event loop on a thread of its own. Tasks, watches and timers are embedded in their owners, and
  * their callbacks run on the loop's thread. Any thread may call loop_post(); the other calls are
- * for the loop's thread, or for any one thread while the loop is not running. */
+ * for the loop's thread, or for one that has locked it, or for any one while it is not running. */
 #pragma once
 
 #include <stdbool.h>
@@ -19,10 +19,12 @@ struct watch {
     void (*ready)(struct watch *watch, uint32_t epoll_events);
 };
 
+/* Set the first two, and zero the rest. It holds no descriptor. */
 struct timer {
-    struct watch watch;
-    void (*expired)(struct timer *timer);
-    int fd;
+    struct loop *loop;
+    struct task expired;
+    double due;
+    struct timer *next;
     bool armed;
 };
 
@@ -47,6 +49,10 @@ void loop_step(struct loop *loop);
 /* Runs no callback after the present one. From another thread, it also waits for that one. */
 void loop_stop(struct loop *loop);
 
+/* Waits until the loop is between two callbacks, and keeps it there. Not on its own thread. */
+void loop_lock(struct loop *loop);
+void loop_unlock(struct loop *loop);
+
 /* Runs the task soon, and once, however often it is posted before then. */
 void loop_post(struct loop *loop, struct task *task);
 
@@ -63,11 +69,11 @@ enum status loop_watch(struct loop *loop, int fd, struct watch *watch, struct er
  * from a watch's callback. Harmless on a descriptor that is not watched. */
 void loop_unwatch(struct loop *loop, int fd);
 
-enum status timer_open(struct timer *timer, struct loop *loop, void (*expired)(struct timer *),
-                       struct error *error);
-
 /* Expires once, after `seconds`. A timer that is already armed keeps its time. */
 void timer_arm(struct timer *timer, double seconds);
 
 /* Harmless on a zeroed timer. */
-void timer_close(struct timer *timer);
+void timer_cancel(struct timer *timer);
+
+/* When its next timer is due, or INFINITY. */
+double loop_next_due(const struct loop *loop);

@@ -1,28 +1,98 @@
 #include "common/net/mesh.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
-#include "common/net/socket.h"
 #include "common/net/transport/pipe.h"
 #include "common/net/transport/shm.h"
-#include "common/net/transport/tcp.h"
 #include "common/net/verbs/fabric.h"
 
-static struct conn_params conn_params_for(const struct mesh *mesh, uint32_t lane, uint32_t reducer,
-                                          uint32_t peer)
+enum {
+    SPARE_TRUNK_CHUNKS = 4 /* so that a chunk always fits beside what is not yet credited */
+};
+
+struct trunk_end {
+    struct trunk *trunk;
+    bool is_members;
+};
+
+static void report_failure(const struct route *route, struct error *error)
+{
+    const struct mesh *mesh = route->owner;
+    error_prefix(error, "%s ", roster_own_label(mesh->roster));
+    fault_report(mesh->faults, error);
+}
+
+static struct conn_params params_for(const struct mesh *mesh, uint32_t thread, uint32_t peer)
 {
     return (struct conn_params){
-        .loop = mesh_loop(mesh, lane),
+        .loop = mesh_loop(mesh, thread),
         .faults = mesh->faults,
         .self = roster_own_label(mesh->roster),
         .peer = mesh->roster->nodes[peer].label,
-        .ring_bytes = roster_ring_bytes(mesh->roster, lane, reducer),
-        .chunk_bytes = roster_lane_chunk(mesh->roster, lane),
         .fabric = mesh->fabric,
-        .rail = roster_lane_thread(mesh->roster, lane),
+        .rail = thread,
         .peer_index = peer,
     };
+}
+
+static struct route route_for(struct mesh *mesh, enum purpose purpose, uint32_t lane,
+                              struct conn_params params)
+{
+    bool is_local = roster_shares_memory(mesh->roster, params.peer_index);
+    return (struct route){
+        .purpose = purpose,
+        .lane = lane,
+        .peer = mesh->roster->nodes[params.peer_index],
+        .patience = mesh->patience,
+        .transport = is_local ? &shm_transport : mesh->fabric ? &verbs_transport : NULL,
+        .params = params,
+        .failed = report_failure,
+        .owner = mesh,
+    };
+}
+
+/* ---- The job's own lanes ---- */
+
+static void count_made(struct mesh *mesh)
+{
+    if (--mesh->missing_count == 0)
+        loop_post(mesh->loops[0], mesh->connected);
+}
+
+/* A peer that dials twice has given the first connection up. It reports the loss of the second. */
+static void take_lane_conn(const struct route *route, struct conn *conn)
+{
+    struct conn **place = route->subject;
+    if (*place) {
+        conn->ops->destroy(conn);
+        return;
+    }
+    *place = conn;
+    count_made(route->owner);
+}
+
+static struct route lane_route(struct mesh *mesh, uint32_t lane, uint32_t reducer, uint32_t peer,
+                               struct conn **place)
+{
+    struct conn_params params = params_for(mesh, roster_lane_thread(mesh->roster, lane), peer);
+    params.ring_bytes = roster_ring_bytes(mesh->roster, lane, reducer);
+    params.chunk_bytes = roster_lane_chunk(mesh->roster, lane);
+    struct route route = route_for(mesh, PURPOSE_LANE, lane, params);
+    route.made = take_lane_conn;
+    route.subject = place;
+    return route;
+}
+
+static bool admit_lane(struct mesh *mesh, const struct hello *hello, struct route *route)
+{
+    const struct roster *roster = mesh->roster;
+    uint32_t machine = hello->from / roster->local_size;
+    if (hello->lane >= roster_lane_count(roster) || !mesh->lanes[hello->lane].to_members ||
+        roster_member(roster, hello->lane, machine) != hello->from)
+        return false;
+    const struct mesh_lane *lane = &mesh->lanes[hello->lane];
+    *route = lane_route(mesh, hello->lane, lane->reducer, hello->from, &lane->to_members[machine]);
+    return true;
 }
 
 /* Decides which ends of the lane this node has, and joins them if it has both. */
@@ -41,39 +111,26 @@ static enum status plan_lane(struct mesh *mesh, uint32_t id, struct error *error
         return FAIL_MEMORY(error, "connections");
     if (is_member && !(lane->to_servers = calloc(roster->reducer_count, sizeof(struct conn *))))
         return FAIL_MEMORY(error, "connections");
+    mesh->missing_count += (serves ? roster->machine_count : 0) + (is_member ? roster->reducer_count : 0);
     if (!serves || !is_member)
         return STATUS_OK;
 
-    struct conn_params params = conn_params_for(mesh, id, lane->reducer, roster->self);
-    return pipe_create(&params, &lane->to_servers[lane->reducer],
+    mesh->missing_count -= 2;
+    struct route own = lane_route(mesh, id, lane->reducer, roster->self, NULL);
+    return pipe_create(&own.params, &lane->to_servers[lane->reducer],
                        &lane->to_members[roster_own_machine(roster)], error);
 }
 
-/* What becomes of a wire. */
-struct destination {
-    struct conn **conn;
-    uint32_t reducer;
-};
-
-static void list_wires(struct mesh *mesh, uint32_t id, struct destination *destinations)
+static enum status dial_lane(struct mesh *mesh, uint32_t id, struct error *error)
 {
-    const struct roster *roster = mesh->roster;
-    const struct mesh_lane *lane = &mesh->lanes[id];
-    for (uint32_t reducer = 0; lane->to_servers && reducer < roster->reducer_count; reducer++) {
-        if (lane->to_servers[reducer])
-            continue;
-        destinations[mesh->wire_count] = (struct destination){&lane->to_servers[reducer], reducer};
-        mesh->wires[mesh->wire_count++] =
-            (struct wire){id, roster_server(roster, id, reducer), true, -1};
+    struct conn **to_servers = mesh->lanes[id].to_servers;
+    for (uint32_t reducer = 0; to_servers && reducer < mesh->roster->reducer_count; reducer++) {
+        struct route route = lane_route(mesh, id, reducer, roster_server(mesh->roster, id, reducer),
+                                        &to_servers[reducer]);
+        if (!to_servers[reducer])
+            TRY(connector_dial(mesh->connector, &route, error));
     }
-    for (uint32_t machine = 0; lane->to_members && machine < roster->machine_count; machine++) {
-        if (lane->to_members[machine])
-            continue;
-        destinations[mesh->wire_count] =
-            (struct destination){&lane->to_members[machine], lane->reducer};
-        mesh->wires[mesh->wire_count++] =
-            (struct wire){id, roster_member(roster, id, machine), false, -1};
-    }
+    return STATUS_OK;
 }
 
 static bool machine_sums(const struct roster *roster, uint32_t machine)
@@ -85,100 +142,197 @@ static bool machine_sums(const struct roster *roster, uint32_t machine)
     return false;
 }
 
+static void count_trial(const struct route *route, struct conn *conn)
+{
+    (void)conn;
+    count_made(route->owner);
+}
+
 /* A machine that has no share gets one when servers leave, so the first epoch tries its ports. */
-static void list_trials(struct mesh *mesh)
+static enum status dial_trials(struct mesh *mesh, struct error *error)
 {
     const struct roster *roster = mesh->roster;
     if (roster->epoch != 1 || roster->self >= roster_worker_count(roster))
-        return;
-    bool is_tried = !machine_sums(roster, roster_own_machine(roster));
+        return STATUS_OK;
     for (uint32_t machine = 0; machine < roster->machine_count; machine++) {
         uint32_t peer = machine * roster->local_size + roster_own_local_rank(roster);
-        if (peer != roster->self && !machine_sums(roster, machine))
-            mesh->wires[mesh->wire_count++] = (struct wire){TRIAL_LANE, peer, true, -1};
-        if (peer != roster->self && is_tried)
-            mesh->wires[mesh->wire_count++] = (struct wire){TRIAL_LANE, peer, false, -1};
+        if (peer == roster->self || machine_sums(roster, machine))
+            continue;
+        struct route route = route_for(mesh, PURPOSE_TRIAL, 0, params_for(mesh, 0, peer));
+        route.made = count_trial;
+        mesh->missing_count++;
+        TRY(connector_dial(mesh->connector, &route, error));
     }
-}
-
-/* Takes the wire's socket: for a TCP connection, or for a handshake. */
-static enum status assign_wire(struct mesh *mesh, struct wire *wire, struct destination destination,
-                               struct error *error)
-{
-    struct conn_params params = conn_params_for(mesh, wire->lane, destination.reducer, wire->peer);
-    bool is_local = roster_shares_memory(mesh->roster, wire->peer);
-    int fd = wire->fd;
-    wire->fd = -1;
-    if (!is_local && !mesh->fabric)
-        return tcp_create(&params, fd, destination.conn, error);
-    mesh->handshakes[mesh->handshake_count++] = (struct handshake){
-        is_local ? &shm_transport : &verbs_transport, params, fd, destination.conn};
     return STATUS_OK;
 }
 
-static enum status connect_wires(struct mesh *mesh, const struct wiring_params *wiring,
-                                 struct destination *destinations, struct error *error)
-{
-    for (uint32_t lane = 0; lane < roster_lane_count(mesh->roster); lane++)
-        list_wires(mesh, lane, destinations);
-    size_t lasting_count = mesh->wire_count;
-    list_trials(mesh);
-    TRY(wiring_run(wiring, mesh->wires, mesh->wire_count, error));
-    while (mesh->wire_count > lasting_count)
-        close(mesh->wires[--mesh->wire_count].fd);
+/* ---- Trunks ---- */
 
-    for (size_t i = 0; i < mesh->wire_count; i++) {
-        TRY(socket_set_congestion(mesh->wires[i].fd, wiring->congestion, error));
-        socket_tune(mesh->wires[i].fd, wiring->timeout);
-        TRY(assign_wire(mesh, &mesh->wires[i], destinations[i], error));
-    }
-    if (mesh->handshake_count == 0)
-        return STATUS_OK;
-    /* A peer makes no offer while it is dialling a third node. It must give up first, and name that
-     * one. A path that breaks is noticed sooner, by the kernel. */
-    return handshakes_run(mesh->handshakes, mesh->handshake_count, 2 * wiring->timeout,
-                          wiring->interrupt, error);
-}
-
-enum status mesh_connect(struct mesh *mesh, const struct wiring_params *wiring, struct error *error)
+/* No group gives a worker more than half of a lane, nor a server more than its part among them. */
+static struct conn_params trunk_params_for(const struct mesh *mesh, uint32_t thread, uint32_t peer,
+                                           uint32_t server)
 {
     const struct roster *roster = mesh->roster;
-    if (!roster_has_lanes(roster))
-        return STATUS_OK;
-    if (!(mesh->lanes = calloc(roster_lane_count(roster), sizeof *mesh->lanes)))
-        return FAIL_MEMORY(error, "connections");
-
-    size_t most = 2 * (size_t)roster->machine_count; /* for the trials */
-    for (uint32_t id = 0; id < roster_lane_count(roster); id++) {
-        TRY(plan_lane(mesh, id, error));
-        most += mesh->lanes[id].to_servers ? roster->reducer_count : 0;
-        most += mesh->lanes[id].to_members ? roster->machine_count : 0;
-    }
-    struct destination *destinations = calloc(most, sizeof *destinations);
-    mesh->wires = calloc(most, sizeof *mesh->wires);
-    mesh->handshakes = calloc(most, sizeof *mesh->handshakes);
-    enum status status = destinations && mesh->wires && mesh->handshakes
-                             ? connect_wires(mesh, wiring, destinations, error)
-                             : FAIL_MEMORY(error, "connections");
-    free(destinations);
-    return status;
+    uint32_t worker_count = roster_worker_count(roster);
+    uint32_t parts = server < worker_count ? 2 : roster->node_count - worker_count;
+    struct conn_params params = params_for(mesh, thread, peer);
+    params.chunk_bytes = max_u64(roster->geometry.chunk_bytes,
+                                 roster_lane_chunk(roster, roster_vote_lane(roster)));
+    params.ring_bytes = roster->geometry.window_bytes / roster->local_size / parts +
+                        SPARE_TRUNK_CHUNKS * frame_span(params.chunk_bytes);
+    return params;
 }
 
-enum status mesh_open(struct mesh *mesh, uint32_t loop_count, struct error *error)
+static bool keep_trunk(struct mesh *mesh, struct trunk *trunk, bool is_members)
 {
-    if (!(mesh->loops = calloc(loop_count, sizeof(struct loop *))))
-        return FAIL_MEMORY(error, "event loops");
-    for (; mesh->loop_count < loop_count; mesh->loop_count++)
+    struct trunk_end *end = trunk ? fifo_push(&mesh->trunks) : NULL;
+    if (end)
+        *end = (struct trunk_end){trunk, is_members};
+    else if (trunk)
+        trunk_destroy(trunk);
+    return end != NULL;
+}
+
+static void take_server_end(const struct route *route, struct conn *conn)
+{
+    struct mesh *mesh = route->owner;
+    struct trunk *trunk = trunk_for_server(&route->params, mesh->streams);
+    if (keep_trunk(mesh, trunk, false)) {
+        trunk_attach(trunk, conn);
+        return;
+    }
+    conn->ops->destroy(conn);
+    FAULT(mesh->faults, STATUS_MEMORY, "%s ran out of memory", route->params.self);
+}
+
+static struct route server_end_route(struct mesh *mesh, uint32_t thread, uint32_t member)
+{
+    struct route route = route_for(mesh, PURPOSE_TRUNK, thread,
+                                   trunk_params_for(mesh, thread, member, mesh->roster->self));
+    route.made = take_server_end;
+    return route;
+}
+
+static void take_member_end(const struct route *route, struct conn *conn)
+{
+    trunk_attach(route->subject, conn);
+}
+
+static enum status join_own_ends(struct mesh *mesh, struct trunk *trunk, struct error *error)
+{
+    struct route route = server_end_route(mesh, 0, mesh->roster->self);
+    struct conn *member_end = NULL, *server_end = NULL;
+    TRY(pipe_create(&route.params, &member_end, &server_end, error));
+    trunk_attach(trunk, member_end);
+    take_server_end(&route, server_end);
+    return STATUS_OK;
+}
+
+static void dial_trunk(void *owner, struct trunk *trunk)
+{
+    struct mesh *mesh = owner;
+    const struct conn_params *params = trunk_params(trunk);
+    struct route route = route_for(mesh, PURPOSE_TRUNK, params->rail, *params);
+    struct error error;
+    route.made = take_member_end;
+    route.subject = trunk;
+    if ((params->peer_index == mesh->roster->self ? join_own_ends(mesh, trunk, &error)
+                                                  : connector_dial(mesh->connector, &route, &error)) != STATUS_OK)
+        report_failure(&route, &error);
+}
+
+static struct trunk *trunk_to(struct mesh *mesh, uint32_t server, uint32_t thread)
+{
+    for (size_t i = 0; i < mesh->trunks.count; i++) {
+        const struct trunk_end *end = fifo_at(&mesh->trunks, i);
+        const struct conn_params *params = trunk_params(end->trunk);
+        if (end->is_members && params->peer_index == server && params->rail == thread)
+            return end->trunk;
+    }
+    struct conn_params params = trunk_params_for(mesh, thread, server, server);
+    params.loop = mesh->loops[0];
+    struct trunk *trunk = trunk_for_member(&params, dial_trunk, mesh);
+    return keep_trunk(mesh, trunk, true) ? trunk : NULL;
+}
+
+/* A worker keeps all of its groups on loop 0. */
+enum status mesh_open_stream(struct mesh *mesh, uint32_t server, uint32_t thread,
+                             const struct stream_header *header, struct conn **opened,
+                             struct error *error)
+{
+    bool is_worker = server < roster_worker_count(mesh->roster);
+    struct trunk *trunk = trunk_to(mesh, server, is_worker ? 0 : thread);
+    if (!trunk)
+        return FAIL_MEMORY(error, "a group's connections");
+    return trunk_open_stream(trunk, header, opened, error);
+}
+
+/* ---- Epochs ---- */
+
+static bool admit(void *owner, const struct hello *hello, struct route *route)
+{
+    struct mesh *mesh = owner;
+    if (hello->purpose == PURPOSE_LANE)
+        return admit_lane(mesh, hello, route);
+    *route = server_end_route(mesh, hello->lane, hello->from);
+    return hello->purpose == PURPOSE_TRUNK && hello->lane < mesh->roster->local_size;
+}
+
+enum status mesh_listen(struct mesh *mesh, struct connector_params params, const char *address,
+                        int *port, struct error *error)
+{
+    params.loop = mesh->loops[0];
+    params.admit = admit;
+    params.owner = mesh;
+    return connector_open(&params, address, port, &mesh->connector, error);
+}
+
+static enum status dial_all(struct mesh *mesh, struct error *error)
+{
+    const struct roster *roster = mesh->roster;
+    if (!mesh->connector)
+        return FAIL(error, STATUS_PEER, "got a malformed roster from the scheduler");
+    if (!(mesh->lanes = calloc(roster_lane_count(roster), sizeof *mesh->lanes)))
+        return FAIL_MEMORY(error, "connections");
+    for (uint32_t id = 0; id < roster_lane_count(roster); id++)
+        TRY(plan_lane(mesh, id, error));
+    size_t trial_ends = roster->epoch == 1 ? 2 * roster->machine_count : 0;
+    TRY(connector_begin_epoch(mesh->connector, roster, mesh->missing_count + trial_ends, error));
+    for (uint32_t id = 0; id < roster_lane_count(roster); id++)
+        TRY(dial_lane(mesh, id, error));
+    return dial_trials(mesh, error);
+}
+
+enum status mesh_connect(struct mesh *mesh, const struct roster *roster, double patience,
+                         struct error *error)
+{
+    mesh->roster = roster;
+    mesh->patience = patience;
+    mesh->trunks = FIFO_OF(struct trunk_end);
+    mesh->missing_count = 1;
+    if (roster_has_lanes(roster))
+        TRY(dial_all(mesh, error));
+    count_made(mesh);
+    return STATUS_OK;
+}
+
+enum status mesh_add_loops(struct mesh *mesh, uint32_t count, struct error *error)
+{
+    for (; mesh->loop_count < count; mesh->loop_count++)
         TRY(loop_create(&mesh->loops[mesh->loop_count], error));
     return STATUS_OK;
 }
 
-/* Loop 0 starts last and stops first, since it may stop the others itself. */
-enum status mesh_start(struct mesh *mesh, struct error *error)
+enum status mesh_resume(struct mesh *mesh, struct error *error)
 {
-    for (uint32_t i = mesh->loop_count; i-- > 0;)
+    for (uint32_t i = 1; i < mesh->loop_count; i++)
         TRY(loop_start(mesh->loops[i], error));
     return STATUS_OK;
+}
+
+static struct trunk *trunk_at(const struct mesh *mesh, size_t index)
+{
+    return ((struct trunk_end *)fifo_at(&mesh->trunks, index))->trunk;
 }
 
 static void halt_conns(struct conn **conns, uint32_t count)
@@ -195,15 +349,8 @@ void mesh_pause(struct mesh *mesh)
         loop_stop(mesh->loops[i]);
     for (uint32_t id = 0; mesh->lanes && id < roster_lane_count(mesh->roster); id++)
         halt_conns(mesh->lanes[id].to_servers, mesh->roster->reducer_count);
-}
-
-void mesh_stop(struct mesh *mesh)
-{
-    if (mesh->loop_count > 0)
-        loop_stop(mesh->loops[0]);
-    mesh_pause(mesh);
-    for (uint32_t i = 0; i < mesh->loop_count; i++)
-        loop_clear(mesh->loops[i]);
+    for (size_t i = 0; i < mesh->trunks.count; i++)
+        trunk_halt(trunk_at(mesh, i));
 }
 
 static void destroy_conns(struct conn **conns, uint32_t count)
@@ -217,33 +364,26 @@ static void destroy_conns(struct conn **conns, uint32_t count)
 
 void mesh_disconnect(struct mesh *mesh)
 {
-    for (size_t i = 0; i < mesh->wire_count; i++) {
-        if (mesh->wires[i].fd >= 0)
-            close(mesh->wires[i].fd);
-    }
-    for (size_t i = 0; i < mesh->handshake_count; i++) {
-        if (!*mesh->handshakes[i].conn)
-            close(mesh->handshakes[i].fd);
-    }
+    if (mesh->connector)
+        connector_end_epoch(mesh->connector);
     for (uint32_t id = 0; mesh->lanes && id < roster_lane_count(mesh->roster); id++) {
         destroy_conns(mesh->lanes[id].to_servers, mesh->roster->reducer_count);
         destroy_conns(mesh->lanes[id].to_members, mesh->roster->machine_count);
     }
-    free(mesh->wires);
-    free(mesh->handshakes);
+    for (size_t i = 0; i < mesh->trunks.count; i++)
+        trunk_destroy(trunk_at(mesh, i));
+    if (mesh->loop_count > 0)
+        loop_cancel(mesh->loops[0], mesh->connected);
+    fifo_free(&mesh->trunks);
     free(mesh->lanes);
-    mesh->wires = NULL;
-    mesh->handshakes = NULL;
     mesh->lanes = NULL;
-    mesh->wire_count = mesh->handshake_count = 0;
+    mesh->roster = NULL;
 }
 
 void mesh_close(struct mesh *mesh)
 {
-    mesh_stop(mesh);
-    mesh_disconnect(mesh);
+    connector_close(mesh->connector);
+    fabric_close(mesh->fabric);
     for (uint32_t i = 0; i < mesh->loop_count; i++)
         loop_destroy(mesh->loops[i]);
-    free(mesh->loops);
-    *mesh = (struct mesh){0};
 }

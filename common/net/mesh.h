@@ -1,10 +1,17 @@
-/* A node's data plane: its loops, and for one epoch at a time its connections for every lane that
- * it is a member or a server of. Connect it, attach lanes and engines, then start it. The mesh
- * borrows each roster. While it runs, calls from a loop must come from a task of loop 0. */
+/* A node's data plane: its loops, and for one epoch at a time its connections. Each of the job's
+ * own lanes has connections of its own, all made at the start of the epoch. The lanes of groups
+ * share trunks, which are made when first used.
+ *
+ * Calls come from loop 0. The other loops run only while the mesh is connected. */
 #pragma once
 
-#include "common/net/transport/handshake.h"
-#include "common/net/wiring.h"
+#include "common/base/fifo.h"
+#include "common/net/connector.h"
+#include "common/net/trunk.h"
+
+enum {
+    MAX_LOOPS = MAX_LOCAL_SIZE * MAX_LANES
+};
 
 struct mesh_lane {
     struct conn **to_servers; /* one for each reducer, if this node is a member */
@@ -12,46 +19,55 @@ struct mesh_lane {
     uint32_t reducer;         /* which reducer this node is, if it serves the lane */
 };
 
+/* Set the first three, and zero the rest. */
 struct mesh {
-    const struct roster *roster;
     struct fault_sink faults;
-    struct fabric *fabric; /* borrowed; NULL without RDMA */
+    struct stream_acceptor streams;
+    struct task *connected; /* posted on loop 0 when an epoch's connections have been made */
+
     uint32_t loop_count;
-    struct loop **loops;
+    struct loop *loops[MAX_LOOPS];
+    struct connector *connector; /* NULL in a job of one machine */
+    struct fabric *fabric;       /* NULL without RDMA */
 
-    struct mesh_lane *lanes; /* roster_lane_count() of them; NULL unless it is connected */
-
-    /* Sockets that are not yet connections. After a failure they stay open, or the peers would
-     * report a closed connection before this node has reported the cause. */
-    struct wire *wires;
-    size_t wire_count;
-    struct handshake *handshakes;
-    size_t handshake_count;
+    const struct roster *roster; /* borrowed; NULL between epochs */
+    double patience;
+    size_t missing_count;
+    struct mesh_lane *lanes; /* roster_lane_count() of them */
+    struct fifo trunks;
 };
 
-/* Set only the roster, faults and fabric first. On failure too, the caller closes the mesh. */
-enum status mesh_open(struct mesh *mesh, uint32_t loop_count, struct error *error);
+/* Makes loops until there are `count`. On failure too, the caller closes the mesh. */
+enum status mesh_add_loops(struct mesh *mesh, uint32_t count, struct error *error);
 
-/* Harmless on a zeroed mesh. */
-void mesh_close(struct mesh *mesh);
+/* `params` lacks its loop and its way to admit. */
+enum status mesh_listen(struct mesh *mesh, struct connector_params params, const char *address,
+                        int *port, struct error *error);
 
-static inline struct loop *mesh_loop(const struct mesh *mesh, uint32_t lane)
-{
-    return mesh->loops[roster_lane_thread(mesh->roster, lane) % mesh->loop_count];
-}
-
-/* Connects to every peer in the mesh's roster. On failure too, the caller disconnects. */
-enum status mesh_connect(struct mesh *mesh, const struct wiring_params *wiring,
+/* Starts on an epoch's connections, and gives each dial `patience` seconds. On failure too, the
+ * caller disconnects. */
+enum status mesh_connect(struct mesh *mesh, const struct roster *roster, double patience,
                          struct error *error);
 
-/* The mesh must be paused or stopped. */
-void mesh_disconnect(struct mesh *mesh);
+/* Starts the other loops. */
+enum status mesh_resume(struct mesh *mesh, struct error *error);
 
-enum status mesh_start(struct mesh *mesh, struct error *error);
-
-/* Stops every loop but loop 0, and whatever devices do with payloads. */
+/* Stops the other loops, and whatever devices do with payloads. */
 void mesh_pause(struct mesh *mesh);
 
-/* After this no callback runs. The sockets stay open, so that peers do not mistake this node for
- * the one that failed. */
-void mesh_stop(struct mesh *mesh);
+/* The mesh must be paused, and the streams that were opened here closed. */
+void mesh_disconnect(struct mesh *mesh);
+
+/* From any thread, once loop 0 has stopped and the mesh is disconnected. */
+void mesh_close(struct mesh *mesh);
+
+static inline struct loop *mesh_loop(const struct mesh *mesh, uint32_t thread)
+{
+    return mesh->loops[thread % mesh->loop_count];
+}
+
+/* Opens a stream on loop 0 to the node `server`. All members of a lane give the same `thread`, which
+ * chooses the loop there. */
+enum status mesh_open_stream(struct mesh *mesh, uint32_t server, uint32_t thread,
+                             const struct stream_header *header, struct conn **opened,
+                             struct error *error);

@@ -49,15 +49,27 @@ bool address_of_socket(int fd, char address[ADDRESS_SIZE])
            address_format((struct sockaddr *)&own, address);
 }
 
-bool socket_peer_is_local(int fd)
+bool address_of_peer(int fd, char address[ADDRESS_SIZE])
 {
     struct sockaddr_storage peer = {0};
+    return getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) == 0 &&
+           address_format((struct sockaddr *)&peer, address);
+}
+
+bool socket_peer_is_local(int fd)
+{
+    int domain = AF_UNSPEC;
     char theirs[ADDRESS_SIZE], ours[ADDRESS_SIZE];
-    if (getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) != 0)
-        return false;
-    return peer.ss_family == AF_UNIX ||
-           (address_format((struct sockaddr *)&peer, theirs) && address_of_socket(fd, ours) &&
-            (address_is_loopback(theirs) || strcmp(theirs, ours) == 0));
+    getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &domain, &(socklen_t){sizeof domain});
+    return domain == AF_UNIX || (address_of_peer(fd, theirs) && address_of_socket(fd, ours) &&
+                                 (address_is_loopback(theirs) || strcmp(theirs, ours) == 0));
+}
+
+int socket_take_error(int fd)
+{
+    int cause = 0;
+    getsockopt(fd, SOL_SOCKET, SO_ERROR, &cause, &(socklen_t){sizeof cause});
+    return cause;
 }
 
 int socket_own_port(int fd)
@@ -244,11 +256,7 @@ int socket_connect(const char *address, int port)
 
 void socket_tune(int fd, double timeout)
 {
-    int probe_seconds = (int)fmin(fmax(timeout / 4, 1), 600);
     set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-    set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, probe_seconds);
-    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, probe_seconds);
     set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)fmin(timeout * 1e3, 2e9));
 }
 

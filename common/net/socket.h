@@ -9,6 +9,12 @@
 /* The numeric address of a connected socket's own end; false if it has none. */
 bool address_of_socket(int fd, char address[ADDRESS_SIZE]);
 
+/* The same for its other end. */
+bool address_of_peer(int fd, char address[ADDRESS_SIZE]);
+
+/* The errno that a socket has met, or 0. It is reported once. */
+int socket_take_error(int fd);
+
 /* Whether the other end of a connected socket is on this host. */
 bool socket_peer_is_local(int fd);
 
@@ -45,7 +51,8 @@ enum status socket_listen(const char *address, int *port, int *fd, struct error 
 /* Starts to connect. Returns the descriptor, or -1 with errno set. */
 int socket_connect(const char *address, int port);
 
-/* Prepares a socket for frames. The kernel breaks it after `timeout` seconds without an answer. */
+/* Prepares a socket for frames. The kernel breaks it when what was sent has had no answer for
+ * `timeout` seconds. An idle one is left alone. */
 void socket_tune(int fd, double timeout);
 
 /* Chooses the congestion control. With an empty `name` it stays the system's, unless that is BBR.

@@ -1,270 +1,407 @@
 #include "common/node/member.h"
 
-#include <math.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-#include "common/base/resources.h"
+#include "common/base/clock.h"
+#include "common/control/timing.h"
 #include "common/net/socket.h"
 #include "common/node/notice.h"
 
-/* What tells the scheduler which nodes share a host or a link. */
-struct place {
-    char host[SETTING_TEXT_SIZE];
-    char boot_id[SETTING_TEXT_SIZE];
-    char network[2 * SETTING_TEXT_SIZE];
-};
+/* ---- Failures ---- */
 
-static void find_place(struct place *place)
+/* Only the first counts. Loop 0 acts on it. */
+static void conclude(struct member *member, const struct error *verdict)
 {
-    *place = (struct place){.host = "unknown"};
-    gethostname(place->host, sizeof place->host - 1);
-
-    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
-    if (!file || fscanf(file, "%63s", place->boot_id) != 1)
-        memcpy(place->boot_id, place->host, sizeof place->host);
-    if (file)
-        fclose(file);
-
-    struct stat namespace = {0};
-    stat("/proc/self/ns/net", &namespace);
-    snprintf(place->network, sizeof place->network, "%s/%ju", place->boot_id,
-             (uintmax_t) namespace.st_ino);
+    pthread_mutex_lock(&member->mutex);
+    if (!member->has_verdict)
+        member->verdict = *verdict;
+    member->has_verdict = true;
+    pthread_mutex_unlock(&member->mutex);
+    loop_post(member->mesh.loops[0], &member->task);
 }
 
-/* Without gradsum-worker's key, a user's processes on this host are taken for one job, as in
- * BytePS. They may have been started by hand, from different parents. */
-void endpoint_for_machine(char endpoint[ENDPOINT_SIZE], const struct settings *settings)
+static void send_fault(struct member *member, const struct error *error)
 {
-    if (settings->machine_key[0])
-        snprintf(endpoint, ENDPOINT_SIZE, "ipc://@gradsum-%.80s", settings->machine_key);
+    Gs__Fault fault = GS__FAULT__INIT;
+    fault.status = error->status;
+    fault.message = (char *)error->message;
+    fault.group = error->group;
+    fault.attempt = settings_attempt(member->settings);
+    fault.job_name = (char *)member->settings->job_name;
+    fault.has_joined = member->control && control_has_joined(member->control);
+
+    pthread_mutex_lock(&member->mutex);
+    bool is_news = !member->has_reported_failure && !member->has_verdict;
+    member->has_reported_failure = member->is_leaving = true;
+    pthread_mutex_unlock(&member->mutex);
+    if (is_news)
+        member_send(member, ENVELOPE(FAULT, fault, &fault));
+    if (!fault.has_joined)
+        conclude(member, error);
+}
+
+static void report(void *owner, const struct error *error)
+{
+    struct member *member = owner;
+    if (error->link_fault.kind == LINK_FAULT_NONE)
+        send_fault(member, error);
     else
-        snprintf(endpoint, ENDPOINT_SIZE, "ipc://@gradsum-%d-%d", (int)getuid(),
-                 settings->scheduler_port);
+        link_reports_add(&member->link_reports, error);
 }
 
-static enum status open_control(struct member *member, enum role role, struct control_hooks hooks,
-                                const struct place *place, struct error *error)
+static struct error with_label(struct member *member, const struct error *error)
 {
-    const struct settings *settings = member->settings;
-    char endpoint[ENDPOINT_SIZE];
-    char scheduler[ENDPOINT_SIZE] = "worker 0, which hosts the scheduler,";
-    if (settings_distributed(settings)) {
-        endpoint_for_tcp(endpoint, settings->scheduler_host, settings->scheduler_port);
-        snprintf(scheduler, sizeof scheduler, "%sthe scheduler at %s:%d",
-                 settings->hosting == HOSTING_WORKER_0 ? "worker 0 with " : "",
-                 settings->scheduler_host, settings->scheduler_port);
-    } else {
-        endpoint_for_machine(endpoint, settings);
-    }
-
-    char label[LABEL_SIZE];
-    if (role == ROLE_WORKER && settings_machine(settings) != SETTING_UNSET)
-        node_label(label, false,
-                   settings_machine(settings) * settings->local_size + settings->local_rank,
-                   place->host);
-    else
-        snprintf(label, sizeof label, "a %s (host %.80s)",
-                 role == ROLE_WORKER ? "worker" : "server", place->host);
-
-    struct control_params params = {settings, endpoint, scheduler, label, hooks};
-    return control_open(&params, &member->control, error);
+    struct error labelled = *error;
+    pthread_mutex_lock(&member->mutex);
+    error_prefix(&labelled, "%s ", member->label);
+    pthread_mutex_unlock(&member->mutex);
+    return labelled;
 }
 
-/* `address` comes in as the one that reached the scheduler. */
-static enum status listen_for_lanes(struct member *member, char address[ADDRESS_SIZE], int *port,
-                                    struct error *error)
+void member_report_failure(struct member *member, const struct error *error)
 {
-    const struct settings *settings = member->settings;
-    /* Debian gives a host's own name a loopback address. Other hosts still come here by it. */
-    if (address_is_loopback(address) && host_is_shared_name(settings->scheduler_host))
-        snprintf(address, ADDRESS_SIZE, "%s", wildcard_like(address));
-    TRY(address_of_node(settings, address, error));
-    /* A machine's processes inherit one DMLC_PORT, and take consecutive ports from it. */
-    *port = settings->node_port ? settings->node_port + settings->local_rank : 0;
-    return socket_listen(address, port, &member->listener, error);
+    struct error labelled = with_label(member, error);
+    send_fault(member, &labelled);
 }
 
-static enum status open_fabric(struct member *member, const char *address, struct error *error)
+/* ---- Transitions ---- */
+
+static void disconnect(struct member *member)
 {
-    enum status status = fabric_open(member->settings, address, &member->fabric, error);
-    if (status != STATUS_OK)
-        error_prefix(error, "has DMLC_ENABLE_RDMA set, but ");
-    return status;
-}
-
-static void send_join(const struct member *member, enum role role, struct place *place,
-                      Gs__Node *node)
-{
-    const struct settings *settings = member->settings;
-    Gs__Geometry wishes = message_wishes(settings);
-    Gs__Join join = GS__JOIN__INIT;
-    join.protocol = PROTOCOL_VERSION;
-    join.is_server = role == ROLE_SERVER;
-    join.node = node;
-    join.machine_count = (uint32_t)settings->machine_count;
-    join.server_count = settings_distributed(settings) ? (uint32_t)settings->server_count : 0;
-    join.machine = settings_machine(settings);
-    join.machine_key = (char *)settings->machine_key;
-    join.local_rank = (uint32_t)settings->local_rank;
-    join.local_size = (uint32_t)settings->local_size;
-    join.boot_id = place->boot_id;
-    join.network = place->network;
-    join.link = settings->link[0] ? (char *)settings->link : place->network;
-    join.cpu_count = (uint32_t)usable_cores();
-    join.timeout = settings->timeout;
-    join.heartbeat_interval = settings->heartbeat_interval;
-    join.wishes = &wishes;
-    join.uses_rdma = settings_use_rdma(settings);
-    join.shares_memory = settings->ipc;
-    join.attempt = settings_attempt(settings);
-    join.job_name = (char *)settings->job_name;
-    control_send(member->control, ENVELOPE(JOIN, join, &join));
-}
-
-enum status member_join(struct member *member, enum role role, struct control_hooks hooks,
-                        struct error *error)
-{
-    struct place place;
-    char address[ADDRESS_SIZE];
-    int port = 0;
-    member->listener = -1;
-    find_place(&place);
-    TRY(keys_derive(&member->settings->secret, &member->keys, error));
-    TRY(open_control(member, role, hooks, &place, error));
-    TRY(control_await_contact(member->control, member->interrupt, address, error));
-
-    /* A node that cannot be reached only reports why. If it joined, a peer's failure to connect
-     * could become the verdict first. */
-    if (settings_distributed(member->settings))
-        TRY(listen_for_lanes(member, address, &port, error));
-    if (settings_use_rdma(member->settings))
-        TRY(open_fabric(member, address, error));
-
-    Gs__Node node = GS__NODE__INIT;
-    node.token = control_token(member->control);
-    node.host = place.host;
-    node.address = address;
-    node.port = (uint32_t)port;
-    send_join(member, role, &place, &node);
-    return STATUS_OK;
-}
-
-static void free_latest(struct member *member)
-{
-    if (member->latest != member->roster)
-        roster_free(member->latest);
-}
-
-void member_next_roster(struct member *member)
-{
+    mesh_pause(&member->mesh);
+    member->role->disconnect(member);
     mesh_disconnect(&member->mesh);
-    free_latest(member);
-    member->mesh.roster = member->latest = control_take_roster(member->control);
-    if (member->roster && !roster_measures(member->roster))
-        return;
-    roster_free(member->roster);
-    member->roster = member->latest;
-    if (member->settings->machine_key[0])
-        assembly_announce(member->settings->machine_key);
-}
-
-enum status member_open_mesh(struct member *member, uint32_t loop_count, struct error *error)
-{
-    mesh_close(&member->mesh);
-    member->mesh = (struct mesh){.roster = member->latest,
-                                 .faults = control_fault_sink(member->control),
-                                 .fabric = member->fabric};
-    return mesh_open(&member->mesh, loop_count, error);
-}
-
-static enum status check_interrupt(void *owner, struct error *error)
-{
-    struct member *member = owner;
-    if (member->control)
-        TRY(interrupt_check(control_interrupt(member->control), error));
-    return interrupt_check(member->interrupt, error);
-}
-
-struct interrupt member_interrupt(struct member *member)
-{
-    return (struct interrupt){check_interrupt, member};
-}
-
-static enum status check_epoch(void *owner, struct error *error)
-{
-    struct member *member = owner;
-    TRY(check_interrupt(member, error));
-    if (control_epoch_is_over(member->control))
-        return FAIL(error, STATUS_PENDING, "saw the servers change");
-    return STATUS_OK;
-}
-
-struct interrupt member_epoch_interrupt(struct member *member)
-{
-    return (struct interrupt){check_epoch, member};
-}
-
-void member_report_ready(struct member *member, Gs__Ready figures)
-{
-    figures.epoch = member->latest->epoch;
-    control_send(member->control, ENVELOPE(READY, ready, &figures));
+    link_reports_clear(&member->link_reports);
 }
 
 /* Longer than the scheduler's, since a lost node explains more than a silent path. */
 double member_patience(const struct member *member)
 {
-    return member->settings->timeout + fmax(2 * member->settings->heartbeat_interval, 1);
+    double heartbeat = member->settings->heartbeat_interval;
+    return timing_longest_silence(member->settings->timeout, heartbeat) + fmax(2 * heartbeat, 1);
 }
 
 /* A node that listens on every address is on the scheduler's host. */
-static enum status complete_addresses(struct member *member, struct error *error)
+static enum status complete_address(struct member *member, char address[ADDRESS_SIZE],
+                                    struct error *error)
 {
-    char host[ADDRESS_SIZE] = "";
-    for (uint32_t i = 0; i < member->latest->node_count; i++) {
-        char *address = member->latest->nodes[i].address;
-        if (strcmp(address, wildcard_like(address)) != 0)
-            continue;
-        if (!host[0])
-            TRY(address_of_host(member->settings->scheduler_host, host, error));
-        memcpy(address, host, sizeof host);
-    }
+    if (strcmp(address, wildcard_like(address)) != 0)
+        return STATUS_OK;
+    if (!member->scheduler_address[0])
+        TRY(address_of_host(member->settings->scheduler_host, member->scheduler_address, error));
+    memcpy(address, member->scheduler_address, ADDRESS_SIZE);
     return STATUS_OK;
 }
 
-enum status member_connect(struct member *member, struct error *error)
+static enum status begin_epoch(struct member *member, struct roster *roster, struct error *error)
 {
-    TRY(complete_addresses(member, error));
-    struct wiring_params wiring = {
-        .roster = member->latest,
-        .listener = member->listener,
-        .key = member->keys.data,
-        .timeout = member_patience(member),
-        .congestion = member->settings->congestion,
-        .interrupt = member_epoch_interrupt(member),
-    };
-    enum status status = mesh_connect(&member->mesh, &wiring, error);
-    if (status == STATUS_OK || error->link_fault.kind == LINK_FAULT_NONE)
-        return status;
-    error_prefix(error, "%s ", roster_own_label(member->latest));
-    fault_report(member->mesh.faults, error);
-    return STATUS_PENDING;
+    disconnect(member);
+    if (!member->roster && member->settings->machine_key[0])
+        assembly_announce(member->settings->machine_key);
+    roster_free(member->roster);
+    member->roster = roster;
+    member->state = MEMBER_CONNECTING;
+    pthread_mutex_lock(&member->mutex);
+    memcpy(member->label, roster_own_label(roster), LABEL_SIZE);
+    pthread_mutex_unlock(&member->mutex);
+
+    for (uint32_t i = 0; i < roster->node_count; i++)
+        TRY(complete_address(member, roster->nodes[i].address, error));
+    TRY(mesh_add_loops(&member->mesh, member->role->loop_count(member), error));
+    double outage = fmin(fmax(roster->outage, 0), member->settings->timeout);
+    return mesh_connect(&member->mesh, roster, member_patience(member) - outage, error);
 }
 
-enum status member_fail(struct member *member, struct error *error)
+static void run_epoch(struct task *task)
 {
-    return member->control ? control_fail(member->control, error) : error->status;
+    struct member *member = CONTAINER_OF(task, struct member, connected);
+    struct error error;
+    member->state = MEMBER_RUNNING;
+    if (member->role->connect(member, &error) != STATUS_OK ||
+        mesh_resume(&member->mesh, &error) != STATUS_OK)
+        member_report_failure(member, &error);
+}
+
+static void stand_by(struct member *member, const Gs__Standby *standby)
+{
+    if (standby->cause[0])
+        log_warning("the job goes on without this server for now, as %s", standby->cause);
+    if (member->state != MEMBER_STANDING_BY)
+        disconnect(member);
+    member->state = MEMBER_STANDING_BY;
+}
+
+/* The sockets stay open, so that peers do not mistake this node for the one that failed. */
+static void end(struct member *member)
+{
+    member->state = MEMBER_ENDED;
+    loop_stop(member->mesh.loops[0]);
+    mesh_pause(&member->mesh);
+    member->role->end(member, &member->verdict);
+    member_signal(member, &member->has_ended);
+}
+
+/* ---- Events ---- */
+
+static enum status hear_roster(struct member *member, const Gs__Roster *message,
+                               struct error *error)
+{
+    struct roster *roster = NULL;
+    TRY(roster_read(message, member->joiner.id, &roster, error));
+    return begin_epoch(member, roster, error);
+}
+
+static enum status hear_trial(struct member *member, const Gs__Trial *trial, struct error *error)
+{
+    if (!trial->node || !member->mesh.connector)
+        return FAIL(error, STATUS_PEER, "got a malformed message from the scheduler");
+    struct node server = node_read(trial->node, true);
+    TRY(complete_address(member, server.address, error));
+    return link_reports_try(&member->link_reports, trial->number, &server,
+                            member->settings->timeout, error);
+}
+
+static void hear_end(struct member *member, const Gs__End *message)
+{
+    struct error verdict;
+    error_set(&verdict, message_status(message->status), "%s",
+              message->message[0] ? message->message : "the scheduler ended the job");
+    conclude(member, &verdict);
+}
+
+static enum status hear(struct member *member, const Gs__Envelope *envelope, struct error *error)
+{
+    switch (envelope->body_case) {
+    case GS__ENVELOPE__BODY_ROSTER:
+        return hear_roster(member, envelope->roster, error);
+    case GS__ENVELOPE__BODY_TRIAL:
+        return hear_trial(member, envelope->trial, error);
+    case GS__ENVELOPE__BODY_STANDBY:
+        stand_by(member, envelope->standby);
+        return STATUS_OK;
+    case GS__ENVELOPE__BODY_END:
+        hear_end(member, envelope->end);
+        return STATUS_OK;
+    default:
+        member->role->hear(member, envelope);
+        return STATUS_OK;
+    }
+}
+
+static void worker_answered(const struct route *route, struct conn *conn)
+{
+    (void)route, (void)conn;
+}
+
+static void worker_did_not_answer(const struct route *route, struct error *error)
+{
+    struct member *member = route->owner;
+    if (error->link_fault.kind == LINK_FAULT_REFUSED)
+        conclude(member, &member->silence);
+}
+
+/* The job can do without a server, so one that is cut off waits to be taken back. But if it is the
+ * scheduler that is gone, the workers will exit, and their ports then refuse. */
+static enum status bear_silence(struct member *member, const struct error *silence,
+                                struct error *error)
+{
+    const struct roster *roster = member->roster;
+    pthread_mutex_lock(&member->mutex);
+    bool is_leaving = member->is_leaving;
+    pthread_mutex_unlock(&member->mutex);
+    if (member->role->role == ROLE_WORKER || !roster || is_leaving) {
+        conclude(member, silence);
+        return STATUS_OK;
+    }
+    struct route route = {
+        .purpose = PURPOSE_TRIAL,
+        .peer = roster->nodes[member->probed_worker++ % roster->machine_count * roster->local_size],
+        .patience = timing_retry(member->settings->timeout),
+        .made = worker_answered,
+        .failed = worker_did_not_answer,
+        .owner = member,
+    };
+    member->silence = *silence;
+    return connector_dial(member->mesh.connector, &route, error);
+}
+
+static enum status handle(struct member *member, struct control_event *event, struct error *error)
+{
+    switch (event->kind) {
+    case CONTROL_REACHED:
+        return joiner_join(&member->joiner, &member->mesh, member->control, event->address, error);
+    case CONTROL_MESSAGE:
+        return hear(member, event->envelope, error);
+    case CONTROL_IMPATIENT:
+        *error = event->cause;
+        return error->status;
+    case CONTROL_SILENT:
+        return bear_silence(member, &event->cause, error);
+    default:
+        conclude(member, &event->cause);
+        return STATUS_OK;
+    }
+}
+
+static bool has_verdict(struct member *member)
+{
+    pthread_mutex_lock(&member->mutex);
+    bool has = member->has_verdict;
+    pthread_mutex_unlock(&member->mutex);
+    return has;
+}
+
+static void take_events(struct task *task)
+{
+    struct member *member = CONTAINER_OF(task, struct member, task);
+    struct control_event event;
+    struct error error;
+    while (!has_verdict(member) && member->control && control_take_event(member->control, &event)) {
+        if (handle(member, &event, &error) != STATUS_OK)
+            member_report_failure(member, &error);
+        message_free(event.envelope);
+    }
+    if (has_verdict(member))
+        end(member);
+}
+
+/* ---- For the node's own threads ---- */
+
+enum status member_open(struct member *member, const struct settings *settings,
+                        const struct member_role *role, struct stream_acceptor streams,
+                        struct error *error)
+{
+    *member = (struct member){
+        .settings = settings,
+        .role = role,
+        .mesh = {{report, member}, streams, &member->connected},
+        .task.run = take_events,
+        .connected.run = run_epoch,
+        .mutex = PTHREAD_MUTEX_INITIALIZER,
+        .changed = PTHREAD_COND_INITIALIZER,
+    };
+    return mesh_add_loops(&member->mesh, 1, error);
+}
+
+enum status member_join(struct member *member, struct error *error)
+{
+    TRY(joiner_init(&member->joiner, member->settings, member->role->role, error));
+    joiner_label(&member->joiner, member->label);
+    struct control_params params = {member->settings, member->label, member->mesh.loops[0],
+                                    &member->task};
+    TRY(control_open(&params, &member->control, error));
+    link_reports_init(&member->link_reports, &member->mesh, member->control);
+    return loop_start(member->mesh.loops[0], error);
+}
+
+enum status member_stand_alone(struct member *member, struct roster *roster, struct error *error)
+{
+    TRY(begin_epoch(member, roster, error));
+    return loop_start(member->mesh.loops[0], error);
+}
+
+void member_stop(struct member *member)
+{
+    if (member->mesh.loop_count == 0)
+        return;
+    loop_stop(member->mesh.loops[0]);
+    mesh_pause(&member->mesh);
+    control_stop(member->control);
+    for (uint32_t i = 0; i < member->mesh.loop_count; i++)
+        loop_clear(member->mesh.loops[i]);
+    disconnect(member);
 }
 
 void member_close(struct member *member)
 {
-    mesh_close(&member->mesh);
-    fabric_close(member->fabric);
-    if (member->control && member->listener >= 0)
-        close(member->listener);
     control_close(member->control);
-    free_latest(member);
+    mesh_close(&member->mesh);
     roster_free(member->roster);
+}
+
+void member_send(struct member *member, const Gs__Envelope *envelope)
+{
+    if (member->control)
+        control_send(member->control, envelope);
+}
+
+void member_report_ready(struct member *member, Gs__Ready figures)
+{
+    figures.epoch = member->roster->epoch;
+    member_send(member, ENVELOPE(READY, ready, &figures));
+}
+
+void member_leave(struct member *member)
+{
+    member_signal(member, &member->is_leaving);
+    member_send(member, ENVELOPE(GOODBYE, goodbye, &(Gs__Goodbye)GS__GOODBYE__INIT));
+    if (!member->control)
+        conclude(member, &(struct error){.status = STATUS_OK});
+}
+
+void member_signal(struct member *member, bool *flag)
+{
+    pthread_mutex_lock(&member->mutex);
+    *flag = true;
+    pthread_cond_broadcast(&member->changed);
+    pthread_mutex_unlock(&member->mutex);
+}
+
+/* The scheduler answers, or its silence becomes the verdict. */
+static enum status await_flag_or_end(struct member *member, const bool *flag,
+                                     struct interrupt interrupt, bool *is_set, struct error *error)
+{
+    for (;;) {
+        pthread_mutex_lock(&member->mutex);
+        double until = clock_now() + INTERRUPT_PERIOD;
+        while (!*flag && !member->has_ended &&
+               condition_wait_until(&member->changed, &member->mutex, until))
+            continue;
+        *is_set = *flag;
+        bool is_over = *flag || member->has_ended;
+        pthread_mutex_unlock(&member->mutex);
+        if (is_over)
+            return STATUS_OK;
+        TRY(interrupt_check(interrupt, error));
+    }
+}
+
+enum status member_await(struct member *member, const bool *flag, struct interrupt interrupt,
+                         struct error *error)
+{
+    bool is_set = false;
+    TRY(await_flag_or_end(member, flag, interrupt, &is_set, error));
+    if (is_set)
+        return STATUS_OK;
+    TRY(member_check(member, error));
+    return FAIL(error, STATUS_PEER, "found that the job had already ended");
+}
+
+enum status member_await_end(struct member *member, struct interrupt interrupt, struct error *error)
+{
+    bool is_set = false;
+    TRY(await_flag_or_end(member, &member->has_ended, interrupt, &is_set, error));
+    *error = member->verdict;
+    return error->status;
+}
+
+enum status member_check(struct member *member, struct error *error)
+{
+    pthread_mutex_lock(&member->mutex);
+    enum status status = member->has_verdict ? member->verdict.status : STATUS_OK;
+    if (status != STATUS_OK)
+        *error = member->verdict;
+    pthread_mutex_unlock(&member->mutex);
+    return status;
+}
+
+enum status member_fail(struct member *member, struct error *error)
+{
+    struct error verdict;
+    member_report_failure(member, error);
+    *error = member_await_end(member, (struct interrupt){0}, &verdict) == STATUS_OK
+                 ? with_label(member, error)
+                 : verdict;
+    return error->status;
 }

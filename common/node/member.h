@@ -1,56 +1,113 @@
-/* What workers and servers do alike to take part in a job: join it, and wire up each epoch. */
+/* A node's life in a job: one state machine, which workers, servers and the simulator all drive.
+ * It runs on the mesh's loop 0, and never waits.
+ *
+ *     JOINING --roster--> CONNECTING --all connected--> RUNNING
+ *
+ * From the last two, a new roster leads to CONNECTING again, and being told to stand by leads to
+ * STANDING_BY. From any, the verdict leads to ENDED, and loop 0 then stops.
+ *
+ * A node never decides alone why the job has failed. It reports what it saw and waits for the
+ * scheduler's verdict, which is the first report to arrive; so all nodes name the same cause. Only
+ * when the scheduler is lost, or was never reached, is the verdict the node's own. The answer to a
+ * link fault is usually a new roster. */
 #pragma once
 
-#include "common/net/mesh.h"
-#include "common/net/verbs/fabric.h"
-#include "common/node/client.h"
+#include "common/base/thread.h"
+#include "common/node/join.h"
+#include "common/node/link_reports.h"
+
+enum member_state {
+    MEMBER_JOINING,
+    MEMBER_CONNECTING,
+    MEMBER_RUNNING,
+    MEMBER_STANDING_BY,
+    MEMBER_ENDED,
+};
+
+struct member;
+
+/* What a worker or a server adds. All are called on loop 0, and the first four while no other loop
+ * runs. */
+struct member_role {
+    enum role role;
+    uint32_t (*loop_count)(const struct member *member);
+
+    /* The epoch's connections are made: use them, and call member_report_ready(). */
+    enum status (*connect)(struct member *member, struct error *error);
+
+    /* Let go of them, and of the epoch's streams. It may not have been given any. */
+    void (*disconnect)(struct member *member);
+
+    /* The connections stay open until the member is closed, but nothing runs on them again. */
+    void (*end)(struct member *member, const struct error *verdict);
+
+    void (*hear)(struct member *member, const Gs__Envelope *envelope); /* all other messages */
+};
 
 struct member {
     const struct settings *settings;
-    struct interrupt interrupt; /* the caller's way to give up */
-    struct control *control;
-    int listener;
-    struct keys keys;
-    struct fabric *fabric; /* NULL without RDMA */
-
-    /* The first roster that carries tensors lasts until the member is closed. What it says of the
-     * workers and the geometry holds in every later epoch. */
-    struct roster *roster;
-    struct roster *latest;
+    const struct member_role *role;
+    struct joiner joiner;
+    struct control *control; /* NULL in a job of one process */
     struct mesh mesh;
+    struct link_reports link_reports;
+    struct task task, connected;
+
+    /* Loop 0's. */
+    enum member_state state;
+    struct roster *roster; /* the latest; NULL before the first */
+    char scheduler_address[ADDRESS_SIZE];
+    struct error silence; /* these two for a server that no longer hears the scheduler */
+    uint32_t probed_worker;
+
+    pthread_mutex_t mutex; /* guards what follows */
+    pthread_cond_t changed;
+    char label[LABEL_SIZE];
+    bool is_leaving; /* it has said goodbye, or reported a failure */
+    bool has_reported_failure;
+    bool has_verdict, has_ended;
+    struct error verdict;
 };
 
-/* Where the processes of a job on one machine find the scheduler that local rank 0 hosts. */
-void endpoint_for_machine(char endpoint[ENDPOINT_SIZE], const struct settings *settings);
-
-/* Reaches the scheduler and asks to join. On failure too, the caller closes the member. */
-enum status member_join(struct member *member, enum role role, struct control_hooks hooks,
+/* Prepares loop 0. `streams` is for the lanes of groups that this node serves. On failure too, the
+ * caller closes the member. */
+enum status member_open(struct member *member, const struct settings *settings,
+                        const struct member_role *role, struct stream_acceptor streams,
                         struct error *error);
 
-/* Call when control_await() has announced a roster, with nothing left that uses the connections.
- * Closes those, and takes the new roster. */
-void member_next_roster(struct member *member);
+/* Either of these starts the life cycle. The second takes over the roster of a job of one. */
+enum status member_join(struct member *member, struct error *error);
+enum status member_stand_alone(struct member *member, struct roster *roster, struct error *error);
 
-/* Replaces the mesh by one with new loops, for the latest roster. */
-enum status member_open_mesh(struct member *member, uint32_t loop_count, struct error *error);
+/* Stops loop 0, and has the role disconnect. */
+void member_stop(struct member *member);
+void member_close(struct member *member);
 
-/* The seconds for which a peer may be silent on the data plane. */
-double member_patience(const struct member *member);
+/* The rest is for any thread. Without a scheduler, messages go nowhere. */
 
-/* STATUS_PENDING if this epoch has come to nothing, so that control_await() is due. The loops must
- * not run until the next roster has been taken. */
-enum status member_connect(struct member *member, struct error *error);
+void member_send(struct member *member, const Gs__Envelope *envelope);
+void member_report_ready(struct member *member, Gs__Ready figures); /* on loop 0 */
 
-/* Ends a wait when the job has failed or the caller gives up. */
-struct interrupt member_interrupt(struct member *member);
+/* The scheduler lets a server go at once, and the workers when all have called this. */
+void member_leave(struct member *member);
 
-/* The same, and with STATUS_PENDING when the epoch is over. */
-struct interrupt member_epoch_interrupt(struct member *member);
+/* Reports this node's own failure, worded to follow its label. */
+void member_report_failure(struct member *member, const struct error *error);
 
-/* Answers a measuring epoch. */
-void member_report_ready(struct member *member, Gs__Ready figures);
+/* Sets a flag that member_await() may be waiting for. */
+void member_signal(struct member *member, bool *flag);
 
-/* Makes this node's failure the job's, and replaces `error` by the verdict. */
+/* These two are not for loop 0. The first fails if the job ends before the flag is set. The second
+ * gives the verdict. Both give up with the interrupt's error. */
+enum status member_await(struct member *member, const bool *flag, struct interrupt interrupt,
+                         struct error *error);
+enum status member_await_end(struct member *member, struct interrupt interrupt, struct error *error);
+
+/* Reports the failure, and replaces it by the verdict. */
 enum status member_fail(struct member *member, struct error *error);
 
-void member_close(struct member *member);
+/* The job's failure, or STATUS_OK. */
+enum status member_check(struct member *member, struct error *error);
+
+/* The seconds for which a peer may be out of reach on the data plane. */
+double member_patience(const struct member *member);

@@ -95,18 +95,23 @@ static void size_from_window(const struct layout *layout, const Gs__Geometry *wi
         round_down(wished_or(wishes->partition_bytes, fixed), FRAME_ALIGNMENT);
 }
 
+bool geometry_needs_measuring(const struct layout *layout, const Gs__Geometry *wishes)
+{
+    return layout->reducer_count > 0 && !wishes->window_bytes;
+}
+
+void geometry_for_measuring(const struct layout *layout, Gs__Geometry *geometry)
+{
+    Gs__Geometry fixed = GS__GEOMETRY__INIT;
+    fixed.chunk_bytes = MEASURING_CHUNK;
+    size_from_window(layout, &fixed, MEASURING_WINDOW, 1, geometry);
+}
+
 void geometry_choose(const struct layout *layout, const Gs__Geometry *wishes,
                      const struct measurement *measurement, Gs__Geometry *geometry)
 {
     if (layout->reducer_count == 0) {
         size_from_window(layout, wishes, MIB, 1, geometry);
-        return;
-    }
-    if (!measurement && !wishes->window_bytes) {
-        Gs__Geometry fixed = GS__GEOMETRY__INIT;
-        fixed.chunk_bytes = MEASURING_CHUNK;
-        size_from_window(layout, &fixed, MEASURING_WINDOW, 1, geometry);
-        geometry->lanes_per_order = 0;
         return;
     }
 

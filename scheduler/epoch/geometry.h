@@ -1,6 +1,8 @@
 /* Sizes the window, the chunks and the partitions from the job's shape and its measured links. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "proto/control.pb-c.h"
 
 struct layout {
@@ -15,6 +17,9 @@ struct measurement {
     double round_trip;
 };
 
-/* Without a `measurement` where one is needed, it gives a measuring epoch's geometry. */
+bool geometry_needs_measuring(const struct layout *layout, const Gs__Geometry *wishes);
+void geometry_for_measuring(const struct layout *layout, Gs__Geometry *geometry);
+
+/* `measurement` is NULL where none is needed. */
 void geometry_choose(const struct layout *layout, const Gs__Geometry *wishes,
                      const struct measurement *measurement, Gs__Geometry *geometry);

@@ -7,7 +7,6 @@
 
 #include "common/base/clock.h"
 #include "common/net/socket.h"
-#include "common/node/member.h"
 
 /* Where ZeroMQ asks whom to let in, by its authentication protocol, ZAP. */
 #define CHECKER_ENDPOINT "inproc://zeromq.zap.01"
@@ -83,6 +82,7 @@ enum status listener_open(struct listener *listener, const struct settings *sett
     TRY(channel_monitor(&listener->channel,
                         ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED | HANDSHAKE_FAILURES, error));
     zmq_setsockopt(listener->channel.socket, ZMQ_ROUTER_HANDOVER, &(int){1}, sizeof(int));
+    zmq_setsockopt(listener->channel.socket, ZMQ_ROUTER_MANDATORY, &(int){1}, sizeof(int));
     if (settings->secret.size > 0)
         TRY(open_checker(listener, &settings->secret, error));
     enum status status = bind_patiently(listener->channel.socket, endpoint, error);

@@ -15,11 +15,11 @@ struct service {
     struct scheduler *scheduler;
 };
 
-static void send_packed(void *owner, uint64_t token, struct packed packed)
+static bool send_packed(void *owner, uint64_t token, struct packed packed)
 {
     void *socket = ((struct service *)owner)->listener.channel.socket;
-    zmq_send(socket, &token, sizeof token, ZMQ_SNDMORE | ZMQ_DONTWAIT);
-    zmq_send(socket, packed.bytes, packed.size, ZMQ_DONTWAIT);
+    return zmq_send(socket, &token, sizeof token, ZMQ_SNDMORE | ZMQ_DONTWAIT) >= 0 &&
+           zmq_send(socket, packed.bytes, packed.size, ZMQ_DONTWAIT) >= 0;
 }
 
 static enum status start(struct service *service, const struct settings *settings,
@@ -44,7 +44,7 @@ enum status service_open(const struct settings *settings, struct service **creat
     return status;
 }
 
-/* The status names hosts, ports and tensors, and has the tokens by which nodes are known. */
+/* The status names hosts, ports and tensors. */
 static bool may_look(const struct service *service, struct sender sender)
 {
     return service->listener.checker || socket_peer_is_local(sender.fd);
@@ -65,7 +65,8 @@ static void deliver(struct service *service, struct sender sender, Gs__Envelope 
         message_free(envelope);
         return;
     }
-    bool joins = envelope->body_case == GS__ENVELOPE__BODY_JOIN;
+    bool joins = envelope->body_case == GS__ENVELOPE__BODY_JOIN ||
+                 (envelope->body_case == GS__ENVELOPE__BODY_HEARTBEAT && envelope->heartbeat->resumes);
     scheduler_receive(service->scheduler, sender.token, envelope, clock_now());
     const char *address = joins ? scheduler_address_of(service->scheduler, sender.token) : NULL;
     if (address)
@@ -106,7 +107,7 @@ enum status service_run(struct service *service, struct interrupt stop, struct e
         bool has_read_all = deliver_mail(service);
         double now = clock_now();
         strangers_evict(&service->listener.strangers,
-                        scheduler_missing_nodes(service->scheduler) + MAX_STRANGERS, now);
+                        scheduler_expected_nodes(service->scheduler) + MAX_STRANGERS, now);
         if (now < next_check)
             continue;
         next_check = now + INTERRUPT_PERIOD;

@@ -10,17 +10,11 @@ static const double seconds_to_answer = 2;
 /* However many observers there are, and however eager. */
 static const double shortest_period = 0.1;
 
-static bool carries_tensors(const struct status_query *query)
-{
-    return query->epochs->geometry.lanes_per_order > 0;
-}
-
 static void ask_nodes(struct status_query *query)
 {
     Gs__StatusQuery question = GS__STATUS_QUERY__INIT;
     question.number = query->number;
-    outbox_send_to_all(query->outbox, query->membership,
-                       message_pack(ENVELOPE(STATUS_QUERY, status_query, &question)));
+    membership_send_to_all(query->membership, ENVELOPE(STATUS_QUERY, status_query, &question));
 }
 
 static void tell_observers(const struct status_query *query, Gs__Overview *overview)
@@ -86,7 +80,7 @@ static void close_status_query(struct status_query *query, double now)
     overview.server_count = membership->server_count;
     overview.age = now - query->job_started_at;
     overview.waiting_for = missing;
-    if (carries_tensors(query))
+    if (query->epochs->has_geometry)
         tell_with_nodes(query, &overview);
     else
         tell_observers(query, &overview);
@@ -101,7 +95,7 @@ void status_query_tick(struct status_query *query, double now)
         query->is_open = true;
         query->opened_at = now;
         query->answer_count = 0;
-        if (carries_tensors(query))
+        if (query->epochs->has_geometry)
             ask_nodes(query);
         else
             close_status_query(query, now);
@@ -121,7 +115,7 @@ void status_query_add_observer(struct status_query *query, uint64_t token, doubl
 void status_query_note(struct status_query *query, struct peer *peer, const Gs__Activity *answer,
                        double now)
 {
-    if (answer->status_query != query->number || peer->activity.status_query == query->number)
+    if (peer->stands_by || answer->status_query != query->number || peer->activity.status_query == query->number)
         return;
     snprintf(peer->awaits, sizeof peer->awaits, "%s", answer->awaits);
     peer->activity = *answer;

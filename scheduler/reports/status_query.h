@@ -4,7 +4,6 @@
 #pragma once
 
 #include "scheduler/epoch/epochs.h"
-#include "scheduler/outbox.h"
 
 /* Set the first four, and zero the rest. */
 struct status_query {

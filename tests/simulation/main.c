@@ -7,8 +7,8 @@
 
 #include "common/base/cli.h"
 #include "common/base/descriptors.h"
-#include "tests/simulation/job.h"
 #include "tests/simulation/program/workload.h"
+#include "tests/simulation/run.h"
 
 enum {
     TINY_CHUNK = 128, /* the least that holds a block of int8 */
@@ -43,7 +43,7 @@ static void run_random_job(const struct run *run, uint32_t unused)
     (void)unused;
     struct shape shape = draw_shape();
     workload_draw(shape.workers, any_magnitude(1024, 32768));
-    job_run(shape, run->tally, run->verbose);
+    run_job(shape, run->tally, run->verbose);
 }
 
 static void run_large_job(const struct run *run, uint32_t partitions)
@@ -54,7 +54,7 @@ static void run_large_job(const struct run *run, uint32_t partitions)
     shape.geometry.partition_bytes = TINY_PARTITION;
     shape.geometry.window_bytes = machines * frame_span(TINY_CHUNK);
     workload_of_one_tensor(machines, partitions * TINY_PARTITION);
-    job_run(shape, run->tally, run->verbose);
+    run_job(shape, run->tally, run->verbose);
 }
 
 /* In a process of its own, so that a crash or an endless loop is laid to its seed too. */
@@ -87,10 +87,27 @@ static bool random_jobs_pass(const struct run *run)
         if (!passes(run, seed, run_random_job, 0))
             return false;
     }
-    printf("%" PRId64 " jobs: %" PRIu64 " results checked, %" PRIu64 " epochs, %" PRIu64
-           " chunks served from a replay log, %" PRIu64 " jobs ended by a lost worker\n",
-           run->seeds, tally->results, tally->epochs, tally->settled_chunks, tally->lost_jobs);
-    if (run->seeds >= SEEDS_THAT_COVER_ALL && !(tally->settled_chunks && tally->lost_jobs))
+    const struct {
+        uint64_t count;
+        const char *what;
+    } covered[] = {
+        {tally->results, "results checked"},
+        {tally->group_results, "of them in groups"},
+        {tally->closed_groups, "ranks saw a group closed"},
+        {tally->epochs, "epochs"},
+        {tally->healings, "of them for a broken connection"},
+        {tally->returned_servers, "for a server that was taken back"},
+        {tally->settled_chunks, "chunks served from a replay log"},
+        {tally->resumed_sessions, "new connections to the scheduler"},
+        {tally->lost_jobs, "jobs ended by a lost worker"},
+    };
+    bool covers_all = true;
+    printf("%" PRId64 " jobs:\n", run->seeds);
+    for (size_t i = 0; i < COUNT_OF(covered); i++) {
+        printf("%10" PRIu64 " %s\n", covered[i].count, covered[i].what);
+        covers_all &= covered[i].count > 0;
+    }
+    if (run->seeds >= SEEDS_THAT_COVER_ALL && !covers_all)
         fail("the mishaps no longer reach what they should");
     return true;
 }
@@ -133,7 +150,7 @@ int main(int argc, char **argv)
     };
     cli_parse(&command, argc, argv);
     struct error error;
-    MUST(descriptors_reserve(8 * (size_t)run.machines, &error));
+    MUST(descriptors_reserve(12 * (size_t)run.machines, &error));
     run.tally =
         mmap(NULL, sizeof *run.tally, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (run.tally == MAP_FAILED)

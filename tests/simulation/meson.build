@@ -1,4 +1,10 @@
-executable('simulator', 'host.c', 'job.c', 'main.c', 'mishaps.c',
-  'program/oracle.c', 'program/workload.c', 'world/control.c', 'world/events.c', 'world/network.c',
-  link_args: '-Wl,--wrap=control_send,--wrap=loop_post,--wrap=roster_ring_bytes',
-  dependencies: [libgradsum_static_dep, common_dep])
+# The world defines connector.h, scheduler_connection.h and place.h, so the library's are not linked.
+simulator_flags = []
+foreach function : ['clock_now', 'epoll_wait', 'eventfd_write', 'loop_create', 'loop_post',
+                    'loop_start', 'loop_stop', 'roster_ring_bytes', 'timer_arm', 'timerfd_settime']
+  simulator_flags += '-Wl,--wrap=' + function
+endforeach
+executable('simulator', 'hosts.c', 'main.c', 'mishaps.c', 'run.c', 'program/oracle.c', 'program/workload.c',
+  'world/connector.c', 'world/control.c', 'world/events.c', 'world/job.c', 'world/network.c',
+  'world/threads.c',
+  link_args: simulator_flags, dependencies: [libgradsum_static_dep, engine_dep])

@@ -1,8 +1,29 @@
 #include "tests/simulation/mishaps.h"
 
-#include "tests/simulation/host.h"
+#include "common/control/timing.h"
+#include "tests/simulation/hosts.h"
 #include "tests/simulation/world/control.h"
 #include "tests/simulation/world/network.h"
+
+/* Two outages in a row can add up to more than the timeout. */
+static double calm_at;
+
+static double part_of_timeout(void)
+{
+    return job.settings.timeout * (one_in(3) ? 0.999 : (1 + below(998)) / 1000.0);
+}
+
+static double beyond_timeout(void)
+{
+    return timing_longest_silence(job.settings.timeout, job.settings.heartbeat_interval) +
+           1e-3 * any_magnitude(256, 8192);
+}
+
+static double last_for(double seconds)
+{
+    calm_at = now() + seconds + job.settings.timeout;
+    return now() + seconds;
+}
 
 static void kill_host(struct host *host)
 {
@@ -14,7 +35,7 @@ static void kill_host(struct host *host)
 static void stop_host(struct host *host)
 {
     host->is_struck = true;
-    host->actor.frozen_until = now() + job.settings.timeout + 1e-3 * any_magnitude(16, 2048);
+    host->actor.frozen_until = now() + beyond_timeout();
 }
 
 static void hold_host_up(struct host *host)
@@ -25,19 +46,50 @@ static void hold_host_up(struct host *host)
 static void drain_server(struct host *server)
 {
     server->is_struck = true;
-    control_post(server, EMPTY_ENVELOPE(GOODBYE, goodbye));
+    if (server->member.state != MEMBER_JOINING)
+        member_leave(&server->member);
 }
 
 static void add_server(struct host *unused)
 {
     (void)unused;
-    job_add_host(true);
+    host_add(true);
 }
 
-static void break_connection(struct host *unused)
+static void reset_data(struct host *unused)
 {
     (void)unused;
-    network_break();
+    network_break(LINK_FAULT_CLOSED);
+}
+
+static void cut_briefly(struct host *host)
+{
+    host->is_struck |= host->is_server;
+    host->cut_until = last_for(part_of_timeout());
+}
+
+static void cut_for_long(struct host *server)
+{
+    server->is_struck = true;
+    server->cut_until = last_for(beyond_timeout());
+}
+
+static void cut_from_servers(struct host *worker)
+{
+    bool is_brief = one_in(2);
+    worker->cut_from_servers_until = last_for(is_brief ? part_of_timeout() : 2 * beyond_timeout());
+    job.may_drop_any_server |= !is_brief;
+}
+
+/* The kernel gives up on a connection whose buffers stay full. */
+static void suspend_job(struct host *unused)
+{
+    (void)unused;
+    job.last_progress = job.world.frozen_until = last_for(2 * any_magnitude(1, 256));
+    for (uint32_t i = 0; i < job.host_count; i++)
+        job.hosts[i]->actor.frozen_until =
+            job.world.frozen_until + fmax(job.hosts[i]->actor.frozen_until - now(), 0);
+    network_break(LINK_FAULT_SILENT);
 }
 
 enum victim {
@@ -51,21 +103,27 @@ static const struct mishap {
     void (*strike)(struct host *host);
     enum victim victim;
     uint32_t rarity;
+    bool needs_calm;
 } mishaps[] = {
-    {"is killed", kill_host, SERVER, 1},
-    {"is stopped", stop_host, SERVER, 1},
-    {"is told to leave", drain_server, SERVER, 1},
-    {"is held up", hold_host_up, ANY_HOST, 2},
-    {"sees a server start", add_server, ANY_HOST, 1},
-    {"sees a connection break", break_connection, ANY_HOST, 2},
-    {"is killed", kill_host, WORKER, 40},
-    {"is stopped", stop_host, WORKER, 40},
+    {"is killed", kill_host, SERVER, 1, false},
+    {"is stopped", stop_host, SERVER, 1, false},
+    {"is told to leave", drain_server, SERVER, 1, false},
+    {"is held up", hold_host_up, ANY_HOST, 2, true},
+    {"sees a server start", add_server, ANY_HOST, 2, false},
+    {"sees a data connection reset", reset_data, ANY_HOST, 1, false},
+    {"has its connection to the scheduler reset", control_reset, ANY_HOST, 1, true},
+    {"is cut off for less than the timeout", cut_briefly, ANY_HOST, 1, true},
+    {"is cut off for longer than the timeout", cut_for_long, SERVER, 2, true},
+    {"loses its paths to the servers", cut_from_servers, WORKER, 4, true},
+    {"is suspended with the whole job", suspend_job, ANY_HOST, 4, true},
+    {"is killed", kill_host, WORKER, 40, false},
+    {"is stopped", stop_host, WORKER, 40, false},
 };
 
 void mishaps_consider(void)
 {
     static uint32_t events_to_go;
-    if (job.epoch == 0 || job.shape.mishaps == 0)
+    if (!job.has_worked || job.shape.mishaps == 0)
         return;
     if (events_to_go == 0)
         events_to_go = any_magnitude(4, 2048);
@@ -77,7 +135,7 @@ void mishaps_consider(void)
     struct host *host = job.hosts[below(job.host_count)];
     bool is_awake = !host->actor.gone && host->actor.frozen_until < now();
     bool fits = mishap->victim == ANY_HOST || host->is_server == (mishap->victim == SERVER);
-    if (!is_awake || !fits || !one_in(mishap->rarity))
+    if (!is_awake || !fits || (mishap->needs_calm && now() < calm_at) || !one_in(mishap->rarity))
         return;
     log_info("at %.6f s, %s %s", now(), host->name, mishap->words);
     mishap->strike(host);

@@ -63,7 +63,7 @@ static void connect_ends(struct rig *rig)
 {
     static const char *const labels[ENDS] = {"the member", "the server"};
     struct error error;
-    struct handshake handshakes[ENDS];
+    union offer offers[ENDS] = {0};
     int fds[ENDS];
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
     for (int i = 0; i < ENDS; i++) {
@@ -73,12 +73,14 @@ static void connect_ends(struct rig *rig)
         struct conn_params params = {
             end->loop, {keep_fault, rig},    labels[i], labels[1 - i], RING,
             CHUNK,     .fabric = rig->fabric};
-        handshakes[i] = (struct handshake){rig->transport, params, fds[i], &end->conn};
-        if (!rig->transport)
-            must(tcp_create(&params, fds[i], &end->conn, &error), &error);
+        must(rig->transport ? rig->transport->open(&params, fds[i], &end->conn, &offers[i], &error)
+                            : tcp_create(&params, fds[i], &end->conn, &error),
+             &error);
     }
-    if (rig->transport)
-        must(handshakes_run(handshakes, ENDS, PATIENCE, (struct interrupt){0}, &error), &error);
+    for (int i = 0; rig->transport && i < ENDS; i++)
+        must(rig->transport->accept(rig->ends[i].conn, &offers[1 - i], &error), &error);
+    for (int i = 0; rig->transport && i < ENDS; i++)
+        must(rig->transport->finish(rig->ends[i].conn, &error), &error);
     for (int i = 0; i < ENDS; i++)
         rig->ends[i].conn->reader = &rig->ends[i].reader;
 }
@@ -296,7 +298,7 @@ static void test_an_idle_end_names_a_peer_that_has_gone(void **state)
 {
     struct rig *rig = *state;
     close_end(&rig->ends[SERVER]);
-    await_fault(rig, "the server was lost: the member saw its connection close");
+    await_fault(rig, "the member saw its connection to the server close");
 }
 
 static void test_overrunning_the_window_is_a_fault(void **state)

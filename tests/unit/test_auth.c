@@ -1,5 +1,6 @@
 /* Callers that know everything about a job but its secret, on real sockets. */
 #include <poll.h>
+#include <semaphore.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -7,8 +8,8 @@
 
 #include "common/auth/greeting.h"
 #include "common/base/clock.h"
+#include "common/net/connector.h"
 #include "common/net/socket.h"
-#include "common/net/wiring.h"
 #include "scheduler/port/listener.h"
 #include "tests/unit/unit.h"
 
@@ -33,37 +34,84 @@ static struct keys keys_of(const char *text)
     return keys;
 }
 
-/* One end of a wire, made on a thread of its own. The test plays the other. */
+/* One end of a connection, made by a connector on a loop of its own. The test plays the other. */
 struct end {
+    struct settings settings;
     struct node nodes[2];
     struct roster roster;
-    struct wiring_params params;
-    struct wire wire;
+    struct connector_params params;
+    struct connector *connector;
     int servers_listener;
-    pthread_t thread;
+    sem_t outcomes;
+    struct conn *conn;
     struct error error;
 };
 
-static void *wire_up(void *argument)
+static void note_made(const struct route *route, struct conn *conn)
 {
-    struct end *end = argument;
-    wiring_run(&end->params, &end->wire, 1, &end->error);
-    return NULL;
+    struct end *end = route->owner;
+    end->conn = conn;
+    sem_post(&end->outcomes);
+}
+
+static void note_failed(const struct route *route, struct error *error)
+{
+    struct end *end = route->owner;
+    end->error = *error;
+    sem_post(&end->outcomes);
+}
+
+static bool admit(void *owner, const struct hello *hello, struct route *route)
+{
+    struct end *end = owner;
+    (void)hello;
+    *route = (struct route){
+        .peer = end->nodes[!end->roster.self],
+        .patience = PATIENCE_MS / 1e3,
+        .params = {end->params.loop, .ring_bytes = KIB, .chunk_bytes = KIB},
+        .made = note_made,
+        .failed = note_failed,
+        .owner = end,
+    };
+    return true;
 }
 
 static void start_end(struct end *end, uint32_t self)
 {
     *end = (struct end){
-        .nodes = {{"the member", LOOPBACK, .port = 0}, {"the server", LOOPBACK, .port = 0}},
-        .roster = {.job = 7, .epoch = 1, .self = self, .node_count = 2, .nodes = end->nodes},
-        .params = {&end->roster, -1, keys_of("right").data, .timeout = PATIENCE_MS / 1e3},
-        .wire = {.peer = !self, .outbound = self == MEMBER, .fd = -1},
+        .settings.timeout = PATIENCE_MS / 1e3,
+        .nodes = {{"the member", LOOPBACK, .index = MEMBER},
+                  {"the server", LOOPBACK, .index = SERVER}},
+        .roster = {.job = 7,
+                   .epoch = 1,
+                   .machine_count = 1,
+                   .local_size = 1,
+                   .self = self,
+                   .node_count = 2,
+                   .nodes = end->nodes},
+        .params = {NULL, &end->settings, keys_of("right").data, .admit = admit, .owner = end},
     };
+    struct route route;
+    struct error *error = &end->error;
+    sem_init(&end->outcomes, 0, 0);
+    assert_int_equal(loop_create(&end->params.loop, error), 0);
     assert_int_equal(
-        socket_listen(LOOPBACK, &end->nodes[SERVER].port, &end->servers_listener, &end->error), 0);
-    if (self == SERVER)
-        end->params.listener = end->servers_listener;
-    assert_int_equal(pthread_create(&end->thread, NULL, wire_up, end), 0);
+        connector_open(&end->params, LOOPBACK, &end->nodes[self].port, &end->connector, error), 0);
+    assert_int_equal(connector_begin_epoch(end->connector, &end->roster, 0, error), 0);
+    if (self == MEMBER) {
+        assert_int_equal(
+            socket_listen(LOOPBACK, &end->nodes[SERVER].port, &end->servers_listener, error), 0);
+        admit(end, NULL, &route);
+        assert_int_equal(connector_dial(end->connector, &route, error), 0);
+    }
+    assert_int_equal(loop_start(end->params.loop, error), 0);
+}
+
+static void finish_end(struct end *end)
+{
+    sem_wait(&end->outcomes);
+    loop_stop(end->params.loop);
+    connector_close(end->connector);
 }
 
 static void await(int fd, short events)
@@ -108,13 +156,23 @@ static void assert_member_still_gets_in(struct end *server)
     struct greeting member = swap_hellos(server);
     assert_true(greeting_prove(&member, &server->params.key));
     assert_int_equal(hear(&member, &server->params.key), GREETING_IS_DONE);
-    pthread_join(server->thread, NULL);
+    finish_end(server);
     assert_int_equal(server->error.status, STATUS_OK);
 
-    char byte = 0;
-    assert_int_equal(send(member.fd, "m", 1, 0), 1);
-    await(server->wire.fd, POLLIN);
-    assert_true(recv(server->wire.fd, &byte, 1, 0) == 1 && byte == 'm');
+    const void *payload = NULL;
+    struct conn *conn = server->conn;
+    assert_int_equal(send(member.fd, &(struct frame){.key = 77}, sizeof(struct frame), 0),
+                     sizeof(struct frame));
+    assert_int_equal(loop_start(server->params.loop, &server->error), 0);
+    for (const struct frame *frame = NULL; !frame;) {
+        loop_lock(server->params.loop);
+        frame = conn->ops->peek(conn, &payload);
+        assert_true(!frame || frame->key == 77);
+        loop_unlock(server->params.loop);
+    }
+    loop_stop(server->params.loop);
+    conn->ops->destroy(conn);
+    loop_destroy(server->params.loop);
 }
 
 static void test_a_caller_with_a_wrong_key_or_none_learns_nothing(void **state)
@@ -175,7 +233,8 @@ static void test_a_listener_that_repeats_the_callers_proof_is_named(void **state
     assert_int_equal(recv(impostor.fd, &proof, sizeof proof, MSG_WAITALL), sizeof proof);
     assert_int_equal(send(impostor.fd, &proof, sizeof proof, 0), sizeof proof);
 
-    pthread_join(member.thread, NULL);
+    finish_end(&member);
+    loop_destroy(member.params.loop);
     assert_int_equal(member.error.status, STATUS_PEER);
     assert_non_null(strstr(member.error.message, "cannot reach the server at 127.0.0.1 port"));
     assert_non_null(strstr(member.error.message, "lacks the job's secret"));

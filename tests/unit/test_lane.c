@@ -26,9 +26,8 @@ struct node_rig {
     struct loop *loop;
     struct conn *conns[SERVERS];
     int fds[SERVERS];
-    struct mesh_lane mesh_lane;
-    struct mesh mesh;
-    struct engines engines;
+    struct fault_sink faults;
+    struct engine *engine;
     struct lane *lane;
     struct segment segments[SEGMENTS];
     int32_t values[COUNT];
@@ -55,23 +54,16 @@ static void open_node(struct rig *rig, uint32_t self)
     node->roster = (struct roster){
         .machine_count = MEMBERS,
         .local_size = 1,
-        .geometry = {.window_bytes = WINDOW, .chunk_bytes = CHUNK},
+        .geometry = {.window_bytes = WINDOW, .chunk_bytes = CHUNK, .lanes_per_order = 1},
+        .measures = true,
         .self = self,
         .reducers = rig->reducers,
     };
     assert_int_equal(loop_create(&node->loop, &error), 0);
-    node->mesh = (struct mesh){&node->roster,
-                               {keep_fault, rig},
-                               .loop_count = 1,
-                               .loops = &node->loop,
-                               .lanes = &node->mesh_lane};
-    if (self < MEMBERS) {
-        node->mesh_lane.to_servers = node->conns;
-        assert_int_equal(lane_create(&node->mesh, 0, &node->lane, &error), 0);
-    } else {
-        node->mesh_lane.to_members = node->conns;
-        node->mesh_lane.reducer = self - MEMBERS;
-    }
+    node->faults = (struct fault_sink){keep_fault, rig};
+    struct lane_params params = {&node->roster, 0, node->loop, .faults = node->faults};
+    if (self < MEMBERS)
+        assert_int_equal(lane_create(&params, &node->lane, &error), 0);
 }
 
 static void open_end(struct node_rig *node, uint32_t slot, uint32_t reducer, int fd)
@@ -79,7 +71,7 @@ static void open_end(struct node_rig *node, uint32_t slot, uint32_t reducer, int
     static const char *const labels[] = {"peer 0", "peer 1", "peer 2"};
     struct conn_params params = {
         .loop = node->loop,
-        .faults = node->mesh.faults,
+        .faults = node->faults,
         .self = "self",
         .peer = labels[slot],
         .ring_bytes = roster_ring_bytes(&node->roster, 0, reducer),
@@ -107,10 +99,19 @@ static void begin_epoch(struct rig *rig, uint32_t count)
         open_end(&rig->nodes[i / count], i % count, i % count, fds[0]);
         open_end(&rig->nodes[MEMBERS + i % count], i / count, i % count, fds[1]);
     }
-    for (struct node_rig *node = rig->nodes; node < rig->nodes + MEMBERS + count; node++)
-        assert_int_equal(node->lane ? lane_connect(node->lane, &node->mesh, &error)
-                                    : engines_attach(&node->engines, &node->mesh, &error),
-                         0);
+    for (struct node_rig *node = rig->nodes; node < rig->nodes + MEMBERS; node++)
+        assert_int_equal(lane_connect(node->lane, &node->roster, node->conns, 0, &error), 0);
+    for (uint32_t i = 0; i < count; i++) {
+        struct node_rig *node = &rig->nodes[MEMBERS + i];
+        struct engine_params params = {node->loop,
+                                       node->conns,
+                                       MEMBERS,
+                                       .epoch = node->roster.epoch,
+                                       .ring_bytes = roster_ring_bytes(&node->roster, 0, i),
+                                       .chunk_bytes = CHUNK,
+                                       .faults = node->faults};
+        assert_int_equal(engine_create(&params, &node->engine, &error), 0);
+    }
 }
 
 /* Whatever is on its way is lost. */
@@ -119,7 +120,8 @@ static void end_epoch(struct rig *rig)
     for (struct node_rig *node = rig->nodes; node < rig->nodes + NODES; node++) {
         if (node->lane)
             lane_disconnect(node->lane);
-        engines_detach(&node->engines);
+        engine_destroy(node->engine);
+        node->engine = NULL;
         for (int i = 0; i < SERVERS && node->conns[i]; i++)
             node->conns[i]->ops->destroy(node->conns[i]);
         memset(node->conns, 0, sizeof node->conns);
@@ -188,10 +190,23 @@ static void run_without(struct rig *rig, int stalled)
     }
 }
 
+/* A lane agrees on its start when it is first used, and then in every epoch. */
+static void start_lanes(struct rig *rig)
+{
+    for (int i = 0; i < MEMBERS; i++)
+        append(&rig->nodes[i], 0);
+    run_without(rig, -1);
+    end_epoch(rig);
+    begin_epoch(rig, SERVERS);
+    run_without(rig, -1);
+    for (int i = 0; i < MEMBERS; i++)
+        rig->nodes[i].done = 0;
+}
+
 static void test_one_window_covers_all_servers(void **state)
 {
     struct rig *rig = *state;
-    run_without(rig, -1);
+    start_lanes(rig);
     for (int i = 0; i < MEMBERS; i++)
         append(&rig->nodes[i], COUNT);
     run_without(rig, MEMBERS); /* the first chunk goes there */
@@ -211,7 +226,7 @@ static void test_each_server_is_dealt_its_exact_share(void **state)
     struct rig *rig = *state;
     static const char zeros[CHUNK];
     uint64_t dealt[SERVERS] = {0};
-    run_without(rig, -1);
+    start_lanes(rig);
     append(&rig->nodes[0], COUNT);
     for (int i = 0; !rig->nodes[0].done; i = (i + 1) % SERVERS) {
         struct node_rig *server = &rig->nodes[MEMBERS + i];
@@ -368,6 +383,7 @@ static void inject(struct rig *rig, struct frame frame, const char *expected)
 {
     assert_int_equal(write(rig->nodes[1].fds[0], &frame, sizeof frame), sizeof frame);
     append(&rig->nodes[0], 0);
+    append(&rig->nodes[2], 0);
     run_without(rig, -1);
     assert_false(rig->nodes[0].done);
     assert_non_null(strstr(rig->fault.message, expected));

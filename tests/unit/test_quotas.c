@@ -53,12 +53,12 @@ static void test_a_name_too_many_fails_its_call_and_not_the_job(void **state)
     (void)state;
     struct intake intake;
     struct error error;
-    intake_init(&intake);
+    intake_init(&intake, NULL, NULL);
     intake.name_count = 1048576;
     assert_int_equal(intake_submit(&intake, &(struct request){0}, "extra", 0, &error),
                      STATUS_UNSUPPORTED);
     assert_string_equal(error.message, "\"extra\" is one more than the 1048576 names of a job");
-    assert_int_equal(intake_check(&intake, &error), STATUS_OK);
+    assert_int_equal(intake.failure.status, STATUS_OK);
     intake_free(&intake);
 }
 
@@ -68,7 +68,7 @@ static void test_a_node_whose_texts_are_too_long_is_turned_away(void **state)
     struct membership membership;
     struct settings settings = {.machine_count = 2, .server_count = 1};
     struct error error;
-    membership_init(&membership, &settings);
+    membership_init(&membership, &settings, (struct outbox){0});
     Gs__Node node = GS__NODE__INIT;
     Gs__Geometry wishes = GS__GEOMETRY__INIT;
     Gs__Join join = GS__JOIN__INIT;
@@ -84,9 +84,9 @@ static void test_a_node_whose_texts_are_too_long_is_turned_away(void **state)
                   {&join.boot_id, 255}, {&join.network, 255}, {&node.address, ADDRESS_SIZE - 1}};
     for (size_t i = 0; i < COUNT_OF(fields); i++) {
         *fields[i].text = letters(fields[i].most);
-        assert_int_equal(membership_screen(&membership, 0, &join, &error), STATUS_OK);
+        assert_int_equal(membership_screen(&membership, &join, &error), STATUS_OK);
         *fields[i].text = letters(fields[i].most + 1);
-        assert_int_equal(membership_screen(&membership, 0, &join, &error), STATUS_SETTING);
+        assert_int_equal(membership_screen(&membership, &join, &error), STATUS_SETTING);
         *fields[i].text = "";
     }
 }

@@ -53,7 +53,8 @@ GRADSUM_API const char *gradsum_last_error(void);
 
 /* ---- Joining and leaving ---- */
 
-/* A set of ranks that communicate. Ranks and roots are always relative to the context given. */
+/* A set of ranks that communicate: the whole job, or a group. Ranks and roots are always relative
+ * to the context given. */
 typedef struct gradsum_context gradsum_context;
 
 typedef struct gradsum_init_options {
@@ -68,13 +69,16 @@ typedef struct gradsum_init_options {
 } gradsum_init_options;
 
 /* Joins the job that the environment describes, and returns once it has assembled. With no
- * variables set, the job is this process alone. `options` may be NULL. The daemons serve one job:
- * joining again needs new ones. */
+ * variables set, the job is this process alone. `options` may be NULL. The daemons serve one job,
+ * unless they were started with --persist. */
 GRADSUM_API gradsum_status gradsum_init(const gradsum_init_options *options,
                                         gradsum_context **context);
 
 /* Finishes this rank's operations, waits until every rank has called it too, and frees the context
- * whatever the result. A process that ends without it counts as lost. */
+ * and its groups whatever the result. A process that ends without it counts as lost.
+ *
+ * Given a group, it waits only for this rank's operations in it. The group's memory is returned
+ * once all of its ranks have called it. */
 GRADSUM_API gradsum_status gradsum_finalize(gradsum_context *context);
 
 /* Ends the job: on every rank, pending and later operations fail with `cause`. Call
@@ -91,12 +95,37 @@ GRADSUM_API int gradsum_size(const gradsum_context *context);
 GRADSUM_API int gradsum_local_rank(const gradsum_context *context);
 GRADSUM_API int gradsum_local_size(const gradsum_context *context);
 
+/* ---- Groups ----
+ *
+ * A group is a context for some of the job's ranks. It shares the job's threads, connections and
+ * servers. Groups are independent: ranks may start operations of different groups in any order. A
+ * failure in any group ends the whole job. */
+
+typedef struct gradsum_group_options {
+    size_t struct_size; /* sizeof(gradsum_group_options) */
+
+    /* Tells apart groups of the same ranks, and names the group in errors and traces. It may be
+     * NULL, and has at most 255 bytes. */
+    const char *name;
+
+    double stall_timeout; /* in seconds, in place of GRADSUM_STALL_TIMEOUT; 0 keeps that */
+} gradsum_group_options;
+
+/* Makes the group whose rank i is rank `ranks[i]` of `context`. Only its members call, each with
+ * the same ranks and name; calls that are equal in both are matched in order. It does not wait for
+ * the other members. `options` may be NULL. gradsum_finalize() destroys the group.
+ *
+ * If the ranks do not form equal machines in their order, each counts as a machine of the group. */
+GRADSUM_API gradsum_status gradsum_group_create(gradsum_context *context, const int *ranks,
+                                                int count, const gradsum_group_options *options,
+                                                gradsum_context **group);
+
 /* ---- Memory ----
  *
  * Operations take any memory. Over RDMA, host memory from here is sent without a copy. Allocating
  * is slow there, and counts against `ulimit -l`, so make a few large blocks and keep them. */
 
-/* Zeroed host memory, aligned to a page. It lasts until gradsum_free() or gradsum_finalize(), and
+/* Zeroed host memory, aligned to a page. It lasts until gradsum_free() or the job's end, and
  * is absent from a forked child. After an error `*memory` is NULL, and the job goes on. */
 GRADSUM_API gradsum_status gradsum_alloc(gradsum_context *context, size_t bytes, void **memory);
 
@@ -171,6 +200,7 @@ typedef struct gradsum_options {
 /* clang-format off */
 #define GRADSUM_OPTIONS_INIT {sizeof(gradsum_options), 0, GRADSUM_MEMORY_HOST, NULL, \
                               GRADSUM_WIRE_EXACT, 0, NULL, 0}
+#define GRADSUM_GROUP_OPTIONS_INIT {sizeof(gradsum_group_options), NULL, 0}
 #define GRADSUM_INIT_OPTIONS_INIT {sizeof(gradsum_init_options), NULL, NULL, NULL}
 /* clang-format on */
 

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "worker/lib/context.h"
-#include "worker/lib/intake/operation.h"
+#include "worker/lib/operation.h"
 
 #define SAME(public, private) _Static_assert((int)(public) == (int)(private), #public)
 SAME(GRADSUM_PENDING, STATUS_PENDING);
@@ -34,6 +34,11 @@ __attribute__((constructor)) static void follow_forks(void)
 {
     note_process();
     pthread_atfork(NULL, NULL, note_process);
+}
+
+static struct group *group_of(const gradsum_context *context)
+{
+    return (struct group *)context;
 }
 
 static gradsum_status publish(enum status status, const struct error *error)
@@ -125,8 +130,10 @@ static enum status init(const gradsum_init_options *given, gradsum_context **con
         return FAIL_MEMORY(error, "the settings");
     for (size_t i = 0; i < own + inherited; i++)
         environment[i] = i < own ? (char *)options.settings[i] : environ[i - own];
-    enum status status = context_open(environment, (struct interrupt){check_interrupted, &options},
-                                      SERVERS_MAY_CHANGE, context, error);
+    struct group *job = NULL;
+    enum status status =
+        context_open(environment, (struct interrupt){check_interrupted, &options}, &job, error);
+    *context = (gradsum_context *)job;
     free(environment);
     return status;
 }
@@ -141,50 +148,87 @@ static enum status check_context(const gradsum_context *context, struct error *e
 {
     if (!context)
         return FAIL(error, STATUS_ARGUMENT, "the context is NULL");
-    if (context->process != own_process)
+    if (group_of(context)->info.runtime->process != own_process)
         return FAIL(error, STATUS_ARGUMENT, "a forked child cannot use its parent's context");
     return STATUS_OK;
+}
+
+static enum status create_group(gradsum_context *context, const int *ranks, int count,
+                                const gradsum_group_options *given, gradsum_context **created,
+                                struct error *error)
+{
+    gradsum_group_options options = {0};
+    struct group *group = NULL;
+    if (!created)
+        return FAIL(error, STATUS_ARGUMENT, "gradsum_group_create() needs a place for the group");
+    *created = NULL;
+    TRY(check_context(context, error));
+    TRY(read_options(&options, sizeof options, given, error));
+    const char *name = options.name ? options.name : "";
+    if (!ranks || count < 1)
+        return FAIL(error, STATUS_ARGUMENT, "a group needs at least one rank");
+    if (strlen(name) > MAX_NAME_BYTES)
+        return FAIL(error, STATUS_ARGUMENT, "a group's name has at most %d bytes", MAX_NAME_BYTES);
+    if (!(options.stall_timeout >= 0 && isfinite(options.stall_timeout)))
+        return FAIL(error, STATUS_ARGUMENT, "a group's stall timeout cannot be %g",
+                    options.stall_timeout);
+    double timeout = options.stall_timeout > 0
+                         ? options.stall_timeout
+                         : instance_of(group_of(context))->settings.stall_timeout;
+    TRY(context_open_group(group_of(context), ranks, count, name, timeout, &group, error));
+    *created = (gradsum_context *)group;
+    return STATUS_OK;
+}
+
+gradsum_status gradsum_group_create(gradsum_context *context, const int *ranks, int count,
+                                    const gradsum_group_options *options, gradsum_context **group)
+{
+    struct error error;
+    return publish(create_group(context, ranks, count, options, group, &error), &error);
 }
 
 gradsum_status gradsum_finalize(gradsum_context *context)
 {
     struct error error;
     enum status status = check_context(context, &error);
-    return publish(status == STATUS_OK ? context_close(context, &error) : status, &error);
+    return publish(status == STATUS_OK ? context_close(group_of(context), &error) : status, &error);
 }
 
 void gradsum_abort(gradsum_context *context, const char *cause)
 {
     struct error error;
     if (check_context(context, &error) == STATUS_OK)
-        context_abort(context, cause ? cause : "no cause was given");
+        context_abort(group_of(context), cause ? cause : "no cause was given");
 }
 
 gradsum_status gradsum_check(gradsum_context *context)
 {
     struct error error;
     enum status status = check_context(context, &error);
-    return publish(status == STATUS_OK ? intake_check(&context->intake, &error) : status, &error);
+    return publish(status == STATUS_OK
+                       ? member_check(group_of(context)->info.runtime->member, &error)
+                       : status,
+                   &error);
 }
 
 int gradsum_rank(const gradsum_context *context)
 {
-    return (int)context->member.roster->self;
+    return (int)group_of(context)->info.roster->self;
 }
 
 int gradsum_size(const gradsum_context *context)
 {
-    return (int)roster_worker_count(context->member.roster);
+    return (int)roster_worker_count(group_of(context)->info.roster);
 }
 
 int gradsum_local_rank(const gradsum_context *context)
 {
-    return (int)roster_own_local_rank(context->member.roster);
+    return (int)roster_own_local_rank(group_of(context)->info.roster);
 }
 
 int gradsum_local_size(const gradsum_context *context)
 {
-    return (int)context->member.roster->local_size;
+    return (int)group_of(context)->info.roster->local_size;
 }
 
 static enum status allocate(gradsum_context *context, size_t bytes, void **memory,
@@ -194,7 +238,9 @@ static enum status allocate(gradsum_context *context, size_t bytes, void **memor
         return FAIL(error, STATUS_ARGUMENT, "gradsum_alloc() needs a place for the address");
     *memory = NULL;
     TRY(check_context(context, error));
-    return allocator_take(&context->allocator, context->member.fabric, bytes, memory, error);
+    struct instance *instance = instance_of(group_of(context));
+    return allocator_take(&instance->allocator, instance->worker.member.mesh.fabric, bytes, memory,
+                          error);
 }
 
 gradsum_status gradsum_alloc(gradsum_context *context, size_t bytes, void **memory)
@@ -208,9 +254,10 @@ static enum status deallocate(gradsum_context *context, void *memory, struct err
     TRY(check_context(context, error));
     if (!memory)
         return STATUS_OK;
-    size_t bytes = allocator_block_bytes(&context->allocator, memory);
-    TRY(intake_check_unused(&context->intake, memory, bytes, error));
-    return allocator_give_back(&context->allocator, memory, error);
+    struct instance *instance = instance_of(group_of(context));
+    size_t bytes = allocator_block_bytes(&instance->allocator, memory);
+    TRY(context_check_unused(instance, memory, bytes, error));
+    return allocator_give_back(&instance->allocator, memory, error);
 }
 
 gradsum_status gradsum_free(gradsum_context *context, void *memory)
@@ -233,7 +280,7 @@ static enum status start(gradsum_context *context, struct operation *operation,
     operation->use_count = options.use_count;
     operation->shape = options.shape;
     operation->dimensions = options.dimensions;
-    return operation_start(context, operation, request, error);
+    return operation_start(&group_of(context)->pipeline, operation, request, error);
 }
 
 static gradsum_status run(gradsum_context *context, struct operation operation,

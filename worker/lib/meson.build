@@ -1,12 +1,12 @@
 libgradsum_sources = files(
-  'api.c', 'context.c', 'departure.c', 'partition_state.c', 'pipeline.c',
-  'intake/claims.c', 'intake/host_buffer.c', 'intake/intake.c', 'intake/operation.c',
+  'api.c', 'context.c', 'group.c', 'operation.c', 'departure.c', 'partition_state.c', 'pipeline.c', 'worker.c',
+  'intake/claims.c', 'intake/host_buffer.c', 'intake/intake.c',
   'intake/request.c', 'intake/watchdog.c',
   'lane/allocator.c', 'lane/balancer.c', 'lane/lane.c', 'lane/lanes.c', 'lane/replay_log.c',
   'lane/probe.c',
   'observe/timeline.c', 'observe/trace.c',
   'order/voter.c', 'order/cut.c', 'order/local.c', 'order/sequencer.c',
-  'stage/device.c', 'stage/host.c')
+  'stage/device.c', 'stage/host.c', 'stage/stages.c')
 
 libgradsum_static = static_library('gradsum_static', libgradsum_sources,
   include_directories: public_include,

@@ -123,7 +123,7 @@ void partition_state_send(struct partition_state *state, const struct roster *ro
         struct segment *segment = &state->segments[i];
         *segment = segment_of(state, roster, at, min_u64(part_count, step->slice_count - at));
         segment->sequence = order == ORDER_PRIORITY ? number : state->request->sequence;
-        lane_append(lanes->data[(first_lane_index + i) % geometry->lanes_per_order][order],
+        lane_append(lanes_data(lanes, (first_lane_index + i) % geometry->lanes_per_order, order),
                     segment);
     }
 }

@@ -5,101 +5,82 @@
 #include <string.h>
 
 #include "common/base/clock.h"
-#include "common/base/fifo.h"
-#include "common/net/verbs/fabric.h"
-#include "worker/lib/intake/watchdog.h"
+#include "common/base/pages.h"
 #include "worker/lib/observe/trace.h"
-#include "worker/lib/order/local.h"
 #include "worker/lib/order/sequencer.h"
-#include "worker/lib/partition_state.h"
 
 /* A GPU cannot wake a thread cheaply, so it is polled for as long as it has work of ours. The
  * period grows with the wait, which it thus lengthens by a few percent at most. */
 static const double shortest_poll = 20e-6, longest_poll = 1e-3, polls_per_wait = 32;
 
-/* The open steps of one order. */
-struct flow {
-    struct partition_state states[MAX_OPEN_STEPS];
-    struct segment *segments;
-    uint64_t started[PHASE_COUNT];
-    uint64_t reported[PHASE_COUNT];
-};
-
-struct pipeline {
-    struct task task;
-    struct mesh *mesh;
-    const struct roster *roster;
-    const struct lanes *lanes;
-    struct intake *intake;
-    bool halted;
-
-    struct local *local;         /* NULL for a machine's only process */
-    struct sequencer *sequencer; /* NULL but on local rank 0 */
-    struct stage *host_stage;
-    struct stage *device_stage; /* NULL until it is needed */
-    pthread_mutex_t device_mutex;
-
-    /* Requests that have been announced and have partitions left to start. */
-    struct request_list collectives;
-    struct request **tensors; /* by id */
-    size_t tensor_capacity;
-
-    struct fifo commands;
-    struct flow flows[ORDER_COUNT];
-    struct timer poll;
-    double waiting_since; /* for a GPU; 0 after any progress */
-    struct watchdog watchdog;
-    struct trace *trace; /* NULL without BYTEPS_TRACE_ON */
-};
-
 static void wake(struct pipeline *pipeline)
 {
-    loop_post(pipeline->mesh->loops[0], &pipeline->task);
+    loop_post(pipeline->group->loop, &pipeline->task);
 }
 
 static void halt(struct pipeline *pipeline, struct error *error)
 {
-    pipeline->halted = true;
-    error_prefix(error, "%s failed: ", roster_own_label(pipeline->roster));
-    fault_report(pipeline->mesh->faults, error);
+    pipeline->group->runtime->halted = true;
+    error_prefix(error, "%s failed: ", roster_own_label(pipeline->group->roster));
+    fault_report(pipeline->group->faults, error);
 }
 
-static void queue_command(struct pipeline *pipeline, const struct local_message *message)
+/* Obeying it would give a wrong sum, or touch memory that is not ours. */
+static enum status refuse_command(struct error *error)
 {
-    struct local_message *queued = fifo_push(&pipeline->commands);
-    if (queued)
-        *queued = *message;
-    else
-        halt(pipeline,
-             &(struct error){STATUS_MEMORY, .message = "out of memory for pending steps"});
+    return FAIL(error, STATUS_PEER,
+                "its machine's first process started a step that is not due here; do both run "
+                "the same release?");
+}
+
+static enum status take_message(struct pipeline *pipeline, const struct local_message *message,
+                                struct error *error)
+{
+    if (message->type != LOCAL_COMMAND) {
+        if (!pipeline->sequencer)
+            return refuse_command(error);
+        sequencer_receive(pipeline->sequencer, message);
+        return STATUS_OK;
+    }
+    struct command *command = fifo_push(&pipeline->group->runtime->commands);
+    if (!command)
+        return FAIL_MEMORY(error, "pending steps");
+    *command = (struct command){pipeline, *message};
     wake(pipeline);
+    return STATUS_OK;
+}
+
+void pipeline_hear(struct pipeline *pipeline, const struct local_message *message)
+{
+    struct error error;
+    if (take_message(pipeline, message, &error) != STATUS_OK)
+        halt(pipeline, &error);
+}
+
+static void send_locally(struct pipeline *pipeline, struct local_message message, uint64_t to)
+{
+    message.group = pipeline->group->id;
+    message.to = to;
+    local_send(pipeline->group->runtime->local, &message);
 }
 
 static void hear_sequencer(void *owner, const struct local_message *message)
 {
     struct pipeline *pipeline = owner;
-    if (pipeline->local)
-        local_send(pipeline->local, message);
-    queue_command(pipeline, message);
-}
-
-static void hear_sibling(void *owner, const struct local_message *message)
-{
-    struct pipeline *pipeline = owner;
-    if (pipeline->sequencer)
-        sequencer_receive(pipeline->sequencer, message);
+    if (pipeline->group->roster->local_size > 1)
+        send_locally(pipeline, *message, pipeline->local_bits);
     else
-        queue_command(pipeline, message);
+        pipeline_hear(pipeline, message);
 }
 
 static void tell_sequencer(struct pipeline *pipeline, struct local_message message)
 {
     pipeline->waiting_since = 0;
-    message.from = (uint8_t)roster_own_local_rank(pipeline->roster);
+    message.from = (uint8_t)roster_own_local_rank(pipeline->group->roster);
     if (pipeline->sequencer)
         sequencer_receive(pipeline->sequencer, &message);
     else
-        local_send(pipeline->local, &message);
+        send_locally(pipeline, message, pipeline->sequencer_bit);
 }
 
 static enum status keep_tensor(struct pipeline *pipeline, struct request *request,
@@ -123,9 +104,9 @@ static enum status keep_tensor(struct pipeline *pipeline, struct request *reques
 static enum status announce_ready(struct pipeline *pipeline, struct error *error)
 {
     struct request_list ready = {0};
-    enum status status = intake_take_ready(pipeline->intake, &ready, error);
+    enum status status = intake_take_ready(&pipeline->intake, &ready, error);
     for (struct request *request; (request = request_list_take(&ready, NULL));) {
-        counters_note_ready(&pipeline->intake->counters);
+        counters_note_ready(&pipeline->group->runtime->counters);
         if (pipeline->trace)
             trace_note_ready(pipeline->trace, request);
         if (request->name)
@@ -142,14 +123,6 @@ static enum status announce_ready(struct pipeline *pipeline, struct error *error
     return status;
 }
 
-/* Obeying it would give a wrong sum, or touch memory that is not ours. */
-static enum status refuse_command(struct error *error)
-{
-    return FAIL(error, STATUS_PEER,
-                "its machine's first process started a step that is not due here; do both run "
-                "the same release?");
-}
-
 static struct request *next_request(const struct pipeline *pipeline,
                                     const struct local_message *command)
 {
@@ -162,10 +135,12 @@ static struct request *next_request(const struct pipeline *pipeline,
 static enum status plan_step(struct pipeline *pipeline, struct partition_state *state,
                              const struct local_message *command, struct error *error)
 {
-    const struct roster *roster = pipeline->roster;
+    const struct roster *roster = pipeline->group->roster;
     const struct description *description = &command->description;
     struct request *request = next_request(pipeline, command);
     if (!request || memcmp(&request->description, description, sizeof *description) != 0)
+        return refuse_command(error);
+    if (command->staging_offset >= cut_staging_bytes(roster, description->memory))
         return refuse_command(error);
     partition_state_plan(state, roster, request, command->staging_offset);
     if (command->staging_offset + cut_footprint(roster, description, state->step.count) >
@@ -195,8 +170,13 @@ static enum status carry_out(struct pipeline *pipeline, const struct local_messa
     struct partition_state *state = &flow->states[number % MAX_OPEN_STEPS];
     if (!may_start(flow, command->phase))
         return refuse_command(error);
-    if (!state->request)
+    if (!state->request) {
+        state->segments = &flow->segments[number % MAX_OPEN_STEPS *
+                                          pipeline->group->roster->geometry.lanes_per_order];
+        state->loop = pipeline->group->loop;
+        state->task = &pipeline->task;
         TRY(plan_step(pipeline, state, command, error));
+    }
 
     struct stage *stage = state->request->stage;
     trace_stamp(state, &state->times.started[command->phase]);
@@ -205,11 +185,11 @@ static enum status carry_out(struct pipeline *pipeline, const struct local_messa
     } else if (command->phase == PHASE_COMBINE) {
         TRY(stage->ops->combine(stage, &state->step, error));
         trace_stamp(state, &state->times.sent);
-        partition_state_send(state, pipeline->roster, pipeline->lanes, number);
+        partition_state_send(state, pipeline->group->roster, pipeline->lanes, number);
     } else {
         TRY(stage->ops->leave(stage, &state->step, error));
         if (state->partition.is_last)
-            TRY(intake_seal(pipeline->intake, state->request, error));
+            TRY(intake_seal(&pipeline->intake, state->request, error));
     }
     if (command->phase != PHASE_COMBINE && !stage->ops->test)
         trace_stamp(state, &state->times.ended[command->phase]);
@@ -218,24 +198,15 @@ static enum status carry_out(struct pipeline *pipeline, const struct local_messa
     return STATUS_OK;
 }
 
-static enum status obey_commands(struct pipeline *pipeline, struct error *error)
-{
-    for (struct local_message *command; (command = fifo_front(&pipeline->commands));) {
-        TRY(carry_out(pipeline, command, error));
-        fifo_pop(&pipeline->commands);
-    }
-    return STATUS_OK;
-}
-
 static void finish_step(struct pipeline *pipeline, struct partition_state *state)
 {
-    counters_note_partition(&pipeline->intake->counters,
+    counters_note_partition(&pipeline->group->runtime->counters,
                             state->step.count * dtype_size(state->step.dtype),
                             state->partition.is_last);
     if (state->request->traced_step)
         trace_note_partition(pipeline->trace, state);
     if (state->partition.is_last)
-        intake_finish(pipeline->intake, state->request);
+        intake_finish(&pipeline->intake, state->request);
     state->request = NULL;
 }
 
@@ -278,182 +249,103 @@ static void act_on(struct pipeline *pipeline, enum status status, struct error *
         halt(pipeline, error);
 }
 
-/* Callers get their buffers back only when neither a thread nor a GPU can touch them. */
-static void wind_down(struct pipeline *pipeline)
+/* Whichever group's they are: each is woken to report on its own. */
+static void obey_commands(struct pipeline *caller)
 {
-    mesh_stop(pipeline->mesh);
-    pthread_mutex_lock(&pipeline->device_mutex);
-    if (pipeline->device_stage)
-        pipeline->device_stage->ops->abort(pipeline->device_stage);
-    pthread_mutex_unlock(&pipeline->device_mutex);
-    intake_fail_all(pipeline->intake);
+    struct runtime *runtime = caller->group->runtime;
+    struct error error;
+    for (struct command *command; !runtime->halted && (command = fifo_front(&runtime->commands));) {
+        struct pipeline *pipeline = command->pipeline;
+        enum status status = carry_out(pipeline, &command->message, &error);
+        act_on(pipeline, status, &error);
+        if (status != STATUS_OK)
+            return;
+        fifo_pop(&runtime->commands);
+        if (pipeline != caller)
+            wake(pipeline);
+    }
 }
 
 static void progress(struct task *task)
 {
     struct pipeline *pipeline = CONTAINER_OF(task, struct pipeline, task);
+    const struct runtime *runtime = pipeline->group->runtime;
     struct error error;
-    if (intake_check(pipeline->intake, &error) != STATUS_OK) {
-        wind_down(pipeline);
-        return;
-    }
     watchdog_wake(&pipeline->watchdog);
-    if (!pipeline->halted)
+    if (!runtime->halted)
         act_on(pipeline, announce_ready(pipeline, &error), &error);
-    if (!pipeline->halted)
-        act_on(pipeline, obey_commands(pipeline, &error), &error);
+    obey_commands(pipeline);
     for (int order = 0; order < ORDER_COUNT; order++) {
-        for (int phase = 0; phase < PHASE_COUNT && !pipeline->halted; phase++)
+        for (int phase = 0; phase < PHASE_COUNT && !runtime->halted; phase++)
             act_on(pipeline, report_phase(pipeline, order, phase, &error), &error);
     }
 }
 
-static void poll_expired(struct timer *timer)
+static void poll_expired(struct task *task)
 {
-    wake(CONTAINER_OF(timer, struct pipeline, poll));
+    wake(CONTAINER_OF(task, struct pipeline, poll.expired));
 }
 
-static struct stage_params stage_params_for(const struct pipeline *pipeline, enum memory memory)
+static size_t segment_bytes(const struct pipeline *pipeline)
 {
-    return (struct stage_params){
-        .local_rank = roster_own_local_rank(pipeline->roster),
-        .local_size = pipeline->roster->local_size,
-        .has_lanes = roster_has_lanes(pipeline->roster),
-        .has_rdma = pipeline->mesh->fabric != NULL,
-        .ring_count = ORDER_COUNT,
-        .staging_bytes = cut_staging_bytes(pipeline->roster, memory),
-        .max_step_bytes = cut_largest_footprint(pipeline->roster, memory),
-        .board = pipeline->local ? local_memory(pipeline->local) : NULL,
-    };
+    return MAX_OPEN_STEPS * pipeline->group->roster->geometry.lanes_per_order *
+           sizeof(struct segment);
 }
 
-static enum status register_stage(const struct pipeline *pipeline, const struct stage *stage,
-                                  struct error *error)
-{
-    struct fabric *fabric = pipeline->mesh->fabric;
-    TRY(fabric_register(fabric, stage->outbound, stage->outbound_bytes, error));
-    return fabric_expose(fabric, stage->inbound, stage->inbound_bytes, error);
-}
-
-static void close_stage(const struct pipeline *pipeline, struct stage *stage)
-{
-    if (!stage)
-        return;
-    fabric_withdraw(pipeline->mesh->fabric, stage->outbound);
-    fabric_withdraw(pipeline->mesh->fabric, stage->inbound);
-    stage->ops->destroy(stage);
-}
-
-static enum status open_device_stage(struct pipeline *pipeline, const void *pointer,
-                                     struct error *error)
-{
-    struct stage_params params = stage_params_for(pipeline, MEMORY_DEVICE);
-    struct stage *stage = NULL;
-    TRY(device_stage_open(&params, pointer, &stage, error));
-    enum status status = register_stage(pipeline, stage, error);
-    if (status == STATUS_OK)
-        pipeline->device_stage = stage;
-    else
-        close_stage(pipeline, stage);
-    return status;
-}
-
-enum status pipeline_stage(struct pipeline *pipeline, enum memory memory, const void *pointer,
-                           struct stage **stage, struct error *error)
-{
-    *stage = pipeline->host_stage;
-    if (memory == MEMORY_HOST)
-        return STATUS_OK;
-
-    enum status status = STATUS_OK;
-    pthread_mutex_lock(&pipeline->device_mutex);
-    if (!pipeline->device_stage)
-        status = open_device_stage(pipeline, pointer, error);
-    *stage = pipeline->device_stage;
-    pthread_mutex_unlock(&pipeline->device_mutex);
-    return status;
-}
-
+/* Pages are mapped when touched, so a group costs little until it is used. */
 static enum status open_flow(struct pipeline *pipeline, struct flow *flow, struct error *error)
 {
-    uint64_t lanes_per_order = pipeline->roster->geometry.lanes_per_order;
-    flow->segments = calloc(MAX_OPEN_STEPS * lanes_per_order, sizeof *flow->segments);
-    if (!flow->segments)
-        return FAIL_MEMORY(error, "pending steps");
-    for (size_t i = 0; i < MAX_OPEN_STEPS; i++) {
-        flow->states[i].segments = &flow->segments[i * lanes_per_order];
-        flow->states[i].loop = pipeline->mesh->loops[0];
-        flow->states[i].task = &pipeline->task;
-    }
-    return STATUS_OK;
+    flow->states = pages_map(MAX_OPEN_STEPS * sizeof *flow->states);
+    flow->segments = pages_map(segment_bytes(pipeline));
+    return flow->states && flow->segments ? STATUS_OK : FAIL_MEMORY(error, "pending steps");
 }
 
-/* The machine's shared memory holds the board, and then the host stage's areas. */
-static enum status open_host_stage(struct pipeline *pipeline, struct member *member,
-                                   struct error *error)
+static void address_siblings(struct pipeline *pipeline)
 {
-    struct stage_params params = stage_params_for(pipeline, MEMORY_HOST);
-    if (params.local_size == 1)
-        return host_stage_open(&params, NULL, &pipeline->host_stage, error);
-
-    struct local_params meeting = {
-        .mesh = pipeline->mesh,
-        .shared_bytes = STAGE_BOARD_BYTES + host_stage_shared_bytes(&params),
-        /* The others may spend their whole patience on connecting first. */
-        .timeout = 2 * member_patience(member),
-        .interrupt = member_interrupt(member),
-        .arrivals = {hear_sibling, pipeline},
-    };
-    TRY(local_open(&meeting, &pipeline->local, error));
-    return host_stage_open(&params, local_memory(pipeline->local) + STAGE_BOARD_BYTES,
-                           &pipeline->host_stage, error);
+    const struct roster *roster = pipeline->group->roster;
+    const struct node *first = &roster->nodes[roster->self - roster_own_local_rank(roster)];
+    uint32_t processes = pipeline->group->runtime->member->roster->local_size;
+    pipeline->sequencer_bit = (uint64_t)1 << first->index % processes;
+    for (uint32_t rank = 0; rank < roster->local_size; rank++)
+        pipeline->local_bits |= (uint64_t)1 << first[rank].index % processes;
 }
 
-enum status pipeline_open(struct member *member, const struct lanes *lanes, struct intake *intake,
-                          struct pipeline **created, struct error *error)
+void pipeline_init(struct pipeline *pipeline, const struct group_info *group,
+                   const struct lanes *lanes)
 {
-    struct mesh *mesh = &member->mesh;
-    struct pipeline *pipeline = *created = calloc(1, sizeof *pipeline);
-    if (!pipeline)
-        return FAIL_MEMORY(error, "pending steps");
-    pipeline->task.run = progress;
-    pipeline->mesh = mesh;
-    pipeline->roster = mesh->roster;
-    pipeline->lanes = lanes;
-    pipeline->intake = intake;
-    pipeline->commands = FIFO_OF(struct local_message);
-    pthread_mutex_init(&pipeline->device_mutex, NULL);
+    *pipeline = (struct pipeline){group, lanes, .task.run = progress,
+                                  .poll = {group->loop, .expired.run = poll_expired}};
+    intake_init(&pipeline->intake, group, &pipeline->task);
+    watchdog_open(&pipeline->watchdog, &pipeline->intake);
+}
 
+enum status pipeline_open(struct pipeline *pipeline, struct error *error)
+{
+    const struct group_info *group = pipeline->group;
+    address_siblings(pipeline);
     for (int order = 0; order < ORDER_COUNT; order++)
         TRY(open_flow(pipeline, &pipeline->flows[order], error));
-    TRY(open_host_stage(pipeline, member, error));
-    TRY(register_stage(pipeline, pipeline->host_stage, error));
-    if (roster_own_local_rank(mesh->roster) == 0)
-        TRY(sequencer_create(mesh, lanes->vote, (struct local_sink){hear_sequencer, pipeline},
-                             &pipeline->sequencer, error));
-    TRY(timer_open(&pipeline->poll, mesh->loops[0], poll_expired, error));
-    TRY(watchdog_open(&pipeline->watchdog, intake, mesh, member->settings->stall_timeout, error));
-    if (member->settings->trace)
-        TRY(trace_open(member, &pipeline->trace, error));
-    intake->notes_times = member->settings->trace;
-    intake_attach(intake, mesh, member->control, &pipeline->task);
-    return STATUS_OK;
+    TRY(stages_open(&pipeline->stages, group, error));
+    if (roster_own_local_rank(group->roster) == 0)
+        TRY(sequencer_create(group, lanes_vote(pipeline->lanes),
+                             (struct local_sink){hear_sequencer, pipeline}, &pipeline->sequencer,
+                             error));
+    return group->runtime->member->settings->trace ? trace_open(group, &pipeline->trace, error)
+                                                   : STATUS_OK;
 }
 
-void pipeline_close(struct pipeline *pipeline)
+void pipeline_close(struct pipeline *pipeline, bool is_spent)
 {
-    if (!pipeline)
-        return;
     trace_close(pipeline->trace);
     watchdog_close(&pipeline->watchdog);
-    timer_close(&pipeline->poll);
+    timer_cancel(&pipeline->poll);
+    loop_cancel(pipeline->group->loop, &pipeline->task);
     sequencer_destroy(pipeline->sequencer);
-    close_stage(pipeline, pipeline->device_stage);
-    close_stage(pipeline, pipeline->host_stage);
-    local_close(pipeline->local);
-    for (int order = 0; order < ORDER_COUNT; order++)
-        free(pipeline->flows[order].segments);
-    fifo_free(&pipeline->commands);
+    stages_close(&pipeline->stages, is_spent);
+    for (struct flow *flow = pipeline->flows; flow < pipeline->flows + ORDER_COUNT; flow++) {
+        pages_unmap(flow->states, MAX_OPEN_STEPS * sizeof *flow->states);
+        pages_unmap(flow->segments, flow->segments ? segment_bytes(pipeline) : 0);
+    }
     free(pipeline->tensors);
-    free(pipeline);
+    intake_free(&pipeline->intake);
 }

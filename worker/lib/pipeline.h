@@ -1,22 +1,54 @@
-/* A rank's progress thread, the mesh's loop 0. It announces requests to the sequencer as their
- * inputs become ready, carries out the sequencer's commands with the local stage and the lanes, and
- * finishes the requests. When the job fails, it stops the mesh and fails them. */
+/* One group's work on the progress thread. It announces requests to the sequencer as their inputs
+ * become ready, carries out the sequencer's commands with the local stage and the lanes, and
+ * finishes the requests. */
 #pragma once
 
-#include "common/node/member.h"
-#include "worker/lib/intake/intake.h"
-#include "worker/lib/lane/lanes.h"
+#include "worker/lib/intake/watchdog.h"
+#include "worker/lib/partition_state.h"
+#include "worker/lib/stage/stages.h"
 
-struct pipeline;
+/* The open steps of one order. */
+struct flow {
+    struct partition_state *states; /* MAX_OPEN_STEPS of them */
+    struct segment *segments;
+    uint64_t started[PHASE_COUNT];
+    uint64_t reported[PHASE_COUNT];
+};
 
-/* Meets the machine's other processes; the mesh must not have started. On failure too, the caller
- * closes `*created`. */
-enum status pipeline_open(struct member *member, const struct lanes *lanes, struct intake *intake,
-                          struct pipeline **created, struct error *error);
+struct pipeline {
+    const struct group_info *group;
+    const struct lanes *lanes;
+    struct task task;
+    struct intake intake;
+    struct stages stages;
+    struct sequencer *sequencer;        /* NULL but on the group's local rank 0 */
+    uint64_t sequencer_bit, local_bits; /* for addressing the group's processes on this machine */
 
-/* The mesh must have stopped. */
-void pipeline_close(struct pipeline *pipeline);
+    /* Requests that have been announced and have partitions left to start. */
+    struct request_list collectives;
+    struct request **tensors; /* by id */
+    size_t tensor_capacity;
 
-/* From any thread: the stage for this memory. The first `pointer` to GPU memory chooses the GPU. */
-enum status pipeline_stage(struct pipeline *pipeline, enum memory memory, const void *pointer,
-                           struct stage **stage, struct error *error);
+    struct flow flows[ORDER_COUNT];
+    struct timer poll;
+    double waiting_since; /* for a GPU; 0 after any progress */
+    struct watchdog watchdog;
+    struct trace *trace; /* NULL without BYTEPS_TRACE_ON */
+};
+
+/* An item of the runtime's commands. */
+struct command {
+    struct pipeline *pipeline;
+    struct local_message message;
+};
+
+/* From here on its intake can hear from the scheduler. The group need not be open yet. */
+void pipeline_init(struct pipeline *pipeline, const struct group_info *group,
+                   const struct lanes *lanes);
+
+/* On failure too, the caller closes it. `is_spent` if every rank has finished with the group. */
+enum status pipeline_open(struct pipeline *pipeline, struct error *error);
+void pipeline_close(struct pipeline *pipeline, bool is_spent);
+
+/* A message from this machine for this group. */
+void pipeline_hear(struct pipeline *pipeline, const struct local_message *message);

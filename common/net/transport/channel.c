@@ -5,17 +5,13 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum {
-    RING_SLACK = 4096 /* for summonses, which no window counts */
-};
-
 struct channel channel_make(const struct conn_ops *ops, const struct conn_params *params, int fd)
 {
     return (struct channel){
         .conn = {.ops = ops, .peer = params->peer},
         .params = *params,
         .fd = fd,
-        .ring.size = round_up(params->ring_bytes, FRAME_ALIGNMENT) + RING_SLACK,
+        .ring = ring_make(params->ring_bytes),
     };
 }
 
@@ -35,8 +31,7 @@ static void report_link_fault(struct channel *channel, enum link_fault_kind kind
 {
     const struct conn_params *params = &channel->params;
     struct error error;
-    error_set(&error, STATUS_PEER, "%s was lost: %s saw its connection %s", params->peer,
-              params->self, cause);
+    error_set(&error, STATUS_PEER, "%s saw its connection to %s %s", params->self, params->peer, cause);
     error.link_fault = (struct link_fault){kind, params->peer_index};
     if (!channel->broken)
         fault_report(params->faults, &error);
@@ -51,9 +46,9 @@ void channel_break(struct channel *channel, const char *cause)
 void channel_break_on_errno(struct channel *channel)
 {
     if (errno == ECONNRESET || errno == EPIPE)
-        report_link_fault(channel, LINK_FAULT_CLOSED, CONN_CLOSED);
+        report_link_fault(channel, LINK_FAULT_CLOSED, "close");
     else
-        channel_break(channel, "go silent (the path between the two is broken)");
+        report_link_fault(channel, LINK_FAULT_SILENT, "go silent");
 }
 
 bool channel_queue(struct channel *channel, struct fifo *outbox, const struct frame *frame,
@@ -96,8 +91,7 @@ size_t channel_admit(struct channel *channel)
 {
     struct ring *ring = &channel->ring;
     const struct frame *frame = ring_frame(ring, ring->partial);
-    bool behind_oldest = ring->whole_count > 0 && ring->oldest >= ring->partial;
-    if (behind_oldest && ring->partial + frame_wire_bytes(frame) > ring->oldest) {
+    if (!ring_has_room(ring, frame)) {
         ring->whole_count = 0; /* they have been written over */
         channel_break(channel, "overrun the window");
     } else if (frame->bytes > channel->params.chunk_bytes) {
@@ -105,25 +99,17 @@ size_t channel_admit(struct channel *channel)
     }
     if (channel->broken)
         return 0;
-    ring->partial = ring_after(ring, ring->partial, frame);
-    ring->whole_count++;
-    loop_post(channel->params.loop, channel->conn.reader);
+    ring_push(ring);
+    conn_wake_reader(&channel->conn, channel->params.loop);
     return frame_wire_bytes(frame);
 }
 
 const struct frame *channel_peek(struct conn *conn, const void **payload)
 {
-    const struct ring *ring = &CONTAINER_OF(conn, struct channel, conn)->ring;
-    if (ring->whole_count == 0)
-        return NULL;
-    const struct frame *frame = ring_frame(ring, ring->oldest);
-    *payload = frame + 1;
-    return frame;
+    return ring_peek(&CONTAINER_OF(conn, struct channel, conn)->ring, payload);
 }
 
 void channel_consume(struct conn *conn)
 {
-    struct ring *ring = &CONTAINER_OF(conn, struct channel, conn)->ring;
-    ring->oldest = ring_after(ring, ring->oldest, ring_frame(ring, ring->oldest));
-    ring->whole_count--;
+    ring_pop(&CONTAINER_OF(conn, struct channel, conn)->ring);
 }

@@ -30,7 +30,7 @@ static void pipe_send(struct conn *conn, const struct frame *frame, const void *
         return;
     }
     *parcel = (struct parcel){*frame, payload};
-    loop_post(other->params.loop, other->conn.reader);
+    conn_wake_reader(&other->conn, other->params.loop);
 }
 
 static const struct frame *pipe_peek(struct conn *conn, const void **payload)

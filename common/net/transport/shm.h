@@ -3,6 +3,6 @@
  * in one network namespace. */
 #pragma once
 
-#include "common/net/transport/handshake.h"
+#include "common/net/transport/transport.h"
 
 extern const struct transport shm_transport;

@@ -65,8 +65,7 @@ static bool ring_parse(struct tcp *tcp)
             return false;
         if (tcp->fill < ring->partial + frame_wire_bytes(frame))
             break;
-        ring->whole_count++;
-        ring->partial = ring_after(ring, ring->partial, frame);
+        ring_push(ring);
         if (ring->partial == 0)
             tcp->fill = 0;
     }
@@ -98,7 +97,7 @@ static void receive(struct tcp *tcp, bool closing)
             break;
     }
     if (ring->whole_count > 0)
-        loop_post(tcp->channel.params.loop, tcp->channel.conn.reader);
+        conn_wake_reader(&tcp->channel.conn, tcp->channel.params.loop);
 }
 
 /* A chunk may lie in the caller's tensor, and a failed job hands that back while its pages could

@@ -2,7 +2,7 @@
  * every connection. A process without RDMA has NULL for its fabric, which every call allows. */
 #pragma once
 
-#include "common/net/transport/handshake.h"
+#include "common/net/transport/transport.h"
 #include "common/settings/settings.h"
 
 /* `address` is this node's. The settings are borrowed. On failure too, the caller closes it. */

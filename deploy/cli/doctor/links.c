@@ -1,57 +1,110 @@
 #include <stdio.h>
-#include <unistd.h>
 
+#include "common/base/clock.h"
 #include "deploy/cli/doctor/doctor.h"
-#include "gradsum.h"
-#include "worker/lib/context.h"
+#include "worker/lib/group.h"
+#include "worker/lib/job_check.h"
 #include "worker/lib/lane/probe.h"
 
-static enum status check(gradsum_status status, struct error *error)
+enum {
+    WARM_UP_FRACTION = 8
+};
+
+/* Bytes that go from one machine to one server and back. */
+struct echo {
+    struct group *job;
+    struct member *member;
+    uint32_t epoch;
+    void *buffer;
+    uint64_t bytes;
+    struct segment segment; /* which a lane holds until the job has ended, if the echo fails */
+    bool has_returned;
+};
+
+/* A new epoch would undo the pinning. The caller has locked the loop. */
+static enum status check_epoch(const struct echo *echo, struct error *error)
 {
-    if (status == GRADSUM_OK)
+    if (echo->member->state == MEMBER_RUNNING && echo->member->roster->epoch == echo->epoch)
         return STATUS_OK;
-    return FAIL(error, (enum status)status, "%s", gradsum_last_error());
+    return FAIL(error, STATUS_PEER, "saw the servers or their connections change");
+}
+
+static enum status interrupt_echo(void *owner, struct error *error)
+{
+    const struct echo *echo = owner;
+    loop_lock(echo->job->info.loop);
+    enum status status = check_epoch(echo, error);
+    loop_unlock(echo->job->info.loop);
+    return status;
+}
+
+static void note_return(struct segment *segment)
+{
+    struct echo *echo = segment->owner;
+    member_signal(echo->member, &echo->has_returned);
+}
+
+static enum status bounce(struct echo *echo, struct lane *lane, uint32_t machine, uint64_t bytes,
+                          struct error *error)
+{
+    echo->has_returned = false;
+    echo->segment = probe_segment(echo->buffer, bytes, (uint16_t)machine, 0);
+    echo->segment.done = note_return;
+    echo->segment.owner = echo;
+    lane_append(lane, &echo->segment);
+    return member_await(echo->member, &echo->has_returned, (struct interrupt){interrupt_echo, echo},
+                        error);
+}
+
+/* `way` becomes such as "server 0 (host a) over TCP". */
+static enum status pin(const struct echo *echo, struct lane *lane, uint32_t id, uint32_t reducer,
+                       char *way, size_t size, struct error *error)
+{
+    loop_lock(echo->job->info.loop);
+    enum status status = check_epoch(echo, error);
+    if (status == STATUS_OK) {
+        const struct conn *conn = echo->member->mesh.lanes[id].to_servers[reducer];
+        lane_pin(lane, conn);
+        snprintf(way, size, "%s over %s", conn->peer, conn->route ? conn->route : "");
+    }
+    loop_unlock(echo->job->info.loop);
+    return status;
 }
 
 /* Every member of the lane takes part in each echo, but only one at a time sends data. */
-static enum status time_lane(gradsum_context *context, uint32_t lane_index, struct echo echo,
-                             struct error *error)
+static enum status time_lane(struct echo *echo, uint32_t index, struct error *error)
 {
-    struct member *member = &context->member;
-    const struct roster *roster = member->latest;
-    uint32_t id =
-        roster_data_lane(roster, roster_own_local_rank(roster), lane_index, ORDER_PRIORITY);
-    struct lane *lane = context->lanes.data[lane_index][ORDER_PRIORITY];
+    const struct roster *roster = echo->job->info.roster;
+    uint32_t id = roster_data_lane(roster, roster_own_local_rank(roster), index, ORDER_PRIORITY);
+    struct lane *lane = lanes_data(&echo->job->lanes, index, ORDER_PRIORITY);
     for (uint32_t reducer = 0; reducer < roster->reducer_count; reducer++) {
-        const struct conn *conn = member->mesh.lanes[id].to_servers[reducer];
-        lane_pin(lane, conn);
-        for (echo.machine = 0; echo.machine < roster->machine_count; echo.machine++) {
-            double seconds = 0;
-            if (roster_member(roster, id, echo.machine) == roster_server(roster, id, reducer))
+        char way[2 * LABEL_SIZE];
+        TRY(pin(echo, lane, id, reducer, way, sizeof way, error));
+        for (uint32_t machine = 0; machine < roster->machine_count; machine++) {
+            if (roster_member(roster, id, machine) == roster_server(roster, id, reducer))
                 continue;
-            TRY(probe_echo(&member->mesh, lane, member_epoch_interrupt(member), &echo, &seconds,
-                           error));
-            if (echo.machine == roster_own_machine(roster))
-                printf("%-8s %s to %s over %s: %.3g Gbit/s each way\n", "link",
-                       roster_own_label(roster), conn->peer, conn->route,
-                       (double)echo.bytes * 8e-9 / seconds);
+            TRY(bounce(echo, lane, machine, echo->bytes / WARM_UP_FRACTION, error));
+            double began = clock_now();
+            TRY(bounce(echo, lane, machine, echo->bytes, error));
+            if (machine == roster_own_machine(roster))
+                printf("%-8s %s to %s: %.3g Gbit/s each way\n", "link", roster_own_label(roster),
+                       way, (double)echo->bytes * 8e-9 / (clock_now() - began));
         }
     }
     return STATUS_OK;
 }
 
 /* A machine's ranks may share a NIC, so they take turns. */
-static enum status time_lanes(gradsum_context *context, uint64_t bytes, struct error *error)
+static enum status time_lanes(gradsum_context *context, struct echo *echo, struct error *error)
 {
-    const struct roster *roster = context->member.roster;
-    struct echo echo = {.bytes = bytes};
-    TRY(check(gradsum_alloc(context, bytes, &echo.buffer), error));
+    const struct roster *roster = echo->job->info.roster;
+    TRY(job_check(gradsum_alloc(context, echo->bytes, &echo->buffer), error));
     for (uint32_t turn = 0; turn < roster->local_size; turn++) {
-        uint64_t lanes_per_order =
+        uint64_t count =
             turn == roster_own_local_rank(roster) ? roster->geometry.lanes_per_order : 0;
-        for (uint32_t lane_index = 0; lane_index < lanes_per_order; lane_index++)
-            TRY(time_lane(context, lane_index, echo, error));
-        TRY(check(gradsum_barrier(context, NULL, NULL), error));
+        for (uint32_t index = 0; index < count; index++)
+            TRY(time_lane(echo, index, error));
+        TRY(job_check(gradsum_barrier(context, NULL, NULL), error));
     }
     return STATUS_OK;
 }
@@ -59,8 +112,10 @@ static enum status time_lanes(gradsum_context *context, uint64_t bytes, struct e
 enum status doctor_time_links(uint64_t bytes, struct error *error)
 {
     gradsum_context *context = NULL;
-    TRY(context_open(environ, (struct interrupt){0}, SERVERS_ARE_FIXED, &context, error));
-    if (time_lanes(context, bytes, error) != STATUS_OK)
+    TRY(job_check(gradsum_init(NULL, &context), error));
+    struct group *job = (struct group *)context;
+    struct echo echo = {job, job->info.runtime->member, job->info.roster->epoch, .bytes = bytes};
+    if (time_lanes(context, &echo, error) != STATUS_OK)
         gradsum_abort(context, error->message);
-    return check(gradsum_finalize(context), error);
+    return job_check(gradsum_finalize(context), error);
 }

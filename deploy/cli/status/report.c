@@ -142,7 +142,7 @@ static enum condition classify(struct report *report)
 bool report_is_possible(const Gs__Overview *earlier, const Gs__Overview *later)
 {
     return later->n_nodes == 0 ||
-           (earlier->n_nodes > 0 && earlier->nodes[0]->node->token == later->nodes[0]->node->token);
+           (earlier->n_nodes > 0 && earlier->nodes[0]->node->id == later->nodes[0]->node->id);
 }
 
 enum status report_make(const Gs__Overview *earlier, const Gs__Overview *later,

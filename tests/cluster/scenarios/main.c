@@ -150,6 +150,10 @@ int main(int argc, char **argv)
         {"endless", run_endless},
         {"until", run_until},
         {"paced", run_paced},
+        {"groups", run_groups},
+        {"groups-until", run_groups_until},
+        {"group-costs", run_group_costs},
+        {"group-mishap", run_group_mishap},
     };
     CHECK(argc >= 2);
     size_t chosen = 0;

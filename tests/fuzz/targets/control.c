@@ -35,7 +35,7 @@ static bool read_roster(const Gs__Roster *message, uint64_t token)
 }
 
 /* Whatever the scheduler was told, nodes can read what it says. */
-static void check_answer(void *owner, uint64_t token, struct packed packed)
+static bool check_answer(void *owner, uint64_t token, struct packed packed)
 {
     (void)owner;
     Gs__Envelope *envelope = gs__envelope__unpack(NULL, packed.size, packed.bytes);
@@ -43,6 +43,7 @@ static void check_answer(void *owner, uint64_t token, struct packed packed)
     REQUIRE(envelope->body_case != GS__ENVELOPE__BODY_ROSTER ||
             read_roster(envelope->roster, token));
     message_free(envelope);
+    return token % 8 != 0; /* so that some nodes seem to have no connection */
 }
 
 static bool deliver(struct scheduler *scheduler, uint64_t token, struct input message, double now)
@@ -57,6 +58,8 @@ static bool deliver(struct scheduler *scheduler, uint64_t token, struct input me
     }
     if (envelope->body_case == GS__ENVELOPE__BODY_JOIN)
         envelope->join->protocol += PROTOCOL_VERSION; /* so that seeds outlast a version */
+    if (envelope->body_case == GS__ENVELOPE__BODY_JOIN && envelope->join->node)
+        envelope->join->node->id = token;
     scheduler_receive(scheduler, token, envelope, now);
     return true;
 }
@@ -82,7 +85,6 @@ bool fuzz(struct input input)
         now += take_byte(&input) / 64.0;
         scheduler_tick(scheduler, now);
         all_taken &= deliver(scheduler, token, take_bytes(&input, take_byte(&input)), now);
-        REQUIRE(scheduler_missing_nodes(scheduler) <= scheduler_expected_nodes(scheduler));
     }
     bool ended_well = scheduler_finished(scheduler, now + 60, &error) && error.status == STATUS_OK;
     scheduler_destroy(scheduler);

@@ -1,5 +1,6 @@
-/* Frames, through a transport's ring into an engine or a lane. The first byte chooses among those.
- * Then come pieces: a byte for which of two peers send it and how often, a length, and the bytes.
+/* Frames, through a transport's ring into an engine, a lane or a server's trunks. The first byte
+ * chooses among those. Then come pieces: a byte for which of two peers send it and how often, a
+ * length, and the bytes.
  */
 #include <errno.h>
 #include <stdlib.h>
@@ -10,6 +11,7 @@
 #include "common/net/transport/channel.h"
 #include "common/net/transport/tcp.h"
 #include "server/engine.h"
+#include "server/engines.h"
 #include "tests/fuzz/rig/fuzz.h"
 #include "worker/lib/lane/lane.h"
 
@@ -22,6 +24,7 @@ enum {
 
     INTO_LANE = 1,
     WRITTEN_INTO_RING = 2, /* as by shared memory and verbs */
+    INTO_TRUNKS = 4,
 };
 
 static struct input unread;
@@ -83,14 +86,41 @@ static void play(struct loop *loop, struct conn **conns, struct input input, uin
     }
 }
 
-static void serve(struct mesh *mesh, struct conn **conns, struct input input, uint8_t mode)
+static void serve(const struct conn_params *link, struct conn **conns, struct input input,
+                  uint8_t mode)
 {
-    struct engines engines;
+    struct engine *engine;
     struct error error;
-    mesh->lanes->to_members = conns;
-    REQUIRE(engines_attach(&engines, mesh, &error) == STATUS_OK);
-    play(mesh->loops[0], conns, input, mode);
+    struct engine_params params = {link->loop,
+                                   conns,
+                                   PEERS,
+                                   .epoch = 1,
+                                   .ring_bytes = link->ring_bytes,
+                                   .chunk_bytes = CHUNK,
+                                   .faults = link->faults};
+    REQUIRE(engine_create(&params, &engine, &error) == STATUS_OK);
+    play(link->loop, conns, input, mode);
+    engine_destroy(engine);
+}
+
+/* The trunks take the connections over. */
+static void serve_groups(const struct roster *roster, const struct conn_params *link,
+                         struct conn **conns, struct input input, uint8_t mode)
+{
+    const struct mesh mesh = {link->faults, .roster = roster};
+    struct engines engines;
+    struct stream_acceptor acceptor = engines_init(&engines, &mesh);
+    struct trunk *trunks[PEERS];
+    for (int i = 0; i < PEERS; i++) {
+        REQUIRE((trunks[i] = trunk_for_server(link, acceptor)) != NULL);
+        trunk_attach(trunks[i], conns[i]);
+    }
+    play(link->loop, conns, input, mode);
     engines_detach(&engines);
+    for (int i = 0; i < PEERS; i++) {
+        trunk_destroy(trunks[i]);
+        conns[i] = NULL;
+    }
 }
 
 static void count_done(struct segment *segment)
@@ -99,13 +129,14 @@ static void count_done(struct segment *segment)
 }
 
 /* True if a sum in every wire format has had its answer. */
-static bool await_sums(struct mesh *mesh, struct conn **conns, struct input input, uint8_t mode)
+static bool await_sums(const struct roster *roster, const struct conn_params *link,
+                       struct conn **conns, struct input input, uint8_t mode)
 {
     struct lane *lane;
     struct error error;
-    mesh->lanes->to_servers = conns;
-    REQUIRE(lane_create(mesh, 0, &lane, &error) == STATUS_OK);
-    REQUIRE(lane_connect(lane, mesh, &error) == STATUS_OK);
+    REQUIRE(lane_create(&(struct lane_params){roster, 0, link->loop, .faults = link->faults}, &lane,
+                        &error) == STATUS_OK);
+    REQUIRE(lane_connect(lane, roster, conns, 0, &error) == STATUS_OK);
 
     int done = 0;
     struct segment segments[WIRE_COUNT];
@@ -124,8 +155,9 @@ static bool await_sums(struct mesh *mesh, struct conn **conns, struct input inpu
         };
         lane_append(lane, &segments[wire]);
     }
-    play(mesh->loops[0], conns, input, mode);
-    loop_clear(mesh->loops[0]);
+    loop_step(link->loop);
+    play(link->loop, conns, input, mode);
+    loop_clear(link->loop);
     lane_disconnect(lane);
     lane_destroy(lane);
     for (int wire = 0; wire < WIRE_COUNT; wire++)
@@ -145,16 +177,16 @@ bool fuzz(struct input input)
         .epoch = 1,
         .machine_count = PEERS,
         .local_size = 1,
-        .geometry = {.window_bytes = WINDOW, .chunk_bytes = CHUNK},
+        .geometry = {.window_bytes = WINDOW, .chunk_bytes = CHUNK, .lanes_per_order = 1},
+        .measures = true,
         .reducer_count = PEERS,
         .reducers = reducers,
         .total_weight = PEERS,
     };
     bool has_failed = false;
-    struct mesh mesh = {&roster, .faults = {note_fault, &has_failed}, .loop_count = 1,
-                        .loops = &loop, .lanes = &(struct mesh_lane){0}};
     const struct conn_params params = {
-        loop, mesh.faults, "self", "peer", roster_ring_bytes(&roster, 0, 0), .chunk_bytes = CHUNK};
+        loop,   {note_fault, &has_failed},        "self",
+        "peer", roster_ring_bytes(&roster, 0, 0), .chunk_bytes = CHUNK};
     struct conn *conns[PEERS];
     for (int i = 0; i < PEERS; i++)
         REQUIRE(tcp_create(&params, NO_SOCKET, &conns[i], &error) == STATUS_OK);
@@ -162,10 +194,12 @@ bool fuzz(struct input input)
     uint8_t mode = take_byte(&input);
     bool is_done = true;
     if (mode & INTO_LANE)
-        is_done = await_sums(&mesh, conns, input, mode);
+        is_done = await_sums(&roster, &params, conns, input, mode);
+    else if (mode & INTO_TRUNKS)
+        serve_groups(&roster, &params, conns, input, mode);
     else
-        serve(&mesh, conns, input, mode);
-    for (int i = 0; i < PEERS; i++)
+        serve(&params, conns, input, mode);
+    for (int i = 0; i < PEERS && conns[i]; i++)
         conns[i]->ops->destroy(conns[i]);
     return is_done && !has_failed;
 }

@@ -3,20 +3,20 @@
  * starts with a byte whose lowest bit gives its sender the key, and whose others cut it into
  * pieces. */
 #include <errno.h>
-#include <poll.h>
 #include <sodium.h>
 #include <string.h>
 #include <sys/socket.h>
 
+#include "common/net/connector.h"
 #include "common/net/socket.h"
-#include "common/net/wiring.h"
+#include "common/net/transport/tcp.h"
 #include "proto/frame.h"
 #include "tests/fuzz/rig/fuzz.h"
 
 enum {
     FIRST_FD = 1 << 24, /* beyond any real one */
     MOST_PEERS = 2 * MAX_DATA_STRANGERS,
-    MOST_POLLS = 200,
+    MOST_ROUNDS = 8,
 };
 
 static struct peer {
@@ -26,9 +26,12 @@ static struct peer {
     } says;
     size_t size, sent, piece, received;
     bool has_key, hangs_up;
-} peers[MOST_PEERS];
+    struct watch *watch;
+} peers[MOST_PEERS + 1]; /* the last stands for the listener */
 
-static size_t peer_count, accepted_count, poll_count;
+static size_t peer_count, accepted_count;
+static bool is_made[3]; /* by node */
+static const struct peer *connecting;
 static const struct key key = {{1, 2, 3}};
 
 WRAP(int, socket_connect)(const char *address, int port)
@@ -44,15 +47,33 @@ WRAP(int, accept4)(int listener, __SOCKADDR_ARG address, socklen_t *size, int fl
     return accepted_count + 1 < peer_count ? FIRST_FD + (int)++accepted_count : -1;
 }
 
-/* WRAP would copy glibc's claim that poll() only writes its array. */
-int __wrap_poll(struct pollfd *polled, nfds_t count, int milliseconds);
-int __wrap_poll(struct pollfd *polled, nfds_t count, int milliseconds)
+WRAP(enum status, socket_listen)(const char *address, int *port, int *fd, struct error *error)
 {
-    (void)milliseconds;
-    poll_count++;
-    for (nfds_t i = 0; i < count; i++)
-        polled[i].revents = (short)(polled[i].fd < 0 ? 0 : polled[i].events);
-    return 1;
+    (void)address, (void)error;
+    *port = 1;
+    *fd = FIRST_FD + MOST_PEERS;
+    return STATUS_OK;
+}
+
+WRAP(enum status, loop_watch)(struct loop *loop, int fd, struct watch *watch, struct error *error)
+{
+    (void)loop, (void)error;
+    peers[fd - FIRST_FD].watch = watch;
+    return STATUS_OK;
+}
+
+WRAP(void, loop_unwatch)(struct loop *loop, int fd)
+{
+    (void)loop;
+    peers[fd - FIRST_FD].watch = NULL;
+}
+
+WRAP(enum status, tcp_create)
+(const struct conn_params *params, int fd, struct conn **conn, struct error *error)
+{
+    (void)params, (void)conn, (void)error;
+    connecting = &peers[fd - FIRST_FD];
+    return STATUS_OK;
 }
 
 WRAP(ssize_t, recv)(int fd, void *bytes, size_t room, int flags)
@@ -91,30 +112,60 @@ static void read_peer(struct peer *peer, struct input part)
     peer->says.hello.version += PROTOCOL_VERSION; /* so that seeds outlast a version */
 }
 
-static enum status end_when_all_is_said(void *owner, struct error *error)
+static void check_made(const struct route *route, struct conn *conn)
+{
+    (void)conn;
+    const struct hello hello = connecting->says.hello;
+    REQUIRE(connecting->has_key && hello.job == 7 && hello.from == route->peer.index);
+    is_made[route->peer.index] = true;
+}
+
+static void check_failure(const struct route *route, struct error *error)
+{
+    (void)route;
+    REQUIRE(!accepted(error->status, error) && error->link_fault.kind != LINK_FAULT_NONE);
+}
+
+static struct route route_to(uint32_t node)
+{
+    return (struct route){
+        .peer.index = node, .patience = 600, .made = check_made, .failed = check_failure};
+}
+
+static bool admit(void *owner, const struct hello *hello, struct route *route)
 {
     (void)owner;
-    return poll_count < MOST_POLLS ? STATUS_OK : FAIL(error, STATUS_TIMEOUT, "all is said");
+    *route = route_to(2);
+    return hello->from == 2;
 }
 
 bool fuzz(struct input input)
 {
-    peer_count = accepted_count = poll_count = 0;
+    static const struct settings settings = {.timeout = 600};
+    static struct loop *loop;
+    struct error error;
+    REQUIRE(loop || loop_create(&loop, &error) == STATUS_OK);
+    memset(peers, 0, sizeof peers);
+    memset(is_made, 0, sizeof is_made);
+    peer_count = accepted_count = 0;
     do
         read_peer(&peers[peer_count++], take_part(&input));
     while (input.size > 0 && peer_count < MOST_PEERS);
 
-    struct node nodes[3] = {0};
-    const struct roster roster = {.job = 7, .epoch = 1, .node_count = 3, .nodes = nodes};
-    struct wire wires[] = {{.peer = 1, .outbound = true, .fd = -1}, {.peer = 2, .fd = -1}};
-    const struct wiring_params params = {&roster, .key = key, .timeout = 600,
-                                         .interrupt = {end_when_all_is_said, NULL}};
-    struct error error;
-    bool is_wired = accepted(wiring_run(&params, wires, COUNT_OF(wires), &error), &error);
-    for (size_t i = 0; is_wired && i < COUNT_OF(wires); i++) {
-        const struct peer *peer = &peers[wires[i].fd - FIRST_FD];
-        REQUIRE(peer->has_key && peer->says.hello.job == roster.job &&
-                peer->says.hello.from == wires[i].peer);
+    const struct roster roster = {.job = 7, .epoch = 1, .machine_count = 3, .local_size = 1};
+    const struct connector_params params = {loop, &settings, key, .admit = admit};
+    struct route dial = route_to(1);
+    struct connector *connector;
+    REQUIRE(connector_open(&params, "", &(int){0}, &connector, &error) == STATUS_OK &&
+            connector_begin_epoch(connector, &roster, 1, &error) == STATUS_OK &&
+            connector_dial(connector, &dial, &error) == STATUS_OK);
+    for (int round = 0; round < MOST_ROUNDS; round++) {
+        for (struct peer *peer = peers; peer < peers + COUNT_OF(peers); peer++) {
+            if (peer->watch)
+                peer->watch->ready(peer->watch, 0);
+        }
+        loop_step(loop);
     }
-    return is_wired;
+    connector_close(connector);
+    return is_made[1] && is_made[2];
 }

@@ -12,7 +12,6 @@
 #include <unistd.h>
 
 #include "tests/fuzz/rig/fuzz.h"
-#include "worker/lib/order/cut.h"
 #include "worker/lib/order/local.h"
 #include "worker/lib/order/sequencer.h"
 
@@ -155,9 +154,7 @@ static void check_command(const struct local_message *message)
 {
     REQUIRE(message->type == LOCAL_COMMAND && message->order < ORDER_COUNT &&
             message->phase < PHASE_COUNT);
-    REQUIRE(message->phase != PHASE_ENTER ||
-            message->staging_offset <
-                cut_staging_bytes(&machine.roster, message->description.memory));
+    REQUIRE(message->phase != PHASE_ENTER || message->description.memory < MEMORY_COUNT);
     machine.commands[message->order][message->phase]++;
 }
 
@@ -169,12 +166,14 @@ static void hear_sequencer(void *local, const struct local_message *message)
          rank++)
         REQUIRE(machine.commands[message->order][message->phase] <=
                 machine.reports[rank][message->order][message->phase - 1]);
-    local_send(local, message);
+    struct local_message sent = *message;
+    sent.to = 1 << 1 | 1 << 2;
+    local_send(local, &sent);
 }
 
 static void tell_sequencer(struct local_message message)
 {
-    if (message.type == LOCAL_REPORT)
+    if (message.type == LOCAL_REPORT && message.from < MOST_RANKS)
         machine.reports[message.from][message.order][message.phase]++;
     REQUIRE(message.type == LOCAL_REPORT || message.description.subject < MAX_TENSORS);
     message.description.subject %= MOST_IDS;
@@ -185,10 +184,10 @@ static void tell_sequencer(struct local_message message)
 static void hear_sibling(void *owner, const struct local_message *message)
 {
     (void)owner;
-    if (!machine.sequencer) {
+    if (!machine.sequencer && message->type == LOCAL_COMMAND)
         check_command(message);
+    if (!machine.sequencer || message->type == LOCAL_COMMAND)
         return;
-    }
     tell_sequencer(*message);
     struct local_message own = *message;
     own.from = 0;
@@ -239,14 +238,16 @@ bool fuzz(struct input input)
                    .nodes = nodes},
         .unread = input,
     };
-    const struct mesh mesh = {
-        &machine.roster, {.report = note_fault}, .loop_count = 1, .loops = &loop};
+    const struct group_info group = {
+        .roster = &machine.roster, .loop = loop, .faults.report = note_fault};
     const struct local_params params = {
-        &mesh, KIB, 60, {.check = check_callers}, {.deliver = hear_sibling}};
+        &machine.roster,          loop, group.faults, 60, {.check = check_callers},
+        {.deliver = hear_sibling}};
     struct local *local;
-    bool has_met = accepted(local_open(&params, &local, &error), &error);
+    bool has_met = accepted(local_open(&params, &local, &error), &error) &&
+                   accepted(local_attach(local, &error), &error);
     if (has_met && !(mode & IS_FOLLOWER))
-        REQUIRE(sequencer_create(&mesh, (struct lane *)&machine,
+        REQUIRE(sequencer_create(&group, (struct lane *)&machine,
                                  (struct local_sink){hear_sequencer, local}, &machine.sequencer,
                                  &error) == STATUS_OK);
     if (has_met)

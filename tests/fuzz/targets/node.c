@@ -1,92 +1,142 @@
-/* The scheduler's messages to a worker. Each has a byte for what the worker does before it comes,
- * as `enum deed` says, and its length. */
+/* The scheduler's messages to a worker, which runs its real life cycle but makes no connections.
+ * Each has a byte for what the worker does before it comes, as `enum deed` says, and its length. */
 #include <math.h>
 #include <string.h>
 #include <sys/random.h>
 
-#include "common/node/line.h"
+#include "common/node/scheduler_connection.h"
 #include "tests/fuzz/rig/fuzz.h"
-#include "worker/lib/intake/intake.h"
+#include "worker/lib/operation.h"
+#include "worker/lib/worker.h"
 
 enum deed {
     ALLREDUCE = 1,
     PUSH_PULL = 2, /* of a tensor named "a", */
     NAMES = 4,     /* or of a later letter, by this many each */
+    GROUP =
+        128, /* makes a group of this rank alone; with ALLREDUCE, leaves the first that is open */
+    MOST_STEPS = 8,
 };
 
-struct worker {
-    struct control *control;
-    struct intake intake;
-    struct roster *roster; /* the first */
-    struct mesh mesh;
-    struct task task;
-};
-
-static struct line_hooks line;
+static struct scheduler_connection_hooks hooks;
 static uint64_t answers;
 
-/* The token is 1. */
+/* The node's id is 1. */
 WRAP(ssize_t, getrandom)(void *bytes, size_t size, unsigned flags)
 {
     (void)flags;
-    memset(bytes, 0, size);
+    *(char *)memset(bytes, 0, size) = 1;
     return (ssize_t)size;
 }
 
-WRAP(enum status, line_open)
-(const struct line_params *params, struct line **created, struct error *error)
+WRAP(enum status, loop_start)(struct loop *loop, struct error *error)
 {
-    (void)created, (void)error;
-    line = params->hooks;
+    (void)loop, (void)error;
     return STATUS_OK;
 }
 
-WRAP(void, line_close)(struct line *closed)
+WRAP(enum status, scheduler_connection_open)
+(const struct scheduler_connection_params *params, struct scheduler_connection **created,
+ struct error *error)
+{
+    (void)error;
+    *created = NULL;
+    hooks = params->hooks;
+    return STATUS_OK;
+}
+
+WRAP(void, scheduler_connection_close)(struct scheduler_connection *closed)
 {
     (void)closed;
 }
 
 /* The scheduler would hang up on a longer one. */
-WRAP(void, line_send)(struct line *sender, const Gs__Envelope *envelope)
+WRAP(bool, scheduler_connection_send)(struct scheduler_connection *sender, struct packed packed)
 {
     (void)sender;
-    REQUIRE(gs__envelope__get_packed_size(envelope) <= MAX_REQUEST_BYTES);
+    REQUIRE(packed.size <= MAX_REQUEST_BYTES);
     answers++;
+    return true;
+}
+
+WRAP(enum status, connector_open)
+(const struct connector_params *params, const char *address, int *port, struct connector **created,
+ struct error *error)
+{
+    (void)params, (void)address, (void)error;
+    *port = 1;
+    *created = (struct connector *)&hooks;
+    return STATUS_OK;
+}
+
+WRAP(enum status, connector_begin_epoch)
+(struct connector *connector, const struct roster *roster, size_t count, struct error *error)
+{
+    (void)connector, (void)roster, (void)count, (void)error;
+    return STATUS_OK;
+}
+
+WRAP(enum status, connector_dial)
+(struct connector *connector, const struct route *route, struct error *error)
+{
+    (void)connector, (void)route, (void)error;
+    return STATUS_OK;
+}
+
+WRAP(void, connector_end_epoch)(struct connector *connector)
+{
+    (void)connector;
+}
+
+WRAP(void, connector_close)(struct connector *connector)
+{
+    (void)connector;
 }
 
 static void submit(struct worker *worker, enum collective collective, const char *name)
 {
-    struct request *request = request_create();
+    static float value;
+    struct operation operation = {collective, &value, &value, 1, .name = name};
+    struct request *request;
     struct error error;
-    REQUIRE(request);
-    request->description = (struct description){.count = 1, .collective = collective};
-    accepted(intake_submit(&worker->intake, request, name, 0, &error), &error);
-    request_release(request);
+    if (accepted(operation_start(&worker->job->pipeline, &operation, &request, &error), &error))
+        request_release(request);
 }
 
-/* The pipeline keeps tensors by their ids. */
-static void take_ready(struct worker *worker)
+static void change_groups(struct worker *worker, bool leaves)
 {
-    struct request_list ready = {0};
+    struct group *group = worker->job->newer;
     struct error error;
-    REQUIRE(intake_take_ready(&worker->intake, &ready, &error) == STATUS_OK);
-    for (const struct request *request; (request = request_list_take(&ready, NULL));)
-        REQUIRE(request->description.subject < MAX_TENSORS);
+    while (leaves && group && (!group->is_open || group->is_leaving))
+        group = group->newer;
+    if (leaves && group)
+        worker_leave_group(worker, group);
+    else if (!leaves)
+        accepted(
+            worker_add_group(worker, &worker->job->info.roster->self, 1, "", 60, &group, &error),
+            &error);
 }
 
-static void follow_roster(struct worker *worker)
+static void act(struct worker *worker, uint8_t deed)
 {
-    struct error error;
-    if (!control_epoch_is_over(worker->control) ||
-        control_await(worker->control, (struct interrupt){0}, &error) != STATUS_PENDING)
-        return;
-    struct roster *roster = control_take_roster(worker->control);
-    if (worker->roster) {
-        roster_free(roster);
+    if (deed & GROUP) {
+        change_groups(worker, deed & ALLREDUCE);
         return;
     }
-    worker->mesh.roster = worker->roster = roster;
-    intake_attach(&worker->intake, &worker->mesh, worker->control, &worker->task);
+    if (deed & ALLREDUCE)
+        submit(worker, COLLECTIVE_ALLREDUCE, NULL);
+    if (deed & PUSH_PULL)
+        submit(worker, COLLECTIVE_PUSH_PULL, (char[]){(char)('a' + deed / NAMES % 26), 0});
+}
+
+static void settle(struct worker *worker)
+{
+    struct error error;
+    for (int i = 0; i < MOST_STEPS; i++)
+        loop_step(worker->member.mesh.loops[0]);
+    if (worker->has_geometry && !worker->job->pipeline.local_bits &&
+        worker->job->info.roster->local_size == 1)
+        accepted(worker_open_job(worker, &error), &error);
 }
 
 /* Whoever asks a worker something is waiting for the answer. */
@@ -96,16 +146,16 @@ static bool deliver(struct worker *worker, struct input message)
     if (!envelope)
         return false;
     Gs__Envelope__BodyCase kind = envelope->body_case;
-    bool asks = kind == GS__ENVELOPE__BODY_STATUS_QUERY || kind == GS__ENVELOPE__BODY_PING ||
-                kind == GS__ENVELOPE__BODY_END ||
-                (kind == GS__ENVELOPE__BODY_STALL_QUERY && worker->roster);
+    bool asks = envelope->sequence == 0 && !worker->member.has_verdict &&
+                (kind == GS__ENVELOPE__BODY_STATUS_QUERY || kind == GS__ENVELOPE__BODY_PING ||
+                 kind == GS__ENVELOPE__BODY_END || kind == GS__ENVELOPE__BODY_STALL_QUERY);
     answers = 0;
-    line.heard(line.owner, envelope);
-    REQUIRE(answers <= 1 && answers >= asks);
-    message_free(envelope);
+    hooks.heard(hooks.owner, envelope);
+    settle(worker);
+    REQUIRE(answers >= asks);
 
     /* A trace's times are shifted by it, and written as whole microseconds. */
-    struct clock_offset offset = control_clock_offset(worker->control);
+    struct clock_offset offset = control_clock_offset(worker->member.control);
     REQUIRE(fabs(offset.seconds) < 1e12 && offset.error >= 0 && offset.error < 1e12);
     return true;
 }
@@ -113,40 +163,29 @@ static bool deliver(struct worker *worker, struct input message)
 /* True if the job has ended well. */
 bool fuzz(struct input input)
 {
-    static const struct settings settings = {.join_timeout = 60, .trace = true};
-    static struct loop *loop;
+    static const struct settings settings = {.machine_count = 2,
+                                             .local_size = 1,
+                                             .scheduler_host = "10.0.0.1",
+                                             .join_timeout = 60,
+                                             .stall_timeout = 60};
+    static struct worker worker;
+    struct member *member = &worker.member;
     struct error error;
     log_configure(LOG_FATAL, false);
-    REQUIRE(loop || loop_create(&loop, &error) == STATUS_OK);
-    struct worker worker = {.mesh = {.loop_count = 1, .loops = &loop}};
-    intake_init(&worker.intake);
-    const struct control_params params = {&settings, "nowhere", "the scheduler", "a worker",
-                                          intake_hooks(&worker.intake)};
-    REQUIRE(control_open(&params, &worker.control, &error) == STATUS_OK);
-    worker.mesh.faults = control_fault_sink(worker.control);
+    REQUIRE(worker_start(&worker, &settings, &error) == STATUS_OK);
+    hooks.opened(hooks.owner, "10.0.0.2");
 
     bool all_taken = true;
     while (input.size > 0) {
         uint8_t deed = take_byte(&input);
-        if (worker.roster && deed & ALLREDUCE)
-            submit(&worker, COLLECTIVE_ALLREDUCE, NULL);
-        if (worker.roster && deed & PUSH_PULL)
-            submit(&worker, COLLECTIVE_PUSH_PULL, (char[]){(char)('a' + deed / NAMES % 26), 0});
+        if (worker.job->is_open && !member->has_ended)
+            act(&worker, deed);
         all_taken &= deliver(&worker, take_bytes(&input, take_byte(&input)));
-        follow_roster(&worker);
-        take_ready(&worker);
     }
-
-    /* The callers hear the verdict that the client has. */
-    bool has_ended = control_epoch_is_over(worker.control);
-    enum status verdict =
-        has_ended ? control_await(worker.control, (struct interrupt){0}, &error) : STATUS_OK;
-    bool ended_well = accepted(verdict, &error) && has_ended;
-    REQUIRE(intake_check(&worker.intake, &error) == verdict);
-    loop_clear(loop);
-    intake_fail_all(&worker.intake);
-    intake_free(&worker.intake);
-    control_close(worker.control);
-    roster_free(worker.roster);
+    bool ended_well = member->has_ended && accepted(member_check(member, &error), &error);
+    REQUIRE(!member->has_ended || ended_well || !worker.job->pipeline.intake.oldest);
+    member->role->end(member, &(struct error){STATUS_ABORTED, .message = "the input is over"});
+    worker_stop(&worker);
+    member_close(member);
     return all_taken && ended_well;
 }

@@ -2,7 +2,6 @@
  * chooses between the two. Then come the peer's offer, its byte of acceptance, what the peer's own
  * file in offers/ takes, and moves: a byte for the kind and how often, and what `enum move` says.
  */
-#include <poll.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
@@ -31,10 +30,10 @@ struct server {
 static const struct peer *peer;
 static struct input unheard;
 
-WRAP(int, poll)(struct pollfd *sources, nfds_t count, int timeout)
+WRAP(enum greeting_news, greeting_hear)(struct greeting *greeting, const struct key *key)
 {
-    (void)sources, (void)count, (void)timeout;
-    return 1;
+    (void)greeting, (void)key;
+    return GREETING_IS_DONE;
 }
 
 /* In pieces, and with the connection's end where the input ends. */
@@ -59,6 +58,11 @@ WRAP(ssize_t, send)(int fd, const void *bytes, size_t size, int flags)
 static void note_fault(void *server, const struct error *error)
 {
     ((struct server *)server)->has_failed = !accepted(error->status, error);
+}
+
+static void take_conn(const struct route *route, struct conn *conn)
+{
+    ((struct server *)route->owner)->conn = conn;
 }
 
 /* Sends every frame back, as a server does with a lone member's. */
@@ -120,21 +124,32 @@ bool fuzz(struct input input)
     }
 
     struct server server = {.task.run = answer};
-    struct handshake handshake = {
-        .params = {loop, {note_fault, &server}, "self", "peer", RING_BYTES, .chunk_bytes = CHUNK},
-        .fd = eventfd(0, EFD_CLOEXEC),
-        .conn = &server.conn,
+    static const struct settings settings;
+    struct attempt attempt = {
+        .params = &(struct connector_params){loop, .settings = &settings},
+        .route = {.params = {loop,
+                             {note_fault, &server},
+                             "self",
+                             "peer",
+                             RING_BYTES,
+                             .chunk_bytes = CHUNK},
+                  .made = take_conn,
+                  .owner = &server},
+        .stage = ATTEMPT_GREETING,
+        .greeting.fd = eventfd(0, EFD_CLOEXEC),
     };
     unheard = take_bytes(&input, sizeof(union offer) + 1);
-    peer->begin(&handshake, &input);
-    bool is_made =
-        accepted(handshakes_run(&handshake, 1, 1, (struct interrupt){0}, &error), &error);
-    if (is_made)
+    peer->begin(&attempt, &input);
+    enum attempt_news news = attempt_advance(&attempt, &error);
+    bool is_made = news == ATTEMPT_SUCCEEDED;
+    if (is_made) {
+        attempt.conn = server.conn; /* which the peer looks at, and the reset destroys */
         play(&server, loop, input);
-    else
-        REQUIRE(error.link_fault.kind ==
-                LINK_FAULT_UNMADE); /* so that the job can go on without the peer */
-    server.conn->ops->destroy(server.conn);
+    } else if (news == ATTEMPT_FAILED) {
+        /* So that the job can go on without the peer. */
+        REQUIRE(!accepted(error.status, &error) && error.link_fault.kind == LINK_FAULT_FAILED);
+    }
+    attempt_reset(&attempt);
     loop_clear(loop);
     peer->end();
     return is_made && !server.has_failed;

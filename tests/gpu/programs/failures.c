@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "tests/gpu/programs/scenario.h"
-#include "worker/lib/context.h"
+#include "worker/lib/group.h"
 
 enum {
     COUNT = 1000,
@@ -58,7 +58,10 @@ void run_early_abort(struct rank *self)
     if (self->rank == self->size - 1) {
         const struct error news = {STATUS_ABORTED, .message = "the news came early"};
         expect(gradsum_wait_for(handle, 0.5) == GRADSUM_PENDING, "NCCL was to be stuck");
-        intake_hooks(&self->job->intake).failed(&self->job->intake, &news);
+        struct member *member = ((struct group *)self->job)->info.runtime->member;
+        member->verdict = news;
+        member_signal(member, &member->has_verdict);
+        loop_post(member->mesh.loops[0], &member->task);
         usleep(500000);
     }
     finish_round(self, handle, buffer, 1);

@@ -1,7 +1,7 @@
 /* What goes into an operation and what must come out, worked out without the library. */
 #pragma once
 
-#include "worker/lib/intake/operation.h"
+#include "worker/lib/operation.h"
 
 struct problem {
     struct operation operation; /* without buffers; of f32 or u8, and a sum if it reduces */

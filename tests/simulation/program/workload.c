@@ -5,18 +5,32 @@
 
 #include "common/control/describe.h"
 #include "tests/simulation/program/oracle.h"
-#include "tests/simulation/world/control.h"
 
 enum {
     MOST_CALLS = 48,
+    MOST_GROUPS = 5, /* with the job itself */
     NONE = -1,
+};
+
+/* A group, as the program describes it. */
+struct planned_group {
+    uint32_t size;
+    uint32_t ranks[MAX_HOSTS];
+    int last_collective;
+    int last_uses[MOST_CALLS]; /* of each name */
+};
+
+struct membership_state {
+    struct group *group; /* from when the worker makes it until it leaves it */
+    bool has_left;
 };
 
 /* A worker may submit its calls in any order that these allow. They refer to earlier calls alone,
  * so the program cannot deadlock of itself. */
 struct call {
     struct problem problem;
-    int after_submitting; /* the collective before this one */
+    int group;
+    int after_submitting; /* the group's collective before this one */
     int after_finishing;  /* the name's last use, or any call that the program waits for */
 };
 
@@ -28,7 +42,20 @@ struct attempt {
 
 static struct call calls[MOST_CALLS];
 static int call_count;
-static struct attempt (*attempts)[MOST_CALLS]; /* by rank */
+static struct planned_group groups[MOST_GROUPS];
+static int group_count;
+static struct attempt (*attempts)[MOST_CALLS]; /* these two by rank */
+static struct membership_state (*memberships)[MOST_GROUPS];
+
+/* NONE if the worker is not in the group. */
+static int rank_in(int group, const struct host *worker)
+{
+    for (uint32_t rank = 0; rank < groups[group].size; rank++) {
+        if (groups[group].ranks[rank] == worker->index)
+            return (int)rank;
+    }
+    return NONE;
+}
 
 static struct operation draw_operation(enum collective kind, uint32_t workers, uint32_t most_bytes)
 {
@@ -44,57 +71,86 @@ static struct operation draw_operation(enum collective kind, uint32_t workers, u
     return operation;
 }
 
-static struct call *add_call(struct operation operation, uint32_t workers)
+static struct call *add_call(struct operation operation, int group)
 {
-    struct problem problem = {operation, (uint32_t)call_count, workers, .in_place = !one_in(3)};
-    calls[call_count] = (struct call){problem, NONE, NONE};
+    struct problem problem = {operation, (uint32_t)call_count, groups[group].size,
+                              .in_place = !one_in(3)};
+    calls[call_count] = (struct call){problem, group, NONE, NONE};
     return &calls[call_count++];
 }
 
-static struct call *add_named(int *last_use, uint32_t workers, uint32_t most_bytes)
+/* Groups use the same names, each for tensors of its own. */
+static struct call *add_named(int group, uint32_t number, uint32_t most_bytes)
 {
-    int previous = *last_use;
-    *last_use = call_count;
+    int previous = groups[group].last_uses[number];
+    groups[group].last_uses[number] = call_count;
     if (previous != NONE) {
-        struct call *call = add_call(calls[previous].problem.operation, workers);
+        struct call *call = add_call(calls[previous].problem.operation, group);
         call->after_finishing = previous;
         return call;
     }
-    struct operation operation = draw_operation(COLLECTIVE_PUSH_PULL, workers, most_bytes);
+    struct operation operation =
+        draw_operation(COLLECTIVE_PUSH_PULL, groups[group].size, most_bytes);
     char *name = allocate(HOST_NAME_SIZE);
-    snprintf(name, HOST_NAME_SIZE, "tensor %d", call_count);
+    snprintf(name, HOST_NAME_SIZE, "tensor %u", number);
     operation.name = name;
     operation.priority = (int32_t)below(4);
-    return add_call(operation, workers);
+    return add_call(operation, group);
+}
+
+static struct call *add_collective(int group, uint32_t most_bytes)
+{
+    enum collective kind = COLLECTIVE_ALLREDUCE + below(COLLECTIVE_BARRIER);
+    int number = call_count;
+    struct call *call = add_call(draw_operation(kind, groups[group].size, most_bytes / 2), group);
+    call->after_submitting = groups[group].last_collective;
+    groups[group].last_collective = number;
+    return call;
+}
+
+/* The first is the job. Any other has some of its ranks, in any order. */
+static void add_group(uint32_t workers)
+{
+    struct planned_group *group = &groups[group_count];
+    group->size = group_count == 0 ? workers : 1 + below(workers);
+    group->last_collective = NONE;
+    for (int i = 0; i < MOST_CALLS; i++)
+        group->last_uses[i] = NONE;
+    for (uint32_t i = 0; i < workers; i++) {
+        uint32_t place = group_count == 0 ? i : below(i + 1);
+        group->ranks[i] = group->ranks[place];
+        group->ranks[place] = i;
+    }
+    group_count++;
+}
+
+static void make_room(uint32_t workers)
+{
+    attempts = allocate(workers * sizeof *attempts);
+    memberships = allocate(workers * sizeof *memberships);
 }
 
 void workload_draw(uint32_t workers, uint32_t most_bytes)
 {
-    int last_uses[MOST_CALLS], last_collective = NONE;
     uint32_t names = 1 + below(MOST_CALLS / 2), named_quarters = below(5);
-    for (uint32_t i = 0; i < names; i++)
-        last_uses[i] = NONE;
+    for (uint32_t count = one_in(4) ? 1 : 1 + below(MOST_GROUPS); count > 0; count--)
+        add_group(workers);
     for (int number = 0, count = 1 + (int)below(MOST_CALLS); number < count; number++) {
-        struct call *call = NULL;
-        if (below(4) < named_quarters) {
-            call = add_named(&last_uses[below(names)], workers, most_bytes);
-        } else {
-            enum collective kind = COLLECTIVE_ALLREDUCE + below(COLLECTIVE_BARRIER);
-            call = add_call(draw_operation(kind, workers, most_bytes / 2), workers);
-            call->after_submitting = last_collective;
-            last_collective = number;
-        }
+        int group = (int)below((uint32_t)group_count);
+        struct call *call = below(4) < named_quarters ? add_named(group, below(names), most_bytes)
+                                                      : add_collective(group, most_bytes);
         if (number > 0 && call->after_finishing == NONE && one_in(3))
             call->after_finishing = (int)below((uint32_t)number);
     }
-    attempts = allocate(workers * sizeof *attempts);
+    make_room(workers);
 }
 
 void workload_of_one_tensor(uint32_t workers, uint32_t bytes)
 {
+    add_group(workers);
     add_call((struct operation){COLLECTIVE_PUSH_PULL, .count = bytes / sizeof(float), .name = "w"},
-             workers);
-    attempts = allocate(workers * sizeof *attempts);
+             0);
+    make_room(workers);
 }
 
 static bool may_submit(const struct attempt *own, int number)
@@ -103,6 +159,29 @@ static bool may_submit(const struct attempt *own, int number)
     return !own[number].is_submitted &&
            (call->after_submitting == NONE || own[call->after_submitting].is_submitted) &&
            (call->after_finishing == NONE || own[call->after_finishing].is_finished);
+}
+
+static void submit_any(void *subject);
+
+/* Now and then a rank computes for so long that a server which was dropped can come back. */
+static void submit_soon(struct host *worker)
+{
+    double seconds =
+        !job.shape.is_plain && one_in(64) ? below(8) : worker->actor.pace * any_magnitude(1, 256);
+    after(seconds, &worker->actor, submit_any, worker);
+}
+
+/* A worker makes a group only when it first needs it, so each makes them in an order of its own. */
+static bool is_open(struct host *worker, int index)
+{
+    struct membership_state *own = &memberships[worker->index][index];
+    const struct planned_group *group = &groups[index];
+    struct error error;
+    if (!own->group)
+        MUST(worker_add_group(&worker->worker, group->ranks, group->size,
+                              (char[]){(char)('a' + index), 0}, worker->settings.stall_timeout,
+                              &own->group, &error));
+    return own->group->is_open;
 }
 
 static void submit_any(void *subject)
@@ -115,55 +194,92 @@ static void submit_any(void *subject)
         if (may_submit(own, number))
             choices[choice_count++] = number;
     }
-    if (choice_count == 0 || worker->has_verdict)
+    if (choice_count == 0 || worker->member.has_verdict)
         return;
 
-    int number = choices[below(choice_count)];
+    int number = choices[below(choice_count)], group = calls[number].group;
     struct error error;
+    if (!is_open(worker, group)) {
+        after(1e-3 * any_magnitude(1, 64), &worker->actor, submit_any, worker);
+        return;
+    }
     own[number].is_submitted = true;
-    own[number].posed = oracle_pose(&calls[number].problem, worker->index);
-    MUST(operation_start(&worker->context, &own[number].posed, &own[number].request, &error));
-    workload_start(worker);
+    own[number].posed = oracle_pose(&calls[number].problem, (uint32_t)rank_in(group, worker));
+    MUST(operation_start(&memberships[worker->index][group].group->pipeline, &own[number].posed,
+                         &own[number].request, &error));
+    submit_soon(worker);
 }
 
-void workload_start(struct host *worker)
-{
-    after(worker->actor.pace * any_magnitude(1, 256), &worker->actor, submit_any, worker);
-}
-
-static void collect(struct host *worker, struct problem *problem, struct attempt *attempt)
+static void collect(struct host *worker, struct call *call, struct attempt *attempt)
 {
     enum status status = attempt->request->status;
     if (status == STATUS_PENDING)
         return;
     if (status == STATUS_OK) {
-        oracle_check(problem, worker->index, &attempt->posed);
+        oracle_check(&call->problem, (uint32_t)rank_in(call->group, worker), &attempt->posed);
         attempt->is_finished = true;
         job.tally->results++;
+        job.tally->group_results += call->group > 0;
         job.last_progress = now();
-        workload_start(worker);
-    } else if (strcmp(attempt->request->cause, worker->verdict.message) != 0) {
-        fail("operation %u failed on %s: %s", problem->number, worker->name,
+        submit_soon(worker);
+    } else if (strcmp(attempt->request->cause, worker->member.verdict.message) != 0) {
+        fail("operation %u failed on %s: %s", call->problem.number, worker->name,
              attempt->request->cause);
     }
-    oracle_discard(problem, &attempt->posed);
+    oracle_discard(&call->problem, &attempt->posed);
     request_release(attempt->request);
     attempt->request = NULL;
 }
 
-void workload_collect(struct host *worker)
+static void start(struct host *worker)
+{
+    struct error error;
+    MUST(worker_open_job(&worker->worker, &error));
+    memberships[worker->index][0].group = worker->worker.job;
+    job.has_worked = true;
+    for (int number = 0; number < call_count; number++) {
+        struct attempt *attempt = &attempts[worker->index][number];
+        attempt->is_submitted = attempt->is_finished = rank_in(calls[number].group, worker) == NONE;
+    }
+    submit_soon(worker);
+}
+
+static bool is_done_with(const struct host *worker, int group)
+{
+    for (int number = 0; number < call_count; number++) {
+        if ((group == 0 || calls[number].group == group) &&
+            !attempts[worker->index][number].is_finished)
+            return false;
+    }
+    return true;
+}
+
+static void leave(struct host *worker, struct membership_state *own)
+{
+    own->has_left = true;
+    intake_announce_leaving(&own->group->pipeline.intake);
+    if (own->group == worker->worker.job)
+        member_leave(&worker->member);
+    else
+        worker_leave_group(&worker->worker, own->group);
+}
+
+void workload_follow(struct host *worker)
 {
     struct attempt *own = attempts[worker->index];
     for (int number = 0; number < call_count; number++) {
         if (own[number].request)
-            collect(worker, &calls[number].problem, &own[number]);
+            collect(worker, &calls[number], &own[number]);
     }
-    if (worker->said_goodbye || worker->has_verdict || !workload_is_done(worker))
+    if (worker->member.has_verdict)
         return;
-    struct error error;
-    MUST(intake_drain(&worker->context.intake, &error));
-    control_post(worker, EMPTY_ENVELOPE(GOODBYE, goodbye));
-    worker->said_goodbye = true;
+    if (worker->worker.has_geometry && !worker->worker.job->is_open)
+        start(worker);
+    for (int group = group_count; group-- > 0;) {
+        struct membership_state *state = &memberships[worker->index][group];
+        if (state->group && !state->has_left && is_done_with(worker, group))
+            leave(worker, state);
+    }
 }
 
 bool workload_is_idle(const struct host *worker)
@@ -177,11 +293,7 @@ bool workload_is_idle(const struct host *worker)
 
 bool workload_is_done(const struct host *worker)
 {
-    for (int number = 0; number < call_count; number++) {
-        if (!attempts[worker->index][number].is_finished)
-            return false;
-    }
-    return true;
+    return is_done_with(worker, 0);
 }
 
 void workload_print_pending(void)
@@ -190,8 +302,8 @@ void workload_print_pending(void)
         for (int number = 0; number < call_count; number++) {
             const struct request *request = attempts[rank][number].request;
             if (request)
-                fprintf(stderr, "rank %u waits for operation %d, %s\n", rank, number,
-                        describe(&request->description).text);
+                fprintf(stderr, "rank %u waits for operation %d of group %d, %s\n", rank, number,
+                        calls[number].group, describe(&request->description).text);
         }
     }
 }

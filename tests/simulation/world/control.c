@@ -1,122 +1,132 @@
 #include "tests/simulation/world/control.h"
 
+#include <search.h>
 #include <stdlib.h>
 
+#include "common/control/timing.h"
+#include "common/node/scheduler_connection.h"
 #include "scheduler/scheduler.h"
-#include "tests/simulation/host.h"
 
-struct letter {
-    struct host *host; /* its sender or its receiver */
+struct scheduler_connection {
+    uint64_t token; /* first, so that a token can stand for a connection in a search */
+    struct scheduler_connection_hooks hooks;
+    struct host *host;
+    bool is_up;
+    uint32_t generation;
+    struct sequence to_scheduler, from_scheduler;
+};
+
+struct message {
+    struct scheduler_connection *connection;
+    uint32_t generation;
     Gs__Envelope *envelope;
 };
 
-static uint64_t token_of(const struct host *host)
+static void *connections;
+
+static int compare_tokens(const void *one, const void *other)
 {
-    return host->index + 1;
+    return memcmp(one, other, sizeof(uint64_t));
 }
 
-static struct letter *unpack(struct host *host, struct packed packed)
+static void connect_again(void *subject)
 {
-    struct letter *letter = allocate(sizeof *letter);
-    *letter = (struct letter){host, gs__envelope__unpack(NULL, packed.size, packed.bytes)};
-    if (!letter->envelope)
+    struct scheduler_connection *connection = subject;
+    struct host *host = connection->host;
+    if (now() < host->cut_until) {
+        after(timing_retry(job.settings.timeout), &host->actor, connect_again, connection);
+    } else if (job.scheduler_has_exited) {
+        connection->hooks.lost(connection->hooks.owner,
+                               &(struct error){STATUS_PEER, .message = "the scheduler has exited"});
+    } else {
+        connection->is_up = true;
+        job.tally->resumed_sessions += connection->generation > 0;
+        connection->hooks.opened(connection->hooks.owner, "10.0.0.1");
+    }
+}
+
+void control_reset(struct host *host)
+{
+    struct scheduler_connection *connection = host->control;
+    if (!connection->is_up)
+        return;
+    connection->is_up = false;
+    connection->generation++;
+    after(1e-3 * any_magnitude(1, 128), &host->actor, connect_again, connection);
+}
+
+static struct message *unpack(struct scheduler_connection *connection, struct packed packed)
+{
+    struct message *message = allocate(sizeof *message);
+    *message = (struct message){connection, connection->generation,
+                                gs__envelope__unpack(NULL, packed.size, packed.bytes)};
+    if (!message->envelope)
         fail("a control message is malformed");
     /* Heartbeats follow the time alone, and a few faults race with the end of any job. */
-    job.tally->scheduler_messages += letter->envelope->body_case != GS__ENVELOPE__BODY_HEARTBEAT &&
-                                     letter->envelope->body_case != GS__ENVELOPE__BODY_FAULT;
-    return letter;
+    Gs__Envelope__BodyCase kind = message->envelope->body_case;
+    job.tally->scheduler_messages +=
+        kind != GS__ENVELOPE__BODY_HEARTBEAT && kind != GS__ENVELOPE__BODY_LINK_FAULT;
+    return message;
+}
+
+/* Takes the message, and gives its envelope unless it is lost. */
+static Gs__Envelope *land(struct message *message)
+{
+    struct scheduler_connection *connection = message->connection;
+    Gs__Envelope *envelope = message->envelope;
+    if (now() < connection->host->cut_until)
+        control_reset(connection->host);
+    if (!connection->is_up || message->generation != connection->generation) {
+        message_free(envelope);
+        envelope = NULL;
+    }
+    free(message);
+    return envelope;
 }
 
 static void reach_scheduler(void *subject)
 {
-    struct letter *letter = subject;
-    scheduler_receive(job.scheduler, token_of(letter->host), letter->envelope, now());
-    free(letter);
-}
-
-void control_post(struct host *host, const Gs__Envelope *envelope)
-{
-    struct packed packed = message_pack(envelope);
-    soon_in_line(&host->to_scheduler, &job.world, reach_scheduler, unpack(host, packed));
-    free(packed.bytes);
-}
-
-__typeof__(control_send) __wrap_control_send;
-
-void __wrap_control_send(struct control *control, const Gs__Envelope *envelope)
-{
-    control_post((struct host *)control, envelope);
-}
-
-static void report(void *owner, const struct error *error)
-{
-    struct host *host = owner;
-    if (error->link_fault.kind == LINK_FAULT_NONE)
-        fail("%s reported: %s", host->name, error->message);
-    if (host->reported_link_fault || host->has_verdict)
-        return;
-    host->reported_link_fault = true;
-    Gs__Fault fault = GS__FAULT__INIT;
-    fault.status = error->status;
-    fault.message = (char *)error->message;
-    fault.link_fault = error->link_fault.kind;
-    fault.peer = error->link_fault.peer;
-    fault.epoch = host->context.member.mesh.roster->epoch;
-    control_post(host, ENVELOPE(FAULT, fault, &fault));
-}
-
-struct fault_sink control_faults(struct host *host)
-{
-    return (struct fault_sink){report, host};
-}
-
-/* A host that is slow to follow skips the rosters that came meanwhile. */
-static void accept_roster(struct host *host, const Gs__Roster *message)
-{
-    struct error error;
-    if (!host->next_roster)
-        soon(&host->actor, host_follow_roster, host);
-    roster_free(host->next_roster);
-    MUST(roster_read(message, token_of(host), &host->next_roster, &error));
-    job.epoch = (uint32_t)max_u64(job.epoch, message->epoch);
+    struct scheduler_connection *connection = ((struct message *)subject)->connection;
+    if (job.scheduler_has_exited)
+        control_reset(connection->host);
+    Gs__Envelope *envelope = land(subject);
+    if (envelope)
+        scheduler_receive(job.scheduler, connection->token, envelope, now());
 }
 
 static void reach_host(void *subject)
 {
-    struct letter *letter = subject;
-    struct host *host = letter->host;
-    const Gs__Envelope *envelope = letter->envelope;
-    struct control_hooks hooks = intake_hooks(&host->context.intake);
-    switch (envelope->body_case) {
-    case GS__ENVELOPE__BODY_ROSTER:
-        accept_roster(host, envelope->roster);
-        break;
-    case GS__ENVELOPE__BODY_END:
-        control_post(host, EMPTY_ENVELOPE(HEARD_END, heard_end));
-        error_set(&host->verdict, message_status(envelope->end->status), "%s",
-                  envelope->end->message);
-        host_end(host);
-        break;
-    case GS__ENVELOPE__BODY_PING:
-        control_post(host, envelope);
-        break;
-    case GS__ENVELOPE__BODY_TENSOR_ID:
-    case GS__ENVELOPE__BODY_LEAVING:
-        if (!host->is_server)
-            hooks.message(hooks.owner, envelope);
-        break;
-    default:
-        break;
-    }
-    message_free(letter->envelope);
-    free(letter);
+    struct scheduler_connection *connection = ((struct message *)subject)->connection;
+    Gs__Envelope *envelope = land(subject);
+    if (envelope)
+        connection->hooks.heard(connection->hooks.owner, envelope);
 }
 
-static void send_to_host(void *owner, uint64_t token, struct packed packed)
+static void watch_scheduler(const struct host *host, const Gs__Envelope *envelope)
+{
+    if (envelope->body_case == GS__ENVELOPE__BODY_STANDBY && envelope->standby->cause[0] &&
+        !host->is_struck && !job.may_drop_any_server)
+        fail("%s was dropped for nothing: %s", host->name, envelope->standby->cause);
+    job.tally->closed_groups += envelope->body_case == GS__ENVELOPE__BODY_GROUP_CLOSED;
+    if (envelope->body_case != GS__ENVELOPE__BODY_ROSTER || envelope->roster->epoch <= job.epoch)
+        return;
+    job.epoch = envelope->roster->epoch;
+    job.tally->returned_servers += strstr(envelope->roster->news, "is back") != NULL;
+    job.tally->healings += strstr(envelope->roster->news, "saw its connection to") != NULL;
+}
+
+static bool send_to_host(void *owner, uint64_t token, struct packed packed)
 {
     (void)owner;
-    struct host *host = job.hosts[token - 1];
-    soon_in_line(&host->from_scheduler, &host->actor, reach_host, unpack(host, packed));
+    struct scheduler_connection *connection =
+        *(struct scheduler_connection **)tfind(&token, &connections, compare_tokens);
+    struct host *host = connection->host;
+    struct message *message = unpack(connection, packed);
+    watch_scheduler(host, message->envelope);
+    if (!connection->is_up)
+        message->generation--;
+    soon_in_order(&connection->from_scheduler, 0, &host->actor, reach_host, message);
+    return connection->is_up && !host->actor.gone;
 }
 
 void control_start_scheduler(void)
@@ -126,33 +136,37 @@ void control_start_scheduler(void)
                           &error));
 }
 
-static void beat(void *subject)
+static void tick(void *subject)
 {
-    struct host *host = subject;
-    control_post(host, ENVELOPE(HEARTBEAT, heartbeat, &(Gs__Heartbeat)GS__HEARTBEAT__INIT));
-    after(job.settings.heartbeat_interval, &host->actor, beat, host);
+    struct scheduler_connection *connection = subject;
+    double next = connection->hooks.tick(connection->hooks.owner);
+    if (isfinite(next))
+        after(fmax(next - now(), 1e-9), &connection->host->actor, tick, connection);
 }
 
-void control_join(void *subject)
+enum status scheduler_connection_open(const struct scheduler_connection_params *params,
+                                      struct scheduler_connection **created, struct error *error)
 {
-    struct host *host = subject;
-    Gs__Node node = GS__NODE__INIT;
-    node.token = token_of(host);
-    node.host = node.address = host->name;
+    struct host *host = job.running;
+    host->control = *created = allocate(sizeof **created);
+    **created = (struct scheduler_connection){params->token, params->hooks, .host = host};
+    if (!tsearch(*created, &connections, compare_tokens))
+        return FAIL_MEMORY(error, "a connection");
+    soon(&host->actor, connect_again, *created);
+    soon(&host->actor, tick, *created);
+    return STATUS_OK;
+}
 
-    Gs__Join join = GS__JOIN__INIT;
-    join.protocol = PROTOCOL_VERSION;
-    join.is_server = host->is_server;
-    join.node = &node;
-    join.machine_count = job.shape.workers;
-    join.server_count = job.shape.servers;
-    join.machine = host->is_server ? SETTING_UNSET : (int32_t)host->index;
-    join.local_size = join.cpu_count = 1;
-    join.boot_id = join.network = host->name;
-    join.link = (char *)host->link;
-    join.timeout = job.settings.timeout;
-    join.heartbeat_interval = job.settings.heartbeat_interval;
-    join.wishes = &job.shape.geometry;
-    control_post(host, ENVELOPE(JOIN, join, &join));
-    beat(host);
+void scheduler_connection_close(struct scheduler_connection *connection)
+{
+    (void)connection;
+}
+
+/* ZeroMQ may keep a message for the next connection, or may have lost it. */
+bool scheduler_connection_send(struct scheduler_connection *connection, struct packed packed)
+{
+    if (connection->is_up || one_in(2))
+        soon_in_order(&connection->to_scheduler, 0, &job.world, reach_scheduler,
+                      unpack(connection, packed));
+    return true;
 }

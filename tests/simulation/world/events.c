@@ -116,10 +116,11 @@ void soon(struct actor *actor, action *act, void *subject)
     after(delay_of(actor), actor, act, subject);
 }
 
-void soon_in_line(struct line *line, struct actor *actor, action *act, void *subject)
+void soon_in_order(struct sequence *sequence, double transit, struct actor *actor, action *act,
+                   void *subject)
 {
-    line->last = fmax(line->last, present + delay_of(actor));
-    push((struct event){line->last, 0, actor, act, subject});
+    sequence->last = fmax(sequence->last, present + delay_of(actor)) + transit;
+    push((struct event){sequence->last, 0, actor, act, subject});
 }
 
 bool run_next_event(void)

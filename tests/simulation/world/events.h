@@ -14,7 +14,7 @@ struct actor {
 };
 
 /* Keeps events in the order in which they were sent. Starts zeroed. */
-struct line {
+struct sequence {
     double last;
 };
 
@@ -34,7 +34,8 @@ void after(double seconds, struct actor *actor, action *act, void *subject);
 
 /* After a random delay: mostly near the actor's pace, and now and then a hundred times that. */
 void soon(struct actor *actor, action *act, void *subject);
-void soon_in_line(struct line *line, struct actor *actor, action *act, void *subject);
+void soon_in_order(struct sequence *sequence, double transit, struct actor *actor, action *act,
+                   void *subject);
 
 /* False if there is none. */
 bool run_next_event(void);
@@ -43,6 +44,11 @@ bool run_next_event(void);
 void *allocate(size_t bytes);
 
 PRINTF_LIKE(1) _Noreturn void fail(const char *format, ...);
+
+/* Begins the definition of what takes the place of a function that meson.build names. */
+#define WRAP(result, name)                         \
+    __typeof__(name) __real_##name, __wrap_##name; \
+    result __wrap_##name
 
 /* For calls that describe their failure in a `struct error error`. */
 #define MUST(call) ((call) == STATUS_OK ? (void)0 : fail("%s", error.message))

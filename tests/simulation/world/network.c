@@ -1,11 +1,13 @@
 #include "tests/simulation/world/network.h"
 
-#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/base/fifo.h"
-#include "common/net/transport/pipe.h"
+#include "common/control/timing.h"
+
+/* Slow enough that measuring ends after its first round. */
+static const double bytes_per_second = 4e6;
 
 struct parcel {
     struct frame frame;
@@ -15,32 +17,23 @@ struct parcel {
 
 struct end {
     struct conn conn;
-    struct host *host; /* NULL until it has come to this epoch */
-    struct loop *loop;
+    struct host *host;
+    struct conn_params params;
+    uint32_t epoch;
     struct end *other;
-    uint32_t peer;
-    uint64_t ring_bytes;
-    bool is_closed, is_broken;
+    bool is_trunk, is_closed, is_broken, has_reported;
 
     /* What is sent to this end, oldest first: consumed but still valid, arrived, on its way. */
-    struct line line;
+    struct sequence sequence;
     struct fifo parcels;
     size_t consumed, arrived;
     uint64_t arrived_bytes; /* of all up to `arrived` */
 };
 
-struct link {
-    uint32_t key[4]; /* epoch, lane, machine and reducer; first, for searches */
-    struct end member, server;
-};
-
-static void *links;
-static struct link *last_used;
-
-__typeof__(roster_ring_bytes) __real_roster_ring_bytes, __wrap_roster_ring_bytes;
+static struct end *last_used;
 
 /* Real rings have so much slack that a lane hardly ever has to wait for room in one. */
-uint64_t __wrap_roster_ring_bytes(const struct roster *roster, uint32_t lane, uint32_t reducer)
+WRAP(uint64_t, roster_ring_bytes)(const struct roster *roster, uint32_t lane, uint32_t reducer)
 {
     uint64_t slack = job.shape.has_tight_rings ? frame_span(roster_lane_chunk(roster, lane)) : 0;
     return __real_roster_ring_bytes(roster, lane, reducer) - slack;
@@ -56,6 +49,19 @@ static struct parcel *parcel_at(const struct end *end, size_t index)
     return fifo_at(&end->parcels, index);
 }
 
+/* What a frame counts against the window of its connection. */
+static uint64_t counted_bytes(const struct end *end, const struct frame *frame)
+{
+    if (frame->type == FRAME_SUMMONS || frame->type == FRAME_CREDIT)
+        return 0;
+    return frame_span(end->is_trunk ? frame_payload_bytes(frame) : frame->bytes);
+}
+
+static bool is_kept(const struct end *end, const struct frame *frame)
+{
+    return !end->is_trunk && frame->type != FRAME_CHUNK;
+}
+
 static void read_payload(struct parcel *parcel)
 {
     size_t bytes = frame_payload_bytes(&parcel->frame);
@@ -69,9 +75,9 @@ static void drop_oldest(struct end *end)
 {
     struct parcel *parcel = parcel_at(end, 0);
     memset(parcel->copy, 0xa5, frame_payload_bytes(&parcel->frame));
-    if (parcel->frame.type == FRAME_CHUNK)
+    if (!is_kept(end, &parcel->frame))
         free(parcel->copy);
-    end->arrived_bytes -= frame_span(parcel->frame.bytes) * (parcel->frame.type != FRAME_SUMMONS);
+    end->arrived_bytes -= counted_bytes(end, &parcel->frame);
     fifo_pop(&end->parcels);
     end->consumed--;
     end->arrived--;
@@ -80,37 +86,66 @@ static void drop_oldest(struct end *end)
 static void spoil_old_results(struct end *end)
 {
     while (end->consumed > 0 &&
-           end->arrived_bytes >= end->ring_bytes + frame_span(parcel_at(end, 0)->frame.bytes))
+           end->arrived_bytes >=
+               end->params.ring_bytes + frame_span(parcel_at(end, 0)->frame.bytes))
         drop_oldest(end);
 }
 
-static void wake_reader(void *subject)
+static void report(struct end *end, enum link_fault_kind kind)
 {
-    struct end *end = subject;
-    if (!end->is_closed)
-        loop_post(end->loop, end->conn.reader);
+    struct error error;
+    const struct member *member = &end->host->member;
+    if (end->is_closed || end->has_reported || member->state == MEMBER_ENDED ||
+        !member->mesh.roster || member->mesh.roster->epoch != end->epoch)
+        return;
+    error_set(&error, STATUS_PEER, "%s saw its connection to %s break", end->params.self,
+              end->params.peer);
+    error.link_fault = (struct link_fault){kind, end->params.peer_index};
+    end->has_reported = true;
+    fault_report(end->params.faults, &error);
 }
 
+static void notice_closing(void *end)
+{
+    report(end, LINK_FAULT_CLOSED);
+}
+
+static void notice_silence(void *end)
+{
+    report(end, LINK_FAULT_SILENT);
+}
+
+/* A process that has exited answers with a reset, and one that has ended reads no more. */
 static void arrive(void *subject)
 {
-    struct end *end = subject;
-    const struct end *sender = end->other;
+    struct end *end = subject, *sender = end->other;
+    double cut_for = path_cut_until(end->host, sender->host) - now();
+    double patience = timing_data_silence(job.settings.timeout);
+    if (cut_for > 0 && cut_for < patience && !end->is_broken) {
+        after(cut_for, &job.world, arrive, end);
+        return;
+    }
+    if (!end->is_broken && (cut_for > 0 || end->is_closed || end->host->actor.gone))
+        after(cut_for > 0 ? patience : 0, &sender->host->actor,
+              cut_for > 0 ? notice_silence : notice_closing, sender);
+    end->is_broken |= cut_for > 0 || end->is_closed || end->host->actor.gone;
+    if (end->is_broken)
+        return;
     struct parcel *parcel = parcel_at(end, end->arrived);
-    end->is_broken |= !parcel->copy && (sender->is_closed || sender->host->has_verdict);
-    if (end->is_broken || end->is_closed)
+    end->is_broken = !parcel->copy && (sender->is_closed || sender->host->actor.gone ||
+                                       sender->host->member.state == MEMBER_ENDED);
+    if (end->is_broken)
         return;
     if (!parcel->copy)
         read_payload(parcel);
     end->arrived++;
-    end->arrived_bytes += frame_span(parcel->frame.bytes) * (parcel->frame.type != FRAME_SUMMONS);
-    if (parcel->frame.type == FRAME_CHUNK) {
-        last_used = CONTAINER_OF(end, struct link, server);
-        if (end->arrived_bytes > end->ring_bytes)
-            fail("%s overran a ring of %d bytes", sender->host->name, (int)end->ring_bytes);
-    }
+    end->arrived_bytes += counted_bytes(end, &parcel->frame);
+    if (parcel->frame.type == FRAME_CHUNK)
+        last_used = end;
+    if (!is_kept(end, &parcel->frame) && end->arrived_bytes > end->params.ring_bytes)
+        fail("%s overran a ring of %d bytes", sender->host->name, (int)end->params.ring_bytes);
     spoil_old_results(end);
-    if (end->host)
-        wake_reader(end);
+    conn_wake_reader(&end->conn, end->params.loop);
 }
 
 static void send_frame(struct conn *conn, const struct frame *frame, const void *payload)
@@ -123,7 +158,10 @@ static void send_frame(struct conn *conn, const struct frame *frame, const void 
     if (one_in(2))
         read_payload(parcel);
     job.tally->settled_chunks += (frame->flags & FRAME_IS_SETTLED) != 0;
-    soon_in_line(&end->line, &job.world, arrive, end);
+    soon_in_order(
+        &end->sequence,
+        frame->description.collective == COLLECTIVE_PROBE ? frame->bytes / bytes_per_second : 0,
+        &job.world, arrive, end);
 }
 
 static const struct frame *peek(struct conn *conn, const void **payload)
@@ -138,127 +176,49 @@ static const struct frame *peek(struct conn *conn, const void **payload)
 static void consume(struct conn *conn)
 {
     struct end *end = end_of(conn);
-    if (parcel_at(end, end->consumed++)->frame.type == FRAME_CHUNK)
+    if (!is_kept(end, &parcel_at(end, end->consumed++)->frame))
         drop_oldest(end);
-}
-
-static void report_link_fault(struct end *end, enum link_fault_kind kind)
-{
-    struct error error;
-    if (end->is_closed)
-        return;
-    const struct mesh *mesh = &end->host->context.member.mesh;
-    error_set(&error, STATUS_PEER, "%s lost its connection to %s", roster_own_label(mesh->roster),
-              end->conn.peer);
-    error.link_fault = (struct link_fault){kind, end->peer};
-    fault_report(mesh->faults, &error);
-}
-
-static void notice_closing(void *end)
-{
-    report_link_fault(end, LINK_FAULT_CLOSED);
-}
-
-static void notice_silence(void *end)
-{
-    report_link_fault(end, LINK_FAULT_FAILED);
 }
 
 static void close_end(struct conn *conn)
 {
     struct end *end = end_of(conn);
     end->is_closed = true;
-    if (end->other->host)
+    if (now() >= path_cut_until(end->host, end->other->host))
         soon(&end->other->host->actor, notice_closing, end->other);
 }
 
 static const struct conn_ops ops = {
     .send = send_frame, .peek = peek, .consume = consume, .destroy = close_end};
 
-static int compare_links(const void *one, const void *other)
+void network_join(struct host *const hosts[2], const struct route *const routes[2],
+                  struct conn *conns[2])
 {
-    return memcmp(one, other, sizeof((struct link *)0)->key);
-}
-
-static struct link *link_for(const struct roster *roster, uint32_t lane, uint32_t machine,
-                             uint32_t reducer)
-{
-    struct link *link = allocate(sizeof *link);
-    struct end blank = {
-        .conn.ops = &ops,
-        .ring_bytes = roster_ring_bytes(roster, lane, reducer),
-        .parcels = FIFO_OF(struct parcel),
-    };
-    *link = (struct link){{roster->epoch, lane, machine, reducer}, blank, blank};
-    link->member.other = &link->server;
-    link->server.other = &link->member;
-    struct link **found = tsearch(link, &links, compare_links);
-    if (!found)
-        fail("out of memory");
-    if (*found != link)
-        free(link);
-    return *found;
-}
-
-static struct conn *take_end(struct host *host, struct end *end, uint32_t lane, uint32_t peer)
-{
-    const struct mesh *mesh = &host->context.member.mesh;
-    end->host = host;
-    end->loop = mesh_loop(mesh, lane);
-    end->peer = peer;
-    end->conn.peer = mesh->roster->nodes[peer].label;
-    if (end->arrived > 0)
-        soon(&host->actor, wake_reader, end);
-    return &end->conn;
-}
-
-static void connect_engine(struct host *host, uint32_t id, uint32_t reducer)
-{
-    const struct mesh *mesh = &host->context.member.mesh;
-    const struct roster *roster = mesh->roster;
-    struct mesh_lane *lane = &mesh->lanes[id];
-    lane->reducer = reducer;
-    lane->to_members = allocate(roster->machine_count * sizeof(struct conn *));
-    for (uint32_t machine = 0; machine < roster->machine_count; machine++) {
-        uint32_t member = roster_member(roster, id, machine);
-        if (member != roster->self) {
-            lane->to_members[machine] =
-                take_end(host, &link_for(roster, id, machine, reducer)->server, id, member);
-            continue;
-        }
-        struct conn_params params = {mesh_loop(mesh, id), mesh->faults, .self = host->name};
-        struct error error;
-        MUST(pipe_create(&params, &lane->to_servers[reducer], &lane->to_members[machine], &error));
+    struct end *ends = allocate(2 * sizeof *ends);
+    for (int i = 0; i < 2; i++) {
+        ends[i] = (struct end){
+            .conn = {&ops, .peer = routes[i]->params.peer},
+            .host = hosts[i],
+            .params = routes[i]->params,
+            .epoch = hosts[i]->member.roster->epoch,
+            .other = &ends[1 - i],
+            .is_trunk = routes[i]->purpose == PURPOSE_TRUNK,
+            .parcels = FIFO_OF(struct parcel),
+        };
+        conns[i] = &ends[i].conn;
     }
+    if (ends[0].params.ring_bytes != ends[1].params.ring_bytes)
+        fail("%s and %s disagree about the size of a ring", hosts[0]->name, hosts[1]->name);
 }
 
-void network_connect(struct host *host)
+void network_break(enum link_fault_kind kind)
 {
-    struct mesh *mesh = &host->context.member.mesh;
-    const struct roster *roster = mesh->roster;
-    mesh->lanes = allocate(roster_lane_count(roster) * sizeof *mesh->lanes);
-    for (uint32_t id = 0; id < roster_lane_count(roster); id++) {
-        if (!host->is_server)
-            mesh->lanes[id].to_servers = allocate(roster->reducer_count * sizeof(struct conn *));
-        for (uint32_t reducer = 0; reducer < roster->reducer_count; reducer++) {
-            uint32_t server = roster_server(roster, id, reducer);
-            if (server == roster->self)
-                connect_engine(host, id, reducer);
-            else if (!host->is_server)
-                mesh->lanes[id].to_servers[reducer] = take_end(
-                    host, &link_for(roster, id, roster->self, reducer)->member, id, server);
-        }
-    }
-}
-
-void network_break(void)
-{
-    struct link *link = last_used;
-    if (!link || !link->server.host || !link->server.host->is_server)
+    action *notice = kind == LINK_FAULT_CLOSED ? notice_closing : notice_silence;
+    struct end *first = !last_used || one_in(2) ? last_used : last_used->other;
+    if (!first)
         return;
-    link->member.is_broken = link->server.is_broken = link->server.host->is_struck = true;
-    struct end *first = one_in(2) ? &link->member : &link->server;
-    after(job.settings.timeout, &first->host->actor, notice_silence, first);
-    if (one_in(2))
-        after(job.settings.timeout, &first->other->host->actor, notice_silence, first->other);
+    first->is_broken = first->other->is_broken = true;
+    soon(&first->host->actor, notice, first);
+    if (one_in(2) || first->host->is_struck)
+        soon(&first->other->host->actor, notice, first->other);
 }

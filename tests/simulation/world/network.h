@@ -1,12 +1,12 @@
-/* A transport that delays every frame, and is as harsh as conn.h allows. It may read a borrowed
- * payload as late as its arrival, spoils a received one as soon as it may, and fails the job if
- * a window overruns a ring. */
+/* A transport whose frames take a random time, and whose payloads last no longer than conn.h
+ * promises. */
 #pragma once
 
-#include "tests/simulation/job.h"
+#include "tests/simulation/world/job.h"
 
-/* Gives the host's mesh its connections for its roster. Peers may come to that epoch later. */
-void network_connect(struct host *host);
+/* Makes both ends of a connection. */
+void network_join(struct host *const hosts[2], const struct route *const routes[2],
+                  struct conn *conns[2]);
 
-/* Silences the connection to a server daemon on which a frame last arrived, if there is one. */
-void network_break(void);
+/* Breaks the connection that last carried a chunk. At least one end sees that kind of fault. */
+void network_break(enum link_fault_kind kind);

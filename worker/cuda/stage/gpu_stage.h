@@ -31,6 +31,14 @@ struct gpu_board {
 
 _Static_assert(sizeof(struct gpu_board) <= STAGE_BOARD_BYTES, "the board has room");
 
+/* What the stages of a process's groups share. With NCCL's calls for all of them on one stream,
+ * every GPU runs them in the same order. */
+struct gpu_streams {
+    unsigned users;
+    int device;
+    cudaStream_t streams[STREAM_COUNT];
+};
+
 struct gpu_stage {
     struct stage stage;
     struct stage_params params;
@@ -38,8 +46,9 @@ struct gpu_stage {
     struct tickets tickets;
 
     /* The progress thread's. */
-    cudaStream_t streams[STREAM_COUNT];
-    cudaEvent_t handover; /* from one of those to another */
+    struct gpu_streams *shared;
+    cudaStream_t *streams; /* those of `shared` */
+    cudaEvent_t handover;  /* from one of those to another */
     struct communicator communicator;
     bool calling; /* the phase that is being started has made its NCCL call */
 

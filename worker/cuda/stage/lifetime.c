@@ -34,8 +34,9 @@ static void *free_stage(void *argument)
     tickets_destroy(&gpu->tickets);
     if (gpu->handover)
         cudaEventDestroy(gpu->handover);
-    for (int i = 0; i < STREAM_COUNT && gpu->streams[i]; i++)
+    for (int i = 0; gpu->shared && i < STREAM_COUNT && gpu->streams[i]; i++)
         cudaStreamDestroy(gpu->streams[i]);
+    free(gpu->shared);
     free(gpu);
     return NULL;
 }
@@ -44,6 +45,10 @@ static void destroy_stage(struct stage *stage)
 {
     struct gpu_stage *gpu = gpu_stage_of(stage);
     communicator_leave(&gpu->communicator, gpu->communicator.joined);
+    if (gpu->shared && --gpu->shared->users > 0)
+        gpu->shared = NULL;
+    else
+        *gpu->params.device_state = NULL;
     gpu_clean_up(free_stage, gpu);
 }
 
@@ -71,11 +76,25 @@ static enum status allocate(char **memory, uint64_t bytes, bool on_host, struct 
     return status;
 }
 
+static enum status share_streams(struct gpu_stage *gpu, struct error *error)
+{
+    void **state = gpu->params.device_state;
+    if (!*state && !(*state = calloc(1, sizeof *gpu->shared)))
+        return FAIL_MEMORY(error, "the GPU stage");
+    gpu->shared = *state;
+    gpu->shared->device = gpu->device;
+    gpu->streams = gpu->shared->streams;
+    if (gpu->shared->users++ > 0)
+        return STATUS_OK;
+    for (int i = 0; i < STREAM_COUNT; i++)
+        TRY(gpu_create_urgent_stream(&gpu->streams[i], error));
+    return STATUS_OK;
+}
+
 static enum status equip(struct gpu_stage *gpu, struct error *error)
 {
     const struct stage_params *params = &gpu->params;
-    for (int i = 0; i < STREAM_COUNT; i++)
-        TRY(gpu_create_urgent_stream(&gpu->streams[i], error));
+    TRY(share_streams(gpu, error));
     TRY(gpu_create_event(&gpu->handover, error));
 
     uint64_t slice_bytes = params->ring_count * gpu_stage_ring_bytes(params);
@@ -84,7 +103,7 @@ static enum status equip(struct gpu_stage *gpu, struct error *error)
         gpu->stage.outbound = gpu->host_slices;
         gpu->stage.outbound_bytes = slice_bytes;
     }
-    if (params->has_lanes && params->has_rdma) {
+    if (params->has_lanes && params->takes_landings) {
         TRY(allocate(&gpu->host_results, slice_bytes, true, error));
         gpu->stage.inbound = gpu->host_results;
         gpu->stage.inbound_bytes = slice_bytes;
@@ -104,7 +123,12 @@ static enum status open_stage(const struct stage_params *params, const void *poi
 {
     int count, device, before;
     TRY(gpu_count(&count, error));
-    TRY(pointer ? gpu_holding(pointer, &device, error) : GPU_CHECK(cudaGetDevice(&device), error));
+    const struct gpu_streams *shared = *params->device_state;
+    if (shared)
+        device = shared->device;
+    else
+        TRY(pointer ? gpu_holding(pointer, &device, error)
+                    : GPU_CHECK(cudaGetDevice(&device), error));
     TRY(gpu_visit(device, &before, error));
     struct gpu_stage *gpu = malloc(sizeof *gpu);
     if (gpu)

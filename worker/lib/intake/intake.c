@@ -9,14 +9,10 @@
 #include "common/control/describe.h"
 #include "common/sum/sum.h"
 
-enum {
-    REQUEST_TEXT_SIZE = 512
-};
-
-void intake_init(struct intake *intake)
+void intake_init(struct intake *intake, const struct group_info *group, struct task *task)
 {
     *intake =
-        (struct intake){.mutex = PTHREAD_MUTEX_INITIALIZER, .drained = PTHREAD_COND_INITIALIZER};
+        (struct intake){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, group, .task = task};
 }
 
 void intake_free(struct intake *intake)
@@ -24,30 +20,14 @@ void intake_free(struct intake *intake)
     tdestroy(intake->names, free);
 }
 
-static void unlock_with_news(struct intake *intake)
+static struct member *member_of(const struct intake *intake)
 {
-    if (intake->loop)
-        loop_post(intake->loop, intake->task);
-    pthread_mutex_unlock(&intake->mutex);
+    return intake->group->runtime->member;
 }
 
-void intake_detach(struct intake *intake)
+static void wake(const struct intake *intake)
 {
-    pthread_mutex_lock(&intake->mutex);
-    intake->loop = NULL;
-    pthread_mutex_unlock(&intake->mutex);
-}
-
-void intake_attach(struct intake *intake, const struct mesh *mesh, struct control *control,
-                   struct task *task)
-{
-    pthread_mutex_lock(&intake->mutex);
-    intake->roster = mesh->roster;
-    intake->control = control;
-    intake->faults = mesh->faults;
-    intake->loop = mesh->loops[0];
-    intake->task = task;
-    unlock_with_news(intake);
+    loop_post(intake->group->loop, intake->task);
 }
 
 static int compare_names(const void *one, const void *other)
@@ -70,6 +50,19 @@ static void describe_request(const struct request *request, char *text, size_t s
                  describe(&request->description).text);
 }
 
+static void describe_with_group(const struct intake *intake, const struct request *request,
+                                char *text, size_t size)
+{
+    const struct group_info *group = intake->group;
+    describe_request(request, text, size);
+    size_t used = strlen(text);
+    if (group->name[0])
+        snprintf(text + used, size - used, " in the group \"%s\"", group->name);
+    else if (!group_is_job(group))
+        snprintf(text + used, size - used, " in a group of %u ranks",
+                 roster_worker_count(group->roster));
+}
+
 /* A rank that has left will never submit this request's counterpart. */
 static enum status check_departures(const struct intake *intake, const struct request *request,
                                     struct error *error)
@@ -79,22 +72,23 @@ static enum status check_departures(const struct intake *intake, const struct re
         return STATUS_OK;
     char text[REQUEST_TEXT_SIZE];
     describe_request(request, text, sizeof text);
-    return FAIL(error, STATUS_MISMATCH,
-                "%s left the job after %" PRIu64 " %s, but %s went on to %s",
-                intake->roster->nodes[departure->rank % intake->roster->node_count].label,
+    return FAIL(error, STATUS_MISMATCH, "%s left %s after %" PRIu64 " %s, but %s went on to %s",
+                departure->who, group_is_job(intake->group) ? "the job" : "it",
                 departure->submitted, request->name ? "push_pulls" : "collectives",
-                roster_own_label(intake->roster), text);
+                roster_own_label(intake->group->roster), text);
 }
 
-static void hear_departure(struct intake *intake, const Gs__Leaving *leaving)
+void intake_hear_departure(struct intake *intake, const Gs__Leaving *leaving)
 {
     const uint64_t submitted[ORDER_COUNT] = {
         [ORDER_CALL] = leaving->collectives, [ORDER_PRIORITY] = leaving->push_pulls};
     pthread_mutex_lock(&intake->mutex);
     for (int order = 0; order < ORDER_COUNT; order++) {
         struct departure *departure = &intake->departures[order];
-        if (!departure->known || submitted[order] < departure->submitted)
-            *departure = (struct departure){true, leaving->rank, submitted[order]};
+        if (departure->known && submitted[order] >= departure->submitted)
+            continue;
+        *departure = (struct departure){true, .submitted = submitted[order]};
+        snprintf(departure->who, sizeof departure->who, "%s", leaving->who);
     }
     struct error error;
     const struct request *stranded = intake->oldest;
@@ -102,10 +96,10 @@ static void hear_departure(struct intake *intake, const Gs__Leaving *leaving)
         stranded = stranded->newer;
     pthread_mutex_unlock(&intake->mutex);
     if (stranded)
-        fault_report(intake->faults, &error);
+        fault_report(intake->group->faults, &error);
 }
 
-static void hear_id(struct intake *intake, const Gs__TensorId *answer)
+void intake_hear_id(struct intake *intake, const Gs__TensorId *answer)
 {
     pthread_mutex_lock(&intake->mutex);
     struct name *name = find_name(intake, answer->name);
@@ -113,62 +107,19 @@ static void hear_id(struct intake *intake, const Gs__TensorId *answer)
         name->has_id = true;
         name->id = answer->id;
         name->priority = answer->priority;
+        wake(intake);
     }
-    unlock_with_news(intake);
+    pthread_mutex_unlock(&intake->mutex);
 }
 
-static void answer_stall_query(struct intake *intake, const Gs__StallQuery *stall_query)
+bool intake_has_submitted(struct intake *intake, const Gs__StallQuery *query)
 {
-    char awaits[REQUEST_TEXT_SIZE] = "";
-    Gs__StallAnswer answer = GS__STALL_ANSWER__INIT;
-    answer.number = stall_query->number;
-    answer.awaits = awaits;
     pthread_mutex_lock(&intake->mutex);
-    const struct name *name = find_name(intake, stall_query->name);
+    const struct name *name = find_name(intake, query->name);
     uint64_t uses = name ? name->uses : 0;
-    answer.has_submitted =
-        stall_query->ordinal <= (stall_query->name[0] ? uses : intake->submitted[ORDER_CALL]);
-    if (intake->oldest)
-        describe_request(intake->oldest, awaits, sizeof awaits);
-    struct control *control = intake->control;
+    bool has = query->ordinal <= (query->name[0] ? uses : intake->submitted[ORDER_CALL]);
     pthread_mutex_unlock(&intake->mutex);
-    if (control)
-        control_send(control, ENVELOPE(STALL_ANSWER, stall_answer, &answer));
-}
-
-static void hear_message(void *owner, const Gs__Envelope *envelope)
-{
-    if (envelope->body_case == GS__ENVELOPE__BODY_TENSOR_ID)
-        hear_id(owner, envelope->tensor_id);
-    else if (envelope->body_case == GS__ENVELOPE__BODY_STALL_QUERY)
-        answer_stall_query(owner, envelope->stall_query);
-    else
-        hear_departure(owner, envelope->leaving);
-}
-
-static void hear_failure(void *owner, const struct error *verdict)
-{
-    struct intake *intake = owner;
-    pthread_mutex_lock(&intake->mutex);
-    if (intake->failure.status == STATUS_OK)
-        intake->failure = *verdict;
-    unlock_with_news(intake);
-}
-
-static void hear_status_query(void *owner, Gs__Activity *activity)
-{
-    struct intake *intake = owner;
-    counters_read(&intake->counters, activity);
-    pthread_mutex_lock(&intake->mutex);
-    activity->submitted = intake->submitted[ORDER_CALL] + intake->submitted[ORDER_PRIORITY];
-    if (intake->oldest)
-        describe_request(intake->oldest, activity->awaits, AWAITS_SIZE);
-    pthread_mutex_unlock(&intake->mutex);
-}
-
-struct control_hooks intake_hooks(struct intake *intake)
-{
-    return (struct control_hooks){hear_message, hear_failure, hear_status_query, intake};
+    return has;
 }
 
 static enum status add_name(struct intake *intake, const struct request *request, const char *text,
@@ -186,7 +137,7 @@ static enum status add_name(struct intake *intake, const struct request *request
     }
     name->description = request->description;
     name->wished_priority = name->priority = priority;
-    if (!intake->control) {
+    if (!member_of(intake)->control) {
         name->has_id = true;
         name->id = intake->name_count;
     }
@@ -231,14 +182,15 @@ static enum status claim_name(struct intake *intake, struct request *request, co
     return STATUS_OK;
 }
 
-static void declare(struct control *control, struct name *name)
+static void declare(const struct intake *intake, struct name *name)
 {
     Gs__Declare message = GS__DECLARE__INIT;
     message.name = name->text;
     message.description =
         (ProtobufCBinaryData){sizeof name->description, (uint8_t *)&name->description};
     message.priority = name->wished_priority;
-    control_send(control, ENVELOPE(DECLARE, declare, &message));
+    message.group = intake->group->id;
+    member_send(member_of(intake), ENVELOPE(DECLARE, declare, &message));
 }
 
 /* A name counts by its text, since ids follow the order in which names reach the scheduler. */
@@ -255,7 +207,8 @@ static uint32_t rounding_key(const struct request *request)
 static void enlist(struct intake *intake, struct request *request)
 {
     request_hold(request);
-    if (intake->notes_times)
+    intake->group->runtime->counters.submitted++;
+    if (member_of(intake)->settings->trace)
         request->times.submitted = clock_now();
     request->sequence = intake->submitted[request_order(request)]++;
     if (wire_codec(request->description.wire)->is_random)
@@ -285,11 +238,11 @@ enum status intake_submit(struct intake *intake, struct request *request, const 
     pthread_mutex_unlock(&intake->mutex);
 
     /* After the unlock, or the progress thread would wake only to wait for it. */
-    loop_post(intake->loop, intake->task);
+    wake(intake);
     if (is_new)
-        declare(intake->control, request->name);
+        declare(intake, request->name);
     if (stranded)
-        fault_report(intake->faults, error);
+        fault_report(intake->group->faults, error);
     return STATUS_OK;
 }
 
@@ -347,7 +300,7 @@ enum status intake_take_ready(struct intake *intake, struct request_list *ready,
 {
     pthread_mutex_lock(&intake->mutex);
     enum status collectives = take_collectives(intake, ready, error), named = STATUS_OK;
-    if (collectives <= STATUS_PENDING)
+    if (collectives == STATUS_OK || collectives == STATUS_PENDING)
         named = take_named(&intake->unready[ORDER_PRIORITY], ready, error);
     pthread_mutex_unlock(&intake->mutex);
     return named == STATUS_OK ? collectives : named;
@@ -377,7 +330,7 @@ static void retire(struct intake *intake, struct request *request, const struct 
     free_name(request);
     claims_drop(&intake->claims, &request->claim);
     if (intake->awaits_claim && !failure)
-        loop_post(intake->loop, intake->task);
+        wake(intake);
     if (!intake->oldest)
         pthread_cond_broadcast(&intake->drained);
     pthread_mutex_unlock(&intake->mutex);
@@ -404,7 +357,7 @@ enum status intake_check_unused(struct intake *intake, const void *memory, size_
     while (user && !lies_in(user->input, memory, bytes) && !lies_in(user->output, memory, bytes))
         user = user->newer;
     if (user)
-        describe_request(user, text, sizeof text);
+        describe_with_group(intake, user, text, sizeof text);
     pthread_mutex_unlock(&intake->mutex);
     if (user)
         return FAIL(error, STATUS_ARGUMENT, "%p is still in use by %s; wait for that first", memory,
@@ -412,19 +365,12 @@ enum status intake_check_unused(struct intake *intake, const void *memory, size_
     return STATUS_OK;
 }
 
-enum status intake_check(struct intake *intake, struct error *error)
+/* Once the failure is set, it does not change and no request is added. */
+void intake_fail(struct intake *intake, const struct error *failure)
 {
     pthread_mutex_lock(&intake->mutex);
-    enum status status = intake->failure.status;
-    if (status != STATUS_OK)
-        *error = intake->failure;
+    intake->failure = *failure;
     pthread_mutex_unlock(&intake->mutex);
-    return status;
-}
-
-/* Once the failure is set, it does not change and no request is added. */
-void intake_fail_all(struct intake *intake)
-{
     for (struct request *request = intake->oldest, *newer; request; request = newer) {
         newer = request->newer;
         retire(intake, request, &intake->failure);
@@ -439,7 +385,7 @@ bool intake_describe_oldest(struct intake *intake, struct progress *progress, ch
     if (oldest) {
         *progress =
             (struct progress){request_order(oldest), oldest->sequence, oldest->next_partition};
-        describe_request(oldest, text, size);
+        describe_with_group(intake, oldest, text, size);
     }
     pthread_mutex_unlock(&intake->mutex);
     return oldest != NULL;
@@ -450,26 +396,31 @@ void intake_report_stall(struct intake *intake, const char *complaint, bool give
     Gs__Stall stall = GS__STALL__INIT;
     stall.complaint = (char *)complaint;
     stall.gives_up = gives_up;
+    stall.group = intake->group->id;
     pthread_mutex_lock(&intake->mutex);
     const struct request *oldest = intake->oldest;
     stall.name = oldest->name ? oldest->name->text : "";
     stall.ordinal = oldest->name ? oldest->name->uses : oldest->sequence + 1;
     pthread_mutex_unlock(&intake->mutex);
-    if (intake->control)
-        control_send(intake->control, ENVELOPE(STALL, stall, &stall));
+    if (member_of(intake)->control)
+        member_send(member_of(intake), ENVELOPE(STALL, stall, &stall));
     else if (gives_up)
-        FAULT(intake->faults, STATUS_TIMEOUT, "%s", complaint);
+        FAULT(intake->group->faults, STATUS_TIMEOUT, "%s", complaint);
+}
+
+void intake_announce_leaving(struct intake *intake)
+{
+    Gs__Leaving leaving = GS__LEAVING__INIT;
+    leaving.group = intake->group->id;
+    leaving.collectives = intake->submitted[ORDER_CALL];
+    leaving.push_pulls = intake->submitted[ORDER_PRIORITY];
+    if (!intake->has_left)
+        member_send(member_of(intake), ENVELOPE(LEAVING, leaving, &leaving));
+    intake->has_left = true;
 }
 
 enum status intake_drain(struct intake *intake, struct error *error)
 {
-    Gs__Leaving leaving = GS__LEAVING__INIT;
-    leaving.rank = intake->roster->self;
-    leaving.collectives = intake->submitted[ORDER_CALL];
-    leaving.push_pulls = intake->submitted[ORDER_PRIORITY];
-    if (intake->control)
-        control_send(intake->control, ENVELOPE(LEAVING, leaving, &leaving));
-
     /* A request finishes, or fails with the job; at the latest when it has stalled for too long. */
     pthread_mutex_lock(&intake->mutex);
     while (intake->oldest)

@@ -1,22 +1,20 @@
-/* Where the callers' threads and the control thread meet the progress thread. It holds every
- * unfinished request, the tensor names and the job's failure, under one lock. Any thread may call.
- */
+/* Where the callers' threads meet the progress thread. It holds a group's unfinished requests, its
+ * tensor names and the job's failure, under one lock. Any thread may call. */
 #pragma once
 
-#include "common/net/mesh.h"
-#include "common/node/client.h"
 #include "worker/lib/intake/request.h"
-#include "worker/lib/observe/counters.h"
+#include "worker/lib/runtime.h"
+
+enum {
+    REQUEST_TEXT_SIZE = 768
+};
 
 struct intake {
     pthread_mutex_t mutex;
     pthread_cond_t drained;
 
-    const struct roster *roster; /* these five are set by intake_attach() */
-    struct control *control;     /* NULL in a job of one */
-    struct fault_sink faults;
-    struct loop *loop;
-    struct task *task;
+    const struct group_info *group;
+    struct task *task; /* posted on the progress thread whenever there is news */
 
     void *names; /* a tsearch() tree */
     uint32_t name_count;
@@ -29,13 +27,12 @@ struct intake {
 
     struct departure {
         bool known;
-        uint32_t rank;
+        char who[LABEL_SIZE];
         uint64_t submitted;
     } departures[ORDER_COUNT]; /* of the ranks that have left, the one that had done least */
 
+    bool has_left;
     struct error failure;
-    struct counters counters; /* needs no lock */
-    bool notes_times;         /* for a trace; set before the first request */
 };
 
 struct name {
@@ -51,16 +48,13 @@ struct name {
     int32_t priority;
 };
 
-void intake_init(struct intake *intake);
+void intake_init(struct intake *intake, const struct group_info *group, struct task *task);
 void intake_free(struct intake *intake);
 
-/* From here on, `task` is posted on the mesh's loop 0 whenever there is news. */
-void intake_attach(struct intake *intake, const struct mesh *mesh, struct control *control,
-                   struct task *task);
-void intake_detach(struct intake *intake);
-
-/* For control_open(). */
-struct control_hooks intake_hooks(struct intake *intake);
+/* The scheduler's messages for this group. */
+void intake_hear_id(struct intake *intake, const Gs__TensorId *answer);
+void intake_hear_departure(struct intake *intake, const Gs__Leaving *leaving);
+bool intake_has_submitted(struct intake *intake, const Gs__StallQuery *query);
 
 /* Holds the request until it has finished. `name` is NULL for a collective. */
 enum status intake_submit(struct intake *intake, struct request *request, const char *name,
@@ -80,11 +74,8 @@ void intake_finish(struct intake *intake, struct request *request);
 enum status intake_check_unused(struct intake *intake, const void *memory, size_t bytes,
                                 struct error *error);
 
-/* The job's failure, or STATUS_OK. */
-enum status intake_check(struct intake *intake, struct error *error);
-
-/* Ends every request with the job's failure. Nothing may be using their buffers any more. */
-void intake_fail_all(struct intake *intake);
+/* Refuses further requests, and ends all others. Nothing may be using their buffers any more. */
+void intake_fail(struct intake *intake, const struct error *failure);
 
 /* Which request it is, and how far it has come. */
 struct progress {
@@ -100,5 +91,8 @@ bool intake_describe_oldest(struct intake *intake, struct progress *progress, ch
 /* For the same, when there is one: has the scheduler find out who holds it up. */
 void intake_report_stall(struct intake *intake, const char *complaint, bool gives_up);
 
-/* Tells the job that this rank will submit no more, and waits for what it has submitted. */
+/* Tells the group that this rank will submit no more, unless it has done so. */
+void intake_announce_leaving(struct intake *intake);
+
+/* Waits for what it has submitted. */
 enum status intake_drain(struct intake *intake, struct error *error);

@@ -11,20 +11,21 @@ void watchdog_wake(struct watchdog *watchdog)
     timer_arm(&watchdog->timer, fmin(watchdog->timeout / 4, OVERSLEPT_SECONDS / 2));
 }
 
-static void check(struct timer *timer)
+static void check(struct task *task)
 {
-    struct watchdog *watchdog = CONTAINER_OF(timer, struct watchdog, timer);
-    char what[512];
+    struct watchdog *watchdog = CONTAINER_OF(task, struct watchdog, timer.expired);
+    char what[REQUEST_TEXT_SIZE];
     struct progress progress;
     if (!intake_describe_oldest(watchdog->intake, &progress, what, sizeof what))
         return;
-    if (memcmp(&progress, &watchdog->seen, sizeof progress) != 0) {
+    if (!watchdog->has_seen || memcmp(&progress, &watchdog->seen, sizeof progress) != 0) {
+        watchdog->has_seen = true;
         watchdog->seen = progress;
         watchdog->warned = false;
         watchdog->patience = countdown_start(watchdog->timeout);
     }
 
-    const char *self = roster_own_label(watchdog->mesh->roster);
+    const char *self = roster_own_label(watchdog->intake->group->roster);
     bool is_over = countdown_is_over(&watchdog->patience);
     double waited = watchdog->timeout - watchdog->patience.left;
     char complaint[LABEL_SIZE + sizeof what + 128];
@@ -43,15 +44,14 @@ static void check(struct timer *timer)
     watchdog_wake(watchdog);
 }
 
-enum status watchdog_open(struct watchdog *watchdog, struct intake *intake, const struct mesh *mesh,
-                          double timeout, struct error *error)
+void watchdog_open(struct watchdog *watchdog, struct intake *intake)
 {
-    *watchdog = (struct watchdog){
-        .intake = intake, .mesh = mesh, .timeout = timeout, .seen.order = ORDER_COUNT};
-    return timer_open(&watchdog->timer, mesh->loops[0], check, error);
+    *watchdog = (struct watchdog){{intake->group->loop, .expired.run = check},
+                                  intake,
+                                  .timeout = intake->group->stall_timeout};
 }
 
 void watchdog_close(struct watchdog *watchdog)
 {
-    timer_close(&watchdog->timer);
+    timer_cancel(&watchdog->timer);
 }

@@ -8,15 +8,14 @@
 struct watchdog {
     struct timer timer;
     struct intake *intake;
-    const struct mesh *mesh;
     double timeout;
+    bool has_seen;
     struct progress seen; /* of the oldest operation */
     struct countdown patience;
     bool warned;
 };
 
-enum status watchdog_open(struct watchdog *watchdog, struct intake *intake, const struct mesh *mesh,
-                          double timeout, struct error *error);
+void watchdog_open(struct watchdog *watchdog, struct intake *intake);
 void watchdog_close(struct watchdog *watchdog);
 
 /* Something may be pending. */

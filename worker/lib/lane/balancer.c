@@ -2,19 +2,18 @@
 
 #include <stdlib.h>
 
-enum status balancer_open(struct balancer *balancer, const struct mesh *mesh, uint32_t lane,
-                          struct error *error)
+enum status balancer_open(struct balancer *balancer, const struct roster *roster, uint32_t lane,
+                          struct conn **to_servers, uint32_t turn, struct error *error)
 {
-    const struct roster *roster = mesh->roster;
     struct server *servers = calloc(roster->reducer_count, sizeof *servers);
     if (!servers)
         return FAIL_MEMORY(error, "a lane");
 
     /* Each lane starts its round at another server, so that lanes do not all load the same one. */
     for (uint32_t i = 0; i < roster->reducer_count; i++) {
-        uint32_t reducer = (i + roster_lane_thread(roster, lane)) % roster->reducer_count;
+        uint32_t reducer = (i + turn) % roster->reducer_count;
         servers[i] = (struct server){
-            .conn = mesh->lanes[lane].to_servers[reducer],
+            .conn = to_servers[reducer],
             .weight = (int64_t)roster->reducers[reducer].weight,
             .ring_bytes = roster_ring_bytes(roster, lane, reducer),
         };

@@ -3,7 +3,8 @@
  * chunk to the same place. */
 #pragma once
 
-#include "common/net/mesh.h"
+#include "common/control/roster.h"
+#include "common/net/conn.h"
 
 /* A server, as one lane sees it for one epoch. */
 struct server {
@@ -22,8 +23,8 @@ struct balancer {
     struct server *next;
 };
 
-enum status balancer_open(struct balancer *balancer, const struct mesh *mesh, uint32_t lane,
-                          struct error *error);
+enum status balancer_open(struct balancer *balancer, const struct roster *roster, uint32_t lane,
+                          struct conn **to_servers, uint32_t turn, struct error *error);
 
 /* Harmless on a zeroed balancer. */
 void balancer_close(struct balancer *balancer);

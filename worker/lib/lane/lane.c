@@ -8,6 +8,7 @@
 
 enum lane_state {
     LANE_HALTED,
+    LANE_UNUSED,   /* connected, but nothing has ever been appended */
     LANE_AGREEING, /* on the position at which this epoch starts */
     LANE_FLOWING,
 };
@@ -18,10 +19,11 @@ struct lane {
     struct fault_sink faults;
     uint32_t id;
     uint64_t window_bytes;
-    const struct lane *sibling;
+    struct window_share *share;
+    bool is_busy;
     void (*summoned)(void *owner, uint64_t sequence);
     void *summons_owner;
-    struct replay_log replay_log;
+    struct replay_log log;
     uint64_t first_kept;
 
     /* The rest is for one epoch. While chunks are sent again, its positions trail the replay log's.
@@ -39,10 +41,17 @@ static bool window_admits(const struct lane *lane, uint64_t span)
 {
     if (lane->first_awaited == lane->next)
         return true;
-    bool shared = lane->sibling && lane->sibling->open_bytes > 0;
-    return lane->open_bytes + span <= lane->window_bytes / (shared ? 2 : 1) &&
-           lane->next - lane->first_awaited < lane->replay_log.capacity / 2 &&
+    uint32_t others = lane->share ? lane->share->busy_count - lane->is_busy : 0;
+    return lane->open_bytes + span <= lane->window_bytes / (others + 1) &&
+           lane->next - lane->first_awaited < lane->log.capacity / 2 &&
            balancer_has_room(&lane->balancer, span);
+}
+
+static void note_load(struct lane *lane)
+{
+    if (lane->share)
+        lane->share->busy_count += (lane->open_bytes > 0) - lane->is_busy;
+    lane->is_busy = lane->open_bytes > 0;
 }
 
 static void send_chunk(struct lane *lane, struct chunk *chunk)
@@ -65,11 +74,11 @@ static void send_chunk(struct lane *lane, struct chunk *chunk)
 static void fill_window(struct lane *lane)
 {
     for (uint64_t span;
-         (span = replay_log_span(&lane->replay_log, lane->next)) && window_admits(lane, span);
+         (span = replay_log_span(&lane->log, lane->next)) && window_admits(lane, span);
          lane->next++) {
-        if (lane->next == lane->replay_log.next)
-            replay_log_cut(&lane->replay_log);
-        send_chunk(lane, replay_log_at(&lane->replay_log, lane->next));
+        if (lane->next == lane->log.next)
+            replay_log_cut(&lane->log);
+        send_chunk(lane, replay_log_at(&lane->log, lane->next));
         balancer_charge(&lane->balancer, span);
         lane->open_bytes += span;
     }
@@ -78,8 +87,8 @@ static void fill_window(struct lane *lane)
 static void slide_window(struct lane *lane)
 {
     while (lane->first_awaited < lane->next &&
-           !replay_log_at(&lane->replay_log, lane->first_awaited)->awaited)
-        lane->open_bytes -= replay_log_span(&lane->replay_log, lane->first_awaited++);
+           !replay_log_at(&lane->log, lane->first_awaited)->awaited)
+        lane->open_bytes -= replay_log_span(&lane->log, lane->first_awaited++);
 }
 
 /* An epoch starts at the first position that any member lacks. */
@@ -97,8 +106,14 @@ static void ask_for_start(struct lane *lane)
         .source = EVERYONE,
         .target = EVERYONE,
     };
+    /* Any server may have to summon this member. */
+    for (uint32_t i = 0; i < lane->balancer.count; i++) {
+        struct conn *each = lane->balancer.servers[i].conn;
+        if (each->ops->announce)
+            each->ops->announce(each);
+    }
     struct conn *conn = lane->balancer.servers[0].conn;
-    lane->wished_start = lane->replay_log.oldest;
+    lane->wished_start = lane->log.oldest;
     lane->state = LANE_AGREEING;
     conn->ops->send(conn, &frame, &lane->wished_start);
 }
@@ -120,7 +135,7 @@ static bool take_result(struct lane *lane, struct server *server, const struct f
     uint32_t ahead = frame->position - (uint32_t)lane->first_awaited;
     if (ahead >= lane->next - lane->first_awaited)
         return false;
-    struct chunk *chunk = replay_log_at(&lane->replay_log, lane->first_awaited + ahead);
+    struct chunk *chunk = replay_log_at(&lane->log, lane->first_awaited + ahead);
     if (chunk->server != server || chunk->server_at != server->answered_bytes ||
         frame->landing != chunk->frame.landing ||
         frame_payload_bytes(frame) != (chunk->output ? chunk->frame.bytes : 0))
@@ -142,7 +157,8 @@ static bool take_frame(struct lane *lane, struct server *server, const struct fr
         lane->summoned(lane->summons_owner, frame->sequence);
         return true;
     }
-    if (frame->type != FRAME_RESULT || frame->epoch != (uint8_t)lane->epoch)
+    if (frame->type != FRAME_RESULT || frame->epoch != (uint8_t)lane->epoch ||
+        lane->state == LANE_UNUSED)
         return false;
     return lane->state == LANE_AGREEING ? take_start(lane, frame, payload)
                                         : take_result(lane, server, frame, payload);
@@ -167,17 +183,20 @@ static void progress(struct task *task)
     struct lane *lane = CONTAINER_OF(task, struct lane, task);
     for (uint32_t i = 0; i < lane->balancer.count; i++)
         take_frames(lane, &lane->balancer.servers[i]);
+    if (lane->state == LANE_UNUSED && replay_log_span(&lane->log, 0) > 0)
+        ask_for_start(lane);
     if (lane->state != LANE_FLOWING)
         return;
     slide_window(lane);
-    replay_log_settle(&lane->replay_log);
+    replay_log_settle(&lane->log);
     fill_window(lane);
+    note_load(lane);
 }
 
 static void arrive(struct task *task)
 {
     struct segment *segment = CONTAINER_OF(task, struct segment, arrival);
-    replay_log_append(&segment->lane->replay_log, segment);
+    replay_log_append(&segment->lane->log, segment);
     loop_post(segment->lane->loop, &segment->lane->task);
 }
 
@@ -188,10 +207,15 @@ void lane_append(struct lane *lane, struct segment *segment)
     loop_post(lane->loop, &segment->arrival);
 }
 
-void lane_share_window(struct lane *one, struct lane *other)
+bool lane_is_quiet(const struct lane *lane)
 {
-    one->sibling = other;
-    other->sibling = one;
+    return lane->state == LANE_UNUSED ||
+           (lane->state == LANE_FLOWING && lane->first_awaited == lane->log.next);
+}
+
+uint64_t lane_progress(const struct lane *lane)
+{
+    return lane->log.oldest;
 }
 
 void lane_pin(struct lane *lane, const struct conn *conn)
@@ -206,39 +230,46 @@ void lane_on_summons(struct lane *lane, void (*summoned)(void *owner, uint64_t s
     lane->summons_owner = owner;
 }
 
-enum status lane_connect(struct lane *lane, const struct mesh *mesh, struct error *error)
+enum status lane_connect(struct lane *lane, const struct roster *roster, struct conn **to_servers,
+                         uint32_t turn, struct error *error)
 {
-    TRY(balancer_open(&lane->balancer, mesh, lane->id, error));
+    TRY(balancer_open(&lane->balancer, roster, lane->id, to_servers, turn, error));
     for (uint32_t i = 0; i < lane->balancer.count; i++)
         lane->balancer.servers[i].conn->reader = &lane->task;
-    lane->epoch = mesh->roster->epoch;
-    ask_for_start(lane);
+    lane->epoch = roster->epoch;
+    lane->state = LANE_UNUSED;
+    if (lane->log.next > 0)
+        ask_for_start(lane);
+    loop_post(lane->loop, &lane->task);
     return STATUS_OK;
 }
 
 void lane_disconnect(struct lane *lane)
 {
-    lane->first_kept = replay_log_secure(&lane->replay_log);
+    lane->first_kept = replay_log_secure(&lane->log);
     lane->state = LANE_HALTED;
     lane->open_bytes = 0;
+    note_load(lane);
     balancer_close(&lane->balancer);
 }
 
-enum status lane_create(const struct mesh *mesh, uint32_t id, struct lane **created,
+enum status lane_create(const struct lane_params *params, struct lane **created,
                         struct error *error)
 {
-    const struct roster *roster = mesh->roster;
+    const struct roster *roster = params->roster;
+    uint32_t id = params->id;
     struct lane *lane = *created = malloc(sizeof *lane);
     if (!lane)
         return FAIL_MEMORY(error, "a lane");
     *lane = (struct lane){
         .task.run = progress,
-        .loop = mesh_loop(mesh, id),
-        .faults = mesh->faults,
+        .loop = params->loop,
+        .faults = params->faults,
+        .share = params->share,
         .id = id,
         .window_bytes = roster_lane_window(roster, id),
     };
-    return replay_log_open(&lane->replay_log, roster_own_machine(roster), lane->window_bytes,
+    return replay_log_open(&lane->log, roster_own_machine(roster), lane->window_bytes,
                            roster_lane_chunk(roster, id), error);
 }
 
@@ -246,7 +277,8 @@ void lane_destroy(struct lane *lane)
 {
     if (!lane)
         return;
+    loop_cancel(lane->loop, &lane->task);
     balancer_close(&lane->balancer);
-    replay_log_close(&lane->replay_log);
+    replay_log_close(&lane->log);
     free(lane);
 }

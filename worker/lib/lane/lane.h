@@ -1,12 +1,13 @@
 /* A lane: one ordered stream that its members fill with the same segments in the same order. It
  * cuts them into chunks, deals the chunks to the servers by their shares, and keeps one window over
- * all servers together. It runs on its mesh lane's loop.
+ * all servers together. It runs on its own loop, and does nothing until it is first used.
  *
  * In a new epoch the members send again every chunk that any of them lacks, to the new servers. One
  * that has the result already sends that, and the server passes it on. */
 #pragma once
 
-#include "common/net/mesh.h"
+#include "common/control/roster.h"
+#include "common/net/conn.h"
 
 struct lane;
 
@@ -36,18 +37,38 @@ struct segment {
     uint64_t cut_count;
 };
 
+/* The lanes of one loop that are busy at once each take an equal part of their window. */
+struct window_share {
+    uint32_t busy_count;
+};
+
+struct lane_params {
+    const struct roster *roster;
+    uint32_t id; /* in that roster */
+    struct loop *loop;
+    struct fault_sink faults;
+    struct window_share *share; /* NULL for a window of its own */
+};
+
 /* On failure too, the caller destroys it. */
-enum status lane_create(const struct mesh *mesh, uint32_t id, struct lane **created,
+enum status lane_create(const struct lane_params *params, struct lane **created,
                         struct error *error);
 void lane_destroy(struct lane *lane);
 
-/* Becomes the reader of the mesh lane's connections to servers, and lets go of them and of all that
- * lies in their rings. For the lane's loop, or any one thread while that is not running. */
-enum status lane_connect(struct lane *lane, const struct mesh *mesh, struct error *error);
+/* The rest is for the lane's loop, or any one thread while that is not running. */
+
+/* Becomes the reader of one connection for each of the roster's reducers, and lets go of them and
+ * of all that lies in their rings. Members give the same `turn`, which says where dealing starts.
+ */
+enum status lane_connect(struct lane *lane, const struct roster *roster, struct conn **to_servers,
+                         uint32_t turn, struct error *error);
 void lane_disconnect(struct lane *lane);
 
-/* Two lanes of one loop that take half a window each while both are busy. */
-void lane_share_window(struct lane *one, struct lane *other);
+/* Whether it is connected, and has nothing to send or to wait for. */
+bool lane_is_quiet(const struct lane *lane);
+
+/* The chunks that have been answered. */
+uint64_t lane_progress(const struct lane *lane);
 
 /* Calls back, on the lane's loop, when another member waits for this one's segment `sequence`. */
 void lane_on_summons(struct lane *lane, void (*summoned)(void *owner, uint64_t sequence),

@@ -1,19 +1,15 @@
-/* Measures the links by timing allreduces on a measuring epoch's lane, from the calling thread. */
+/* Times allreduces through the one lane of a measuring epoch, for the scheduler's choice of sizes.
+ * It runs on the mesh's loop 0. */
 #pragma once
 
+#include "common/node/member.h"
 #include "worker/lib/lane/lane.h"
 
-/* The mesh must be running. On failure it has been stopped. */
-enum status probe_links(struct mesh *mesh, struct lane *lane, struct interrupt interrupt,
-                        Gs__Ready *figures, struct error *error);
+struct probe;
 
-/* One machine's buffer goes to the lane's servers and back, while the others send only headers. */
-struct echo {
-    uint32_t machine;
-    void *buffer;
-    uint64_t bytes;
-};
+/* Reports the figures when it has them. On failure too, the caller closes `*created`. */
+enum status probe_start(struct member *member, struct probe **created, struct error *error);
+void probe_close(struct probe *probe);
 
-/* Times an echo, after a short one to warm up. Every member of the lane calls it alike. */
-enum status probe_echo(struct mesh *mesh, struct lane *lane, struct interrupt interrupt,
-                       const struct echo *echo, double *seconds, struct error *error);
+/* A round in which `party`, a machine or EVERYONE, sends the bytes and gets them back. */
+struct segment probe_segment(char *buffer, uint64_t bytes, uint16_t party, uint64_t sequence);

@@ -1,5 +1,4 @@
-/* A rank's running totals, for `gradsum status`. The progress thread writes them, and any thread
- * may read. */
+/* A rank's running totals over all of its groups, for `gradsum status`. */
 #pragma once
 
 #include <stdatomic.h>
@@ -8,41 +7,37 @@
 #include "common/base/clock.h"
 #include "proto/control.pb-c.h"
 
-/* Zero it. */
+/* Zero it. Callers' threads count the first, and the progress thread all else. */
 struct counters {
+    _Atomic uint64_t submitted;
+    uint64_t finished;
+    uint64_t bytes;
+
     uint64_t open_count; /* operations that are ready and unfinished */
-
-    /* The seconds for which there have been any. While there are, it is less the time at which the
-     * latest wait began, and so negative: one load then tells a reader everything. */
-    _Atomic double waited;
-    _Atomic uint64_t finished;
-    _Atomic uint64_t bytes;
+    double open_since;
+    double waited; /* the seconds for which there were any, before `open_since` */
 };
-
-/* With one writer, a sum needs no locked instruction. */
-#define COUNTERS_ADD(total, amount)                                                            \
-    atomic_store_explicit(total, atomic_load_explicit(total, memory_order_relaxed) + (amount), \
-                          memory_order_relaxed)
 
 static inline void counters_note_ready(struct counters *counters)
 {
     if (counters->open_count++ == 0)
-        COUNTERS_ADD(&counters->waited, -clock_now());
+        counters->open_since = clock_now();
 }
 
 static inline void counters_note_partition(struct counters *counters, uint64_t bytes, bool is_last)
 {
-    COUNTERS_ADD(&counters->bytes, bytes);
-    COUNTERS_ADD(&counters->finished, is_last);
+    counters->bytes += bytes;
+    counters->finished += is_last;
     if (is_last && --counters->open_count == 0)
-        COUNTERS_ADD(&counters->waited, clock_now());
+        counters->waited += clock_now() - counters->open_since;
 }
 
 static inline void counters_read(const struct counters *counters, Gs__Activity *activity)
 {
-    double waited = counters->waited;
     activity->clock = clock_now();
-    activity->waited = waited < 0 ? waited + activity->clock : waited;
+    activity->waited =
+        counters->waited + (counters->open_count ? activity->clock - counters->open_since : 0);
+    activity->submitted = counters->submitted;
     activity->finished = counters->finished;
     activity->bytes = counters->bytes;
 }

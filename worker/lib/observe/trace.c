@@ -17,7 +17,7 @@ enum {
 
 struct trace {
     const struct settings *settings;
-    struct control *control; /* NULL in a job of one */
+    const struct member *member;
     char folder[PATH_MAX], path[PATH_MAX];
 
     uint64_t latest_use; /* of any name */
@@ -32,8 +32,8 @@ struct trace {
 
 static struct clock_offset offset_now(const struct trace *trace)
 {
-    if (trace->control)
-        return control_clock_offset(trace->control);
+    if (trace->member->control)
+        return control_clock_offset(trace->member->control);
     return (struct clock_offset){.measured_at = clock_now()};
 }
 
@@ -137,11 +137,19 @@ void trace_note_partition(struct trace *trace, const struct partition_state *sta
 }
 
 /* The path is absolute, since the program may change its folder. */
-static enum status prepare_path(struct trace *trace, uint32_t rank, struct error *error)
+static enum status prepare_path(struct trace *trace, const struct group_info *group,
+                                struct error *error)
 {
     const char *folder = trace->settings->trace_folder;
     char wanted[PATH_MAX];
-    snprintf(wanted, sizeof wanted, "%s/%u", folder, rank);
+    char subfolder[sizeof group->name + 16] = "";
+    if (group->name[0])
+        snprintf(subfolder, sizeof subfolder, "group-%.240s", group->name);
+    else if (!group_is_job(group))
+        snprintf(subfolder, sizeof subfolder, "group-%u", group->id);
+    for (char *slash; (slash = strchr(subfolder, '/'));)
+        *slash = '_';
+    snprintf(wanted, sizeof wanted, "%s/%s/%u", folder, subfolder, group->roster->self);
     if (folder_make(wanted, error) != STATUS_OK || access(wanted, W_OK) != 0 ||
         !realpath(wanted, trace->folder))
         return FAIL_ERRNO(error, "cannot write a trace in %.500s (BYTEPS_TRACE_DIR)", folder);
@@ -150,15 +158,16 @@ static enum status prepare_path(struct trace *trace, uint32_t rank, struct error
     return STATUS_OK;
 }
 
-enum status trace_open(const struct member *member, struct trace **created, struct error *error)
+enum status trace_open(const struct group_info *group, struct trace **created, struct error *error)
 {
     struct trace *trace = *created = calloc(1, sizeof *trace);
     if (!trace)
         return FAIL_MEMORY(error, "the trace");
+    const struct member *member = group->runtime->member;
     trace->settings = member->settings;
-    trace->control = member->control;
-    trace->timeline.roster = member->roster;
-    TRY(prepare_path(trace, member->roster->self, error));
+    trace->member = member;
+    trace->timeline.roster = group->roster;
+    TRY(prepare_path(trace, group, error));
     trace->timeline.records = calloc(MAX_RECORDS, sizeof *trace->timeline.records);
     return trace->timeline.records ? STATUS_OK : FAIL_MEMORY(error, "the trace");
 }

@@ -6,13 +6,12 @@
 #pragma once
 
 #include "common/base/clock.h"
-#include "common/node/member.h"
 #include "worker/lib/partition_state.h"
 
 struct trace;
 
 /* Fails if the file could not be written. On failure too, the caller closes it. */
-enum status trace_open(const struct member *member, struct trace **created, struct error *error);
+enum status trace_open(const struct group_info *group, struct trace **created, struct error *error);
 
 /* Writes what has not been written. The intake and the member must still be there. */
 void trace_close(struct trace *trace);

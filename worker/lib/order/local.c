@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <poll.h>
 #include <stdio.h>
@@ -17,7 +18,6 @@
 #include "common/base/descriptors.h"
 #include "common/base/fifo.h"
 #include "common/settings/settings.h"
-#include "worker/lib/order/cut.h"
 
 enum {
     MESSAGES_PER_PACKET = 128,
@@ -38,16 +38,16 @@ struct local {
     struct local_params params;
     const struct roster *roster;
     double deadline;
-    char *memory;
+    int memory_fd;
     struct sibling siblings[MAX_LOCAL_SIZE]; /* by local rank; fd is -1 where there is no socket */
 };
 
 static void lose(struct sibling *sibling)
 {
     if (!sibling->lost)
-        FAULT(sibling->local->params.mesh->faults, STATUS_PEER,
-              "%s was lost: %s saw its connection %s", sibling->label,
-              roster_own_label(sibling->local->roster), CONN_CLOSED);
+        FAULT(sibling->local->params.faults, STATUS_PEER,
+              "%s was lost: %s saw its local connection close", sibling->label,
+              roster_own_label(sibling->local->roster));
     sibling->lost = true;
 }
 
@@ -81,32 +81,61 @@ static bool suits_order(const struct description *description, enum order order)
 }
 
 /* Nearly every field will serve as an index. */
-static bool is_well_formed(const struct sibling *sibling, const struct local_message *message)
+static bool is_well_formed(const struct local_message *message)
 {
-    const struct description *description = &message->description;
-    if (message->from != sibling - sibling->local->siblings || message->order >= ORDER_COUNT ||
-        message->phase >= PHASE_COUNT)
-        return false;
-    if (message->from > 0)
-        return message->type == LOCAL_REPORT ||
-               (message->type == LOCAL_READY && suits_order(description, message->order));
-    return message->type == LOCAL_COMMAND &&
-           (message->phase != PHASE_ENTER ||
-            (suits_order(description, message->order) &&
-             message->staging_offset <
-                 cut_staging_bytes(sibling->local->roster, description->memory)));
+    bool describes = message->type == LOCAL_READY ||
+                     (message->type == LOCAL_COMMAND && message->phase == PHASE_ENTER);
+    return message->type <= LOCAL_COMMAND && message->order < ORDER_COUNT &&
+           message->phase < PHASE_COUNT &&
+           (!describes || suits_order(&message->description, message->order));
+}
+
+static void enqueue(struct sibling *sibling, const struct local_message *message)
+{
+    const struct local_params *params = &sibling->local->params;
+    if (sibling->lost)
+        return;
+    struct local_message *queued = fifo_push(&sibling->outbox);
+    sibling->lost = !queued;
+    if (queued)
+        *queued = *message;
+    else
+        FAULT(params->faults, STATUS_MEMORY, "%s ran out of memory",
+              roster_own_label(params->roster));
+    loop_post(params->loop, &sibling->flush);
+}
+
+static void deliver(const struct local *local, const struct local_message *message)
+{
+    local->params.arrivals.deliver(local->params.arrivals.owner, message);
+}
+
+void local_send(struct local *local, const struct local_message *message)
+{
+    if (roster_own_local_rank(local->roster) > 0) {
+        enqueue(&local->siblings[0], message);
+        return;
+    }
+    for (uint32_t rank = 1; rank < local->roster->local_size; rank++) {
+        if (message->to >> rank & 1)
+            enqueue(&local->siblings[rank], message);
+    }
+    if (message->to & 1)
+        deliver(local, message);
 }
 
 static void hear(struct sibling *sibling, const struct local_message *message)
 {
-    const struct local_params *params = &sibling->local->params;
-    sibling->lost = !is_well_formed(sibling, message);
+    struct local *local = sibling->local;
+    sibling->lost = !is_well_formed(message);
     if (sibling->lost)
-        FAULT(params->mesh->faults, STATUS_PEER,
+        FAULT(local->params.faults, STATUS_PEER,
               "%s sent a malformed message to %s; do both run the same release?", sibling->label,
-              roster_own_label(params->mesh->roster));
+              roster_own_label(local->roster));
+    else if (roster_own_local_rank(local->roster) == 0)
+        local_send(local, message);
     else
-        params->arrivals.deliver(params->arrivals.owner, message);
+        deliver(local, message);
 }
 
 static void socket_ready(struct watch *watch, uint32_t events)
@@ -123,24 +152,6 @@ static void socket_ready(struct watch *watch, uint32_t events)
             hear(sibling, &messages[i]);
     }
     flush(&sibling->flush);
-}
-
-void local_send(struct local *local, const struct local_message *message)
-{
-    const struct mesh *mesh = local->params.mesh;
-    for (uint32_t rank = 0; rank < local->roster->local_size; rank++) {
-        struct sibling *sibling = &local->siblings[rank];
-        if (sibling->fd < 0 || sibling->lost)
-            continue;
-        struct local_message *queued = fifo_push(&sibling->outbox);
-        sibling->lost = !queued;
-        if (queued)
-            *queued = *message;
-        else
-            FAULT(mesh->faults, STATUS_MEMORY, "%s ran out of memory",
-                  roster_own_label(mesh->roster));
-        loop_post(mesh->loops[0], &sibling->flush);
-    }
 }
 
 static struct sockaddr_un meeting_place(const struct roster *roster)
@@ -220,9 +231,8 @@ static enum status host(struct local *local, int listener, int *memory_fd, struc
 {
     struct sockaddr_un address = meeting_place(local->roster);
     *memory_fd = memfd_create("gradsum", MFD_CLOEXEC);
-    if (*memory_fd < 0 || ftruncate(*memory_fd, (off_t)local->params.shared_bytes) != 0)
-        return FAIL_ERRNO(error, "cannot make %zu bytes of shared memory",
-                          local->params.shared_bytes);
+    if (*memory_fd < 0)
+        return FAIL_ERRNO(error, "cannot make shared memory");
     if (bind(listener, (struct sockaddr *)&address, sizeof address) != 0 ||
         listen(listener, MAX_LOCAL_SIZE) != 0)
         return FAIL_ERRNO(error, "cannot listen for its machine's other processes");
@@ -273,18 +283,12 @@ static enum status meet(struct local *local, int *memory_fd, struct error *error
     return status;
 }
 
-static enum status attach(struct local *local, int memory_fd, struct error *error)
+enum status local_attach(struct local *local, struct error *error)
 {
-    size_t bytes = local->params.shared_bytes;
-    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory_fd, 0);
-    if (memory == MAP_FAILED)
-        return FAIL_ERRNO(error, "cannot map %zu bytes of shared memory", bytes);
-    local->memory = memory;
-    madvise(memory, bytes, MADV_DONTFORK);
     for (uint32_t rank = 0; rank < local->roster->local_size; rank++) {
         struct sibling *sibling = &local->siblings[rank];
         if (sibling->fd >= 0)
-            TRY(loop_watch(local->params.mesh->loops[0], sibling->fd, &sibling->watch, error));
+            TRY(loop_watch(local->params.loop, sibling->fd, &sibling->watch, error));
     }
     return STATUS_OK;
 }
@@ -292,13 +296,14 @@ static enum status attach(struct local *local, int memory_fd, struct error *erro
 enum status local_open(const struct local_params *params, struct local **created,
                        struct error *error)
 {
-    const struct roster *roster = params->mesh->roster;
+    const struct roster *roster = params->roster;
     struct local *local = *created = calloc(1, sizeof *local);
     if (!local)
         return FAIL_MEMORY(error, "the local stage");
     assert(roster->local_size > 1);
     local->params = *params;
     local->roster = roster;
+    local->memory_fd = -1;
     local->deadline = clock_now() + params->timeout;
     for (uint32_t rank = 0; rank < roster->local_size; rank++) {
         local->siblings[rank] = (struct sibling){
@@ -311,18 +316,30 @@ enum status local_open(const struct local_params *params, struct local **created
         };
     }
 
-    int memory_fd = -1;
-    enum status status = meet(local, &memory_fd, error);
-    if (status == STATUS_OK)
-        status = attach(local, memory_fd, error);
-    if (memory_fd >= 0)
-        close(memory_fd);
-    return status;
+    return meet(local, &local->memory_fd, error);
 }
 
-char *local_memory(const struct local *local)
+/* Unlike ftruncate(), fallocate() never shrinks the file, so processes need not take turns. */
+enum status local_map(const struct local *local, uint64_t offset, size_t bytes, char **memory,
+                      struct error *error)
 {
-    return local->memory;
+    void *mapped = MAP_FAILED;
+    if (fallocate(local->memory_fd, 0, (off_t)(offset + bytes - 1), 1) == 0)
+        mapped =
+            mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, local->memory_fd, (off_t)offset);
+    if (mapped == MAP_FAILED)
+        return FAIL_ERRNO(error, "cannot map %zu bytes of shared memory", bytes);
+    madvise(mapped, bytes, MADV_DONTFORK);
+    *memory = mapped;
+    return STATUS_OK;
+}
+
+void local_unmap(char *memory, size_t bytes, bool is_spent)
+{
+    if (memory && is_spent)
+        madvise(memory, bytes, MADV_REMOVE);
+    if (memory)
+        munmap(memory, bytes);
 }
 
 void local_close(struct local *local)
@@ -334,7 +351,7 @@ void local_close(struct local *local)
             close(local->siblings[rank].fd);
         fifo_free(&local->siblings[rank].outbox);
     }
-    if (local->memory)
-        munmap(local->memory, local->params.shared_bytes);
+    if (local->memory_fd >= 0)
+        close(local->memory_fd);
     free(local);
 }

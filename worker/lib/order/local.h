@@ -1,28 +1,37 @@
-/* Joins the processes of one machine: a socket from each to local rank 0 for messages, and one
- * piece of memory that all of them map. Neither has a name in the file system, so a killed job
- * leaves nothing behind. After local_open(), it runs on the mesh's loop 0. */
+/* Joins the processes of one machine: a socket from each to local rank 0, which passes messages on,
+ * and one piece of memory that all of them can map. Neither has a name in the file system, so a
+ * killed job leaves nothing behind. All groups share it. Once it is attached, it runs on the loop.
+ */
 #pragma once
 
-#include "common/net/mesh.h"
+#include "common/base/thread.h"
+#include "common/net/conn.h"
 #include "worker/lib/order/local_message.h"
 
 struct local;
 
 struct local_params {
-    const struct mesh *mesh;
-    size_t shared_bytes;
+    const struct roster *roster; /* the job's; borrowed */
+    struct loop *loop;
+    struct fault_sink faults;
     double timeout;
     struct interrupt interrupt;
-    struct local_sink arrivals; /* gets only well-formed messages */
+    struct local_sink arrivals; /* gets only messages whose fields are within their ranges */
 };
 
 /* Waits for all local ranks. On failure too, the caller closes `*created`. */
 enum status local_open(const struct local_params *params, struct local **created,
                        struct error *error);
+enum status local_attach(struct local *local, struct error *error);
 void local_close(struct local *local);
 
-/* Zeroed at first. */
-char *local_memory(const struct local *local);
+/* Maps a part of the memory, which is zeroed at first. `offset` is a multiple of the page size. */
+enum status local_map(const struct local *local, uint64_t offset, size_t bytes, char **memory,
+                      struct error *error);
 
-/* From local rank 0 to all others; from any other to local rank 0. */
+/* `is_spent` if no process needs that part any more. `memory` may be NULL. */
+void local_unmap(char *memory, size_t bytes, bool is_spent);
+
+/* To the processes in `message->to`, which may include this one. All messages pass through local
+ * rank 0, so those that two processes both get reach them in the same order. */
 void local_send(struct local *local, const struct local_message *message);

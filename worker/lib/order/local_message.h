@@ -1,8 +1,8 @@
 /* What the processes of a machine tell each other.
  *
- * A step takes one partition through three phases. Local rank 0's sequencer starts each phase on
- * all local ranks with a command, once all of them have reported the phase before. Steps of one
- * order pass each phase in turn, so a message need not say which step it means. */
+ * A step takes one partition through three phases. A group's sequencer starts each phase on
+ * all of its local ranks with a command, once all of them have reported the phase before. Steps of
+ * one order pass each phase in turn, so a message need not say which step it means. */
 #pragma once
 
 #include "common/control/roster.h"
@@ -29,9 +29,11 @@ struct local_message {
     uint8_t type;
     uint8_t order;
     uint8_t phase;
-    uint8_t from;                   /* a local rank */
-    int32_t priority;               /* with LOCAL_READY */
-    uint64_t staging_offset;        /* with the command to enter */
+    uint8_t from; /* a local rank in the group */
+    uint32_t group;
+    uint64_t to;             /* a bit for each of the machine's processes that is to get it */
+    int64_t priority;        /* with LOCAL_READY */
+    uint64_t staging_offset; /* with the command to enter */
     struct description description; /* with either of those two */
 };
 

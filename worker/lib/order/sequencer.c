@@ -41,7 +41,7 @@ struct queue {
 
 struct sequencer {
     struct task task;
-    const struct mesh *mesh;
+    const struct group_info *group;
     const struct roster *roster;
     struct local_sink commands;
     bool halted;
@@ -56,7 +56,7 @@ struct sequencer {
 
 static void wake(struct sequencer *sequencer)
 {
-    loop_post(sequencer->mesh->loops[0], &sequencer->task);
+    loop_post(sequencer->group->loop, &sequencer->task);
 }
 
 static void halt_on(struct sequencer *sequencer, enum status status, struct error *error)
@@ -66,7 +66,7 @@ static void halt_on(struct sequencer *sequencer, enum status status, struct erro
     if (status == STATUS_MEMORY)
         error_prefix(error, "%s is ", roster_own_label(sequencer->roster));
     sequencer->halted = true;
-    fault_report(sequencer->mesh->faults, error);
+    fault_report(sequencer->group->faults, error);
 }
 
 static enum status add_upcoming(struct queue *queue, struct upcoming upcoming, struct error *error)
@@ -118,13 +118,17 @@ void sequencer_receive(struct sequencer *sequencer, const struct local_message *
     enum status status = STATUS_OK;
     if (sequencer->halted)
         return;
-    if (message->type == LOCAL_REPORT)
+    if (message->from >= sequencer->roster->local_size)
+        status =
+            FAIL(&error, STATUS_PEER, "%s heard from a local rank that its group does not have",
+                 roster_own_label(sequencer->roster));
+    else if (message->type == LOCAL_REPORT)
         status = count_report(sequencer, message, &error);
     else if (message->order == ORDER_CALL)
         status = collective_ready(sequencer, message, &error);
     else
-        status =
-            voter_note_ready(sequencer->voter, &message->description, message->priority, &error);
+        status = voter_note_ready(sequencer->voter, &message->description,
+                                  (int32_t)message->priority, &error);
     halt_on(sequencer, status, &error);
     wake(sequencer);
 }
@@ -265,7 +269,7 @@ static void progress(struct task *task)
     cast_vote(sequencer);
 }
 
-enum status sequencer_create(const struct mesh *mesh, struct lane *vote_lane,
+enum status sequencer_create(const struct group_info *group, struct lane *vote_lane,
                              struct local_sink commands, struct sequencer **created,
                              struct error *error)
 {
@@ -273,19 +277,19 @@ enum status sequencer_create(const struct mesh *mesh, struct lane *vote_lane,
     if (!sequencer)
         return FAIL_MEMORY(error, "the sequencer");
     sequencer->task.run = progress;
-    sequencer->mesh = mesh;
-    sequencer->roster = mesh->roster;
+    sequencer->group = group;
+    sequencer->roster = group->roster;
     sequencer->commands = commands;
     sequencer->vote_lane = vote_lane;
     for (int order = 0; order < ORDER_COUNT; order++) {
         sequencer->queues[order].upcoming = FIFO_OF(struct upcoming);
         for (int memory = 0; memory < MEMORY_COUNT; memory++)
-            sequencer->queues[order].rings[memory].size = cut_staging_bytes(mesh->roster, memory);
+            sequencer->queues[order].rings[memory].size = cut_staging_bytes(group->roster, memory);
         /* This keeps light traffic in the cache. But results may land in a GPU's staging, where
          * they must last until every machine has left the step; so all must use the same places. */
         sequencer->queues[order].rings[MEMORY_HOST].starts_over = true;
     }
-    if (voter_create(mesh->roster, &sequencer->voter, error) != STATUS_OK) {
+    if (voter_create(group->roster, &sequencer->voter, error) != STATUS_OK) {
         free(sequencer);
         return error->status;
     }
@@ -299,6 +303,7 @@ void sequencer_destroy(struct sequencer *sequencer)
 {
     if (!sequencer)
         return;
+    loop_cancel(sequencer->group->loop, &sequencer->task);
     for (int order = 0; order < ORDER_COUNT; order++)
         fifo_free(&sequencer->queues[order].upcoming);
     voter_destroy(sequencer->voter);

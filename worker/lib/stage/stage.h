@@ -4,10 +4,10 @@
  *   combine  leaves this rank's slice in host memory, and says where the lane reads and writes it
  *   leave    puts all slices into the outputs          (on GPUs: copy back, all-gather)
  *
- * All local ranks get the same calls in the same order, across both orders. A phase starts only
- * when the one before has finished on every local rank; `enter`, only when every input is ready;
- * `leave`, only when the lanes have written every slice. Steps of one order pass each phase in
- * turn.
+ * All local ranks get the same calls in the same order, across both orders and all groups. A phase
+ * starts only when the one before has finished on every local rank; `enter`, only when every input
+ * is ready; `leave`, only when the lanes have written every slice. Steps of one order pass each
+ * phase in turn.
  *
  * The calls come from the progress thread, except where noted, and must not block. */
 #pragma once
@@ -54,8 +54,8 @@ struct step {
 struct stage_params {
     uint32_t local_rank;
     uint32_t local_size;
-    bool has_lanes; /* false when the machine is the whole job */
-    bool has_rdma;
+    bool has_lanes;      /* false when the machine is the whole job */
+    bool takes_landings; /* servers may write results into its memory by RDMA */
     uint32_t ring_count;
     uint64_t staging_bytes;  /* of each ring */
     uint64_t max_step_bytes; /* the most that one step takes of a ring */
@@ -63,6 +63,9 @@ struct stage_params {
     /* STAGE_BOARD_BYTES of zeroed memory that the local ranks share; NULL for one rank. What a rank
      * writes there while opening its stage, all can read from their first `enter` on. */
     void *board;
+
+    /* For what the GPU stages of a process's groups share. It is NULL while there is none. */
+    void **device_state;
 };
 
 struct stage;

@@ -1,13 +1,13 @@
 /* The far end of a connection by shared memory or by verbs, for the `offers` target. */
 #pragma once
 
+#include "common/net/attempt.h"
 #include "common/net/transport/channel.h"
-#include "common/net/transport/handshake.h"
 #include "tests/fuzz/rig/fuzz.h"
 
 struct peer {
     /* Chooses the transport, and may take from `input` until end(). */
-    void (*begin)(struct handshake *handshake, struct input *input);
+    void (*begin)(struct attempt *attempt, struct input *input);
 
     /* Sees our offer, and its own as we will hear it. */
     void (*swap)(const union offer *ours, const union offer *peers);

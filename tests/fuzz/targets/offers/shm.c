@@ -21,7 +21,7 @@ enum letter {
 
 static struct {
     struct input *input;
-    const struct handshake *handshake;
+    const struct attempt *attempt;
     struct shm_offer ours, peers;
     int our_doorbell, its_ring;
     int sent[2], sent_count; /* the latest letter's */
@@ -72,7 +72,7 @@ WRAP(ssize_t, recvmsg)(int fd, struct msghdr *message, int flags)
     if (shm.input->size == 0)
         return -1;
     uint8_t letter = take_byte(shm.input);
-    const struct channel *channel = CONTAINER_OF(*shm.handshake->conn, struct channel, conn);
+    const struct channel *channel = CONTAINER_OF(shm.attempt->conn, struct channel, conn);
     REQUIRE(ftruncate(shm.its_ring, letter & SHORT_RING ? 0 : (off_t)reach(channel)) == 0);
     for (int count = (int)min_u64(letter & DESCRIPTORS, 2); shm.sent_count < count;
          shm.sent_count++)
@@ -88,10 +88,10 @@ WRAP(ssize_t, recvmsg)(int fd, struct msghdr *message, int flags)
     return sizeof shm.ours.secret;
 }
 
-static void begin(struct handshake *handshake, struct input *input)
+static void begin(struct attempt *attempt, struct input *input)
 {
-    handshake->transport = &shm_transport;
-    shm = (__typeof__(shm)){input, handshake, .its_ring = memfd_create("peer", MFD_CLOEXEC)};
+    attempt->route.transport = &shm_transport;
+    shm = (__typeof__(shm)){input, attempt, .its_ring = memfd_create("peer", MFD_CLOEXEC)};
 }
 
 static void swap(const union offer *ours, const union offer *peers)

@@ -119,7 +119,7 @@ WRAP(struct ibv_cq *, poller_queue)(const struct poller *poller)
     return &queue;
 }
 
-static void begin(struct handshake *handshake, struct input *input)
+static void begin(struct attempt *attempt, struct input *input)
 {
     (void)input;
     static const struct settings settings = {.rdma_gid_index = SETTING_UNSET,
@@ -136,8 +136,8 @@ static void begin(struct handshake *handshake, struct input *input)
                   .limits = {.max_qp_wr = SEND_SLOTS, .max_sge = PARTS_PER_SEND}}},
         .lock = PTHREAD_RWLOCK_INITIALIZER,
     };
-    handshake->transport = &verbs_transport;
-    handshake->params.fabric = &fabric;
+    attempt->route.transport = &verbs_transport;
+    attempt->route.params.fabric = &fabric;
 }
 
 static void swap(const union offer *ours, const union offer *peers)

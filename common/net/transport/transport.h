@@ -1,8 +1,7 @@
-/* Turns proved sockets into connections whose frames go another way. The two ends swap offers over
+/* Turns a proved socket into a connection whose frames go another way. The two ends swap offers over
  * the socket, which then stays open, so that each notices when the other is gone. */
 #pragma once
 
-#include "common/base/thread.h"
 #include "common/net/conn.h"
 #include "proto/offer.h"
 
@@ -17,15 +16,3 @@ struct transport {
     /* The peer has accepted too. After this, the connection can send. */
     enum status (*finish)(struct conn *conn, struct error *error);
 };
-
-struct handshake {
-    const struct transport *transport;
-    struct conn_params params;
-    int fd;
-    struct conn **conn; /* NULL there beforehand; the caller's afterwards, even on failure */
-};
-
-/* Takes all of them through each step together, so that no order of peers can deadlock. After a
- * failure, the sockets that got no connection are still the caller's. */
-enum status handshakes_run(const struct handshake *handshakes, size_t count, double timeout,
-                           struct interrupt interrupt, struct error *error);

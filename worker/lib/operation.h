@@ -1,7 +1,7 @@
 /* An operation as the caller gave it: checked, then made a request. On the caller's thread. */
 #pragma once
 
-#include "worker/lib/context.h"
+#include "worker/lib/pipeline.h"
 
 struct operation {
     enum collective collective;
@@ -22,5 +22,5 @@ struct operation {
 };
 
 /* The caller holds `*started`, which is set only on success. */
-enum status operation_start(struct gradsum_context *context, const struct operation *operation,
+enum status operation_start(struct pipeline *pipeline, const struct operation *operation,
                             struct request **started, struct error *error);

@@ -1,8 +1,9 @@
-/* One simulated job: its hosts, and the scheduler that they write to. */
+/* One simulated job: its hosts, the paths between them, and the scheduler that they write to. */
 #pragma once
 
+#include "server/server.h"
 #include "tests/simulation/world/events.h"
-#include "worker/lib/context.h"
+#include "worker/lib/worker.h"
 
 enum {
     MAX_HOSTS = 1024,
@@ -13,18 +14,19 @@ enum {
 struct host {
     struct actor actor;
     char name[HOST_NAME_SIZE];
-    const char *link;
     uint32_t index; /* among the job's hosts; a worker's is its rank */
     bool is_server;
     bool is_struck; /* by a mishap that the job may give it up for */
+    double cut_until, cut_from_servers_until;
 
-    struct line to_scheduler, from_scheduler;
-    struct roster *next_roster;
-    bool reported_link_fault; /* in this epoch */
-    bool has_verdict, said_goodbye;
-    struct error verdict;
-
-    struct gradsum_context context; /* a server uses the mesh and the lanes' engines alone */
+    struct settings settings;
+    union {
+        struct member member; /* both start with it */
+        struct worker worker;
+        struct server_node server;
+    };
+    struct scheduler_connection *control;
+    struct connector *connector;
 };
 
 /* What a seed decides, besides the workload and the delays. */
@@ -38,7 +40,8 @@ struct shape {
 
 /* Summed over the jobs of a run, to show what they have covered. */
 struct tally {
-    uint64_t results, epochs, settled_chunks, lost_jobs;
+    uint64_t results, group_results, closed_groups;
+    uint64_t epochs, settled_chunks, healings, returned_servers, resumed_sessions, lost_jobs;
     uint64_t scheduler_messages; /* in and out */
 };
 
@@ -47,17 +50,19 @@ struct job {
     struct settings settings;
     struct tally *tally;
     struct scheduler *scheduler;
-    struct actor world; /* for the scheduler and for fate */
+    bool scheduler_has_exited, may_drop_any_server;
+    struct actor world; /* for the scheduler and the network */
     struct host *hosts[MAX_HOSTS];
     uint32_t host_count;
-    uint32_t epoch; /* the latest that a host has heard of */
+    bool has_worked; /* a worker has been connected for tensors */
+    uint32_t epoch;  /* the latest that the scheduler has begun */
     double last_progress;
+
+    struct host *running;               /* whose code the one thread is in */
+    void (*has_run)(struct host *host); /* after each of its loops' turns */
 };
 
 extern struct job job;
 
-/* Runs the job with the workload that has been made, and fails unless it ends as it should. */
-void job_run(struct shape shape, struct tally *tally, bool verbose);
-
-/* It joins the job soon. */
-void job_add_host(bool is_server);
+/* Until when packets between the two are lost. */
+double path_cut_until(const struct host *one, const struct host *other);

@@ -1,4 +1,4 @@
-#include "worker/lib/intake/operation.h"
+#include "worker/lib/operation.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -99,10 +99,11 @@ static enum status take_buffers(const struct roster *roster, const struct operat
     return host_buffers_check(request->input, input_bytes, request->output, output_bytes, error);
 }
 
-static enum status submit(struct gradsum_context *context, const struct operation *operation,
+static enum status submit(struct pipeline *pipeline, const struct operation *operation,
                           struct request *request, struct error *error)
 {
-    request->process = context->process;
+    struct intake *intake = &pipeline->intake;
+    request->process = intake->group->runtime->process;
     request->description = (struct description){
         .count = operation->count,
         .subject = (uint32_t)operation->root,
@@ -114,25 +115,25 @@ static enum status submit(struct gradsum_context *context, const struct operatio
         .shape = shape_pack(operation->shape, operation->dimensions),
     };
     request->use_count = operation->use_count;
-    TRY(take_buffers(context->member.roster, operation, request, error));
-    TRY(pipeline_stage(context->pipeline, operation->memory,
-                       request->input ? request->input : request->output, &request->stage, error));
+    TRY(take_buffers(intake->group->roster, operation, request, error));
+    TRY(stages_get(&pipeline->stages, operation->memory,
+                   request->input ? request->input : request->output, &request->stage, error));
     if (request->stage->ops->capture)
         TRY(request->stage->ops->capture(request->stage, request->input, request->output,
                                          operation->stream, &request->ticket, error));
-    return intake_submit(&context->intake, request, operation->name, operation->priority, error);
+    return intake_submit(intake, request, operation->name, operation->priority, error);
 }
 
-enum status operation_start(struct gradsum_context *context, const struct operation *operation,
+enum status operation_start(struct pipeline *pipeline, const struct operation *operation,
                             struct request **started, struct error *error)
 {
-    TRY(check_fields(context->member.roster, operation, error));
+    TRY(check_fields(pipeline->group->roster, operation, error));
     TRY(check_wire(operation, error));
     TRY(check_shape(operation, error));
     struct request *request = request_create();
     if (!request)
         return FAIL_MEMORY(error, "an operation");
-    enum status status = submit(context, operation, request, error);
+    enum status status = submit(pipeline, operation, request, error);
     if (status == STATUS_OK)
         *started = request;
     else

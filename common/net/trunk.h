@@ -1,0 +1,43 @@
+/* A trunk lets the lanes of any number of groups share one connection from a member to a server.
+ * Each is a stream, which looks like a connection of its own.
+ *
+ * The receiving end moves every frame into its stream's ring at once, and gives the sender credit
+ * for the room. So a stream whose reader is waiting for some other member holds no other up, and
+ * groups cannot deadlock. A stream takes memory from its first frame until it is closed. Only the
+ * trunk's loop may call. */
+#pragma once
+
+#include "common/net/conn.h"
+
+struct trunk;
+
+/* How a server hears of its members' streams. The trunk owns them. */
+struct stream_acceptor {
+    /* False for a header that makes no sense. */
+    bool (*opened)(void *owner, const struct stream_header *header, struct conn *stream,
+                   struct loop *loop);
+    void (*closed)(void *owner, const struct stream_header *header);
+    void *owner;
+};
+
+/* A member's end. `dial` is called when it first has something to send, and leads to
+ * trunk_attach(). Both give NULL without memory. */
+struct trunk *trunk_for_member(const struct conn_params *params,
+                               void (*dial)(void *owner, struct trunk *trunk), void *owner);
+struct trunk *trunk_for_server(const struct conn_params *params, struct stream_acceptor acceptor);
+
+const struct conn_params *trunk_params(const struct trunk *trunk);
+
+/* Takes over the connection, which was made with the trunk's parameters. */
+void trunk_attach(struct trunk *trunk, struct conn *conn);
+
+/* At a member's end. The caller destroys the stream before the trunk, which closes it. Unless the
+ * trunk has been halted, do that only when nothing sent on the stream is unanswered. */
+enum status trunk_open_stream(struct trunk *trunk, const struct stream_header *header,
+                              struct conn **opened, struct error *error);
+
+/* Nothing is sent after this, not even the closing of a stream. */
+void trunk_halt(struct trunk *trunk);
+
+/* It tells the acceptor nothing. */
+void trunk_destroy(struct trunk *trunk);

@@ -1,0 +1,85 @@
+#include "scheduler/standby.h"
+
+#include <stdio.h>
+
+#include "common/control/timing.h"
+
+static void tell(struct peer *server, const char *cause)
+{
+    Gs__Standby message = GS__STANDBY__INIT;
+    message.cause = (char *)cause;
+    session_send(&server->session, ENVELOPE(STANDBY, standby, &message));
+    server->standby.was_told_why = cause[0];
+}
+
+void standby_begin(struct peer *server, const char *cause, double first_trial)
+{
+    server->standby = (struct standby){.next_trial = first_trial};
+    server->inquiry.is_open = false;
+    tell(server, cause);
+}
+
+static void start_trial(struct scheduler *scheduler, struct peer *server)
+{
+    const struct membership *membership = &scheduler->membership;
+    Gs__Trial trial = GS__TRIAL__INIT;
+    trial.number = server->standby.trial = ++scheduler->trial_count;
+    trial.node = server->join->node;
+    server->standby.trial_epoch = scheduler->epochs.number;
+    server->standby.passed_count = 0;
+    for (uint32_t machine = 0; machine < membership->machine_count; machine++)
+        session_send(&membership->nodes[machine * membership->local_size]->session,
+                     ENVELOPE(TRIAL, trial, &trial));
+}
+
+/* A new epoch cancels the workers' tries. */
+static bool is_on_trial(const struct scheduler *scheduler, const struct peer *server)
+{
+    return server->standby.trial && server->standby.trial_epoch == scheduler->epochs.number;
+}
+
+/* A trial waits for a sign of life, since the server may have died. */
+void standby_tick(struct scheduler *scheduler, double now)
+{
+    for (struct peer *server = scheduler->membership.standing_by, *older; server; server = older) {
+        older = server->older;
+        double silence = now - fmax(server->last_heard, scheduler->awake_since);
+        if (silence > fmax(scheduler->settings->join_timeout, scheduler->settings->timeout))
+            membership_forget(&scheduler->membership, server);
+        else if (!is_on_trial(scheduler, server) && server->last_heard >= server->standby.next_trial)
+            start_trial(scheduler, server);
+    }
+}
+
+static void note_failure(const struct scheduler *scheduler, struct peer *server,
+                         const struct peer *worker, const char *failure, double now)
+{
+    struct error cause;
+    server->standby.trial = 0;
+    server->standby.next_trial = now + timing_retry(scheduler->settings->timeout);
+    if (server->standby.was_told_why)
+        return;
+    error_set(&cause, STATUS_PEER, "%s %s", worker->label, failure);
+    log_warning("%s; going on without it for now", cause.message);
+    tell(server, cause.message);
+}
+
+enum status standby_hear_trial(struct scheduler *scheduler, const struct peer *worker,
+                               const Gs__Trial *trial, double now, struct error *error)
+{
+    struct membership *membership = &scheduler->membership;
+    struct peer *server = membership->standing_by;
+    while (server && !(server->standby.trial && server->standby.trial == trial->number))
+        server = server->older;
+    if (server && trial->failure[0])
+        note_failure(scheduler, server, worker, trial->failure, now);
+    if (!server || trial->failure[0] || ++server->standby.passed_count < membership->machine_count)
+        return STATUS_OK;
+
+    char news[LABEL_SIZE + 16];
+    snprintf(news, sizeof news, "%s %s", server->label, server->has_served ? "is back" : "has joined");
+    server->standby.trial = 0;
+    server->last_heard = now;
+    TRY(membership_enlist(membership, server, error));
+    return scheduler_change_servers(scheduler, news, error);
+}

@@ -1,0 +1,59 @@
+#include "server/server.h"
+
+#include "common/base/clock.h"
+
+static struct server_node *server_of(struct member *member)
+{
+    return CONTAINER_OF(member, struct server_node, member);
+}
+
+static uint32_t count_loops(const struct member *member)
+{
+    const struct roster *roster = member->roster;
+    uint64_t useful = roster->measures ? 1 : roster->local_size * roster->geometry.lanes_per_order;
+    return (uint32_t)clamp_u64(useful, 1, (uint64_t)member->settings->engine_threads);
+}
+
+static enum status attach(struct member *member, struct error *error)
+{
+    TRY(engines_attach(&server_of(member)->engines, error));
+    member_report_ready(member, (Gs__Ready)GS__READY__INIT);
+    if (!member->roster->measures)
+        log_info("%s is serving", roster_own_label(member->roster));
+    return STATUS_OK;
+}
+
+static void detach(struct member *member)
+{
+    engines_detach(&server_of(member)->engines);
+}
+
+static void end(struct member *member, const struct error *verdict)
+{
+    (void)member, (void)verdict;
+}
+
+static void hear(struct member *member, const Gs__Envelope *envelope)
+{
+    if (envelope->body_case != GS__ENVELOPE__BODY_STATUS_QUERY)
+        return;
+    Gs__Activity activity = GS__ACTIVITY__INIT;
+    activity.status_query = envelope->status_query->number;
+    activity.clock = clock_now();
+    member_send(member, ENVELOPE(ACTIVITY, activity, &activity));
+}
+
+enum status server_start(struct server_node *server, const struct settings *settings,
+                         struct error *error)
+{
+    static const struct member_role role = {ROLE_SERVER, count_loops, attach, detach, end, hear};
+    struct member *member = &server->member;
+    TRY(member_open(member, settings, &role, engines_init(&server->engines, &member->mesh), error));
+    return member_join(member, error);
+}
+
+void server_close(struct server_node *server)
+{
+    member_stop(&server->member);
+    member_close(&server->member);
+}

@@ -1,0 +1,320 @@
+#include "worker/lib/worker.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "scheduler/epoch/geometry.h"
+#include "worker/lib/lane/probe.h"
+
+static struct worker *worker_of(struct member *member)
+{
+    return CONTAINER_OF(member, struct worker, member);
+}
+
+/* ---- Groups ---- */
+
+/* Until the scheduler has answered, a group has no id. */
+static struct group *find_group(const struct worker *worker, uint32_t id)
+{
+    struct group *group = worker->job;
+    while (group && !(group->info.id == id && (group == worker->job || group->has_lanes)))
+        group = group->newer;
+    return group;
+}
+
+/* A sibling may be ready before this process has made the group. Its last report may come after the
+ * group was closed. */
+static void hear_sibling(void *owner, const struct local_message *message)
+{
+    struct worker *worker = owner;
+    struct group *group = find_group(worker, message->group);
+    struct local_message *kept = NULL;
+    if (group && group->is_open)
+        pipeline_hear(&group->pipeline, message);
+    else if (message->type == LOCAL_READY && (kept = fifo_push(&worker->early)))
+        *kept = *message;
+    else if (message->type == LOCAL_READY)
+        member_report_failure(&worker->member,
+                              &(struct error){STATUS_MEMORY, .message = "ran out of memory"});
+}
+
+static enum status open_group(struct worker *worker, struct group *group, uint32_t id,
+                              struct error *error)
+{
+    group->info.id = id;
+    TRY(group_open_lanes(group, error));
+    if (worker->member.state == MEMBER_RUNNING)
+        TRY(group_connect(group, error));
+    TRY(group_open(group, error));
+    for (size_t count = worker->early.count; count > 0; count--) {
+        struct local_message message = *(struct local_message *)fifo_front(&worker->early);
+        fifo_pop(&worker->early);
+        hear_sibling(worker, &message);
+    }
+    return STATUS_OK;
+}
+
+static void remove_group(struct worker *worker, struct group *group)
+{
+    struct group **link = &worker->job;
+    while (*link != group)
+        link = &(*link)->newer;
+    *link = group->newer;
+    lanes_disconnect(&group->lanes);
+    group_destroy(group, true);
+}
+
+enum status worker_add_group(struct worker *worker, const uint32_t *ranks, uint32_t size,
+                             const char *name, double stall_timeout, struct group **added,
+                             struct error *error)
+{
+    TRY(member_check(&worker->member, error));
+    struct group *group = group_create(&worker->runtime, ranks, size, name, stall_timeout);
+    if (!group)
+        return FAIL_MEMORY(error, "a group");
+    struct group **end = &worker->job;
+    while (*end)
+        end = &(*end)->newer;
+    *end = group;
+    enum status status = group_join(group, ++worker->request_count, error);
+    if (status == STATUS_OK && !worker->member.control)
+        status = open_group(worker, group, group->request, error);
+    if (status == STATUS_OK)
+        *added = group;
+    else
+        remove_group(worker, group);
+    return status;
+}
+
+void worker_leave_group(struct worker *worker, struct group *group)
+{
+    if (worker->member.control)
+        group_leave(group);
+    else
+        remove_group(worker, group);
+}
+
+/* ---- The scheduler's messages ---- */
+
+static void hear_group_id(struct worker *worker, const Gs__GroupId *answer)
+{
+    struct group *group = worker->job->newer;
+    struct error error;
+    while (group && (group->request != answer->request || group->has_lanes))
+        group = group->newer;
+    if (group && !find_group(worker, answer->id) &&
+        open_group(worker, group, answer->id, &error) != STATUS_OK)
+        member_report_failure(&worker->member, &error);
+}
+
+/* An operation of the given group if there is any, or else of the first that has one. */
+static void describe_awaited(const struct worker *worker, struct group *group, char *text,
+                             size_t size)
+{
+    struct progress ignored;
+    if (group && intake_describe_oldest(&group->pipeline.intake, &ignored, text, size))
+        return;
+    for (group = worker->job;
+         group && !intake_describe_oldest(&group->pipeline.intake, &ignored, text, size);)
+        group = group->newer;
+}
+
+static void answer_stall_query(struct worker *worker, const Gs__StallQuery *query)
+{
+    struct group *group = find_group(worker, query->group);
+    char awaits[REQUEST_TEXT_SIZE] = "";
+    Gs__StallAnswer answer = GS__STALL_ANSWER__INIT;
+    answer.number = query->number;
+    answer.has_submitted = group && intake_has_submitted(&group->pipeline.intake, query);
+    answer.awaits = awaits;
+    describe_awaited(worker, group, awaits, sizeof awaits);
+    member_send(&worker->member, ENVELOPE(STALL_ANSWER, stall_answer, &answer));
+}
+
+static void answer_status_query(struct worker *worker, const Gs__StatusQuery *query)
+{
+    char awaits[AWAITS_SIZE] = "";
+    Gs__Activity activity = GS__ACTIVITY__INIT;
+    activity.status_query = query->number;
+    activity.awaits = awaits;
+    counters_read(&worker->runtime.counters, &activity);
+    describe_awaited(worker, NULL, awaits, sizeof awaits);
+    member_send(&worker->member, ENVELOPE(ACTIVITY, activity, &activity));
+}
+
+static void hear(struct member *member, const Gs__Envelope *envelope)
+{
+    struct worker *worker = worker_of(member);
+    struct group *group = NULL;
+    switch (envelope->body_case) {
+    case GS__ENVELOPE__BODY_TENSOR_ID:
+        if ((group = find_group(worker, envelope->tensor_id->group)))
+            intake_hear_id(&group->pipeline.intake, envelope->tensor_id);
+        break;
+    case GS__ENVELOPE__BODY_LEAVING:
+        if ((group = find_group(worker, envelope->leaving->group)))
+            intake_hear_departure(&group->pipeline.intake, envelope->leaving);
+        break;
+    case GS__ENVELOPE__BODY_GROUP_ID:
+        hear_group_id(worker, envelope->group_id);
+        break;
+    case GS__ENVELOPE__BODY_GROUP_CLOSED:
+        if ((group = find_group(worker, envelope->group_closed->id)) && group->is_leaving)
+            remove_group(worker, group);
+        break;
+    case GS__ENVELOPE__BODY_STALL_QUERY:
+        answer_stall_query(worker, envelope->stall_query);
+        break;
+    case GS__ENVELOPE__BODY_STATUS_QUERY:
+        answer_status_query(worker, envelope->status_query);
+        break;
+    default:
+        break;
+    }
+}
+
+/* ---- Epochs ---- */
+
+static uint32_t count_loops(const struct member *member)
+{
+    return member->roster->measures ? 1 : (uint32_t)member->roster->geometry.lanes_per_order;
+}
+
+static enum status measure(struct worker *worker, struct error *error)
+{
+    struct member *member = &worker->member;
+    if (roster_own_local_rank(member->roster) == 0)
+        return probe_start(member, &worker->probe, error);
+    member_report_ready(member, (Gs__Ready)GS__READY__INIT);
+    return STATUS_OK;
+}
+
+/* Lanes and pipelines are made for the job's first geometry, and outlast epochs. */
+static enum status check_roster(const struct worker *worker, struct error *error)
+{
+    const struct roster *roster = worker->member.roster, *first = worker->job->info.roster;
+    bool is_sound = roster->self < roster_worker_count(roster) &&
+                    (roster_has_lanes(roster) || !roster->measures);
+    if (is_sound && first)
+        is_sound = !roster->measures && roster->self == first->self &&
+                   roster->machine_count == first->machine_count &&
+                   roster->local_size == first->local_size &&
+                   roster_has_lanes(roster) == roster_has_lanes(first) &&
+                   memcmp(&roster->geometry, &first->geometry, sizeof first->geometry) == 0;
+    return is_sound ? STATUS_OK
+                    : FAIL(error, STATUS_PEER, "got a malformed roster from the scheduler");
+}
+
+static enum status connect_groups(struct member *member, struct error *error)
+{
+    struct worker *worker = worker_of(member);
+    Gs__Ready ready = GS__READY__INIT;
+    TRY(check_roster(worker, error));
+    TRY(engines_attach(&worker->engines, error));
+    if (member->roster->measures)
+        return measure(worker, error);
+    if (!worker->job->has_lanes)
+        TRY(group_open_lanes(worker->job, error));
+    for (struct group *group = worker->job; group; group = group->newer) {
+        if (group->has_lanes)
+            TRY(group_connect(group, error));
+        ready.progress += lanes_progress(&group->lanes);
+    }
+    member_report_ready(member, ready);
+    if (worker->is_paused)
+        log_line(member->roster->self == 0 ? LOG_WARNING : LOG_INFO, "%s paused for %.2f s, as %s",
+                 roster_own_label(member->roster), clock_now() - worker->paused_at,
+                 member->roster->news);
+    worker->is_paused = false;
+    member_signal(member, &worker->has_geometry);
+    return STATUS_OK;
+}
+
+/* The engines go last, since lanes borrow their results. */
+static void disconnect_groups(struct member *member)
+{
+    struct worker *worker = worker_of(member);
+    if (worker->has_geometry && !worker->is_paused) {
+        worker->is_paused = true;
+        worker->paused_at = clock_now();
+    }
+    probe_close(worker->probe);
+    worker->probe = NULL;
+    for (struct group *group = worker->job; group; group = group->newer) {
+        timer_cancel(&group->goodbye);
+        lanes_disconnect(&group->lanes);
+    }
+    engines_detach(&worker->engines);
+}
+
+/* Callers get their buffers back only when neither a thread nor a GPU can touch them. */
+static void fail_groups(struct member *member, const struct error *verdict)
+{
+    struct worker *worker = worker_of(member);
+    if (verdict->status == STATUS_OK)
+        return;
+    for (struct group *group = worker->job; group; group = group->newer)
+        stages_abort(&group->pipeline.stages);
+    for (struct group *group = worker->job; group; group = group->newer)
+        intake_fail(&group->pipeline.intake, verdict);
+}
+
+static enum status stand_alone(struct member *member, struct error *error)
+{
+    Gs__Geometry wishes = message_wishes(member->settings);
+    Gs__Geometry geometry = GS__GEOMETRY__INIT;
+    struct roster *roster = NULL;
+    geometry_choose(&(struct layout){.local_size = 1}, &wishes, NULL, &geometry);
+    TRY(roster_of_one(&geometry, &roster, error));
+    return member_stand_alone(member, roster, error);
+}
+
+enum status worker_start(struct worker *worker, const struct settings *settings,
+                         struct error *error)
+{
+    static const struct member_role role = {ROLE_WORKER,       count_loops, connect_groups,
+                                            disconnect_groups, fail_groups, hear};
+    struct member *member = &worker->member;
+    *worker = (struct worker){
+        .runtime = {getpid(), member, .commands = FIFO_OF(struct command),
+                    .stage_mutex = PTHREAD_MUTEX_INITIALIZER},
+        .early = FIFO_OF(struct local_message),
+    };
+    TRY(member_open(member, settings, &role, engines_init(&worker->engines, &member->mesh), error));
+    if (!(worker->job = group_create(&worker->runtime, NULL, 0, "", settings->stall_timeout)))
+        return FAIL_MEMORY(error, "the context");
+    bool is_alone = !settings_distributed(settings) && settings->local_size == 1;
+    return is_alone ? stand_alone(member, error) : member_join(member, error);
+}
+
+struct local_params worker_local_params(struct worker *worker, struct interrupt interrupt)
+{
+    return (struct local_params){
+        .roster = worker->job->info.roster,
+        .loop = worker->job->info.loop,
+        .faults = worker->member.mesh.faults,
+        /* The others may spend their whole patience on connecting first. */
+        .timeout = 2 * member_patience(&worker->member),
+        .interrupt = interrupt,
+        .arrivals = {hear_sibling, worker},
+    };
+}
+
+enum status worker_open_job(struct worker *worker, struct error *error)
+{
+    TRY(member_check(&worker->member, error));
+    TRY(group_open(worker->job, error));
+    return worker->runtime.local ? local_attach(worker->runtime.local, error) : STATUS_OK;
+}
+
+void worker_stop(struct worker *worker)
+{
+    member_stop(&worker->member);
+    for (struct group *group = worker->job, *newer; group; group = newer) {
+        newer = group->newer;
+        group_destroy(group, false);
+    }
+    local_close(worker->runtime.local);
+    fifo_free(&worker->runtime.commands);
+    fifo_free(&worker->early);
+}

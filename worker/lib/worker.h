@@ -1,0 +1,42 @@
+/* A worker's part in the life cycle: its groups, and its embedded engines. Nothing here waits.
+ * Calls come from the progress thread, or from a thread that has locked its loop. */
+#pragma once
+
+#include "server/engines.h"
+#include "worker/lib/group.h"
+
+struct worker {
+    struct member member;
+    struct runtime runtime;
+    struct engines engines;
+    struct probe *probe; /* in a measuring epoch */
+
+    struct group *job; /* the first of the groups */
+    uint32_t request_count;
+    struct fifo early; /* local messages for groups that are not open here yet */
+
+    bool has_geometry; /* set with member_signal(); the job has its roster from then on */
+    bool is_paused;
+    double paused_at;
+};
+
+/* These two need no lock. The first starts to join the job, and borrows the settings. On failure
+ * too, the caller stops the worker, and then closes its member. */
+enum status worker_start(struct worker *worker, const struct settings *settings,
+                         struct error *error);
+void worker_stop(struct worker *worker);
+
+/* For local_open(). */
+struct local_params worker_local_params(struct worker *worker, struct interrupt interrupt);
+
+/* Opens the job's own group, once it has its geometry and the machine's processes have met. */
+enum status worker_open_job(struct worker *worker, struct error *error);
+
+/* `ranks` are the job's. The group is open once the scheduler has answered, and the worker's to
+ * free. */
+enum status worker_add_group(struct worker *worker, const uint32_t *ranks, uint32_t size,
+                             const char *name, double stall_timeout, struct group **added,
+                             struct error *error);
+
+/* Its operations must have finished. The caller may not use it again. */
+void worker_leave_group(struct worker *worker, struct group *group);
