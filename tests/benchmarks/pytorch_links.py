@@ -3,6 +3,7 @@
 It prints Markdown, and exits 1 if it misses a target.
 
 allreduce   64 MiB of fp32, at 400 Mbit/s
+group       the same in a second process group, as a share of the bound
 bert        a DDP step of BERT-mini (45 MB of gradients) on the CPU, at 200 Mbit/s
 
 It needs root, a Python with torch and transformers, and a build in $GRADSUM_BUILD or build/.
@@ -15,12 +16,13 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.links import median_of, print_head, print_row, verdict
+from benchmarks.links import Shape, median_of, print_head, print_row, verdict
 from rigs.lab import Lab, NetlabError, finish, why_unavailable
 from rigs.programs import put_on_path
 
 WORKERS = 4
 RATES = {"allreduce": "400mbit", "bert": "200mbit"}
+TASKS = [*RATES, "group"]
 # The least speed-up over Gloo, by task and spare servers.
 TARGETS = {
     ("allreduce", 4): 1.42,
@@ -69,11 +71,33 @@ def compare(task: str, iterations: int) -> bool:
     return all_met
 
 
+def time_second_group(iterations: int) -> bool:
+    shape = Shape(WORKERS, WORKERS, rate=RATES["allreduce"], size="64M")
+    with shape.lab() as lab:
+        seconds = time_task(lab, "gradsum", "group", shape.servers, iterations)
+    share = shape.bound / seconds
+    met = share >= shape.target
+    print_head("Task", "Workers + spare", "Link", "Bound", "gradsum", "Of the bound", "Target")
+    cells = f"{shape.bound:.3f} s", f"{seconds:.3f} s", f"{share:.1%}"
+    print_row("group", shape, shape.rate, *cells, f"{shape.target:.0%}: {verdict(met)}")
+    return met
+
+
+def run(tasks: list[str], iterations: int) -> bool:
+    compared = [task for task in tasks if task in RATES]
+    if compared:
+        print_head("Task", "Workers + spare", "Link", "Gloo", "gradsum", "Speed-up", "Target")
+    verdicts = [compare(task, iterations) for task in compared]
+    if "group" in tasks:
+        verdicts.append(time_second_group(iterations))
+    return all(verdicts)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--only", nargs="+", choices=list(RATES), default=list(RATES))
+    parser.add_argument("--only", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--iters", type=int, default=5, help="timed iterations (default 5)")
     arguments = parser.parse_args()
     put_on_path()
@@ -81,12 +105,10 @@ def main() -> int:
     if reason := why_unavailable():
         sys.exit(f"pytorch_links.py: {reason}")
     print("Emulated links on one machine; median times.")
-    print_head("Task", "Workers + spare", "Link", "Gloo", "gradsum", "Speed-up", "Target")
     try:
-        verdicts = [compare(task, arguments.iters) for task in arguments.only]
+        return 0 if run(arguments.only, arguments.iters) else 1
     except NetlabError as error:
         sys.exit(f"pytorch_links.py: a job failed\n{error}")
-    return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":

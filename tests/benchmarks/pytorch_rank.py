@@ -1,4 +1,4 @@
-"""pytorch_rank.py BACKEND allreduce|bert ITERATIONS: one rank of pytorch_links.py's jobs.
+"""pytorch_rank.py BACKEND allreduce|group|bert ITERATIONS: one rank of pytorch_links.py's jobs.
 
 An iteration lasts from a barrier until the slowest rank has finished. Rank 0 prints the median.
 """
@@ -19,7 +19,7 @@ WARM_UPS = 2  # DDP rearranges its buckets after the first step
 Task = tuple[Callable[[], object], Callable[[], bool]]  # an iteration, and a check of it
 
 
-def allreduce() -> Task:
+def allreduce(group: dist.ProcessGroup | None = None) -> Task:
     size = dist.get_world_size()
     pattern = torch.arange(16 << 20, dtype=torch.int32).remainder_(1009).float()
     tensor = pattern + dist.get_rank()
@@ -29,7 +29,11 @@ def allreduce() -> Task:
         torch.add(pattern, dist.get_rank(), out=tensor)
         return right
 
-    return lambda: dist.all_reduce(tensor), check
+    return lambda: dist.all_reduce(tensor, group=group), check
+
+
+def second_group() -> Task:
+    return allreduce(dist.new_group())
 
 
 def bert() -> Task:
@@ -58,7 +62,7 @@ def bert() -> Task:
 def main() -> None:
     backend, task, iterations = sys.argv[1:]
     dist.init_process_group(backend)
-    iterate, check = {"allreduce": allreduce, "bert": bert}[task]()
+    iterate, check = {"allreduce": allreduce, "group": second_group, "bert": bert}[task]()
     times = []
     for _ in range(WARM_UPS + int(iterations)):
         dist.barrier()

@@ -1,10 +1,8 @@
 """The torch.distributed backend: its collectives, its groups, and how it finds its job."""
 
 import contextlib
-import gc
 import json
 import os
-import weakref
 from datetime import timedelta
 from unittest import mock
 
@@ -98,7 +96,7 @@ def test_other_calls_are_refused_by_name_and_the_job_goes_on():
     ranks.succeed(be_refused)
 
 
-def give_other_shapes():
+def give_other_shapes(collective):
     rank, _ = ranks.join()
     shapes = [(2, 3), (3, 2)]
     own = torch.arange(6.0).view(shapes[rank]) + rank
@@ -112,18 +110,17 @@ def give_other_shapes():
 
     with pytest.raises(ValueError, match="this rank's tensor in the list to have the shape"):
         dist.all_gather(both[::-1], own)
-    for call in (
-        lambda group: dist.all_reduce(own, group=group),
-        lambda group: dist.all_gather([own.clone(), own.clone()], own, group),
-        lambda group: dist.reduce_scatter(own, [own.clone(), own.clone()], group=group),
-    ):
-        group = dist.new_group()
-        with pytest.raises(gradsum.Error, match="the shapes differ"):
-            call(group)
+    with pytest.raises(gradsum.Error, match="the shapes differ"):
+        {
+            "all_reduce": lambda: dist.all_reduce(own),
+            "all_gather": lambda: dist.all_gather([own.clone(), own.clone()], own),
+            "reduce_scatter": lambda: dist.reduce_scatter(own, [own.clone(), own.clone()]),
+        }[collective]()
 
 
-def test_shapes_must_be_alike_unless_pytorch_lets_them_differ():
-    ranks.succeed(give_other_shapes)
+@pytest.mark.parametrize("collective", ["all_reduce", "all_gather", "reduce_scatter"])
+def test_shapes_must_be_alike_unless_pytorch_lets_them_differ(collective):
+    ranks.succeed(give_other_shapes, collective)
 
 
 def share_a_group_with_gloo():
@@ -204,22 +201,6 @@ def test_spare_servers_join_and_end_well_without_a_shutdown(daemon):
 def test_every_rank_hears_of_a_wrong_setting(variables, message):
     ends = ranks.run(ranks.join, **variables)
     assert all(end.status == 1 and message in end.log for end in ends), ranks.logs(ends)
-
-
-def make_and_destroy_groups():
-    ranks.join()
-    jobs = []
-    for _ in range(3):
-        group = dist.new_group()
-        dist.destroy_process_group(group)
-        group._job.wait_until_left()
-        jobs.append(weakref.ref(group._job))
-    gc.collect()
-    assert [job() for job in jobs[:2]] == [None, None]
-
-
-def test_destroyed_groups_are_not_kept():
-    ranks.succeed(make_and_destroy_groups)
 
 
 def sum_in_the_world_and_in_a_pair():

@@ -79,20 +79,17 @@ def wait_too_long():
         work = dist.all_reduce(tensor := torch.ones(1), async_op=True)
     assert work.wait() and tensor.item() == 2
 
-    impatient = dist.new_group(timeout=timedelta(seconds=6))
+    impatient = dist.new_group(timeout=timedelta(seconds=2))
     if rank == 0:
         future = dist.all_reduce(tensor, group=impatient, async_op=True).get_future()
-        with pytest.raises(RuntimeError, match="gave up after 6 s .* collective 1"):
+        with pytest.raises(RuntimeError, match="gave up after 2 s .* collective 1"):
             future.wait()
-        with pytest.raises(gradsum.Error, match="gave up after 6 s"):
-            dist.barrier(impatient)
-    dist.barrier()
+    with pytest.raises(gradsum.Error, match="gave up after 2 s"):
+        dist.barrier()
 
 
-def test_waits_and_groups_time_out():
-    waiter, latecomer = ends = ranks.run(wait_too_long)
-    assert (waiter.status, latecomer.status) == (0, 1), ranks.logs(ends)
-    assert "gave up after 6 s" in latecomer.log
+def test_a_wait_times_out_alone_and_a_group_with_its_job():
+    ranks.succeed(wait_too_long)
 
 
 def disagree():
@@ -123,7 +120,7 @@ def raise_on_rank_1(cleans_up):
     ("function", "arguments", "words"),
     [
         (disagree, [], ["f32[1000]", "f32[998]"]),
-        (take_an_extra_step, [], ["left the job after 0 collectives"]),
+        (take_an_extra_step, [], ['in the group "1"', "after 0 collectives"]),
         (raise_on_rank_1, [False], ["KeyError: 'no such batch'"]),
         (raise_on_rank_1, [True], ["KeyError: 'no such batch'"]),
     ],

@@ -1,52 +1,24 @@
-"""A context of libgradsum, and its operations.
+"""This process's place in a job, from joining it to leaving it.
 
 Python runs signal handlers only on the main thread, between calls into C. So the calls that cannot
 be cut short, joining and leaving, run on other threads, and waits come in slices.
 """
 
 import ctypes
-import math
 import os
 import threading
-import time
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from gradsum._library import OK, PENDING, Error, InitOptions, Interrupted, Options, last_error, lib
-from gradsum._tasks import TaskQueue, threads
+from gradsum._library import OK, Error, InitOptions, Interrupted, last_error, lib
+from gradsum._tasks import threads
+
+if TYPE_CHECKING:
+    from gradsum._group import Group
 
 WAIT_SLICE = 0.1
 
 Settings = Mapping[str, object]
-
-
-class Operation:
-    """One that has started. Any thread may wait for it."""
-
-    def __init__(self, job: "Job", handle: ctypes.c_void_p) -> None:
-        self._job = job
-        self._handle = handle
-        self._release = lib.gradsum_release  # globals may be gone before this object is
-
-    def __del__(self) -> None:
-        if self._job.is_ours():
-            self._release(self._handle)
-
-    def is_pending(self) -> bool:
-        return bool(lib.gradsum_wait_for(self._handle, 0) == PENDING)
-
-    def wait(self, seconds: float = math.inf) -> bool:
-        """Whether it finished in time. It raises Error if it failed."""
-        self._job.check_process()
-        deadline = time.monotonic() + seconds
-        while (status := lib.gradsum_wait_for(self._handle, min(seconds, WAIT_SLICE))) == PENDING:
-            seconds = deadline - time.monotonic()
-            if seconds <= 0:
-                return False
-            self._job.check_attached()
-        self._job.forget(self)
-        if status != OK:
-            raise self._job.failure(last_error())
-        return True
 
 
 class Job:
@@ -54,20 +26,19 @@ class Job:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.tasks = TaskQueue()
+        self.context = ctypes.c_void_p()
+        self.lock = threading.RLock()  # keeps calls on any of its contexts from following its end
+        self.groups: set[Group] = set()  # that are open, or still have operations
         self._process, self._getpid = os.getpid(), os.getpid
-        self._context = ctypes.c_void_p()
         self._departure: int | None = None
-        self._lock = threading.RLock()  # keeps calls on the context from following its end
-        self._buffers: dict[Operation, object] = {}
-        self._leaving = False
-        self._detached = False
+        self.is_leaving = False
+        self.is_detached = False
         self._known_failure: str | None = None
         self._join()
-        self.rank: int = lib.gradsum_rank(self._context)
-        self.size: int = lib.gradsum_size(self._context)
-        self.local_rank: int = lib.gradsum_local_rank(self._context)
-        self.local_size: int = lib.gradsum_local_size(self._context)
+        self.rank: int = lib.gradsum_rank(self.context)
+        self.size: int = lib.gradsum_size(self.context)
+        self.local_rank: int = lib.gradsum_local_rank(self.context)
+        self.local_size: int = lib.gradsum_local_size(self.context)
 
     def _join(self) -> None:
         interrupted, done = threading.Event(), threading.Event()
@@ -79,8 +50,8 @@ class Job:
         )
 
         def join() -> None:
-            if lib.gradsum_init(options, self._context) == OK:
-                self._departure = lib.gradsum_departure_create(self._context)
+            if lib.gradsum_init(options, self.context) == OK:
+                self._departure = lib.gradsum_departure_create(self.context)
             else:
                 self._known_failure = last_error()
             done.set()
@@ -107,7 +78,7 @@ class Job:
             raise Error("a forked child cannot use its parent's job")
 
     def check_attached(self) -> None:
-        if self._detached:
+        if self.is_detached:
             raise Error("this process is exiting")
 
     def failure(self, message: str) -> Error:
@@ -115,50 +86,34 @@ class Job:
         self._known_failure = message
         return Error(message)
 
-    def start(self, name: str, *arguments: object, options: Options, buffers: object) -> Operation:
-        """Calls gradsum_NAME(). `buffers` is kept alive for as long as the library uses them."""
+    def call(self, name: str, *arguments: object) -> None:
+        """Calls gradsum_NAME(), which needs a context of this job's."""
         self.check_process()
-        handle = ctypes.c_void_p()
-        with self._lock:
+        with self.lock:
             self.check_attached()
-            if self._leaving:
-                raise Error(f"cannot start a {name}: this process has left the job")
-            oldest = next(iter(self._buffers), None)
-            if oldest and not oldest.is_pending():
-                self.forget(oldest)
-            # Noted first, since Ctrl-C may come between the call and the next line.
-            operation = Operation(self, handle)
-            self._buffers[operation] = buffers
-            if getattr(lib, f"gradsum_{name}")(self._context, *arguments, options, handle) != OK:
+            if self.is_leaving:
+                raise Error(self._known_failure or "this process has left the job")
+            if getattr(lib, f"gradsum_{name}")(*arguments) != OK:
                 message = last_error()
-                goes_on = lib.gradsum_check(self._context) == OK
+                goes_on = lib.gradsum_check(self.context) == OK
                 raise Error(message) if goes_on else self.failure(message)
-        return operation
-
-    def forget(self, operation: Operation) -> None:
-        with self._lock:
-            self._buffers.pop(operation, None)
 
     def leave(self, cause: str | None = None) -> None:
         """Begins to leave. With a cause, the job fails everywhere."""
         if not self.is_ours():
             return
-        with self._lock:
-            self._leaving = True
-            cause = cause or self._known_failure
+        with self.lock:
+            self.is_leaving = True
+            self._known_failure = cause = self._known_failure or cause
             lib.gradsum_departure_begin(self._departure, cause and cause.encode(errors="replace"))
 
     def detach(self) -> None:
         """Lets the job outlive Python. Operations go on, but waits for them end."""
-        with self._lock:
-            self._detached = True
+        with self.lock:
+            self.is_detached = True
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # and so the operations' buffers
             if self._known_failure:
                 self.leave()
-
-    @property
-    def is_leaving(self) -> bool:
-        return self._leaving
 
     @property
     def is_over(self) -> bool:
@@ -170,8 +125,8 @@ class Job:
             return
         while not lib.gradsum_departure_wait(self._departure, WAIT_SLICE):
             pass
-        self.tasks.wait_until_empty()
-        self._buffers.clear()
+        for group in list(self.groups):
+            group.tasks.wait_until_empty()
         failure = lib.gradsum_departure_take_failure(self._departure)
         if failure and not self._known_failure:
             raise self.failure(failure.decode(errors="replace"))

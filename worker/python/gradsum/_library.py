@@ -61,6 +61,10 @@ class InitOptions(ctypes.Structure):
     )
 
 
+class GroupOptions(ctypes.Structure):
+    _fields_ = (("struct_size", c_size_t), ("name", c_char_p), ("stall_timeout", c_double))
+
+
 class Options(ctypes.Structure):
     _fields_ = (
         ("struct_size", c_size_t),
@@ -85,6 +89,14 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "version": (c_char_p,),
     "last_error": (c_char_p,),
     "init": (c_int, POINTER(InitOptions), POINTER(c_void_p)),
+    "group_create": (
+        c_int,
+        c_void_p,
+        POINTER(c_int),
+        c_int,
+        POINTER(GroupOptions),
+        POINTER(c_void_p),
+    ),
     "finalize": (c_int, c_void_p),
     "check": (c_int, c_void_p),
     "rank": (c_int, c_void_p),

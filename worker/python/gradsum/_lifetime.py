@@ -1,4 +1,4 @@
-"""Leaves this process's jobs when it ends: in good order, or with the failure that ends it.
+"""This process's jobs, which it leaves when it ends: in good order, or with its failure.
 
 Leaving in order waits for the other ranks. A failing process must not do that: they may be waiting
 for it in Gloo or NCCL, and its launcher would not hear of the failure. Only the exit status tells
@@ -15,31 +15,52 @@ import threading
 import traceback
 from collections.abc import Callable
 
+from gradsum._group import Group
 from gradsum._job import Job, Settings
 from gradsum._library import lib
 from gradsum._tasks import threads
 
+WORLD = "world"  # the key of the job that the environment describes, which has the servers
+
 _SECONDS_FOR_CALLBACKS = 5
 
-_jobs: list[Job] = []
+_jobs: dict[str, Job] = {}  # by a key that all of a job's ranks know
 
 
-def join(settings: Settings) -> Job:
+def join(settings: Settings, key: str = WORLD) -> Group:
+    """Joins a job, and returns the group of all its ranks."""
+    if earlier := _jobs.get(key):
+        earlier.wait_until_left()  # its ports may be needed again
     job = Job(settings)
-    if not any(each.is_ours() for each in _jobs):
+    if not any(each.is_ours() for each in _jobs.values()):
         # Unlike atexit's handlers, these also run in a forked child of multiprocessing.
-        earlier = getattr(sys, "last_value", None)
-        multiprocessing.util.Finalize(None, _prepare_exit, [earlier], exitpriority=0)
-    _jobs[:] = [each for each in _jobs if not each.is_over] + [job]
-    return job
+        stale = getattr(sys, "last_value", None)
+        multiprocessing.util.Finalize(None, _prepare_exit, [stale], exitpriority=0)
+    for over in [each for each in _jobs if each != WORLD and _jobs[each].is_over]:
+        del _jobs[over]
+    _jobs[key] = job
+    return Group(job, job.context)
 
 
-def leave(job: Job) -> None:
+def current_jobs() -> dict[str, Job]:
+    return {key: job for key, job in _jobs.items() if job.is_ours() and not job.is_leaving}
+
+
+def latest_world() -> Job | None:
+    """It may have been left."""
+    return _jobs.get(WORLD)
+
+
+def leave(group: Group) -> None:
     """Begins to leave. From a `finally` clause, the exception on its way up ends the job. From an
     exit handler this does nothing, since the script may have failed."""
     main = threading.main_thread()
-    if main.is_alive() or threading.current_thread() is not main:
-        job.leave(_describe(sys.exception()))
+    is_exiting = threading.current_thread() is main and not main.is_alive()
+    if is_exiting or not group.job.is_ours():
+        return
+    if cause := _describe(sys.exception()):
+        group.job.leave(cause)
+    group.close()
 
 
 def _describe(exception: BaseException | None) -> str | None:
@@ -52,20 +73,20 @@ def _describe(exception: BaseException | None) -> str | None:
     return traceback.format_exception_only(exception)[0].strip()
 
 
-def _uncaught(earlier: BaseException | None) -> BaseException | None:
+def _uncaught(stale: BaseException | None) -> BaseException | None:
     """The exception that ends the process, if Python shows it. It says more than a status."""
     latest = getattr(sys, "last_value", None)
-    return sys.exception() or (None if latest is earlier or hasattr(sys, "ps1") else latest)
+    return sys.exception() or (None if latest is stale or hasattr(sys, "ps1") else latest)
 
 
-def _prepare_exit(earlier: BaseException | None) -> None:
+def _prepare_exit(stale: BaseException | None) -> None:
     lib.gradsum_depart_at_exit()
     if multiprocessing.parent_process():
         # A forked child's next and last step is os._exit(), which runs no handler.
         os._exit = functools.partial(_depart_and_exit, os._exit)  # type: ignore[assignment]
 
-    jobs = [job for job in _jobs if job.is_ours()]
-    if cause := _describe(_uncaught(earlier)):
+    jobs = [job for job in _jobs.values() if job.is_ours()]
+    if cause := _describe(_uncaught(stale)):
         for job in jobs:
             job.leave(cause)
     try:

@@ -1,9 +1,9 @@
 """Runs the callbacks of a group's futures in an order that is the same on every rank.
 
 PyTorch runs a callback on whichever thread comes second: the one that completes the future, or the
-one that attaches the callback. Here all run on their job's thread, in the order in which they were
-attached. Collectives that they start then have an order of their own, which _transfer keeps apart
-from that of the script's.
+one that attaches the callback. Here all run in their group's queue, in the order in which they
+were attached. Collectives that they start then have an order of their own, which _transfer keeps
+apart from that of the script's.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.futures import Future
 
-from gradsum._job import Job
+from gradsum._group import Group
 
 Callback = Callable[[Future[Any]], Any]
 
@@ -28,7 +28,7 @@ _collect_all: Any = torch._C._collect_all
 
 
 class _Origin(NamedTuple):
-    job: Job
+    job: Group
     group: str
     devices: list[Any] | None
 
@@ -42,8 +42,10 @@ def running_group() -> str | None:
     return getattr(_running, "group", None)
 
 
-def make_future(job: Job, group: str, device: torch.device, wait: Callable[[], Any]) -> Future[Any]:
-    """Its outcome is that of `wait`, which runs on the job's thread."""
+def make_future(
+    job: Group, group: str, device: torch.device, wait: Callable[[], Any]
+) -> Future[Any]:
+    """Its outcome is that of `wait`, which runs in the group's queue."""
     _Native.then, _Native.add_done_callback = _ordered_then, _ordered_add_done_callback
     torch._C._collect_all = _ordered_collect_all  # type: ignore[assignment]
     origin = _Origin(job, group, [device] if device.type == "cuda" else None)

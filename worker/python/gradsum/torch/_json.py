@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsum._job import Job
+from gradsum._group import Group
 from gradsum.torch import _transfer
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
@@ -14,7 +14,7 @@ _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, 
 _ABSENT = object()
 
 
-def allgather(job: Job, value: object) -> list[Any]:
+def allgather(job: Group, value: object) -> list[Any]:
     return [json.loads(data) for data in _transfer.allgather_bytes(job, json.dumps(value).encode())]
 
 

@@ -1,5 +1,5 @@
-"""Turns a group of torch.distributed into a job: its ranks describe themselves in PyTorch's store,
-and the first decides on the machines and on the scheduler's address."""
+"""Finds a job for a group of torch.distributed. Its ranks describe themselves in PyTorch's store,
+and the first picks a job that all are in, or else plans a new one's machines and scheduler."""
 
 import contextlib
 import json
@@ -17,13 +17,16 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from torch.distributed.rendezvous import rendezvous as open_store
 
 from gradsum import _lifetime
+from gradsum._group import Group, create_group
 from gradsum._job import Job
 from gradsum._library import Error, lib
+from gradsum._lifetime import WORLD
 
 _MAX_LOCAL_SIZE = 64
 _MAX_SECONDS = 30 * 24 * 3600
 _DEFAULT_TIMEOUT = 30
 _SECONDS_TO_READ_ERROR = 30
+_BYTEPS_GROUP = "byteps"
 _BYTEPS_VARIABLES = ("DMLC_ROLE", "DMLC_WORKER_ID", "BYTEPS_LOCAL_RANK")
 _ENV_METHOD = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -35,6 +38,7 @@ class _Member(TypedDict):
     network: str
     machine: str
     address: str | None
+    jobs: dict[str, int]  # its rank in each that it is in
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,15 @@ class Rendezvous:
     rank: int
     size: int
     timeout: float
+    name: str
+    has_all: bool  # the group has all of PyTorch's ranks, in their order
 
 
-def join_launched() -> Job:
-    """Joins the job of PyTorch's default group, or else the one that the launcher describes."""
+def join_launched() -> Group:
+    """For BytePS's calls: all ranks of the job that PyTorch's groups are in, or else of the one
+    that the launcher describes."""
+    if job := _lifetime.current_jobs().get(WORLD):
+        return create_group(job, range(job.size), _BYTEPS_GROUP)
     is_byteps = any(map(_setting, _BYTEPS_VARIABLES))
     rank = lib.gradsum_rank_in_pytorch_store()
     if dist.is_initialized() and not is_byteps:
@@ -58,13 +67,14 @@ def join_launched() -> Job:
     else:
         return _check_not_alone(_lifetime.join({}))
     timeout = dist.constants.default_pg_timeout.total_seconds()
-    return join(Rendezvous(PrefixStore("gradsum", store), own, count, timeout), is_world=True)
+    store = PrefixStore("gradsum", store)
+    return join(Rendezvous(store, own, count, timeout, _BYTEPS_GROUP, has_all=True))
 
 
-def _check_not_alone(job: Job) -> Job:
-    if job.size > 1 or not dist.is_initialized() or dist.get_world_size() == 1:
-        return job
-    _lifetime.leave(job)
+def _check_not_alone(group: Group) -> Group:
+    if group.size > 1 or not dist.is_initialized() or dist.get_world_size() == 1:
+        return group
+    _lifetime.leave(group)
     raise Error(
         f"torch.distributed has {dist.get_world_size()} processes, but "
         f"{next(filter(_setting, _BYTEPS_VARIABLES))} would make separate jobs of them; unset it"
@@ -75,25 +85,51 @@ def _setting(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def join(rendezvous: Rendezvous, *, is_world: bool, name: str = "") -> Job:
-    """The world's job has machines, and the environment's scheduler and servers. In any other,
-    each rank counts as a machine, they sum among themselves, and `name` keeps their traces apart.
-    """
-    member = _describe_self(rendezvous.store)
+def join(rendezvous: Rendezvous) -> Group:
+    jobs = _usable_jobs(rendezvous)
+    member = _describe_self(rendezvous.store, jobs)
     with contextlib.ExitStack() as held_port:
         if rendezvous.rank == 0:
-            plan = _lead(rendezvous, member, is_world, held_port)
+            plan = _lead(rendezvous, member, held_port)
         else:
             plan = _follow(rendezvous, member)
         if "error" in plan:
             raise Error(plan["error"])
-        machine, local_rank = divmod(rendezvous.rank, plan["BYTEPS_LOCAL_SIZE"])
-        position = {"DMLC_WORKER_ID": machine, "BYTEPS_LOCAL_RANK": local_rank}
-        unset = {"DMLC_ROLE": "", "BYTEPS_GLOBAL_RANK": ""}
-        if not is_world:
-            traces = _setting("BYTEPS_TRACE_DIR") or "trace"
-            plan["BYTEPS_TRACE_DIR"] = f"{traces}/group-{name}"
-        return _lifetime.join(plan | position | unset | _deadlines(rendezvous.timeout))
+        if "ranks" in plan:
+            return join_within(jobs[plan["job"]], plan["ranks"], rendezvous)
+        return _join_new(plan["job"], plan["settings"], rendezvous)
+
+
+def join_within(job: Job, ranks: list[int], rendezvous: Rendezvous) -> Group:
+    stall_timeout = _deadlines(rendezvous.timeout).get("GRADSUM_STALL_TIMEOUT", 0)
+    return create_group(job, ranks, rendezvous.name, stall_timeout)
+
+
+def _join_new(key: str, settings: dict[str, Any], rendezvous: Rendezvous) -> Group:
+    machine, local_rank = divmod(rendezvous.rank, settings["BYTEPS_LOCAL_SIZE"])
+    settings |= {"DMLC_WORKER_ID": machine, "BYTEPS_LOCAL_RANK": local_rank}
+    settings |= {"DMLC_ROLE": "", "BYTEPS_GLOBAL_RANK": ""}
+    if key != WORLD:
+        traces = _setting("BYTEPS_TRACE_DIR") or "trace"
+        settings["BYTEPS_TRACE_DIR"] = f"{traces}/group-{rendezvous.name}"
+    return _lifetime.join(settings | _deadlines(rendezvous.timeout), key)
+
+
+def _usable_jobs(rendezvous: Rendezvous) -> dict[str, Job]:
+    """BytePS's variables may have made a job of other processes than PyTorch's."""
+    jobs = _lifetime.current_jobs()
+    rank, size = rendezvous.rank, rendezvous.size
+    if not rendezvous.has_all:
+        rank, size = dist.get_rank(), dist.get_world_size()
+    world = jobs.pop(WORLD, None)
+    if world and (world.rank, world.size) == (rank, size):
+        return {WORLD: world} | jobs
+    if world and rendezvous.has_all:
+        raise Error(
+            f"this process is rank {rank} of {size} to PyTorch, but gradsum's init() made it "
+            f"rank {world.rank} of {world.size}"
+        )
+    return jobs
 
 
 def _deadlines(timeout: float) -> dict[str, float]:
@@ -109,9 +145,7 @@ def _deadlines(timeout: float) -> dict[str, float]:
 # each time, and collect the plan with a token that is new too.
 
 
-def _lead(
-    rendezvous: Rendezvous, own: _Member, is_world: bool, held_port: contextlib.ExitStack
-) -> dict[str, Any]:
+def _lead(rendezvous: Rendezvous, own: _Member, held_port: contextlib.ExitStack) -> dict[str, Any]:
     store, request = rendezvous.store, own["token"]
     store.set("request", request)
     keys = {rank: f"{request}/{rank}" for rank in range(1, rendezvous.size)}
@@ -126,7 +160,7 @@ def _lead(
 
     members: list[_Member] = [own, *(json.loads(store.get(key)) for key in keys.values())]
     try:
-        plan = _plan(members, is_world, held_port)
+        plan = _plan(members, rendezvous.has_all, held_port)
     except Error as error:
         plan = {"error": str(error)}
     for member in members[1:]:
@@ -162,7 +196,7 @@ def _polls(seconds: float) -> Iterator[None]:
         yield
 
 
-def _describe_self(store: Store) -> _Member:
+def _describe_self(store: Store, jobs: dict[str, Job]) -> _Member:
     while isinstance(store, PrefixStore):
         store = store.underlying_store
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -172,19 +206,31 @@ def _describe_self(store: Store) -> _Member:
         "network": f"{boot}/{os.stat('/proc/self/ns/net').st_ino}",
         "machine": _setting("DMLC_WORKER_ID") or _setting("GROUP_RANK"),
         "address": _setting("DMLC_NODE_HOST").strip("[]") or _address_towards(store_host),
+        "jobs": {key: job.rank for key, job in jobs.items()},
     }
 
 
-def _plan(
+def _plan(members: list[_Member], has_all: bool, held_port: contextlib.ExitStack) -> dict[str, Any]:
+    """Members may be in different jobs, since each destroys a group when it likes."""
+    for key in members[0]["jobs"]:
+        if all(key in member["jobs"] for member in members):
+            return {"job": key, "ranks": [member["jobs"][key] for member in members]}
+    is_world = has_all and not any(WORLD in member["jobs"] for member in members)
+    key = WORLD if is_world else secrets.token_hex(16)
+    return {"job": key, "settings": _new_job(members, is_world, held_port)}
+
+
+def _new_job(
     members: list[_Member], is_world: bool, held_port: contextlib.ExitStack
 ) -> dict[str, Any]:
+    """The world's job has machines, and the environment's scheduler and servers. In any other,
+    each rank counts as a machine, and they sum among themselves."""
     local_size = _local_size(members) if is_world else 1
-    machines = len(members) // local_size
+    machine_key = (is_world and _setting("GRADSUM_MACHINE_KEY")) or members[0]["token"]
     plan: dict[str, Any] = {
-        "DMLC_NUM_WORKER": machines,
+        "DMLC_NUM_WORKER": len(members) // local_size,
         "BYTEPS_LOCAL_SIZE": local_size,
-        "GRADSUM_MACHINE_KEY": (is_world and _setting("GRADSUM_MACHINE_KEY"))
-        or members[0]["token"],
+        "GRADSUM_MACHINE_KEY": machine_key,
     }
     if is_world and (_setting("DMLC_PS_ROOT_URI") or _setting("DMLC_PS_ROOT_PORT")):
         return plan | _stated_scheduler()

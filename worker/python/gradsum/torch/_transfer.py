@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradsum._job import Job, Operation
+from gradsum._group import Group, Operation
 from gradsum._library import (
     MAX_NAME_BYTES,
     MEMORY_CUDA,
@@ -104,7 +104,7 @@ class _Call:
 class Transfer:
     """An operation in flight. Its outputs are valid after wait(), which any thread may call."""
 
-    def __init__(self, job: Job, call: _Call) -> None:
+    def __init__(self, job: Group, call: _Call) -> None:
         self.name = call.kind
         self.device = call.block.memory.device if call.block else torch.device("cpu")
         self.earlier: list[Transfer] = []  # those that must end before this one does
@@ -121,7 +121,7 @@ class Transfer:
         else:
             self._operation = self._start(job, call)
 
-    def _start(self, job: Job, call: _Call) -> Operation:
+    def _start(self, job: Group, call: _Call) -> Operation:
         options = Options(ctypes.sizeof(Options), call.priority, MEMORY_HOST)
         options.wire = WIRES.index(call.wire.name)
         options.use_count = call.wire.next_use_count(job, is_named=call.name is not None)
@@ -157,7 +157,7 @@ class Transfer:
         return True
 
 
-def _finish_by_name(job: Job, call: _Call, group: str) -> Transfer:
+def _finish_by_name(job: Group, call: _Call, group: str) -> Transfer:
     """A callback's collective would race with the script's for its place in their order. So it
     becomes a push_pull, and ends before the next one begins."""
     block = call.block
@@ -185,7 +185,7 @@ def _finish_by_name(job: Job, call: _Call, group: str) -> Transfer:
     return transfer
 
 
-def _contribution(job: Job, call: _Call, block: _Buffer) -> Tensor:
+def _contribution(job: Group, call: _Call, block: _Buffer) -> Tensor:
     """This rank's term in a reduction whose result holds every rank's output."""
     if call.op is not None and call.source:
         return call.source.memory.flatten().clone()
@@ -217,7 +217,7 @@ def _check_supported(tensor: Tensor) -> None:
         raise NotImplementedError(f"gradsum does not support tensors on {tensor.device}")
 
 
-def _check_blocks(name: str, blocks: Blocks, one: Tensor, job: Job) -> None:
+def _check_blocks(name: str, blocks: Blocks, one: Tensor, job: Group) -> None:
     """`blocks` must have room for a tensor like `one` from each rank."""
     size = job.size
     if isinstance(blocks, Tensor):
@@ -266,7 +266,7 @@ def _encode(name: str) -> bytes:
 
 
 def allreduce(
-    job: Job,
+    job: Group,
     tensor: Tensor,
     output: Tensor,
     op: Op,
@@ -283,14 +283,14 @@ def allreduce(
     return Transfer(job, call)
 
 
-def reduce(job: Job, tensor: Tensor, op: Op, root: int, wire: Wire) -> Transfer:
+def reduce(job: Group, tensor: Tensor, op: Op, root: int, wire: Wire) -> Transfer:
     op = _reduction(op, tensor.dtype)
     both = _Buffer(tensor, reads=True, reduces=True)
     target, wire = both if job.rank == root else None, _suitable(wire, both, op)
     return Transfer(job, _Call("reduce", _shape(tensor), both, target, op, root, wire=wire))
 
 
-def reduce_scatter(job: Job, blocks: Blocks, output: Tensor, op: Op, wire: Wire) -> Transfer:
+def reduce_scatter(job: Group, blocks: Blocks, output: Tensor, op: Op, wire: Wire) -> Transfer:
     _check_blocks("reduce_scatter", blocks, output, job)
     op = _reduction(op, output.dtype)
     source = _Buffer(blocks, reads=True, reduces=True)
@@ -299,19 +299,19 @@ def reduce_scatter(job: Job, blocks: Blocks, output: Tensor, op: Op, wire: Wire)
     return Transfer(job, _Call("reduce_scatter", shape, source, target, op, wire=wire))
 
 
-def broadcast(job: Job, tensor: Tensor, root: int, *, any_shape: bool = False) -> Transfer:
+def broadcast(job: Group, tensor: Tensor, root: int, *, any_shape: bool = False) -> Transfer:
     both = _Buffer(tensor, reads=job.rank == root)
     shape, target = [] if any_shape else _shape(tensor), None if job.rank == root else both
     return Transfer(job, _Call("broadcast", shape, both, target, root=root))
 
 
-def allgather(job: Job, tensor: Tensor, blocks: Blocks) -> Transfer:
+def allgather(job: Group, tensor: Tensor, blocks: Blocks) -> Transfer:
     _check_blocks("allgather", blocks, tensor, job)
     source, target = _Buffer(tensor, reads=True), _Buffer(blocks, reads=False)
     return Transfer(job, _Call("allgather", _shape(tensor, blocks), source, target))
 
 
-def allgather_rows(job: Job, rows: Tensor) -> list[Tensor]:
+def allgather_rows(job: Group, rows: Tensor) -> list[Tensor]:
     """Waits for each rank's tensor. They may differ in their first dimension."""
     lengths = torch.empty(job.size, dtype=torch.int64, device="cpu")
     allgather(job, lengths.new_tensor(len(rows)), lengths).wait()
@@ -321,12 +321,12 @@ def allgather_rows(job: Job, rows: Tensor) -> list[Tensor]:
     return [block[:length] for block, length in zip(blocks, lengths.tolist(), strict=True)]
 
 
-def allgather_bytes(job: Job, data: bytes) -> list[bytes]:
+def allgather_bytes(job: Group, data: bytes) -> list[bytes]:
     rows = allgather_rows(job, torch.frombuffer(bytearray(data), dtype=torch.uint8))
     return [ctypes.string_at(row.data_ptr(), row.nbytes) for row in rows]
 
 
-def gather(job: Job, tensor: Tensor, blocks: Blocks, root: int) -> Transfer:
+def gather(job: Group, tensor: Tensor, blocks: Blocks, root: int) -> Transfer:
     source, target = _Buffer(tensor, reads=True), None
     if job.rank == root:
         _check_blocks("gather", blocks, tensor, job)
@@ -334,7 +334,7 @@ def gather(job: Job, tensor: Tensor, blocks: Blocks, root: int) -> Transfer:
     return Transfer(job, _Call("gather", _shape(tensor), source, target, root=root))
 
 
-def scatter(job: Job, blocks: Blocks, output: Tensor, root: int) -> Transfer:
+def scatter(job: Group, blocks: Blocks, output: Tensor, root: int) -> Transfer:
     source, target = None, _Buffer(output, reads=False)
     if job.rank == root:
         _check_blocks("scatter", blocks, output, job)
@@ -342,5 +342,5 @@ def scatter(job: Job, blocks: Blocks, output: Tensor, root: int) -> Transfer:
     return Transfer(job, _Call("scatter", _shape(output), source, target, root=root))
 
 
-def barrier(job: Job) -> Transfer:
+def barrier(job: Group) -> Transfer:
     return Transfer(job, _Call("barrier"))

@@ -18,11 +18,10 @@ from torch.futures import Future
 from torch.utils._pytree import tree_leaves
 
 from gradsum import _lifetime
-from gradsum._job import Job
+from gradsum._group import Group
 from gradsum._library import Error, Op
 from gradsum.torch import _backward, _callbacks, _other_backends, _rendezvous, _transfer
 from gradsum.torch._transfer import Transfer
-from gradsum.torch._world import world
 from gradsum.torch.compression import EXACT, Wire
 
 NAME = "gradsum"
@@ -32,7 +31,7 @@ _OPS = {"SUM": Op.SUM, "AVG": Op.MEAN, "MIN": Op.MIN, "MAX": Op.MAX}
 
 class Work(dist.Work):
     def __init__(
-        self, job: Job, group: str, transfer: Transfer, outputs: list[Tensor], limit: float
+        self, job: Group, group: str, transfer: Transfer, outputs: list[Tensor], limit: float
     ) -> None:
         super().__init__()
         self._job = job
@@ -121,16 +120,13 @@ class ProcessGroup(dist.ProcessGroup):
 
     supports_splitting = supports_coalescing = False
 
-    def __init__(
-        self, job: Job, name: str, wire: Wire, *, is_default: bool, is_world: bool
-    ) -> None:
+    def __init__(self, job: Group, name: str, wire: Wire, *, is_default: bool) -> None:
         super().__init__(job.rank, job.size)  # type: ignore[call-arg, arg-type]
         self._job = job
         self._name = name
         self._wire = wire
         self._description = "undefined"
         self._is_default = is_default
-        self._is_world = is_world
         self._unsettled: dict[Transfer, None] = {}
 
     def _work(self, transfer: Transfer, outputs: Sequence[Tensor], opts: Any) -> Work:
@@ -237,20 +233,15 @@ class ProcessGroup(dist.ProcessGroup):
     def shutdown(self) -> None:
         """Only the default group, which PyTorch ends last, waits for the other ranks. Waiting in
         any other could keep this rank from telling a peer elsewhere that it is leaving."""
-        if self._is_world:
-            world.release(NAME)
-        else:
-            _lifetime.leave(self._job)
-        if self._is_default and self._job.is_leaving:
-            self._job.wait_until_left()
+        _lifetime.leave(self._job)
+        if self._is_default and self._job.job.is_leaving:
+            self._job.job.wait_until_left()
 
     def abort(self) -> None:
-        self._job.leave("its process group was aborted")
-        if self._is_world:
-            world.release(NAME)
+        self._job.job.leave("its process group was aborted")
 
     @property
-    def job(self) -> Job:
+    def job(self) -> Group:
         return self._job
 
     def getBackendName(self) -> str:
@@ -326,27 +317,30 @@ def _wire_from(pg_options: object) -> Wire:
     return EXACT
 
 
+def _join(options: Any) -> Group:
+    ranks = list(options.global_ranks_in_group)  # none for the default group
+    rendezvous = _rendezvous.Rendezvous(
+        options.store,
+        options.group_rank,
+        options.group_size,
+        options.timeout.total_seconds(),
+        options.group_id,
+        has_all=not ranks or ranks == list(range(dist.get_world_size())),
+    )
+    # Every member is in the default group's job, with its rank, so none needs to be asked.
+    if ranks and isinstance(default := dist.group.WORLD, ProcessGroup):
+        return _rendezvous.join_within(default.job.job, ranks, rendezvous)
+    return _rendezvous.join(rendezvous)
+
+
 def _create(options: Any, pg_options: object) -> ProcessGroup:
-    """The first group that has all ranks gets the environment's job, and with it the servers."""
     wire = _wire_from(pg_options)
     others = _other_backends.create(options, pg_options, NAME)
     _backward.listen_for_interrupts()
-    ranks = list(options.global_ranks_in_group)
-    has_all = not ranks or ranks == list(range(dist.get_world_size()))
-    is_world = has_all and not world.job_of(NAME)
-    rendezvous = _rendezvous.Rendezvous(
-        options.store, options.group_rank, options.group_size, options.timeout.total_seconds()
-    )
-    join = functools.partial(_rendezvous.join, rendezvous, is_world=is_world, name=options.group_id)
-    job = world.acquire(NAME, join) if is_world else join()
-    if (job.rank, job.size) != (rendezvous.rank, rendezvous.size):
-        world.release(NAME)
-        raise Error(
-            f"this process is rank {rendezvous.rank} of {rendezvous.size} to PyTorch, but "
-            f"gradsum's init() made it rank {job.rank} of {job.size}"
-        )
     kind = SharedProcessGroup if others else ProcessGroup
-    group = kind(job, options.group_id, wire, is_default=not ranks, is_world=is_world)
+    group = kind(
+        _join(options), options.group_id, wire, is_default=not options.global_ranks_in_group
+    )
     if isinstance(group, SharedProcessGroup):
         group.others = others
     return group

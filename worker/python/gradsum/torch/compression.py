@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from gradsum._group import Group
 from gradsum._library import WIRES
 
 _COLLECTIVES_PER_STEP = 4099  # a prime, so that counts do not repeat soon after they wrap around
@@ -48,18 +49,18 @@ class Wire:
         self.name = name
         self._step = step
         self._latest_step: int | None = None
-        self._collectives: Counter[int] = Counter()  # of that step, by the id of their job
+        self._collectives: Counter[int] = Counter()  # of that step, by the id of their group
 
-    def next_use_count(self, job: object, *, is_named: bool) -> int:
+    def next_use_count(self, job: Group, *, is_named: bool) -> int:
         """For gradsum_options. Collectives have no name to tell them apart, so they are counted:
-        for each job, since its ranks may differ in which other groups they are in."""
+        for each group, since its ranks may differ in which other groups they are in."""
         if self._step is None:
             return 0
         step = int(self._step())
         if step != self._latest_step:
             self._latest_step, self._collectives = step, Counter()
-        self._collectives[id(job)] += not is_named
-        count = step * _COLLECTIVES_PER_STEP + (0 if is_named else self._collectives[id(job)])
+        self._collectives[job.id] += not is_named
+        count = step * _COLLECTIVES_PER_STEP + (0 if is_named else self._collectives[job.id])
         return count % (2**32 - 1) + 1
 
     def compress(self, tensor: Tensor) -> tuple[Tensor, None]:

@@ -8,39 +8,42 @@ import torch
 from torch import Tensor
 
 from gradsum import _lifetime
-from gradsum._job import Job, Settings
+from gradsum._group import Group
+from gradsum._job import Settings
 from gradsum._library import Error, Op
 from gradsum.torch import _backward, _rendezvous, _transfer
-from gradsum.torch._world import world
 from gradsum.torch.compression import EXACT, Compression, Compressor, Wire, wire_of
 
-_USER = "byteps"
+_group: Group | None = None  # between init() and shutdown()
 
 
 def init(lazy: bool = True) -> None:
     """Joins the job that BytePS's variables describe, or else that of torchrun, srun or mpirun.
     With neither, the job is this process alone. `lazy` has no effect."""
+    global _group
     _backward.listen_for_interrupts()
-    world.acquire(_USER, _rendezvous.join_launched)
+    if not is_initialized() or current_job().job.is_leaving:
+        _group = _rendezvous.join_launched()
 
 
 def is_initialized() -> bool:
-    return world.job_of(_USER) is not None
+    return _group is not None and _group.job.is_ours()
 
 
-def current_job() -> Job:
-    job = world.job_of(_USER)
-    if not job:
+def current_job() -> Group:
+    if not _group or not _group.job.is_ours():
         raise Error("this process is in no job; call gradsum.torch.init() first")
-    return job
+    return _group
 
 
 def shutdown() -> None:
     """Leaves the job, once all ranks do. It also runs at exit."""
-    if job := world.job_of(_USER):
-        world.release(_USER)
-        if job.is_leaving:
-            job.wait_until_left()
+    global _group
+    group, _group = _group, None
+    if group:
+        _lifetime.leave(group)
+        if group.job.is_leaving:
+            group.job.wait_until_left()
 
 
 def suspend() -> None:
@@ -50,10 +53,12 @@ def suspend() -> None:
 
 def resume(num_workers: int, num_servers: int, global_rank: int = -1) -> None:
     """Joins a new job at the same address, of `num_workers` machines and `num_servers` servers."""
-    if world.is_in_use:
+    global _group
+    if _lifetime.WORLD in _lifetime.current_jobs():
         raise Error("resume() needs suspend() first, and no process group of gradsum's")
+    earlier = _lifetime.latest_world()
     settings: Settings = {
-        **(world.latest_job.settings if world.latest_job else {}),
+        **(earlier.settings if earlier else {}),
         "DMLC_NUM_WORKER": num_workers,
         "DMLC_NUM_SERVER": num_servers,
     }
@@ -62,7 +67,7 @@ def resume(num_workers: int, num_servers: int, global_rank: int = -1) -> None:
     # The launcher's count no longer holds for a process that has a rank of its own.
     if global_rank >= 0 or os.environ.get("BYTEPS_LOCAL_RANK"):
         settings = {**settings, "GRADSUM_IGNORE_LAUNCHER": 1}
-    world.acquire(_USER, lambda: _lifetime.join(settings))
+    _group = _lifetime.join(settings)
 
 
 def size() -> int:
@@ -78,12 +83,12 @@ def rank() -> int:
 
 
 def local_size() -> int:
-    job = world.latest_job or current_job()
+    job = _lifetime.latest_world() or current_job().job
     return int(os.environ.get("LOCAL_WORLD_SIZE") or job.local_size)
 
 
 def local_rank() -> int:
-    job = world.latest_job or current_job()
+    job = _lifetime.latest_world() or current_job().job
     return int(os.environ.get("LOCAL_RANK") or job.local_rank)
 
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from gradsum._job import Job
+from gradsum._group import Group
 from gradsum._library import Error, Op
 from gradsum.torch import _backward, _transfer
 from gradsum.torch._averaging import digest
@@ -21,11 +21,11 @@ _LOWEST = -(2**63)
 _MAY_DIFFER = "_gradsum_may_differ"
 
 
-def fail(job: Job, cause: str) -> NoReturn:
+def fail(job: Group, cause: str) -> NoReturn:
     """One rank's call is enough: the others raise the same cause."""
-    job.leave(cause)
+    job.job.leave(cause)
     with contextlib.suppress(Error):
-        job.wait_until_left()
+        job.job.wait_until_left()
     raise Error(cause)
 
 
@@ -34,7 +34,7 @@ class Comparison:
     collectives. A rank that `abstains` has no say."""
 
     def __init__(
-        self, job: Job, numbers: Sequence[int], name: str | None = None, *, abstains: bool = False
+        self, job: Group, numbers: Sequence[int], name: str | None = None, *, abstains: bool = False
     ) -> None:
         rows = [[_LOWEST if abstains else sign * each for each in numbers] for sign in (1, -1)]
         self._extremes = both = torch.tensor(rows, dtype=torch.int64, device="cpu")
@@ -78,9 +78,9 @@ class WeightSchedule:
     have MiB, but at least once in 100. It starts again in a new job, which may have new ranks."""
 
     def __init__(self) -> None:
-        self._steps: weakref.WeakKeyDictionary[Job, int] = weakref.WeakKeyDictionary()
+        self._steps: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
 
-    def advance(self, job: Job, parameters: Iterable[Tensor]) -> bool:
+    def advance(self, job: Group, parameters: Iterable[Tensor]) -> bool:
         """Counts a step, and says whether a comparison is due."""
         self._steps[job] = step = self._steps.get(job, 0) + 1
         size = sum(p.numel() * p.dtype.itemsize for p in parameters)

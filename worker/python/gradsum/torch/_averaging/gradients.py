@@ -9,7 +9,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from gradsum._job import Job
+from gradsum._group import Group
 from gradsum.torch import _backward, _json, ops
 from gradsum.torch._averaging import agreement, digest
 from gradsum.torch._averaging.parameters import NamedParameters, Parameters
@@ -59,7 +59,7 @@ class Gradients:
         self._compression = compression
         self._priorities: dict[str, int] = {}
         self._schedule = agreement.WeightSchedule()
-        self._stepped_in: weakref.WeakSet[Job] = weakref.WeakSet()
+        self._stepped_in: weakref.WeakSet[Group] = weakref.WeakSet()
         self.is_applying = False  # an optimizer is being given gradients that need no check
         self._passes_done = 0
         self._held_values = False  # whether the latest of those passes left more than zeros
@@ -264,7 +264,7 @@ class Gradients:
             self._catch_up(job, place, [Place(*each) for each in _json.allgather(job, place)])
         return True
 
-    def _catch_up(self, job: Job, own: Place, places: list[Place]) -> None:
+    def _catch_up(self, job: Group, own: Place, places: list[Place]) -> None:
         """A rank whose backward() did not reach a wrapper joins the others' round from here."""
         awaited = min((each for each in places if each.occasion == BACKWARD), default=None)
         if awaited == own:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsum._job import Job
+from gradsum._group import Group
 from gradsum.torch import ops
 from gradsum.torch._averaging import agreement, digest, guard
 from gradsum.torch._averaging.gradients import Gradients
@@ -29,10 +29,10 @@ _NAMES = 16  # how many comparisons may be unfinished
 
 
 class _Comparisons:
-    """A job's unfinished ones. All its wrappers share them, so that ranks in different wrappers
+    """A group's unfinished ones. All its wrappers share them, so that ranks in different wrappers
     meet."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Group) -> None:
         self._job = job
         self._names: Iterator[int] = itertools.cycle(range(_NAMES))
         self._open: collections.deque[tuple[agreement.Comparison, Callable[[list[int]], str]]]
