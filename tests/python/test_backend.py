@@ -123,6 +123,16 @@ def test_shapes_must_be_alike_unless_pytorch_lets_them_differ(collective):
     ranks.succeed(give_other_shapes, collective)
 
 
+def new_group_as_deepspeed_does(**options):
+    original = dist.distributed_c10d._new_process_group_helper
+
+    def _new_process_group_helper(*arguments, **keywords):
+        return original(*arguments, **keywords)
+
+    with mock.patch.object(dist.distributed_c10d, original.__name__, _new_process_group_helper):
+        return dist.new_group(**options)
+
+
 def share_a_group_with_gloo():
     rank, _ = ranks.join("cpu:gloo,cuda:gradsum")
     for group in dist.group.WORLD, dist.new_group(backend="cuda:gradsum,cpu:gloo"):
@@ -141,7 +151,8 @@ def share_a_group_with_gloo():
         collectives.compare(dist.group.WORLD, dist.new_group(backend="gloo"), None, [torch.float32])
         collectives.check_objects(rank, 2)
         collectives.check_functional(rank, 2, "cpu")
-    reverse = dist.new_group(backend="cpu:gradsum,cuda:gloo")
+    reverse = new_group_as_deepspeed_does(backend="cpu:gradsum,cuda:gloo")
+    assert list(reverse.others) == ["cuda"]
     with pytest.raises(NotImplementedError, match="gradsum does not support ReduceOp.PRODUCT"):
         dist.all_reduce(product, dist.ReduceOp.PRODUCT, reverse)
     dist.destroy_process_group()

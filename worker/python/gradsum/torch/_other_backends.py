@@ -20,7 +20,8 @@ def create(options: Any, pg_options: object, own_name: str) -> dict[str, dist.Pr
 def _requested() -> dict[str, str]:
     """PyTorch tells a backend of the others only once the group is complete."""
     for frame, _ in traceback.walk_stack(None):
-        if frame.f_code is dist.distributed_c10d._new_process_group_helper.__code__:
+        # Not by the function's identity: DeepSpeed puts a wrapper of the same name in its place.
+        if frame.f_globals is vars(dist.distributed_c10d) and "backend_config" in frame.f_locals:
             return dict(frame.f_locals["backend_config"].get_device_backend_map())
     return {}
 
