@@ -136,7 +136,9 @@ def new_group_as_deepspeed_does(**options):
 def share_a_group_with_gloo():
     rank, _ = ranks.join("cpu:gloo,cuda:gradsum")
     for group in dist.group.WORLD, dist.new_group(backend="cuda:gradsum,cpu:gloo"):
-        with mock.patch.object(group.job, "start", side_effect=AssertionError("gradsum took it")):
+        with mock.patch.object(
+            group.library_group, "start", side_effect=AssertionError("gradsum took it")
+        ):
             assert total(group) == 11
             # gradsum would refuse these.
             dist.all_reduce(product := torch.tensor(2 + rank), dist.ReduceOp.PRODUCT, group)
@@ -147,7 +149,7 @@ def share_a_group_with_gloo():
             assert model.module.weight.grad.item() == 2
         dist.barrier(group)
         assert group._get_backend(torch.device("cuda")) is group
-    with mock.patch.object(dist.group.WORLD.job, "start", side_effect=AssertionError):
+    with mock.patch.object(dist.group.WORLD.library_group, "start", side_effect=AssertionError):
         collectives.compare(dist.group.WORLD, dist.new_group(backend="gloo"), None, [torch.float32])
         collectives.check_objects(rank, 2)
         collectives.check_functional(rank, 2, "cpu")

@@ -76,7 +76,7 @@ def make_and_destroy_groups():
     dist.barrier()
     gc.collect()
     assert resident_bytes() - before < 32 * MIB
-    wait_until(lambda: len(dist.group.WORLD.job.job.groups) == 1)
+    wait_until(lambda: len(dist.group.WORLD.library_group.job.groups) == 1)
 
 
 @pytest.mark.parametrize("machines", [(0, 1, 2), (0, 0, 0)], ids=str)
@@ -151,7 +151,7 @@ def use_groups_under_gloo():
     pair = dist.new_group([0, 1], backend="gradsum")
     second = dist.new_group([0, 1], backend="gradsum")
     if rank < 2:
-        assert second.job.job is pair.job.job
+        assert second.library_group.job is pair.library_group.job
         dist.destroy_process_group(pair)
         use(second)
 
@@ -165,7 +165,7 @@ def use_groups_under_gloo():
     everyone = dist.new_group(backend="gradsum")
     last = dist.new_group([1, 2], backend="gradsum")
     if rank > 0:
-        assert last.job.job is everyone.job.job
+        assert last.library_group.job is everyone.library_group.job
         dist.destroy_process_group(everyone)
         use(last)
     dist.destroy_process_group()

@@ -28,8 +28,8 @@ _collect_all: Any = torch._C._collect_all
 
 
 class _Origin(NamedTuple):
-    job: Group
-    group: str
+    group: Group
+    group_name: str
     devices: list[Any] | None
 
 
@@ -39,31 +39,31 @@ _running = threading.local()
 
 def running_group() -> str | None:
     """The name of the group whose future has called back, if this thread is in such a callback."""
-    return getattr(_running, "group", None)
+    return getattr(_running, "group_name", None)
 
 
 def make_future(
-    job: Group, group: str, device: torch.device, wait: Callable[[], Any]
+    group: Group, group_name: str, device: torch.device, wait: Callable[[], Any]
 ) -> Future[Any]:
     """Its outcome is that of `wait`, which runs in the group's queue."""
     _Native.then, _Native.add_done_callback = _ordered_then, _ordered_add_done_callback
     torch._C._collect_all = _ordered_collect_all  # type: ignore[assignment]
-    origin = _Origin(job, group, [device] if device.type == "cuda" else None)
+    origin = _Origin(group, group_name, [device] if device.type == "cuda" else None)
     start: Future[None] = Future(devices=origin.devices)
     future: Future[Any] = _then(start, lambda _: wait())
     _origins[future] = origin
-    job.tasks.put(functools.partial(start.set_result, None))
+    group.tasks.put(functools.partial(start.set_result, None))
     return future
 
 
-def _call(group: str, future: Future[Any], callback: Callback, _: object) -> Any:
+def _call(group_name: str, future: Future[Any], callback: Callback, _: object) -> Any:
     with contextlib.suppress(RuntimeError):  # the callback may look at the error
         future.wait()  # makes this thread's CUDA streams wait for the value
-    earlier, _running.group = running_group(), group
+    earlier, _running.group_name = running_group(), group_name
     try:
         return callback(future)
     finally:
-        _running.group = earlier
+        _running.group_name = earlier
 
 
 def _attach(method: Callable[..., Any], future: Future[Any], callback: Callback) -> Any:
@@ -71,10 +71,10 @@ def _attach(method: Callable[..., Any], future: Future[Any], callback: Callback)
     if not origin:
         return method(future, callback)
     start: Future[None] = Future(devices=origin.devices)
-    following = method(start, functools.partial(_call, origin.group, future, callback))
+    following = method(start, functools.partial(_call, origin.group_name, future, callback))
     if following is not None:
         _origins[following] = origin
-    origin.job.tasks.put(lambda: _add_done_callback(future, lambda _: start.set_result(None)))
+    origin.group.tasks.put(lambda: _add_done_callback(future, lambda _: start.set_result(None)))
     return following
 
 

@@ -14,8 +14,10 @@ _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, 
 _ABSENT = object()
 
 
-def allgather(job: Group, value: object) -> list[Any]:
-    return [json.loads(data) for data in _transfer.allgather_bytes(job, json.dumps(value).encode())]
+def allgather(group: Group, value: object) -> list[Any]:
+    return [
+        json.loads(data) for data in _transfer.allgather_bytes(group, json.dumps(value).encode())
+    ]
 
 
 def outline(value: Any, tensors: list[Tensor]) -> list[Any]:

@@ -104,7 +104,7 @@ class _Call:
 class Transfer:
     """An operation in flight. Its outputs are valid after wait(), which any thread may call."""
 
-    def __init__(self, job: Group, call: _Call) -> None:
+    def __init__(self, group: Group, call: _Call) -> None:
         self.name = call.kind
         self.device = call.block.memory.device if call.block else torch.device("cpu")
         self.earlier: list[Transfer] = []  # those that must end before this one does
@@ -115,23 +115,23 @@ class Transfer:
         )
         self._copied: torch.Event | torch.cuda.Event | None = None
         self._operation: Operation
-        group = _callbacks.running_group()
-        if group is not None and call.name is None:
-            self._operation = _finish_by_name(job, call, group)._operation
+        group_name = _callbacks.running_group()
+        if group_name is not None and call.name is None:
+            self._operation = _finish_by_name(group, call, group_name)._operation
         else:
-            self._operation = self._start(job, call)
+            self._operation = self._start(group, call)
 
-    def _start(self, job: Group, call: _Call) -> Operation:
+    def _start(self, group: Group, call: _Call) -> Operation:
         options = Options(ctypes.sizeof(Options), call.priority, MEMORY_HOST)
         options.wire = WIRES.index(call.wire.name)
-        options.use_count = call.wire.next_use_count(job, is_named=call.name is not None)
+        options.use_count = call.wire.next_use_count(group, is_named=call.name is not None)
         options.shape = (ctypes.c_int64 * len(call.shape))(*call.shape)
         options.dimensions = len(call.shape)
         if self._stream:
             options.memory, options.stream = MEMORY_CUDA, self._stream.cuda_stream
         # An empty tensor has no pointer from which the library could tell its GPU.
         with torch.cuda.device(self.device if self._stream else -1):
-            return job.start(call.kind, *call.arguments(), options=options, buffers=call)
+            return group.start(call.kind, *call.arguments(), options=options, buffers=call)
 
     @property
     def needs_wait(self) -> bool:
@@ -157,43 +157,43 @@ class Transfer:
         return True
 
 
-def _finish_by_name(job: Group, call: _Call, group: str) -> Transfer:
+def _finish_by_name(group: Group, call: _Call, group_name: str) -> Transfer:
     """A callback's collective would race with the script's for its place in their order. So it
     becomes a push_pull, and ends before the next one begins."""
     block = call.block
     elements = f"{block.count} {block.dtype.name} on {block.memory.device.type}" if block else ""
     words = call.kind, list(call.shape), elements, call.op, call.root, call.wire.name
-    description = f"in a callback of group {group}: {words}"
+    description = f"in a callback of group {group_name}: {words}"
     digest = torch.tensor(list(hashlib.sha256(description.encode()).digest()), device="cpu")
     extremes = torch.stack([digest, -digest])
-    transfer = allreduce(job, extremes, extremes, Op.MAX, f"callbacks of group {group}")
+    transfer = allreduce(group, extremes, extremes, Op.MAX, f"callbacks of group {group_name}")
     transfer.wait()
     if not extremes[0].equal(-extremes[1]):
         raise Error(f"ranks started different collectives in a callback; this one a {words}")
     if not block:
         return transfer
 
-    whole = _contribution(job, call, block)
+    whole = _contribution(group, call, block)
     op = Op.SUM if call.op is None else call.op
-    transfer = allreduce(job, whole, whole, op, description, wire=call.wire)
+    transfer = allreduce(group, whole, whole, op, description, wire=call.wire)
     transfer.wait()
     if call.target:
-        result = whole if block is call.source else whole.tensor_split(job.size)[job.rank]
+        result = whole if block is call.source else whole.tensor_split(group.size)[group.rank]
         as_bytes(call.target.memory).copy_(as_bytes(result))
         if result.is_cuda:
             torch.cuda.current_stream(result.device).synchronize()
     return transfer
 
 
-def _contribution(job: Group, call: _Call, block: _Buffer) -> Tensor:
+def _contribution(group: Group, call: _Call, block: _Buffer) -> Tensor:
     """This rank's term in a reduction whose result holds every rank's output."""
     if call.op is not None and call.source:
         return call.source.memory.flatten().clone()
-    blocks = 1 if call.kind == "broadcast" else job.size
+    blocks = 1 if call.kind == "broadcast" else group.size
     whole = block.memory.new_zeros(blocks, block.memory.nbytes, dtype=torch.uint8)
     if call.kind in ("gather", "allgather"):
-        whole[job.rank] = as_bytes(block.memory)
-    elif call.root == job.rank and call.source:
+        whole[group.rank] = as_bytes(block.memory)
+    elif call.root == group.rank and call.source:
         whole.view(-1).copy_(as_bytes(call.source.memory))
     return whole
 
@@ -217,9 +217,9 @@ def _check_supported(tensor: Tensor) -> None:
         raise NotImplementedError(f"gradsum does not support tensors on {tensor.device}")
 
 
-def _check_blocks(name: str, blocks: Blocks, one: Tensor, job: Group) -> None:
+def _check_blocks(name: str, blocks: Blocks, one: Tensor, group: Group) -> None:
     """`blocks` must have room for a tensor like `one` from each rank."""
-    size = job.size
+    size = group.size
     if isinstance(blocks, Tensor):
         tensors, count = [blocks], one.numel() * size
     else:
@@ -232,10 +232,10 @@ def _check_blocks(name: str, blocks: Blocks, one: Tensor, job: Group) -> None:
                 f"{name} needs {count} elements of {one.dtype} on {one.device}, "
                 f"not {tensor.numel()} of {tensor.dtype} on {tensor.device}"
             )
-    if not isinstance(blocks, Tensor) and _layout(blocks[job.rank]) != _layout(one):
+    if not isinstance(blocks, Tensor) and _layout(blocks[group.rank]) != _layout(one):
         raise ValueError(
             f"{name} needs this rank's tensor in the list to have the shape {list(one.shape)}, "
-            f"not {list(blocks[job.rank].shape)}"
+            f"not {list(blocks[group.rank].shape)}"
         )
 
 
@@ -266,7 +266,7 @@ def _encode(name: str) -> bytes:
 
 
 def allreduce(
-    job: Group,
+    group: Group,
     tensor: Tensor,
     output: Tensor,
     op: Op,
@@ -280,67 +280,67 @@ def allreduce(
     target = source if output is tensor else _Buffer(output, reads=False, reduces=True)
     kind, wire = "allreduce" if name is None else "push_pull", _suitable(wire, source, op)
     call = _Call(kind, _shape(tensor), source, target, op, None, name, priority, wire)
-    return Transfer(job, call)
+    return Transfer(group, call)
 
 
-def reduce(job: Group, tensor: Tensor, op: Op, root: int, wire: Wire) -> Transfer:
+def reduce(group: Group, tensor: Tensor, op: Op, root: int, wire: Wire) -> Transfer:
     op = _reduction(op, tensor.dtype)
     both = _Buffer(tensor, reads=True, reduces=True)
-    target, wire = both if job.rank == root else None, _suitable(wire, both, op)
-    return Transfer(job, _Call("reduce", _shape(tensor), both, target, op, root, wire=wire))
+    target, wire = both if group.rank == root else None, _suitable(wire, both, op)
+    return Transfer(group, _Call("reduce", _shape(tensor), both, target, op, root, wire=wire))
 
 
-def reduce_scatter(job: Group, blocks: Blocks, output: Tensor, op: Op, wire: Wire) -> Transfer:
-    _check_blocks("reduce_scatter", blocks, output, job)
+def reduce_scatter(group: Group, blocks: Blocks, output: Tensor, op: Op, wire: Wire) -> Transfer:
+    _check_blocks("reduce_scatter", blocks, output, group)
     op = _reduction(op, output.dtype)
     source = _Buffer(blocks, reads=True, reduces=True)
     target = _Buffer(output, reads=False, reduces=True)
     shape, wire = _shape(output, blocks), _suitable(wire, source, op)
-    return Transfer(job, _Call("reduce_scatter", shape, source, target, op, wire=wire))
+    return Transfer(group, _Call("reduce_scatter", shape, source, target, op, wire=wire))
 
 
-def broadcast(job: Group, tensor: Tensor, root: int, *, any_shape: bool = False) -> Transfer:
-    both = _Buffer(tensor, reads=job.rank == root)
-    shape, target = [] if any_shape else _shape(tensor), None if job.rank == root else both
-    return Transfer(job, _Call("broadcast", shape, both, target, root=root))
+def broadcast(group: Group, tensor: Tensor, root: int, *, any_shape: bool = False) -> Transfer:
+    both = _Buffer(tensor, reads=group.rank == root)
+    shape, target = [] if any_shape else _shape(tensor), None if group.rank == root else both
+    return Transfer(group, _Call("broadcast", shape, both, target, root=root))
 
 
-def allgather(job: Group, tensor: Tensor, blocks: Blocks) -> Transfer:
-    _check_blocks("allgather", blocks, tensor, job)
+def allgather(group: Group, tensor: Tensor, blocks: Blocks) -> Transfer:
+    _check_blocks("allgather", blocks, tensor, group)
     source, target = _Buffer(tensor, reads=True), _Buffer(blocks, reads=False)
-    return Transfer(job, _Call("allgather", _shape(tensor, blocks), source, target))
+    return Transfer(group, _Call("allgather", _shape(tensor, blocks), source, target))
 
 
-def allgather_rows(job: Group, rows: Tensor) -> list[Tensor]:
+def allgather_rows(group: Group, rows: Tensor) -> list[Tensor]:
     """Waits for each rank's tensor. They may differ in their first dimension."""
-    lengths = torch.empty(job.size, dtype=torch.int64, device="cpu")
-    allgather(job, lengths.new_tensor(len(rows)), lengths).wait()
-    blocks = rows.new_zeros(job.size, int(lengths.max()), *rows.shape[1:])
-    blocks[job.rank, : len(rows)] = rows
-    allgather(job, blocks[job.rank], blocks).wait()
+    lengths = torch.empty(group.size, dtype=torch.int64, device="cpu")
+    allgather(group, lengths.new_tensor(len(rows)), lengths).wait()
+    blocks = rows.new_zeros(group.size, int(lengths.max()), *rows.shape[1:])
+    blocks[group.rank, : len(rows)] = rows
+    allgather(group, blocks[group.rank], blocks).wait()
     return [block[:length] for block, length in zip(blocks, lengths.tolist(), strict=True)]
 
 
-def allgather_bytes(job: Group, data: bytes) -> list[bytes]:
-    rows = allgather_rows(job, torch.frombuffer(bytearray(data), dtype=torch.uint8))
+def allgather_bytes(group: Group, data: bytes) -> list[bytes]:
+    rows = allgather_rows(group, torch.frombuffer(bytearray(data), dtype=torch.uint8))
     return [ctypes.string_at(row.data_ptr(), row.nbytes) for row in rows]
 
 
-def gather(job: Group, tensor: Tensor, blocks: Blocks, root: int) -> Transfer:
+def gather(group: Group, tensor: Tensor, blocks: Blocks, root: int) -> Transfer:
     source, target = _Buffer(tensor, reads=True), None
-    if job.rank == root:
-        _check_blocks("gather", blocks, tensor, job)
+    if group.rank == root:
+        _check_blocks("gather", blocks, tensor, group)
         target = _Buffer(blocks, reads=False)
-    return Transfer(job, _Call("gather", _shape(tensor), source, target, root=root))
+    return Transfer(group, _Call("gather", _shape(tensor), source, target, root=root))
 
 
-def scatter(job: Group, blocks: Blocks, output: Tensor, root: int) -> Transfer:
+def scatter(group: Group, blocks: Blocks, output: Tensor, root: int) -> Transfer:
     source, target = None, _Buffer(output, reads=False)
-    if job.rank == root:
-        _check_blocks("scatter", blocks, output, job)
+    if group.rank == root:
+        _check_blocks("scatter", blocks, output, group)
         source = _Buffer(blocks, reads=True)
-    return Transfer(job, _Call("scatter", _shape(output), source, target, root=root))
+    return Transfer(group, _Call("scatter", _shape(output), source, target, root=root))
 
 
-def barrier(job: Group) -> Transfer:
-    return Transfer(job, _Call("barrier"))
+def barrier(group: Group) -> Transfer:
+    return Transfer(group, _Call("barrier"))

@@ -31,11 +31,11 @@ _OPS = {"SUM": Op.SUM, "AVG": Op.MEAN, "MIN": Op.MIN, "MAX": Op.MAX}
 
 class Work(dist.Work):
     def __init__(
-        self, job: Group, group: str, transfer: Transfer, outputs: list[Tensor], limit: float
+        self, group: Group, group_name: str, transfer: Transfer, outputs: list[Tensor], limit: float
     ) -> None:
         super().__init__()
-        self._job = job
         self._group = group
+        self._group_name = group_name
         self._transfer = transfer
         self._outputs = outputs
         self._limit = limit
@@ -79,7 +79,7 @@ class Work(dist.Work):
             if self._future is None:
                 wait = functools.partial(_outcome, self._transfer, self._outputs)
                 self._future = _callbacks.make_future(
-                    self._job, self._group, self._transfer.device, wait
+                    self._group, self._group_name, self._transfer.device, wait
                 )
             return self._future
 
@@ -120,9 +120,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     supports_splitting = supports_coalescing = False
 
-    def __init__(self, job: Group, name: str, wire: Wire, *, is_default: bool) -> None:
-        super().__init__(job.rank, job.size)  # type: ignore[call-arg, arg-type]
-        self._job = job
+    def __init__(self, group: Group, name: str, wire: Wire, *, is_default: bool) -> None:
+        super().__init__(group.rank, group.size)  # type: ignore[call-arg, arg-type]
+        self._group = group
         self._name = name
         self._wire = wire
         self._description = "undefined"
@@ -133,10 +133,10 @@ class ProcessGroup(dist.ProcessGroup):
         if transfer.needs_wait and getattr(opts, "asyncOp", True):
             # The results must reach the caller's tensors even if nobody waits for the work.
             self._unsettled[transfer] = None
-            self._job.tasks.put(functools.partial(self._settle, transfer))
+            self._group.tasks.put(functools.partial(self._settle, transfer))
         timeout = getattr(opts, "timeout", timedelta()).total_seconds()
         limit = timeout if timeout > 0 else math.inf
-        return Work(self._job, self._name, transfer, list(outputs), limit)
+        return Work(self._group, self._name, transfer, list(outputs), limit)
 
     def _settle(self, transfer: Transfer) -> None:
         with contextlib.suppress(Error):  # the work reports it, as does every later call
@@ -144,32 +144,32 @@ class ProcessGroup(dist.ProcessGroup):
         self._unsettled.pop(transfer, None)
 
     def _allreduce(self, tensor: Tensor, opts: Any) -> Transfer:
-        return _transfer.allreduce(self._job, tensor, tensor, _op(opts), wire=self._wire)
+        return _transfer.allreduce(self._group, tensor, tensor, _op(opts), wire=self._wire)
 
     def _reduce_scatter(self, blocks: _transfer.Blocks, output: Tensor, opts: Any) -> Transfer:
-        return _transfer.reduce_scatter(self._job, blocks, output, _op(opts), self._wire)
+        return _transfer.reduce_scatter(self._group, blocks, output, _op(opts), self._wire)
 
     def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Work:
         tensor = tensors if isinstance(tensors, Tensor) else _only(tensors)
         return self._work(self._allreduce(tensor, opts), [tensor], opts)
 
     def reduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        transfer = _transfer.reduce(self._job, _only(tensors), _op(opts), _root(opts), self._wire)
+        transfer = _transfer.reduce(self._group, _only(tensors), _op(opts), _root(opts), self._wire)
         return self._work(transfer, tensors, opts)
 
     def broadcast(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Work:
         tensor = tensors if isinstance(tensors, Tensor) else _only(tensors)
         # PyTorch asks only for the same number of elements.
-        transfer = _transfer.broadcast(self._job, tensor, _root(opts), any_shape=True)
+        transfer = _transfer.broadcast(self._group, tensor, _root(opts), any_shape=True)
         return self._work(transfer, [tensor], opts)
 
     def allgather(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:
         if not isinstance(tensors, Tensor):
             outputs, tensors = _only(outputs), _only(tensors)
-        return self._work(_transfer.allgather(self._job, tensors, outputs), outputs, opts)
+        return self._work(_transfer.allgather(self._group, tensors, outputs), outputs, opts)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self._work(_transfer.allgather(self._job, tensor, output), [output], opts)
+        return self._work(_transfer.allgather(self._group, tensor, output), [output], opts)
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._work(self._reduce_scatter(_only(inputs), _only(outputs), opts), outputs, opts)
@@ -179,12 +179,12 @@ class ProcessGroup(dist.ProcessGroup):
 
     def gather(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:
         blocks = _only(outputs) if outputs else []
-        transfer = _transfer.gather(self._job, _only(tensors), blocks, _root(opts))
+        transfer = _transfer.gather(self._group, _only(tensors), blocks, _root(opts))
         return self._work(transfer, blocks, opts)
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         blocks = _only(inputs) if inputs else []
-        transfer = _transfer.scatter(self._job, blocks, _only(outputs), _root(opts))
+        transfer = _transfer.scatter(self._group, blocks, _only(outputs), _root(opts))
         return self._work(transfer, outputs, opts)
 
     # DTensor and the functional collectives make even a single call in these forms.
@@ -195,7 +195,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         pairs = zip(inputs, outputs, strict=True)
-        transfers = [_transfer.allgather(self._job, *pair) for pair in pairs]
+        transfers = [_transfer.allgather(self._group, *pair) for pair in pairs]
         return self._joint_work(transfers, outputs, opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
@@ -204,12 +204,12 @@ class ProcessGroup(dist.ProcessGroup):
         return self._joint_work(transfers, outputs, opts)
 
     def _joint_work(self, transfers: list[Transfer], outputs: Sequence[Tensor], opts: Any) -> Work:
-        last = transfers.pop() if transfers else _transfer.barrier(self._job)
+        last = transfers.pop() if transfers else _transfer.barrier(self._group)
         last.earlier = transfers
         return self._work(last, outputs, opts)
 
     def barrier(self, opts: Any = None) -> Work:
-        transfer = _transfer.barrier(self._job)
+        transfer = _transfer.barrier(self._group)
         transfer.earlier = list(self._unsettled)
         return self._work(transfer, [], opts)
 
@@ -233,16 +233,16 @@ class ProcessGroup(dist.ProcessGroup):
     def shutdown(self) -> None:
         """Only the default group, which PyTorch ends last, waits for the other ranks. Waiting in
         any other could keep this rank from telling a peer elsewhere that it is leaving."""
-        _lifetime.leave(self._job)
-        if self._is_default and self._job.job.is_leaving:
-            self._job.job.wait_until_left()
+        _lifetime.leave(self._group)
+        if self._is_default and self._group.job.is_leaving:
+            self._group.job.wait_until_left()
 
     def abort(self) -> None:
-        self._job.job.leave("its process group was aborted")
+        self._group.job.leave("its process group was aborted")
 
     @property
-    def job(self) -> Group:
-        return self._job
+    def library_group(self) -> Group:
+        return self._group
 
     def getBackendName(self) -> str:
         return NAME
@@ -329,7 +329,7 @@ def _join(options: Any) -> Group:
     )
     # Every member is in the default group's job, with its rank, so none needs to be asked.
     if ranks and isinstance(default := dist.group.WORLD, ProcessGroup):
-        return _rendezvous.join_within(default.job.job, ranks, rendezvous)
+        return _rendezvous.join_within(default.library_group.job, ranks, rendezvous)
     return _rendezvous.join(rendezvous)
 
 

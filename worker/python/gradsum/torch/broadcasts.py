@@ -15,8 +15,8 @@ T = TypeVar("T")
 
 
 def broadcast_tensors(tensors: Iterable[Tensor], root: int) -> None:
-    job = ops.current_job()
-    for transfer in [_transfer.broadcast(job, tensor, root) for tensor in tensors]:
+    group = ops.current_group()
+    for transfer in [_transfer.broadcast(group, tensor, root) for tensor in tensors]:
         transfer.wait()
 
 
@@ -29,11 +29,11 @@ def _broadcast_bytes(data: bytes, root: int) -> bytearray:
 
 
 def _check_alike(tensors: dict[str, Tensor]) -> None:
-    job = ops.current_job()
+    group = ops.current_group()
     own = {name: f"{tensor.dtype}{list(tensor.shape)}" for name, tensor in tensors.items()}
-    if not agreement.Comparison(job, [digest.of_value(own)]).differing():
+    if not agreement.Comparison(group, [digest.of_value(own)]).differing():
         return
-    first, *others = _json.allgather(job, own)
+    first, *others = _json.allgather(group, own)
     rank, other = next((rank, each) for rank, each in enumerate(others, 1) if each != first)
     if odd := sorted(first.keys() ^ other.keys()):
         raise ValueError(f"rank {rank} has other parameter names than rank 0: {odd[:5]}")
@@ -83,7 +83,9 @@ def broadcast_object(obj: T, root_rank: int = 0, name: str | None = None) -> T:
 
 def allgather_object(obj: T, name: str | None = None) -> list[T]:
     """Returns every rank's object, as broadcast_object() does the root's."""
-    return [_unpickle(data) for data in _transfer.allgather_bytes(ops.current_job(), _pickle(obj))]
+    return [
+        _unpickle(data) for data in _transfer.allgather_bytes(ops.current_group(), _pickle(obj))
+    ]
 
 
 def broadcast_optimizer_state(
@@ -102,6 +104,6 @@ def broadcast_optimizer_state(
     try:
         state = _json.fill(outline, state, tensors, gpu)
     except ValueError as error:
-        agreement.fail(ops.current_job(), f"cannot broadcast the optimizer's state: {error}")
+        agreement.fail(ops.current_group(), f"cannot broadcast the optimizer's state: {error}")
     broadcast_tensors(tensors, root_rank)
     optimizer.load_state_dict(state)

@@ -51,7 +51,7 @@ class Wire:
         self._latest_step: int | None = None
         self._collectives: Counter[int] = Counter()  # of that step, by the id of their group
 
-    def next_use_count(self, job: Group, *, is_named: bool) -> int:
+    def next_use_count(self, group: Group, *, is_named: bool) -> int:
         """For gradsum_options. Collectives have no name to tell them apart, so they are counted:
         for each group, since its ranks may differ in which other groups they are in."""
         if self._step is None:
@@ -59,8 +59,8 @@ class Wire:
         step = int(self._step())
         if step != self._latest_step:
             self._latest_step, self._collectives = step, Counter()
-        self._collectives[job.id] += not is_named
-        count = step * _COLLECTIVES_PER_STEP + (0 if is_named else self._collectives[job.id])
+        self._collectives[group.id] += not is_named
+        count = step * _COLLECTIVES_PER_STEP + (0 if is_named else self._collectives[group.id])
         return count % (2**32 - 1) + 1
 
     def compress(self, tensor: Tensor) -> tuple[Tensor, None]:

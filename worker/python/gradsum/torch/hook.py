@@ -42,7 +42,7 @@ class HookState:
         # order, and DDP, join() and SyncBatchNorm start theirs whenever they like. gradsum calls
         # NCCL only to sum CUDA tensors within a machine, so there it is given host memory.
         backends = dist.get_backend_config(process_group) + dist.get_backend_config()
-        self._avoids_nccl = "nccl" in backends and self.group.job.local_size > 1
+        self._avoids_nccl = "nccl" in backends and self.group.library_group.local_size > 1
         self._schedules: dict[int, agreement.WeightSchedule]  # for each bucket
         self._schedules = collections.defaultdict(agreement.WeightSchedule)
 
@@ -82,13 +82,13 @@ def _upload(mean: Tensor, decompress: Callable[[Tensor], Tensor], buffer: Tensor
 
 def _start_weight_check(state: HookState, bucket: GradBucket) -> Callable[[], None]:
     """Returns what finishes it."""
-    job, parameters = state.group.job, bucket.parameters()
-    if not state._schedules[bucket.index()].advance(job, parameters):
+    group, parameters = state.group.library_group, bucket.parameters()
+    if not state._schedules[bucket.index()].advance(group, parameters):
         return lambda: None
     # Under join(), a rank that has run out of data calls the hook by hand, with old weights.
     has_joined = not _backward.is_running()
     digests = agreement.weight_digests(parameters)
-    comparison = agreement.Comparison(job, digests, abstains=has_joined)
+    comparison = agreement.Comparison(group, digests, abstains=has_joined)
 
     def finish() -> None:
         if differing := comparison.differing():

@@ -38,7 +38,7 @@ def allreduce_async_(
     op = _reduction(average, op)
     if prescale_factor != 1:
         tensor.data.copy_(_scaled(tensor.data, prescale_factor))
-    transfer = _transfer.allreduce(ops.current_job(), tensor, tensor, op, name)
+    transfer = _transfer.allreduce(ops.current_group(), tensor, tensor, op, name)
     return ops.Handle(transfer, tensor, postscale_factor)
 
 
@@ -115,7 +115,7 @@ class _Broadcast(torch.autograd.Function):
 
 
 def broadcast_(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor:
-    _transfer.broadcast(ops.current_job(), tensor, root_rank).wait()
+    _transfer.broadcast(ops.current_group(), tensor, root_rank).wait()
     return tensor
 
 
@@ -128,7 +128,7 @@ def broadcast(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor
 class _Allgather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor) -> Tensor:
-        blocks = _transfer.allgather_rows(ops.current_job(), rows)
+        blocks = _transfer.allgather_rows(ops.current_group(), rows)
         ctx.own = sum(map(len, blocks[: ops.rank()])), len(rows)
         return torch.cat(blocks)
 

@@ -22,7 +22,7 @@ def init(lazy: bool = True) -> None:
     With neither, the job is this process alone. `lazy` has no effect."""
     global _group
     _backward.listen_for_interrupts()
-    if not is_initialized() or current_job().job.is_leaving:
+    if not is_initialized() or current_group().job.is_leaving:
         _group = _rendezvous.join_launched()
 
 
@@ -30,7 +30,7 @@ def is_initialized() -> bool:
     return _group is not None and _group.job.is_ours()
 
 
-def current_job() -> Group:
+def current_group() -> Group:
     if not _group or not _group.job.is_ours():
         raise Error("this process is in no job; call gradsum.torch.init() first")
     return _group
@@ -71,11 +71,11 @@ def resume(num_workers: int, num_servers: int, global_rank: int = -1) -> None:
 
 
 def size() -> int:
-    return current_job().size
+    return current_group().size
 
 
 def rank() -> int:
-    return current_job().rank
+    return current_group().rank
 
 
 # Where ranks each count as a machine, only the launcher knows which of them share one. A process
@@ -83,12 +83,12 @@ def rank() -> int:
 
 
 def local_size() -> int:
-    job = _lifetime.latest_world() or current_job().job
+    job = _lifetime.latest_world() or current_group().job
     return int(os.environ.get("LOCAL_WORLD_SIZE") or job.local_size)
 
 
 def local_rank() -> int:
-    job = _lifetime.latest_world() or current_job().job
+    job = _lifetime.latest_world() or current_group().job
     return int(os.environ.get("LOCAL_RANK") or job.local_rank)
 
 
@@ -124,7 +124,7 @@ def _start(
 ) -> Handle:
     op = Op.MEAN if average else Op.SUM
     return Handle(
-        _transfer.allreduce(current_job(), tensor, output, op, name, urgency, wire), output
+        _transfer.allreduce(current_group(), tensor, output, op, name, urgency, wire), output
     )
 
 
@@ -198,4 +198,4 @@ def push_pull(
 
 
 def barrier() -> None:
-    _transfer.barrier(current_job()).wait()
+    _transfer.barrier(current_group()).wait()

@@ -21,11 +21,11 @@ _LOWEST = -(2**63)
 _MAY_DIFFER = "_gradsum_may_differ"
 
 
-def fail(job: Group, cause: str) -> NoReturn:
+def fail(group: Group, cause: str) -> NoReturn:
     """One rank's call is enough: the others raise the same cause."""
-    job.job.leave(cause)
+    group.job.leave(cause)
     with contextlib.suppress(Error):
-        job.job.wait_until_left()
+        group.job.wait_until_left()
     raise Error(cause)
 
 
@@ -34,11 +34,16 @@ class Comparison:
     collectives. A rank that `abstains` has no say."""
 
     def __init__(
-        self, job: Group, numbers: Sequence[int], name: str | None = None, *, abstains: bool = False
+        self,
+        group: Group,
+        numbers: Sequence[int],
+        name: str | None = None,
+        *,
+        abstains: bool = False,
     ) -> None:
         rows = [[_LOWEST if abstains else sign * each for each in numbers] for sign in (1, -1)]
         self._extremes = both = torch.tensor(rows, dtype=torch.int64, device="cpu")
-        self.transfer = _transfer.allreduce(job, both, both, Op.MAX, name, FIRST)
+        self.transfer = _transfer.allreduce(group, both, both, Op.MAX, name, FIRST)
 
     def differing(self) -> list[int]:
         """Waits, and returns the positions of the numbers that differ."""
@@ -80,9 +85,9 @@ class WeightSchedule:
     def __init__(self) -> None:
         self._steps: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
 
-    def advance(self, job: Group, parameters: Iterable[Tensor]) -> bool:
+    def advance(self, group: Group, parameters: Iterable[Tensor]) -> bool:
         """Counts a step, and says whether a comparison is due."""
-        self._steps[job] = step = self._steps.get(job, 0) + 1
+        self._steps[group] = step = self._steps.get(group, 0) + 1
         size = sum(p.numel() * p.dtype.itemsize for p in parameters)
         period = min(1 + size // _BYTES_PER_STEP, _LONGEST_PERIOD)
-        return job.size > 1 and (step.bit_count() == 1 or step % period == 0)
+        return group.size > 1 and (step.bit_count() == 1 or step % period == 0)

@@ -168,7 +168,7 @@ class Gradients:
         `.data`, which nothing shows and which their return would undo."""
         if self._flights and self._has_failed() and not self._were_dropped():
             agreement.fail(
-                ops.current_job(),
+                ops.current_group(),
                 "an earlier backward() raised after some of its gradients had left. Before the "
                 "next pass, call zero_grad() to drop them or the wrapper's synchronize() to keep "
                 "them",
@@ -207,7 +207,7 @@ class Gradients:
 
     def _fail_for_race(self, parameter: Tensor) -> NoReturn:
         agreement.fail(
-            ops.current_job(),
+            ops.current_group(),
             f'the gradient of "{self.parameters.entries[parameter].name}" was changed while it was '
             "being averaged. Change gradients once backward() has returned; if it has raised, call "
             "the wrapper's synchronize() first. Do not use PyTorch's DDP on the same parameters",
@@ -256,22 +256,24 @@ class Gradients:
 
     def _meet(self, place: Place, contents: Callable[[], int] = lambda: 0) -> bool:
         """Returns when all ranks are at `place`, and says whether their `contents` are equal."""
-        job = ops.current_job()
-        while job.size > 1:
-            differing = agreement.Comparison(job, [digest.of_value(place), contents()]).differing()
+        group = ops.current_group()
+        while group.size > 1:
+            differing = agreement.Comparison(
+                group, [digest.of_value(place), contents()]
+            ).differing()
             if 0 not in differing:
                 return not differing
-            self._catch_up(job, place, [Place(*each) for each in _json.allgather(job, place)])
+            self._catch_up(group, place, [Place(*each) for each in _json.allgather(group, place)])
         return True
 
-    def _catch_up(self, job: Group, own: Place, places: list[Place]) -> None:
+    def _catch_up(self, group: Group, own: Place, places: list[Place]) -> None:
         """A rank whose backward() did not reach a wrapper joins the others' round from here."""
         awaited = min((each for each in places if each.occasion == BACKWARD), default=None)
         if awaited == own:
             return
         wrapper = _by_tag.get(awaited.tag) if awaited else None
         if not wrapper or wrapper.is_averaged or (wrapper is self and own.occasion != STEP):
-            agreement.fail(job, describe_difference(places))
+            agreement.fail(group, describe_difference(places))
         wrapper.synchronize()
 
     # ---- An optimizer's step ----
@@ -289,14 +291,14 @@ class Gradients:
     def equalize(self, stepped: Stepped) -> None:
         """Averages those gradients of `stepped` that differ between ranks."""
         self.finish_failed_pass()
-        job = ops.current_job()
+        group = ops.current_group()
         self._passes_done = 0
-        self._stepped_in.add(job)
+        self._stepped_in.add(group)
         parameters = [p for p in self.parameters.entries if p in stepped]
         place = self._step_place(STEP, stepped)
         if not self._meet(place, lambda: digest.of_all([p.grad for p in parameters])):
             digests = digest.of_tensors(p.grad for p in parameters)
-            differing = [parameters[i] for i in agreement.Comparison(job, digests).differing()]
+            differing = [parameters[i] for i in agreement.Comparison(group, digests).differing()]
             flights = {p: self._send(p, p.grad) for p in differing}
             for parameter, flight in flights.items():
                 parameter.grad = flight.land()
@@ -307,11 +309,11 @@ class Gradients:
         self._check_weights()
 
     def _check_weights(self) -> None:
-        job = ops.current_job()
-        if self._schedule.advance(job, self.parameters.entries):
+        group = ops.current_group()
+        if self._schedule.advance(group, self.parameters.entries):
             named, digests = self._named(), agreement.weight_digests(self.parameters.entries)
-            if differing := agreement.Comparison(job, digests).differing():
-                agreement.fail(job, agreement.describe_drift(differing, lambda i: named[i][0]))
+            if differing := agreement.Comparison(group, digests).differing():
+                agreement.fail(group, agreement.describe_drift(differing, lambda i: named[i][0]))
 
 
 class ModelGradients(Gradients):
@@ -323,7 +325,7 @@ class ModelGradients(Gradients):
 
     def _land(self, round: Round) -> None:
         super()._land(round)
-        if self._has_landed and ops.current_job() not in self._stepped_in:
+        if self._has_landed and ops.current_group() not in self._stepped_in:
             self._check_weights()
         self._has_landed = True
 

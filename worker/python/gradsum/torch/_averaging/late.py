@@ -32,8 +32,8 @@ class _Comparisons:
     """A group's unfinished ones. All its wrappers share them, so that ranks in different wrappers
     meet."""
 
-    def __init__(self, job: Group) -> None:
-        self._job = job
+    def __init__(self, group: Group) -> None:
+        self._group = group
         self._names: Iterator[int] = itertools.cycle(range(_NAMES))
         self._open: collections.deque[tuple[agreement.Comparison, Callable[[list[int]], str]]]
         self._open = collections.deque()
@@ -41,7 +41,7 @@ class _Comparisons:
     def start(self, subject: str, numbers: list[int], describe: Callable[[list[int]], str]) -> None:
         self.verify(_NAMES - 1)
         name = f"comparison {next(self._names)} of {subject}"
-        self._open.append((agreement.Comparison(self._job, numbers, name), describe))
+        self._open.append((agreement.Comparison(self._group, numbers, name), describe))
 
     def are_ready(self) -> bool:
         return all(comparison.transfer.wait(0) for comparison, _ in self._open)
@@ -50,7 +50,7 @@ class _Comparisons:
         while len(self._open) > leaving:
             comparison, describe = self._open[0]
             if differing := comparison.differing():
-                agreement.fail(self._job, describe(differing))
+                agreement.fail(self._group, describe(differing))
             self._open.popleft()
 
 
@@ -84,7 +84,7 @@ class LateGradients(Gradients):
     def _compare(
         self, subject: str, numbers: list[int], describe: Callable[[list[int]], str]
     ) -> None:
-        self._comparisons = _comparisons_of(ops.current_job())
+        self._comparisons = _comparisons_of(ops.current_group())
         self._comparisons.start(subject, numbers, describe)
 
     def _announce(self, place: Place) -> None:
@@ -108,7 +108,7 @@ class LateGradients(Gradients):
     def after_accumulation(self, parameter: Tensor) -> None:
         if parameter in self._overdue:
             agreement.fail(
-                ops.current_job(),
+                ops.current_group(),
                 f'"{self.parameters.entries[parameter].name}" was used before its update, by '
                 "code outside Python; call the optimizer's synchronize() before that use",
             )
@@ -193,7 +193,7 @@ class LateGradients(Gradients):
 
     def _start_weight_check(self) -> None:
         parameters, names = self.parameters.entries, [name for name, _ in self._named()]
-        if self._schedule.advance(ops.current_job(), parameters):
+        if self._schedule.advance(ops.current_group(), parameters):
             self._compare(
                 f"{len(names)} weights",
                 agreement.weight_digests(parameters),
