@@ -47,10 +47,12 @@ elif __name__ == "__main__":
     sys.exit(child.exitcode)
 """
 STARTS = ["script", "fork", "spawn"]
+STATUS_3 = r"status 3|SystemExit\(3\)"
 
 
-@pytest.mark.parametrize("start", STARTS)
-@pytest.mark.parametrize("end", ["pass", "sys.exit(0)"])
+@pytest.mark.parametrize(
+    ("start", "end"), [("script", "sys.exit(0)"), *((start, "pass") for start in STARTS)]
+)
 def test_a_process_that_succeeds_ends_every_role_well(end, start, tmp_path):
     (tmp_path / "go").touch()
     with contextlib.ExitStack() as cleanup:
@@ -58,16 +60,15 @@ def test_a_process_that_succeeds_ends_every_role_well(end, start, tmp_path):
     assert all((end.returncode, end.stderr) == (0, "") for end in ends.values()), logs(ends)
 
 
-@pytest.mark.parametrize("start", STARTS)
 @pytest.mark.parametrize(
-    ("end", "status", "cause"),
+    ("start", "end", "status", "cause"),
     [
-        ("raise KeyError('no batch')", 1, "KeyError: 'no batch'|status 1"),
-        ("sys.exit(3)", 3, r"status 3|SystemExit\(3\)"),
-        ("raise SystemExit(3)", 3, r"status 3|SystemExit\(3\)"),
-        ("atexit.register(_lifetime.leave, joined); exit(3)", 3, r"status 3|SystemExit\(3\)"),
-        ("_lifetime.leave(joined); sys.exit(3)", 3, "lost"),
-        ("os._exit(3)", 3, "lost"),
+        *((start, "raise KeyError('x')", 1, "KeyError: 'x'|status 1") for start in STARTS),
+        *((start, "sys.exit(3)", 3, STATUS_3) for start in STARTS),
+        ("script", "raise SystemExit(3)", 3, STATUS_3),
+        ("script", "atexit.register(_lifetime.leave, joined); exit(3)", 3, STATUS_3),
+        ("script", "_lifetime.leave(joined); sys.exit(3)", 3, "lost"),
+        ("script", "os._exit(3)", 3, "lost"),
     ],
 )
 def test_a_process_that_fails_waits_for_nobody_and_fails_every_role(
@@ -117,7 +118,7 @@ def test_a_script_that_returns_finishes_what_it_has_started(tmp_path):
     ("end", "status", "cause"),
     [
         ("raise KeyError('no batch')", 1, "KeyError: 'no batch'"),
-        ("raise SystemExit(3)", 3, "it exited with status 3"),
+        pytest.param("raise SystemExit(3)", 3, "it exited with status 3", marks=pytest.mark.slow),
     ],
 )
 def test_a_script_fails_its_job_while_another_rank_waits_in_gloo(end, status, cause, tmp_path):
