@@ -15,6 +15,20 @@ void scheduler_send_end(struct scheduler *scheduler, uint64_t token, const struc
     outbox_send(scheduler->outbox, token, ENVELOPE(END, end, &end));
 }
 
+enum status life_cycle_start(struct scheduler *scheduler, struct error *error)
+{
+    TRY(membership_check_addresses(&scheduler->membership, error));
+    return scheduler_begin_epoch(scheduler, "", 0, error);
+}
+
+static void log_end(const struct error *verdict)
+{
+    if (verdict->status == STATUS_OK)
+        log_warning("an attempt has finished");
+    else
+        log_warning("an attempt has failed: %s", verdict->message);
+}
+
 void life_cycle_end(struct scheduler *scheduler, const struct error *verdict, double now)
 {
     if (scheduler->phase == PHASE_ENDED)
@@ -23,6 +37,8 @@ void life_cycle_end(struct scheduler *scheduler, const struct error *verdict, do
     scheduler->phase = PHASE_ENDED;
     scheduler->ended_at = now;
     scheduler->verdict = *verdict;
+    if (scheduler->persists && scheduler->has_begun)
+        log_end(verdict);
     for (struct peer *peer = scheduler->membership.newest; peer; peer = peer->older)
         scheduler_send_end(scheduler, peer->token, verdict);
     for (struct peer *peer = scheduler->membership.standing_by; peer; peer = peer->older)
@@ -31,14 +47,16 @@ void life_cycle_end(struct scheduler *scheduler, const struct error *verdict, do
 
 bool life_cycle_awaits_latecomers(const struct scheduler *scheduler)
 {
-    return !scheduler->had_assembled && scheduler->verdict.status != STATUS_ABORTED;
+    return !scheduler->persists && !scheduler->had_assembled &&
+           scheduler->verdict.status != STATUS_ABORTED;
 }
 
 /* A node that missed a good end would take the scheduler for lost, and fail. */
 static double seconds_for(const struct scheduler *scheduler, const struct peer *peer)
 {
     if (scheduler->verdict.status != STATUS_OK)
-        return scheduler->had_assembled ? brief_farewell_seconds : farewell_seconds;
+        return scheduler->had_assembled || scheduler->persists ? brief_farewell_seconds
+                                                               : farewell_seconds;
     if (peer->join->is_server)
         return farewell_seconds;
     return timing_longest_silence(scheduler->settings->timeout, peer->join->heartbeat_interval);

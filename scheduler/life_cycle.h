@@ -28,10 +28,14 @@ struct scheduler {
     const struct settings *settings;
     struct outbox outbox;
     enum phase phase;
+    bool persists;
+    bool has_begun; /* false until a persistent scheduler's first worker */
     double started_at;
+    double seated_at; /* when the latest node joined */
     double next_notice;
     double last_tick;
     double awake_since;
+    struct error last_refusal;
 
     struct membership membership;
     struct groups groups;
@@ -50,11 +54,15 @@ struct scheduler {
 
 void scheduler_send_end(struct scheduler *scheduler, uint64_t token, const struct error *verdict);
 
+/* For a membership that has become complete. */
+enum status life_cycle_start(struct scheduler *scheduler, struct error *error);
+
 /* Tells every node that the job is over. Only the first verdict counts. */
 void life_cycle_end(struct scheduler *scheduler, const struct error *verdict, double now);
 bool life_cycle_is_over(const struct scheduler *scheduler, double now);
 
-/* Whether the job ended while it assembled, so that nodes which join now should hear why. */
+/* Whether the job ended while it assembled, so that nodes which join now should hear why. To a
+ * persistent scheduler they are the next attempt. */
 bool life_cycle_awaits_latecomers(const struct scheduler *scheduler);
 
 enum status scheduler_begin_epoch(struct scheduler *scheduler, const char *news, double outage,

@@ -23,11 +23,13 @@ static const struct {
     {"GRADSUM_LANES", offsetof(Gs__Geometry, lanes_per_order)},
 };
 
-void membership_init(struct membership *membership, const struct settings *settings, struct outbox outbox)
+void membership_init(struct membership *membership, const struct settings *settings,
+                     struct outbox outbox)
 {
     *membership = (struct membership){
         .settings = settings,
         .outbox = outbox,
+        .attempt = settings_attempt(settings),
         .machine_count = (uint32_t)settings->machine_count,
         .server_count = settings_distributed(settings) ? (uint32_t)settings->server_count : 0,
         .local_size = 1,
@@ -105,29 +107,71 @@ static bool is_duration(double seconds)
     return seconds > 0 && isfinite(seconds);
 }
 
-static enum status check_origin(const struct membership *membership, const char *job_name,
-                                uint32_t attempt, const char *who, struct error *error)
+static bool is_well_formed(const Gs__Join *join)
 {
-    const struct settings *settings = membership->settings;
-    uint32_t own = settings_attempt(settings);
-    if (strcmp(job_name, settings->job_name) != 0)
-        return FAIL(error, STATUS_SETTING,
-                    "%s is of another job: its GRADSUM_JOB_NAME, or its launcher's job id, is not "
-                    "the scheduler's",
-                    who);
-    if (attempt != own && attempt != 0 && own != 0)
-        return FAIL(error, STATUS_SETTING,
-                    "%s is of another attempt of the job: it has GRADSUM_RESTART_COUNT=%u, but the "
-                    "scheduler has %d",
-                    who, attempt - 1, settings->restart_count);
-    return STATUS_OK;
+    return join->node && join->node->port <= UINT16_MAX &&
+           geometry_is_within_limits(join->wishes) && texts_are_sound(join) &&
+           is_duration(join->timeout) && is_duration(join->heartbeat_interval) &&
+           (join->is_server || worker_is_sound(join));
+}
+
+static bool takes_any_name(const struct membership *membership)
+{
+    return membership->follows_workers && !membership->settings->job_name[0];
+}
+
+bool membership_may_ever_admit(const struct membership *membership, const Gs__Join *join)
+{
+    return is_well_formed(join) && (takes_any_name(membership) ||
+                                    strcmp(join->job_name, membership->settings->job_name) == 0);
+}
+
+static bool is_jobs_name(const struct membership *membership, const char *name)
+{
+    const struct peer *first = membership->first_worker;
+    if (!takes_any_name(membership))
+        return strcmp(name, membership->settings->job_name) == 0;
+    return !first || strcmp(name, first->join->job_name) == 0;
+}
+
+static enum origin compare_attempt(const struct membership *membership, uint32_t attempt)
+{
+    if (attempt == membership->attempt || attempt == 0 || membership->attempt == 0)
+        return ORIGIN_THIS_ATTEMPT;
+    return attempt < membership->attempt ? ORIGIN_EARLIER_ATTEMPT : ORIGIN_LATER_ATTEMPT;
+}
+
+/* A server may be as nameless as the scheduler. */
+enum origin membership_origin(const struct membership *membership, const Gs__Join *join)
+{
+    bool serves_any = join->is_server && takes_any_name(membership) && !join->job_name[0];
+    if (!serves_any && !is_jobs_name(membership, join->job_name))
+        return ORIGIN_OTHER_JOB;
+    return compare_attempt(membership, join->attempt);
 }
 
 bool membership_is_of_job(const struct membership *membership, const char *job_name,
                           uint32_t attempt)
 {
-    struct error ignored;
-    return check_origin(membership, job_name, attempt, "", &ignored) == STATUS_OK;
+    return is_jobs_name(membership, job_name) &&
+           compare_attempt(membership, attempt) == ORIGIN_THIS_ATTEMPT;
+}
+
+static enum status check_origin(const struct membership *membership, const Gs__Join *join,
+                                const char *who, struct error *error)
+{
+    enum origin origin = membership_origin(membership, join);
+    if (origin == ORIGIN_OTHER_JOB)
+        return FAIL(error, STATUS_SETTING,
+                    "%s is of another job: its GRADSUM_JOB_NAME, or its launcher's job id, is not "
+                    "the scheduler's",
+                    who);
+    if (origin != ORIGIN_THIS_ATTEMPT)
+        return FAIL(error, STATUS_SETTING,
+                    "%s is of another attempt of the job: it has GRADSUM_RESTART_COUNT=%u, but the "
+                    "scheduler has %u",
+                    who, join->attempt - 1, membership->attempt - 1);
+    return STATUS_OK;
 }
 
 static void label_newcomer(char who[LABEL_SIZE], const Gs__Join *join)
@@ -150,19 +194,16 @@ static enum status check_wanted(const struct membership *membership, const Gs__J
                 who, settings->server_count);
 }
 
-enum status membership_screen(const struct membership *membership,
-                              const Gs__Join *join, struct error *error)
+enum status membership_screen(const struct membership *membership, const Gs__Join *join,
+                              struct error *error)
 {
-    if (!join->node || join->node->port > UINT16_MAX ||
-        !geometry_is_within_limits(join->wishes) || !texts_are_sound(join) ||
-        !is_duration(join->timeout) || !is_duration(join->heartbeat_interval) ||
-        !(join->is_server || worker_is_sound(join)))
+    if (!is_well_formed(join))
         return FAIL(error, STATUS_SETTING,
                     "its request to join is malformed, or not of protocol version %d",
                     PROTOCOL_VERSION);
     char who[LABEL_SIZE];
     label_newcomer(who, join);
-    TRY(check_origin(membership, join->job_name, join->attempt, who, error));
+    TRY(check_origin(membership, join, who, error));
     return check_wanted(membership, join, who, error);
 }
 
@@ -250,6 +291,26 @@ static enum status find_seat(const struct membership *membership, const Gs__Join
                     "%s and %s both have DMLC_WORKER_ID=%u and local rank %u", who,
                     membership->nodes[*seat]->label, machine, join->local_rank);
     return STATUS_OK;
+}
+
+bool membership_has_seat_for(const struct membership *membership, const Gs__Join *join)
+{
+    struct error ignored;
+    uint32_t seat = 0;
+    Gs__Geometry wishes = membership->wishes;
+    return membership_origin(membership, join) == ORIGIN_THIS_ATTEMPT &&
+           check_join(membership, join, "", &ignored) == STATUS_OK &&
+           merge_wishes(&wishes, join->wishes, "", &ignored) == STATUS_OK &&
+           find_seat(membership, join, "", &seat, &ignored) == STATUS_OK &&
+           seat < membership_size(membership);
+}
+
+struct peer *membership_find_rival(const struct membership *membership, const Gs__Join *join)
+{
+    struct error ignored;
+    if (join->machine == SETTING_UNSET || check_join(membership, join, "", &ignored) != STATUS_OK)
+        return NULL;
+    return membership->nodes[(uint32_t)join->machine * membership->local_size + join->local_rank];
 }
 
 static enum status check_reach(const Gs__Join *join, const char *who, const Gs__Join *other,
@@ -340,7 +401,11 @@ enum status membership_admit(struct membership *membership, uint64_t token, Gs__
 
     struct peer *peer = malloc(sizeof *peer);
     if (peer)
-        *peer = (struct peer){token, session_make(membership->outbox, token), envelope, join,
+        *peer = (struct peer){token,
+                              session_make(membership->outbox, token),
+                              envelope,
+                              join,
+                              .joined_at = now,
                               .last_heard = now};
     if (!peer || !tsearch(peer, &membership->by_token, compare_tokens)) {
         free(peer);
@@ -360,7 +425,32 @@ enum status membership_admit(struct membership *membership, uint64_t token, Gs__
     membership->server_count += is_extra;
     if (is_first_worker)
         membership->first_worker = peer;
+    if (membership->follows_workers && !join->is_server && join->attempt != 0)
+        membership->attempt = join->attempt;
     return STATUS_OK;
+}
+
+static enum status readmit(struct membership *membership, struct peer *old, struct error *error)
+{
+    TRY(membership_admit(membership, old->token, old->envelope, old->joined_at, error));
+    old->envelope = NULL;
+    membership->newest->last_heard = old->last_heard;
+    return STATUS_OK;
+}
+
+/* Seats, numbers and wishes all depend on who came before, so they are worked out again. */
+enum status membership_drop_unseated(struct membership *membership, struct error *error)
+{
+    struct membership old = *membership;
+    enum status status = STATUS_OK;
+    membership_init(membership, old.settings, old.outbox);
+    membership->follows_workers = old.follows_workers;
+    for (uint32_t seat = 0; seat < membership_size(&old) && status == STATUS_OK; seat++) {
+        if (old.nodes[seat] && !old.nodes[seat]->is_unseated)
+            status = readmit(membership, old.nodes[seat], error);
+    }
+    membership_free(&old);
+    return status;
 }
 
 void membership_set_aside(struct membership *membership, struct peer *server)
@@ -375,7 +465,8 @@ void membership_set_aside(struct membership *membership, struct peer *server)
     stand_by(membership, server);
 }
 
-enum status membership_enlist(struct membership *membership, struct peer *server, struct error *error)
+enum status membership_enlist(struct membership *membership, struct peer *server,
+                              struct error *error)
 {
     uint32_t seat = 0;
     TRY(add_seat(membership, &seat, error));
@@ -447,7 +538,8 @@ uint32_t membership_colocated(const struct membership *membership, const Gs__Joi
 {
     uint32_t colocated = 0, count = 0;
     for (uint32_t machine = 0; machine < membership->machine_count; machine++) {
-        if (strcmp(membership->nodes[machine * membership->local_size]->join->link, server->link) == 0) {
+        if (strcmp(membership->nodes[machine * membership->local_size]->join->link, server->link) ==
+            0) {
             colocated = 1 + machine;
             count++;
         }
@@ -463,7 +555,8 @@ uint32_t membership_memory_group(const struct membership *membership, uint32_t s
     if (!join->is_server)
         return 1 + seat / membership->local_size;
     uint32_t colocated = membership_colocated(membership, join);
-    const struct peer *worker = colocated ? membership->nodes[(colocated - 1) * membership->local_size] : NULL;
+    const struct peer *worker =
+        colocated ? membership->nodes[(colocated - 1) * membership->local_size] : NULL;
     return worker && strcmp(worker->join->network, join->network) == 0 ? colocated : 0;
 }
 

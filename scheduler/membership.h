@@ -37,10 +37,10 @@ struct peer {
     char label[LABEL_SIZE];
     struct peer *older;
 
-    double last_heard;
+    double joined_at, last_heard;
     uint32_t ready_in; /* the last epoch for which it was ready */
     uint64_t progress; /* as it said then */
-    bool has_left, said_goodbye, heard_end;
+    bool has_left, said_goodbye, heard_end, is_unseated;
     struct inquiry inquiry;
 
     bool stands_by; /* these are for a server */
@@ -57,13 +57,15 @@ struct peer {
 struct membership {
     const struct settings *settings;
     struct outbox outbox;
+    bool follows_workers; /* takes its attempt from them, and its name unless it has one */
+    uint32_t attempt;     /* as in a Join */
     uint32_t machine_count;
     uint32_t server_count; /* those that are there, and those that are awaited */
     uint32_t servers_ever;
     uint32_t local_size; /* that of the first worker; 1 until then */
 
-    struct peer **nodes; /* workers by rank, then servers; NULL where one is missing */
-    struct peer *newest; /* of those */
+    struct peer **nodes;      /* workers by rank, then servers; NULL where one is missing */
+    struct peer *newest;      /* of those */
     struct peer *standing_by; /* the newest of the servers that are not among them */
     uint32_t standby_count;
     struct peer *first_worker;
@@ -73,7 +75,8 @@ struct membership {
     Gs__Geometry wishes; /* what any node has set */
 };
 
-void membership_init(struct membership *membership, const struct settings *settings, struct outbox outbox);
+void membership_init(struct membership *membership, const struct settings *settings,
+                     struct outbox outbox);
 void membership_free(struct membership *membership);
 
 static inline uint32_t membership_worker_count(const struct membership *membership)
@@ -92,11 +95,29 @@ static inline bool membership_is_complete(const struct membership *membership)
 }
 
 /* Fails for a request that cannot be from a node of this job, and so says nothing about the job. */
-enum status membership_screen(const struct membership *membership,
-                              const Gs__Join *join, struct error *error);
+enum status membership_screen(const struct membership *membership, const Gs__Join *join,
+                              struct error *error);
 
-/* Whether the node has the job's name, and its attempt if both know theirs.
- */
+/* False if it would fail that in any attempt. The next three are for requests that pass this. */
+bool membership_may_ever_admit(const struct membership *membership, const Gs__Join *join);
+
+enum origin {
+    ORIGIN_THIS_ATTEMPT, /* as far as can be told */
+    ORIGIN_EARLIER_ATTEMPT,
+    ORIGIN_LATER_ATTEMPT,
+    ORIGIN_OTHER_JOB,
+};
+
+enum origin membership_origin(const struct membership *membership, const Gs__Join *join);
+
+/* Whether one of the seats that are awaited is free for the node, and it agrees with the others.
+ * This and the next need a worker to have joined. */
+bool membership_has_seat_for(const struct membership *membership, const Gs__Join *join);
+
+/* The worker in the seat that this one asks for, or NULL. */
+struct peer *membership_find_rival(const struct membership *membership, const Gs__Join *join);
+
+/* Whether the node has the job's name, and its attempt if both know theirs. */
 bool membership_is_of_job(const struct membership *membership, const char *job_name,
                           uint32_t attempt);
 
@@ -107,6 +128,10 @@ enum status membership_admit(struct membership *membership, uint64_t token, Gs__
 
 struct peer *membership_find(const struct membership *membership, uint64_t token);
 
+/* Before the job runs: frees the peers that are marked `is_unseated`, and seats the others anew.
+ * That moves them. */
+enum status membership_drop_unseated(struct membership *membership, struct error *error);
+
 /* Words that follow "waiting for". */
 void membership_describe_missing(const struct membership *membership, char text[MISSING_SIZE]);
 
@@ -114,7 +139,8 @@ void membership_describe_missing(const struct membership *membership, char text[
 
 /* These move a server out of the nodes and into them. */
 void membership_set_aside(struct membership *membership, struct peer *server);
-enum status membership_enlist(struct membership *membership, struct peer *server, struct error *error);
+enum status membership_enlist(struct membership *membership, struct peer *server,
+                              struct error *error);
 
 /* Frees a server that stands by. */
 void membership_forget(struct membership *membership, struct peer *server);

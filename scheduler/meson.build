@@ -1,5 +1,6 @@
 scheduler_lib = static_library('scheduler',
-  'groups.c', 'life_cycle.c', 'loss.c', 'membership.c', 'scheduler.c', 'standby.c', 'tensors.c',
+  'attempts.c', 'groups.c', 'life_cycle.c', 'loss.c', 'membership.c', 'scheduler.c',
+  'standby.c', 'tensors.c',
   'epoch/epochs.c', 'epoch/geometry.c', 'epoch/shares.c',
   'port/listener.c', 'port/hosted.c', 'port/service.c', 'port/strangers.c',
   'reports/stall_query.c', 'reports/phrases.c', 'reports/status_query.c',

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "common/base/clock.h"
+#include "scheduler/attempts.h"
 #include "scheduler/loss.h"
 #include "scheduler/standby.h"
 
@@ -20,19 +21,44 @@ static void send_heartbeat(const struct scheduler *scheduler, struct peer *peer)
     session_send(&peer->session, ENVELOPE(HEARTBEAT, heartbeat, &heartbeat));
 }
 
-static enum status welcome(struct scheduler *scheduler, struct peer *peer, double now, struct error *error)
+static enum status welcome(struct scheduler *scheduler, struct peer *peer, double now,
+                           struct error *error)
 {
     const struct membership *membership = &scheduler->membership;
+    scheduler->seated_at = now;
     send_heartbeat(scheduler, peer);
     if (peer->stands_by) {
         standby_begin(peer, "", now);
         standby_tick(scheduler, now);
         return STATUS_OK;
     }
-    if (!membership_is_complete(membership))
+    if (scheduler->persists || !membership_is_complete(membership))
         return STATUS_OK;
-    TRY(membership_check_addresses(membership, error));
-    return scheduler_begin_epoch(scheduler, "", 0, error);
+    return life_cycle_start(scheduler, error);
+}
+
+/* False if the node need not wait. */
+static bool defer(struct scheduler *scheduler, uint64_t token, const Gs__Join *join, double now)
+{
+    Gs__Heartbeat heartbeat = GS__HEARTBEAT__INIT;
+    heartbeat.waiting_for = (char *)attempts_make_way(scheduler, join, now);
+    if (heartbeat.waiting_for)
+        outbox_send(scheduler->outbox, token, ENVELOPE(HEARTBEAT, heartbeat, &heartbeat));
+    return heartbeat.waiting_for != NULL;
+}
+
+static void begin(struct scheduler *scheduler, double now)
+{
+    scheduler->has_begun = true;
+    scheduler->started_at = scheduler->status_query.job_started_at = now;
+}
+
+/* A persistent server keeps trying. */
+static void log_refusal(struct scheduler *scheduler, const struct error *refusal)
+{
+    if (strcmp(refusal->message, scheduler->last_refusal.message) != 0)
+        log_warning("turned a node away: %s", refusal->message);
+    scheduler->last_refusal = *refusal;
 }
 
 /* Before the job has assembled nobody can tell which of two conflicting nodes is wrong, so a
@@ -41,6 +67,10 @@ static void receive_join(struct scheduler *scheduler, uint64_t token, Gs__Envelo
                          double now)
 {
     struct error error;
+    if (scheduler->persists && defer(scheduler, token, envelope->join, now)) {
+        message_free(envelope);
+        return;
+    }
     if (scheduler->phase == PHASE_ENDED) {
         /* Unless it was awaited, the newcomer belongs to the next job, and will try again. */
         if (life_cycle_awaits_latecomers(scheduler) &&
@@ -50,19 +80,21 @@ static void receive_join(struct scheduler *scheduler, uint64_t token, Gs__Envelo
         message_free(envelope);
         return;
     }
-    bool belongs =
-        membership_screen(&scheduler->membership, envelope->join, &error) == STATUS_OK;
+    bool belongs = membership_screen(&scheduler->membership, envelope->join, &error) == STATUS_OK;
+    if (belongs && !scheduler->has_begun)
+        begin(scheduler, now);
     if (!belongs ||
         membership_admit(&scheduler->membership, token, envelope, now, &error) != STATUS_OK) {
         if (belongs && scheduler->phase == PHASE_ASSEMBLING)
             scheduler_end(scheduler, &error, now);
         else
-            log_warning("turned a node away: %s", error.message);
+            log_refusal(scheduler, &error);
         scheduler_send_end(scheduler, token, &error);
         message_free(envelope);
         return;
     }
-    if (welcome(scheduler, membership_find(&scheduler->membership, token), now, &error) != STATUS_OK)
+    if (welcome(scheduler, membership_find(&scheduler->membership, token), now, &error) !=
+        STATUS_OK)
         scheduler_end(scheduler, &error, now);
 }
 
@@ -89,7 +121,8 @@ static enum status receive_ready(struct scheduler *scheduler, struct peer *peer,
                                  const Gs__Ready *ready, struct error *error)
 {
     loss_hear_ready(scheduler, peer, ready);
-    if (peer->stands_by || !epochs_note_ready(&scheduler->epochs, &scheduler->membership, peer, ready))
+    if (peer->stands_by ||
+        !epochs_note_ready(&scheduler->epochs, &scheduler->membership, peer, ready))
         return STATUS_OK;
     return scheduler_begin_epoch(scheduler, "", 0, error);
 }
@@ -101,7 +134,8 @@ static void return_clock_check(struct peer *peer, Gs__ClockCheck check, double n
 }
 
 static enum status dispatch_from_worker(struct scheduler *scheduler, struct peer *worker,
-                                        const Gs__Envelope *envelope, double now, struct error *error)
+                                        const Gs__Envelope *envelope, double now,
+                                        struct error *error)
 {
     struct stall_query *query = &scheduler->stall_query;
     switch (envelope->body_case) {
@@ -125,7 +159,8 @@ static enum status dispatch_from_worker(struct scheduler *scheduler, struct peer
 }
 
 static enum status dispatch_while_running(struct scheduler *scheduler, struct peer *peer,
-                                          const Gs__Envelope *envelope, double now, struct error *error)
+                                          const Gs__Envelope *envelope, double now,
+                                          struct error *error)
 {
     switch (envelope->body_case) {
     case GS__ENVELOPE__BODY_READY:
@@ -140,7 +175,8 @@ static enum status dispatch_while_running(struct scheduler *scheduler, struct pe
         status_query_note(&scheduler->status_query, peer, envelope->activity, now);
         return STATUS_OK;
     default:
-        return peer->join->is_server ? STATUS_OK : dispatch_from_worker(scheduler, peer, envelope, now, error);
+        return peer->join->is_server ? STATUS_OK
+                                     : dispatch_from_worker(scheduler, peer, envelope, now, error);
     }
 }
 
@@ -162,19 +198,26 @@ static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
         return loss_hear_fault(scheduler, peer, envelope->fault, error);
     if (envelope->body_case == GS__ENVELOPE__BODY_CLOCK_CHECK)
         return_clock_check(peer, *envelope->clock_check, now);
-    return scheduler->phase == PHASE_RUNNING ? dispatch_while_running(scheduler, peer, envelope, now, error) : STATUS_OK;
+    return scheduler->phase == PHASE_RUNNING
+               ? dispatch_while_running(scheduler, peer, envelope, now, error)
+               : STATUS_OK;
 }
 
 /* From someone who has not joined. A fault is that of a node which never will. */
 static enum status dispatch_from_stranger(struct scheduler *scheduler, uint64_t token,
-                                          const Gs__Envelope *envelope, double now, struct error *error)
+                                          const Gs__Envelope *envelope, double now,
+                                          struct error *error)
 {
-    const Gs__Fault *fault = envelope->body_case == GS__ENVELOPE__BODY_FAULT ? envelope->fault : NULL;
+    const Gs__Fault *fault =
+        envelope->body_case == GS__ENVELOPE__BODY_FAULT ? envelope->fault : NULL;
     if (envelope->body_case == GS__ENVELOPE__BODY_HEARTBEAT) {
-        error_set(error, STATUS_PEER, "the scheduler was lost: the one at its address now does not know this node");
+        error_set(error, STATUS_PEER,
+                  "the scheduler was lost: the one at its address now does not know this node");
         scheduler_send_end(scheduler, token, error);
     } else if (envelope->body_case == GS__ENVELOPE__BODY_LOOK && scheduler->phase != PHASE_ENDED) {
         status_query_add_observer(&scheduler->status_query, token, now);
+    } else if (fault && !fault->has_joined && !scheduler->has_begun) {
+        log_warning("%s", fault->message);
     } else if (fault && !fault->has_joined && scheduler->phase == PHASE_ASSEMBLING &&
                membership_is_of_job(&scheduler->membership, fault->job_name, fault->attempt)) {
         return FAIL(error, message_status(fault->status), "%s", fault->message);
@@ -183,10 +226,12 @@ static enum status dispatch_from_stranger(struct scheduler *scheduler, uint64_t 
 }
 
 /* The verdict may have been lost with a connection. */
-static void dispatch_after_end(struct scheduler *scheduler, struct peer *peer, const Gs__Envelope *envelope)
+static void dispatch_after_end(struct scheduler *scheduler, struct peer *peer,
+                               const Gs__Envelope *envelope)
 {
     peer->heard_end |= envelope->body_case == GS__ENVELOPE__BODY_HEARD_END;
-    if (envelope->body_case == GS__ENVELOPE__BODY_HEARTBEAT || envelope->body_case == GS__ENVELOPE__BODY_JOIN)
+    if (envelope->body_case == GS__ENVELOPE__BODY_HEARTBEAT ||
+        envelope->body_case == GS__ENVELOPE__BODY_JOIN)
         scheduler_send_end(scheduler, peer->token, &scheduler->verdict);
 }
 
@@ -235,8 +280,11 @@ void scheduler_tick(struct scheduler *scheduler, double now)
     if (scheduler->phase == PHASE_ENDED)
         return;
     status_query_tick(&scheduler->status_query, now);
+    if (!scheduler->has_begun)
+        return;
     standby_tick(scheduler, now);
-    if (loss_tick(scheduler, now, &error) != STATUS_OK ||
+    bool keeps_seats_open = scheduler->persists && scheduler->phase == PHASE_ASSEMBLING;
+    if ((keeps_seats_open ? attempts_tick : loss_tick)(scheduler, now, &error) != STATUS_OK ||
         check_assembly(scheduler, now, &error) != STATUS_OK ||
         stall_query_close_if_due(&scheduler->stall_query, now, &error) != STATUS_OK)
         scheduler_end(scheduler, &error, now);
@@ -275,6 +323,7 @@ enum status scheduler_create(const struct settings *settings, struct outbox outb
     *scheduler = (struct scheduler){
         .settings = settings,
         .outbox = outbox,
+        .has_begun = true,
         .started_at = now,
         .next_notice = notice_period,
         .groups.membership = &scheduler->membership,
@@ -285,6 +334,17 @@ enum status scheduler_create(const struct settings *settings, struct outbox outb
     membership_init(&scheduler->membership, settings, outbox);
     *created = scheduler;
     return STATUS_OK;
+}
+
+void scheduler_persist(struct scheduler *scheduler)
+{
+    scheduler->persists = scheduler->membership.follows_workers = true;
+    scheduler->has_begun = false;
+}
+
+bool scheduler_is_busy(const struct scheduler *scheduler)
+{
+    return scheduler->has_begun && scheduler->phase != PHASE_ENDED;
 }
 
 void scheduler_destroy(struct scheduler *scheduler)

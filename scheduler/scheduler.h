@@ -1,16 +1,24 @@
 /* The scheduler as a state machine: it is handed the time and each message, and sends through a
- * outbox. It admits nodes, publishes rosters, gives groups and tensors their ids, watches for silence and
- * decides which losses the job outlives. No tensor data or partition ever passes through it. */
+ * outbox. It admits nodes, publishes rosters, gives groups and tensors their ids, watches for
+ * silence and decides which losses the job outlives. No tensor data or partition ever passes
+ * through it. */
 #pragma once
 
-#include "common/settings/settings.h"
 #include "common/control/session.h"
+#include "common/settings/settings.h"
 
 struct scheduler;
 
 enum status scheduler_create(const struct settings *settings, struct outbox outbox, double now,
                              struct scheduler **created, struct error *error);
 void scheduler_destroy(struct scheduler *scheduler);
+
+/* Makes a new scheduler one of a series on one port. It then waits for its first worker without a
+ * deadline, and has nodes wait that may be of the next attempt. See attempts.h. */
+void scheduler_persist(struct scheduler *scheduler);
+
+/* Whether its job has begun, and has not ended. */
+bool scheduler_is_busy(const struct scheduler *scheduler);
 
 /* Takes over `envelope`. */
 void scheduler_receive(struct scheduler *scheduler, uint64_t token, Gs__Envelope *envelope,

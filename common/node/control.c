@@ -12,10 +12,11 @@
 #include "common/node/scheduler_connection.h"
 
 static const double notice_period = 30;
+static const double join_period = 0.5;
 
 enum control_state {
     CONTROL_DIALLING,
-    CONTROL_ASKING, /* it has reached a scheduler, which has yet to answer */
+    CONTROL_ASKING, /* it has reached a scheduler, which has yet to take it */
     CONTROL_ASSEMBLING,
     CONTROL_JOINED,
     CONTROL_ENDED,
@@ -98,7 +99,7 @@ static void send_heartbeat(struct control *control, bool resumes)
 
 static void check_clock(struct control *control, uint32_t repeats)
 {
-    if (!control->settings->trace)
+    if (!control->settings->trace || !control->has_joined)
         return;
     Gs__ClockCheck check = GS__CLOCK_CHECK__INIT;
     check.asked_at = clock_now();
@@ -141,13 +142,19 @@ static bool handle(struct control *control, const Gs__Envelope *envelope)
     }
 }
 
+/* A heartbeat that does not acknowledge the Join tells the node to ask again later. */
+static bool is_deferral(const Gs__Envelope *envelope)
+{
+    return envelope->body_case == GS__ENVELOPE__BODY_HEARTBEAT && envelope->acknowledged == 0;
+}
+
 static void hear(void *owner, Gs__Envelope *envelope)
 {
     struct control *control = owner;
     pthread_mutex_lock(&control->mutex);
-    control->has_joined = true;
+    control->has_joined |= !is_deferral(envelope);
     control->last_heard = clock_now();
-    if (control->state < CONTROL_ASSEMBLING)
+    if (control->has_joined && control->state < CONTROL_ASSEMBLING)
         control->state = CONTROL_ASSEMBLING;
     if (control->state != CONTROL_ENDED && session_receive(&control->session, envelope) &&
         !handle(control, envelope))
@@ -163,8 +170,11 @@ static void note_opened(void *owner, const char *address)
     struct control_event event = {.kind = CONTROL_REACHED};
     snprintf(event.address, sizeof event.address, "%s", address);
     pthread_mutex_lock(&control->mutex);
+    if (!control->has_joined)
+        control->last_heard = clock_now();
     if (control->state == CONTROL_DIALLING) {
         control->state = CONTROL_ASKING;
+        control->next_tick = control->next_heartbeat = clock_now() + join_period;
         add_event(control, &event);
     } else if (control->state != CONTROL_ENDED) {
         if (control->has_joined)
@@ -187,7 +197,7 @@ static void note_lost(void *owner, const struct error *cause)
 static void mind_assembly(struct control *control, double now)
 {
     char missing[sizeof control->waiting_for + ENDPOINT_SIZE];
-    if (control->has_joined)
+    if (control->has_joined || control->waiting_for[0])
         snprintf(missing, sizeof missing, "%s", control->waiting_for);
     else
         snprintf(missing, sizeof missing,
@@ -203,10 +213,12 @@ static void mind_assembly(struct control *control, double now)
         return;
     }
     control->next_tick = fmin(control->next_tick, control->opened_at + limit);
-    if (waited >= control->next_notice) {
+    if (waited < control->next_notice)
+        return;
+    /* Who waits without a limit expects to be idle, but may have been given a wrong address. */
+    if (isfinite(limit) || control->state == CONTROL_DIALLING)
         log_warning("still waiting after %.0f s for %s", waited, missing);
-        control->next_notice = waited + notice_period;
-    }
+    control->next_notice = isfinite(limit) ? waited + notice_period : INFINITY;
 }
 
 static void mind_silence(struct control *control, double now)
@@ -225,7 +237,22 @@ static void mind_silence(struct control *control, double now)
     add_event(control, &event);
 }
 
-/* A scheduler that is ending its previous job ignores a Join, so that is repeated too. */
+/* A scheduler may defer a Join, or ignore it while it ends its previous job. Copies pile up in the
+ * socket once that scheduler is gone, so a node that waits without a limit must start afresh. */
+static void repeat_join(struct control *control, double now)
+{
+    const struct settings *settings = control->settings;
+    double patience = timing_longest_silence(settings->timeout, settings->heartbeat_interval);
+    if (now < control->last_heard + patience) {
+        session_resend(&control->session);
+        control->next_heartbeat = fmin(control->next_heartbeat, now + join_period);
+    } else if (isinf(settings->join_timeout)) {
+        struct control_event event = {.kind = CONTROL_LOST};
+        error_set(&event.cause, STATUS_PEER, "%s does not answer", control->scheduler_label);
+        add_event(control, &event);
+    }
+}
+
 static void keep_time(struct control *control, double now)
 {
     if (now > control->next_tick + OVERSLEPT_SECONDS) {
@@ -233,11 +260,11 @@ static void keep_time(struct control *control, double now)
         control->last_heard = now;
     }
     if (now >= control->next_heartbeat) {
+        control->next_heartbeat = now + control->settings->heartbeat_interval;
         if (control->has_joined)
             send_heartbeat(control, false);
         else if (control->state == CONTROL_ASKING)
-            session_resend(&control->session);
-        control->next_heartbeat = now + control->settings->heartbeat_interval;
+            repeat_join(control, now);
     }
     control->next_tick = control->next_heartbeat;
     if (control->state < CONTROL_JOINED)

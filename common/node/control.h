@@ -47,7 +47,7 @@ bool control_take_event(struct control *control, struct control_event *event);
 
 void control_send(struct control *control, const Gs__Envelope *envelope);
 
-/* Whether a scheduler has answered this node. */
+/* Whether a scheduler has taken this node, or has turned it away. */
 bool control_has_joined(struct control *control);
 
 /* Kept only with BYTEPS_TRACE_ON. */

@@ -83,6 +83,8 @@ enum status listener_open(struct listener *listener, const struct settings *sett
                         ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED | HANDSHAKE_FAILURES, error));
     zmq_setsockopt(listener->channel.socket, ZMQ_ROUTER_HANDOVER, &(int){1}, sizeof(int));
     zmq_setsockopt(listener->channel.socket, ZMQ_ROUTER_MANDATORY, &(int){1}, sizeof(int));
+    /* Or a persistent scheduler would keep the connections of hosts that have died. */
+    zmq_setsockopt(listener->channel.socket, ZMQ_TCP_KEEPALIVE, &(int){1}, sizeof(int));
     if (settings->secret.size > 0)
         TRY(open_checker(listener, &settings->secret, error));
     enum status status = bind_patiently(listener->channel.socket, endpoint, error);

@@ -11,8 +11,13 @@
 #include "scheduler/scheduler.h"
 
 struct service {
+    const struct settings *settings;
     struct listener listener;
     struct scheduler *scheduler;
+    uint32_t room; /* for descriptors */
+
+    bool must_exit;
+    struct error failure; /* its own, as opposed to a job's */
 };
 
 static bool send_packed(void *owner, uint64_t token, struct packed packed)
@@ -22,12 +27,20 @@ static bool send_packed(void *owner, uint64_t token, struct packed packed)
            zmq_send(socket, packed.bytes, packed.size, ZMQ_DONTWAIT) >= 0;
 }
 
+static enum status renew_scheduler(struct service *service, struct error *error)
+{
+    scheduler_destroy(service->scheduler);
+    service->scheduler = NULL;
+    return scheduler_create(service->settings, (struct outbox){send_packed, service}, clock_now(),
+                            &service->scheduler, error);
+}
+
 static enum status start(struct service *service, const struct settings *settings,
                          struct error *error)
 {
+    service->settings = settings;
     TRY(listener_open(&service->listener, settings, error));
-    struct outbox outbox = {send_packed, service};
-    return scheduler_create(settings, outbox, clock_now(), &service->scheduler, error);
+    return renew_scheduler(service, error);
 }
 
 enum status service_open(const struct settings *settings, struct service **created,
@@ -65,8 +78,9 @@ static void deliver(struct service *service, struct sender sender, Gs__Envelope 
         message_free(envelope);
         return;
     }
-    bool joins = envelope->body_case == GS__ENVELOPE__BODY_JOIN ||
-                 (envelope->body_case == GS__ENVELOPE__BODY_HEARTBEAT && envelope->heartbeat->resumes);
+    bool joins =
+        envelope->body_case == GS__ENVELOPE__BODY_JOIN ||
+        (envelope->body_case == GS__ENVELOPE__BODY_HEARTBEAT && envelope->heartbeat->resumes);
     scheduler_receive(service->scheduler, sender.token, envelope, clock_now());
     const char *address = joins ? scheduler_address_of(service->scheduler, sender.token) : NULL;
     if (address)
@@ -89,18 +103,27 @@ static bool deliver_mail(struct service *service)
 }
 
 /* ZeroMQ stops accepting, without a word, at the limit on open files. */
-static enum status make_room(struct service *service, uint32_t *room, struct error *error)
+static enum status make_room(struct service *service, struct error *error)
 {
     uint32_t expected = scheduler_expected_nodes(service->scheduler) + MAX_STRANGERS;
-    if (expected > *room)
-        TRY(descriptors_reserve(expected - *room, error));
-    *room = expected;
+    if (expected <= service->room)
+        return STATUS_OK;
+    TRY(descriptors_reserve(expected - service->room, error));
+    service->room = expected;
     return STATUS_OK;
+}
+
+static void give_up(struct service *service, struct error *cause, double now)
+{
+    error_prefix(cause, "the scheduler ");
+    service->must_exit = true;
+    if (cause->status != STATUS_ABORTED || scheduler_is_busy(service->scheduler))
+        service->failure = *cause;
+    scheduler_end(service->scheduler, cause, now);
 }
 
 enum status service_run(struct service *service, struct interrupt stop, struct error *error)
 {
-    uint32_t room = 0;
     double next_check = 0;
     while (!scheduler_finished(service->scheduler, clock_now(), error)) {
         listener_wait(&service->listener, next_check);
@@ -114,12 +137,20 @@ enum status service_run(struct service *service, struct interrupt stop, struct e
         strangers_silence(&service->listener.strangers);
         if (has_read_all) /* or a node might be judged silent that is not */
             scheduler_tick(service->scheduler, now);
-        if (interrupt_check(stop, error) != STATUS_OK ||
-            make_room(service, &room, error) != STATUS_OK) {
-            error_prefix(error, "the scheduler ");
-            scheduler_end(service->scheduler, error, now);
-        }
+        if (interrupt_check(stop, error) != STATUS_OK || make_room(service, error) != STATUS_OK)
+            give_up(service, error, now);
     }
+    return error->status;
+}
+
+enum status service_persist(struct service *service, struct interrupt stop, struct error *error)
+{
+    while (!service->must_exit) {
+        TRY(renew_scheduler(service, error));
+        scheduler_persist(service->scheduler);
+        service_run(service, stop, error);
+    }
+    *error = service->failure;
     return error->status;
 }
 

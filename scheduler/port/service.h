@@ -14,4 +14,7 @@ enum status service_open(const struct settings *settings, struct service **creat
 /* Returns the job's verdict, once the nodes have been told. */
 enum status service_run(struct service *service, struct interrupt stop, struct error *error);
 
+/* Runs one attempt after another. It fails if `stop` cuts one short, but not between two. */
+enum status service_persist(struct service *service, struct interrupt stop, struct error *error);
+
 void service_close(struct service *service);
