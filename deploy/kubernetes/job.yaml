@@ -4,7 +4,7 @@ kind: ConfigMap
 metadata:
   name: gradsum
 data:
-  DMLC_NUM_WORKER: "1" # both counts come from the Jobs
+  DMLC_NUM_WORKER: "1" # both counts come from the other files
   DMLC_NUM_SERVER: "0"
   # Inside worker 0 the scheduler outlasts every worker, in whatever order the pods are stopped.
   GRADSUM_HOST_SCHEDULER: "1"

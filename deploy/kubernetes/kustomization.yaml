@@ -7,13 +7,12 @@ images:
   - {name: gradsum-worker, newName: registry.example.com/gradsum-worker, newTag: latest}
   - {name: gradsum-server, newName: registry.example.com/gradsum-server, newTag: latest}
 
-# Each Job's `completions` is the only count to edit.
+# The workers' `completions` and the servers' `replicas` are the only counts to edit.
 replacements:
   - source: {kind: Job, name: gradsum-worker, fieldPath: spec.completions}
     targets:
       - {select: {kind: Job, name: gradsum-worker}, fieldPaths: [spec.parallelism]}
       - {select: {kind: ConfigMap}, fieldPaths: [data.DMLC_NUM_WORKER]}
-  - source: {kind: Job, name: gradsum-server, fieldPath: spec.completions}
+  - source: {kind: Deployment, name: gradsum-server, fieldPath: spec.replicas}
     targets:
-      - {select: {kind: Job, name: gradsum-server}, fieldPaths: [spec.parallelism]}
       - {select: {kind: ConfigMap}, fieldPaths: [data.DMLC_NUM_SERVER]}

@@ -1,17 +1,15 @@
-apiVersion: batch/v1
-kind: Job
+apiVersion: apps/v1
+kind: Deployment
 metadata:
   name: gradsum-server
 spec:
-  completions: 2 # spare machines; may be 0
-  parallelism: 1 # follows completions
-  completionMode: Indexed
-  backoffLimit: 1000000
+  replicas: 2 # spare machines; may be 0
+  selector:
+    matchLabels: {app.kubernetes.io/name: gradsum, app.kubernetes.io/component: server}
   template:
     metadata:
       labels: {app.kubernetes.io/name: gradsum, app.kubernetes.io/component: server}
     spec:
-      restartPolicy: Never
       automountServiceAccountToken: false
       enableServiceLinks: false # the Service would add GRADSUM_* variables
       # A server adds speed only if it has a link to itself.
@@ -24,12 +22,8 @@ spec:
       containers:
         - name: server
           image: gradsum-server
-          command: [sh, -c]
-          # A run serves one attempt, and also ends well when the workers stop to be replaced.
-          args:
-            - |
-              trap 'kill $!; wait; exit 143' TERM
-              while true; do gradsum-server & wait $!; sleep 2; done
+          command: [gradsum-server]
+          args: [--persist]
           envFrom:
             - configMapRef: {name: gradsum}
           env:

@@ -72,7 +72,7 @@ class ControlPlane:
         return [
             f"{self.bin}/kube-controller-manager",
             f"--kubeconfig={self.config}",
-            "--controllers=job,serviceaccount,garbagecollector",
+            "--controllers=job,deployment,replicaset,serviceaccount,garbagecollector",
             "--leader-elect=false",
             "--secure-port=0",
         ]

@@ -1,11 +1,16 @@
 """What `meson install` lays down for clusters, and whether systemd accepts the units."""
 
+import contextlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
 
 import pytest
+
+from cluster.jobs import make_job, read_until
+from launch.launchers import run, started
 
 ROLES = ["scheduler", "secret", "server", "worker"]
 
@@ -50,3 +55,26 @@ def test_the_units_find_their_secret_with_the_specifiers_of_systemd_249(prefix):
         assert set(re.findall("%(.)", unit)) <= set("inS")
         assert "LoadCredential=secret:" in unit
         assert "Environment=GRADSUM_SECRET_FILE=/run/credentials/%n/secret\n" in unit
+
+
+def test_the_scheduler_s_unit_stops_only_once_no_attempt_runs(prefix, tmp_path):
+    unit = (prefix / "lib/systemd/system/gradsum-scheduler@.service").read_text()
+    start, stop = (
+        shlex.split(re.sub(r"/\S*/bin/", "", re.search(f"^{key}=-?(.*)", unit, re.M)[1]))
+        for key in ("ExecStart", "ExecStop")
+    )
+    with contextlib.ExitStack() as cleanup:
+        job = make_job(cleanup, 2)
+        scheduler = cleanup.enter_context(started(*start, **job.variables))
+        for machine in range(2):
+            job.start_worker(machine, "until", str(tmp_path / "stop"))
+        job.running_ranks()
+        stopping = cleanup.enter_context(started(*stop, **job.variables))
+        with pytest.raises(subprocess.TimeoutExpired):
+            stopping.wait(2.5)
+        (tmp_path / "stop").touch()
+        job.succeeds()
+        read_until(scheduler.stderr, "an attempt has finished")
+        assert stopping.finish().returncode == 0
+        assert run(*stop, **job.variables).returncode == 0
+        assert scheduler.poll() is None

@@ -15,7 +15,7 @@ from rigs.programs import ROOT
 
 pytestmark = pytest.mark.slow
 
-KINDS = "jobs,pods,secrets,services,configmaps"
+KINDS = "jobs,deployments,pods,secrets,services,configmaps"
 
 
 def ours(plane, kinds=KINDS):
@@ -23,7 +23,8 @@ def ours(plane, kinds=KINDS):
 
 
 def set_count(manifest, count):
-    manifest.write_text(re.sub(r"completions: \S+", f"completions: {count}", manifest.read_text()))
+    text = re.sub(r"(completions|replicas): \S+", rf"\1: {count}", manifest.read_text())
+    manifest.write_text(text)
 
 
 class Kubelet:
@@ -45,9 +46,8 @@ class Kubelet:
 
     def start(self, host, pod, arguments=None):
         (container,) = pod["spec"]["containers"]
-        fields = {
-            f"metadata.annotations['{k}']": v for k, v in pod["metadata"]["annotations"].items()
-        }
+        annotations = pod["metadata"].get("annotations", {})
+        fields = {f"metadata.annotations['{k}']": v for k, v in annotations.items()}
         fields |= {f"metadata.labels['{k}']": v for k, v in pod["metadata"]["labels"].items()}
         fields["spec.nodeName"] = f"host{host}"
         variables = self.settings | {
@@ -112,7 +112,7 @@ def test_a_submitted_job_outlives_an_eviction_and_goes_when_deleted(
     finish([kubelet.start(host, pod, words) for host, pod in enumerate(worker_pods)], timeout=120)
     assert checkpoints(model)[-1] == saved + 2
     server.process.terminate()
-    assert wait_for([server], timeout=60) == [143]
+    assert wait_for([server], timeout=60) == [0]
 
     assert plane.run("kubectl", "delete", "job", "gradsum-worker").returncode == 0
     wait_until(lambda: not ours(plane))

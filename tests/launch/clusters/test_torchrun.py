@@ -1,7 +1,9 @@
 """Jobs under PyTorch's torchrun, with no ranks set by hand."""
 
 import json
+import os
 import re
+import signal
 import sys
 
 import pytest
@@ -18,6 +20,7 @@ import os, sys, torch, torch.distributed as dist, gradsum.torch
 dist.init_process_group("gradsum")
 print("running as", os.getpid(), flush=True)
 while True:
+    dist.all_reduce(torch.ones(1 << 18))
     dist.all_reduce(stop := torch.tensor([os.path.exists(sys.argv[1])]))
     if stop:
         break
@@ -69,6 +72,33 @@ def test_the_scheduler_s_address_need_not_be_rank_0_s(lab, program):
             sorted(output_of(lab, sys.executable, "-c", script, **job).splitlines()) == TWO_BY_TWO
         )
     finish([server], timeout=60)
+
+
+@pytest.mark.parametrize("program", ["c", pytest.param("python", marks=pytest.mark.slow)])
+def test_a_persistent_server_carries_bytes_after_a_restart(lab, tmp_path, program):
+    job = {"DMLC_NUM_WORKER": 2, "DMLC_NUM_SERVER": 1, "PYTHONUNBUFFERED": 1}
+    job |= {"DMLC_PS_ROOT_URI": "host0", "DMLC_PS_ROOT_PORT": 9000}
+    server = lab.start("the server", 2, ["gradsum-server", "--persist"], job)
+    words = [sys.executable, "-c", TORCH_UNTIL] if program == "python" else ["scenario", "until"]
+    words = [*TORCHRUN, *C10D[1:], "--max-restarts=2", *words, str(tmp_path / "stop")]
+    hosting = {"GRADSUM_HOST_SCHEDULER": 1} if program == "c" else {}
+    agents = [lab.start("torchrun", host, words, job | hosting) for host in (0, 1)]
+
+    def await_attempt(number):
+        wait_until(lambda: all(a.output.count("running as") == number for a in agents), *agents)
+
+    def received():
+        return int(lab.netlab("bytes", 2).split()[1])
+
+    await_attempt(1)
+    os.kill(int(re.search(r"running as (\d+)", agents[0].output)[1]), signal.SIGKILL)
+    await_attempt(2)
+    before = received()
+    wait_until(lambda: received() > before + (4 << 20), server, *agents, seconds=60)
+    (tmp_path / "stop").touch()
+    finish(agents, timeout=120)
+    wait_until(lambda: "an attempt has finished" in server.errors, server)
+    assert re.findall(r"an attempt has (\w+)", server.errors) == ["failed", "finished"]
 
 
 @pytest.mark.parametrize(
