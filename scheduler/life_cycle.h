@@ -18,9 +18,8 @@ struct healing {
     bool is_due;
     struct error cause;
     double last_epoch_at;
-
-    /* Since any worker last had a new result. */
-    uint32_t futile_count;
+    double connected_at;
+    uint32_t futile_count; /* of epochs in a row that came to nothing */
     double futile_since;
 };
 

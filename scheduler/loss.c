@@ -34,7 +34,8 @@ static void set_aside(struct scheduler *scheduler, struct peer *server, const st
 }
 
 /* `error` comes in as the cause. */
-static enum status settle(struct scheduler *scheduler, struct peer *lost, double now, struct error *error)
+static enum status settle(struct scheduler *scheduler, struct peer *lost, double now,
+                          struct error *error)
 {
     if (!lost->join->is_server || scheduler->phase != PHASE_RUNNING)
         return error->status;
@@ -64,7 +65,8 @@ enum status loss_hear_fault(struct scheduler *scheduler, struct peer *peer, cons
     /* What a server of the first line-up cannot do, the user would want to put right. */
     bool is_own = error->status == STATUS_ABORTED || peer->stands_by ||
                   (error->status != STATUS_MISMATCH && scheduler->servers_have_changed);
-    if (error->status != STATUS_OK && is_own && peer->join->is_server && scheduler->phase == PHASE_RUNNING)
+    if (error->status != STATUS_OK && is_own && peer->join->is_server &&
+        scheduler->phase == PHASE_RUNNING)
         return loss_dismiss(scheduler, peer, *error, error);
     return error->status;
 }
@@ -80,7 +82,8 @@ static enum status heal_if_due(struct scheduler *scheduler, double now, struct e
     healing->last_epoch_at = now;
     log_warning("%s; connecting anew", healing->cause.message);
     return scheduler_begin_epoch(scheduler, healing->cause.message,
-                                 was_silent ? timing_data_silence(scheduler->settings->timeout) : 0, error);
+                                 was_silent ? timing_data_silence(scheduler->settings->timeout) : 0,
+                                 error);
 }
 
 void loss_hear_ready(struct scheduler *scheduler, struct peer *peer, const Gs__Ready *ready)
@@ -88,19 +91,24 @@ void loss_hear_ready(struct scheduler *scheduler, struct peer *peer, const Gs__R
     if (ready->progress != peer->progress)
         scheduler->healing.futile_count = 0;
     peer->progress = ready->progress;
+    scheduler->healing.connected_at = peer->last_heard;
 }
 
-/* Some paths let connections be made, but carry no data, as with a wrong MTU. Resets do not count,
- * since those also strike connections that have nothing to carry. */
+/* Some paths let connections be made, but carry no data, as with a wrong MTU. Epoch after epoch
+ * then fails as soon as it can, and no operation finishes. Resets do not count, since those also
+ * strike connections that have nothing to carry. */
 static bool is_futile(struct scheduler *scheduler, enum link_fault_kind kind, double now)
 {
     struct healing *healing = &scheduler->healing;
+    double timeout = scheduler->settings->timeout;
     if (kind == LINK_FAULT_CLOSED)
         return false;
+    if (now - healing->connected_at > timing_data_silence(timeout) + 4 * timing_retry(timeout))
+        healing->futile_count = 0;
     if (healing->futile_count++ == 0)
         healing->futile_since = now;
     return healing->futile_count > MOST_FUTILE_EPOCHS &&
-           now - fmax(healing->futile_since, scheduler->awake_since) > scheduler->settings->timeout;
+           now - fmax(healing->futile_since, scheduler->awake_since) > timeout;
 }
 
 /* ---- Nodes that are out of reach ---- */
@@ -117,7 +125,8 @@ static enum status pursue_inquiry(struct scheduler *scheduler, struct peer *peer
     const struct inquiry *inquiry = &peer->inquiry;
     if (!inquiry->is_open)
         return STATUS_OK;
-    bool may_answer = ping(peer) && now - fmax(inquiry->asked_at, scheduler->awake_since) <= ping_seconds;
+    bool may_answer =
+        ping(peer) && now - fmax(inquiry->asked_at, scheduler->awake_since) <= ping_seconds;
     if (may_answer || inquiry->cause.link_fault.kind != LINK_FAULT_REFUSED)
         return STATUS_OK;
     *error = inquiry->cause;
@@ -164,7 +173,8 @@ static enum status blame(struct scheduler *scheduler, struct peer *reporter, str
             continue;
         }
         bool was_futile = cause->link_fault.kind < LINK_FAULT_REFUSED;
-        double delay = ldexp(scheduler->settings->timeout, (int)min_u64(peer->futile_drops, MOST_DOUBLINGS));
+        double delay =
+            ldexp(scheduler->settings->timeout, (int)min_u64(peer->futile_drops, MOST_DOUBLINGS));
         peer->futile_drops += was_futile;
         set_aside(scheduler, peer, &own, now + (was_futile ? delay : 0));
         dropped++;
@@ -176,15 +186,17 @@ static enum status blame(struct scheduler *scheduler, struct peer *reporter, str
     return STATUS_OK;
 }
 
-static enum status hear_break(struct scheduler *scheduler, struct peer *reporter, struct peer *other,
-                              const struct error *cause, double now, struct error *error)
+static enum status hear_break(struct scheduler *scheduler, struct peer *reporter,
+                              struct peer *other, const struct error *cause, double now,
+                              struct error *error)
 {
     enum link_fault_kind kind = cause->link_fault.kind;
     if (scheduler->healing.is_due)
         return STATUS_OK;
     bool never_worked = kind == LINK_FAULT_FAILED && !scheduler->epochs.has_worked;
     if (never_worked || is_futile(scheduler, kind, now))
-        return blame(scheduler, reporter, reporter->join->is_server ? &reporter : &other, 1, cause, now, error);
+        return blame(scheduler, reporter, reporter->join->is_server ? &reporter : &other, 1, cause,
+                     now, error);
     scheduler->healing.is_due = true;
     scheduler->healing.cause = *cause;
     return heal_if_due(scheduler, now, error);
@@ -223,7 +235,8 @@ static enum status check_silence(struct scheduler *scheduler, struct peer *peer,
     double limit = is_dispensable ? timeout : timing_longest_silence(timeout, heartbeat);
     if (now - fmax(peer->last_heard, scheduler->awake_since) <= limit)
         return STATUS_OK;
-    error_set(error, STATUS_PEER, "%s was lost: silent for %g s (GRADSUM_TIMEOUT)", peer->label, timeout);
+    error_set(error, STATUS_PEER, "%s was lost: silent for %g s (GRADSUM_TIMEOUT)", peer->label,
+              timeout);
     return settle(scheduler, peer, now, error);
 }
 

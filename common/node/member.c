@@ -118,6 +118,7 @@ static void run_epoch(struct task *task)
     struct member *member = CONTAINER_OF(task, struct member, connected);
     struct error error;
     member->state = MEMBER_RUNNING;
+    member->mesh.patience = member_patience(member); /* for trunks: any outage is over */
     if (member->role->connect(member, &error) != STATUS_OK ||
         mesh_resume(&member->mesh, &error) != STATUS_OK)
         member_report_failure(member, &error);

@@ -13,9 +13,11 @@ static void settle_geometry(struct epochs *epochs, const struct membership *memb
         return;
     struct layout layout = membership_layout(membership, weights);
     gs__geometry__init(&epochs->geometry);
-    epochs->has_geometry = epochs->has_worked || !geometry_needs_measuring(&layout, &membership->wishes);
+    epochs->has_geometry =
+        epochs->has_worked || !geometry_needs_measuring(&layout, &membership->wishes);
     if (epochs->has_geometry)
-        geometry_choose(&layout, &membership->wishes, epochs->has_worked ? &epochs->measurement : NULL, &epochs->geometry);
+        geometry_choose(&layout, &membership->wishes,
+                        epochs->has_worked ? &epochs->measurement : NULL, &epochs->geometry);
     else
         geometry_for_measuring(&layout, &epochs->geometry);
     epochs->measurement = (struct measurement){.bytes_per_second = INFINITY};
@@ -89,6 +91,8 @@ bool epochs_note_ready(struct epochs *epochs, const struct membership *membershi
     }
     if (++epochs->ready_count < membership->peer_count)
         return false;
+    if (epochs->has_geometry)
+        session_send(&membership->nodes[0]->session, EMPTY_ENVELOPE(RESUMED, resumed));
     epochs->has_worked = true;
     return !epochs->has_geometry;
 }

@@ -130,6 +130,11 @@ def block_path(lab, one, other):
     subprocess.run(["ip", "-n", f"{lab.name}-{one}", "neigh", "replace", *neighbour], check=True)
 
 
+def open_path(lab, one, other):
+    neighbour = [lab.address(other), "dev", "eth0"]
+    subprocess.run(["ip", "-n", f"{lab.name}-{one}", "neigh", "del", *neighbour], check=True)
+
+
 def reserve_port(cleanup):
     """A port that the kernel gives to nobody else, but that a listener can still take."""
     holder = cleanup.enter_context(socket.socket())

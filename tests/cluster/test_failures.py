@@ -142,7 +142,9 @@ def test_suspension_does_not_count_as_a_stall(new_job):
 
 def test_exit_without_finalize_is_named(new_job):
     job = new_job(3, 1).start_all("disagree", "vanish")
-    job.fails_with(rf"worker 2 {HOST} was lost: .*without gradsum_finalize", but=["worker 2"])
+    job.fails_with(
+        rf"worker 2 {HOST} was lost: .* nothing listens there any more", but=["worker 2"]
+    )
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
@@ -193,7 +195,9 @@ def test_broken_path_between_two_workers_names_both(netlab):
     lab = netlab(hosts=4, rate="1gbit")
     job = start_endless(lab)
     block_path(lab, 0, 1)
-    assert_all_fail_with(job, job.nodes, "worker 0 (host host0)", "worker 1 (host host1)", "silent")
+    assert_all_fail_with(
+        job, job.nodes, "worker 0 (host host0)", "worker 1 (host host1)", "cannot reach"
+    )
 
 
 def test_unreachable_data_port_names_both_ends_before_the_first_tensor(netlab):

@@ -62,5 +62,7 @@ def test_job_outlives_the_loss_or_every_survivor_names_it(netlab, tmp_path, role
     if not is_outlived:
         name = r"the scheduler at \S+" if role == "scheduler" else rf"\(host host{victim.host}\)"
         assert all(re.search(f"{name} (was lost|cannot join)", log) for log in logs), logs
+    if harm == "cut" and is_outlived:
+        lab.netlab("heal", victim.host)  # it has kept trying, and now finds the job gone
     if harm == "cut":
         assert wait_for([victim], timeout=30) == [1], victim.errors

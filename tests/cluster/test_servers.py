@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster.jobs import HOST, Running, block_path, read_until, reserve_port
+from cluster.jobs import HOST, Running, read_until
 from launch.launchers import started, wait_until
 from rigs.lab import SECRET
 
@@ -34,29 +34,6 @@ def test_job_outlives_every_killed_server(new_job, tmp_path, workers, servers, p
         running.signal(f"server {i}", signal.SIGKILL)
         assert re.search(rf"as server \d {HOST} was lost: .* connection close", running.pause())
     assert "going on with 0 servers" in running.finish()["scheduler"].stderr
-
-
-def test_stopped_server_is_left_behind_and_told_so_when_it_wakes(new_job, tmp_path):
-    running = Running(new_job(2, 2, GRADSUM_TIMEOUT=3), tmp_path)
-    server = running.signal("server 0", signal.SIGSTOP)
-    assert "was lost: silent for 3 s" in running.pause()
-    server.send_signal(signal.SIGCONT)
-    end = server.finish()
-    assert end.returncode == 1 and "the job goes on without this server" in end.stderr
-    running.finish()
-
-
-@pytest.mark.sanitize
-def test_reset_that_only_the_server_sees_is_not_laid_to_the_worker(new_job):
-    job = new_job(2, 1, GRADSUM_TIMEOUT=600)
-    port = reserve_port(job.cleanup)
-    job.start_scheduler()
-    job.start_servers(DMLC_PORT=port)
-    for machine in range(2):
-        job.start_worker(machine, "hang-up", str(port))
-    server = job.nodes.pop("server 0").finish()
-    assert re.search(rf"server 0 {HOST} was cut off from worker 0", server.stderr), server.stderr
-    job.succeeds()
 
 
 def test_job_that_is_suspended_during_a_pause_goes_on(new_job, tmp_path):
@@ -108,17 +85,10 @@ def test_machine_outlives_the_server_that_shared_its_memory(new_job, tmp_path):
     running.finish()
 
 
-@pytest.mark.parametrize(
-    ("variables", "words"),
-    [
-        ({"DMLC_NUM_WORKER": 5}, "has DMLC_NUM_WORKER=5, but the scheduler has 2"),
-        ({"DMLC_NODE_HOST": "192.0.2.9"}, "192.0.2.9"),
-    ],
-    ids=["other-job", "cannot-listen"],
-)
-def test_unfit_newcomer_fails_alone(new_job, tmp_path, variables, words):
+def test_unfit_newcomer_fails_alone(new_job, tmp_path):
     running = Running(new_job(2, 1), tmp_path)
-    running.job.start("newcomer", "server", **variables)
+    running.job.start("newcomer", "server", DMLC_NUM_WORKER=5)
+    words = "has DMLC_NUM_WORKER=5, but the scheduler has 2"
     end = running.job.nodes.pop("newcomer").finish()
     assert end.returncode == 1 and words in end.stderr, end.stderr
     running.finish()
@@ -157,41 +127,3 @@ def test_gradsum_run_outlives_a_server(tmp_path):
         read_until(job.stderr, "paused for")
         (tmp_path / "stop").touch()
         assert job.finish().returncode == 0
-
-
-@pytest.mark.parametrize(
-    ("harm", "cause"),
-    [
-        (lambda lab: lab.netlab("cut", 2), r"server 0 \(host host2\) was lost: silent for 3 s"),
-        (lambda lab: block_path(lab, 1, 2), r"(?=.*worker 1 \(host host1)(?=.*host2).* go silent"),
-    ],
-    ids=["cut-link", "broken-path"],
-)
-def test_job_outlives_a_server_that_it_cannot_reach(netlab, tmp_path, harm, cause):
-    lab = netlab(hosts=4, rate="1gbit")
-    words = ["scenario", "until", str(tmp_path / "stop")]
-    job = lab.start_job(words, 2, 1, variables={"GRADSUM_TIMEOUT": 3})
-    wait_until(lambda: all("running" in worker.output for worker in job.workers))
-    harm(lab)
-    wait_until(lambda: "paused for" in job.workers[0].errors)
-    assert re.search(cause, job.workers[0].errors)
-    (tmp_path / "stop").touch()
-    assert job.wait(timeout=60) == [0, 0, 1, 0]
-
-
-@pytest.mark.slow
-def test_unreachable_newcomer_is_not_laid_to_a_node_that_it_holds_up(netlab, tmp_path):
-    lab = netlab(hosts=4, rate="1gbit")
-    words = ["scenario", "until", str(tmp_path / "stop")]
-    job = lab.start_job(words, 2, variables={"GRADSUM_TIMEOUT": 4})
-    wait_until(lambda: all("running" in worker.output for worker in job.workers))
-    # It awaits worker 0's shared memory, as any node would await RDMA keys. With equal timeouts,
-    # chance would decide which of the two reports first.
-    lab.start("a neighbour", 0, ["gradsum-server"], {**job.variables, "GRADSUM_TIMEOUT": 3})
-    wait_until(lambda: "paused for" in job.workers[0].errors)
-    block_path(lab, 0, 3)
-    lab.start("a newcomer", 3, ["gradsum-server"], job.variables)
-    wait_until(lambda: job.workers[0].errors.count("paused for") == 2)
-    (tmp_path / "stop").touch()
-    job.finish(timeout=60)
-    assert re.findall(r"going on with (\d)", job.scheduler.errors) == ["1", "2", "1"]

@@ -142,6 +142,15 @@ static void answer_status_query(struct worker *worker, const Gs__StatusQuery *qu
     member_send(&worker->member, ENVELOPE(ACTIVITY, activity, &activity));
 }
 
+static void log_pause(struct worker *worker)
+{
+    const struct roster *roster = worker->member.roster;
+    if (worker->is_paused)
+        log_warning("%s paused for %.2f s, as %s", roster_own_label(roster),
+                    clock_now() - worker->paused_at, roster->news);
+    worker->is_paused = false;
+}
+
 static void hear(struct member *member, const Gs__Envelope *envelope)
 {
     struct worker *worker = worker_of(member);
@@ -161,6 +170,9 @@ static void hear(struct member *member, const Gs__Envelope *envelope)
     case GS__ENVELOPE__BODY_GROUP_CLOSED:
         if ((group = find_group(worker, envelope->group_closed->id)) && group->is_leaving)
             remove_group(worker, group);
+        break;
+    case GS__ENVELOPE__BODY_RESUMED:
+        log_pause(worker);
         break;
     case GS__ENVELOPE__BODY_STALL_QUERY:
         answer_stall_query(worker, envelope->stall_query);
@@ -218,14 +230,9 @@ static enum status connect_groups(struct member *member, struct error *error)
     for (struct group *group = worker->job; group; group = group->newer) {
         if (group->has_lanes)
             TRY(group_connect(group, error));
-        ready.progress += lanes_progress(&group->lanes);
     }
+    ready.progress = worker->runtime.counters.finished;
     member_report_ready(member, ready);
-    if (worker->is_paused)
-        log_line(member->roster->self == 0 ? LOG_WARNING : LOG_INFO, "%s paused for %.2f s, as %s",
-                 roster_own_label(member->roster), clock_now() - worker->paused_at,
-                 member->roster->news);
-    worker->is_paused = false;
     member_signal(member, &worker->has_geometry);
     return STATUS_OK;
 }

@@ -31,7 +31,8 @@ static void report_link_fault(struct channel *channel, enum link_fault_kind kind
 {
     const struct conn_params *params = &channel->params;
     struct error error;
-    error_set(&error, STATUS_PEER, "%s saw its connection to %s %s", params->self, params->peer, cause);
+    error_set(&error, STATUS_PEER, "%s saw its connection to %s %s", params->self, params->peer,
+              cause);
     error.link_fault = (struct link_fault){kind, params->peer_index};
     if (!channel->broken)
         fault_report(params->faults, &error);
@@ -45,10 +46,12 @@ void channel_break(struct channel *channel, const char *cause)
 
 void channel_break_on_errno(struct channel *channel)
 {
-    if (errno == ECONNRESET || errno == EPIPE)
+    if (errno == ECONNRESET || errno == EPIPE || errno == ECONNABORTED)
         report_link_fault(channel, LINK_FAULT_CLOSED, "close");
-    else
+    else if (errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH)
         report_link_fault(channel, LINK_FAULT_SILENT, "go silent");
+    else
+        channel_break(channel, "fail");
 }
 
 bool channel_queue(struct channel *channel, struct fifo *outbox, const struct frame *frame,

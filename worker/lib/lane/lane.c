@@ -213,11 +213,6 @@ bool lane_is_quiet(const struct lane *lane)
            (lane->state == LANE_FLOWING && lane->first_awaited == lane->log.next);
 }
 
-uint64_t lane_progress(const struct lane *lane)
-{
-    return lane->log.oldest;
-}
-
 void lane_pin(struct lane *lane, const struct conn *conn)
 {
     balancer_pin(&lane->balancer, conn);

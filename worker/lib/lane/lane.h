@@ -67,9 +67,6 @@ void lane_disconnect(struct lane *lane);
 /* Whether it is connected, and has nothing to send or to wait for. */
 bool lane_is_quiet(const struct lane *lane);
 
-/* The chunks that have been answered. */
-uint64_t lane_progress(const struct lane *lane);
-
 /* Calls back, on the lane's loop, when another member waits for this one's segment `sequence`. */
 void lane_on_summons(struct lane *lane, void (*summoned)(void *owner, uint64_t sequence),
                      void *owner);

@@ -97,11 +97,3 @@ bool lanes_are_quiet(const struct lanes *lanes)
     }
     return true;
 }
-
-uint64_t lanes_progress(const struct lanes *lanes)
-{
-    uint64_t progress = 0;
-    for (size_t i = 0; i < COUNT_OF(lanes->places); i++)
-        progress += lanes->places[i].lane ? lane_progress(lanes->places[i].lane) : 0;
-    return progress;
-}

@@ -39,4 +39,3 @@ enum status lanes_connect(struct lanes *lanes, const struct group_info *group,
 void lanes_disconnect(struct lanes *lanes);
 
 bool lanes_are_quiet(const struct lanes *lanes);
-uint64_t lanes_progress(const struct lanes *lanes);
