@@ -85,10 +85,13 @@ static void cut_from_servers(struct host *worker)
 static void suspend_job(struct host *unused)
 {
     (void)unused;
+    for (uint32_t i = 0; i < job.host_count; i++) {
+        if (job.hosts[i]->actor.frozen_until >= now())
+            return; /* to freeze it for longer would put its events out of order */
+    }
     job.last_progress = job.world.frozen_until = last_for(2 * any_magnitude(1, 256));
     for (uint32_t i = 0; i < job.host_count; i++)
-        job.hosts[i]->actor.frozen_until =
-            job.world.frozen_until + fmax(job.hosts[i]->actor.frozen_until - now(), 0);
+        job.hosts[i]->actor.frozen_until = job.world.frozen_until;
     network_break(LINK_FAULT_SILENT);
 }
 
