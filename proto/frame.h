@@ -17,7 +17,7 @@ enum {
     HELLO_MAGIC = 0x6d757367,
     FRAME_ALIGNMENT = 64,
     MAX_BRIEF_COUNT = 8192,
-    EVERYONE = 0xffff,      /* as a frame's source or target */
+    EVERYONE = 0xffff, /* as a frame's source or target */
 };
 
 enum purpose {

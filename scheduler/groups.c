@@ -67,7 +67,8 @@ static Gs__Leaving leaving_for(const struct group *group, const struct departure
 }
 
 /* Workers check their own counts against each one that is passed on; equal counts add nothing. */
-static void note_departure(const struct groups *groups, struct group *group, struct departure departure)
+static void note_departure(const struct groups *groups, struct group *group,
+                           struct departure departure)
 {
     bool is_least = false;
     for (int order = 0; order < ORDER_COUNT; order++) {
@@ -83,9 +84,11 @@ static void note_departure(const struct groups *groups, struct group *group, str
 }
 
 /* A rank that has left the job will never come to a group that it has not joined. */
-static void check_absence(const struct groups *groups, struct group *group, const struct peer *worker)
+static void check_absence(const struct groups *groups, struct group *group,
+                          const struct peer *worker)
 {
-    if (worker->has_left && group_has(group, rank_of(worker)) && !has_bit(group->joined, rank_of(worker)))
+    if (worker->has_left && group_has(group, rank_of(worker)) &&
+        !has_bit(group->joined, rank_of(worker)))
         note_departure(groups, group, (struct departure){.who = worker});
 }
 
@@ -125,7 +128,8 @@ static enum status add_group(struct groups *groups, const struct peer *worker,
 
 static bool awaits(const struct group *group, const struct peer *worker, const Gs__GroupJoin *join)
 {
-    return group->digest == join->digest && !has_bit(group->joined, rank_of(worker)) && strcmp(group->name, join->name) == 0 &&
+    return group->digest == join->digest && !has_bit(group->joined, rank_of(worker)) &&
+           strcmp(group->name, join->name) == 0 &&
            memcmp(group->members, join->members.data, join->members.len) == 0;
 }
 
@@ -177,19 +181,24 @@ enum status groups_leave(struct groups *groups, struct peer *worker, const Gs__L
     struct group *group = find_for(groups, worker, leaving->group);
     if (!group)
         return STATUS_OK;
-    note_departure(groups, group, (struct departure){worker, {[ORDER_CALL] = leaving->collectives, [ORDER_PRIORITY] = leaving->push_pulls}});
+    note_departure(
+        groups, group,
+        (struct departure){
+            worker, {[ORDER_CALL] = leaving->collectives, [ORDER_PRIORITY] = leaving->push_pulls}});
     worker->has_left |= group == &groups->job;
     for (struct group *other = group->newer; other && group == &groups->job; other = other->newer)
         check_absence(groups, other, worker);
 
     uint32_t size = size_of(groups, group);
-    if (++group->leaving_count < size || tensors_check_shared(&group->tensors, size, error) == STATUS_OK)
+    if (++group->leaving_count < size ||
+        tensors_check_shared(&group->tensors, size, error) == STATUS_OK)
         return STATUS_OK;
     groups_name_in(groups, group->id, error);
     return error->status;
 }
 
-void groups_say_goodbye(struct groups *groups, const struct peer *worker, const Gs__Goodbye *goodbye)
+void groups_say_goodbye(struct groups *groups, const struct peer *worker,
+                        const Gs__Goodbye *goodbye)
 {
     struct group *group = find_for(groups, worker, goodbye->group);
     if (!group)

@@ -48,4 +48,5 @@ enum status groups_leave(struct groups *groups, struct peer *worker, const Gs__L
                          struct error *error);
 
 /* For a goodbye of the present epoch, to a group other than the job. */
-void groups_say_goodbye(struct groups *groups, const struct peer *worker, const Gs__Goodbye *goodbye);
+void groups_say_goodbye(struct groups *groups, const struct peer *worker,
+                        const Gs__Goodbye *goodbye);

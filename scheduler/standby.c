@@ -46,7 +46,8 @@ void standby_tick(struct scheduler *scheduler, double now)
         double silence = now - fmax(server->last_heard, scheduler->awake_since);
         if (silence > fmax(scheduler->settings->join_timeout, scheduler->settings->timeout))
             membership_forget(&scheduler->membership, server);
-        else if (!is_on_trial(scheduler, server) && server->last_heard >= server->standby.next_trial)
+        else if (!is_on_trial(scheduler, server) &&
+                 server->last_heard >= server->standby.next_trial)
             start_trial(scheduler, server);
     }
 }
@@ -77,7 +78,8 @@ enum status standby_hear_trial(struct scheduler *scheduler, const struct peer *w
         return STATUS_OK;
 
     char news[LABEL_SIZE + 16];
-    snprintf(news, sizeof news, "%s %s", server->label, server->has_served ? "is back" : "has joined");
+    snprintf(news, sizeof news, "%s %s", server->label,
+             server->has_served ? "is back" : "has joined");
     server->standby.trial = 0;
     server->last_heard = now;
     TRY(membership_enlist(membership, server, error));

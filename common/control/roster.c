@@ -214,7 +214,8 @@ static void share_out(struct roster *group, const struct roster *job)
                     add_reducer(group, rank, each->weight);
             }
         } else if (job->machine_count == 1 || colocated) {
-            add_reducer(group, server, !colocated || has_machine(group, job, colocated - 1) ? each->weight : 0);
+            add_reducer(group, server,
+                        !colocated || has_machine(group, job, colocated - 1) ? each->weight : 0);
         } else {
             add_reducer(group, server,
                         each->weight * (group->machine_count - 1) / (job->machine_count - 1));

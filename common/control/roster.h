@@ -1,5 +1,6 @@
-/* One epoch's membership, of the job or of a group, and all that follows from it: which lanes exist, who serves them and how
- * large their rings are. Every node derives the same. A roster does not change once it is read. */
+/* One epoch's membership, of the job or of a group, and all that follows from it: which lanes
+ * exist, who serves them and how large their rings are. Every node derives the same. A roster does
+ * not change once it is read. */
 #pragma once
 
 #include <stdbool.h>

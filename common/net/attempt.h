@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/auth/greeting.h"
-#include "common/net/connector.h"
+#include "common/net/route.h"
 
 enum attempt_stage {
     ATTEMPT_IDLE,       /* it has no socket */

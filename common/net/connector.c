@@ -61,11 +61,13 @@ static void give_up(struct call *call, struct error *error)
     route.failed(&route, error);
 }
 
-static void describe_failure(const struct call *call, enum link_fault_kind kind, struct error *error)
+static void describe_failure(const struct call *call, enum link_fault_kind kind,
+                             struct error *error)
 {
     const struct node *peer = &call->attempt.route.peer;
-    const char *cause = call->last_errno == EKEYREJECTED ? "what answers there lacks the job's secret"
-                                                         : strerror(call->last_errno);
+    const char *cause = call->last_errno == EKEYREJECTED
+                            ? "what answers there lacks the job's secret"
+                            : strerror(call->last_errno);
     error_set(error, STATUS_PEER, "cannot reach %s at %s port %d: %s", peer->label, peer->address,
               peer->port, cause);
     error->link_fault = (struct link_fault){kind, peer->index};

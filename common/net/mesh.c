@@ -44,7 +44,9 @@ static struct route route_for(struct mesh *mesh, enum purpose purpose, uint32_t 
         .lane = lane,
         .peer = mesh->roster->nodes[params.peer_index],
         .patience = mesh->patience,
-        .transport = is_local ? &shm_transport : mesh->fabric ? &verbs_transport : NULL,
+        .transport = is_local       ? &shm_transport
+                     : mesh->fabric ? &verbs_transport
+                                    : NULL,
         .params = params,
         .failed = report_failure,
         .owner = mesh,
@@ -111,7 +113,8 @@ static enum status plan_lane(struct mesh *mesh, uint32_t id, struct error *error
         return FAIL_MEMORY(error, "connections");
     if (is_member && !(lane->to_servers = calloc(roster->reducer_count, sizeof(struct conn *))))
         return FAIL_MEMORY(error, "connections");
-    mesh->missing_count += (serves ? roster->machine_count : 0) + (is_member ? roster->reducer_count : 0);
+    mesh->missing_count +=
+        (serves ? roster->machine_count : 0) + (is_member ? roster->reducer_count : 0);
     if (!serves || !is_member)
         return STATUS_OK;
 
@@ -176,8 +179,8 @@ static struct conn_params trunk_params_for(const struct mesh *mesh, uint32_t thr
     uint32_t worker_count = roster_worker_count(roster);
     uint32_t parts = server < worker_count ? 2 : roster->node_count - worker_count;
     struct conn_params params = params_for(mesh, thread, peer);
-    params.chunk_bytes = max_u64(roster->geometry.chunk_bytes,
-                                 roster_lane_chunk(roster, roster_vote_lane(roster)));
+    params.chunk_bytes =
+        max_u64(roster->geometry.chunk_bytes, roster_lane_chunk(roster, roster_vote_lane(roster)));
     params.ring_bytes = roster->geometry.window_bytes / roster->local_size / parts +
                         SPARE_TRUNK_CHUNKS * frame_span(params.chunk_bytes);
     return params;
@@ -236,8 +239,9 @@ static void dial_trunk(void *owner, struct trunk *trunk)
     struct error error;
     route.made = take_member_end;
     route.subject = trunk;
-    if ((params->peer_index == mesh->roster->self ? join_own_ends(mesh, trunk, &error)
-                                                  : connector_dial(mesh->connector, &route, &error)) != STATUS_OK)
+    if ((params->peer_index == mesh->roster->self
+             ? join_own_ends(mesh, trunk, &error)
+             : connector_dial(mesh->connector, &route, &error)) != STATUS_OK)
         report_failure(&route, &error);
 }
 

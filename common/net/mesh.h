@@ -66,8 +66,8 @@ static inline struct loop *mesh_loop(const struct mesh *mesh, uint32_t thread)
     return mesh->loops[thread % mesh->loop_count];
 }
 
-/* Opens a stream on loop 0 to the node `server`. All members of a lane give the same `thread`, which
- * chooses the loop there. */
+/* Opens a stream on loop 0 to the node `server`. All members of a lane give the same `thread`,
+ * which chooses the loop there. */
 enum status mesh_open_stream(struct mesh *mesh, uint32_t server, uint32_t thread,
                              const struct stream_header *header, struct conn **opened,
                              struct error *error);

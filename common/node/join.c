@@ -38,7 +38,8 @@ static enum status open_port(const struct joiner *joiner, struct mesh *mesh,
     TRY(address_of_node(settings, address, error));
     /* A machine's processes inherit one DMLC_PORT, and take consecutive ports from it. */
     *port = settings->node_port ? settings->node_port + settings->local_rank : 0;
-    struct connector_params params = {.settings = settings, .key = joiner->keys.data, .id = joiner->id};
+    struct connector_params params = {
+        .settings = settings, .key = joiner->keys.data, .id = joiner->id};
     return mesh_listen(mesh, params, address, port, error);
 }
 

@@ -61,7 +61,8 @@ static void send_all(struct task *task)
 {
     struct link_reports *reports = CONTAINER_OF(task, struct link_reports, task);
     pthread_mutex_lock(&reports->mutex);
-    for (struct link_report *each = reports->unsent; each < reports->unsent + LINK_FAULT_KINDS; each++) {
+    for (struct link_report *each = reports->unsent; each < reports->unsent + LINK_FAULT_KINDS;
+         each++) {
         if (each->peers.count > 0 && each->first.link_fault.kind == LINK_FAULT_CLOSED)
             probe(reports, &each->first);
         else if (each->peers.count > 0)
@@ -122,8 +123,8 @@ static void trial_failed(const struct route *route, struct error *error)
     answer_trial(route, error->message);
 }
 
-enum status link_reports_try(struct link_reports *reports, uint32_t number, const struct node *server, double patience,
-                             struct error *error)
+enum status link_reports_try(struct link_reports *reports, uint32_t number,
+                             const struct node *server, double patience, struct error *error)
 {
     struct route route = {
         .purpose = PURPOSE_TRIAL,

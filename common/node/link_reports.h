@@ -34,5 +34,5 @@ void link_reports_add(struct link_reports *reports, const struct error *fault);
 void link_reports_clear(struct link_reports *reports);
 
 /* Tries the port of a server that stands by, and answers. The end of the epoch cancels it. */
-enum status link_reports_try(struct link_reports *reports, uint32_t number, const struct node *server, double patience,
-                             struct error *error);
+enum status link_reports_try(struct link_reports *reports, uint32_t number,
+                             const struct node *server, double patience, struct error *error);

@@ -101,7 +101,8 @@ void member_signal(struct member *member, bool *flag);
  * gives the verdict. Both give up with the interrupt's error. */
 enum status member_await(struct member *member, const bool *flag, struct interrupt interrupt,
                          struct error *error);
-enum status member_await_end(struct member *member, struct interrupt interrupt, struct error *error);
+enum status member_await_end(struct member *member, struct interrupt interrupt,
+                             struct error *error);
 
 /* Reports the failure, and replaces it by the verdict. */
 enum status member_fail(struct member *member, struct error *error);

@@ -86,8 +86,9 @@ static void note_refused(struct scheduler_connection *connection, bool is_final)
     if (!is_final && clock_now() < connection->refused_since + HANDOVER_SECONDS)
         return;
     connection->refused_since = INFINITY;
-    const char *cause = refusal_explain(connection->channel.context, params->endpoint,
-                                        connection->channel.allows_ipv6, params->settings->secret.size > 0);
+    const char *cause =
+        refusal_explain(connection->channel.context, params->endpoint,
+                        connection->channel.allows_ipv6, params->settings->secret.size > 0);
     struct error failure;
     if (cause)
         error_set(&failure, STATUS_SETTING,
@@ -164,7 +165,8 @@ static void probe_port(struct scheduler_connection *connection, bool has_answere
         close_probe(connection);
         connection->probe_at = clock_now() + timing_retry(settings->timeout);
         if (settings_distributed(settings))
-            connection->probe_fd = socket_connect(connection->scheduler_address, settings->scheduler_port);
+            connection->probe_fd =
+                socket_connect(connection->scheduler_address, settings->scheduler_port);
         else
             is_refused = true; /* nothing resets a local socket */
     }

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "common/base/parse.h"
-#include "common/settings/settings.h"
+#include "common/settings/values.h"
 
 /* Below PyTorch's 29500, and the ports that Linux hands to outgoing connections. */
 enum {

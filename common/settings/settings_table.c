@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-#include "common/settings/settings.h"
+#include "common/settings/values.h"
 
 #define FIELD(type, member)                                      \
     .kind = (type), .offset = offsetof(struct settings, member), \

@@ -6,7 +6,7 @@
 #include "scheduler/membership.h"
 
 struct epochs {
-    uint32_t number; /* of the latest; 0 until the job has assembled */
+    uint32_t number;   /* of the latest; 0 until the job has assembled */
     bool has_geometry; /* the one that carries tensors; until then `geometry` is for measuring */
     Gs__Geometry geometry;
     struct measurement measurement;

@@ -18,7 +18,8 @@ static void ask(struct stall_query *query, const struct group *group)
     for (uint32_t rank = 0; rank < membership_worker_count(membership); rank++) {
         if (!group_has(group, rank))
             continue;
-        session_send(&membership->nodes[rank]->session, ENVELOPE(STALL_QUERY, stall_query, &question));
+        session_send(&membership->nodes[rank]->session,
+                     ENVELOPE(STALL_QUERY, stall_query, &question));
         query->asked_count++;
     }
 }
@@ -26,13 +27,17 @@ static void ask(struct stall_query *query, const struct group *group)
 void stall_query_open(struct stall_query *query, const Gs__Stall *stall, double now)
 {
     const struct group *group = groups_find(query->groups, stall->group);
-    bool is_explained = query->group == stall->group && query->ordinal == stall->ordinal && !strcmp(query->name, stall->name);
+    bool is_explained = query->group == stall->group && query->ordinal == stall->ordinal &&
+                        !strcmp(query->name, stall->name);
     if (!group || query->is_open || (is_explained && !stall->gives_up))
         return;
-    *query = (struct stall_query){query->groups, query->number + 1, true, now + seconds_to_answer,
-                                  .group = stall->group, .ordinal = stall->ordinal, .laggard = UINT32_MAX};
+    *query = (struct stall_query){
+        query->groups,           query->number + 1,     true,
+        now + seconds_to_answer, .group = stall->group, .ordinal = stall->ordinal,
+        .laggard = UINT32_MAX};
     snprintf(query->name, sizeof query->name, "%s", stall->name);
-    error_set(&query->complaint, stall->gives_up ? STATUS_TIMEOUT : STATUS_OK, "%s", stall->complaint);
+    error_set(&query->complaint, stall->gives_up ? STATUS_TIMEOUT : STATUS_OK, "%s",
+              stall->complaint);
     ask(query, group);
 }
 
@@ -61,7 +66,8 @@ static void append_clause(struct error *finding, const struct stall_query *query
                       ranks->text, ranks->count, query->asked_count, of_many);
 }
 
-static void write_finding(const struct stall_query *query, const struct group *group, struct error *finding)
+static void write_finding(const struct stall_query *query, const struct group *group,
+                          struct error *finding)
 {
     const struct membership *membership = query->groups->membership;
     struct rank_list late = {0}, silent = {0};

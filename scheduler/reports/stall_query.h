@@ -1,5 +1,5 @@
-/* Explains a stall: when a worker has long waited for an operation, all members of its group are asked whether they have
- * submitted it. One stall query runs at a time. */
+/* Explains a stall: when a worker has long waited for an operation, all members of its group are
+ * asked whether they have submitted it. One stall query runs at a time. */
 #pragma once
 
 #include "scheduler/groups.h"
@@ -29,5 +29,4 @@ void stall_query_note(struct stall_query *query, struct peer *worker,
 
 /* Once all have answered or had their time, logs the finding, or fails with it if the worker has
  * given up. */
-enum status stall_query_close_if_due(struct stall_query *query,
-                                     double now, struct error *error);
+enum status stall_query_close_if_due(struct stall_query *query, double now, struct error *error);

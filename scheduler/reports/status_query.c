@@ -115,7 +115,8 @@ void status_query_add_observer(struct status_query *query, uint64_t token, doubl
 void status_query_note(struct status_query *query, struct peer *peer, const Gs__Activity *answer,
                        double now)
 {
-    if (peer->stands_by || answer->status_query != query->number || peer->activity.status_query == query->number)
+    if (peer->stands_by || answer->status_query != query->number ||
+        peer->activity.status_query == query->number)
         return;
     snprintf(peer->awaits, sizeof peer->awaits, "%s", answer->awaits);
     peer->activity = *answer;

@@ -5,6 +5,7 @@
 
 #include "common/base/cli.h"
 #include "tests/model/rig/files.h"
+#include "worker/apps/bert/model/backend.h"
 
 struct probe {
     const char *folder;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "tests/model/rig/trial.h"
+#include "worker/apps/bert/model/backend.h"
 #include "worker/apps/bert/model/ops/dropout.h"
 #include "worker/apps/bert/model/ops/scalar.h"
 #include "worker/apps/bert/model/ops/update.h"

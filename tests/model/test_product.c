@@ -5,6 +5,7 @@
 
 #include "common/base/util.h"
 #include "tests/model/rig/trial.h"
+#include "worker/apps/bert/cpu/product/product.h"
 #include "worker/apps/bert/cpu/product/tiles.h"
 #include "worker/apps/bert/model/random.h"
 

@@ -4,6 +4,7 @@
 #include "common/base/cli.h"
 #include "common/base/clock.h"
 #include "tests/model/rig/files.h"
+#include "worker/apps/bert/model/backend.h"
 
 static void time_step(struct bert_model *model, const struct test_case *test_case, int step)
 {

@@ -1,5 +1,5 @@
-/* Turns a proved socket into a connection whose frames go another way. The two ends swap offers over
- * the socket, which then stays open, so that each notices when the other is gone. */
+/* Turns a proved socket into a connection whose frames go another way. The two ends swap offers
+ * over the socket, which then stays open, so that each notices when the other is gone. */
 #pragma once
 
 #include "common/net/conn.h"

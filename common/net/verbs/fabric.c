@@ -1,3 +1,5 @@
+#include "common/net/verbs/fabric.h"
+
 #include <errno.h>
 #include <inttypes.h>
 #include <search.h>

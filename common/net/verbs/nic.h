@@ -1,11 +1,12 @@
 /* The inside of a fabric, for the files of the verbs transport. */
 #pragma once
 
+#include <pthread.h>
 #include <stdatomic.h>
 
-#include "common/net/verbs/fabric.h"
 #include "common/net/verbs/library.h"
 #include "common/net/verbs/ports.h"
+#include "common/settings/settings.h"
 
 /* An open port. Only the thread that makes and destroys connections changes it. */
 struct nic {

@@ -2,6 +2,7 @@
  * completing, and a little longer; then it lets the loop sleep until the NIC interrupts. */
 #pragma once
 
+#include "common/net/loop.h"
 #include "common/net/verbs/nic.h"
 
 /* Every work request's id is the address of one of these. */

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/clock.h"
+#include "proto/frame.h"
 
 enum {
     WISHED_INLINE_BYTES = 192,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/net/verbs/nic.h"
+#include "proto/offer.h"
 
 enum {
     SEND_SLOTS = 128,

@@ -9,6 +9,7 @@
 #include "common/base/fifo.h"
 #include "common/base/pages.h"
 #include "common/net/transport/channel.h"
+#include "common/net/verbs/fabric.h"
 #include "common/net/verbs/poller.h"
 #include "common/net/verbs/queue_pair.h"
 

@@ -10,6 +10,8 @@
 #include "worker/apps/bert/hub/folder.h"
 #include "worker/apps/bert/hub/import.h"
 #include "worker/apps/bert/hub/safetensors.h"
+#include "worker/apps/bert/model/backend.h"
+#include "worker/apps/bert/text/splitter.h"
 #include "worker/apps/bert/train/checkpoint/state.h"
 #include "worker/apps/bert/train/checkpoint/storage.h"
 #include "worker/apps/bert/train/output/metrics.h"

@@ -9,6 +9,7 @@
 #include "worker/apps/bert/data/prepare/input/chunk.h"
 #include "worker/apps/bert/data/prepare/input/formats/reader.h"
 #include "worker/apps/bert/data/prepare/sentences.h"
+#include "worker/apps/bert/text/splitter.h"
 #include "worker/apps/bert/text/vocabulary.h"
 
 enum {
@@ -84,7 +85,7 @@ static bool read_twice(const struct vocabulary *vocabulary, struct input text, u
     static struct splitter splitters[2];
     struct splitter *splitter = &splitters[flags & CASED];
     struct error error;
-    REQUIRE(splitter->known || splitter_init(splitter, flags & CASED, &error) == STATUS_OK);
+    REQUIRE(splitter->scanner.known || splitter_init(splitter, flags & CASED, &error) == STATUS_OK);
 
     struct reading first = {vocabulary, .splitter = splitter}, second = first;
     const char *path = scratch_write("text", text);

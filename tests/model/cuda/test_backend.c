@@ -7,6 +7,7 @@
 #include "common/base/cli.h"
 #include "tests/model/cuda/scenarios.h"
 #include "tests/model/rig/files.h"
+#include "worker/apps/bert/model/backend.h"
 
 struct subject {
     struct bert_backend *cpu, *gpu;

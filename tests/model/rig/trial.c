@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "worker/apps/bert/model/backend.h"
 #include "worker/apps/bert/model/random.h"
 
 struct bert_config trial_config(int hidden_size)

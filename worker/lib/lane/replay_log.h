@@ -10,7 +10,7 @@
  * arrive. All that the replay log holds, and sends again, is in that format. */
 #pragma once
 
-#include "worker/lib/lane/lane.h"
+#include "worker/lib/lane/segment.h"
 
 struct chunk {
     struct frame frame;   /* its header, in whichever epoch it is sent */

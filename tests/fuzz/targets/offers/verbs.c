@@ -2,6 +2,7 @@
 #include <arpa/inet.h>
 #include <errno.h>
 
+#include "common/net/verbs/fabric.h"
 #include "common/net/verbs/poller.h"
 #include "common/net/verbs/queue_pair.h"
 #include "tests/fuzz/targets/offers/peer.h"

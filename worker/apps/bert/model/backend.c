@@ -8,9 +8,6 @@
 #include "worker/apps/bert/cpu/cpu.h"
 #include "worker/apps/bert/cuda/module.h"
 
-const char *const bert_device_names[] = {"auto", "cpu", "cuda", NULL};
-const char *const bert_precision_names[] = {"auto", "fp32", "bf16", "fp16", NULL};
-
 static enum status open_cuda(const struct bert_backend_options *options,
                              struct bert_backend **backend, struct error *error)
 {

@@ -15,9 +15,9 @@
 #include <stdbool.h>
 
 #include "common/base/status.h"
-#include "worker/apps/bert/model/backend.h"
 #include "worker/apps/bert/model/batch.h"
 #include "worker/apps/bert/model/config.h"
+#include "worker/apps/bert/model/device.h"
 
 struct bert_model;
 

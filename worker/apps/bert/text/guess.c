@@ -21,7 +21,7 @@ struct signs {
 };
 
 /* Tokens with more than letters, such as [unused1], are no text's words and are left out. */
-static void inspect(const struct vocabulary *vocabulary, uint32_t id, struct splitter *uncased,
+static void inspect(const struct vocabulary *vocabulary, uint32_t id, struct scanner *uncased,
                     struct signs *signs)
 {
     struct piece piece = vocabulary_piece(vocabulary, id);
@@ -32,7 +32,7 @@ static void inspect(const struct vocabulary *vocabulary, uint32_t id, struct spl
         int32_t code;
         struct character scratch;
         at += utf8_decode(piece.text + at, &code);
-        const struct character *character = splitter_normalise(uncased, code, &scratch);
+        const struct character *character = scanner_normalise(uncased, code, &scratch);
         if (character->kind != CHARACTER_LETTER && !character->altered)
             return;
         int32_t lower = utf8proc_tolower(code);
@@ -50,14 +50,14 @@ static void inspect(const struct vocabulary *vocabulary, uint32_t id, struct spl
 enum status vocabulary_guess(const struct vocabulary *vocabulary, struct guess *guess,
                              struct error *error)
 {
-    struct splitter uncased;
+    struct scanner uncased;
     struct signs signs = {0};
-    enum status status = splitter_init(&uncased, false, error);
+    enum status status = scanner_init(&uncased, normalizer_usual(false), error);
     uint64_t count = min_u64(vocabulary->piece_count, SAMPLE_SIZE);
     for (uint64_t i = 0; !status && i < count; i++)
         inspect(vocabulary, (uint32_t)(i * LARGE_PRIME % vocabulary->piece_count), &uncased,
                 &signs);
-    splitter_free(&uncased);
+    scanner_free(&uncased);
 
     *guess = (struct guess){CASE_EITHER, signs.accented > count / ACCENTS_ONE_IN};
     if (signs.capital_only > (signs.small + signs.capital) / CAPITALS_ONE_IN)

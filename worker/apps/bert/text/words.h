@@ -1,4 +1,4 @@
-/* Cuts lines into normalised words, as BERT does before WordPiece. A splitter learns characters as
+/* Cuts lines into normalised words, as BERT does before WordPiece. A scanner learns characters as
  * it meets them, so it belongs to one thread. */
 #pragma once
 
@@ -36,41 +36,34 @@ struct word {
     char text[WORD_MAX_BYTES + sizeof(struct character)];
 };
 
-struct added_tokens;
-
-struct splitter {
+struct scanner {
     struct normalizer normalizer;
     char letters[256];       /* the normal form of each ASCII letter and digit, else 0 */
     struct character *known; /* the basic plane; kind 0 until first met */
     unsigned traits;         /* of the characters met */
     bool takes_specials;     /* it finds the five special tokens itself */
-    struct matcher *matcher; /* takes over if a tokenizer has other added tokens than those */
     const char *next, *end;
 };
 
-/* For BERT's usual tokenizer. Whatever the result, the splitter must be freed. */
-enum status splitter_init(struct splitter *splitter, bool cased, struct error *error);
-void splitter_free(struct splitter *splitter);
+/* Whatever the result, the scanner must be freed. */
+enum status scanner_init(struct scanner *scanner, struct normalizer normalizer,
+                         struct error *error);
+void scanner_free(struct scanner *scanner);
 
-/* Sets a splitter to another tokenizer, unless it is so already. It may be zeroed. `added` must
- * outlive it, and is NULL for the five special tokens. */
-enum status splitter_follow(struct splitter *splitter, struct normalizer normalizer,
-                            const struct added_tokens *added, struct error *error);
-
-/* The line must outlive the calls to splitter_next() that follow. False if memory runs out. */
-bool splitter_start(struct splitter *splitter, const struct line *line);
+/* The line must outlive the calls to scanner_next() that follow. */
+void scanner_start(struct scanner *scanner, const struct line *line);
 
 /* False at the end of the line. */
-bool splitter_next(struct splitter *splitter, struct word *word);
+bool scanner_next(struct scanner *scanner, struct word *word);
 
-/* character_normalise(), with the splitter's memory. The result may be `scratch`. */
-static inline const struct character *splitter_normalise(struct splitter *splitter, int32_t code,
-                                                         struct character *scratch)
+/* character_normalise(), with the scanner's memory. The result may be `scratch`. */
+static inline const struct character *scanner_normalise(struct scanner *scanner, int32_t code,
+                                                        struct character *scratch)
 {
-    struct character *character = code < BASIC_PLANE ? &splitter->known[code] : scratch;
+    struct character *character = code < BASIC_PLANE ? &scanner->known[code] : scratch;
     if (character == scratch || !character->kind) {
-        *character = character_normalise(code, splitter->normalizer);
-        splitter->traits |= character_traits(code);
+        *character = character_normalise(code, scanner->normalizer);
+        scanner->traits |= character_traits(code);
     }
     return character;
 }

@@ -6,6 +6,7 @@
 #include "common/base/log.h"
 #include "worker/apps/bert/commands.h"
 #include "worker/apps/bert/hub/export.h"
+#include "worker/apps/bert/model/backend.h"
 #include "worker/apps/bert/train/ranks/resources.h"
 #include "worker/apps/bert/train/recovery/detach.h"
 #include "worker/apps/bert/train/recovery/rescue.h"

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "worker/apps/bert/data/sampler.h"
+#include "worker/apps/bert/model/backend.h"
 #include "worker/apps/bert/presets/options.h"
 #include "worker/apps/bert/train/exchange/exchange.h"
 

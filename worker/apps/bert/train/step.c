@@ -4,6 +4,7 @@
  * A step is whole once its update has been made from sums that all arrived, and its loss is known.
  * Only then does the position move on. A job may fail at any moment, so the model is either that of
  * the position, or can be rolled back to it. */
+#include "worker/apps/bert/model/backend.h"
 #include "worker/apps/bert/train/schedule.h"
 #include "worker/apps/bert/train/trainer.h"
 

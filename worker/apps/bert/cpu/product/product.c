@@ -53,7 +53,7 @@ void multiplier_free(struct multiplier *multiplier)
 void product_run(const struct multiplier *multiplier, const struct product *product)
 {
     if (multiplier->kernel)
-        tiles_multiply(multiplier, product);
+        tiles_multiply(multiplier->kernel, multiplier->workspace, product);
     else
         product_run_with_openblas(product);
 }

@@ -1,27 +1,8 @@
 /* Matrix products in fp32. One thread uses a multiplier at a time. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-
 #include "common/base/status.h"
-
-struct operand {
-    const float *values;
-    size_t stride;   /* from one stored row to the next */
-    bool transposed; /* stored the other way round */
-};
-
-/* c[m, n] = factor a[m, k] b[k, n] + addend. No size is zero. */
-struct product {
-    int m, n, k;
-    struct operand a, b;
-    float factor;
-    float *c;
-    size_t c_stride;
-    const float *addend;  /* NULL, or c itself, or a matrix apart from it */
-    size_t addend_stride; /* 0 adds the same row to each of c's */
-};
+#include "worker/apps/bert/cpu/product/operands.h"
 
 /* A way to multiply. All but the last are our own, use one thread and give the same bits. */
 struct product_method {

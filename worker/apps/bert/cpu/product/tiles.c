@@ -129,13 +129,14 @@ static void multiply_strip(struct job *job, int first_row)
                       smaller(rows - row, TILE_ROWS));
 }
 
-void tiles_multiply(const struct multiplier *multiplier, const struct product *product)
+void tiles_multiply(const struct tile_kernel *kernel, float *workspace,
+                    const struct product *product)
 {
     struct job job = {
         .product = product,
-        .kernel = multiplier->kernel,
-        .panels = multiplier->workspace,
-        .strip = multiplier->workspace + BLOCK_DEPTH * multiplier->kernel->block_columns,
+        .kernel = kernel,
+        .panels = workspace,
+        .strip = workspace + BLOCK_DEPTH * kernel->block_columns,
     };
     for (struct block next = block_at(&job, 0, 0); next.columns > 0;) {
         job.block = next;

@@ -6,7 +6,7 @@
  * so its bits depend neither on the kernel nor on the other rows and columns. */
 #pragma once
 
-#include "worker/apps/bert/cpu/product/product.h"
+#include "worker/apps/bert/cpu/product/operands.h"
 
 #define TILE_ROWS 6
 #define BLOCK_DEPTH 512
@@ -44,4 +44,5 @@ struct tile_kernel {
 extern const struct tile_kernel tile_kernel_avx2, tile_kernel_avx512;
 
 size_t tiles_workspace_count(const struct tile_kernel *kernel);
-void tiles_multiply(const struct multiplier *multiplier, const struct product *product);
+void tiles_multiply(const struct tile_kernel *kernel, float *workspace,
+                    const struct product *product);

@@ -126,7 +126,7 @@ static enum status write_chunk(struct workspace *workspace, struct error *error)
         start = encoded->ended[i].tokens_end;
     }
     TRY(write_part(encoding, encoded, start, encoded->open, error));
-    encoding->traits |= workspace->splitter.traits;
+    encoding->traits |= workspace->splitter.scanner.traits;
     statistics_add(&encoding->statistics, &encoded->counts);
     if (workspace->chunk.ends_input)
         end_input(encoding, &workspace->chunk);

@@ -6,6 +6,7 @@
 #include "common/base/cli.h"
 #include "worker/apps/bert/commands.h"
 #include "worker/apps/bert/data/tokenizer/tokenizer.h"
+#include "worker/apps/bert/text/splitter.h"
 
 /* An id's digits, and zeros after them. Copying these is several times as fast as printf(). */
 struct numeral {

@@ -8,7 +8,7 @@
  * it from then on. */
 #pragma once
 
-#include "worker/apps/bert/model/backend.h"
+#include "worker/apps/bert/model/device.h"
 #include "worker/apps/bert/model/ops/dropout.h"
 #include "worker/apps/bert/model/ops/update.h"
 

@@ -19,9 +19,9 @@ struct search {
 
 struct matcher {
     const struct added_tokens *added;
-    struct splitter *owner;
+    struct scanner *owner;
     struct search raw, normal;
-    struct splitter words; /* of a gap in the normal text */
+    struct scanner words; /* of a gap in the normal text */
 
     char *text; /* the normal form of a gap in the raw text */
     size_t capacity;
@@ -31,7 +31,7 @@ struct matcher {
     const char *source, *image;
 };
 
-enum status matcher_create(struct matcher **created, struct splitter *owner,
+enum status matcher_create(struct matcher **created, struct scanner *owner,
                            const struct added_tokens *added, struct error *error)
 {
     struct matcher *matcher = *created = calloc(1, sizeof *matcher);
@@ -39,7 +39,7 @@ enum status matcher_create(struct matcher **created, struct splitter *owner,
         return FAIL_MEMORY(error, "the tokenizer");
     matcher->added = added;
     matcher->owner = owner;
-    TRY(splitter_follow(&matcher->words, NORMALIZER_NONE, NULL, error));
+    TRY(scanner_init(&matcher->words, NORMALIZER_NONE, error));
     matcher->words.takes_specials = false;
     return STATUS_OK;
 }
@@ -48,7 +48,7 @@ void matcher_free(struct matcher *matcher)
 {
     if (!matcher)
         return;
-    splitter_free(&matcher->words);
+    scanner_free(&matcher->words);
     free(matcher->text);
     free(matcher);
 }
@@ -80,7 +80,7 @@ static size_t space_at(struct matcher *matcher, const char *at)
     int32_t code;
     struct character scratch;
     size_t size = utf8_decode(at, &code);
-    return splitter_normalise(&matcher->words, code, &scratch)->kind == CHARACTER_SPACE ? size : 0;
+    return scanner_normalise(&matcher->words, code, &scratch)->kind == CHARACTER_SPACE ? size : 0;
 }
 
 static bool stands_alone(const struct search *search, const char *start, const char *end)
@@ -147,7 +147,7 @@ static size_t normalise_one(struct matcher *matcher, const char **source, char *
     int32_t code;
     struct character scratch;
     *source += utf8_decode(*source, &code);
-    const struct character *character = splitter_normalise(matcher->owner, code, &scratch);
+    const struct character *character = scanner_normalise(matcher->owner, code, &scratch);
     *altered |= character->altered;
     return added_normalise(normal, code, character);
 }
@@ -227,7 +227,7 @@ static void hand_out_token(struct search *search, struct word *word)
 bool matcher_next(struct matcher *matcher, struct word *word)
 {
     for (;;) {
-        if (splitter_next(&matcher->words, word)) {
+        if (scanner_next(&matcher->words, word)) {
             find_source(matcher, word, matcher->words.next);
             return true;
         }

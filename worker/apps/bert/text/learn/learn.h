@@ -3,6 +3,7 @@
 #pragma once
 
 #include "worker/apps/bert/text/learn/tally.h"
+#include "worker/apps/bert/text/splitter.h"
 #include "worker/apps/bert/text/vocabulary.h"
 
 enum {

@@ -1,21 +1,8 @@
 /* The files that `prepare` reads, in order. */
 #pragma once
 
-#include "worker/apps/bert/data/prepare/prepare.h"
-
-struct input_file {
-    char *name;        /* as the user knows it */
-    char *path;        /* where it is read from; "-" is stdin */
-    uint64_t size;     /* 0 for a pipe */
-    bool is_pipe;      /* it can be read only once */
-    bool is_table;     /* Parquet or Arrow */
-    bool is_companion; /* by its name, such as README.md */
-};
-
-struct inputs {
-    struct input_file *items;
-    size_t count, capacity;
-};
+#include "worker/apps/bert/data/prepare/input/input_file.h"
+#include "worker/apps/bert/data/prepare/options.h"
 
 /* Lists the files named and those in the folders named, and checks how each starts. Whatever the
  * result, the list must be freed. */

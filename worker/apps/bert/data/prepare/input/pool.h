@@ -5,7 +5,7 @@
 
 #include "worker/apps/bert/data/prepare/input/chunk.h"
 #include "worker/apps/bert/data/prepare/input/meter.h"
-#include "worker/apps/bert/text/words.h"
+#include "worker/apps/bert/text/splitter.h"
 
 /* A thread's own things. */
 struct workspace {

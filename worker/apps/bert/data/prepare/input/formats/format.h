@@ -1,7 +1,7 @@
 /* The formats in which text comes, and how a file's is told. */
 #pragma once
 
-#include "worker/apps/bert/data/prepare/prepare.h"
+#include "worker/apps/bert/data/prepare/options.h"
 #include "worker/apps/bert/text/read/lines.h"
 
 enum format {

@@ -2,7 +2,7 @@
  * tables in their order, since it is slow to start. A reader belongs to one thread. */
 #pragma once
 
-#include "worker/apps/bert/data/prepare/input/inputs.h"
+#include "worker/apps/bert/data/prepare/input/input_file.h"
 #include "worker/apps/bert/text/read/lines.h"
 #include "worker/apps/bert/text/read/python.h"
 
