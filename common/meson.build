@@ -11,6 +11,7 @@ verbs_sources = not has_verbs ? files('net/verbs/absent.c') : files(
 common_lib = static_library('common',
   'auth/greeting.c', 'auth/keys.c', 'auth/refusal.c',
   'control/describe.c', 'control/message.c', 'control/roster.c', 'control/session.c',
+  'control/shares.c',
   'launch/registry.c',
   'net/attempt.c', 'net/connector.c', 'net/loop.c', 'net/mesh.c', 'net/socket.c', 'net/splicer.c',
   'net/trunk.c',

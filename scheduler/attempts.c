@@ -37,7 +37,7 @@ static void free_seats(struct scheduler *scheduler, const struct error *cause, d
 /* A closed connection alone may be a passing fault, but not if another node wants the place. */
 static void unseat_disconnected(struct scheduler *scheduler, double now)
 {
-    struct error cause = {STATUS_OK};
+    struct error cause = {.status = STATUS_OK};
     for (struct peer *peer = scheduler->membership.newest; peer; peer = peer->older) {
         if (ping(peer))
             continue;
@@ -51,7 +51,7 @@ static void unseat_disconnected(struct scheduler *scheduler, double now)
 static void unseat_silent(struct scheduler *scheduler, double now)
 {
     double timeout = scheduler->settings->timeout;
-    struct error cause = {STATUS_OK};
+    struct error cause = {.status = STATUS_OK};
     for (struct peer *peer = scheduler->membership.newest; peer; peer = peer->older) {
         if (now - fmax(peer->last_heard, scheduler->awake_since) <=
             timing_longest_silence(timeout, peer->join->heartbeat_interval))

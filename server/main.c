@@ -99,7 +99,7 @@ static enum status persist(const struct settings *given, struct interrupt stop, 
 {
     struct settings settings = *given;
     settings.join_timeout = INFINITY;
-    struct error previous = {STATUS_OK};
+    struct error previous = {.status = STATUS_OK};
     double pause = shortest_pause;
     do {
         enum outcome outcome = serve_attempt(&settings, stop, error);

@@ -24,6 +24,7 @@ static const struct {
     [COLLECTIVE_ALLGATHER] = {"allgather", .rooted = false},
     [COLLECTIVE_GATHER] = {"gather", .rooted = true},
     [COLLECTIVE_SCATTER] = {"scatter", .rooted = true},
+    [COLLECTIVE_ALL_TO_ALL] = {"all_to_all", .rooted = false},
     [COLLECTIVE_BARRIER] = {"barrier", .rooted = false},
     [COLLECTIVE_VOTE] = {"vote", .rooted = false},
     [COLLECTIVE_PROBE] = {"probe", .rooted = false},

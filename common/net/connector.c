@@ -22,7 +22,7 @@ static const double tick_seconds = 0.02;
 struct call {
     struct attempt attempt;
     struct connector *connector;
-    struct call *next, **link;
+    struct call *next, *previous;
     struct task task;
     bool is_outbound;
     double stage_began;
@@ -44,20 +44,21 @@ struct connector {
     size_t inbound_count, inbound_room;
 };
 
-static void drop(struct call *call)
+static void drop(struct connector *connector, struct call *call)
 {
     attempt_reset(&call->attempt);
-    loop_cancel(call->connector->params.loop, &call->task);
-    call->connector->inbound_count -= !call->is_outbound;
-    if ((*call->link = call->next))
-        call->next->link = call->link;
+    loop_cancel(connector->params.loop, &call->task);
+    connector->inbound_count -= !call->is_outbound;
+    if (call->next)
+        call->next->previous = call->previous;
+    *(connector->calls == call ? &connector->calls : &call->previous->next) = call->next;
     free(call);
 }
 
 static void give_up(struct call *call, struct error *error)
 {
     struct route route = call->attempt.route;
-    drop(call);
+    drop(call->connector, call);
     route.failed(&route, error);
 }
 
@@ -83,7 +84,7 @@ static void note_broken(struct call *call)
     bool is_refused = errno == ECONNREFUSED || errno == EKEYREJECTED || errno == EPROTO;
     attempt_reset(&call->attempt);
     if (!call->is_outbound) {
-        drop(call);
+        drop(call->connector, call);
     } else if (is_refused && !call->was_refused) {
         call->was_refused = true;
         describe_failure(call, LINK_FAULT_REFUSED, &error);
@@ -127,7 +128,7 @@ static void advance(struct task *task)
                    ? attempt_advance(attempt, &error)
                    : ATTEMPT_BROKE;
     if (news == ATTEMPT_SUCCEEDED)
-        drop(call);
+        drop(call->connector, call);
     else if (news == ATTEMPT_FAILED)
         give_up(call, &error);
     else if (news == ATTEMPT_BROKE)
@@ -152,14 +153,13 @@ static struct call *add_call(struct connector *connector, bool is_outbound)
         .attempt = {&connector->params, .watch.ready = socket_ready},
         .connector = connector,
         .next = connector->calls,
-        .link = &connector->calls,
         .task.run = advance,
         .is_outbound = is_outbound,
         .stage_began = clock_now(),
         .last_errno = ETIMEDOUT,
     };
     if (call->next)
-        call->next->link = &call->next;
+        call->next->previous = call;
     connector->calls = call;
     connector->inbound_count += !is_outbound;
     timer_arm(&connector->tick, tick_seconds);
@@ -230,7 +230,7 @@ static void tick(struct task *task)
         } else if (is_late && call->is_outbound) {
             redial(call);
         } else if (is_late) {
-            drop(call);
+            drop(connector, call);
         }
     }
     loop_post(connector->params.loop, &connector->accept);
@@ -248,7 +248,7 @@ static void evict(struct connector *connector)
             oldest_silent = call;
     }
     if (oldest)
-        drop(oldest_silent ? oldest_silent : oldest);
+        drop(connector, oldest_silent ? oldest_silent : oldest);
 }
 
 static void accept_some(struct task *task)
@@ -268,7 +268,7 @@ static void accept_some(struct task *task)
         else if (attempt_accept(&call->attempt, fd))
             advance(&call->task);
         else
-            drop(call);
+            drop(connector, call);
     }
     loop_post(connector->params.loop, task);
 }
@@ -311,7 +311,7 @@ void connector_end_epoch(struct connector *connector)
     connector->roster = NULL;
     for (struct call *call = connector->calls, *next; call; call = next) {
         next = call->next;
-        drop(call);
+        drop(connector, call);
     }
 }
 

@@ -276,7 +276,7 @@ enum status member_open(struct member *member, const struct settings *settings,
     *member = (struct member){
         .settings = settings,
         .role = role,
-        .mesh = {{report, member}, streams, &member->connected},
+        .mesh = {{report, member}, streams, .connected = &member->connected},
         .task.run = take_events,
         .connected.run = run_epoch,
         .mutex = PTHREAD_MUTEX_INITIALIZER,

@@ -20,7 +20,7 @@ def simulate(*words):
 )
 def test_every_result_is_right_and_no_job_deadlocks(first, seeds):
     done = simulate("--first", str(first), "--seeds", str(seeds))
-    assert int(re.match(rf"{seeds} jobs: (\d+) results checked", done.stdout)[1]) > 10 * seeds
+    assert int(re.match(rf"{seeds} jobs:\s+(\d+) results checked", done.stdout)[1]) > 10 * seeds
 
 
 def test_a_seed_repeats_its_job_exactly():

@@ -266,6 +266,13 @@ GRADSUM_API gradsum_status gradsum_scatter(gradsum_context *context, const void 
                                            int root, const gradsum_options *options,
                                            gradsum_handle **handle);
 
+/* Inputs and outputs hold one block of `count` for each rank, and must not overlap. Block s of rank
+ * r's output becomes block r of rank s's input. */
+GRADSUM_API gradsum_status gradsum_all_to_all(gradsum_context *context, const void *input,
+                                              void *output, uint64_t count, gradsum_dtype dtype,
+                                              const gradsum_options *options,
+                                              gradsum_handle **handle);
+
 /* Finishes once every rank has issued it. */
 GRADSUM_API gradsum_status gradsum_barrier(gradsum_context *context, const gradsum_options *options,
                                            gradsum_handle **handle);

@@ -363,6 +363,14 @@ gradsum_status gradsum_scatter(gradsum_context *context, const void *input, void
     return run(context, operation, options, handle);
 }
 
+gradsum_status gradsum_all_to_all(gradsum_context *context, const void *input, void *output,
+                                  uint64_t count, gradsum_dtype dtype,
+                                  const gradsum_options *options, gradsum_handle **handle)
+{
+    struct operation operation = {COLLECTIVE_ALL_TO_ALL, input, output, count, .dtype = dtype};
+    return run(context, operation, options, handle);
+}
+
 gradsum_status gradsum_barrier(gradsum_context *context, const gradsum_options *options,
                                gradsum_handle **handle)
 {

@@ -64,6 +64,8 @@ static enum status check_overlap(const struct roster *roster, const struct reque
                  output + extent->output_blocks * block <= input;
     bool in_place = input + roster->self % extent->input_blocks * block ==
                     output + roster->self % extent->output_blocks * block;
+    if (!apart && extent->input_blocks > 1 && extent->output_blocks > 1)
+        return FAIL(error, STATUS_ARGUMENT, "the input and output of an all_to_all overlap");
     if (input && output && !apart && !in_place)
         return FAIL(error, STATUS_ARGUMENT,
                     "input and output overlap; in place, they must be equal, or the smaller must "
@@ -78,7 +80,7 @@ static enum status take_buffers(const struct roster *roster, const struct operat
     size_t size = dtype_size(operation->dtype);
     if (operation->count == 0)
         return STATUS_OK;
-    if (operation->count > MAX_BUFFER_BYTES / size / (extent.input_blocks * extent.output_blocks))
+    if (operation->count > MAX_BUFFER_BYTES / size / extent.input_blocks / extent.output_blocks)
         return FAIL(error, STATUS_ARGUMENT, "a count of %" PRIu64 " is more than memory can hold",
                     operation->count);
     if ((extent.reads && !operation->input) || (extent.writes && !operation->output))

@@ -47,7 +47,7 @@ static struct group everyone(const struct rank *self, const char *name)
 static bool belongs(const struct rank *self, int shape, int rank)
 {
     int local_size = gradsum_local_size(self->job);
-    bool drawn = mix((uint64_t)(shape * MOST_RANKS + rank)) % 3 > 0;
+    bool drawn = mix((uint64_t)shape * MOST_RANKS + (uint64_t)rank) % 3 > 0;
     return (const bool[GROUPS]){true,
                                 rank % local_size == self->rank % local_size,
                                 rank / local_size == self->rank / local_size,

@@ -15,6 +15,7 @@ enum kind {
     BROADCAST,
     ALLGATHER,
     GATHER,
+    ALL_TO_ALL,
     SCATTER
 };
 
@@ -66,6 +67,8 @@ static double expected_at(const struct trial *trial, uint64_t index)
     case ALLGATHER:
     case GATHER:
         return input_of(trial, (int)(index / trial->count), index % trial->count);
+    case ALL_TO_ALL:
+        return input_of(trial, (int)(index / trial->count), own_block + index % trial->count);
     case SCATTER:
         return input_of(trial, trial->root, own_block + index);
     default:
@@ -104,6 +107,8 @@ static gradsum_status issue(const struct trial *trial, const char *input, char *
         return gradsum_allgather(job, input, output, count, dtype, NULL, NULL);
     case GATHER:
         return gradsum_gather(job, input, output, count, dtype, trial->root, NULL, NULL);
+    case ALL_TO_ALL:
+        return gradsum_all_to_all(job, input, output, count, dtype, NULL, NULL);
     default:
         return gradsum_scatter(job, input, output, count, dtype, trial->root, NULL, NULL);
     }
@@ -114,14 +119,16 @@ static void run_trial(const struct trial *trial)
 {
     const struct rank *self = trial->self;
     enum kind kind = trial->kind;
-    uint64_t input_blocks = kind == REDUCE_SCATTER || kind == SCATTER ? self->size : 1;
-    uint64_t output_blocks = kind == ALLGATHER || kind == GATHER ? self->size : 1;
+    uint64_t input_blocks =
+        kind == REDUCE_SCATTER || kind == SCATTER || kind == ALL_TO_ALL ? self->size : 1;
+    uint64_t output_blocks =
+        kind == ALLGATHER || kind == GATHER || kind == ALL_TO_ALL ? self->size : 1;
     size_t block = trial->count * size_of(trial->dtype);
-    size_t span = input_blocks * output_blocks * block + 2;
+    size_t span = (input_blocks > 1 ? input_blocks : output_blocks) * block + 2;
     char *memory = memset(allocate(2 * span), GUARD, 2 * span);
     char *input = memory + 1;
     char *output = input + span;
-    if (trial->in_place || kind == BROADCAST) {
+    if ((trial->in_place && kind != ALL_TO_ALL) || kind == BROADCAST) {
         output = input + self->rank % input_blocks * block;
         input += self->rank % output_blocks * block;
     }

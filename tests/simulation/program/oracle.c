@@ -9,14 +9,16 @@
 static uint64_t input_count(const struct problem *problem)
 {
     enum collective kind = problem->operation.collective;
-    bool has_blocks = kind == COLLECTIVE_REDUCE_SCATTER || kind == COLLECTIVE_SCATTER;
+    bool has_blocks = kind == COLLECTIVE_REDUCE_SCATTER || kind == COLLECTIVE_SCATTER ||
+                      kind == COLLECTIVE_ALL_TO_ALL;
     return problem->operation.count * (has_blocks ? problem->ranks : 1);
 }
 
 static uint64_t output_count(const struct problem *problem)
 {
     enum collective kind = problem->operation.collective;
-    bool has_blocks = kind == COLLECTIVE_ALLGATHER || kind == COLLECTIVE_GATHER;
+    bool has_blocks =
+        kind == COLLECTIVE_ALLGATHER || kind == COLLECTIVE_GATHER || kind == COLLECTIVE_ALL_TO_ALL;
     return problem->operation.count * (has_blocks ? problem->ranks : 1);
 }
 
@@ -54,6 +56,8 @@ static float output_at(const struct problem *problem, uint32_t rank, uint64_t in
     case COLLECTIVE_ALLGATHER:
     case COLLECTIVE_GATHER:
         return input_at(problem, (uint32_t)(index / count), index % count);
+    case COLLECTIVE_ALL_TO_ALL:
+        return input_at(problem, (uint32_t)(index / count), rank * count + index % count);
     case COLLECTIVE_REDUCE_SCATTER:
         return sum_at(problem, rank * count + index);
     default:

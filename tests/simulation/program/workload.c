@@ -74,7 +74,8 @@ static struct operation draw_operation(enum collective kind, uint32_t workers, u
 static struct call *add_call(struct operation operation, int group)
 {
     struct problem problem = {operation, (uint32_t)call_count, groups[group].size,
-                              .in_place = !one_in(3)};
+                              .in_place =
+                                  !one_in(3) && operation.collective != COLLECTIVE_ALL_TO_ALL};
     calls[call_count] = (struct call){problem, group, NONE, NONE};
     return &calls[call_count++];
 }

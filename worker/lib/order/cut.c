@@ -1,5 +1,9 @@
 #include "worker/lib/order/cut.h"
 
+#include "common/control/describe.h"
+
+#define LEAST_DEVICE_TURN (128 * KIB)
+
 enum {
     SLICE_GRAIN = 64
 }; /* elements, so that slices of any type start on a cache line */
@@ -24,14 +28,22 @@ static const struct route {
     [COLLECTIVE_ALLGATHER] = {PARTY_EACH, PARTY_ALL},
     [COLLECTIVE_GATHER] = {PARTY_EACH, PARTY_ROOT},
     [COLLECTIVE_SCATTER] = {PARTY_ROOT, PARTY_EACH},
+    [COLLECTIVE_ALL_TO_ALL] = {PARTY_EACH, PARTY_EACH},
     [COLLECTIVE_BARRIER] = {PARTY_ALL, PARTY_ALL},
 };
 
-static uint32_t rank_of(enum party party, const struct description *description, uint64_t block)
+static uint32_t rank_of(enum party party, const struct description *description, uint32_t each)
 {
     if (party == PARTY_ALL)
         return ALL_RANKS;
-    return party == PARTY_ROOT ? description->subject : (uint32_t)block;
+    return party == PARTY_ROOT ? description->subject : each;
+}
+
+/* Neighbouring turns fall to different machines. */
+static uint32_t rank_in_turn(const struct roster *roster, uint64_t turn)
+{
+    return (uint32_t)(turn % roster->machine_count * roster->local_size +
+                      turn / roster->machine_count % roster->local_size);
 }
 
 struct extent cut_extent(const struct roster *roster, const struct description *description)
@@ -62,10 +74,33 @@ static uint64_t partition_bytes(const struct roster *roster, enum memory memory)
                                    : roster->geometry.partition_bytes;
 }
 
+/* Blocks take turns, and every link works only if a window holds several turns of each machine. So
+ * a turn is one chunk on each lane, unless NCCL's order of summing would follow that size. */
+static uint64_t turn_capacity(const struct roster *roster, const struct description *description,
+                              enum dtype carried)
+{
+    const struct geometry *geometry = &roster->geometry;
+    if (description->memory == MEMORY_DEVICE && roster->local_size > 1 &&
+        collective_reduces(description->collective))
+        return max_u64(geometry->device_partition_bytes / (2 * roster->machine_count),
+                       LEAST_DEVICE_TURN) /
+               dtype_size(carried);
+    return wire_capacity(description->wire, carried, geometry->chunk_bytes) * roster->local_size *
+           geometry->lanes_per_order;
+}
+
+uint64_t cut_block_count(const struct roster *roster, const struct description *description)
+{
+    struct extent extent = cut_extent(roster, description);
+    return extent.input_blocks * extent.output_blocks;
+}
+
 uint64_t cut_partition_capacity(const struct roster *roster, const struct description *description)
 {
-    uint64_t capacity = partition_bytes(roster, description->memory) /
-                        dtype_size(cut_carried_type(roster, description));
+    enum dtype carried = cut_carried_type(roster, description);
+    uint64_t capacity = partition_bytes(roster, description->memory) / dtype_size(carried);
+    if (roster->machine_count > 1 && cut_block_count(roster, description) > 1)
+        capacity = min_u64(capacity, turn_capacity(roster, description, carried));
     return round_down(capacity, wire_codec(description->wire)->unit_count);
 }
 
@@ -73,21 +108,26 @@ struct partition cut_partition(const struct roster *roster, const struct descrip
                                uint64_t index)
 {
     if (description->count == 0)
-        return (struct partition){.source = ALL_RANKS, .target = ALL_RANKS, .is_last = true};
+        return (struct partition){
+            .source = ALL_RANKS, .target = ALL_RANKS, .is_first = true, .is_last = true};
 
     const struct route *route = &routes[description->collective];
     struct extent extent = cut_extent(roster, description);
     uint64_t capacity = cut_partition_capacity(roster, description);
-    uint64_t per_block = divide_up(description->count, capacity);
-    uint64_t block = index / per_block;
-    uint64_t at = index % per_block * capacity;
+    uint64_t blocks = extent.input_blocks * extent.output_blocks, turn = index % blocks;
+    uint64_t at = index / blocks * capacity;
+
+    /* In an all-to-all, every rank sends and receives once in each round of turns. */
+    uint32_t source = rank_in_turn(roster, turn);
+    uint32_t target = rank_in_turn(roster, turn + turn / roster_worker_count(roster));
     return (struct partition){
-        .source = rank_of(route->source, description, block),
-        .target = rank_of(route->target, description, block),
-        .input_at = at + block % extent.input_blocks * description->count,
-        .output_at = at + block % extent.output_blocks * description->count,
+        .source = rank_of(route->source, description, source),
+        .target = rank_of(route->target, description, target),
+        .input_at = at + target % extent.input_blocks * description->count,
+        .output_at = at + source % extent.output_blocks * description->count,
         .count = min_u64(capacity, description->count - at),
-        .is_last = index + 1 == per_block * extent.input_blocks * extent.output_blocks,
+        .is_first = index == 0,
+        .is_last = index + 1 == divide_up(description->count, capacity) * blocks,
     };
 }
 

@@ -1,8 +1,8 @@
 /* Cuts an operation into partitions, the same way on every rank.
  *
- * Every collective is one block, or one block for each rank, and a block goes from one rank or all
- * (the source) to one rank or all (the target). So a partition's path through the local stage and
- * the lanes needs to know nothing else about the collective. */
+ * Every collective is one block, or one for each rank or pair of ranks, and a block goes from one
+ * rank or all (the source) to one rank or all (the target). So a partition's path through the local
+ * stage and the lanes needs to know nothing else about the collective. */
 #pragma once
 
 #include "common/control/roster.h"
@@ -17,7 +17,7 @@ struct partition {
     uint64_t input_at;
     uint64_t output_at;
     uint64_t count;
-    bool is_last;
+    bool is_first, is_last;
 };
 
 /* Who reads and writes how much of an operation's buffers. */
@@ -29,6 +29,8 @@ struct extent {
 };
 
 struct extent cut_extent(const struct roster *roster, const struct description *description);
+
+uint64_t cut_block_count(const struct roster *roster, const struct description *description);
 
 /* An empty operation has one partition too. */
 struct partition cut_partition(const struct roster *roster, const struct description *description,

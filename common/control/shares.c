@@ -1,0 +1,146 @@
+#include "common/control/shares.h"
+
+#include <math.h>
+
+#include "common/base/util.h"
+#include "proto/quotas.h"
+
+/* Rates are scaled to at most this, so that products with the square of a count fit. */
+#define MOST_UNITS ((uint64_t)1 << 24)
+
+static const double least_chunk_part = 1.0 / 8;
+static const double steepest_discount = 0.12;
+static const double least_gain = 0.01;
+
+struct totals {
+    uint64_t unit, machines, servers, slowest_machine;
+};
+
+static uint64_t units_of(const struct cluster *cluster, uint32_t index, uint64_t unit)
+{
+    return divide_up(cluster->rates[index], unit);
+}
+
+static struct totals add_up(const struct cluster *cluster)
+{
+    struct totals totals = {.unit = 1};
+    for (uint32_t i = 0; i < cluster_size(cluster); i++)
+        totals.unit = max_u64(totals.unit, divide_up(cluster->rates[i], MOST_UNITS));
+    for (uint32_t i = 0; i < cluster_size(cluster); i++)
+        *(i < cluster->machine_count ? &totals.machines : &totals.servers) +=
+            units_of(cluster, i, totals.unit);
+    totals.slowest_machine = divide_up(cluster_slowest_machine(cluster), totals.unit);
+    return totals;
+}
+
+uint64_t cluster_slowest_machine(const struct cluster *cluster)
+{
+    uint64_t slowest = UINT64_MAX;
+    for (uint32_t i = 0; i < cluster->machine_count; i++)
+        slowest = min_u64(slowest, cluster->rates[i]);
+    return slowest;
+}
+
+/* 2n(n - 1) times the rate at which the cluster sums. */
+static uint64_t capacity_of(uint64_t n, const struct totals *totals)
+{
+    return min_u64(n * totals->machines + (n - 2) * totals->servers,
+                   2 * n * (n - 1) * totals->slowest_machine);
+}
+
+double shares_bound(const struct cluster *cluster)
+{
+    uint64_t n = cluster->machine_count;
+    if (n <= 2)
+        return 1 / (double)cluster_slowest_machine(cluster);
+    struct totals totals = add_up(cluster);
+    return (double)(2 * n * (n - 1)) / (double)capacity_of(n, &totals) / (double)totals.unit;
+}
+
+/* In proportion to the most that each link could take within the bound. With one machine or two,
+ * a share costs a machine's link nothing, and servers only spare its CPU. */
+static uint64_t weight_of(const struct cluster *cluster, const struct totals *totals,
+                          uint32_t index)
+{
+    uint64_t n = cluster->machine_count, rate = units_of(cluster, index, totals->unit);
+    uint64_t whole = 2 * totals->slowest_machine;
+    if (n > 2)
+        return index < n ? 2 * n * (n - 1) * rate - capacity_of(n, totals)
+                         : 2 * (n - 1) * (n - 2) * rate;
+    if (index >= n)
+        return 2 * rate;
+    return n == 1 ? !totals->servers : whole - min_u64(totals->servers, whole);
+}
+
+void shares_weigh(const struct cluster *cluster, uint64_t *weights)
+{
+    struct totals totals = add_up(cluster);
+    uint64_t unit = 1;
+    for (uint32_t i = 0; i < cluster_size(cluster); i++) {
+        weights[i] = weight_of(cluster, &totals, i);
+        unit = max_u64(unit, divide_up(weights[i], MAX_WEIGHT));
+    }
+    for (uint32_t i = 0; i < cluster_size(cluster); i++)
+        weights[i] /= unit;
+}
+
+double shares_load(const struct cluster *cluster, uint32_t index, double share)
+{
+    double n = cluster->machine_count;
+    return index < cluster->machine_count ? 1 + (n - 2) * share : n * share;
+}
+
+double shares_time(const struct cluster *cluster, const uint64_t *weights)
+{
+    double total = 0, longest = 0;
+    for (uint32_t i = 0; i < cluster_size(cluster); i++)
+        total += (double)weights[i];
+    for (uint32_t i = 0; i < cluster_size(cluster); i++) {
+        double load = shares_load(cluster, i, (double)weights[i] / total);
+        longest = load > 0 ? fmax(longest, load / (double)cluster->rates[i]) : longest;
+    }
+    return longest;
+}
+
+static double chunk_part(const struct cluster *cluster, double bound, uint32_t index)
+{
+    double most_share = (double)cluster->rates[index] * bound / cluster->machine_count;
+    return fmin(most_share * cluster_size(cluster), 1);
+}
+
+double shares_chunk_part(const struct cluster *cluster, uint32_t index)
+{
+    return chunk_part(cluster, shares_bound(cluster), index);
+}
+
+void shares_discount(const struct cluster *cluster, uint64_t *rates)
+{
+    struct cluster planned = {cluster->machine_count, cluster->server_count, rates};
+    uint64_t slow = cluster_slowest_machine(cluster) / 4 * 3;
+    double bound = shares_bound(cluster);
+    for (uint32_t i = 0; i < cluster_size(cluster); i++)
+        rates[i] = cluster->rates[i] >= slow ? cluster->rates[i] : 0;
+    if (shares_bound(&planned) <= bound * (1 + least_gain))
+        return;
+    for (uint32_t i = cluster->machine_count; i < cluster_size(cluster); i++) {
+        double part = chunk_part(cluster, bound, i);
+        if (rates[i] == 0 && part >= least_chunk_part)
+            rates[i] = (uint64_t)((double)cluster->rates[i] * (1 - steepest_discount * (1 - part)));
+    }
+}
+
+/* A machine's link is as busy one way as the other when the summed part is (n - 2)/(n - 1) of the
+ * gathered one. That grows until the servers' links are as busy as the slowest machine's. */
+struct paired_parts shares_paired(const struct cluster *cluster)
+{
+    uint64_t n = cluster->machine_count;
+    struct totals totals = add_up(cluster);
+    uint64_t servers = min_u64(totals.servers, 2 * n * totals.slowest_machine) * PAIRED_WHOLE /
+                       totals.slowest_machine;
+    if (n <= 2)
+        return (struct paired_parts){0};
+    uint64_t gathered = 2 * (n - 1) * (n - 1) * servers /
+                        (n * (n * n - n - 1) + (n - 2) * (n - 2) * servers / PAIRED_WHOLE);
+    gathered = min_u64(gathered, PAIRED_WHOLE);
+    return (struct paired_parts){gathered, gathered * (n - 2) / (n - 1)};
+}
