@@ -4,10 +4,17 @@ import subprocess
 
 import pytest
 
+from gpu.jobs import Layout
+
 JOB = ["gradsum", "run", "--workers", "3", "--servers", "1", "--procs", "1", "--"]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3"]
 MPIRUN += ["--mca", "btl", "self,vader", "--mca", "mpi_yield_when_idle", "1"]
 DTYPES = ["f32", "f16", "bf16", "f64", "i32", "i64", "u8"]
+PAIR = "reduce-scatter+allgather"
+# Bus bandwidth over algorithm bandwidth, on three ranks. Allreduce has tests of its own.
+FACTORS = {"reduce": 1, "broadcast": 1, PAIR: 4 / 3}
+FACTORS |= dict.fromkeys(["reduce-scatter", "allgather", "all-to-all"], 2 / 3)
+SWEEP = ["--min-bytes", "8", "--max-bytes", "256K", "--factor", "32", "--iters", "2", "--json"]
 
 
 def run(*words):
@@ -18,6 +25,68 @@ def result_of(*words):
     done = run(*words, "--json")
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def results_of(*words):
+    done = run(*words)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def check_sweep(results, op):
+    """On three ranks, blocks make the sizes multiples of 12 bytes."""
+    sizes = [8, 256, 8192, 262144] if FACTORS[op] == 1 else [0, 252, 8184, 262140]
+    assert [each["bytes"] for each in results] == sizes
+    for each in results:
+        assert (each["op"], each["verified"]) == (op, True)
+        rate = FACTORS[op] * each["bytes"] / each["median_s"]
+        assert each["busbw_bytes_per_s"] == pytest.approx(rate, rel=1e-4)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("op", FACTORS)
+def test_every_collective_is_verified_at_every_size(op):
+    check_sweep(results_of(*JOB, "gradsum-bench", "--op", op, *SWEEP), op)
+
+
+@pytest.mark.usefixtures("gpu_doubles")
+@pytest.mark.parametrize("comm", ["gradsum", "nccl"])
+@pytest.mark.parametrize("op", FACTORS)
+def test_every_collective_is_verified_in_gpu_memory(op, comm):
+    done = Layout(3, 1).attempt(
+        "gradsum-bench", "--op", op, "--comm", comm, "--device=cuda", *SWEEP
+    )
+    if "an all-to-all needs NCCL 2.28 or later" in done.stderr:
+        pytest.skip("the double of NCCL has no ncclAlltoAll")
+    assert done.returncode == 0, done.stderr
+    check_sweep([json.loads(line) for line in done.stdout.splitlines()], op)
+
+
+@pytest.mark.parametrize(
+    ("op", "message"),
+    [
+        ("reduce", "rank 0 got a wrong sum at element 29999"),
+        ("reduce-scatter", "rank 2 got a wrong sum at element 9999"),
+        *(
+            (op, "rank 2 got a wrong value at element 29999")
+            for op in ("broadcast", "allgather", "all-to-all", PAIR)
+        ),
+    ],
+)
+def test_one_wrong_bit_fails_every_collective(op, message):
+    done = run(*JOB, "faulty-bench", "--op", op, "--bytes", "120000", "--iters", "1", "--json")
+    assert (done.returncode, json.loads(done.stdout)["verified"]) == (1, False)
+    assert f"{message} in round 0" in done.stderr
+
+
+def test_iterations_are_added_until_they_fill_the_time_and_each_can_be_reported():
+    words = [*JOB, "gradsum-bench", "--bytes", "4K", "--iters", "1", "--min-time", "0.1"]
+    result = result_of(*words)
+    assert result["iters"] * result["max_s"] >= 0.0999
+    results = results_of(*words, "--each", "--json")
+    times, ends = ([each[key] for each in results] for key in ("median_s", "unix_ms"))
+    assert sum(times) > 0.0999 and sum(times[:-1]) < 0.1001
+    assert {each["iters"] for each in results} == {1} and ends == sorted(ends)
 
 
 @pytest.mark.sanitize
@@ -82,6 +151,11 @@ def test_a_baseline_is_timed_and_verified_in_the_same_way(baseline, what):
     result = result_of(*baseline, *what.split(), "--iters", "2")
     assert (result["comm"], result["ranks"], result["verified"]) == (baseline[-1], 3, True)
     assert result["local_size"] == (3 if baseline[-1] == "mpi" else 1)
+
+
+@pytest.mark.parametrize("op", FACTORS)
+def test_a_baseline_has_every_collective(baseline, op):
+    check_sweep(results_of(*baseline, "--op", op, *SWEEP), op)
 
 
 def test_a_rank_that_fails_ends_a_baselines_run(baseline):
@@ -157,6 +231,9 @@ def test_a_replay_in_words_says_so_too():
         (["--model", "vgg-16", "--comm", "nccl"], 2, "has no priorities; add --schedule fifo"),
         (["--wire", "int8", "--dtype", "f16"], 2, "--wire int8 needs --dtype f32"),
         (["--wire", "int8", "--comm", "nccl"], 2, "--comm nccl has no --wire"),
+        (["--op", PAIR, "--wire", "bf16"], 2, "has no --wire, which is for sums"),
+        (["--op", "allgather", "--named"], 2, "--op allgather has no --named or --model"),
+        (["--op", PAIR, "--bytes", "8000000000G"], 1, "out of memory"),
         (["--tensors", "2"], 2, "--tensors needs --named"),
         (["--iters", "0"], 2, "--iters takes a whole number from 1"),
         (["--comm", "mpi", "--named"], 2, "--comm mpi has no --named"),

@@ -1,5 +1,6 @@
 #include "worker/apps/baselines/baseline.h"
 
+#include <limits.h>
 #include <poll.h>
 #include <unistd.h>
 
@@ -124,17 +125,45 @@ static enum status explain_failure(const struct baseline *self, struct error *er
     return error->status;
 }
 
-/* Host memory takes no copy and no second thread here, so that a bench times the library alone. */
+/* This takes no copy and no second thread, so that a bench times the library alone. */
+static enum status run_on_host(const struct baseline *self, const struct op_call *calls, int count,
+                               struct error *error)
+{
+    const struct baseline_module *module = self->module;
+    if (count == 1 && calls->kind == OP_ALLREDUCE)
+        return module_allreduce(module, calls->output, calls->count, self->setup.dtype, GIB, error);
+    for (int i = 0; i < count; i++) {
+        uint64_t blocks = op_blocks(calls[i].kind, self->setup.ranks.size);
+        if (calls[i].count * blocks * dtype_size(self->setup.dtype) > INT_MAX)
+            return FAIL(error, STATUS_ARGUMENT,
+                        "--comm %s takes 2 GiB or more only in an allreduce",
+                        comm_names[self->kind]);
+    }
+    if (count > 1 && module->call_together)
+        return module->call_together(calls, count, error);
+    for (int i = 0; i < count; i++)
+        TRY(module->call(&calls[i], NULL, error));
+    return STATUS_OK;
+}
+
+enum status baseline_run(struct baseline *baseline, const struct op_call *calls, int count,
+                         void *stream, struct error *error)
+{
+    if (!baseline_is_for_gpus(baseline->kind)) {
+        enum status status = run_on_host(baseline, calls, count, error);
+        return status == STATUS_PEER ? explain_failure(baseline, error) : status;
+    }
+    note_progress(baseline);
+    for (int i = 0; i < count; i++)
+        TRY(baseline->module->call(&calls[i], stream, error));
+    return baseline_finish(baseline, error);
+}
+
 enum status baseline_sum(struct baseline *baseline, void *elements, uint64_t count, void *stream,
                          struct error *error)
 {
-    if (baseline_is_for_gpus(baseline->kind)) {
-        TRY(baseline_start(baseline, elements, count, stream, error));
-        return baseline_finish(baseline, error);
-    }
-    if (module_allreduce(baseline->module, elements, count, baseline->setup.dtype, GIB, error))
-        return explain_failure(baseline, error);
-    return STATUS_OK;
+    struct op_call call = {OP_ALLREDUCE, elements, elements, count};
+    return baseline_run(baseline, &call, 1, stream, error);
 }
 
 enum status baseline_start(struct baseline *baseline, void *elements, uint64_t count, void *stream,
@@ -143,7 +172,8 @@ enum status baseline_start(struct baseline *baseline, void *elements, uint64_t c
     if (!baseline_is_for_gpus(baseline->kind))
         return queue_push(baseline->queue, elements, count, error);
     note_progress(baseline);
-    return baseline->module->allreduce(elements, count, stream, error);
+    struct op_call call = {OP_ALLREDUCE, elements, elements, count};
+    return baseline->module->call(&call, stream, error);
 }
 
 enum status baseline_finish(struct baseline *baseline, struct error *error)

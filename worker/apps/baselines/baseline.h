@@ -1,4 +1,4 @@
-/* The baselines against which gradsum is measured: a plain allreduce across all ranks, by NCCL,
+/* The baselines against which gradsum is measured: plain collectives across all ranks, by NCCL,
  * Open MPI or Gloo. Each library is a module, so that programs start on a machine that lacks it. A
  * gradsum job introduces the ranks to each other, and says when one is lost.
  *
@@ -30,7 +30,7 @@ static inline bool baseline_is_for_gpus(enum comm_kind kind)
 
 struct baseline_setup {
     enum comm_kind kind;
-    gradsum_context *job; /* may be NULL for MPI, if only baseline_sum() will be called */
+    gradsum_context *job; /* may be NULL for MPI, if baseline_start() will not be called */
     enum dtype dtype;
 
     /* The rest is for baseline_start(). */
@@ -51,7 +51,12 @@ enum status baseline_open(const struct baseline_setup *setup, struct baseline **
 
 const struct ranks *baseline_ranks(const struct baseline *baseline);
 
-/* Sums in place, and returns once that is done. `stream` is NULL for host memory. */
+/* Returns once all are done. They are in flight together, if the library can do that. `stream` is
+ * NULL for host memory. */
+enum status baseline_run(struct baseline *baseline, const struct op_call *calls, int count,
+                         void *stream, struct error *error);
+
+/* The same, for one allreduce in place. */
 enum status baseline_sum(struct baseline *baseline, void *elements, uint64_t count, void *stream,
                          struct error *error);
 

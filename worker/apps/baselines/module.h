@@ -7,6 +7,7 @@
 
 #include "common/base/thread.h"
 #include "proto/types.h"
+#include "worker/apps/baselines/ops.h"
 
 /* The processes of a job, or those that MPI has started. */
 struct ranks {
@@ -51,10 +52,13 @@ struct baseline_module {
     /* `setup` lasts until the baseline is closed. */
     enum status (*open)(const struct module_setup *setup, struct error *error);
 
-    /* Sums in place. Host memory holds `wire_dtype`, at most INT_MAX of them, and the call blocks,
-     * perhaps for good if a rank is lost. Device memory holds `dtype`, and the call only starts the
-     * sum, after the work that is now on `stream`. */
-    enum status (*allreduce)(void *elements, uint64_t count, void *stream, struct error *error);
+    /* Host memory holds `wire_dtype`, at most INT_MAX bytes of it, and the call blocks, perhaps for
+     * good if a rank is lost. Device memory holds `dtype`, and the call only starts the collective,
+     * after the work that is now on `stream`. Where the two types differ, it is an allreduce. */
+    enum status (*call)(const struct op_call *call, void *stream, struct error *error);
+
+    /* Starts up to OP_MOST_TOGETHER on host memory, and then waits for them. May be NULL. */
+    enum status (*call_together)(const struct op_call *calls, int count, struct error *error);
 
     /* Only for device memory. The second is called even if `open` has failed. */
     enum status (*finish)(struct error *error);
@@ -67,7 +71,10 @@ static inline enum status module_allreduce(const struct baseline_module *module,
                                            struct error *error)
 {
     uint64_t width = dtype_size(dtype), most = piece_bytes / width;
-    for (uint64_t at = 0; at < count; at += most)
-        TRY(module->allreduce(elements + at * width, min_u64(count - at, most), NULL, error));
+    for (uint64_t at = 0; at < count; at += most) {
+        char *piece = elements + at * width;
+        struct op_call call = {OP_ALLREDUCE, piece, piece, min_u64(count - at, most)};
+        TRY(module->call(&call, NULL, error));
+    }
     return STATUS_OK;
 }

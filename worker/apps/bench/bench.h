@@ -5,8 +5,10 @@
 #include "worker/apps/bench/replay/models.h"
 
 struct request {
-    const char *comm_name, *dtype_name, *wire_name;
+    const char *comm_name, *op_name, *dtype_name, *wire_name;
     enum comm_kind kind;
+    enum op_kind ops[OP_MOST_TOGETHER]; /* in flight together */
+    int op_count;
     gradsum_dtype dtype;
     gradsum_wire wire;
     const struct model *model;     /* to replay, or NULL */
@@ -14,12 +16,14 @@ struct request {
     int64_t factor;                /* from one size to the next */
     int64_t tensors;               /* into which a push_pull is divided */
     int64_t iterations, warmups;
-    bool sweeps, on_gpu, named, json;
+    double min_seconds; /* of each size's timed iterations together */
+    bool sweeps, on_gpu, named, json, reports_each;
 };
 
 /* The same on every rank. An iteration takes as long as its slowest rank. */
 struct result {
-    uint64_t bytes;
+    uint64_t bytes; /* rounded down to whole blocks */
+    int64_t iterations;
     double median, fastest, slowest; /* in seconds */
     bool verified;                   /* every element of every iteration, on every rank */
 };
@@ -28,6 +32,7 @@ struct result {
 enum status bench_measure(const struct request *request, struct comm *comm, bool *verified,
                           struct error *error);
 
-/* Prints one line on stdout, and before a sweep's first the heading. */
+/* Each prints on stdout: what comes before the first result, and one result's line. */
+void bench_report_heading(const struct request *request, const struct comm *comm);
 void bench_report(const struct request *request, const struct comm *comm,
                   const struct result *result);

@@ -46,14 +46,61 @@ static gradsum_options options_for(const struct tensor *tensor)
     return options;
 }
 
-enum status comm_allreduce(struct comm *comm, const struct tensor *tensor, struct error *error)
+static gradsum_status issue(gradsum_context *job, const struct op_call *call,
+                            const struct tensor *memory, gradsum_handle **handle)
+{
+    gradsum_options options = options_for(memory);
+    void *in = call->input, *out = call->output;
+    uint64_t count = call->count;
+    gradsum_dtype type = memory->dtype;
+    switch (call->kind) {
+    case OP_ALLREDUCE:
+        return gradsum_allreduce(job, in, out, count, type, GRADSUM_SUM, &options, handle);
+    case OP_REDUCE:
+        return gradsum_reduce(job, in, out, count, type, GRADSUM_SUM, OP_ROOT, &options, handle);
+    case OP_REDUCE_SCATTER:
+        return gradsum_reduce_scatter(job, in, out, count, type, GRADSUM_SUM, &options, handle);
+    case OP_BROADCAST:
+        return gradsum_broadcast(job, out, count, type, OP_ROOT, &options, handle);
+    case OP_ALLGATHER:
+        return gradsum_allgather(job, in, out, count, type, &options, handle);
+    default:
+        return gradsum_all_to_all(job, in, out, count, type, &options, handle);
+    }
+}
+
+/* Waits for the handles up to the first NULL, and releases them. `status` is that of starting them.
+ */
+static enum status finish_all(struct comm *comm, gradsum_handle **handles, uint64_t count,
+                              enum status status, struct error *error)
+{
+    if (status != STATUS_OK)
+        gradsum_abort(comm->job, error->message);
+    for (uint64_t i = 0; i < count && handles[i]; i++) {
+        gradsum_status result = gradsum_wait(handles[i]);
+        status = status == STATUS_OK ? job_check(result, error) : status;
+        gradsum_release(handles[i]);
+    }
+    return status;
+}
+
+enum status comm_run(struct comm *comm, const struct op_call *calls, int count,
+                     const struct tensor *memory, struct error *error)
 {
     if (comm->baseline)
-        return baseline_sum(comm->baseline, tensor->data, tensor->count, tensor->stream, error);
-    gradsum_options options = options_for(tensor);
-    return job_check(gradsum_allreduce(comm->job, tensor->data, tensor->data, tensor->count,
-                                       tensor->dtype, GRADSUM_SUM, &options, NULL),
-                     error);
+        return baseline_run(comm->baseline, calls, count, memory->stream, error);
+    gradsum_handle *handles[OP_MOST_TOGETHER] = {0};
+    enum status status = STATUS_OK;
+    for (int i = 0; i < count && status == STATUS_OK; i++)
+        status = job_check(issue(comm->job, &calls[i], memory, i + 1 < count ? &handles[i] : NULL),
+                           error);
+    return finish_all(comm, handles, COUNT_OF(handles), status, error);
+}
+
+enum status comm_allreduce(struct comm *comm, const struct tensor *tensor, struct error *error)
+{
+    struct op_call call = {OP_ALLREDUCE, tensor->data, tensor->data, tensor->count};
+    return comm_run(comm, &call, 1, tensor, error);
 }
 
 enum status comm_gradsum_start(struct comm *comm, const char *name, const struct tensor *tensor,
@@ -93,13 +140,7 @@ enum status comm_push_pull(struct comm *comm, const struct tensor *tensor, struc
     enum status status = STATUS_OK;
     for (uint64_t i = 0; i < comm->names && status == STATUS_OK; i++)
         status = start_part(comm, tensor, i, i + 1 < comm->names ? &handles[i] : NULL, error);
-    if (status != STATUS_OK)
-        gradsum_abort(comm->job, error->message);
-    for (uint64_t i = 0; i < comm->names && handles[i]; i++) {
-        gradsum_status result = gradsum_wait(handles[i]);
-        status = status == STATUS_OK ? job_check(result, error) : status;
-        gradsum_release(handles[i]);
-    }
+    status = finish_all(comm, handles, comm->names, status, error);
     free(handles);
     return status;
 }

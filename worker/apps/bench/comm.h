@@ -1,9 +1,9 @@
-/* The ranks of a run, and their sums by gradsum or by a baseline. */
+/* The ranks of a run, and their collectives by gradsum or by a baseline. */
 #pragma once
 
 #include "worker/apps/baselines/baseline.h"
 
-/* What is summed, in place. The caller owns `data`. */
+/* The caller owns `data`. */
 struct tensor {
     void *data;
     uint64_t count;
@@ -30,9 +30,13 @@ enum status comm_join(struct comm *comm, struct error *error);
 enum status comm_connect(struct comm *comm, struct error *error);
 void comm_disconnect(struct comm *comm);
 
-/* Each returns once the result is in the tensor. Only gradsum has the second. */
-typedef enum status comm_sum(struct comm *comm, const struct tensor *tensor, struct error *error);
-comm_sum comm_allreduce, comm_push_pull;
+/* Starts the calls, and returns once all are done. Their buffers lie in `memory`. */
+enum status comm_run(struct comm *comm, const struct op_call *calls, int count,
+                     const struct tensor *memory, struct error *error);
+
+/* Each sums in place, and returns once that is done. Only gradsum has the second. */
+enum status comm_allreduce(struct comm *comm, const struct tensor *tensor, struct error *error);
+enum status comm_push_pull(struct comm *comm, const struct tensor *tensor, struct error *error);
 
 /* Replaces `value` with the greatest of all ranks', which also makes it a barrier. */
 enum status comm_greatest(struct comm *comm, double *value, struct error *error);

@@ -1,4 +1,4 @@
-/* gradsum-bench: times and checks a sum across the ranks of a job. */
+/* gradsum-bench: times and checks a collective across the ranks of a job. */
 #include <inttypes.h>
 
 #include "common/base/cli.h"
@@ -18,6 +18,20 @@ static const char *const device_names[] = {"cpu", "cuda", NULL};
 /* In the order of gradsum_dtype. */
 static const char *const dtype_names[] = {"f32", "f16", "bf16", "f64", "i32", "i64", "u8", NULL};
 
+/* In the order of enum op_kind, and then the pair. */
+static const char *const op_names[] = {
+    "allreduce", "reduce",     "reduce-scatter",           "broadcast",
+    "allgather", "all-to-all", "reduce-scatter+allgather", NULL};
+
+static void choose_ops(struct request *request, int choice)
+{
+    bool is_pair = choice == OP_KIND_COUNT;
+    request->op_name = op_names[choice];
+    request->op_count = is_pair ? 2 : 1;
+    request->ops[0] = is_pair ? OP_REDUCE_SCATTER : (enum op_kind)choice;
+    request->ops[1] = OP_ALLGATHER;
+}
+
 static void check_request(const struct cli_command *command, const struct request *request)
 {
     bool is_baseline = request->kind != COMM_GRADSUM;
@@ -25,6 +39,12 @@ static void check_request(const struct cli_command *command, const struct reques
         cli_refuse(command, "--comm %s has no --wire", request->comm_name);
     if (request->wire != GRADSUM_WIRE_EXACT && request->dtype != GRADSUM_F32)
         cli_refuse(command, "--wire %s needs --dtype f32", request->wire_name);
+    for (int i = 0; i < request->op_count; i++) {
+        if (request->wire != GRADSUM_WIRE_EXACT && !op_traits_of(request->ops[i]).sums)
+            cli_refuse(command, "--op %s has no --wire, which is for sums", request->op_name);
+    }
+    if (request->ops[0] != OP_ALLREDUCE && (request->named || request->model))
+        cli_refuse(command, "--op %s has no --named or --model", request->op_name);
     if (request->tensors > 1 && (!request->named || request->model))
         cli_refuse(command, "--tensors needs --named, and no --model");
     if (request->named && is_baseline)
@@ -72,10 +92,12 @@ static struct request read_request(int argc, char **argv, struct model *model)
                               .warmups = 1};
     struct model_choice choice = MODEL_CHOICE_INIT;
     uint64_t bytes = SIZE_UNSET;
-    int comm = 0, device = DEVICE_UNSET, dtype = GRADSUM_F32, wire = GRADSUM_WIRE_EXACT;
+    int op = OP_ALLREDUCE, comm = 0, device = DEVICE_UNSET, dtype = GRADSUM_F32,
+        wire = GRADSUM_WIRE_EXACT;
     const struct cli_option options[] = {
+        {"op", CLI_CHOICE, &op, .help = "What to time (default allreduce)", .choices = op_names},
         {"bytes", CLI_SIZE, &bytes, "SIZE",
-         .help = "The tensor's size: bytes, or K, M or G (default 64M)"},
+         .help = "The whole tensor's size: bytes, or K, M or G (default 64M)"},
         {"min-bytes", CLI_SIZE, &request.min_bytes, "SIZE",
          .help = "Sweep over sizes instead, from this one (default 1K)"},
         {"max-bytes", CLI_SIZE, &request.max_bytes, "SIZE",
@@ -92,25 +114,31 @@ static struct request read_request(int argc, char **argv, struct model *model)
          .choices = wire_names()},
         {"iters", CLI_INTEGER, &request.iterations, "N", "Timed iterations (default 5)", .min = 1,
          .max = 1e7},
+        {"min-time", CLI_NUMBER, &request.min_seconds, "S",
+         "Add iterations until a size's times come to S seconds (default 0)", .max = 1e6},
         {"warmup", CLI_INTEGER, &request.warmups, "N", "Untimed iterations before them (default 1)",
          .max = 1e7},
         {"comm", CLI_CHOICE, &comm, .help = "The library to time; mpi runs under mpirun",
          .choices = comm_names},
         {"device", CLI_CHOICE, &device, .help = "Where the tensor is (default cpu; cuda for nccl)",
          .choices = device_names},
+        {"each", CLI_FLAG, &request.reports_each,
+         .help = "Report each timed iteration as it ends, and no median"},
         {"json", CLI_FLAG, &request.json, .help = "Print each result as one line of JSON"},
         {0},
     };
     const struct cli_command command = {
         .name = "gradsum-bench",
         .usage = "[OPTION...]",
-        .summary = "Times a sum in place across all ranks, and checks every element of every\n"
-                   "result. An iteration lasts from a barrier until the slowest rank has its sum.\n"
-                   "With --model it is a training step, whose computing is simulated by sleep.",
+        .summary =
+            "Times a collective across all ranks, and checks every element of every result.\n"
+            "An iteration lasts from a barrier until the slowest rank has its result.\n"
+            "With --model it is a training step, whose computing is simulated by sleep.",
         .example = "gradsum run --workers 4 --servers 2 -- gradsum-bench --bytes 64M",
         .options = options,
     };
     cli_parse(&command, argc, argv);
+    choose_ops(&request, op);
     request.kind = (enum comm_kind)comm;
     request.comm_name = comm_names[comm];
     request.on_gpu =

@@ -1,31 +1,44 @@
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "common/base/clock.h"
-#include "common/base/log.h"
 #include "worker/apps/bench/bench.h"
 #include "worker/apps/bench/device.h"
+#include "worker/apps/bench/operands.h"
 #include "worker/apps/bench/pattern.h"
 #include "worker/apps/bench/replay/replay.h"
 #include "worker/lib/job_check.h"
 
 struct run {
+    const struct request *request;
     struct comm *comm;
-    comm_sum *sum;
-    const struct model *model; /* if not NULL, a step of it replaces the sum */
-    struct tensor tensor;
-    struct device *device; /* NULL unless the sum is on a GPU */
-    bool wrong;            /* this rank has seen a wrong sum */
+    struct tensor memory;  /* holds the buffers of every call */
+    struct device *device; /* NULL unless they are used on a GPU */
+    uint64_t bytes;        /* the size that is being measured */
+    bool wrong;            /* this rank has seen a wrong result at this size */
+    double *seconds;       /* of each timed iteration at this size */
+    int64_t capacity;
 };
 
-static enum status time_sum(struct run *run, double *seconds, struct error *error)
+static struct operands lay_out(const struct run *run, void *memory)
 {
+    return operands_lay_out(run->request, run->comm, run->bytes, memory);
+}
+
+static enum status time_calls(struct run *run, double *seconds, struct error *error)
+{
+    const struct request *request = run->request;
     struct comm *comm = run->comm;
+    const struct tensor *memory = run->device ? &run->device->tensor : &run->memory;
+    struct operands operands = lay_out(run, memory->data);
     double ignored = 0;
     TRY(comm_greatest(comm, &ignored, error));
-    const struct tensor *tensor = run->device ? &run->device->tensor : &run->tensor;
     double start = clock_now();
-    TRY(run->model ? replay_step(comm, run->model, tensor, error) : run->sum(comm, tensor, error));
+    if (request->model)
+        TRY(replay_step(comm, request->model, memory, error));
+    else if (request->named)
+        TRY(comm_push_pull(comm, memory, error));
+    else
+        TRY(comm_run(comm, operands.calls, request->op_count, memory, error));
     *seconds = clock_now() - start;
     /* This also keeps a quick rank's checking from taking the CPU of a slow one. */
     return comm_greatest(comm, seconds, error);
@@ -33,19 +46,14 @@ static enum status time_sum(struct run *run, double *seconds, struct error *erro
 
 static enum status run_round(struct run *run, int64_t round, double *seconds, struct error *error)
 {
-    const struct comm *comm = run->comm;
-    pattern_fill(&run->tensor, comm->rank, comm->size, round);
+    struct operands operands = lay_out(run, run->memory.data);
+    operands_fill(&operands, round);
     if (run->device)
-        TRY(device_copy(run->device, &run->device->tensor, &run->tensor, error));
-    TRY(time_sum(run, seconds, error));
+        TRY(device_copy(run->device, &run->device->tensor, &run->memory, error));
+    TRY(time_calls(run, seconds, error));
     if (run->device)
-        TRY(device_copy(run->device, &run->tensor, &run->device->tensor, error));
-    uint64_t index = pattern_check(&run->tensor, comm->size, round);
-    if (index < run->tensor.count && !run->wrong) {
-        run->wrong = true;
-        log_error("rank %d got a wrong sum at element %" PRIu64 " in round %" PRId64, comm->rank,
-                  index, round);
-    }
+        TRY(device_copy(run->device, &run->memory, &run->device->tensor, error));
+    run->wrong = run->wrong || !operands_check(&operands, round);
     return STATUS_OK;
 }
 
@@ -55,44 +63,77 @@ static int compare_seconds(const void *a, const void *b)
     return (first > second) - (first < second);
 }
 
-static enum status run_rounds(const struct request *request, struct run *run, double *seconds,
-                              struct result *result, struct error *error)
+/* Of the first `count` times. */
+static enum status report(struct run *run, int64_t count, bool *verified, struct error *error)
 {
-    run->wrong = false;
-    int64_t count = request->iterations;
-    for (int64_t round = 0; round < request->warmups + count; round++)
-        TRY(run_round(run, round, &seconds[round], error));
-    double any_wrong = run->wrong;
+    double any_wrong = run->wrong, *timed = run->seconds;
     TRY(comm_greatest(run->comm, &any_wrong, error));
-
-    double *timed = seconds + request->warmups;
     qsort(timed, (size_t)count, sizeof *timed, compare_seconds);
-    *result = (struct result){
-        .bytes = run->tensor.count * element_size(run->tensor.dtype),
+    struct result result = {
+        .bytes = lay_out(run, NULL).whole_bytes,
+        .iterations = count,
         .median = (timed[(count - 1) / 2] + timed[count / 2]) / 2,
         .fastest = timed[0],
         .slowest = timed[count - 1],
         .verified = !run->wrong && any_wrong == 0,
     };
+    if (run->comm->rank == 0)
+        bench_report(run->request, run->comm, &result);
+    *verified &= result.verified;
     return STATUS_OK;
 }
 
-static enum status run_sizes(const struct request *request, struct run *run, double *seconds,
-                             bool *verified, struct error *error)
+static enum status make_room(struct run *run, int64_t index, struct error *error)
 {
+    if (index < run->capacity)
+        return STATUS_OK;
+    run->capacity = 2 * index + 1;
+    double *seconds = realloc(run->seconds, (size_t)run->capacity * sizeof *seconds);
+    if (!seconds)
+        return FAIL_MEMORY(error, "the times");
+    run->seconds = seconds;
+    return STATUS_OK;
+}
+
+/* All ranks have the same times, and so stop together. */
+static enum status run_rounds(struct run *run, bool *verified, struct error *error)
+{
+    const struct request *request = run->request;
+    run->wrong = false;
+    for (int64_t round = 0; round < request->warmups; round++)
+        TRY(run_round(run, round, &(double){0}, error));
+    int64_t count = 0;
+    for (double total = 0; count < request->iterations || total < request->min_seconds; count++) {
+        int64_t index = request->reports_each ? 0 : count;
+        TRY(make_room(run, index, error));
+        TRY(run_round(run, request->warmups + count, &run->seconds[index], error));
+        total += run->seconds[index];
+        if (request->reports_each)
+            TRY(report(run, 1, verified, error));
+    }
+    return request->reports_each ? STATUS_OK : report(run, count, verified, error);
+}
+
+static void set_size(struct run *run, uint64_t bytes)
+{
+    run->bytes = bytes;
+    run->memory.count = lay_out(run, NULL).memory_bytes / element_size(run->memory.dtype);
     if (run->device)
-        TRY(device_open(run->device, run->comm, &run->tensor, error));
+        run->device->tensor.count = run->memory.count;
+}
+
+static enum status run_sizes(struct run *run, bool *verified, struct error *error)
+{
+    const struct request *request = run->request;
+    if (run->device)
+        TRY(device_open(run->device, run->comm, &run->memory, error));
     TRY(comm_connect(run->comm, error));
+    if (run->comm->rank == 0)
+        bench_report_heading(request, run->comm);
     *verified = true;
     for (uint64_t bytes = request->min_bytes;; bytes *= request->factor) {
-        struct result result;
-        run->tensor.count = bytes / element_size(request->dtype);
-        if (run->device)
-            run->device->tensor.count = run->tensor.count;
-        TRY(run_rounds(request, run, seconds, &result, error));
-        if (run->comm->rank == 0)
-            bench_report(request, run->comm, &result);
-        *verified &= result.verified;
+        set_size(run, bytes);
+        TRY(run_rounds(run, verified, error));
         if (!request->sweeps || bytes > request->max_bytes / request->factor)
             break;
     }
@@ -103,31 +144,27 @@ static enum status run_sizes(const struct request *request, struct run *run, dou
 enum status bench_measure(const struct request *request, struct comm *comm, bool *verified,
                           struct error *error)
 {
+    struct device device = {0};
+    struct run run = {request,
+                      comm,
+                      {.dtype = request->dtype, .wire = request->wire},
+                      .device = request->on_gpu ? &device : NULL};
+    set_size(&run, request->max_bytes);
+    uint64_t bytes = run.memory.count * element_size(request->dtype);
+
     /* gradsum sends its own memory without a copy, and frees it when the rank leaves. */
     bool borrows = comm->kind == COMM_GRADSUM && !request->on_gpu;
-    void *data = NULL;
     if (borrows)
-        TRY(job_check(gradsum_alloc(comm->job, request->max_bytes, &data), error));
+        TRY(job_check(gradsum_alloc(comm->job, bytes, &run.memory.data), error));
     else
-        data = malloc(max_u64(request->max_bytes, 1));
+        run.memory.data = malloc(max_u64(bytes, 1));
 
-    struct device device = {0};
-    struct run run = {
-        .comm = comm,
-        .sum = request->named ? comm_push_pull : comm_allreduce,
-        .model = request->model,
-        .tensor = {data, request->max_bytes / element_size(request->dtype), request->dtype,
-                   .wire = request->wire},
-        .device = request->on_gpu ? &device : NULL,
-    };
-    double *seconds = calloc((size_t)(request->warmups + request->iterations), sizeof *seconds);
-    enum status status = run.tensor.data && seconds
-                             ? run_sizes(request, &run, seconds, verified, error)
-                             : FAIL_MEMORY(error, "the tensor");
+    enum status status =
+        run.memory.data ? run_sizes(&run, verified, error) : FAIL_MEMORY(error, "the tensor");
     comm_disconnect(comm);
     device_close(&device);
-    free(seconds);
+    free(run.seconds);
     if (!borrows)
-        free(data);
+        free(run.memory.data);
     return status;
 }

@@ -4,4 +4,4 @@ models_dep = declare_dependency(link_with: models_lib, dependencies: models_deps
 
 bench_deps = [models_dep, baseline_dep]
 bench_program = executable('gradsum-bench', 'comm.c', 'device.c', 'main.c', 'measure.c',
-  'pattern.c', 'replay/replay.c', 'report.c', dependencies: bench_deps, install: true)
+  'operands.c', 'pattern.c', 'replay/replay.c', 'report.c', dependencies: bench_deps, install: true)

@@ -84,14 +84,13 @@ static void put(union period *period, gradsum_dtype dtype, uint64_t index, uint6
     }
 }
 
-/* One period of the sum over the ranks from `first` up to `end`. */
-static void make_period(union period *period, const struct tensor *tensor, int first, int end,
-                        int size, int64_t round)
+static void make_period(union period *period, const struct tensor *tensor,
+                        struct pattern_source source, int size, int64_t round)
 {
     for (uint64_t i = 0; i < min_u64(tensor->count, PERIOD); i++) {
         uint64_t sum = 0;
-        for (int rank = first; rank < end; rank++)
-            sum += value_of(limit_of(tensor), rank, size, round, i);
+        for (int rank = source.first_rank; rank < source.first_rank + source.ranks; rank++)
+            sum += value_of(limit_of(tensor), rank, size, round, (source.offset + i) % PERIOD);
         put(period, tensor->dtype, i, sum);
     }
 }
@@ -99,7 +98,7 @@ static void make_period(union period *period, const struct tensor *tensor, int f
 void pattern_fill(const struct tensor *tensor, int rank, int size, int64_t round)
 {
     union period period;
-    make_period(&period, tensor, rank, rank + 1, size, round);
+    make_period(&period, tensor, (struct pattern_source){rank, 1, 0}, size, round);
     size_t width = element_size(tensor->dtype);
     for (uint64_t at = 0; at < tensor->count; at += PERIOD)
         memcpy((char *)tensor->data + at * width, &period,
@@ -121,10 +120,11 @@ static uint64_t check_roughly(const struct tensor *tensor, const float *expected
     return tensor->count;
 }
 
-uint64_t pattern_check(const struct tensor *tensor, int size, int64_t round)
+uint64_t pattern_check(const struct tensor *tensor, struct pattern_source source, int size,
+                       int64_t round)
 {
     union period period;
-    make_period(&period, tensor, 0, size, size, round);
+    make_period(&period, tensor, source, size, round);
     float error = wire_codec((enum wire_format)tensor->wire)->error;
     if (error > 0)
         return check_roughly(tensor, period.f32, error);

@@ -11,6 +11,13 @@ size_t element_size(gradsum_dtype dtype);
 
 void pattern_fill(const struct tensor *tensor, int rank, int size, int64_t round);
 
-/* Returns the index of the first element that is not the sum over `size` ranks, or the count.
- * Sent as int8, an element may be off by what two roundings can add. */
-uint64_t pattern_check(const struct tensor *tensor, int size, int64_t round);
+/* The sum over some ranks of their data, from an element on. */
+struct pattern_source {
+    int first_rank, ranks;
+    uint64_t offset;
+};
+
+/* Returns the index of the first element that is not the source's, or the count. Sent as int8, an
+ * element may be off by what two roundings can add. */
+uint64_t pattern_check(const struct tensor *tensor, struct pattern_source source, int size,
+                       int64_t round);

@@ -1,6 +1,12 @@
-/* gloo.so: the ring that PyTorch's Gloo backend calls, over TCP. */
+/* gloo.so: the collectives that PyTorch's Gloo backend calls, over TCP. For a reduce-scatter that
+ * backend makes a whole allreduce, so this calls Gloo's own, which sends less. */
+#include <gloo/allgather.h>
 #include <gloo/allreduce.h>
+#include <gloo/alltoall.h>
+#include <gloo/broadcast.h>
 #include <gloo/math.h>
+#include <gloo/reduce.h>
+#include <gloo/reduce_scatter.h>
 #include <gloo/rendezvous/context.h>
 #include <gloo/transport/tcp/device.h>
 
@@ -102,34 +108,93 @@ void add(void *output, const void *a, const void *b, size_t count)
         own.add(own.wire_dtype, output, a, b, count);
 }
 
-/* Of the elements' type, Gloo only needs the size. */
-void set_elements(gloo::AllreduceOptions &options, void *elements, size_t count)
+/* It is set up once for each buffer and size, and leaves a rank's block at the buffer's start. */
+template <typename T> void reduce_scatter(T *input, T *output, int count)
 {
-    switch (dtype_size(own.wire_dtype)) {
-    case 1:
-        return options.setOutput(static_cast<uint8_t *>(elements), count);
-    case 2:
-        return options.setOutput(static_cast<uint16_t *>(elements), count);
-    case 4:
-        return options.setOutput(static_cast<uint32_t *>(elements), count);
-    default:
-        return options.setOutput(static_cast<uint64_t *>(elements), count);
+    static const gloo::ReductionFunction<T> sum(
+        gloo::CUSTOM, [](T *to, const T *from, size_t n) { add(to, to, from, n); });
+    static auto &known = *new std::map<std::pair<T *, int>, std::unique_ptr<gloo::Algorithm>>;
+    auto &algorithm = known[{input, count}];
+    if (!algorithm)
+        algorithm = std::make_unique<gloo::ReduceScatterHalvingDoubling<T>>(
+            context, std::vector<T *>{input}, count * context->size,
+            std::vector<int>(context->size, count), &sum);
+    algorithm->run();
+    std::copy_n(input, count, output);
+}
+
+/* Of the elements' type, Gloo only needs the size. */
+template <typename T> void issue(const op_call &call)
+{
+    T *input = static_cast<T *>(call.input), *output = static_cast<T *>(call.output);
+    size_t whole = call.count * op_blocks(call.kind, context->size);
+    switch (call.kind) {
+    case OP_ALLREDUCE: {
+        gloo::AllreduceOptions options(context);
+        options.setAlgorithm(gloo::AllreduceOptions::Algorithm::RING);
+        options.setReduceFunction(add);
+        options.setOutput(output, whole);
+        return gloo::allreduce(options);
+    }
+    case OP_REDUCE: {
+        gloo::ReduceOptions options(context);
+        options.setRoot(OP_ROOT);
+        options.setReduceFunction(add);
+        options.setInput(input, whole);
+        options.setOutput(output, whole);
+        return gloo::reduce(options);
+    }
+    case OP_REDUCE_SCATTER:
+        return reduce_scatter(input, output, static_cast<int>(call.count));
+    case OP_BROADCAST: {
+        gloo::BroadcastOptions options(context);
+        options.setRoot(OP_ROOT);
+        options.setOutput(output, whole);
+        return gloo::broadcast(options);
+    }
+    case OP_ALLGATHER: {
+        gloo::AllgatherOptions options(context);
+        options.setInput(input, call.count);
+        options.setOutput(output, whole);
+        return gloo::allgather(options);
+    }
+    default: {
+        gloo::AlltoallOptions options(context);
+        options.setInput(input, whole);
+        options.setOutput(output, whole);
+        return gloo::alltoall(options);
+    }
     }
 }
 
-enum status allreduce(void *elements, uint64_t count, void *, struct error *error)
+void issue_by_size(const op_call &call)
+{
+    switch (dtype_size(own.wire_dtype)) {
+    case 1:
+        return issue<uint8_t>(call);
+    case 2:
+        return issue<uint16_t>(call);
+    case 4:
+        return issue<uint32_t>(call);
+    default:
+        return issue<uint64_t>(call);
+    }
+}
+
+enum status call_one(const op_call *call, void *, struct error *error)
 try {
-    gloo::AllreduceOptions options(context);
-    options.setAlgorithm(gloo::AllreduceOptions::Algorithm::RING);
-    options.setReduceFunction(add);
-    set_elements(options, elements, count);
-    gloo::allreduce(options);
+    /* Some of Gloo's collectives refuse an empty buffer, or leave a lone rank's output unwritten.
+     */
+    if (context->size == 1 || call->count == 0)
+        memmove(call->output, call->input, call->count * dtype_size(own.wire_dtype));
+    else
+        issue_by_size(*call);
     return STATUS_OK;
 } catch (const std::exception &failure) {
     return FAIL(error, STATUS_PEER, "Gloo failed: %s", failure.what());
 }
 
-const baseline_module library = {nullptr, connect_ranks, allreduce, nullptr, nullptr};
+const baseline_module library = {nullptr, connect_ranks, call_one, nullptr, nullptr, nullptr};
 
 } // namespace
 

@@ -11,7 +11,8 @@
 
 static MPI_Datatype type;
 static MPI_Op operation;
-static struct module_setup own; /* a copy, since a thread may be left inside MPI */
+static int *block_counts[OP_MOST_TOGETHER]; /* one for each rank */
+static struct module_setup own;             /* a copy, since a thread may be left inside MPI */
 
 /* After a failure the others would not join MPI_Finalize(), and a thread may be stuck in MPI. */
 static void leave(int status, void *unused)
@@ -89,20 +90,63 @@ static enum status connect_ranks(const struct module_setup *setup, struct error 
     operation = MPI_SUM;
     if (type == MPI_UINT16_T) /* MPI has no 16-bit floating-point type */
         MPI_Op_create(reduce_halves, true, &operation);
+    for (int i = 0; i < OP_MOST_TOGETHER; i++) {
+        block_counts[i] = calloc((size_t)size, sizeof *block_counts[i]);
+        if (!block_counts[i])
+            return FAIL_MEMORY(error, "a count for each rank");
+    }
     return STATUS_OK;
 }
 
-static enum status allreduce(void *elements, uint64_t count, void *stream, struct error *error)
+/* MPI_<now>(...), or with a request its nonblocking form, MPI_<later>(..., request). */
+#define ISSUE(request, now, later, ...)                            \
+    ((request) ? MPI_##later(__VA_ARGS__, MPI_COMM_WORLD, request) \
+               : MPI_##now(__VA_ARGS__, MPI_COMM_WORLD))
+
+static int issue(const struct op_call *call, int *counts, MPI_Request *request)
+{
+    void *in = call->input, *out = call->output;
+    int count = (int)call->count;
+    switch (call->kind) {
+    case OP_ALLREDUCE:
+        return ISSUE(request, Allreduce, Iallreduce, MPI_IN_PLACE, out, count, type, operation);
+    case OP_REDUCE:
+        return ISSUE(request, Reduce, Ireduce, in, out, count, type, operation, OP_ROOT);
+    case OP_REDUCE_SCATTER: /* Open MPI has a ring for this, but not for the _block form */
+        for (int rank = 0; rank < own.ranks.size; rank++)
+            counts[rank] = count;
+        return ISSUE(request, Reduce_scatter, Ireduce_scatter, in, out, counts, type, operation);
+    case OP_BROADCAST:
+        return ISSUE(request, Bcast, Ibcast, out, count, type, OP_ROOT);
+    case OP_ALLGATHER:
+        return ISSUE(request, Allgather, Iallgather, in, count, type, out, count, type);
+    default:
+        return ISSUE(request, Alltoall, Ialltoall, in, count, type, out, count, type);
+    }
+}
+
+static enum status call_one(const struct op_call *call, void *stream, struct error *error)
 {
     (void)stream, (void)error;
-    MPI_Allreduce(MPI_IN_PLACE, elements, (int)count, type, operation, MPI_COMM_WORLD);
+    issue(call, block_counts[0], NULL);
+    return STATUS_OK;
+}
+
+static enum status call_together(const struct op_call *calls, int count, struct error *error)
+{
+    (void)error;
+    MPI_Request requests[OP_MOST_TOGETHER];
+    for (int i = 0; i < count; i++)
+        issue(&calls[i], block_counts[i], &requests[i]);
+    MPI_Waitall(count, requests, MPI_STATUSES_IGNORE);
     return STATUS_OK;
 }
 
 static const struct baseline_module library = {
     .launch = launch,
     .open = connect_ranks,
-    .allreduce = allreduce,
+    .call = call_one,
+    .call_together = call_together,
 };
 
 MODULE_EXPORT(library);

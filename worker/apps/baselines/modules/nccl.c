@@ -1,4 +1,4 @@
-/* nccl.so: ncclAllReduce across all ranks, on a stream of its own. */
+/* nccl.so: NCCL's collectives across all ranks, on a stream of its own. */
 #include "common/base/clock.h"
 #include "common/base/module.h"
 #include "worker/apps/baselines/module.h"
@@ -59,11 +59,37 @@ static enum status connect_ranks(const struct module_setup *setup, struct error 
     return GPU_CHECK(convert_load(self.stream), error);
 }
 
-static enum status sum_in_place(void *elements, uint64_t count, struct error *error)
+/* NCCL has had it since 2.28, and this module also loads with earlier releases.
+ * NOLINTNEXTLINE(readability-redundant-declaration) */
+__attribute__((weak)) ncclResult_t ncclAlltoAll(const void *sendbuff, void *recvbuff, size_t count,
+                                                ncclDataType_t datatype, ncclComm_t comm,
+                                                cudaStream_t stream);
+
+static enum status issue_all_to_all(const struct op_call *call, struct error *error)
 {
-    struct collective_call call = {
-        CALL_ALLREDUCE, elements, elements, count, self.setup->wire_dtype, .reduction = REDUCE_SUM};
-    communicator_call(&self.communicator, &call, self.stream);
+    if (!ncclAlltoAll)
+        return FAIL(error, STATUS_UNSUPPORTED, "an all-to-all needs NCCL 2.28 or later");
+    ncclResult_t result =
+        ncclAlltoAll(call->input, call->output, call->count * dtype_size(self.setup->dtype),
+                     ncclUint8, self.communicator.nccl, self.stream);
+    if (result != ncclSuccess && result != ncclInProgress)
+        return FAIL(error, STATUS_DEVICE, "NCCL failed: %s", ncclGetErrorString(result));
+    return wait_until(accepted, error);
+}
+
+static enum status issue(const struct op_call *call, struct error *error)
+{
+    static const enum call_kind kinds[] = {
+        [OP_ALLREDUCE] = CALL_ALLREDUCE,           [OP_REDUCE] = CALL_REDUCE,
+        [OP_REDUCE_SCATTER] = CALL_REDUCE_SCATTER, [OP_BROADCAST] = CALL_BROADCAST,
+        [OP_ALLGATHER] = CALL_ALLGATHER,
+    };
+    if (call->kind == OP_ALL_TO_ALL)
+        return issue_all_to_all(call, error);
+    struct collective_call translated = {
+        kinds[call->kind],      call->input, call->output, call->count,
+        self.setup->wire_dtype, REDUCE_SUM,  OP_ROOT};
+    communicator_call(&self.communicator, &translated, self.stream);
     return wait_until(accepted, error);
 }
 
@@ -73,16 +99,16 @@ static enum status sum_narrowed(void *elements, uint64_t count, struct error *er
     struct conversion there = {self.narrowed, elements, narrow, wide, .count = count};
     struct conversion back = {elements, self.narrowed, wide, narrow, .count = count};
     TRY_GPU(convert(&there, self.stream), error);
-    TRY(sum_in_place(self.narrowed, count, error));
+    TRY(issue(&(struct op_call){OP_ALLREDUCE, self.narrowed, self.narrowed, count}, error));
     return GPU_CHECK(convert(&back, self.stream), error);
 }
 
-static enum status allreduce(void *elements, uint64_t count, void *stream, struct error *error)
+static enum status call_one(const struct op_call *call, void *stream, struct error *error)
 {
     self.idle = false;
     TRY_GPU(cudaEventRecord(self.input_ready, stream), error);
     TRY_GPU(cudaStreamWaitEvent(self.stream, self.input_ready, 0), error);
-    return (self.narrowed ? sum_narrowed : sum_in_place)(elements, count, error);
+    return self.narrowed ? sum_narrowed(call->output, call->count, error) : issue(call, error);
 }
 
 static enum status finish(struct error *error)
@@ -105,7 +131,7 @@ static void disconnect(void)
 
 static const struct baseline_module library = {
     .open = connect_ranks,
-    .allreduce = allreduce,
+    .call = call_one,
     .finish = finish,
     .close = disconnect,
 };
