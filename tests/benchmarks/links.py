@@ -23,9 +23,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from rigs.lab import Lab, NetlabError, Node, bound_seconds, finish, why_unavailable
+from rigs.lab import Lab, NetlabError, Node, at_least, bound_seconds, finish, mpi, why_unavailable
 from rigs.programs import put_on_path
 
+TITLE = "Emulated links on one machine; fp32; median times, with their share of the bound."
 NAMED_ALLOWANCE = 1.03
 MEMORY_LIMIT_MIB = 64
 IDLE_LIMIT = 0.01
@@ -41,19 +42,27 @@ class Shape:
     procs: int = 1
     rate: str = "400mbit"
     size: str = "64M"
+    uneven: tuple[float, ...] = ()  # each worker's and then each spare's link, in units of `rate`
 
     def __str__(self) -> str:
         return f"{self.workers}+{self.servers}" + (f"x{self.procs}" if self.procs > 1 else "")
 
+    @property
+    def rates(self) -> list[float]:
+        """The bits a second of each machine; empty if the links are unshaped."""
+        if self.rate == "none":
+            return []
+        rate = float(self.rate[:-4]) * {"k": 1e3, "m": 1e6, "g": 1e9}[self.rate[-4]]
+        return [part * rate for part in self.uneven or [1] * (self.workers + self.servers)]
+
     def lab(self) -> Lab:
-        return Lab(self.workers + self.servers + 1, self.rate)
+        """Its last host is for the scheduler, and has an unshaped link."""
+        return Lab(self.workers + self.servers + 1, self.rates)
 
     @property
     def bound(self) -> float:
-        if self.rate == "none":
-            return 0
-        bits_per_second = float(self.rate[:-4]) * {"k": 1e3, "m": 1e6, "g": 1e9}[self.rate[-4]]
-        return bound_seconds(self.workers, self.servers, bytes_of(self.size), bits_per_second)
+        workers, spares = self.rates[: self.workers], self.rates[self.workers :]
+        return bound_seconds(workers, spares, bytes_of(self.size)) if workers else 0
 
     @property
     def target(self) -> float:
@@ -82,9 +91,12 @@ def verdict(met: bool) -> str:
     return "met" if met else "**missed**"
 
 
+def bench_program() -> str:
+    return shutil.which("gradsum-bench") or "gradsum-bench"
+
+
 def bench(shape: Shape, iterations: int, *flags: str) -> list[str]:
-    program = shutil.which("gradsum-bench") or "gradsum-bench"
-    return [program, "--json", "--bytes", shape.size, "--iters", str(iterations), *flags]
+    return [bench_program(), "--json", "--bytes", shape.size, "--iters", str(iterations), *flags]
 
 
 def median_of(node: Node) -> float:
@@ -98,7 +110,9 @@ def time_mpi(
     """The best of the tunings."""
     times = []
     for tuning in tunings:
-        mpirun = lab.start_mpi([*words, "--comm", "mpi"], shape.workers, shape.procs, tuning)
+        mpirun = lab.start_mpi(
+            [*words, "--comm", "mpi"], shape.workers, shape.procs, mpi.TUNINGS[tuning]
+        )
         finish([mpirun], timeout)
         times.append(median_of(mpirun))
     return min(times)
@@ -108,8 +122,9 @@ def time_sum(lab: Lab, shape: Shape, mode: str, iterations: int, *flags: str) ->
     timeout = 60 + 10 * (iterations + 1) * shape.bound
     if mode == "mpi":
         return time_mpi(lab, shape, bench(shape, iterations, *flags), timeout)
-    words = bench(shape, iterations, *["--named"] * (mode == "named"), *flags)
-    job = lab.start_job(words, shape.workers, shape.servers, shape.procs)
+    choice = {"named": ["--named"], "gloo": ["--comm", "gloo"]}.get(mode, [])
+    words = bench(shape, iterations, *choice, *flags)
+    job = lab.start_job(words, shape.workers, shape.servers * (mode != "gloo"), shape.procs)
     job.finish(timeout)
     return median_of(job.workers[0])
 
@@ -226,22 +241,36 @@ def matching(pattern: str, example: str) -> Callable[[str], str]:
     return check
 
 
-def parse_arguments() -> argparse.Namespace:
+SHAPE = matching(r"[1-9]\d*\+\d+(x[1-9]\d*)?", "4+2, or 4+4x2 for two processes a worker")
+RATE = matching(r"[1-9]\d*(\.\d+)?[kmg]bit", "400mbit")
+SIZE = matching(r"[1-9]\d*[KMG]?", "64M")
+COUNT = at_least(1)
+
+
+def shape_named(name: str) -> Shape:
+    workers, servers, procs, *_ = map(int, [*re.split("[+x]", name), "1"])
+    return Shape(workers, servers, procs)
+
+
+def new_parser(description: str | None, parts: list[str], example: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        description=__doc__,
-        epilog="example: links.py --only speed --shapes 4+2 4+4x2 --rates 1gbit --modes allreduce",
+        description=description,
+        epilog=f"example: {example}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    shape = matching(r"[1-9]\d*\+\d+(x[1-9]\d*)?", "4+2, or 4+4x2 for two processes a worker")
-    rate = matching(r"[1-9]\d*(\.\d+)?[kmg]bit", "400mbit")
-    size = matching(r"[1-9]\d*[KMG]?", "64M")
-    parts = ["speed", "formats", "priority", "memory", "idle"]
-    modes = ["allreduce", "named", "mpi"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    return parser
+
+
+def parse_arguments() -> argparse.Namespace:
+    parts = ["speed", "formats", "priority", "memory", "idle"]
+    example = "links.py --only speed --shapes 4+2 4+4x2 --rates 1gbit --modes allreduce"
+    parser = new_parser(__doc__, parts, example)
+    modes = ["allreduce", "named", "mpi"]
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes, help="what to time")
-    parser.add_argument("--shapes", nargs="+", type=shape, help="WORKERS+SERVERS[xPROCESSES]")
-    parser.add_argument("--rates", nargs="+", type=rate, help="instead of each shape's own")
-    parser.add_argument("--sizes", nargs="+", type=size, help="likewise; also for memory")
+    parser.add_argument("--shapes", nargs="+", type=SHAPE, help="WORKERS+SERVERS[xPROCESSES]")
+    parser.add_argument("--rates", nargs="+", type=RATE, help="instead of each shape's own")
+    parser.add_argument("--sizes", nargs="+", type=SIZE, help="likewise; also for memory")
     parser.add_argument("--iters", type=int, default=5, help="timed iterations (default 5)")
     return parser.parse_args()
 
@@ -250,8 +279,7 @@ def chosen_shapes(arguments: argparse.Namespace) -> list[Shape]:
     shapes = {str(shape): shape for shape in SHAPES}
     names = arguments.shapes or list(shapes)
     for name in set(names) - set(shapes):
-        workers, servers, procs, *_ = map(int, [*re.split("[+x]", name), "1"])
-        shapes[name] = Shape(workers, servers, procs)
+        shapes[name] = shape_named(name)
     return [
         replace(shapes[name], rate=rate, size=size)
         for name in names
@@ -286,8 +314,7 @@ def main() -> int:
         "memory": measure_memory(arguments.sizes or ["64M", "3G"]),
         "idle": measure_idle(),
     }
-    title = "Emulated links on one machine; fp32; median times, with their share of the bound."
-    return run_parts(title, [parts[name] for name in arguments.only])
+    return run_parts(TITLE, [parts[name] for name in arguments.only])
 
 
 if __name__ == "__main__":

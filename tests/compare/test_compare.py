@@ -179,7 +179,7 @@ def test_runs_are_judged_by_the_bound_and_against_the_fastest_library():
     assert (runs[3]["efficiency"], runs[3]["loss_gap"]) == (0.5 / 1.2, 0.25)
     assert [table.against(results, run, 4) for run in runs[3:]] == ["1.50x", "3.00x"]
     assert [table.against(results, run, 2) for run in runs[3:]] == ["", "1.50x"]
-    assert methods.bound_seconds(4, 9, 1, 8) == methods.bound_seconds(4, 4, 1, 8)
+    assert methods.bound_seconds([8] * 4, [8] * 9, 1) == 1
 
 
 @pytest.mark.slow

@@ -4,6 +4,9 @@ with Lab(hosts=7, rate="400mbit") as lab:
     job = lab.start_job(["gradsum-bench", "--json"], workers=4, servers=2)
     job.finish(timeout=60)
     print(job.workers[0].output)
+
+Lab(hosts=4, rate=[400e6, 400e6, 100e6]) gives each of the first hosts its own bits a second, and
+leaves the rest unshaped, such as the scheduler's.
 """
 
 import contextlib
@@ -19,11 +22,12 @@ from typing import Self
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
-from deploy.cli.compare import mpi
+from deploy.cli.compare import mpi as mpi
 from deploy.cli.compare.emulation import NetlabError as NetlabError
 from deploy.cli.compare.emulation import Network
 from deploy.cli.compare.emulation import why_unavailable as why_unavailable
 from deploy.cli.compare.methods import bound_seconds as bound_seconds
+from deploy.cli.compare.options import at_least as at_least
 
 SCHEDULER_PORT = 9000
 SECRET = "lets further servers join"
@@ -150,8 +154,10 @@ class Lab(Network):
             ],
         )
 
-    def start_mpi(self, words: Sequence[str], workers: int, procs: int, tuning: str) -> Node:
-        """Open MPI on the first hosts, with one of mpi.TUNINGS."""
+    def start_mpi(
+        self, words: Sequence[str], workers: int, procs: int, tuning: Mapping[str, str]
+    ) -> Node:
+        """Open MPI on the first hosts, with MCA parameters such as one of mpi.TUNINGS."""
         last = self.hosts - 1
         mpirun = mpi.mpirun([self.address(host) for host in range(workers)], procs, self._logs)
         variables = mpi.variables(self.command("rsh"), emulated=True, tuning=tuning)

@@ -105,7 +105,7 @@ class Cluster:
 
     def mpirun(self, shape: Shape, tuning: str) -> tuple[list[str], dict[str, str]]:
         """The words, and the variables that they need. The user's own OMPI_MCA_* prevail."""
-        ours = mpi.variables(self.ssh, self.network is not None, tuning)
+        ours = mpi.variables(self.ssh, self.network is not None, mpi.TUNINGS[tuning])
         variables = {name: value for name, value in ours.items() if name not in os.environ}
         variables["DMLC_PS_ROOT_URI"] = self.scheduler_address or self.workers[0].split("@")[-1]
         words = self.network.beside(self.network.hosts - 1) if self.network else []

@@ -96,7 +96,11 @@ def judge(run: Record, results: Record) -> Record:
     alone, rate = results["one_process"], results["cluster"]["link_bits_per_s"]
     perfect_s = alone["step_s"] / (run["workers"] * run["procs"])
     size = results["training"]["parameters"] * methods.WIRE_BYTES[run["wire"]]
-    link_s = methods.bound_seconds(run["workers"], run["servers"], size, rate) if rate else None
+    link_s = (
+        methods.bound_seconds([rate] * run["workers"], [rate] * run["servers"], size)
+        if rate
+        else None
+    )
     gaps = [abs(a - b) for a, b in zip(run["losses"], alone["losses"], strict=True)]
     return run | {
         "efficiency": perfect_s / run["step_s"],

@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -29,9 +30,12 @@ def why_unavailable() -> str | None:
 
 
 class Network:
-    """A context manager, which leaves no process on its hosts. Several can exist side by side."""
+    """A context manager, which leaves no process on its hosts. Several can exist side by side.
 
-    def __init__(self, hosts: int, rate: str = "none") -> None:
+    `rate` is every link's, as netlab takes it. Or it is a list of the first hosts' bits a second,
+    and the other hosts' links are unshaped."""
+
+    def __init__(self, hosts: int, rate: str | Sequence[float] = "none") -> None:
         self.hosts = hosts
         self.rate = rate
         self.name = f"gradsum{os.getpid()}x{secrets.token_hex(3)}"
@@ -40,7 +44,9 @@ class Network:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.netlab, "down")
-            self.netlab("up", self.hosts, self.rate)
+            self.netlab("up", self.hosts, self.rate if isinstance(self.rate, str) else "none")
+            if not isinstance(self.rate, str):
+                self.set_rates(self.rate)
             cleanup.callback(self._kill_processes)
             self.cleanup = cleanup.pop_all()
         return self
@@ -58,6 +64,10 @@ class Network:
         if done.returncode != 0:
             raise NetlabError(f"netlab {words[0]} failed: {done.stderr.strip()}")
         return done.stdout.strip()
+
+    def set_rates(self, bits_per_second: Sequence[float], first_host: int = 0) -> None:
+        for host, rate in enumerate(bits_per_second, first_host):
+            self.netlab("rate", host, f"{rate / 1e3:.3f}kbit")
 
     def address(self, host: int) -> str:
         return self.netlab("addr", host)

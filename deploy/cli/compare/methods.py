@@ -29,9 +29,9 @@ def choose(comms: Sequence[str], wires: Sequence[str], has_spares: bool) -> list
     return sorted(methods, key=lambda method: list(WIRE_BYTES).index(method.wire))
 
 
-def bound_seconds(workers: int, servers: int, size: float, bits_per_second: float) -> float:
-    """To sum `size` bytes. With no servers it is a perfect ring's time, and servers beyond one for
-    each worker gain nothing."""
-    n, k = workers, min(servers, workers)
-    crossings = 2 * n * (n - 1) / (n * n + k * n - 2 * k) if n > 1 else 1
-    return crossings * 8 * size / bits_per_second
+def bound_seconds(workers: Sequence[float], spares: Sequence[float], size: float) -> float:
+    """To sum `size` bytes, given each machine's bits a second. With equal workers and no spares it
+    is a perfect ring's time."""
+    n = len(workers)
+    shared = 2 * n * (n - 1) / (n * sum(workers) + (n - 2) * sum(spares)) if n > 2 else 0
+    return 8 * size * max(shared, 1 / min(workers))

@@ -1,6 +1,6 @@
 """How Open MPI is started so that it is at its best where links are the limit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 RING = {"coll_tuned_use_dynamic_rules": "1", "coll_tuned_allreduce_algorithm": "4"}
@@ -21,7 +21,9 @@ TUNINGS = {
 EMULATED = {"pml": "ob1", "btl": "self,vader,tcp", "mpi_yield_when_idle": "1"}
 
 
-def variables(ssh: Sequence[str], emulated: bool, tuning: str = "ring") -> dict[str, str]:
+def variables(
+    ssh: Sequence[str], emulated: bool, tuning: Mapping[str, str] = RING
+) -> dict[str, str]:
     """mpirun hands these to its processes."""
     launch = {
         "plm_rsh_agent": " ".join(ssh),
@@ -29,7 +31,7 @@ def variables(ssh: Sequence[str], emulated: bool, tuning: str = "ring") -> dict[
         "orte_leave_session_attached": "1",
         "orte_keep_fqdn_hostnames": "1",
     }
-    parameters = launch | TUNINGS[tuning] | (EMULATED if emulated else {})
+    parameters = launch | dict(tuning) | (EMULATED if emulated else {})
     return {f"OMPI_MCA_{name}": value for name, value in parameters.items()}
 
 
