@@ -95,9 +95,14 @@ static enum status store_path(const struct cli_option *option, const char *path,
     char first[NAME_SIZE];
     int length = (int)strcspn(path, "/");
     snprintf(first, sizeof first, "%.*s", length, path);
-    if (path[0] == '$')
+    const char *variable = strchr(path, '$');
+    if (variable)
         return FAIL(error, STATUS_ARGUMENT,
-                    "starts with %s, but presets have no variables; the home folder is ~", first);
+                    "has %.*s, but presets have no variables; give it as --%s, or write ~ for the "
+                    "home folder",
+                    (int)strcspn(variable, "/\n"), variable, option->name);
+    if (strchr(path, '\n'))
+        return FAIL(error, STATUS_ARGUMENT, "has a line break; write the path after its key");
     if (path[0] != '~')
         return cli_store(option, path, error);
     glob_t home;
