@@ -280,7 +280,7 @@ def test_a_missing_reader_of_tables_comes_with_its_remedy(tmp_path, text, monkey
 def test_the_field_can_be_named(tmp_path, text, corpus):
     (tmp_path / "saved").write_text(as_records(text.read_text(), "içerik"))
     command = prepare_command(tmp_path / "saved", tmp_path / "out", *LEARN)
-    assert 'with --json-field (this line has "içerik")' in refusal(*command)
+    assert 'with --text-field (this line has "içerik")' in refusal(*command)
     assert "(0 plain, 1 " in succeed(*command, "--json-field", "içerik").stdout
     assert contents(tmp_path / "out") == contents(corpus)
 
@@ -345,6 +345,7 @@ RECORD = b'{"text": "fine"}\n'
 PACKED = gzip.compress(b"fine\n" * 7)
 LONG = b"fine\n" * 7
 CUT = ": the compressed data cannot be unpacked"
+NOT_UTF8 = ", line 2: byte 1 (0xE9) is not UTF-8; "
 BAD_GZIP = ", after line 7: the gzip data is damaged or cut short"
 
 DAMAGED = [
@@ -352,7 +353,9 @@ DAMAGED = [
     (PACKED + PACKED[:-8] + bytes(8), BAD_GZIP),
     (PACKED + b"more text", BAD_GZIP),
     (PACKED + bytes(1) + PACKED[1:] + PACKED, BAD_GZIP),
-    (gzip.compress(b"fine\n\xe9\n"), ", line 2: byte 1 (0xE9) is not UTF-8"),
+    (b"fine\n\xe9\n", NOT_UTF8 + "convert the text"),
+    (gzip.compress(b"fine\n\xe9\n"), NOT_UTF8 + "unless the compressed file is damaged"),
+    (zstd(b"fine\n\xe9\n"), NOT_UTF8 + "unless the compressed file is damaged"),
     (zstd(LONG)[:-3], CUT),
     (lzma.compress(LONG)[:-3], CUT),
     (bz2.compress(LONG)[:-3], CUT),

@@ -45,7 +45,7 @@ static void warn_of_files(const struct statistics *s)
                     "sure that no README or the like is among them");
     if (ratio(s->text.json_lines, s->text.lines) > 0.9)
         log_warning("warning: the input looks like JSON Lines, and its keys and braces were taken "
-                    "as text; name the field that holds the text with --json-field");
+                    "as text; name the field that holds the text with --text-field");
 }
 
 static void warn_of_layout(const struct statistics *s)

@@ -112,10 +112,13 @@ static enum status take_line(struct reader *reader, size_t length, struct error 
     if (reader->is_utf16)
         return FAIL(error, STATUS_ARGUMENT, "%s, line %" PRIu64 ": damaged UTF-16", reader->name,
                     reader->line.number);
+    /* A checksum comes only after the text that it would show to be damaged. */
+    const char *proviso =
+        stream_is_compressed(&reader->stream) ? "unless the compressed file is damaged, " : "";
     return FAIL(error, STATUS_ARGUMENT,
-                "%s, line %" PRIu64 ": byte %zu (0x%02X) is not UTF-8; convert the text, for "
+                "%s, line %" PRIu64 ": byte %zu (0x%02X) is not UTF-8; %sconvert the text, for "
                 "example with 'iconv -f WINDOWS-1252 -t UTF-8'",
-                reader->name, reader->line.number, valid + 1, (uint8_t)text[valid]);
+                reader->name, reader->line.number, valid + 1, (uint8_t)text[valid], proviso);
 }
 
 static enum status visit_lines(struct reader *reader, line_visitor visit, void *user,

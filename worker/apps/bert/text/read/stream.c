@@ -97,6 +97,11 @@ void stream_close(struct stream *stream)
         close(stream->fd);
 }
 
+bool stream_is_compressed(const struct stream *stream)
+{
+    return stream->is_gzip || archive_filter_code(stream->archive, 0) != ARCHIVE_FILTER_NONE;
+}
+
 enum status stream_read(struct stream *stream, const void **block, size_t *size,
                         struct error *error)
 {

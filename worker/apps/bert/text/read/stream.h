@@ -21,6 +21,8 @@ struct stream {
 enum status stream_open(struct stream *stream, const char *path, struct error *error);
 void stream_close(struct stream *stream);
 
+bool stream_is_compressed(const struct stream *stream);
+
 /* The block lasts until the next call, and is empty only at the end. */
 enum status stream_read(struct stream *stream, const void **block, size_t *size,
                         struct error *error);

@@ -86,7 +86,7 @@ static enum status refuse_missing_field(json_t *object, const char *field, struc
                                        length ? ", " : "", key);
     }
     return FAIL(error, STATUS_ARGUMENT,
-                "no field \"%s\"; name the one that holds the text with --json-field (%s%s)", field,
+                "no field \"%s\"; name the one that holds the text with --text-field (%s%s)", field,
                 length ? "this line has " : "this line has no string", keys);
 }
 
