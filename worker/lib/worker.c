@@ -317,11 +317,11 @@ enum status worker_open_job(struct worker *worker, struct error *error)
 void worker_stop(struct worker *worker)
 {
     member_stop(&worker->member);
+    local_close(worker->runtime.local); /* which borrows the job's roster */
     for (struct group *group = worker->job, *newer; group; group = newer) {
         newer = group->newer;
         group_destroy(group, false);
     }
-    local_close(worker->runtime.local);
     fifo_free(&worker->runtime.commands);
     fifo_free(&worker->early);
 }
