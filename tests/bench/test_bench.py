@@ -1,6 +1,7 @@
 import json
 import shutil
 import subprocess
+import time
 
 import pytest
 
@@ -80,13 +81,13 @@ def test_one_wrong_bit_fails_every_collective(op, message):
 
 
 def test_iterations_are_added_until_they_fill_the_time_and_each_can_be_reported():
-    words = [*JOB, "gradsum-bench", "--bytes", "4K", "--iters", "1", "--min-time", "0.1"]
-    result = result_of(*words)
-    assert result["iters"] * result["max_s"] >= 0.0999
-    results = results_of(*words, "--each", "--json")
-    times, ends = ([each[key] for each in results] for key in ("median_s", "unix_ms"))
-    assert sum(times) > 0.0999 and sum(times[:-1]) < 0.1001
-    assert {each["iters"] for each in results} == {1} and ends == sorted(ends)
+    words = [*JOB, "gradsum-bench", "--bytes", "4K", "--iters", "1", "--min-time", "1", "--json"]
+    began = time.time()
+    results = results_of(*words, "--each")
+    ends = [each["unix_ms"] / 1e3 for each in results]
+    assert ends == sorted(ends) and began + 1 <= ends[-1] <= time.time()
+    assert {each["iters"] for each in results} == {1}
+    assert results_of(*words)[0]["iters"] > 1
 
 
 @pytest.mark.sanitize

@@ -58,7 +58,6 @@ def test_uneven_and_random_clusters_are_timed(netlab):
     assert scale[:4] == ["2+1", "50mbit", "1M", "0.168 s"]
 
 
-@pytest.mark.slow
 def test_changing_links_and_start_ups_are_timed(netlab):
     rows = rows_of(uneven, "--only change startup --size 256K --watch 1 --workers 2 3")
     assert [row[0] for row in rows] == [

@@ -178,7 +178,7 @@ def print_sizes(op: str, times: dict[str, Times], tunings: dict[int, str]) -> It
         yield all(met)
 
 
-def draw(results: dict[str, dict[str, Times]], rate: str, path: Path) -> None:
+def draw(results: dict[str, dict[str, Times]], rate: float, path: Path) -> None:
     from deploy.cli.compare import plots
     from matplotlib.figure import Figure
 
@@ -188,7 +188,7 @@ def draw(results: dict[str, dict[str, Times]], rate: str, path: Path) -> None:
     figure = Figure(
         figsize=(max(7, 3.1 * columns), 0.5 + 2.7 * rows), dpi=110, layout="constrained"
     )
-    figure.suptitle(f"Speed over that of the better library, on emulated links of {rate}/s")
+    figure.suptitle(f"Speed over the better library's, on emulated links of {rate / 1e6:g} Mbit/s")
     panels = figure.subplots(rows, columns, squeeze=False).flatten()
     for axes, (op, times) in zip(panels, results.items(), strict=False):
         sizes = list(times["Gloo"])
@@ -230,7 +230,7 @@ def measure_sizes(
             times["Open MPI"], tunings = sweeper.time_mpi(bare, sizes)
             results[op] = times
             yield from print_sizes(op, times, tunings)
-    draw(results, largest.rate, given.plot)
+    draw(results, largest.rates[0], given.plot)
     print(f"\nRatios are speed over that of the better library. The plot is {given.plot}.")
 
 
@@ -246,8 +246,8 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--min-ms",
         type=links.COUNT,
-        default=200,
-        help="to fill with a size's iterations (default 200)",
+        default=400,
+        help="the least to spend on a size (default 400)",
     )
     add("--plot", type=Path, default=Path("collectives.png"), help="(default collectives.png)")
     given = parser.parse_args()

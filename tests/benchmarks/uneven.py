@@ -119,7 +119,8 @@ def watch(job: Job, seconds: float) -> list[Iteration]:
 
 def shares_of(lab: Lab, job: Job) -> dict[str, float]:
     """By host name."""
-    status = lab.start("status", job.scheduler.host, ["gradsum", "status", "--json"], job.variables)
+    words = ["gradsum", "status", "--json", "--interval", "0.1"]
+    status = lab.start("status", job.scheduler.host, words, job.variables)
     finish([status], timeout=60)
     return {node["host"]: node["share"] for node in json.loads(status.output)["nodes"]}
 

@@ -16,7 +16,7 @@ struct request {
     int64_t factor;                /* from one size to the next */
     int64_t tensors;               /* into which a push_pull is divided */
     int64_t iterations, warmups;
-    double min_seconds; /* of each size's timed iterations together */
+    double min_seconds; /* to spend on each size, after its warm-up */
     bool sweeps, on_gpu, named, json, reports_each;
 };
 

@@ -115,7 +115,7 @@ static struct request read_request(int argc, char **argv, struct model *model)
         {"iters", CLI_INTEGER, &request.iterations, "N", "Timed iterations (default 5)", .min = 1,
          .max = 1e7},
         {"min-time", CLI_NUMBER, &request.min_seconds, "S",
-         "Add iterations until a size's times come to S seconds (default 0)", .max = 1e6},
+         "Add iterations until each size has taken S seconds (default 0)", .max = 1e6},
         {"warmup", CLI_INTEGER, &request.warmups, "N", "Untimed iterations before them (default 1)",
          .max = 1e7},
         {"comm", CLI_CHOICE, &comm, .help = "The library to time; mpi runs under mpirun",

@@ -17,6 +17,8 @@ struct run {
     bool wrong;            /* this rank has seen a wrong result at this size */
     double *seconds;       /* of each timed iteration at this size */
     int64_t capacity;
+    double began;   /* the timed iterations at this size */
+    double elapsed; /* from then until the latest one's end; the same on every rank */
 };
 
 static struct operands lay_out(const struct run *run, void *memory)
@@ -30,8 +32,8 @@ static enum status time_calls(struct run *run, double *seconds, struct error *er
     struct comm *comm = run->comm;
     const struct tensor *memory = run->device ? &run->device->tensor : &run->memory;
     struct operands operands = lay_out(run, memory->data);
-    double ignored = 0;
-    TRY(comm_greatest(comm, &ignored, error));
+    run->elapsed = clock_now() - run->began;
+    TRY(comm_greatest(comm, &run->elapsed, error));
     double start = clock_now();
     if (request->model)
         TRY(replay_step(comm, request->model, memory, error));
@@ -41,7 +43,9 @@ static enum status time_calls(struct run *run, double *seconds, struct error *er
         TRY(comm_run(comm, operands.calls, request->op_count, memory, error));
     *seconds = clock_now() - start;
     /* This also keeps a quick rank's checking from taking the CPU of a slow one. */
-    return comm_greatest(comm, seconds, error);
+    TRY(comm_greatest(comm, seconds, error));
+    run->elapsed += *seconds;
+    return STATUS_OK;
 }
 
 static enum status run_round(struct run *run, int64_t round, double *seconds, struct error *error)
@@ -95,7 +99,6 @@ static enum status make_room(struct run *run, int64_t index, struct error *error
     return STATUS_OK;
 }
 
-/* All ranks have the same times, and so stop together. */
 static enum status run_rounds(struct run *run, bool *verified, struct error *error)
 {
     const struct request *request = run->request;
@@ -103,14 +106,14 @@ static enum status run_rounds(struct run *run, bool *verified, struct error *err
     for (int64_t round = 0; round < request->warmups; round++)
         TRY(run_round(run, round, &(double){0}, error));
     int64_t count = 0;
-    for (double total = 0; count < request->iterations || total < request->min_seconds; count++) {
+    run->began = clock_now();
+    do {
         int64_t index = request->reports_each ? 0 : count;
         TRY(make_room(run, index, error));
         TRY(run_round(run, request->warmups + count, &run->seconds[index], error));
-        total += run->seconds[index];
         if (request->reports_each)
             TRY(report(run, 1, verified, error));
-    }
+    } while (++count < request->iterations || run->elapsed < request->min_seconds);
     return request->reports_each ? STATUS_OK : report(run, count, verified, error);
 }
 

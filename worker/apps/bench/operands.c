@@ -13,28 +13,29 @@ static uint64_t blocks_if(bool has_blocks, const struct operands *operands)
 }
 
 /* A total that overflows stays too large to be allocated. */
-static void *place(struct operands *operands, char *memory, uint64_t bytes)
+static void *place(uint64_t *used, char *memory, uint64_t bytes)
 {
-    uint64_t at = divide_up(min_u64(operands->memory_bytes, INT64_MAX), ALIGNMENT) * ALIGNMENT;
-    operands->memory_bytes = at + min_u64(bytes, UINT64_MAX - at);
+    uint64_t at = divide_up(min_u64(*used, INT64_MAX), ALIGNMENT) * ALIGNMENT;
+    *used = at + min_u64(bytes, UINT64_MAX - at);
     return memory ? memory + at : NULL;
 }
 
 struct operands operands_lay_out(const struct request *request, const struct comm *comm,
                                  uint64_t bytes, void *memory)
 {
-    struct operands operands = {request, .comm = comm};
-    uint64_t width = element_size(request->dtype);
+    struct operands operands = {.request = request, .comm = comm};
+    uint64_t width = element_size(request->dtype), used = 0;
     for (int i = 0; i < request->op_count; i++) {
         struct op_traits traits = op_traits_of(request->ops[i]);
         uint64_t blocks = op_blocks(request->ops[i], comm->size), count = bytes / width / blocks;
         uint64_t input_bytes = blocks_if(traits.input_blocks, &operands) * count * width;
         uint64_t output_bytes = blocks_if(traits.output_blocks, &operands) * count * width;
-        void *input = place(&operands, memory, input_bytes);
-        void *output = traits.in_place ? input : place(&operands, memory, output_bytes);
+        void *input = place(&used, memory, input_bytes);
+        void *output = traits.in_place ? input : place(&used, memory, output_bytes);
         operands.calls[i] = (struct op_call){request->ops[i], input, output, count};
         operands.whole_bytes = blocks * count * width;
     }
+    operands.memory_bytes = used;
     return operands;
 }
 
