@@ -1,7 +1,7 @@
 executable('gradsum', 'gradsum.c', 'launch.c', 'run.c',
   'compare/start.c',
   'doctor/command.c', 'doctor/host.c', 'doctor/links.c',
-  'plan/command.c', 'plan/predict.c', 'plan/report.c',
+  'plan/command.c', 'plan/predict.c', 'plan/rates.c', 'plan/report.c',
   'status/command.c', 'status/query.c', 'status/print.c', 'status/report.c', 'status/target.c',
   'trace/command.c', 'trace/merge.c', 'trace/source.c',
   'ssh/hostfile.c', 'ssh/hosts.c', 'ssh/relay.c', 'ssh/remote.c', 'ssh/bootstrap.c',

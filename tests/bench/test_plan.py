@@ -1,10 +1,12 @@
 """gradsum plan against closed forms. tests/benchmarks/replay.py holds it against measurements."""
 
+import argparse
 import json
 import subprocess
 
 import pytest
-from deploy.cli.compare.options import bits_per_second
+from deploy.cli.compare.methods import bound_seconds
+from deploy.cli.compare.options import bits_per_second, rate_list
 
 pytestmark = pytest.mark.sanitize
 
@@ -98,6 +100,70 @@ def test_the_table_has_the_ring_and_the_servers_asked_for():
     assert f"Spare servers worth having: {result['servers_worth_having']}." in text
 
 
+@pytest.mark.parametrize(
+    ("workers", "spares", "crossings"),
+    [
+        ("4x8gbit", "3x8gbit,2gbit", 16 / 15),
+        ("4x8gbit", "4x2gbit", 4 / 3),
+        ("4x8gbit", "32gbit", 1),
+        ("3x8gbit,4gbit", "8gbit", 2),
+        ("8gbit,2gbit", "1kbit", 4),
+    ],
+)
+def test_uneven_links_have_their_bound_here_and_in_compare(workers, spares, crossings):
+    result = plan(f"--worker-rates {workers} --server-rates {spares} --bytes 16G")
+    bound = crossings * 16 * 2**30 / 1e9
+    assert result["bound_s"] == pytest.approx(bound, rel=1e-5)
+    assert bound_seconds(rate_list(workers), rate_list(spares), 16 * 2**30) == pytest.approx(bound)
+    assert bound < result["predicted_s"] < 1.02 * bound
+    machines = result["machines"]
+    assert [each["link_bits_per_s"] for each in machines] == rate_list(f"{workers},{spares}")
+    assert sum(each["share"] for each in machines) == pytest.approx(1, rel=1e-5)
+
+
+def test_a_slow_worker_is_named_as_the_limit_and_sums_nothing():
+    options = "--worker-rates 2x8gbit,4gbit,8gbit --servers 0 --bytes 1G"
+    result = plan(options)
+    assert [each["limits"] for each in result["machines"]] == [False, False, True, False]
+    assert [each["share"] for each in result["machines"]] == pytest.approx(
+        [1 / 3, 1 / 3, 0, 1 / 3], abs=1e-5
+    )
+    assert result["ring_s"] == pytest.approx(1.5 * 2**30 / 5e8, rel=1e-3)
+    assert result["servers_worth_having"] == 0
+    (row,) = (line for line in run(options).stdout.splitlines() if "the job" in line)
+    assert " ".join(row.split()) == "Worker 2 4 0% 100% limits the job"
+
+
+def test_a_hopeless_spare_gets_no_share_and_the_fastest_count_first():
+    options = "--workers 4 --rate 8gbit --server-rates 8mbit,2x8gbit --bytes 16G"
+    result, text = plan(options), " ".join(run(options).stdout.split())
+    assert [each["too_slow"] for each in result["machines"]] == [False] * 4 + [True, False, False]
+    assert result["predicted_s_by_servers"][2] == result["predicted_s"]
+    assert result["speedup"] == pytest.approx(1.25, rel=1e-3)
+    assert "worth having: 2, the fastest." in text
+    assert "Spare server 0 0.008 0% 0% too slow for a share Spare servers 1 to 2 8 30%" in text
+    assert "No one machine limits the job" in text
+
+
+def test_a_plan_needs_a_rate_for_every_worker():
+    for options in ("--workers 4", "--rate 1gbit", "--workers 4 --server-rates 1gbit"):
+        done = run(f"--bytes 4 {options}")
+        assert (
+            done.returncode == 2 and "give --workers and --rate, or --worker-rates" in done.stderr
+        )
+    assert "at least 2 machines" in run("--bytes 4 --worker-rates 1gbit").stderr
+
+
+@pytest.mark.parametrize(
+    "rates", ["", "1gbit,", "0x1gbit", "x1gbit", "2x", "2x2x1gbit", "-1x1gbit", "2x0x1gbit"]
+)
+def test_a_bad_list_of_rates_is_refused_here_and_in_compare(rates):
+    done = run(f"--workers 4 --rate 1gbit --bytes 4 --server-rates={rates}")
+    assert done.returncode == 2 and "--server-rates takes a list such as" in done.stderr
+    with pytest.raises(argparse.ArgumentTypeError, match="takes a list such as"):
+        rate_list(rates)
+
+
 @pytest.mark.parametrize("rate", ["2.5gbit", "2500Mbit/s", "2.5Gbps", "2500000kbit", "2.5GBit"])
 def test_rates_are_read_in_their_usual_spellings(rate):
     assert plan(f"--workers 2 --bytes 4 --rate {rate}")["link_bits_per_s"] == 2.5e9
@@ -116,6 +182,8 @@ def test_rates_are_read_in_their_usual_spellings(rate):
         ("--bytes 6", "--bytes must be a multiple of 4 for f32"),
         ("--bytes 4 --compute-ms 5", "need a --model"),
         ("--bytes 4 --dtype f16 --wire int8", "--wire int8 is for f32, not f16"),
+        ("--bytes 4 --worker-rates 3x1gbit", "--workers is 4, but --worker-rates lists 3"),
+        ("--bytes 4 --server-rates 4096x1gbit,1gbit", "lists more than 4096 machines"),
         ("--bytes 4 --workers 1", "--workers takes a whole number from 2"),
     ],
 )

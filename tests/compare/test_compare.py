@@ -13,6 +13,7 @@ import pytest
 from deploy.cli.compare import methods, table
 from deploy.cli.compare.cluster import Shape
 from deploy.cli.compare.comparison import choose_shapes, judge
+from deploy.cli.compare.options import parse
 
 from launch.launchers import run, started
 
@@ -49,7 +50,8 @@ def methods_of(results):
 
 def test_one_command_compares_on_an_emulated_cluster(netlab, baselines):
     options = ["--workers", "2", "--servers", "1", "--rate", "1gbit", "--wires", "exact"]
-    text, results = compare("gradsum", "compare", *QUICK, *options)
+    text, results = compare("gradsum", "compare", *QUICK, *options, "--uneven")
+    *results["runs"], library, ours = results["runs"]
     assert methods_of(results) == [
         ("mpi", "exact", 2, 0),
         ("gloo", "exact", 2, 0),
@@ -63,13 +65,48 @@ def test_one_command_compares_on_an_emulated_cluster(netlab, baselines):
     tunings = results["runs"][0]["tunings_step_s"]
     assert len(tunings) == 3 and results["runs"][0]["step_s"] == min(tunings.values())
     assert "emulated links of 1 Gbit/s" in " ".join(text.split())
+    fastest = min(results["runs"][:2], key=lambda run: run["step_s"])
+    assert (library["comm"], ours["comm"], ours["servers"]) == (fastest["comm"], "gradsum", 1)
+    assert ours["link_bound_s"] == pytest.approx(4 * 1_024_514 * 8 / 750e6)
+    (row,) = (line for line in text.splitlines() if line.startswith("| 2+1 uneven | gradsum"))
+    assert f"{library['step_s'] / ours['step_s']:.2f}x" in row
+    assert "workers, 1 at 1 Gbit/s, 1 at 750 Mbit/s; spares, 1 at 500 Mbit/s." in text
     assert "Not run: NCCL (exact): it needs GPUs" in text
+
+    del results["cluster"]["bits_per_s"], results["cluster"]["uneven_bits_per_s"]
+    for each in results["runs"]:
+        del each["uneven"]
+    assert "| 2+1 " in table.render(results), "earlier releases wrote none of these keys"
 
     assert "give --overwrite" in run("gradsum", "compare").stderr
     mistaken = run("gradsum", "compare", *options, "--overwrite", "--scaling", "3")
     assert "--scaling 3 is more than the 2 workers" in mistaken.stderr
     Path("comparison/scaling.png").unlink()
     assert compare("gradsum", "compare", "--redraw")[0] == text
+
+
+def test_each_machine_can_have_its_own_rate(netlab):
+    rates = ["--worker-rates", "2x1gbit,200mbit", "--server-rates", "1gbit", "--scaling", "2"]
+    text, results = compare(
+        "gradsum", "compare", *QUICK, *rates, "--comms", "gradsum", "--wires", "bf16"
+    )
+    bounds = [run["link_bound_s"] / (2 * 1_024_514 * 8) for run in results["runs"]]
+    assert bounds == pytest.approx([1 / 200e6, 1 / 1e9])
+    assert results["runs"][0]["step_s"] > 0.9 * results["runs"][0]["link_bound_s"]
+    assert "Links: workers, 2 at 1 Gbit/s, 1 at 200 Mbit/s; spares, 1 at 1 Gbit/s." in text
+
+
+def test_uneven_links_are_added_unless_the_user_describes_the_cluster():
+    given = [
+        "",
+        "--model tiny",
+        "--no-uneven",
+        "--rate 1gbit",
+        "--servers 0",
+        "--workers 3 --uneven",
+    ]
+    uneven = [parse(each.split(), "").uneven for each in given]
+    assert uneven == [True, True, False, False, False, True]
 
 
 @pytest.mark.slow
@@ -142,6 +179,18 @@ def test_without_root_it_says_why_it_cannot_emulate():
     [
         (["--rate", "100"], "takes a rate such as 400mbit"),
         (["--rate", "3GBps"], "takes a rate such as 400mbit"),
+        (["--worker-rates", "2x1gbit,fast"], "such as 3x25gbit,10gbit, and cannot read 'fast'"),
+        (["--worker-rates", "1gbit"], "must list at least 2 machines"),
+        (["--server-rates", "99999999999x1gbit"], "lists more than 4096 machines"),
+        (
+            ["--servers", "0", "--server-rates", "1gbit"],
+            "--servers is 0, but --server-rates lists 1",
+        ),
+        (["--worker-hostfile", "hosts", "--uneven"], "--uneven is for an emulated cluster"),
+        (
+            ["--worker-hostfile=hosts", "--procs=1", "--worker-rates=3x1gbit"],
+            "--worker-rates lists 3, but --worker-hostfile has 2",
+        ),
         (["--", "--comm=mpi"], "--comm cannot follow '--'"),
         (["--worker-hostfile", "hosts"], "the slots in hosts differ; give --procs"),
         (["--redraw", "--output", "."], "results.json has version 2, but this gradsum reads 1"),
@@ -165,12 +214,12 @@ def test_smaller_jobs_keep_the_share_of_spare_machines():
 def test_runs_are_judged_by_the_bound_and_against_the_fastest_library():
     results = {
         "one_process": {"step_s": 2.0, "losses": [9.0, 8.0]},
-        "cluster": {"link_bits_per_s": 32e6},
+        "cluster": {"bits_per_s": {"workers": [32e6] * 4, "servers": [32e6] * 4}},
         "training": {"parameters": 10**6},
     }
     timed = [("mpi", "exact", 0, 2), ("gloo", "exact", 0, 1.8), ("gloo", "bf16", 0, 0.9)]
     timed += [("gradsum", "exact", 4, 1.2), ("gradsum", "int8", 4, 0.6)]
-    common = {"workers": 4, "procs": 1, "losses": [9.0, 8.25]}
+    common = {"workers": 4, "procs": 1, "uneven": False, "losses": [9.0, 8.25]}
     runs = results["runs"] = [
         judge(dict(zip(["comm", "wire", "servers", "step_s"], each, strict=True)) | common, results)
         for each in timed

@@ -35,13 +35,29 @@ class Shape:
     workers: int
     servers: int
     procs: int
+    uneven: bool = False  # some emulated links have been slowed down
 
     @property
     def processes(self) -> int:
         return self.workers * self.procs
 
     def __str__(self) -> str:
-        return f"{self.workers}+{self.servers}" + (f"x{self.procs}" if self.procs > 1 else "")
+        procs = f"x{self.procs}" if self.procs > 1 else ""
+        return f"{self.workers}+{self.servers}{procs}" + " uneven" * self.uneven
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The bits a second of each machine's link."""
+
+    workers: list[float]
+    servers: list[float]
+
+    def made_uneven(self) -> "Rates":
+        """The last worker falls to 3/4, half of the spare machines to 1/2, and the rest to 1/4."""
+        half = len(self.servers) / 2
+        servers = [rate / (2 if i < half else 4) for i, rate in enumerate(self.servers)]
+        return Rates([*self.workers[:-1], self.workers[-1] * 3 / 4], servers)
 
 
 @dataclass
@@ -51,6 +67,7 @@ class Cluster:
     ssh: list[str]
     scheduler_address: str | None = None
     network: Network | None = None
+    rates: Rates | None = None  # if they are known
     variables: dict[str, str] = field(default_factory=dict)  # for every run
     folder: Path = Path()  # for host files; set by opened(), as is the next
     scratch: str = ""  # a folder that each worker has
@@ -135,7 +152,7 @@ def read_hosts(path: Path) -> list[tuple[str, int]]:
 
 
 @contextlib.contextmanager
-def emulated(shape: Shape, bits_per_second: float) -> Iterator[Cluster]:
+def emulated(shape: Shape, rates: Rates) -> Iterator[Cluster]:
     """One more host than the shape's is for mpirun."""
     if reason := why_unavailable():
         raise Failure(
@@ -143,10 +160,10 @@ def emulated(shape: Shape, bits_per_second: float) -> Iterator[Cluster]:
             "real machines with --worker-hostfile"
         )
     count = shape.workers + shape.servers
-    with Network(count + 1, f"{bits_per_second / 1e3:.0f}kbit") as network:
+    with Network(count + 1, rates.workers + rates.servers) as network:
         hosts = [network.address(host) for host in range(count)]
         workers, servers = hosts[: shape.workers], hosts[shape.workers :]
-        cluster = Cluster(workers, servers, network.command("rsh"), network=network)
+        cluster = Cluster(workers, servers, network.command("rsh"), network=network, rates=rates)
         # Or a smaller job's machines would be larger ones.
         if not any(name in os.environ for name in THREADS):
             cores = len(os.sched_getaffinity(0))

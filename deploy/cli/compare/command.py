@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from . import Failure, say, table
-from .cluster import SSH, Cluster, Shape, emulated, read_hosts
+from .cluster import SSH, Cluster, Rates, Shape, emulated, read_hosts
 from .comparison import RESULTS_VERSION, compare
 from .emulation import NetlabError
 from .options import parse
@@ -38,6 +38,16 @@ def take_hosts(path: Path | None, count: int | None, option: str) -> list[tuple[
     return hosts[:count]
 
 
+def rates_of(options: argparse.Namespace, workers: int, servers: int) -> Rates:
+    lists = []
+    for role, count in (("worker", workers), ("server", servers)):
+        listed = getattr(options, f"{role}_rates") or [options.rate] * count
+        if len(listed) != count:
+            raise Failure(f"--{role}-rates lists {len(listed)}, but --{role}-hostfile has {count}")
+        lists.append(listed)
+    return Rates(*lists)
+
+
 @contextlib.contextmanager
 def open_cluster(options: argparse.Namespace) -> Iterator[Cluster]:
     with contextlib.ExitStack() as stack:
@@ -52,9 +62,11 @@ def open_cluster(options: argparse.Namespace) -> Iterator[Cluster]:
             options.procs = options.procs or slots.pop()
             logins = [login for login, _ in workers], [login for login, _ in servers]
             cluster = Cluster(*logins, options.ssh or SSH, options.scheduler_address)
+            cluster.rates = rates_of(options, len(workers), len(servers)) if options.rate else None
         else:
             shape = Shape(options.workers, options.servers, options.procs)
-            cluster = stack.enter_context(emulated(shape, options.rate))
+            rates = rates_of(options, shape.workers, shape.servers)
+            cluster = stack.enter_context(emulated(shape, rates))
         stack.enter_context(cluster.opened())
         yield cluster
 

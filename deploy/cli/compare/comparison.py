@@ -59,15 +59,19 @@ def mpi_version() -> str | None:
 
 
 def describe(runner: Runner, largest: Shape, options: argparse.Namespace, version: str) -> Record:
-    cluster = runner.cluster
+    cluster, rates = runner.cluster, runner.cluster.rates
+    distinct = {*rates.workers, *rates.servers} if rates else set()
     return {
         "version": RESULTS_VERSION,
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "software": {"gradsum": version, "mpirun": mpi_version()},
         "cluster": {
             "emulated": cluster.network is not None,
-            **dataclasses.asdict(largest),
-            "link_bits_per_s": options.rate,
+            "workers": largest.workers,
+            "servers": largest.servers,
+            "procs": largest.procs,
+            "link_bits_per_s": distinct.pop() if len(distinct) == 1 else None,
+            "bits_per_s": dataclasses.asdict(rates) if rates else None,
             "hosts": cluster.describe(),
         },
         "training": dataclasses.asdict(runner.training) | {"made_up_text": not options.data},
@@ -93,14 +97,14 @@ def why_unsuited(method: Method, device: str) -> str | None:
 def judge(run: Record, results: Record) -> Record:
     """Sets a run beside the one process and the bound. A step can be no shorter than its transfer,
     nor than its share of the one process's step."""
-    alone, rate = results["one_process"], results["cluster"]["link_bits_per_s"]
+    alone = results["one_process"]
+    rates = results["cluster"]["uneven_bits_per_s" if run["uneven"] else "bits_per_s"]
     perfect_s = alone["step_s"] / (run["workers"] * run["procs"])
     size = results["training"]["parameters"] * methods.WIRE_BYTES[run["wire"]]
-    link_s = (
-        methods.bound_seconds([rate] * run["workers"], [rate] * run["servers"], size)
-        if rate
-        else None
-    )
+    link_s = None
+    if rates:
+        workers, spares = rates["workers"][: run["workers"]], rates["servers"][: run["servers"]]
+        link_s = methods.bound_seconds(workers, spares, size)
     gaps = [abs(a - b) for a, b in zip(run["losses"], alone["losses"], strict=True)]
     return run | {
         "efficiency": perfect_s / run["step_s"],
@@ -114,6 +118,33 @@ def plan(shapes: list[Shape], chosen: list[Method]) -> Iterator[tuple[Method, Sh
     for shape in shapes:
         spareless = dataclasses.replace(shape, servers=0)
         yield from ((method, shape if method.spares else spareless) for method in chosen)
+
+
+def plan_uneven(results: Record, largest: Shape) -> Iterator[tuple[Method, Shape]]:
+    """Only the library that was fastest, and gradsum, each with its widest wire."""
+    runs = [run for run in results["runs"] if run["workers"] == largest.workers]
+    runs.sort(key=lambda run: (-methods.WIRE_BYTES[run["wire"]], -run["spares"], run["step_s"]))
+    for ours in (False, True):
+        if run := next((run for run in runs if (run["comm"] == "gradsum") == ours), None):
+            shape = Shape(run["workers"], run["servers"], run["procs"], uneven=True)
+            yield Method(run["comm"], run["wire"], run["spares"]), shape
+
+
+def attempt(runner: Runner, method: Method, shape: Shape, results: Record, title: str) -> bool:
+    """Adds to the results, and returns whether the method ran."""
+    try:
+        if reason := why_unsuited(method, results["one_process"]["device"]):
+            raise Failure(reason)
+        tunes = method.comm == "mpi" and all(run["comm"] != "mpi" for run in results["runs"])
+        run = (runner.tune_mpi if tunes else runner.run)(method, shape)
+    except Failure as failure:
+        place = dataclasses.asdict(method) | dataclasses.asdict(shape)
+        results["not_run"].append(place | {"reason": str(failure)})
+        say(f"{title}{shape}, {method}: not run: {failure}")
+        return False
+    results["runs"].append(judge(run, results))
+    say(f"{title}{shape}, {method}: {run['step_s']:.3f} s a step")
+    return True
 
 
 def compare(
@@ -139,18 +170,15 @@ def compare(
     for number, (method, shape) in enumerate(runs, 1):
         if method in given_up:
             continue
-        title = f"[{number}/{len(runs)}] {shape}, {method}"
-        try:
-            if reason := why_unsuited(method, alone["device"]):
-                raise Failure(reason)
-            tunes = method.comm == "mpi" and all(run["comm"] != "mpi" for run in results["runs"])
-            run = (runner.tune_mpi if tunes else runner.run)(method, shape)
-            results["runs"].append(judge(run, results))
-            say(f"{title}: {run['step_s']:.3f} s a step")
-        except Failure as failure:
+        if not attempt(runner, method, shape, results, f"[{number}/{len(runs)}] "):
             given_up.add(method)
-            place = dataclasses.asdict(method) | dataclasses.asdict(shape)
-            results["not_run"].append(place | {"reason": str(failure)})
-            say(f"{title}: not run: {failure}")
         save(results)
+
+    if options.uneven and cluster.network and cluster.rates:
+        uneven = cluster.rates.made_uneven()
+        cluster.network.set_rates(uneven.workers + uneven.servers)
+        results["cluster"]["uneven_bits_per_s"] = dataclasses.asdict(uneven)
+        for method, shape in plan_uneven(results, largest):
+            attempt(runner, method, shape, results, "then ")
+            save(results)
     return results

@@ -16,6 +16,7 @@ it emulates a cluster on this machine, which needs root. Defaults are in ()."""
 EXAMPLE = """\
 examples:
   sudo gradsum compare --workers 4 --servers 4 --rate 200mbit
+  sudo gradsum compare --worker-rates 3x200mbit,150mbit --server-rates 400mbit,2x50mbit
   gradsum compare --worker-hostfile gpus --server-hostfile spares --rate 25gbit \\
       --data corpus --model large --seq-len 128 --global-batch 2048 -- --optimizer lamb"""
 
@@ -23,6 +24,7 @@ examples:
 OURS = {"data", "model", "seq-len", "global-batch", "steps", "seed", "device", "comm", "wire"}
 OURS |= {"output", "resume", "stop-after", "long-seq-len"}
 MOST_EMULATED_HOSTS = 250
+MOST_MACHINES = 4096
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -43,12 +45,29 @@ def bits_per_second(text: str) -> float:
     return rate
 
 
+def rate_list(text: str) -> list[float]:
+    """As gradsum plan reads it: "3x25gbit,10gbit" is four machines."""
+    rates: list[float] = []
+    for item in text.split(","):
+        count, rate = re.findall(r"(?:0*([1-9][0-9]*)x)?(.*)", item, re.S)[0]
+        if len(rates) + float(count or 1) > MOST_MACHINES:
+            raise argparse.ArgumentTypeError(f"lists more than {MOST_MACHINES} machines")
+        try:
+            rates += [bits_per_second(rate)] * int(count or 1)
+        except argparse.ArgumentTypeError:
+            message = f"takes a list such as 3x25gbit,10gbit, and cannot read '{item}'"
+            raise argparse.ArgumentTypeError(message) from None
+    return rates
+
+
 def add_cluster_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the cluster").add_argument
     add("--workers", type=at_least(2), metavar="N", help="worker machines (4, or every host)")
     add("--servers", type=at_least(0), metavar="K", help="spare machines (N, or every host)")
     add("--procs", type=at_least(1), metavar="L", help="a worker's processes (one a GPU, or 1)")
     add("--rate", type=bits_per_second, help="of each link (emulated: 100mbit); gives the bound")
+    add("--worker-rates", type=rate_list, metavar="LIST", help="each one's, as 3x400mbit,100mbit")
+    add("--server-rates", type=rate_list, metavar="LIST", help="(--rate, or the slowest worker's)")
     add("--worker-hostfile", type=Path, metavar="FILE", help="real machines, as for gradsum run")
     add("--server-hostfile", type=Path, metavar="FILE")
     add("--ssh", type=shlex.split, metavar="COMMAND", help="in place of ssh")
@@ -77,22 +96,44 @@ def add_comparison_options(parser: argparse.ArgumentParser) -> None:
         help=f"of {', '.join(wires)} (all but fp16)")  # fmt: skip
     add("--scaling", nargs="*", type=at_least(2), metavar="N",
         help="fewer workers to run too; give no N for none (2, 3, 4, 6, 8, 12...)")  # fmt: skip
+    add("--uneven", action=argparse.BooleanOptionalAction,
+        help="also slow some emulated links down (if no option describes the cluster)")  # fmt: skip
     add("--output", type=Path, default=Path("comparison"), metavar="DIR", help="(comparison)")
     add("--overwrite", action="store_true", help="replace the results that are there")
     add("--redraw", action="store_true", help="only make the table and plots from results.json")
     add("--timeout", type=at_least(1), default=1800, metavar="S", help="for each run (1800)")
 
 
+def check_rates(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    for role in ("worker", "server"):
+        count, rates = getattr(options, f"{role}s"), getattr(options, f"{role}_rates")
+        if rates and count not in (None, len(rates)):
+            parser.error(f"--{role}s is {count}, but --{role}-rates lists {len(rates)}")
+    if options.worker_rates and len(options.worker_rates) < 2:
+        parser.error("--worker-rates must list at least 2 machines, as 2x400mbit does")
+    if options.worker_rates:
+        options.rate = options.rate or min(options.worker_rates)
+    if options.server_rates and options.worker_hostfile and not options.rate:
+        parser.error("--server-rates needs --rate or --worker-rates")
+    if options.uneven and (options.worker_hostfile or options.worker_rates or options.server_rates):
+        parser.error("--uneven is for an emulated cluster with one --rate")
+    if options.uneven is None:
+        cluster = ["workers", "servers", "rate", "worker_rates", "server_rates", "worker_hostfile"]
+        options.uneven = all(getattr(options, name) is None for name in cluster)
+
+
 def check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     for word in options.options:
         if word.startswith("--") and (name := word[2:].partition("=")[0]) in OURS:
             parser.error(f"--{name} cannot follow '--': the comparison decides it")
+    check_rates(parser, options)
     if options.worker_hostfile:
         return
     if options.server_hostfile or options.ssh or options.scheduler_address:
         parser.error("the options for other hosts need --worker-hostfile")
-    options.workers = options.workers or 4
-    options.servers = options.workers if options.servers is None else options.servers
+    options.workers = options.workers or len(options.worker_rates or []) or 4
+    if options.servers is None:
+        options.servers = len(options.server_rates or []) or options.workers
     options.procs = options.procs or 1
     options.rate = options.rate or 100e6
     options.device = options.device or "cpu"

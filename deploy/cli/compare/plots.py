@@ -8,7 +8,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
 from .methods import LIBRARIES, WIRE_BYTES
-from .table import describe_links, describe_sharing, describe_training
+from .table import describe_links, describe_sharing, describe_training, is_uneven
 from .training import Record
 
 # From Okabe and Ito's palette, which the colour-blind can tell apart.
@@ -78,14 +78,19 @@ def draw_bar(axes: Axes, results: Record, run: Record, place: float) -> None:
 def throughput(results: Record) -> Figure:
     """A bar for each method on the whole cluster, in groups by wire format."""
     cluster = results["cluster"]
-    groups = by_wire([run for run in results["runs"] if run["workers"] == cluster["workers"]])
+    whole = [run for run in results["runs"] if run["workers"] == cluster["workers"]]
+    groups = {
+        WIRE_TITLES[wire] + ", uneven" * uneven: runs
+        for uneven in (False, True)
+        for wire, runs in by_wire([run for run in whole if is_uneven(run) == uneven]).items()
+    }
     title = f"Throughput on {cluster['workers']} workers and {cluster['servers']} spare machines"
     lines = sum(len(runs) + 1 for runs in groups.values())
     figure = new_figure(results, title, 7.2, 1.5 + 0.27 * lines)
     axes = figure.subplots()
     labels: list[str] = []
-    for wire, runs in groups.items():
-        labels.append(WIRE_TITLES[wire])
+    for heading, runs in groups.items():
+        labels.append(heading)
         for run in runs:
             draw_bar(axes, results, run, len(labels))
             labels.append(name_of(results, run))
@@ -93,9 +98,9 @@ def throughput(results: Record) -> Figure:
     axes.set_yticks(range(len(labels)), labels)
     axes.tick_params(axis="y", length=0)
     for label in axes.get_yticklabels():
-        label.set_fontweight("bold" if label.get_text() in WIRE_TITLES.values() else "normal")
+        label.set_fontweight("bold" if label.get_text() in groups else "normal")
     axes.set_ylim(len(labels) - 0.4, -0.5)
-    marks = "; the black marks are the bounds" if cluster["link_bits_per_s"] else ""
+    marks = "; the black marks are the bounds" if any(map(best_rate, whole)) else ""
     axes.set_xlabel(f"Sequences a second{marks}", size=9)
     return figure
 
@@ -116,7 +121,7 @@ def draw_curves(axes: Axes, results: Record, runs: list[Record]) -> None:
 
 def scaling(results: Record) -> Figure:
     """A panel for each wire format, with efficiency against the number of workers."""
-    groups = by_wire(results["runs"])
+    groups = by_wire([run for run in results["runs"] if not is_uneven(run)])
     title = "Scaling efficiency: throughput for each process, against one process alone"
     figure = new_figure(results, title, max(7.2, 2.9 * len(groups)), 4.5)
     panels = figure.subplots(1, len(groups), sharex=True, squeeze=False)[0]

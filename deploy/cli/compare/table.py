@@ -1,5 +1,6 @@
 """The results as Markdown that also reads well in a terminal."""
 
+import itertools
 import textwrap
 from collections.abc import Callable, Iterator
 
@@ -8,13 +9,37 @@ from .methods import LIBRARIES, WIRE_BYTES
 from .training import Record
 
 
+def describe_rate(rate: float) -> str:
+    return f"{rate / 1e9:g} Gbit/s" if rate >= 1e9 else f"{rate / 1e6:g} Mbit/s"
+
+
+def describe_rates(rates: Record) -> str:
+    """Such as "workers, 3 at 1 Gbit/s, 1 at 400 Mbit/s; spares, 2 at 1 Gbit/s"."""
+    return "; ".join(
+        title
+        + "".join(
+            f", {len(list(same))} at {describe_rate(rate)}"
+            for rate, same in itertools.groupby(each)
+        )
+        for title, each in (("workers", rates["workers"]), ("spares", rates["servers"]))
+        if each
+    )
+
+
 def describe_links(results: Record) -> str:
     cluster = results["cluster"]
-    rate = cluster["link_bits_per_s"]
-    if not rate:
-        return "links of unknown rate"
-    speed = f"{rate / 1e9:g} Gbit/s" if rate >= 1e9 else f"{rate / 1e6:g} Mbit/s"
-    return f"{'emulated links' if cluster['emulated'] else 'links'} of {speed}"
+    links = "emulated links" if cluster["emulated"] else "links"
+    if rate := cluster["link_bits_per_s"]:
+        return f"{links} of {describe_rate(rate)}"
+    if rates := cluster.get("bits_per_s"):
+        every = rates["workers"] + rates["servers"]
+        return f"{links} of {describe_rate(min(every))} to {describe_rate(max(every))}"
+    return "links of unknown rate"
+
+
+def is_uneven(run: Record) -> bool:
+    """Whether it ran after some links had been slowed down."""
+    return bool(run.get("uneven"))
 
 
 def describe_training(results: Record) -> str:
@@ -33,12 +58,13 @@ def describe_sharing(results: Record) -> str | None:
 
 
 def against(results: Record, run: Record, wire_bytes: int) -> str:
-    """The run's throughput over that of the fastest library with as many workers."""
+    """The run's throughput over that of the fastest library on the same workers."""
     rivals = [
         other["step_s"]
         for other in results["runs"]
         if other["comm"] != "gradsum"
         and other["workers"] == run["workers"]
+        and is_uneven(other) == is_uneven(run)
         and WIRE_BYTES[other["wire"]] == wire_bytes
     ]
     comparable = rivals and WIRE_BYTES[run["wire"]] <= wire_bytes
@@ -46,7 +72,7 @@ def against(results: Record, run: Record, wire_bytes: int) -> str:
 
 
 def shape_of(run: Record) -> str:
-    return str(Shape(run["workers"], run["servers"], run["procs"]))
+    return str(Shape(run["workers"], run["servers"], run["procs"], is_uneven(run)))
 
 
 def rows(results: Record) -> Iterator[list[str]]:
@@ -65,7 +91,7 @@ def rows(results: Record) -> Iterator[list[str]]:
     yield list(columns)
     alone = [columns[title](results["one_process"]) for title in ("Step", "Sequences/s")]
     yield ["1", "one process", "", *alone, "", "100.0%", "", "", ""]
-    for run in sorted(results["runs"], key=lambda run: run["workers"]):
+    for run in sorted(results["runs"], key=lambda run: (is_uneven(run), run["workers"])):
         yield [cell(run) for cell in columns.values()]
 
 
@@ -90,8 +116,12 @@ def notes(results: Record) -> Iterator[str]:
         yield f"Open MPI ran with the fastest of: {'; '.join(times)}."
     if any(host["tcp_congestion"] == "bbr" for host in results["cluster"]["hosts"]):
         yield "Hosts use BBR, which gradsum avoids. Over TCP, the others may be faster with CUBIC."
-    if not results["cluster"]["link_bits_per_s"]:
-        yield "Give --rate for the bound."
+    cluster = results["cluster"]
+    if rates := cluster.get("uneven_bits_per_s"):
+        yield f"Uneven links: {describe_rates(rates)}."
+    if not cluster["link_bits_per_s"]:
+        rates = cluster.get("bits_per_s")
+        yield f"Links: {describe_rates(rates)}." if rates else "Give --rate for the bound."
     wires: dict[tuple[str, str], list[str]] = {}
     for each in results["not_run"]:
         wires.setdefault((LIBRARIES[each["comm"]], each["reason"]), []).append(each["wire"])

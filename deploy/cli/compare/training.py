@@ -110,7 +110,9 @@ class Runner:
         words += self.training.words(method, self.output)
         variables |= self.cluster.variables
         tuning = self.mpi_tuning.split() if method.comm == "mpi" else []
-        log = self.logs / ("-".join([str(shape), method.comm, method.wire, *tuning]) + ".log")
+        log = self.logs / (
+            "-".join([*str(shape).split(), method.comm, method.wire, *tuning]) + ".log"
+        )
         output = execute(words, variables, log, self.timeout)
         device = re.search(r"million parameters, on (.*)", output)
         return {

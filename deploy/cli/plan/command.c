@@ -1,33 +1,72 @@
 /* gradsum plan: what a cluster would gain over ring allreduce, before anyone rents it. */
-#include <ctype.h>
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/base/cli.h"
-#include "common/base/parse.h"
 #include "deploy/cli/commands.h"
 #include "deploy/cli/plan/plan.h"
+#include "deploy/cli/plan/rates.h"
 
 /* In the order of enum dtype. */
 static const char *const dtype_names[] = {"f32", "f16", "bf16", "f64", NULL};
 
-/* Bytes are refused, since "GB/s" and "Gb/s" differ only in case. */
-static double read_rate(const struct cli_command *command, const char *text)
+#define UNSET UINT32_MAX
+
+/* The options that describe the cluster. */
+struct machines {
+    int64_t workers, servers;
+    const char *rate, *worker_rates, *server_rates;
+};
+
+/* `role` is "worker" or "server". Returns how many the list has. */
+static uint32_t read_list(const struct cli_command *command, const char *role, const char *text,
+                          int64_t expected, uint64_t *rates)
 {
-    static const char *const prefixes = "kmgt", *const units[] = {"bit", "bit/s", "bps", NULL};
-    char *end = NULL;
-    double number = strtod(text, &end);
-    end += *end == ' ';
-    const char *prefix = *end ? strchr(prefixes, tolower((unsigned char)*end)) : NULL;
-    int unit = 0;
-    double bits = prefix ? number * pow(1e3, (double)(prefix - prefixes + 1)) : 0;
-    if (!(bits >= 1e3 && bits <= 1e15) || !parse_choice(end + 1, units, &unit) ||
-        (end[1] == 'B' && strcmp(units[unit], "bps") == 0))
-        cli_refuse(command, "--rate takes bits a second, such as 400mbit or 25gbit, not '%s'",
-                   text);
-    return bits / 8;
+    char option[16];
+    snprintf(option, sizeof option, "%s-rates", role);
+    uint32_t count = rates_read(command, option, text, rates);
+    if (expected != UNSET && expected != count)
+        cli_refuse(command, "--%ss is %" PRId64 ", but --%s lists %u", role, expected, option,
+                   count);
+    return count;
+}
+
+static void repeat(uint64_t *rates, uint32_t count, uint64_t rate)
+{
+    for (uint32_t i = 0; i < count; i++)
+        rates[i] = rate;
+}
+
+/* Without --servers or a list of them, the plan's number of them stays UNSET. */
+static void settle_machines(const struct cli_command *command, const struct machines *given,
+                            struct plan *plan)
+{
+    if (!given->worker_rates && (given->workers == UNSET || !given->rate))
+        cli_refuse(command, "give --workers and --rate, or --worker-rates");
+    plan->rate = given->rate ? rate_read(command, "rate", given->rate) : 0;
+    plan->workers = (uint32_t)given->workers;
+    if (given->worker_rates)
+        plan->workers =
+            read_list(command, "worker", given->worker_rates, given->workers, plan->rates);
+    else
+        repeat(plan->rates, plan->workers, plan->rate);
+    if (plan->workers < 2)
+        cli_refuse(command, "--worker-rates must list at least 2 machines, as 2x25gbit does");
+    if (!given->rate)
+        plan->rate = cluster_slowest_machine(&(struct cluster){plan->workers, 0, plan->rates});
+
+    uint64_t *spares = plan->rates + plan->workers;
+    if (given->server_rates) {
+        plan->servers = read_list(command, "server", given->server_rates, given->servers, spares);
+        plan->offered = plan->servers;
+        return;
+    }
+    plan->servers = (uint32_t)given->servers;
+    plan->offered = max_u64(plan->workers, plan->servers == UNSET ? 0 : plan->servers);
+    repeat(spares, plan->offered, plan->rate);
 }
 
 static void settle_count(const struct cli_command *command, struct scenario *scenario,
@@ -45,23 +84,26 @@ static void settle_count(const struct cli_command *command, struct scenario *sce
     scenario->count = scenario->model ? scenario->model->count : bytes / width;
 }
 
-/* Returns whether to print JSON. Without --servers, the plan has UINT32_MAX of them. */
+/* Returns whether to print JSON. */
 static bool read_command_line(int argc, char **argv, struct plan *plan, struct model *model)
 {
     struct model_choice choice = MODEL_CHOICE_INIT;
-    int64_t workers = 0, servers = UINT32_MAX;
-    const char *rate = "";
+    struct machines machines = {UNSET, .servers = UNSET};
     double round_trip_us = 100;
     uint64_t bytes = 0;
     int dtype = DTYPE_F32, wire = WIRE_EXACT;
     bool json = false;
     const struct cli_option options[] = {
-        {"workers", CLI_INTEGER, &workers, "N", "Worker machines, however many GPUs each has",
-         .required = true, .min = 2, .max = MAX_MACHINES},
-        {"servers", CLI_INTEGER, &servers, "K", "Spare machines (default: those worth having)",
-         .max = MAX_MACHINES},
-        {"rate", CLI_TEXT, &rate, "RATE", "Of each machine's link, such as 400mbit or 25gbit",
-         .required = true},
+        {"workers", CLI_INTEGER, &machines.workers, "N",
+         "Worker machines, however many GPUs each has", .min = 2, .max = MAX_MACHINES},
+        {"servers", CLI_INTEGER, &machines.servers, "K",
+         "Spare machines (default: those worth having)", .max = MAX_MACHINES},
+        {"rate", CLI_TEXT, &machines.rate, "RATE",
+         .help = "Of each unlisted machine's link, such as 400mbit or 25gbit"},
+        {"worker-rates", CLI_TEXT, &machines.worker_rates, "LIST",
+         .help = "Each worker's, such as 3x25gbit,10gbit; the least is the default --rate"},
+        {"server-rates", CLI_TEXT, &machines.server_rates, "LIST",
+         .help = "Each spare machine's, likewise"},
         {"round-trip-us", CLI_NUMBER, &round_trip_us, "T", "Between two machines (default 100)",
          .max = 1e7},
         {"bytes", CLI_SIZE, &bytes, "SIZE", .help = "One allreduce of this size: bytes, K, M or G"},
@@ -75,41 +117,65 @@ static bool read_command_line(int argc, char **argv, struct plan *plan, struct m
     };
     const struct cli_command command = {
         .name = "gradsum plan",
-        .usage = "--workers N --rate RATE (--model NAME | --bytes SIZE) [OPTION...]",
+        .usage = "(--workers N --rate RATE | --worker-rates LIST)\n"
+                 "           (--model NAME | --bytes SIZE) [OPTION...]",
         .summary =
             "Predicts the time of a training step or a sum, beside a perfect ring allreduce,\n"
-            "and how many spare servers are worth having. It runs nothing, and takes the\n"
-            "links to be the limit, not the CPUs.",
+            "how many spare servers are worth having, and each machine's share. It runs\n"
+            "nothing, and takes the links to be the limit, not the CPUs.",
         .example = "gradsum plan --workers 8 --rate 25gbit --model bert-large --compute-ms 400",
         .options = options,
     };
     cli_parse(&command, argc, argv);
+    settle_machines(&command, &machines, plan);
     plan->scenario = (struct scenario){
-        .workers = (uint32_t)workers,
-        .bytes_per_second = read_rate(&command, rate),
         .round_trip = round_trip_us / 1e6,
         .model = model_build(&command, &choice, model) ? model : NULL,
         .dtype = (enum dtype)dtype,
         .wire = (enum wire_format)wire,
     };
-    plan->servers = (uint32_t)servers;
     settle_count(&command, &plan->scenario, bytes);
     return json;
 }
 
-static void work_out(struct plan *plan)
+static int compare_descending(const void *a, const void *b)
 {
-    const struct scenario *scenario = &plan->scenario;
+    uint64_t first = *(const uint64_t *)a, second = *(const uint64_t *)b;
+    return (first < second) - (first > second);
+}
+
+static void work_out_times(struct plan *plan)
+{
+    uint64_t rates[MOST_LINKS];
+    memcpy(rates, plan->rates, sizeof rates);
+    qsort(rates + plan->workers, plan->offered, sizeof *rates, compare_descending);
+    struct cluster cluster = {plan->workers, 0, rates};
+    plan->ring_seconds = predict_ring(&plan->scenario, &cluster, WIRE_EXACT);
     double best = INFINITY;
-    for (uint32_t servers = 0; servers <= scenario->workers; servers++) {
-        plan->seconds[servers] = predict_gradsum(scenario, servers);
-        best = fmin(best, plan->seconds[servers]);
+    for (; cluster.server_count <= plan->offered; cluster.server_count++) {
+        plan->seconds[cluster.server_count] = predict_gradsum(&plan->scenario, &cluster);
+        best = fmin(best, plan->seconds[cluster.server_count]);
     }
     while (plan->seconds[plan->servers_worth_having] * (1 - WORTHWHILE_GAIN) > best)
         plan->servers_worth_having++;
-    if (plan->servers == UINT32_MAX)
+    if (plan->servers == UNSET)
         plan->servers = plan->servers_worth_having;
-    plan->ring_seconds = predict_ring(scenario, WIRE_EXACT);
+}
+
+static void work_out_parts(struct plan *plan)
+{
+    struct cluster cluster = plan_cluster(plan);
+    uint64_t weights[MOST_LINKS];
+    predict_weights(&cluster, weights);
+    double total = 0, longest = shares_time(&cluster, weights), bound = shares_bound(&cluster);
+    for (uint32_t i = 0; i < cluster_size(&cluster); i++)
+        total += (double)weights[i];
+    for (uint32_t i = 0; i < cluster_size(&cluster); i++) {
+        double share = (double)weights[i] / total;
+        double seconds = shares_load(&cluster, i, share) / (double)plan->rates[i];
+        bool limits = i < plan->workers && bound * (double)plan->rates[i] < 1.0001;
+        plan->parts[i] = (struct part){share, seconds / longest, limits};
+    }
 }
 
 int plan_main(int argc, char **argv)
@@ -117,7 +183,8 @@ int plan_main(int argc, char **argv)
     struct model model;
     struct plan plan = {0};
     bool json = read_command_line(argc, argv, &plan, &model);
-    work_out(&plan);
+    work_out_times(&plan);
+    work_out_parts(&plan);
     (json ? plan_print_json : plan_print_text)(&plan);
     return 0;
 }

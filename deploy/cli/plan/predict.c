@@ -80,28 +80,30 @@ static double step_time(const struct scenario *scenario, const struct pipe *pipe
     return now;
 }
 
-/* Of the tensor, when the busiest link is full. With no servers this is also a ring's. */
-static double summing_rate(const struct scenario *scenario, uint32_t servers)
+double predict_bound(const struct scenario *scenario, const struct cluster *cluster)
 {
-    double n = scenario->workers, k = fmin(servers, n);
-    return scenario->bytes_per_second * (n * n + k * n - 2 * k) / (2 * n * (n - 1));
-}
-
-double predict_bound(const struct scenario *scenario, uint32_t servers)
-{
-    struct pipe pipe = {scenario->wire, .bytes_per_second = summing_rate(scenario, servers)};
+    struct pipe pipe = {scenario->wire, .bytes_per_second = 1 / shares_bound(cluster)};
     return sending_time(scenario, &pipe, scenario->count);
 }
 
-double predict_gradsum(const struct scenario *scenario, uint32_t servers)
+void predict_weights(const struct cluster *cluster, uint64_t *weights)
 {
+    uint64_t rates[MOST_LINKS];
+    shares_discount(cluster, rates);
+    shares_weigh(&(struct cluster){cluster->machine_count, cluster->server_count, rates}, weights);
+}
+
+double predict_gradsum(const struct scenario *scenario, const struct cluster *cluster)
+{
+    uint64_t weights[MOST_LINKS];
+    predict_weights(cluster, weights);
+    struct layout layout = {.local_size = 1};
+    for (uint32_t i = 0; i < cluster_size(cluster); i++)
+        layout.reducer_count += weights[i] > 0;
+
     const Gs__Geometry wishes = GS__GEOMETRY__INIT;
     Gs__Geometry geometry = GS__GEOMETRY__INIT;
-    struct layout layout = {
-        .local_size = 1,
-        .reducer_count = servers + (servers < scenario->workers ? scenario->workers : 0),
-    };
-    struct measurement links = {summing_rate(scenario, servers), scenario->round_trip};
+    struct measurement links = {1 / shares_time(cluster, weights), scenario->round_trip};
     geometry_choose(&layout, &wishes, &links, &geometry);
 
     struct pipe pipe = {
@@ -111,19 +113,21 @@ double predict_gradsum(const struct scenario *scenario, uint32_t servers)
     };
     /* Results start to return once every reducer has a chunk. Named tensors wait for a vote. */
     double first_chunks = (double)(geometry.chunk_bytes * layout.reducer_count);
-    pipe.latency = fmin(first_chunks / pipe.bytes_per_second, predict_bound(scenario, servers)) +
+    pipe.latency = fmin(first_chunks / pipe.bytes_per_second, predict_bound(scenario, cluster)) +
                    scenario->round_trip * (scenario->model ? 2 : 1);
     pipe.lookahead = sending_time(
         scenario, &pipe, geometry.credit * geometry.partition_bytes / dtype_size(scenario->dtype));
     return step_time(scenario, &pipe);
 }
 
-double predict_ring(const struct scenario *scenario, enum wire_format wire)
+double predict_ring(const struct scenario *scenario, const struct cluster *cluster,
+                    enum wire_format wire)
 {
+    double n = cluster->machine_count;
     struct pipe pipe = {
         .wire = wire,
-        .bytes_per_second = summing_rate(scenario, 0),
-        .latency = (scenario->workers - 1) * scenario->round_trip,
+        .bytes_per_second = (double)cluster_slowest_machine(cluster) * n / (2 * (n - 1)),
+        .latency = (n - 1) * scenario->round_trip,
     };
     if (scenario->model)
         pipe.least_bucket = model_least_bucket(scenario->model, dtype_size(scenario->dtype));

@@ -1,12 +1,17 @@
 /* How long a sum or a training step takes where links are the limit. Times are in seconds. */
 #pragma once
 
+#include "common/control/shares.h"
+#include "common/settings/settings.h"
 #include "proto/wire.h"
 #include "worker/apps/bench/replay/models.h"
 
+/* A cluster here has from 2 to MAX_MACHINES workers, and at most as many spare servers. */
+enum {
+    MOST_LINKS = 2 * MAX_MACHINES
+};
+
 struct scenario {
-    uint32_t workers;        /* machines; at least 2 */
-    double bytes_per_second; /* of each link, each way */
     double round_trip;
     const struct model *model; /* NULL for one sum */
     uint64_t count;            /* of all elements */
@@ -15,9 +20,13 @@ struct scenario {
 };
 
 /* The least time in which any scheme could sum the bytes. */
-double predict_bound(const struct scenario *scenario, uint32_t servers);
+double predict_bound(const struct scenario *scenario, const struct cluster *cluster);
 
-double predict_gradsum(const struct scenario *scenario, uint32_t servers);
+/* Those that the scheduler would choose. */
+void predict_weights(const struct cluster *cluster, uint64_t *weights);
+
+double predict_gradsum(const struct scenario *scenario, const struct cluster *cluster);
 
 /* A perfect ring that sends `wire`, and overlaps a model's buckets with its backward pass. */
-double predict_ring(const struct scenario *scenario, enum wire_format wire);
+double predict_ring(const struct scenario *scenario, const struct cluster *cluster,
+                    enum wire_format wire);

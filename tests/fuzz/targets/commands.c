@@ -57,11 +57,11 @@ char *release_stdout(void)
 }
 
 /* A prediction for each of 4096 servers would take seconds, and parses nothing. */
-WRAP(double, predict_gradsum)(const struct scenario *scenario, uint32_t servers)
+WRAP(double, predict_gradsum)(const struct scenario *scenario, const struct cluster *cluster)
 {
     static double latest;
-    if (servers <= MOST_PREDICTED_SERVERS)
-        latest = __real_predict_gradsum(scenario, servers);
+    if (cluster->server_count <= MOST_PREDICTED_SERVERS)
+        latest = __real_predict_gradsum(scenario, cluster);
     return latest;
 }
 
