@@ -37,6 +37,11 @@ def test_streams_can_chain_operations_while_named_tensors_travel(layout):
     layout.succeed("gpu-scenario", "chains", BYTEPS_PARTITION_BYTES="32K")
 
 
+@pytest.mark.parametrize("layout", [Layout(2, 1), Layout(2, 2, servers=1), Layout(1, 3)], ids=str)
+def test_groups_share_a_gpu_whatever_order_ranks_start_them_in(layout):
+    layout.succeed("gpu-scenario", "groups", BYTEPS_PARTITION_BYTES="32K")
+
+
 def test_bits_are_the_same_on_every_rank_whatever_the_window_and_servers():
     lines = Layout(2, 3).succeed("gpu-scenario", "digest", GRADSUM_WINDOW_BYTES="64K")
     lines += Layout(2, 3, servers=2).succeed("gpu-scenario", "digest")

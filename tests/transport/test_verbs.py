@@ -24,7 +24,8 @@ HAS_BERT = (BUILD / "worker/apps/bert/gradsum-bert").exists()
 HAS_DOUBLES = HAS_BERT and (BUILD / "tests/gpu/libgpu_doubles.so").exists()
 CASES = [
     *("conformance", "collectives", "wire", "fork", "two_devices", "loss", "doctor", "observed"),
-    *("killed", "stopped", "server_replaced", "broken_path", "low_memlock", "mixed", "port_down"),
+    *("groups", "killed", "stopped", "server_replaced", "broken_path"),
+    *("low_memlock", "mixed", "port_down"),
     *(("bert", "bert_tcp") if HAS_BERT else ()),
     *(("bert_gpus", "wire_gpus") if HAS_DOUBLES else ()),
 ]
@@ -102,6 +103,13 @@ def test_conformance_on_this_hosts_device():
 def test_every_collective_is_right_and_a_receive_is_always_posted(guest):
     case = guest("collectives").ends_with(0)
     assert case.counted("rdma_recvs") > 1000
+    assert case.counted("send_rnr_err") == 0
+
+
+def test_groups_sum_in_any_order_and_outlive_a_server(guest):
+    case = guest("groups").ends_with(0)
+    assert re.search(rf"paused for .* server 0 {HOST} was told to stop", case.log("worker0"))
+    assert case.counted("rcvd_pkts") > 1000
     assert case.counted("send_rnr_err") == 0
 
 

@@ -80,6 +80,7 @@ static const struct scenario {
     {"collectives", run_collectives},
     {"some-collectives", run_some_collectives},
     {"chains", run_chains},
+    {"groups", run_groups},
     {"digest", run_digest},
     {"refusals", run_refusals},
     {"death", run_death},

@@ -32,6 +32,7 @@ uint64_t mix(uint64_t value);
 void run_collectives(struct rank *self);
 void run_some_collectives(struct rank *self);
 void run_chains(struct rank *self);
+void run_groups(struct rank *self);
 void run_digest(struct rank *self);
 void run_wire(struct rank *self);
 void run_refusals(struct rank *self);

@@ -83,6 +83,61 @@ void run_chains(struct rank *self)
     expect_multiples(self, chain[LINKS], factor * self->size * self->size);
 }
 
+enum shape {
+    SHAPE_ALL,
+    SHAPE_MACHINE,
+    SHAPE_ACROSS,
+    SHAPE_BACKWARDS,
+    SHAPE_COUNT,
+};
+
+static struct rank join_group(const struct rank *self, enum shape shape)
+{
+    int *ranks = host_bytes(self->size * sizeof *ranks), local_size = gradsum_local_size(self->job);
+    struct rank member = *self;
+    member.size = 0;
+    for (int i = 0; i < self->size; i++) {
+        if ((shape != SHAPE_MACHINE || i / local_size == self->rank / local_size) &&
+            (shape != SHAPE_ACROSS || i % local_size == self->rank % local_size))
+            ranks[member.size++] = shape == SHAPE_BACKWARDS ? self->size - 1 - i : i;
+    }
+    must(self, gradsum_group_create(self->job, ranks, member.size, NULL, &member.job));
+    free(ranks);
+    return member;
+}
+
+/* Neighbours start the groups' sums in opposite orders. Each round destroys the oldest group while
+ * the others' sums are under way, and the last leaves no user of the GPU. */
+void run_groups(struct rank *self)
+{
+    uint32_t values[COUNT];
+    for (uint32_t i = 0; i < COUNT; i++)
+        values[i] = i;
+    struct rank groups[SHAPE_COUNT];
+    void *buffers[SHAPE_COUNT];
+    for (int shape = 0; shape < SHAPE_COUNT; shape++) {
+        groups[shape] = join_group(self, shape);
+        buffers[shape] = upload(self, values);
+    }
+    for (int oldest = 0; oldest <= SHAPE_COUNT; oldest++) {
+        gradsum_handle *handles[SHAPE_COUNT];
+        for (int i = oldest; i < SHAPE_COUNT; i++) {
+            int shape = self->rank % 2 ? SHAPE_COUNT - 1 - (i - oldest) : i;
+            copy(self, buffers[shape], values, BYTES, self->producer);
+            handles[shape] = start_sum(&groups[shape], NULL, buffers[shape], GRADSUM_I32);
+        }
+        if (oldest > 0)
+            must(self, gradsum_finalize(groups[oldest - 1].job));
+        for (int shape = oldest; shape < SHAPE_COUNT; shape++) {
+            order_after(self, handles[shape], self->producer);
+            expect_multiples(self, buffers[shape], groups[shape].size);
+        }
+    }
+    void *own = upload(self, values);
+    order_after(self, start_sum(self, NULL, own, GRADSUM_I32), self->producer);
+    expect_multiples(self, own, self->size);
+}
+
 /* Prints a digest of sums whose bits depend on the order of their terms. */
 static void fill_with_fractions(const struct rank *self, float values[COUNT])
 {
