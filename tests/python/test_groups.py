@@ -15,9 +15,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import gradsum
 import gradsum.torch as bps
 from cluster.jobs import logs, make_job
-from launch.launchers import wait_until
+from gradsum import _lifetime
+from launch.launchers import started, wait_until
 from python import ranks
 
 MIB = 1 << 20
@@ -175,6 +177,19 @@ def test_under_gloo_a_group_joins_a_job_that_all_its_members_are_in_or_makes_one
     ranks.succeed(use_groups_under_gloo, machines=(0, 1, 2))
 
 
+def name_servers_too_late():
+    rank, _ = ranks.join("gloo")
+    os.environ["DMLC_NUM_SERVER"] = "1"
+    own = dist.new_group([0], backend="gradsum")
+    if rank == 0:
+        use(own)
+
+
+def test_a_group_that_cannot_use_the_servers_works_and_says_so():
+    ranks.all_well(ends := ranks.run(name_servers_too_late))
+    assert "this group cannot use the spare servers" in ends[0].log
+
+
 def received_by(server):
     """The bytes that a process's TCP connections have received."""
     listing = subprocess.run(["ss", "-HOtinp"], capture_output=True, text=True, check=True).stdout
@@ -201,12 +216,23 @@ def check_gradient(server, what, layer, model):
     assert (gradient.to_local() if hasattr(gradient, "to_local") else gradient).eq(3).all(), what
 
 
-def sum_through_the_server(backend, server):
-    rank, _ = ranks.join(backend)
+def hook(group=None):
     layer = nn.Linear(WIDTH, WIDTH, bias=False)
-    model = DistributedDataParallel(layer)
-    model.register_comm_hook(bps.HookState(), bps.allreduce_hook)
-    check_gradient(server, "the hook", layer, model)
+    model = DistributedDataParallel(layer, process_group=group)
+    model.register_comm_hook(bps.HookState(group), bps.allreduce_hook)
+    return layer, model
+
+
+def sum_through_the_server(backend, server):
+    """The groups of all ranks come last, so that the smaller ones cannot lean on them."""
+    rank, _ = ranks.join(backend)
+    pair = dist.new_group([1, 2])
+    pieces = hook(pair) if rank in (1, 2) else None
+    with carried_by(server, "the hook on a subgroup"):
+        if pieces:
+            layer, model = pieces
+            model(torch.full([WIDTH], 2.0 * rank)).sum().backward()
+            assert layer.weight.grad.eq(3).all()
 
     pair = dist.new_group([1, 2], backend="gradsum")
     with carried_by(server, "a subgroup"):
@@ -214,14 +240,20 @@ def sum_through_the_server(backend, server):
             dist.all_reduce(tensor := torch.ones(MIB), group=pair)
             assert tensor.eq(2).all()
 
+    mesh = init_device_mesh(
+        "cpu",
+        (2, 2),
+        mesh_dim_names=("replicate", "shard"),
+        backend_override={"replicate": "gradsum"} if backend == "gloo" else None,
+    )
+    layer = nn.Linear(WIDTH, WIDTH, bias=False)
+    check_gradient(server, "HSDP", layer, fully_shard(layer, mesh=mesh))
+
+    check_gradient(server, "the hook", *hook())
+
     bps.init()
     with carried_by(server, "BytePS's calls"):
         assert bps.push_pull(torch.ones(MIB), average=False, name="x").eq(4).all()
-
-    if backend == "gradsum":
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
-        layer = nn.Linear(WIDTH, WIDTH, bias=False)
-        check_gradient(server, "HSDP", layer, fully_shard(layer, mesh=mesh))
 
 
 @pytest.mark.parametrize("backend", ["gradsum", "gloo"])
@@ -235,3 +267,35 @@ def test_a_spare_server_carries_every_groups_bytes(backend):
         )
         ends = job.finish()
         assert ends["server 0"].returncode == 0, logs(ends)
+
+
+def start_default_group(backend, path):
+    dist.init_process_group(backend, f"file://{path}", rank=int(os.environ["RANK"]), world_size=2)
+
+
+def use_one_default_group_after_another(folder, server):
+    start_default_group("gloo", folder / "first")
+    first = _lifetime.latest_world()
+    dist.destroy_process_group()
+    start_default_group("gradsum", folder / "second")
+    assert dist.group.WORLD.library_group.job is first
+    dist.destroy_process_group()
+
+    start_default_group("gloo", folder / "third")
+    with pytest.raises(gradsum.Error, match="disagree"):
+        dist.all_reduce(torch.ones(1 + dist.get_rank()), group=dist.new_group(backend="gradsum"))
+    dist.destroy_process_group()
+
+    start_default_group("gloo", folder / "fourth")
+    bps.init()
+    bps.suspend()
+    bps.resume(2, 1)
+    with carried_by(server, "a resumed job"):
+        assert bps.push_pull(torch.ones(MIB), average=False, name="x").eq(2).all()
+
+
+def test_under_gloo_the_servers_job_lasts_until_it_fails_or_is_suspended(tmp_path):
+    with contextlib.ExitStack() as cleanup:
+        variables = make_job(cleanup, workers=2, servers=1).variables
+        server = cleanup.enter_context(started("gradsum-server", "--persist", **variables))
+        ranks.succeed(use_one_default_group_after_another, tmp_path, server.pid, **variables)

@@ -107,6 +107,14 @@ class Job:
             self._known_failure = cause = self._known_failure or cause
             lib.gradsum_departure_begin(self._departure, cause and cause.encode(errors="replace"))
 
+    def leave_if_failed(self) -> None:
+        """So that the ranks can make another."""
+        if not self.is_ours():
+            return
+        with self.lock:
+            if not self.is_leaving and lib.gradsum_check(self.context) != OK:
+                self.leave(last_error())
+
     def detach(self) -> None:
         """Lets the job outlive Python. Operations go on, but waits for them end."""
         with self.lock:

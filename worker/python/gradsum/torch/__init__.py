@@ -4,7 +4,7 @@ Importing it registers the torch.distributed backend "gradsum". It also offers B
 much of Horovod's, so that `import gradsum.torch as bps` can replace `import byteps.torch as bps`.
 """
 
-from gradsum.torch import backend, cross_barrier, ops, parallel
+from gradsum.torch import _spare_servers, backend, cross_barrier, ops, parallel
 from gradsum.torch._averaging.agreement import allow_different_weights
 from gradsum.torch.broadcasts import (
     allgather_object,
@@ -121,3 +121,4 @@ __all__ = [
 ]
 
 backend.register()
+_spare_servers.watch_default_group()

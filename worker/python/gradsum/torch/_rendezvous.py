@@ -7,7 +7,8 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
@@ -54,21 +55,43 @@ class Rendezvous:
 def join_launched() -> Group:
     """For BytePS's calls: all ranks of the job that PyTorch's groups are in, or else of the one
     that the launcher describes."""
+    timeout = dist.constants.default_pg_timeout.total_seconds()
     if job := _lifetime.current_jobs().get(WORLD):
-        return create_group(job, range(job.size), _BYTEPS_GROUP)
+        return join_within(job, range(job.size), _BYTEPS_GROUP, timeout)
     is_byteps = any(map(_setting, _BYTEPS_VARIABLES))
     rank = lib.gradsum_rank_in_pytorch_store()
     if dist.is_initialized() and not is_byteps:
-        store = dist.distributed_c10d._get_default_store()
-        own, count = dist.get_rank(), dist.get_world_size()
-    elif not is_byteps and rank >= 0 and all(map(_setting, _ENV_METHOD)):
+        return join_all(timeout)
+    if not is_byteps and rank >= 0 and all(map(_setting, _ENV_METHOD)):
         os.environ.update({name: _setting(name) for name in _ENV_METHOD})
         store, own, count = next(open_store("env://", rank))
-    else:
-        return _check_not_alone(_lifetime.join({}))
-    timeout = dist.constants.default_pg_timeout.total_seconds()
+        return _join_through(store, own, count, timeout)
+    return _check_not_alone(_lifetime.join({}))
+
+
+def join_all(timeout: float) -> Group:
+    """Every rank of the default group calls this."""
+    store = dist.distributed_c10d._get_default_store()
+    return _join_through(store, dist.get_rank(), dist.get_world_size(), timeout)
+
+
+def _join_through(store: Store, rank: int, size: int, timeout: float) -> Group:
     store = PrefixStore("gradsum", store)
-    return join(Rendezvous(store, own, count, timeout, _BYTEPS_GROUP, has_all=True))
+    return join(Rendezvous(store, rank, size, timeout, _BYTEPS_GROUP, has_all=True))
+
+
+def servers_await(size: int) -> bool:
+    """Whether the environment has spare servers for a job of so many ranks. With BytePS's variables
+    alone, PyTorch's ranks may be other processes than the job's."""
+    if not _has_servers() or not _setting("DMLC_PS_ROOT_URI"):
+        return False
+    if launched := _setting("WORLD_SIZE"):
+        return launched == str(size)
+    return size > 1 and not any(map(_setting, _BYTEPS_VARIABLES))
+
+
+def _has_servers() -> bool:
+    return _setting("DMLC_NUM_SERVER") not in ("", "0")
 
 
 def _check_not_alone(group: Group) -> Group:
@@ -96,13 +119,13 @@ def join(rendezvous: Rendezvous) -> Group:
         if "error" in plan:
             raise Error(plan["error"])
         if "ranks" in plan:
-            return join_within(jobs[plan["job"]], plan["ranks"], rendezvous)
+            job = jobs[plan["job"]]
+            return join_within(job, plan["ranks"], rendezvous.name, rendezvous.timeout)
         return _join_new(plan["job"], plan["settings"], rendezvous)
 
 
-def join_within(job: Job, ranks: list[int], rendezvous: Rendezvous) -> Group:
-    stall_timeout = _deadlines(rendezvous.timeout).get("GRADSUM_STALL_TIMEOUT", 0)
-    return create_group(job, ranks, rendezvous.name, stall_timeout)
+def join_within(job: Job, ranks: Sequence[int], name: str, timeout: float) -> Group:
+    return create_group(job, ranks, name, _deadlines(timeout).get("GRADSUM_STALL_TIMEOUT", 0))
 
 
 def _join_new(key: str, settings: dict[str, Any], rendezvous: Rendezvous) -> Group:
@@ -112,6 +135,12 @@ def _join_new(key: str, settings: dict[str, Any], rendezvous: Rendezvous) -> Gro
     if key != WORLD:
         traces = _setting("BYTEPS_TRACE_DIR") or "trace"
         settings["BYTEPS_TRACE_DIR"] = f"{traces}/group-{rendezvous.name}"
+    if key != WORLD and rendezvous.rank == 0 and _has_servers() and not _lifetime.latest_world():
+        warnings.warn(
+            "this group cannot use the spare servers, which wait for all ranks; import "
+            "gradsum.torch and set the DMLC_ variables before init_process_group()",
+            stacklevel=1,
+        )
     return _lifetime.join(settings | _deadlines(rendezvous.timeout), key)
 
 
@@ -237,7 +266,7 @@ def _new_job(
 
     if not is_world:
         plan |= {"DMLC_NUM_SERVER": 0, "BYTEPS_FORCE_DISTRIBUTED": 0, "DMLC_PORT": 0}
-    elif _setting("DMLC_NUM_SERVER") not in ("", "0"):
+    elif _has_servers():
         raise Error(
             "DMLC_NUM_SERVER is set, but DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT are not; they tell "
             "the servers where rank 0 is to be found"
@@ -256,7 +285,7 @@ def _stated_scheduler() -> dict[str, str]:
     """Under a launcher, gradsum-worker states the address and names the job. Unless it has servers,
     every node is then in the store."""
     hosting = _setting("GRADSUM_HOST_SCHEDULER") or "auto"
-    has_daemons = hosting != "1" or _setting("DMLC_NUM_SERVER") not in ("", "0")
+    has_daemons = hosting != "1" or _has_servers()
     secret = _new_secret() if _setting("GRADSUM_JOB_NAME") and not has_daemons else {}
     return {"GRADSUM_HOST_SCHEDULER": hosting} | secret
 

@@ -329,7 +329,8 @@ def _join(options: Any) -> Group:
     )
     # Every member is in the default group's job, with its rank, so none needs to be asked.
     if ranks and isinstance(default := dist.group.WORLD, ProcessGroup):
-        return _rendezvous.join_within(default.library_group.job, ranks, rendezvous)
+        job = default.library_group.job
+        return _rendezvous.join_within(job, ranks, rendezvous.name, rendezvous.timeout)
     return _rendezvous.join(rendezvous)
 
 

@@ -11,7 +11,7 @@ from gradsum import _lifetime
 from gradsum._group import Group
 from gradsum._job import Settings
 from gradsum._library import Error, Op
-from gradsum.torch import _backward, _rendezvous, _transfer
+from gradsum.torch import _backward, _rendezvous, _spare_servers, _transfer
 from gradsum.torch.compression import EXACT, Compression, Compressor, Wire, wire_of
 
 _group: Group | None = None  # between init() and shutdown()
@@ -41,6 +41,7 @@ def shutdown() -> None:
     global _group
     group, _group = _group, None
     if group:
+        _spare_servers.release()
         _lifetime.leave(group)
         if group.job.is_leaving:
             group.job.wait_until_left()
