@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from collections import Counter
@@ -112,11 +113,23 @@ def test_no_stream_goes_on_with_a_wrong_sum_when_a_rank_dies(tmp_path, layout):
         assert f"worker {layout.ranks - 1} " in log and "was lost" in log
 
 
+def test_every_groups_nccl_is_aborted_before_their_shared_streams_are_awaited(tmp_path):
+    [log] = Layout(1, 2).last_words(
+        tmp_path, "gpu-scenario", "death-in-group", GPU_DOUBLE_TRACE=tmp_path
+    )
+    assert "worker 1 " in log and "was lost" in log
+    calls = "".join(trace.read_text() for trace in tmp_path.glob("*.trace"))
+    order = re.findall("ncclCommAbort|cudaStreamQuery", calls)
+    assert order[:3] == ["ncclCommAbort", "ncclCommAbort", "cudaStreamQuery"]
+
+
 def test_rank_that_aborts_nccl_first_gives_the_others_no_wrong_sum():
     script = '[ $RANK != 1 ] || export GPU_DOUBLE_STICKS_IN_CALL=2; exec "$@"'
     result = Layout(1, 2).attempt("gpu-scenario", "early-abort", script=script)
     assert result.returncode == 1, result.stderr
-    assert "worker 1 " in result.stderr and "ended the job: the news came early" in result.stderr
+    assert "aborted: the news came early" in result.stderr
+    # Its news is planted, so it does not wait for the scheduler, which may first hear of its exit.
+    assert re.search(r"worker 1 \(.*\) (ended the job|was lost)", result.stderr)
 
 
 @pytest.mark.parametrize("layout", [Layout(1, 2), Layout(2, 2)], ids=str)

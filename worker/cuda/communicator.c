@@ -120,14 +120,21 @@ static void *depart(void *argument)
     return NULL;
 }
 
-void communicator_leave(struct communicator *communicator, bool idle)
+void communicator_begin_leaving(struct communicator *communicator, bool idle)
 {
-    if (!communicator->nccl)
+    if (!communicator->nccl || communicator->leaving.has_started)
         return;
     struct departure *departure = malloc(sizeof *departure);
-    if (departure)
-        *departure = (struct departure){*communicator, idle};
-    if (!departure || !gpu_clean_up(depart, departure))
+    if (!departure)
+        return;
+    *departure = (struct departure){*communicator, idle};
+    communicator->leaving = gpu_start_clean_up(depart, departure);
+}
+
+void communicator_leave(struct communicator *communicator, bool idle)
+{
+    communicator_begin_leaving(communicator, idle);
+    if (communicator->nccl && !gpu_await_clean_up(communicator->leaving))
         log_warning("NCCL did not stop within %g s, and is left as it is", GPU_PATIENCE);
     *communicator = (struct communicator){0};
 }

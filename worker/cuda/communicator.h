@@ -8,6 +8,7 @@
 
 #include "common/base/status.h"
 #include "proto/types.h"
+#include "worker/cuda/gpu.h"
 
 /* Starts zeroed. */
 struct communicator {
@@ -16,6 +17,7 @@ struct communicator {
     bool joined;
     ncclResult_t failure; /* the first */
     double failed_at;
+    struct clean_up leaving;
 };
 
 enum call_kind {
@@ -56,3 +58,6 @@ enum status communicator_check(struct communicator *communicator, struct error *
 
 /* Unless `idle`, this also ends the collectives that are enqueued. */
 void communicator_leave(struct communicator *communicator, bool idle);
+
+/* The same without the wait, which communicator_leave() must then do. */
+void communicator_begin_leaving(struct communicator *communicator, bool idle);

@@ -61,15 +61,22 @@ void gpu_pause(double since)
     nanosleep(&nap, NULL);
 }
 
-bool gpu_clean_up(void *(*clean_up)(void *), void *argument)
+struct clean_up gpu_start_clean_up(void *(*run)(void *), void *argument)
 {
-    pthread_t thread;
+    struct clean_up clean_up = {.deadline = clock_now() + GPU_PATIENCE};
     struct error error;
-    if (thread_start(&thread, "gradsum-gpu", clean_up, argument, &error) != STATUS_OK)
+    clean_up.has_started =
+        thread_start(&clean_up.thread, "gradsum-gpu", run, argument, &error) == STATUS_OK;
+    return clean_up;
+}
+
+bool gpu_await_clean_up(struct clean_up clean_up)
+{
+    if (!clean_up.has_started)
         return false;
-    struct timespec deadline = clock_timespec(clock_now() + GPU_PATIENCE);
-    if (pthread_clockjoin_np(thread, NULL, CLOCK_MONOTONIC, &deadline) == 0)
+    struct timespec deadline = clock_timespec(clean_up.deadline);
+    if (pthread_clockjoin_np(clean_up.thread, NULL, CLOCK_MONOTONIC, &deadline) == 0)
         return true;
-    pthread_detach(thread);
+    pthread_detach(clean_up.thread);
     return false;
 }

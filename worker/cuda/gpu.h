@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cuda_runtime.h>
+#include <pthread.h>
 #include <stdbool.h>
 
 #include "common/base/status.h"
@@ -28,6 +29,15 @@ void gpu_pause(double since);
 /* How long anything may take while a job ends. */
 #define GPU_PATIENCE 5.0
 
-/* For calls that can hang once a peer has died. Runs `clean_up` on a thread of its own, which owns
- * `argument`, and is left behind if it takes longer than GPU_PATIENCE. False if it was. */
-bool gpu_clean_up(void *(*clean_up)(void *), void *argument);
+/* For calls that can hang once a peer has died. `run` gets a thread of its own, which owns
+ * `argument`. */
+struct clean_up {
+    bool has_started;
+    pthread_t thread;
+    double deadline;
+};
+
+struct clean_up gpu_start_clean_up(void *(*run)(void *), void *argument);
+
+/* False if it never started, or is left behind because it has taken GPU_PATIENCE. */
+bool gpu_await_clean_up(struct clean_up clean_up);

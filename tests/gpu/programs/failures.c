@@ -48,6 +48,16 @@ void run_death(struct rank *self)
     }
 }
 
+/* For two ranks. The job's own communicator is idle by then, on the same stream. */
+void run_death_in_group(struct rank *self)
+{
+    void *buffer = gpu_bytes(self, COUNT * sizeof(int32_t));
+    finish_round(self, start_round(self, buffer, 0), buffer, 0);
+    struct rank member = *self;
+    must(self, gradsum_group_create(self->job, (int[]){0, 1}, 2, NULL, &member.job));
+    run_death(&member);
+}
+
 /* For the doubles, with the last rank stuck in its second NCCL call. It hears of a failure well
  * before the others, and so aborts NCCL while they still expect a result. */
 void run_early_abort(struct rank *self)

@@ -84,6 +84,7 @@ static const struct scenario {
     {"digest", run_digest},
     {"refusals", run_refusals},
     {"death", run_death},
+    {"death-in-group", run_death_in_group},
     {"first-use", run_first_use},
     {"wire", run_wire},
     {"wrong-memory", run_wrong_memory},

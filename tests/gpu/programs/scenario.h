@@ -39,4 +39,5 @@ void run_refusals(struct rank *self);
 void run_wrong_memory(struct rank *self);
 void run_beside_nccl(struct rank *self);
 void run_death(struct rank *self);
+void run_death_in_group(struct rank *self);
 void run_early_abort(struct rank *self);

@@ -34,7 +34,8 @@ _Static_assert(sizeof(struct gpu_board) <= STAGE_BOARD_BYTES, "the board has roo
 /* What the stages of a process's groups share. With NCCL's calls for all of them on one stream,
  * every GPU runs them in the same order. */
 struct gpu_streams {
-    unsigned users;
+    struct gpu_stage *users; /* a list */
+    bool is_aborted;
     int device;
     cudaStream_t streams[STREAM_COUNT];
 };
@@ -47,6 +48,7 @@ struct gpu_stage {
 
     /* The progress thread's. */
     struct gpu_streams *shared;
+    struct gpu_stage *next_user;
     cudaStream_t *streams; /* those of `shared` */
     cudaEvent_t handover;  /* from one of those to another */
     struct communicator communicator;

@@ -7,13 +7,26 @@
 #include "worker/cuda/stage/gpu_stage.h"
 #include "worker/cuda/stage/hop.h"
 
+/* All at once, since any group's work may be behind another's collective that will never end. */
+static void abort_communicators(const struct gpu_streams *shared)
+{
+    for (struct gpu_stage *gpu = shared->users; gpu; gpu = gpu->next_user) {
+        if (gpu->communicator.nccl)
+            gpu_stage_board(gpu)->has_aborted = true;
+        communicator_begin_leaving(&gpu->communicator, false);
+    }
+    for (struct gpu_stage *gpu = shared->users; gpu; gpu = gpu->next_user)
+        communicator_leave(&gpu->communicator, false);
+}
+
 static void abort_stage(struct stage *stage)
 {
     struct gpu_stage *gpu = gpu_stage_of(stage);
+    if (gpu->shared->is_aborted)
+        return;
+    gpu->shared->is_aborted = true;
     cudaSetDevice(gpu->device);
-    if (gpu->communicator.nccl)
-        gpu_stage_board(gpu)->has_aborted = true;
-    communicator_leave(&gpu->communicator, false);
+    abort_communicators(gpu->shared);
     double since = clock_now();
     for (int i = 0; i < STREAM_COUNT; i++) {
         while (cudaStreamQuery(gpu->streams[i]) == cudaErrorNotReady &&
@@ -41,15 +54,26 @@ static void *free_stage(void *argument)
     return NULL;
 }
 
+/* The last user keeps the streams, to free them. */
+static void unshare_streams(struct gpu_stage *gpu)
+{
+    struct gpu_stage **link = &gpu->shared->users;
+    while (*link != gpu)
+        link = &(*link)->next_user;
+    *link = gpu->next_user;
+    if (gpu->shared->users)
+        gpu->shared = NULL;
+    else
+        *gpu->params.device_state = NULL;
+}
+
 static void destroy_stage(struct stage *stage)
 {
     struct gpu_stage *gpu = gpu_stage_of(stage);
     communicator_leave(&gpu->communicator, gpu->communicator.joined);
-    if (gpu->shared && --gpu->shared->users > 0)
-        gpu->shared = NULL;
-    else
-        *gpu->params.device_state = NULL;
-    gpu_clean_up(free_stage, gpu);
+    if (gpu->shared)
+        unshare_streams(gpu);
+    gpu_await_clean_up(gpu_start_clean_up(free_stage, gpu));
 }
 
 static const struct stage_ops ops = {
@@ -84,7 +108,9 @@ static enum status share_streams(struct gpu_stage *gpu, struct error *error)
     gpu->shared = *state;
     gpu->shared->device = gpu->device;
     gpu->streams = gpu->shared->streams;
-    if (gpu->shared->users++ > 0)
+    gpu->next_user = gpu->shared->users;
+    gpu->shared->users = gpu;
+    if (gpu->next_user)
         return STATUS_OK;
     for (int i = 0; i < STREAM_COUNT; i++)
         TRY(gpu_create_urgent_stream(&gpu->streams[i], error));
