@@ -170,6 +170,7 @@ def use_groups_under_gloo():
         assert last.library_group.job is everyone.library_group.job
         dist.destroy_process_group(everyone)
         use(last)
+    dist.barrier()  # rank 0 has the store
     dist.destroy_process_group()
 
 
@@ -221,6 +222,21 @@ def hook(group=None):
     model = DistributedDataParallel(layer, process_group=group)
     model.register_comm_hook(bps.HookState(group), bps.allreduce_hook)
     return layer, model
+
+
+def hook_ranks_with_different_pasts(backend):
+    rank, _ = ranks.join(backend)
+    dist.new_group([0, 1])
+    pair = dist.new_group([1, 2])
+    for layer, model in [hook(pair), hook(pair)] if rank > 0 else []:
+        model(torch.full([WIDTH], 2.0 * rank)).sum().backward()
+        assert layer.weight.grad.eq(3).all()
+    dist.barrier()  # rank 0 has the store
+
+
+@pytest.mark.parametrize("backend", ["gradsum", "gloo"])
+def test_hooks_meet_though_their_ranks_are_in_different_numbers_of_groups(backend):
+    ranks.succeed(hook_ranks_with_different_pasts, backend, machines=(0, 1, 2))
 
 
 def sum_through_the_server(backend, server):

@@ -4,8 +4,10 @@
 
 import collections
 import gc
+import itertools
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,11 +19,11 @@ from torch.nn.parallel import DistributedDataParallel
 from gradsum._library import Error
 from gradsum.torch import _backward, backend
 from gradsum.torch._averaging import agreement
-from gradsum.torch.compression import Compression, Compressor, wire_of
+from gradsum.torch.compression import Compression, Compressor, Wire, wire_of
 
 
 class HookState:
-    """What allreduce_hook() needs. Every rank makes one, after init_process_group().
+    """What allreduce_hook() needs. Every rank of the group makes one, after init_process_group().
 
     `process_group` is the group that DDP was given, of any backend.
     """
@@ -32,11 +34,7 @@ class HookState:
         compression: Compressor = Compression.none,
         timeout: timedelta | None = None,
     ) -> None:
-        ranks = dist.get_process_group_ranks(process_group or dist.group.WORLD)
-        is_part = len(ranks) < dist.get_world_size()
-        self.group: backend.ProcessGroup = dist.new_group(
-            ranks, timeout, backend.NAME, wire_of(compression), use_local_synchronization=is_part
-        )
+        self.group = _group_like(process_group or dist.group.WORLD, timeout, wire_of(compression))
         self.compression = compression
         # Two of NCCL's communicators can deadlock unless all GPUs run their collectives in one
         # order, and DDP, join() and SyncBatchNorm start theirs whenever they like. gradsum calls
@@ -45,6 +43,26 @@ class HookState:
         self._avoids_nccl = "nccl" in backends and self.group.library_group.local_size > 1
         self._schedules: dict[int, agreement.WeightSchedule]  # for each bucket
         self._schedules = collections.defaultdict(agreement.WeightSchedule)
+
+
+def _group_like(parent: Any, timeout: timedelta | None, wire: Wire) -> backend.ProcessGroup:
+    """Only the parent's members call this. new_group() would then name the group by the number of
+    groups that a rank is in, and ranks whose numbers differ would never meet."""
+    c10d: Any = dist.distributed_c10d
+    ranks = sorted(dist.get_process_group_ranks(parent))
+    names = (f"hook-{number}-of-{parent.group_name}" for number in itertools.count(1))
+    group: backend.ProcessGroup = c10d._new_process_group_helper(
+        len(ranks),
+        ranks.index(dist.get_rank()),
+        ranks,
+        dist.Backend(backend.NAME),
+        c10d._get_default_store(),
+        next(name for name in names if name not in c10d._world.pg_names.values()),
+        wire,
+        timeout=dist.constants.default_pg_timeout if timeout is None else timeout,
+    )[0]
+    c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
+    return group
 
 
 def allreduce_hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:
