@@ -103,7 +103,9 @@ static bool is_futile(struct scheduler *scheduler, enum link_fault_kind kind, do
     double timeout = scheduler->settings->timeout;
     if (kind == LINK_FAULT_CLOSED)
         return false;
-    if (now - healing->connected_at > timing_data_silence(timeout) + 4 * timing_retry(timeout))
+    bool has_connected = healing->connected_at >= healing->last_epoch_at;
+    if (has_connected &&
+        now - healing->connected_at > timing_data_silence(timeout) + 4 * timing_retry(timeout))
         healing->futile_count = 0;
     if (healing->futile_count++ == 0)
         healing->futile_since = now;

@@ -182,7 +182,7 @@ def test_lost_peer_is_named_within_the_deadline(guest, name, words):
 @pytest.mark.parametrize(
     ("name", "pattern"),
     [
-        ("broken_path", r"was lost: .* fail on rxe\d:1 \(transport retry counter exceeded\)"),
+        ("broken_path", r"cannot reach .* by RDMA .* Connection timed out\n"),
         ("low_memlock", rf"server.* {HOST} .*may lock only 64 KiB .*`ulimit -l unlimited`"),
         ("mixed", r"uses RDMA, but .* uses TCP; set DMLC_ENABLE_RDMA alike"),
         ("port_down", r"DMLC_ENABLE_RDMA set, but .* rxe\d:1: it is down; check its cable"),
