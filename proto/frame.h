@@ -17,13 +17,18 @@ enum {
     HELLO_MAGIC = 0x6d757367,
     FRAME_ALIGNMENT = 64,
     MAX_BRIEF_COUNT = 8192,
+    GAUGE_RING_BYTES = 2 << 20,
+    GAUGE_CHUNK_BYTES = 256 << 10,
     EVERYONE = 0xffff, /* as a frame's source or target */
 };
 
 enum purpose {
     PURPOSE_LANE,  /* carries one of the job's own lanes */
     PURPOSE_TRUNK, /* carries the lanes of any number of groups, each as a stream */
-    PURPOSE_TRIAL, /* ends after the proofs. It belongs to no epoch, and `job` is the callee's id */
+
+    /* These belong to no epoch, and `job` is the callee's id. */
+    PURPOSE_TRIAL, /* ends after the proofs */
+    PURPOSE_GAUGE, /* the callee answers each frame with one as large */
 };
 
 struct hello {
@@ -32,7 +37,7 @@ struct hello {
     uint64_t job;
     uint32_t epoch;
     uint16_t purpose;
-    uint16_t lane; /* for a trunk, the number that chooses the server's thread */
+    uint16_t lane; /* for a trunk or a gauge, the number that chooses the callee's thread */
     uint32_t from; /* indices into the roster */
     uint32_t to;
     uint8_t nonce[16]; /* random, so that no proof serves twice */
@@ -109,6 +114,12 @@ enum frame_flag {
     FRAME_HAS_PAYLOAD = 1,
     FRAME_SUMMON = 2,
     FRAME_IS_SETTLED = 4, /* the chunk's payload is its result, from an earlier epoch */
+
+    /* The next collective, or the next two, are ready and could travel beside the one before. A
+     * result has those of these flags that every member's chunk had. */
+    FRAME_NEXT_PAIRS = 8,
+    FRAME_NEXT_TWO_PAIR = 16,
+    FRAME_PAIRING = FRAME_NEXT_PAIRS | FRAME_NEXT_TWO_PAIR,
 };
 
 struct frame {
@@ -170,4 +181,12 @@ static inline uint64_t frame_seed(const struct frame *frame, uint32_t party)
 static inline bool party_includes(uint32_t party, uint32_t member)
 {
     return party == EVERYONE || party == member;
+}
+
+/* Whether a member's result has a payload. A lone source has that already, but a probe's wants it
+ * back. */
+static inline bool frame_returns_to(const struct frame *frame, uint32_t member)
+{
+    return party_includes(frame->target, member) &&
+           (frame->source != member || frame->description.collective == COLLECTIVE_PROBE);
 }

@@ -14,7 +14,8 @@ enum {
     MIN_CHUNK_BYTES = 128, /* room for a block of int8 */
     MAX_CHUNK_BYTES = 4 << 20,
     MAX_CREDIT = 1 << 20,
-    MAX_WEIGHT = 1 << 26, /* of a reducer; all of them times a chunk's bytes fit in an int64_t */
+    MAX_WEIGHT = 1 << 20,   /* of a reducer */
+    MAX_GAUGE_TARGETS = 64, /* that one worker floods at once, for one link */
 
     /* Connections that have yet to prove themselves, beyond those that are awaited. */
     MAX_STRANGERS = 64,            /* on the scheduler's port, */

@@ -80,6 +80,7 @@ enum status scheduler_begin_epoch(struct scheduler *scheduler, const char *news,
     TRY(epochs_begin(&scheduler->epochs, &scheduler->membership, news, outage, error));
     scheduler->phase = PHASE_RUNNING;
     scheduler->healing.is_due = false;
+    scheduler->watch.low_pace = 0;
     return STATUS_OK;
 }
 

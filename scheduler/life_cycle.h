@@ -23,6 +23,15 @@ struct healing {
     double futile_since;
 };
 
+/* What decides when a running job's links are measured again. */
+struct watch_state {
+    double pace_heard_at;
+    double low_pace; /* 0 unless the job is behind its plan */
+    double excused_pace, excused_at;
+    bool has_stale_rates;
+    double surveying_since, next_reading_at;
+};
+
 struct scheduler {
     const struct settings *settings;
     struct outbox outbox;
@@ -40,6 +49,7 @@ struct scheduler {
     struct groups groups;
     struct epochs epochs;
     struct healing healing;
+    struct watch_state watch;
     bool servers_have_changed;
     uint32_t trial_count;
     struct stall_query stall_query;

@@ -560,11 +560,9 @@ uint32_t membership_memory_group(const struct membership *membership, uint32_t s
     return worker && strcmp(worker->join->network, join->network) == 0 ? colocated : 0;
 }
 
-struct layout membership_layout(const struct membership *membership, const uint64_t *weights)
+struct layout membership_layout(const struct membership *membership)
 {
     struct layout layout = {.local_size = membership->local_size, .cpus_per_worker = UINT32_MAX};
-    for (uint32_t i = 0; i < membership->machine_count + membership->server_count; i++)
-        layout.reducer_count += weights[i] > 0;
 
     /* Processes on a host that report equally many CPUs may be sharing them. */
     for (uint32_t machine = 0; machine < membership->machine_count; machine++) {

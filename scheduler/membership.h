@@ -20,13 +20,14 @@ struct inquiry {
 };
 
 /* A server that has joined a running job, or was dropped from one. It gets a share once every
- * machine has reached it. */
+ * machine has reached it, and its link has been measured. */
 struct standby {
     double next_trial;
     uint32_t trial; /* the number of the one that is under way, or 0 */
     uint32_t trial_epoch;
     uint32_t passed_count;
     bool was_told_why;
+    bool awaits_gauge; /* it has passed, but its link is new */
 };
 
 struct peer {
@@ -36,6 +37,7 @@ struct peer {
     const Gs__Join *join; /* within the envelope */
     char label[LABEL_SIZE];
     struct peer *older;
+    struct link *link; /* NULL until the job has assembled */
 
     double joined_at, last_heard;
     uint32_t ready_in; /* the last epoch for which it was ready */
@@ -47,6 +49,9 @@ struct peer {
     bool has_served;
     uint32_t futile_drops;
     struct standby standby;
+
+    uint32_t metered_in; /* the gauge that awaits its reading, or 0 */
+    double paces[2];     /* the last two that it has reported in this epoch, or 0 */
 
     uint32_t counted_in;   /* the last stall query that it has answered, */
     bool has_submitted;    /* and how */
@@ -151,7 +156,8 @@ void membership_send_to_all(const struct membership *membership, const Gs__Envel
 /* Refuses a loopback address that other hosts would have to reach. */
 enum status membership_check_addresses(const struct membership *membership, struct error *error);
 
-struct layout membership_layout(const struct membership *membership, const uint64_t *weights);
+/* Without its reducers. */
+struct layout membership_layout(const struct membership *membership);
 
 /* 1 more than the one machine on the server's link; 0 if there is none, or several. */
 uint32_t membership_colocated(const struct membership *membership, const Gs__Join *server);

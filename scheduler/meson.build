@@ -1,7 +1,8 @@
 scheduler_lib = static_library('scheduler',
   'attempts.c', 'groups.c', 'life_cycle.c', 'loss.c', 'membership.c', 'scheduler.c',
   'standby.c', 'tensors.c',
-  'epoch/epochs.c', 'epoch/geometry.c', 'epoch/shares.c',
+  'epoch/epochs.c', 'epoch/geometry.c',
+  'rates/links.c', 'rates/rates.c', 'rates/survey.c',
   'port/listener.c', 'port/hosted.c', 'port/service.c', 'port/strangers.c',
   'reports/stall_query.c', 'reports/phrases.c', 'reports/status_query.c',
   dependencies: common_dep)

@@ -7,6 +7,7 @@
 #include "common/base/clock.h"
 #include "scheduler/attempts.h"
 #include "scheduler/loss.h"
+#include "scheduler/rates/rates.h"
 #include "scheduler/standby.h"
 
 static const double notice_period = 30;
@@ -118,13 +119,13 @@ static enum status receive_goodbye(struct scheduler *scheduler, struct peer *pee
 }
 
 static enum status receive_ready(struct scheduler *scheduler, struct peer *peer,
-                                 const Gs__Ready *ready, struct error *error)
+                                 const Gs__Ready *ready, double now, struct error *error)
 {
     loss_hear_ready(scheduler, peer, ready);
     if (peer->stands_by ||
         !epochs_note_ready(&scheduler->epochs, &scheduler->membership, peer, ready))
         return STATUS_OK;
-    return scheduler_begin_epoch(scheduler, "", 0, error);
+    return rates_hear_all_ready(scheduler, now, error);
 }
 
 static void return_clock_check(struct peer *peer, Gs__ClockCheck check, double now)
@@ -147,6 +148,9 @@ static enum status dispatch_from_worker(struct scheduler *scheduler, struct peer
         return groups_leave(&scheduler->groups, worker, envelope->leaving, error);
     case GS__ENVELOPE__BODY_TRIAL:
         return standby_hear_trial(scheduler, worker, envelope->trial, now, error);
+    case GS__ENVELOPE__BODY_PACE:
+        rates_hear_pace(scheduler, worker, envelope->pace, now);
+        return STATUS_OK;
     case GS__ENVELOPE__BODY_STALL:
         stall_query_open(query, envelope->stall, now);
         return STATUS_OK;
@@ -164,7 +168,9 @@ static enum status dispatch_while_running(struct scheduler *scheduler, struct pe
 {
     switch (envelope->body_case) {
     case GS__ENVELOPE__BODY_READY:
-        return receive_ready(scheduler, peer, envelope->ready, error);
+        return receive_ready(scheduler, peer, envelope->ready, now, error);
+    case GS__ENVELOPE__BODY_READING:
+        return rates_hear_reading(scheduler, peer, envelope->reading, now, error);
     case GS__ENVELOPE__BODY_GOODBYE:
         return receive_goodbye(scheduler, peer, envelope->goodbye, now, error);
     case GS__ENVELOPE__BODY_PING:
@@ -286,6 +292,7 @@ void scheduler_tick(struct scheduler *scheduler, double now)
     bool keeps_seats_open = scheduler->persists && scheduler->phase == PHASE_ASSEMBLING;
     if ((keeps_seats_open ? attempts_tick : loss_tick)(scheduler, now, &error) != STATUS_OK ||
         check_assembly(scheduler, now, &error) != STATUS_OK ||
+        rates_tick(scheduler, now, &error) != STATUS_OK ||
         stall_query_close_if_due(&scheduler->stall_query, now, &error) != STATUS_OK)
         scheduler_end(scheduler, &error, now);
 }
@@ -327,6 +334,7 @@ enum status scheduler_create(const struct settings *settings, struct outbox outb
         .started_at = now,
         .next_notice = notice_period,
         .groups.membership = &scheduler->membership,
+        .epochs.survey = {&scheduler->membership, &scheduler->epochs.links},
         .healing.last_epoch_at = -INFINITY,
         .stall_query.groups = &scheduler->groups,
         .status_query = {&scheduler->membership, &scheduler->epochs, outbox, .job_started_at = now},
@@ -353,5 +361,6 @@ void scheduler_destroy(struct scheduler *scheduler)
         return;
     membership_free(&scheduler->membership);
     groups_free(&scheduler->groups);
+    epochs_free(&scheduler->epochs);
     free(scheduler);
 }

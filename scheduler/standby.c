@@ -46,7 +46,7 @@ void standby_tick(struct scheduler *scheduler, double now)
         double silence = now - fmax(server->last_heard, scheduler->awake_since);
         if (silence > fmax(scheduler->settings->join_timeout, scheduler->settings->timeout))
             membership_forget(&scheduler->membership, server);
-        else if (!is_on_trial(scheduler, server) &&
+        else if (!is_on_trial(scheduler, server) && !server->standby.awaits_gauge &&
                  server->last_heard >= server->standby.next_trial)
             start_trial(scheduler, server);
     }
@@ -65,6 +65,27 @@ static void note_failure(const struct scheduler *scheduler, struct peer *server,
     tell(server, cause.message);
 }
 
+static enum status seat(struct scheduler *scheduler, struct peer *server, double now,
+                        struct error *error)
+{
+    char news[LABEL_SIZE + 16];
+    snprintf(news, sizeof news, "%s %s", server->label,
+             server->has_served ? "is back" : "has joined");
+    server->last_heard = now;
+    TRY(membership_enlist(&scheduler->membership, server, error));
+    return scheduler_change_servers(scheduler, news, error);
+}
+
+enum status standby_seat_measured(struct scheduler *scheduler, double now, struct error *error)
+{
+    for (struct peer *server = scheduler->membership.standing_by, *older; server; server = older) {
+        older = server->older;
+        if (server->standby.awaits_gauge && server->link->rate > 0)
+            TRY(seat(scheduler, server, now, error));
+    }
+    return STATUS_OK;
+}
+
 enum status standby_hear_trial(struct scheduler *scheduler, const struct peer *worker,
                                const Gs__Trial *trial, double now, struct error *error)
 {
@@ -77,11 +98,10 @@ enum status standby_hear_trial(struct scheduler *scheduler, const struct peer *w
     if (!server || trial->failure[0] || ++server->standby.passed_count < membership->machine_count)
         return STATUS_OK;
 
-    char news[LABEL_SIZE + 16];
-    snprintf(news, sizeof news, "%s %s", server->label,
-             server->has_served ? "is back" : "has joined");
+    struct epochs *epochs = &scheduler->epochs;
     server->standby.trial = 0;
-    server->last_heard = now;
-    TRY(membership_enlist(membership, server, error));
-    return scheduler_change_servers(scheduler, news, error);
+    TRY(links_attach(&epochs->links, membership, server, error));
+    server->standby.awaits_gauge =
+        epochs->has_geometry && !epochs->links.is_one_host && server->link->rate == 0;
+    return server->standby.awaits_gauge ? STATUS_OK : seat(scheduler, server, now, error);
 }

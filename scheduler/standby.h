@@ -12,3 +12,6 @@ void standby_tick(struct scheduler *scheduler, double now);
 
 enum status standby_hear_trial(struct scheduler *scheduler, const struct peer *worker,
                                const Gs__Trial *trial, double now, struct error *error);
+
+/* Gives a seat to those that were only waiting for their links' rates. */
+enum status standby_seat_measured(struct scheduler *scheduler, double now, struct error *error);

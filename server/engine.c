@@ -156,10 +156,13 @@ static void answer(struct engine *engine)
 {
     struct frame frame = *engine->frames[0];
     const void *result = combine(engine, &frame);
+    uint8_t pairing = FRAME_PAIRING;
+    for (uint32_t i = 0; i < engine->params.member_count; i++)
+        pairing &= engine->frames[i]->flags;
     frame.type = FRAME_RESULT;
     for (uint32_t i = 0; i < engine->params.member_count; i++) {
         struct conn *member = engine->params.members[i];
-        frame.flags = party_includes(frame.target, i) ? FRAME_HAS_PAYLOAD : 0;
+        frame.flags = pairing | (frame_returns_to(&frame, i) ? FRAME_HAS_PAYLOAD : 0);
         frame.landing = engine->frames[i]->landing;
         member->ops->consume(member);
         member->ops->send(member, &frame, result);

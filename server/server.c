@@ -10,14 +10,14 @@ static struct server_node *server_of(struct member *member)
 static uint32_t count_loops(const struct member *member)
 {
     const struct roster *roster = member->roster;
-    uint64_t useful = roster->measures ? 1 : roster->local_size * roster->geometry.lanes_per_order;
+    uint64_t useful = roster->local_size * roster->geometry.lanes_per_order;
     return (uint32_t)clamp_u64(useful, 1, (uint64_t)member->settings->engine_threads);
 }
 
 static enum status attach(struct member *member, struct error *error)
 {
     TRY(engines_attach(&server_of(member)->engines, error));
-    member_report_ready(member, (Gs__Ready)GS__READY__INIT);
+    member_report_ready(member, 0);
     if (!member->roster->measures)
         log_info("%s is serving", roster_own_label(member->roster));
     return STATUS_OK;

@@ -1,5 +1,6 @@
 #include "common/control/roster.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -68,16 +69,21 @@ static bool geometry_is_sound(const Gs__Geometry *geometry)
 
 static bool message_is_sound(const Gs__Roster *message)
 {
-    for (size_t i = 0; i < message->n_weights; i++) {
-        if (message->weights[i] > MAX_WEIGHT)
+    uint64_t worker_count = (uint64_t)message->machine_count * message->local_size;
+    if (!geometry_is_sound(message->geometry))
+        return false;
+    for (size_t i = 0; i < message->n_nodes; i++) {
+        const Gs__Node *node = message->nodes[i];
+        if (node->rate > MAX_RATE || node->chunk_bytes < MIN_CHUNK_BYTES ||
+            node->chunk_bytes > message->geometry->chunk_bytes ||
+            node->chunk_bytes % FRAME_ALIGNMENT != 0 || node->colocated > message->machine_count ||
+            (i < worker_count && message->machine_count > 1 && node->rate == 0))
             return false;
     }
-    uint64_t worker_count = (uint64_t)message->machine_count * message->local_size;
     return message->machine_count >= 1 && message->machine_count <= MAX_MACHINES &&
            message->local_size >= 1 && message->local_size <= MAX_LOCAL_SIZE &&
            message->n_nodes >= worker_count && message->n_nodes - worker_count <= MAX_SERVERS &&
-           message->n_weights == message->machine_count + (message->n_nodes - worker_count) &&
-           geometry_is_sound(message->geometry);
+           message->window_bytes <= message->geometry->window_bytes;
 }
 
 static struct geometry read_geometry(const Gs__Geometry *geometry)
@@ -99,6 +105,9 @@ struct node node_read(const Gs__Node *message, bool is_server)
         .id = message->id,
         .memory_group = message->memory_group,
         .colocated = message->colocated,
+        .rate = message->rate,
+        .chunk_bytes = message->chunk_bytes,
+        .is_slow = message->is_slow,
     };
     node_label(node.label, is_server, message->number, message->host);
     snprintf(node.address, sizeof node.address, "%s", message->address);
@@ -107,26 +116,82 @@ struct node node_read(const Gs__Node *message, bool is_server)
 
 static void add_reducer(struct roster *roster, uint32_t node, uint64_t weight)
 {
-    if (weight == 0)
-        return;
     roster->reducers[roster->reducer_count++] = (struct reducer){node, weight};
     roster->total_weight += weight;
 }
 
-static void read_nodes(struct roster *roster, const Gs__Roster *message, uint64_t id)
+static bool stands_in_for(const struct node *server, uint32_t machine)
 {
-    uint32_t worker_count = roster_worker_count(roster);
+    return server->rate == 0 && server->colocated == machine + 1;
+}
+
+/* The servers on a machine's link split its share. */
+static void hand_over(struct roster *roster, uint32_t machine)
+{
+    uint64_t weight = roster->reducers[machine].weight, count = 0;
+    for (uint32_t i = roster_worker_count(roster); weight && i < roster->node_count; i++)
+        count += stands_in_for(&roster->nodes[i], machine);
+    for (uint32_t i = roster_worker_count(roster); count && i < roster->node_count; i++) {
+        if (stands_in_for(&roster->nodes[i], machine))
+            add_reducer(roster, i, divide_up(weight, count));
+    }
+    if (count > 0) {
+        roster->reducers[machine].weight = 0;
+        roster->total_weight -= weight;
+    }
+}
+
+static enum status share_out(struct roster *roster, struct error *error)
+{
+    uint32_t machines = roster->machine_count, workers = roster_worker_count(roster);
+    struct cluster cluster = {machines, .server_count = roster->node_count - workers};
+    uint64_t *rates = calloc(2 * (size_t)cluster_size(&cluster), sizeof *rates), fastest = 0;
+    if (!rates)
+        return FAIL_MEMORY(error, "the shares");
+    uint64_t *weights = rates + cluster_size(&cluster);
+    for (uint32_t i = 0; i < cluster_size(&cluster); i++)
+        rates[i] =
+            roster->nodes[i < machines ? i * roster->local_size : workers + i - machines].rate;
+    cluster.rates = rates;
+    shares_weigh(&cluster, weights);
+    roster->paired = shares_paired(&cluster);
+    for (uint32_t i = 0; i < machines; i++) {
+        add_reducer(roster, i * roster->local_size, weights[i]);
+        roster->least_relay_rate += min_u64(rates[i], fastest);
+        fastest = max_u64(rates[i], fastest);
+    }
+    for (uint32_t i = machines; i < cluster_size(&cluster); i++) {
+        if (weights[i] > 0)
+            add_reducer(roster, workers + i - machines, weights[i]);
+    }
+    for (uint32_t i = 0; i < machines; i++)
+        hand_over(roster, i);
+    free(rates);
+    return STATUS_OK;
+}
+
+static enum status read_nodes(struct roster *roster, const Gs__Roster *message, uint64_t id,
+                              struct error *error)
+{
     for (uint32_t i = 0; i < roster->node_count; i++) {
-        roster->nodes[i] = node_read(message->nodes[i], i >= worker_count);
+        roster->nodes[i] = node_read(message->nodes[i], i >= roster_worker_count(roster));
         roster->nodes[i].index = i;
         if (roster->nodes[i].id == id)
             roster->self = i;
     }
-    for (uint32_t i = 0; i < message->n_weights; i++) {
-        uint32_t node = i < roster->machine_count ? i * roster->local_size
-                                                  : worker_count + i - roster->machine_count;
-        add_reducer(roster, node, message->weights[i]);
-    }
+    if (roster->self == roster->node_count)
+        return FAIL(error, STATUS_PEER, "is missing from the scheduler's roster");
+    return roster->measures || roster->nodes[0].rate == 0 ? STATUS_OK : share_out(roster, error);
+}
+
+/* The caller gets the roster only with STATUS_OK. */
+static enum status hand_out(struct roster *roster, enum status status, struct roster **created)
+{
+    if (status == STATUS_OK)
+        *created = roster;
+    else
+        roster_free(roster);
+    return status;
 }
 
 enum status roster_read(const Gs__Roster *message, uint64_t id, struct roster **created,
@@ -145,13 +210,8 @@ enum status roster_read(const Gs__Roster *message, uint64_t id, struct roster **
     roster->measures = message->measures;
     roster->outage = message->outage;
     snprintf(roster->news, sizeof roster->news, "%s", message->news);
-    read_nodes(roster, message, id);
-    if (roster->self == roster->node_count) {
-        roster_free(roster);
-        return FAIL(error, STATUS_PEER, "is missing from the scheduler's roster");
-    }
-    *created = roster;
-    return STATUS_OK;
+    roster->window_bytes = message->window_bytes;
+    return hand_out(roster, read_nodes(roster, message, id, error), created);
 }
 
 enum status roster_of_one(const Gs__Geometry *geometry, struct roster **created,
@@ -189,38 +249,20 @@ static uint32_t group_local_size(const struct roster *job, const uint32_t *ranks
     return count % size == 0 ? size : 1;
 }
 
-static bool has_machine(const struct roster *group, const struct roster *job, uint32_t machine)
+/* The machines outside the group may be as busy in groups of their own, so a group of m of the n
+ * machines gets m/n of each spare server. */
+static struct node server_in_group(struct node server, const struct roster *group,
+                                   const struct roster *job)
 {
-    for (uint32_t rank = 0; rank < roster_worker_count(group); rank += group->local_size) {
-        if (group->nodes[rank].index / job->local_size == machine)
-            return true;
+    uint32_t home = server.colocated;
+    server.rate =
+        server.rate * min_u64(group->machine_count, job->machine_count) / job->machine_count;
+    server.colocated = 0;
+    for (uint32_t machine = 0; home && machine < group->machine_count; machine++) {
+        if (group->nodes[machine * group->local_size].index / job->local_size + 1 == home)
+            server.colocated = machine + 1;
     }
-    return false;
-}
-
-/* The machines outside the group may be as busy in groups of their own. So a group of m of the n
- * machines gets m/n of the spare servers, which makes a spare's weight (m - 1)/(n - 1) of the
- * job's. */
-static void share_out(struct roster *group, const struct roster *job)
-{
-    uint32_t rank_count = roster_worker_count(group), worker_count = roster_worker_count(job);
-    for (const struct reducer *each = job->reducers; each < job->reducers + job->reducer_count;
-         each++) {
-        uint32_t colocated = job->nodes[each->node].colocated;
-        uint32_t server = rank_count + each->node - worker_count;
-        if (each->node < worker_count) {
-            for (uint32_t rank = 0; rank < rank_count; rank += group->local_size) {
-                if (group->nodes[rank].index / job->local_size == each->node / job->local_size)
-                    add_reducer(group, rank, each->weight);
-            }
-        } else if (job->machine_count == 1 || colocated) {
-            add_reducer(group, server,
-                        !colocated || has_machine(group, job, colocated - 1) ? each->weight : 0);
-        } else {
-            add_reducer(group, server,
-                        each->weight * (group->machine_count - 1) / (job->machine_count - 1));
-        }
-    }
+    return server;
 }
 
 enum status roster_of_group(const struct roster *job, const uint32_t *ranks, uint32_t count,
@@ -231,8 +273,8 @@ enum status roster_of_group(const struct roster *job, const uint32_t *ranks, uin
     if (count / local_size > MAX_MACHINES)
         return FAIL(error, STATUS_ARGUMENT,
                     "a group whose ranks do not form equal machines has at most %d", MAX_MACHINES);
-    TRY(roster_allocate(count + server_count, created, error));
-    struct roster *group = *created;
+    struct roster *group = NULL;
+    TRY(roster_allocate(count + server_count, &group, error));
     group->job = job->job;
     group->epoch = job->epoch;
     group->machine_count = count / local_size;
@@ -240,20 +282,21 @@ enum status roster_of_group(const struct roster *job, const uint32_t *ranks, uin
     group->geometry = job->geometry;
     group->geometry.lanes_per_order = 1;
     group->geometry.window_bytes = job->geometry.window_bytes / job->local_size * local_size;
-    for (uint32_t i = 0; i < group->node_count; i++) {
-        group->nodes[i] = job->nodes[i < count ? ranks[i] : worker_count + i - count];
-        if (group->nodes[i].index == job->self)
+    group->window_bytes = job->window_bytes / job->local_size * local_size;
+    for (uint32_t i = 0; i < count; i++) {
+        group->nodes[i] = job->nodes[ranks[i]];
+        if (ranks[i] == job->self)
             group->self = i;
     }
-    if (group->machine_count > 1 || count == worker_count)
-        share_out(group, job);
-    return STATUS_OK;
+    for (uint32_t i = 0; i < server_count; i++)
+        group->nodes[count + i] = server_in_group(job->nodes[worker_count + i], group, job);
+    bool has_lanes = roster_has_lanes(job) && (group->machine_count > 1 || count == worker_count);
+    return hand_out(group, has_lanes ? share_out(group, error) : STATUS_OK, created);
 }
 
 uint32_t roster_vote_lane(const struct roster *roster)
 {
-    uint32_t per_order = roster->measures ? 0 : (uint32_t)roster->geometry.lanes_per_order;
-    return roster->local_size * per_order * ORDER_COUNT;
+    return roster->local_size * (uint32_t)roster->geometry.lanes_per_order * ORDER_COUNT;
 }
 
 uint32_t roster_lane_count(const struct roster *roster)
@@ -289,26 +332,58 @@ uint32_t roster_server(const struct roster *roster, uint32_t lane, uint32_t redu
     return node < roster_worker_count(roster) ? node + lane_local_rank(roster, lane) : node;
 }
 
-uint64_t roster_lane_window(const struct roster *roster, uint32_t lane)
+uint32_t roster_lead(const struct roster *roster, uint32_t turn)
 {
-    const struct geometry *geometry = &roster->geometry;
-    if (roster->measures)
-        return geometry->window_bytes;
+    uint32_t fastest = turn % roster->machine_count;
+    for (uint32_t i = 0; i < roster->reducer_count; i++) {
+        uint32_t each = (i + turn) % roster->reducer_count;
+        const struct node *node = &roster->nodes[roster->reducers[each].node];
+        if (roster->reducers[each].weight > 0 && !node->is_slow)
+            return each;
+        if (each < roster->machine_count &&
+            node->rate > roster->nodes[roster->reducers[fastest].node].rate)
+            fastest = each;
+    }
+    return fastest;
+}
+
+static uint64_t lanes_part(const struct roster *roster, uint32_t lane, uint64_t window_bytes)
+{
     if (lane == roster_vote_lane(roster))
         return VOTE_WINDOW_BYTES;
-    return geometry->window_bytes / (roster->local_size * geometry->lanes_per_order);
+    return window_bytes / (roster->local_size * roster->geometry.lanes_per_order);
+}
+
+uint64_t roster_lane_window(const struct roster *roster, uint32_t lane)
+{
+    return lanes_part(roster, lane, roster->window_bytes);
+}
+
+uint64_t roster_most_lane_window(const struct roster *roster, uint32_t lane)
+{
+    return lanes_part(roster, lane, roster->geometry.window_bytes);
 }
 
 uint64_t roster_lane_chunk(const struct roster *roster, uint32_t lane)
 {
-    bool votes = !roster->measures && lane == roster_vote_lane(roster);
-    return votes ? VOTE_CHUNK_BYTES : roster->geometry.chunk_bytes;
+    return lane == roster_vote_lane(roster) ? VOTE_CHUNK_BYTES : roster->geometry.chunk_bytes;
+}
+
+/* Of any collective: a machine also serves its own blocks, and relays for a root. */
+static double largest_share(const struct roster *roster, uint32_t reducer)
+{
+    double share = (double)roster->reducers[reducer].weight / (double)roster->total_weight;
+    if (reducer >= roster->machine_count)
+        return share;
+    double rate = (double)roster->nodes[roster->reducers[reducer].node].rate;
+    double relayed = rate / fmax((double)roster->least_relay_rate, rate);
+    return fmax(fmax(share, relayed), 1.0 / roster->machine_count);
 }
 
 /* A reducer's share of any stretch of the stream is exact to within a chunk at either end. */
 uint64_t roster_ring_bytes(const struct roster *roster, uint32_t lane, uint32_t reducer)
 {
-    double share = (double)roster->reducers[reducer].weight / (double)roster->total_weight;
+    double share = lane == roster_vote_lane(roster) ? 1 : largest_share(roster, reducer);
     uint64_t bytes = (uint64_t)(share * (double)roster_lane_window(roster, lane));
     return round_up(bytes, FRAME_ALIGNMENT) + 2 * frame_span(roster_lane_chunk(roster, lane));
 }

@@ -6,6 +6,7 @@
 #include <stdbool.h>
 
 #include "common/base/status.h"
+#include "common/control/shares.h"
 #include "proto/control.pb-c.h"
 #include "proto/quotas.h"
 
@@ -35,14 +36,19 @@ struct node {
     int port;
     uint64_t id;
     uint32_t index; /* in the job's roster */
+
+    /* As in the scheduler's message. */
     uint32_t memory_group;
-    uint32_t colocated; /* as in the scheduler's message */
+    uint32_t colocated;
+    uint64_t rate;
+    uint32_t chunk_bytes;
+    bool is_slow;
 };
 
-/* A machine's embedded engines, or a server daemon, with a share of every lane. */
+/* A machine's embedded engines, or a server daemon that has a share. */
 struct reducer {
-    uint32_t node; /* for a machine, its local rank 0 */
-    uint64_t weight;
+    uint32_t node;   /* for a machine, its local rank 0 */
+    uint64_t weight; /* its share of a sum; a machine's may be 0 */
 };
 
 struct roster {
@@ -51,17 +57,20 @@ struct roster {
     uint32_t machine_count;
     uint32_t local_size;
     struct geometry geometry;
-    bool measures;  /* the epoch only measures the links */
-    char news[512]; /* these two as in the scheduler's message */
+    uint64_t window_bytes; /* these four as in the scheduler's message */
+    bool measures;
+    char news[512];
     double outage;
 
     uint32_t self;
     uint32_t node_count; /* workers by rank, then servers */
     struct node *nodes;
 
-    uint32_t reducer_count; /* 0 when the job is one machine and needs no lanes */
-    struct reducer *reducers;
+    uint32_t reducer_count;   /* 0 without lanes */
+    struct reducer *reducers; /* every machine, and then servers */
     uint64_t total_weight;
+    uint64_t least_relay_rate; /* of all machines together but the fastest */
+    struct paired_parts paired;
 };
 
 /* For a roster's geometry, or a node's wishes: whether all that it sets could be used. */
@@ -120,7 +129,7 @@ static inline bool roster_has_lanes(const struct roster *roster)
 }
 
 /* Local rank j of every machine shares one lane for each order and lane. One more lane, the last,
- * joins the ranks with j = 0 and carries their votes; in a measuring epoch it is the only one. */
+ * joins the ranks with j = 0 and carries their votes. */
 uint32_t roster_lane_count(const struct roster *roster);
 uint32_t roster_data_lane(const struct roster *roster, uint32_t local_rank, uint32_t lane_index,
                           enum order order);
@@ -133,7 +142,15 @@ uint32_t roster_lane_thread(const struct roster *roster, uint32_t lane);
 uint32_t roster_member(const struct roster *roster, uint32_t lane, uint32_t machine);
 uint32_t roster_server(const struct roster *roster, uint32_t lane, uint32_t reducer);
 
+/* The reducer that takes a lane's small operations at first, and all votes: the first from `turn`
+ * on that has a share and is not slow, or else the fastest machine. */
+uint32_t roster_lead(const struct roster *roster, uint32_t turn);
+
+/* In this epoch, and the most in any. */
 uint64_t roster_lane_window(const struct roster *roster, uint32_t lane);
+uint64_t roster_most_lane_window(const struct roster *roster, uint32_t lane);
+
+/* The most in any epoch. */
 uint64_t roster_lane_chunk(const struct roster *roster, uint32_t lane);
 
 /* The most that a member may leave unanswered with one reducer. */

@@ -26,7 +26,7 @@ static bool may_be_lost(Gs__Envelope__BodyCase kind)
     return kind == GS__ENVELOPE__BODY_HEARTBEAT || kind == GS__ENVELOPE__BODY_PING ||
            kind == GS__ENVELOPE__BODY_END || kind == GS__ENVELOPE__BODY_HEARD_END ||
            kind == GS__ENVELOPE__BODY_CLOCK_CHECK || kind == GS__ENVELOPE__BODY_STATUS_QUERY ||
-           kind == GS__ENVELOPE__BODY_ACTIVITY;
+           kind == GS__ENVELOPE__BODY_ACTIVITY || kind == GS__ENVELOPE__BODY_PACE;
 }
 
 /* Two protobuf messages in a row read as one with the fields of both. */

@@ -41,32 +41,49 @@ uint64_t cluster_slowest_machine(const struct cluster *cluster)
     return slowest;
 }
 
-/* 2n(n - 1) times the rate at which the cluster sums. */
-static uint64_t capacity_of(uint64_t n, const struct totals *totals)
-{
-    return min_u64(n * totals->machines + (n - 2) * totals->servers,
-                   2 * n * (n - 1) * totals->slowest_machine);
-}
-
 double shares_bound(const struct cluster *cluster)
 {
-    uint64_t n = cluster->machine_count;
-    if (n <= 2)
-        return 1 / (double)cluster_slowest_machine(cluster);
+    double n = cluster->machine_count, own_tensor = 1 / (double)cluster_slowest_machine(cluster);
     struct totals totals = add_up(cluster);
-    return (double)(2 * n * (n - 1)) / (double)capacity_of(n, &totals) / (double)totals.unit;
+    double capacity =
+        (n * (double)totals.machines + (n - 2) * (double)totals.servers) * (double)totals.unit;
+    return n <= 2 ? own_tensor : fmax(2 * n * (n - 1) / capacity, own_tensor);
 }
 
-/* In proportion to the most that each link could take within the bound. With one machine or two,
- * a share costs a machine's link nothing, and servers only spare its CPU. */
+/* The links that have a share are all busy for the same time. A byte takes parts / capacity. */
+struct level {
+    uint64_t parts, capacity;
+};
+
+/* A machine whose link is busy for longer with its own tensor gets no share. The others then have
+ * time to spare, which is safest against a rate that was measured too high. */
+static struct level find_level(const struct cluster *cluster, const struct totals *totals)
+{
+    uint64_t n = cluster->machine_count;
+    for (struct level level = {1, 0};;) {
+        struct level next = {n * (n - 2), (n - 2) * totals->servers};
+        for (uint32_t i = 0; i < n; i++) {
+            uint64_t rate = units_of(cluster, i, totals->unit);
+            bool has_share = level.parts * rate > level.capacity;
+            next.parts += has_share ? n : 0;
+            next.capacity += has_share ? n * rate : 0;
+        }
+        if (next.parts == level.parts)
+            return level;
+        level = next;
+    }
+}
+
+/* With one machine or two, a share costs a machine's link nothing, and servers only spare its CPU.
+ */
 static uint64_t weight_of(const struct cluster *cluster, const struct totals *totals,
-                          uint32_t index)
+                          struct level level, uint32_t index)
 {
     uint64_t n = cluster->machine_count, rate = units_of(cluster, index, totals->unit);
     uint64_t whole = 2 * totals->slowest_machine;
     if (n > 2)
-        return index < n ? 2 * n * (n - 1) * rate - capacity_of(n, totals)
-                         : 2 * (n - 1) * (n - 2) * rate;
+        return index < n ? level.parts * rate - min_u64(level.capacity, level.parts * rate)
+                         : level.parts / n * (n - 2) * rate;
     if (index >= n)
         return 2 * rate;
     return n == 1 ? !totals->servers : whole - min_u64(totals->servers, whole);
@@ -75,9 +92,11 @@ static uint64_t weight_of(const struct cluster *cluster, const struct totals *to
 void shares_weigh(const struct cluster *cluster, uint64_t *weights)
 {
     struct totals totals = add_up(cluster);
+    struct level level =
+        cluster->machine_count > 2 ? find_level(cluster, &totals) : (struct level){0};
     uint64_t unit = 1;
     for (uint32_t i = 0; i < cluster_size(cluster); i++) {
-        weights[i] = weight_of(cluster, &totals, i);
+        weights[i] = weight_of(cluster, &totals, level, i);
         unit = max_u64(unit, divide_up(weights[i], MAX_WEIGHT));
     }
     for (uint32_t i = 0; i < cluster_size(cluster); i++)
@@ -102,15 +121,10 @@ double shares_time(const struct cluster *cluster, const uint64_t *weights)
     return longest;
 }
 
-static double chunk_part(const struct cluster *cluster, double bound, uint32_t index)
+double shares_chunk_part(const struct cluster *cluster, double bound, uint32_t index)
 {
     double most_share = (double)cluster->rates[index] * bound / cluster->machine_count;
     return fmin(most_share * cluster_size(cluster), 1);
-}
-
-double shares_chunk_part(const struct cluster *cluster, uint32_t index)
-{
-    return chunk_part(cluster, shares_bound(cluster), index);
 }
 
 void shares_discount(const struct cluster *cluster, uint64_t *rates)
@@ -123,7 +137,7 @@ void shares_discount(const struct cluster *cluster, uint64_t *rates)
     if (shares_bound(&planned) <= bound * (1 + least_gain))
         return;
     for (uint32_t i = cluster->machine_count; i < cluster_size(cluster); i++) {
-        double part = chunk_part(cluster, bound, i);
+        double part = shares_chunk_part(cluster, bound, i);
         if (rates[i] == 0 && part >= least_chunk_part)
             rates[i] = (uint64_t)((double)cluster->rates[i] * (1 - steepest_discount * (1 - part)));
     }

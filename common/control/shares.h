@@ -4,6 +4,8 @@
 
 #include <stdint.h>
 
+#define MAX_RATE ((uint64_t)1 << 48)
+
 /* `rates` has the bytes a second of each machine's link and then of each server's, each way. No
  * machine's is 0. Arrays of weights are in the same order. */
 struct cluster {
@@ -32,7 +34,7 @@ double shares_load(const struct cluster *cluster, uint32_t index, double share);
 double shares_time(const struct cluster *cluster, const uint64_t *weights);
 
 /* The part of a full chunk that link `index` carries in the time that a chunk may take; up to 1. */
-double shares_chunk_part(const struct cluster *cluster, uint32_t index);
+double shares_chunk_part(const struct cluster *cluster, double bound, uint32_t index);
 
 /* The rates to plan with. A slow server gets less than it could take, and one that would gain the
  * job next to nothing gets 0, since too large a share costs far more than too small a one. */

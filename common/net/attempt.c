@@ -134,7 +134,7 @@ static enum attempt_news open_transport(struct attempt *attempt, struct error *e
     if (socket_set_congestion(fd, attempt->params->settings->congestion, error) != STATUS_OK)
         return ATTEMPT_FAILED;
     /* The room that was made for the epoch is one socket for each of its lanes' connections. */
-    if ((route->transport || route->purpose == PURPOSE_TRUNK) &&
+    if ((route->transport || route->purpose != PURPOSE_LANE) &&
         descriptors_reserve(MOST_DESCRIPTORS, error) != STATUS_OK)
         return ATTEMPT_FAILED;
     if (!route->transport)

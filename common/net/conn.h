@@ -7,6 +7,8 @@
  * free once every member has sent `ring_bytes` of later chunks. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "common/net/loop.h"
 #include "proto/frame.h"
 
@@ -32,9 +34,6 @@ struct conn;
 struct fabric;
 
 struct conn_ops {
-    /* Lets the server know of this member before any frame. NULL where connecting does that. */
-    void (*announce)(struct conn *conn);
-
     /* Copies the header and borrows the payload. Frames leave together when the loop is idle. */
     void (*send)(struct conn *conn, const struct frame *frame, const void *payload);
 
@@ -62,6 +61,7 @@ struct conn {
     const char *peer;    /* the other end's label */
     const char *route;   /* "TCP", "shared memory", or an RDMA port; NULL within a process */
     struct task *reader; /* set by the owner; posted when frames have arrived */
+    bool is_broken;      /* it has reported a fault, and carries nothing more */
 };
 
 /* Frames may come before their reader, which looks for them when it starts. */
@@ -71,6 +71,12 @@ static inline void conn_wake_reader(struct conn *conn, struct loop *loop)
         loop_post(loop, conn->reader);
 }
 
+/* The bytes that have crossed the node's link on one loop, which alone writes them. */
+struct traffic {
+    _Atomic uint64_t received, sent;
+    char rest_of_cache_line[48];
+};
+
 /* What every transport needs to make a connection. The labels are borrowed. */
 struct conn_params {
     struct loop *loop;
@@ -79,7 +85,18 @@ struct conn_params {
     const char *peer;
     uint64_t ring_bytes;
     uint64_t chunk_bytes;
-    struct fabric *fabric; /* for verbs */
-    uint32_t rail;         /* which of its NICs to take, modulo their number */
-    uint32_t peer_index;   /* in the roster */
+    struct fabric *fabric;   /* for verbs */
+    uint32_t rail;           /* which of its NICs to take, modulo their number */
+    uint32_t peer_index;     /* in the roster */
+    struct traffic *traffic; /* NULL if the peer is on the same link */
 };
+
+static inline void conn_count(const struct conn_params *params, uint64_t received, uint64_t sent)
+{
+    struct traffic *traffic = params->traffic;
+    if (traffic && received)
+        atomic_store_explicit(&traffic->received, traffic->received + received,
+                              memory_order_relaxed);
+    if (traffic && sent)
+        atomic_store_explicit(&traffic->sent, traffic->sent + sent, memory_order_relaxed);
+}

@@ -111,8 +111,12 @@ static bool admit(const struct connector *connector, struct attempt *attempt)
         attempt->route = (struct route){PURPOSE_TRIAL, .made = ignore_trial};
         return hello->job == connector->params.id;
     }
-    return roster && hello->job == roster->job && hello->epoch == roster->epoch &&
-           hello->to == roster->self && hello->from < roster_worker_count(roster) &&
+    bool is_for_this_node = hello->purpose == PURPOSE_GAUGE
+                                ? hello->job == connector->params.id
+                                : roster && hello->job == roster->job &&
+                                      hello->epoch == roster->epoch && hello->to == roster->self &&
+                                      hello->from < roster_worker_count(roster);
+    return is_for_this_node &&
            connector->params.admit(connector->params.owner, hello, &attempt->route);
 }
 
@@ -172,9 +176,11 @@ static struct hello hello_for(const struct connector *connector, const struct ro
     struct hello hello = {HELLO_MAGIC, PROTOCOL_VERSION, route->peer.id, .purpose = route->purpose};
     if (route->purpose == PURPOSE_TRIAL)
         return hello;
+    hello.lane = (uint16_t)route->lane;
+    if (route->purpose == PURPOSE_GAUGE)
+        return hello;
     hello.job = roster->job;
     hello.epoch = roster->epoch;
-    hello.lane = (uint16_t)route->lane;
     hello.from = roster->self;
     hello.to = route->peer.index;
     return hello;
@@ -304,6 +310,15 @@ enum status connector_begin_epoch(struct connector *connector, const struct rost
     connector->roster = roster;
     connector->inbound_room = count + roster->machine_count;
     return descriptors_reserve(count + MAX_DATA_STRANGERS, error);
+}
+
+void connector_cancel(struct connector *connector, const void *owner)
+{
+    for (struct call *call = connector->calls, *next; call; call = next) {
+        next = call->next;
+        if (call->attempt.route.owner == owner)
+            drop(connector, call);
+    }
 }
 
 void connector_end_epoch(struct connector *connector)

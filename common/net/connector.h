@@ -21,3 +21,6 @@ void connector_end_epoch(struct connector *connector);
 
 enum status connector_dial(struct connector *connector, const struct route *route,
                            struct error *error);
+
+/* Drops the dials of one owner, without a word to it. Not from a route's callback. */
+void connector_cancel(struct connector *connector, const void *owner);

@@ -2,12 +2,14 @@
 
 #include <stdlib.h>
 
+#include "common/net/lazy.h"
 #include "common/net/transport/pipe.h"
 #include "common/net/transport/shm.h"
 #include "common/net/verbs/fabric.h"
 
 enum {
-    SPARE_TRUNK_CHUNKS = 4 /* so that a chunk always fits beside what is not yet credited */
+    SPARE_TRUNK_CHUNKS = 4, /* so that a chunk always fits beside what is not yet credited */
+    TRIALS = 8,             /* of each role's ports, by each worker */
 };
 
 struct trunk_end {
@@ -22,17 +24,43 @@ static void report_failure(const struct route *route, struct error *error)
     fault_report(mesh->faults, error);
 }
 
-static struct conn_params params_for(const struct mesh *mesh, uint32_t thread, uint32_t peer)
+static bool is_colocated(const struct roster *roster, uint32_t server, uint32_t worker)
 {
+    return roster->nodes[server].colocated == 1 + worker / roster->local_size;
+}
+
+static struct conn_params params_for(struct mesh *mesh, uint32_t thread, uint32_t peer)
+{
+    const struct roster *roster = mesh->roster;
+    bool is_near =
+        is_colocated(roster, peer, roster->self) || is_colocated(roster, roster->self, peer);
     return (struct conn_params){
         .loop = mesh_loop(mesh, thread),
         .faults = mesh->faults,
-        .self = roster_own_label(mesh->roster),
-        .peer = mesh->roster->nodes[peer].label,
+        .self = roster_own_label(roster),
+        .peer = roster->nodes[peer].label,
         .fabric = mesh->fabric,
         .rail = thread,
         .peer_index = peer,
+        .traffic = is_near ? NULL : &mesh->traffic[thread % mesh->loop_count],
     };
+}
+
+/* A peer that dials twice has given the first connection up. It reports the loss of the second. */
+static void attach(const struct route *route, struct conn *conn)
+{
+    lazy_attach(route->subject, conn);
+}
+
+static void dial(struct route *route)
+{
+    struct mesh *mesh = route->owner;
+    struct error error;
+    route->patience = mesh->patience;
+    if (route->purpose == PURPOSE_LANE && route->lane < roster_vote_lane(mesh->roster))
+        mesh->was_used[route->lane] = true;
+    if (connector_dial(mesh->connector, route, &error) != STATUS_OK)
+        report_failure(route, &error);
 }
 
 static struct route route_for(struct mesh *mesh, enum purpose purpose, uint32_t lane,
@@ -48,6 +76,7 @@ static struct route route_for(struct mesh *mesh, enum purpose purpose, uint32_t 
                      : mesh->fabric ? &verbs_transport
                                     : NULL,
         .params = params,
+        .made = attach,
         .failed = report_failure,
         .owner = mesh,
     };
@@ -61,28 +90,26 @@ static void count_made(struct mesh *mesh)
         loop_post(mesh->loops[0], mesh->connected);
 }
 
-/* A peer that dials twice has given the first connection up. It reports the loss of the second. */
-static void take_lane_conn(const struct route *route, struct conn *conn)
+static void count_first(const struct route *route, struct conn *conn)
 {
-    struct conn **place = route->subject;
-    if (*place) {
-        conn->ops->destroy(conn);
-        return;
-    }
-    *place = conn;
+    if (conn)
+        attach(route, conn);
     count_made(route->owner);
 }
 
-static struct route lane_route(struct mesh *mesh, uint32_t lane, uint32_t reducer, uint32_t peer,
-                               struct conn **place)
+static enum status dial_first(struct mesh *mesh, struct route route, struct error *error)
+{
+    route.made = count_first;
+    mesh->missing_count++;
+    return connector_dial(mesh->connector, &route, error);
+}
+
+static struct route lane_route(struct mesh *mesh, uint32_t lane, uint32_t reducer, uint32_t peer)
 {
     struct conn_params params = params_for(mesh, roster_lane_thread(mesh->roster, lane), peer);
     params.ring_bytes = roster_ring_bytes(mesh->roster, lane, reducer);
     params.chunk_bytes = roster_lane_chunk(mesh->roster, lane);
-    struct route route = route_for(mesh, PURPOSE_LANE, lane, params);
-    route.made = take_lane_conn;
-    route.subject = place;
-    return route;
+    return route_for(mesh, PURPOSE_LANE, lane, params);
 }
 
 static bool admit_lane(struct mesh *mesh, const struct hello *hello, struct route *route)
@@ -90,122 +117,134 @@ static bool admit_lane(struct mesh *mesh, const struct hello *hello, struct rout
     const struct roster *roster = mesh->roster;
     uint32_t machine = hello->from / roster->local_size;
     if (hello->lane >= roster_lane_count(roster) || !mesh->lanes[hello->lane].to_members ||
-        roster_member(roster, hello->lane, machine) != hello->from)
+        roster_member(roster, hello->lane, machine) != hello->from || hello->from == roster->self)
         return false;
-    const struct mesh_lane *lane = &mesh->lanes[hello->lane];
-    *route = lane_route(mesh, hello->lane, lane->reducer, hello->from, &lane->to_members[machine]);
+    *route = *lazy_route(mesh->lanes[hello->lane].to_members[machine]);
     return true;
 }
 
+/* One end for each machine or for each reducer, apart from this node's own. */
+static enum status add_ends(struct mesh *mesh, uint32_t id, bool serves, size_t *total,
+                            struct error *error)
+{
+    const struct roster *roster = mesh->roster;
+    struct mesh_lane *lane = &mesh->lanes[id];
+    uint32_t count = serves ? roster->machine_count : roster->reducer_count;
+    struct conn **ends = *(serves ? &lane->to_members : &lane->to_servers) =
+        calloc(count, sizeof(struct conn *));
+    for (uint32_t i = 0; ends && i < count; i++) {
+        uint32_t peer = serves ? roster_member(roster, id, i) : roster_server(roster, id, i);
+        struct route route = lane_route(mesh, id, serves ? lane->reducer : i, peer);
+        if (peer != roster->self &&
+            !(ends[i] = lazy_create(&route, mesh->loops[0], serves ? NULL : dial)))
+            ends = NULL;
+    }
+    *total += count;
+    return ends ? STATUS_OK : FAIL_MEMORY(error, "connections");
+}
+
 /* Decides which ends of the lane this node has, and joins them if it has both. */
-static enum status plan_lane(struct mesh *mesh, uint32_t id, struct error *error)
+static enum status plan_lane(struct mesh *mesh, uint32_t id, size_t *total, struct error *error)
 {
     const struct roster *roster = mesh->roster;
     struct mesh_lane *lane = &mesh->lanes[id];
     while (lane->reducer < roster->reducer_count &&
            roster_server(roster, id, lane->reducer) != roster->self)
         lane->reducer++;
-
-    bool serves = lane->reducer < roster->reducer_count;
-    bool is_member = roster->self < roster_worker_count(roster) &&
-                     roster_member(roster, id, roster_own_machine(roster)) == roster->self;
-    if (serves && !(lane->to_members = calloc(roster->machine_count, sizeof(struct conn *))))
-        return FAIL_MEMORY(error, "connections");
-    if (is_member && !(lane->to_servers = calloc(roster->reducer_count, sizeof(struct conn *))))
-        return FAIL_MEMORY(error, "connections");
-    mesh->missing_count +=
-        (serves ? roster->machine_count : 0) + (is_member ? roster->reducer_count : 0);
-    if (!serves || !is_member)
+    if (lane->reducer == roster->reducer_count)
         return STATUS_OK;
-
-    mesh->missing_count -= 2;
-    struct route own = lane_route(mesh, id, lane->reducer, roster->self, NULL);
+    TRY(add_ends(mesh, id, true, total, error));
+    if (roster->self >= roster_worker_count(roster))
+        return STATUS_OK;
+    TRY(add_ends(mesh, id, false, total, error));
+    struct route own = lane_route(mesh, id, lane->reducer, roster->self);
     return pipe_create(&own.params, &lane->to_servers[lane->reducer],
-                       &lane->to_members[roster_own_machine(roster)], error);
+                       &lane->to_members[lane->reducer], error);
 }
 
+/* All at once, so that servers which are out of reach cost one pause. */
 static enum status dial_lane(struct mesh *mesh, uint32_t id, struct error *error)
 {
-    struct conn **to_servers = mesh->lanes[id].to_servers;
-    for (uint32_t reducer = 0; to_servers && reducer < mesh->roster->reducer_count; reducer++) {
-        struct route route = lane_route(mesh, id, reducer, roster_server(mesh->roster, id, reducer),
-                                        &to_servers[reducer]);
-        if (!to_servers[reducer])
-            TRY(connector_dial(mesh->connector, &route, error));
+    const struct roster *roster = mesh->roster;
+    const struct mesh_lane *lane = &mesh->lanes[id];
+    uint32_t lead = roster_lead(roster, 0);
+    for (uint32_t i = 0; lane->to_servers && i < roster->reducer_count; i++) {
+        bool is_wanted = id == roster_vote_lane(roster)
+                             ? i == lead
+                             : mesh->was_used[id] && roster->reducers[i].weight > 0;
+        if (!is_wanted || i == lane->reducer)
+            continue;
+        lazy_note_dialled(lane->to_servers[i]);
+        TRY(dial_first(mesh, *lazy_route(lane->to_servers[i]), error));
     }
     return STATUS_OK;
 }
 
-static bool machine_sums(const struct roster *roster, uint32_t machine)
+static enum status dial_trial(struct mesh *mesh, uint32_t peer, struct error *error)
 {
-    for (uint32_t i = 0; i < roster->reducer_count; i++) {
-        if (roster->reducers[i].node == machine * roster->local_size)
-            return true;
-    }
-    return false;
+    return dial_first(mesh, route_for(mesh, PURPOSE_TRIAL, 0, params_for(mesh, 0, peer)), error);
 }
 
-static void count_trial(const struct route *route, struct conn *conn)
-{
-    (void)conn;
-    count_made(route->owner);
-}
-
-/* A machine that has no share gets one when servers leave, so the first epoch tries its ports. */
+/* A port that cannot be reached should fail the job at its start, and not at its first use. */
 static enum status dial_trials(struct mesh *mesh, struct error *error)
 {
     const struct roster *roster = mesh->roster;
-    if (roster->epoch != 1 || roster->self >= roster_worker_count(roster))
+    uint32_t workers = roster_worker_count(roster), servers = roster->node_count - workers;
+    if (roster->epoch != 1 || roster->self >= workers)
         return STATUS_OK;
-    for (uint32_t machine = 0; machine < roster->machine_count; machine++) {
-        uint32_t peer = machine * roster->local_size + roster_own_local_rank(roster);
-        if (peer == roster->self || machine_sums(roster, machine))
-            continue;
-        struct route route = route_for(mesh, PURPOSE_TRIAL, 0, params_for(mesh, 0, peer));
-        route.made = count_trial;
-        mesh->missing_count++;
-        TRY(connector_dial(mesh->connector, &route, error));
-    }
+    for (uint32_t i = 1; i < min_u64(roster->machine_count, 1 + TRIALS); i++)
+        TRY(dial_trial(mesh, (roster->self + i * roster->local_size) % workers, error));
+    for (uint32_t i = 0; i < min_u64(servers, TRIALS); i++)
+        TRY(dial_trial(mesh, workers + (roster->self * TRIALS + i) % servers, error));
     return STATUS_OK;
 }
 
 /* ---- Trunks ---- */
 
-/* No group gives a worker more than half of a lane, nor a server more than its part among them. */
-static struct conn_params trunk_params_for(const struct mesh *mesh, uint32_t thread, uint32_t peer,
+/* Of a group's lane: hardly more than half for a machine, and for a spare server its part among the
+ * spare ones. */
+static double trunk_share(const struct roster *roster, uint32_t server)
+{
+    uint64_t spare_rates = 0;
+    for (uint32_t i = roster_worker_count(roster); i < roster->node_count; i++)
+        spare_rates += roster->nodes[i].rate;
+    bool is_spare = server >= roster_worker_count(roster) && roster->nodes[server].rate > 0;
+    return is_spare ? (double)roster->nodes[server].rate / (double)spare_rates : 0.5;
+}
+
+static struct conn_params trunk_params_for(struct mesh *mesh, uint32_t thread, uint32_t peer,
                                            uint32_t server)
 {
     const struct roster *roster = mesh->roster;
-    uint32_t worker_count = roster_worker_count(roster);
-    uint32_t parts = server < worker_count ? 2 : roster->node_count - worker_count;
+    uint64_t window = roster->window_bytes / roster->local_size;
     struct conn_params params = params_for(mesh, thread, peer);
     params.chunk_bytes =
         max_u64(roster->geometry.chunk_bytes, roster_lane_chunk(roster, roster_vote_lane(roster)));
-    params.ring_bytes = roster->geometry.window_bytes / roster->local_size / parts +
+    params.ring_bytes = (uint64_t)((double)window * trunk_share(roster, server)) +
                         SPARE_TRUNK_CHUNKS * frame_span(params.chunk_bytes);
     return params;
 }
 
-static bool keep_trunk(struct mesh *mesh, struct trunk *trunk, bool is_members)
+/* Takes over `conn`, which may be NULL. */
+static struct trunk *add_trunk(struct mesh *mesh, const struct conn_params *params,
+                               struct conn *conn, bool is_members)
 {
+    struct trunk *trunk =
+        conn ? trunk_create(params, conn, is_members ? (struct stream_acceptor){0} : mesh->streams)
+             : NULL;
     struct trunk_end *end = trunk ? fifo_push(&mesh->trunks) : NULL;
     if (end)
         *end = (struct trunk_end){trunk, is_members};
     else if (trunk)
         trunk_destroy(trunk);
-    return end != NULL;
+    return end ? trunk : NULL;
 }
 
 static void take_server_end(const struct route *route, struct conn *conn)
 {
     struct mesh *mesh = route->owner;
-    struct trunk *trunk = trunk_for_server(&route->params, mesh->streams);
-    if (keep_trunk(mesh, trunk, false)) {
-        trunk_attach(trunk, conn);
-        return;
-    }
-    conn->ops->destroy(conn);
-    FAULT(mesh->faults, STATUS_MEMORY, "%s ran out of memory", route->params.self);
+    if (!add_trunk(mesh, &route->params, conn, false))
+        FAULT(mesh->faults, STATUS_MEMORY, "%s ran out of memory", route->params.self);
 }
 
 static struct route server_end_route(struct mesh *mesh, uint32_t thread, uint32_t member)
@@ -216,35 +255,6 @@ static struct route server_end_route(struct mesh *mesh, uint32_t thread, uint32_
     return route;
 }
 
-static void take_member_end(const struct route *route, struct conn *conn)
-{
-    trunk_attach(route->subject, conn);
-}
-
-static enum status join_own_ends(struct mesh *mesh, struct trunk *trunk, struct error *error)
-{
-    struct route route = server_end_route(mesh, 0, mesh->roster->self);
-    struct conn *member_end = NULL, *server_end = NULL;
-    TRY(pipe_create(&route.params, &member_end, &server_end, error));
-    trunk_attach(trunk, member_end);
-    take_server_end(&route, server_end);
-    return STATUS_OK;
-}
-
-static void dial_trunk(void *owner, struct trunk *trunk)
-{
-    struct mesh *mesh = owner;
-    const struct conn_params *params = trunk_params(trunk);
-    struct route route = route_for(mesh, PURPOSE_TRUNK, params->rail, *params);
-    struct error error;
-    route.made = take_member_end;
-    route.subject = trunk;
-    if ((params->peer_index == mesh->roster->self
-             ? join_own_ends(mesh, trunk, &error)
-             : connector_dial(mesh->connector, &route, &error)) != STATUS_OK)
-        report_failure(&route, &error);
-}
-
 static struct trunk *trunk_to(struct mesh *mesh, uint32_t server, uint32_t thread)
 {
     for (size_t i = 0; i < mesh->trunks.count; i++) {
@@ -253,10 +263,17 @@ static struct trunk *trunk_to(struct mesh *mesh, uint32_t server, uint32_t threa
         if (end->is_members && params->peer_index == server && params->rail == thread)
             return end->trunk;
     }
-    struct conn_params params = trunk_params_for(mesh, thread, server, server);
-    params.loop = mesh->loops[0];
-    struct trunk *trunk = trunk_for_member(&params, dial_trunk, mesh);
-    return keep_trunk(mesh, trunk, true) ? trunk : NULL;
+    struct route route =
+        route_for(mesh, PURPOSE_TRUNK, thread, trunk_params_for(mesh, thread, server, server));
+    struct conn *member_end = NULL, *server_end = NULL;
+    struct error ignored;
+    route.params.loop = mesh->loops[0];
+    route.params.traffic = route.params.traffic ? mesh->traffic : NULL;
+    if (server != mesh->roster->self)
+        member_end = lazy_create(&route, mesh->loops[0], dial);
+    else if (pipe_create(&route.params, &member_end, &server_end, &ignored) == STATUS_OK)
+        take_server_end(&route, server_end);
+    return add_trunk(mesh, &route.params, member_end, true);
 }
 
 /* A worker keeps all of its groups on loop 0. */
@@ -273,11 +290,42 @@ enum status mesh_open_stream(struct mesh *mesh, uint32_t server, uint32_t thread
 
 /* ---- Epochs ---- */
 
+struct route mesh_gauge_route(struct mesh *mesh, uint32_t thread, const struct node *peer)
+{
+    uint32_t loop = mesh->roster ? thread % mesh->loop_count : 0;
+    return (struct route){
+        .purpose = PURPOSE_GAUGE,
+        .lane = thread,
+        .peer = *peer,
+        .patience = mesh->patience,
+        .transport = mesh->fabric ? &verbs_transport : NULL,
+        .params = {mesh->loops[loop], .self = "a node", .peer = "a worker",
+                   .ring_bytes = GAUGE_RING_BYTES, .chunk_bytes = GAUGE_CHUNK_BYTES,
+                   .fabric = mesh->fabric, .rail = thread, .traffic = &mesh->traffic[loop]},
+    };
+}
+
+void mesh_lock(const struct mesh *mesh, struct loop *loop)
+{
+    if (loop != mesh->loops[0])
+        loop_lock(loop);
+}
+
+void mesh_unlock(const struct mesh *mesh, struct loop *loop)
+{
+    if (loop != mesh->loops[0])
+        loop_unlock(loop);
+}
+
 static bool admit(void *owner, const struct hello *hello, struct route *route)
 {
     struct mesh *mesh = owner;
     if (hello->purpose == PURPOSE_LANE)
         return admit_lane(mesh, hello, route);
+    if (hello->purpose == PURPOSE_GAUGE) {
+        *route = mesh->echo_route(mesh, hello->lane);
+        return true;
+    }
     *route = server_end_route(mesh, hello->lane, hello->from);
     return hello->purpose == PURPOSE_TRUNK && hello->lane < mesh->roster->local_size;
 }
@@ -296,12 +344,12 @@ static enum status dial_all(struct mesh *mesh, struct error *error)
     const struct roster *roster = mesh->roster;
     if (!mesh->connector)
         return FAIL(error, STATUS_PEER, "got a malformed roster from the scheduler");
-    if (!(mesh->lanes = calloc(roster_lane_count(roster), sizeof *mesh->lanes)))
+    if (!(mesh->lanes = calloc(roster_lane_count(roster) + 1, sizeof *mesh->lanes)))
         return FAIL_MEMORY(error, "connections");
+    size_t count = roster->epoch == 1 ? 2 * TRIALS + roster_worker_count(roster) : 0;
     for (uint32_t id = 0; id < roster_lane_count(roster); id++)
-        TRY(plan_lane(mesh, id, error));
-    size_t trial_ends = roster->epoch == 1 ? 2 * roster->machine_count : 0;
-    TRY(connector_begin_epoch(mesh->connector, roster, mesh->missing_count + trial_ends, error));
+        TRY(plan_lane(mesh, id, &count, error));
+    TRY(connector_begin_epoch(mesh->connector, roster, count, error));
     for (uint32_t id = 0; id < roster_lane_count(roster); id++)
         TRY(dial_lane(mesh, id, error));
     return dial_trials(mesh, error);
@@ -314,7 +362,7 @@ enum status mesh_connect(struct mesh *mesh, const struct roster *roster, double 
     mesh->patience = patience;
     mesh->trunks = FIFO_OF(struct trunk_end);
     mesh->missing_count = 1;
-    if (roster_has_lanes(roster))
+    if (roster_has_lanes(roster) || roster->measures)
         TRY(dial_all(mesh, error));
     count_made(mesh);
     return STATUS_OK;

@@ -1,6 +1,6 @@
 /* A node's data plane: its loops, and for one epoch at a time its connections. Each of the job's
- * own lanes has connections of its own, all made at the start of the epoch. The lanes of groups
- * share trunks, which are made when first used.
+ * own lanes has connections of its own, and the lanes of groups share trunks. All are made when
+ * first used, but an epoch starts with those for votes, and for lanes that were used before.
  *
  * Calls come from loop 0. The other loops run only while the mesh is connected. */
 #pragma once
@@ -19,14 +19,16 @@ struct mesh_lane {
     uint32_t reducer;         /* which reducer this node is, if it serves the lane */
 };
 
-/* Set the first three, and zero the rest. */
+/* Set the first four, and zero the rest. */
 struct mesh {
     struct fault_sink faults;
     struct stream_acceptor streams;
-    struct task *connected; /* posted on loop 0 when an epoch's connections have been made */
+    struct task *connected; /* posted on loop 0 when an epoch's first connections have been made */
+    struct route (*echo_route)(struct mesh *mesh, uint32_t thread); /* for a gauge that calls */
 
     uint32_t loop_count;
     struct loop *loops[MAX_LOOPS];
+    struct traffic traffic[MAX_LOOPS];
     struct connector *connector; /* NULL in a job of one machine */
     struct fabric *fabric;       /* NULL without RDMA */
 
@@ -35,6 +37,7 @@ struct mesh {
     size_t missing_count;
     struct mesh_lane *lanes; /* roster_lane_count() of them */
     struct fifo trunks;
+    bool was_used[MAX_LOOPS * ORDER_COUNT]; /* by data lane, in any epoch */
 };
 
 /* Makes loops until there are `count`. On failure too, the caller closes the mesh. */
@@ -65,6 +68,13 @@ static inline struct loop *mesh_loop(const struct mesh *mesh, uint32_t thread)
 {
     return mesh->loops[thread % mesh->loop_count];
 }
+
+/* A gauge's route with `peer`, for the caller to complete. Without a roster, it is on loop 0. */
+struct route mesh_gauge_route(struct mesh *mesh, uint32_t thread, const struct node *peer);
+
+/* For a connection on any of the loops. */
+void mesh_lock(const struct mesh *mesh, struct loop *loop);
+void mesh_unlock(const struct mesh *mesh, struct loop *loop);
 
 /* Opens a stream on loop 0 to the node `server`. All members of a lane give the same `thread`,
  * which chooses the loop there. */

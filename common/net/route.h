@@ -32,7 +32,8 @@ struct connector_params {
     struct key key;
     uint64_t id; /* this node's */
 
-    /* Asked about a hello of this epoch from a node of the roster. False hangs up. */
+    /* Asked about a gauge's hello, or one of this epoch from a node of the roster. False hangs up.
+     */
     bool (*admit)(void *owner, const struct hello *hello, struct route *route);
     void *owner;
 };

@@ -21,12 +21,9 @@ struct stream {
 
 struct trunk {
     struct conn_params params;
-    struct conn *conn; /* NULL until it is attached */
+    struct conn *conn;
     struct task reader;
     bool broken;
-
-    void (*dial)(void *owner, struct trunk *trunk); /* NULL once it has been called */
-    void *owner;
     struct stream_acceptor acceptor; /* zeroed at a member's end */
 
     void *streams; /* a tsearch() tree */
@@ -71,8 +68,7 @@ static void refuse(struct trunk *trunk)
 
 static void flush(struct trunk *trunk)
 {
-    for (const struct outgoing *out;
-         trunk->conn && !trunk->broken && (out = fifo_front(&trunk->outbox));
+    for (const struct outgoing *out; !trunk->broken && (out = fifo_front(&trunk->outbox));
          fifo_pop(&trunk->outbox)) {
         if (trunk->sent + frame_wire_bytes(&out->frame) - trunk->credited >
             trunk->params.ring_bytes)
@@ -92,7 +88,7 @@ static void enqueue(struct trunk *trunk, const struct frame *frame, const void *
     flush(trunk);
 }
 
-static void stream_announce(struct conn *conn)
+static void stream_send(struct conn *conn, const struct frame *frame, const void *payload)
 {
     struct stream *stream = stream_of(conn);
     struct trunk *trunk = stream->trunk;
@@ -100,15 +96,7 @@ static void stream_announce(struct conn *conn)
         enqueue(trunk, &(struct frame){FRAME_SWITCH, .stream = stream->header}, NULL);
     trunk->sending = stream;
     stream->has_sent = true;
-    if (trunk->dial)
-        trunk->dial(trunk->owner, trunk);
-    trunk->dial = NULL;
-}
-
-static void stream_send(struct conn *conn, const struct frame *frame, const void *payload)
-{
-    stream_announce(conn);
-    enqueue(stream_of(conn)->trunk, frame, payload);
+    enqueue(trunk, frame, payload);
 }
 
 static const struct frame *stream_peek(struct conn *conn, const void **payload)
@@ -148,7 +136,6 @@ static void stream_destroy(struct conn *conn)
 }
 
 static const struct conn_ops stream_ops = {
-    .announce = stream_announce,
     .send = stream_send,
     .peek = stream_peek,
     .consume = stream_consume,
@@ -266,25 +253,19 @@ static void receive(struct task *task)
     flush(trunk);
 }
 
-static struct trunk *create(struct trunk ends)
+struct trunk *trunk_create(const struct conn_params *params, struct conn *conn,
+                           struct stream_acceptor acceptor)
 {
     struct trunk *trunk = malloc(sizeof *trunk);
-    ends.reader.run = receive;
-    ends.outbox = FIFO_OF(struct outgoing);
-    if (trunk)
-        *trunk = ends;
+    if (!trunk) {
+        conn->ops->destroy(conn);
+        return NULL;
+    }
+    *trunk = (struct trunk){*params, conn, .reader.run = receive, .acceptor = acceptor,
+                            .outbox = FIFO_OF(struct outgoing)};
+    conn->reader = &trunk->reader;
+    conn_wake_reader(conn, params->loop);
     return trunk;
-}
-
-struct trunk *trunk_for_member(const struct conn_params *params,
-                               void (*dial)(void *owner, struct trunk *trunk), void *owner)
-{
-    return create((struct trunk){*params, .dial = dial, .owner = owner});
-}
-
-struct trunk *trunk_for_server(const struct conn_params *params, struct stream_acceptor acceptor)
-{
-    return create((struct trunk){*params, .acceptor = acceptor});
 }
 
 const struct conn_params *trunk_params(const struct trunk *trunk)
@@ -292,25 +273,17 @@ const struct conn_params *trunk_params(const struct trunk *trunk)
     return &trunk->params;
 }
 
-void trunk_attach(struct trunk *trunk, struct conn *conn)
-{
-    trunk->conn = conn;
-    conn->reader = &trunk->reader;
-    conn_wake_reader(conn, trunk->params.loop);
-}
-
 void trunk_halt(struct trunk *trunk)
 {
     trunk->broken = true;
-    if (trunk->conn && trunk->conn->ops->halt)
+    if (trunk->conn->ops->halt)
         trunk->conn->ops->halt(trunk->conn);
 }
 
 void trunk_destroy(struct trunk *trunk)
 {
     loop_cancel(trunk->params.loop, &trunk->reader);
-    if (trunk->conn)
-        trunk->conn->ops->destroy(trunk->conn);
+    trunk->conn->ops->destroy(trunk->conn);
     tdestroy(trunk->streams, free_stream);
     fifo_free(&trunk->outbox);
     free(trunk);

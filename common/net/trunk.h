@@ -20,16 +20,12 @@ struct stream_acceptor {
     void *owner;
 };
 
-/* A member's end. `dial` is called when it first has something to send, and leads to
- * trunk_attach(). Both give NULL without memory. */
-struct trunk *trunk_for_member(const struct conn_params *params,
-                               void (*dial)(void *owner, struct trunk *trunk), void *owner);
-struct trunk *trunk_for_server(const struct conn_params *params, struct stream_acceptor acceptor);
+/* Takes over `conn`, which was made with these parameters, even if it fails. A member's end has no
+ * acceptor. NULL without memory. */
+struct trunk *trunk_create(const struct conn_params *params, struct conn *conn,
+                           struct stream_acceptor acceptor);
 
 const struct conn_params *trunk_params(const struct trunk *trunk);
-
-/* Takes over the connection, which was made with the trunk's parameters. */
-void trunk_attach(struct trunk *trunk, struct conn *conn);
 
 /* At a member's end. The caller destroys the stream before the trunk, which closes it. Unless the
  * trunk has been halted, do that only when nothing sent on the stream is unanswered. */

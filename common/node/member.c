@@ -71,6 +71,8 @@ static void disconnect(struct member *member)
 {
     mesh_pause(&member->mesh);
     member->role->disconnect(member);
+    floods_stop_all(&member->floods);
+    link_meter_clear(&member->meter);
     mesh_disconnect(&member->mesh);
     link_reports_clear(&member->link_reports);
 }
@@ -163,6 +165,31 @@ static enum status hear_trial(struct member *member, const Gs__Trial *trial, str
                             member->settings->timeout, error);
 }
 
+static struct route echo_route(struct mesh *mesh, uint32_t thread)
+{
+    struct member *member = CONTAINER_OF(mesh, struct member, mesh);
+    struct route route = link_meter_route(&member->meter, thread);
+    route.params.self = member->label;
+    return route;
+}
+
+static enum status hear_gauge(struct member *member, const Gs__Gauge *gauge, struct error *error)
+{
+    bool may_flood = member->role->role == ROLE_WORKER && member->state == MEMBER_RUNNING;
+    if (!member->mesh.connector || gauge->n_targets > (may_flood ? MAX_GAUGE_TARGETS : 0))
+        return FAIL(error, STATUS_PEER, "got a malformed message from the scheduler");
+    floods_stop(&member->floods, gauge->number);
+    link_meter_stop(&member->meter, gauge->number);
+    if (gauge->sharers > 0)
+        link_meter_start(&member->meter, gauge->number, gauge->sharers);
+    for (size_t i = 0; i < gauge->n_targets; i++) {
+        struct node target = node_read(gauge->targets[i], true);
+        TRY(complete_address(member, target.address, error));
+        TRY(floods_start(&member->floods, gauge->number, &target, error));
+    }
+    return STATUS_OK;
+}
+
 static void hear_end(struct member *member, const Gs__End *message)
 {
     struct error verdict;
@@ -178,6 +205,8 @@ static enum status hear(struct member *member, const Gs__Envelope *envelope, str
         return hear_roster(member, envelope->roster, error);
     case GS__ENVELOPE__BODY_TRIAL:
         return hear_trial(member, envelope->trial, error);
+    case GS__ENVELOPE__BODY_GAUGE:
+        return hear_gauge(member, envelope->gauge, error);
     case GS__ENVELOPE__BODY_STANDBY:
         stand_by(member, envelope->standby);
         return STATUS_OK;
@@ -276,7 +305,11 @@ enum status member_open(struct member *member, const struct settings *settings,
     *member = (struct member){
         .settings = settings,
         .role = role,
-        .mesh = {{report, member}, streams, .connected = &member->connected},
+        .mesh = {{report, member},
+                 streams,
+                 .connected = &member->connected,
+                 .echo_route = echo_route},
+        .floods.mesh = &member->mesh,
         .task.run = take_events,
         .connected.run = run_epoch,
         .mutex = PTHREAD_MUTEX_INITIALIZER,
@@ -292,6 +325,7 @@ enum status member_join(struct member *member, struct error *error)
     struct control_params params = {member->settings, member->label, member->mesh.loops[0],
                                     &member->task};
     TRY(control_open(&params, &member->control, error));
+    link_meter_init(&member->meter, &member->mesh, member->control);
     link_reports_init(&member->link_reports, &member->mesh, member->control);
     return loop_start(member->mesh.loops[0], error);
 }
@@ -327,10 +361,12 @@ void member_send(struct member *member, const Gs__Envelope *envelope)
         control_send(member->control, envelope);
 }
 
-void member_report_ready(struct member *member, Gs__Ready figures)
+void member_report_ready(struct member *member, uint64_t progress)
 {
-    figures.epoch = member->roster->epoch;
-    member_send(member, ENVELOPE(READY, ready, &figures));
+    Gs__Ready ready = GS__READY__INIT;
+    ready.epoch = member->roster->epoch;
+    ready.progress = progress;
+    member_send(member, ENVELOPE(READY, ready, &ready));
 }
 
 void member_leave(struct member *member)

@@ -13,6 +13,8 @@
 #pragma once
 
 #include "common/base/thread.h"
+#include "common/node/gauge/flood.h"
+#include "common/node/gauge/meter.h"
 #include "common/node/join.h"
 #include "common/node/link_reports.h"
 
@@ -32,7 +34,7 @@ struct member_role {
     enum role role;
     uint32_t (*loop_count)(const struct member *member);
 
-    /* The epoch's connections are made: use them, and call member_report_ready(). */
+    /* The epoch's first connections are made: use them, and call member_report_ready(). */
     enum status (*connect)(struct member *member, struct error *error);
 
     /* Let go of them, and of the epoch's streams. It may not have been given any. */
@@ -51,6 +53,8 @@ struct member {
     struct control *control; /* NULL in a job of one process */
     struct mesh mesh;
     struct link_reports link_reports;
+    struct floods floods;
+    struct link_meter meter;
     struct task task, connected;
 
     /* Loop 0's. */
@@ -86,7 +90,7 @@ void member_close(struct member *member);
 /* The rest is for any thread. Without a scheduler, messages go nowhere. */
 
 void member_send(struct member *member, const Gs__Envelope *envelope);
-void member_report_ready(struct member *member, Gs__Ready figures); /* on loop 0 */
+void member_report_ready(struct member *member, uint64_t progress); /* on loop 0 */
 
 /* The scheduler lets a server go at once, and the workers when all have called this. */
 void member_leave(struct member *member);

@@ -164,7 +164,7 @@ const struct setting settings_table[] = {
      FIELD(SETTING_TEXT, congestion)},
     {"BYTEPS_SERVER_ENGINE_THREAD", "The most threads that a server sums with.",
      FIELD(SETTING_INTEGER, engine_threads), RANGE(1, 256), .fallback = "4"},
-    {"BYTEPS_ENABLE_MIXED_MODE", "Not needed: shares always follow the job's shape.",
+    {"BYTEPS_ENABLE_MIXED_MODE", "Not needed: shares always follow the links.",
      .kind = SETTING_ACCEPTED},
 
     {"NVIDIA_VISIBLE_DEVICES",

@@ -1,23 +1,32 @@
-/* The job's rosters. The first only measures the links, unless the window is set; the next fixes
- * the geometry for good; and another follows whenever a server comes or goes, or a connection
- * breaks. */
+/* The job's rosters. The first only measures the links; the next fixes the geometry for good; and
+ * another follows whenever a server comes or goes, a connection breaks, or the shares change. */
 #pragma once
 
-#include "scheduler/membership.h"
+#include "scheduler/rates/survey.h"
 
+/* Set the survey's first two, and zero the rest. */
 struct epochs {
     uint32_t number;   /* of the latest; 0 until the job has assembled */
     bool has_geometry; /* the one that carries tensors; until then `geometry` is for measuring */
     Gs__Geometry geometry;
-    struct measurement measurement;
+    struct roster *roster; /* the latest, as worker 0 has it */
+    double pace;           /* the bytes a second that it was planned to sum */
     uint32_t ready_count;
-    bool has_worked; /* every node has been ready in some epoch */
+    bool has_worked; /* the links have been measured, or every node has been ready for tensors */
+
+    struct links links;
+    struct survey survey;
+    bool has_measured; /* with that geometry's lanes */
+    double round_trip;
+    char limit[LIMIT_SIZE]; /* as last logged */
 };
+
+void epochs_free(struct epochs *epochs);
 
 /* Starts an epoch, and sends its roster. `news` and `outage` are as in that. */
 enum status epochs_begin(struct epochs *epochs, const struct membership *membership,
                          const char *news, double outage, struct error *error);
 
-/* True when this was the last node to finish measuring, so that the next epoch is due. */
+/* True when this was the last node to be ready. */
 bool epochs_note_ready(struct epochs *epochs, const struct membership *membership,
                        struct peer *peer, const Gs__Ready *ready);

@@ -9,8 +9,6 @@
 #define ROOMY_WINDOW (768 * KIB)
 #define MAX_WINDOW (64 * MIB)
 #define MAX_DELAY_BYTES (8 * MIB)
-#define MEASURING_WINDOW (4 * MIB)
-#define MEASURING_CHUNK (64 * KIB)
 #define ROOMY_WINDOW_PER_REDUCER (128 * KIB)
 #define MIN_CHUNK (8 * KIB)
 #define MAX_CHUNK (256 * KIB)
@@ -45,16 +43,15 @@ static uint64_t wished_or(uint64_t wished, uint64_t chosen)
 static uint64_t choose_lanes_per_order(const struct layout *layout,
                                        const struct measurement *measurement)
 {
-    if (measurement->bytes_per_second < fast_bytes_per_second)
+    if (measurement->bytes_per_second < fast_bytes_per_second * layout->local_size)
         return 1;
     return clamp_u64(layout->cpus_per_worker / 2, 1,
                      divide_up(MAX_CHOSEN_LANES_PER_ORDER, layout->local_size));
 }
 
-static uint64_t choose_window(const struct layout *layout, const struct measurement *measurement,
-                              uint64_t lanes_per_order)
+static uint64_t choose_window(const struct layout *layout, const struct measurement *measurement)
 {
-    double rate = measurement->bytes_per_second * (double)lanes_per_order;
+    double rate = measurement->bytes_per_second;
     double in_flight = rate * round_trips_per_window * measurement->round_trip;
     double wanted = fmax(in_flight, fmin(in_flight + rate * scheduling_delay, MAX_DELAY_BYTES));
     double roomy = (double)max_u64(ROOMY_WINDOW, layout->reducer_count * ROOMY_WINDOW_PER_REDUCER);
@@ -95,18 +92,6 @@ static void size_from_window(const struct layout *layout, const Gs__Geometry *wi
         round_down(wished_or(wishes->partition_bytes, fixed), FRAME_ALIGNMENT);
 }
 
-bool geometry_needs_measuring(const struct layout *layout, const Gs__Geometry *wishes)
-{
-    return layout->reducer_count > 0 && !wishes->window_bytes;
-}
-
-void geometry_for_measuring(const struct layout *layout, Gs__Geometry *geometry)
-{
-    Gs__Geometry fixed = GS__GEOMETRY__INIT;
-    fixed.chunk_bytes = MEASURING_CHUNK;
-    size_from_window(layout, &fixed, MEASURING_WINDOW, 1, geometry);
-}
-
 void geometry_choose(const struct layout *layout, const Gs__Geometry *wishes,
                      const struct measurement *measurement, Gs__Geometry *geometry)
 {
@@ -116,16 +101,29 @@ void geometry_choose(const struct layout *layout, const Gs__Geometry *wishes,
     }
 
     const struct measurement unknown = {0};
-    if (measurement)
-        log_info("the links sum %.1f MB/s with a round trip of %.0f us",
-                 measurement->bytes_per_second / 1e6, measurement->round_trip * 1e6);
-    else
-        measurement = &unknown;
+    measurement = measurement ? measurement : &unknown;
     uint64_t lanes_per_order =
         wished_or(wishes->lanes_per_order, choose_lanes_per_order(layout, measurement));
-    uint64_t window =
-        wished_or(wishes->window_bytes, choose_window(layout, measurement, lanes_per_order));
+    uint64_t window = wished_or(wishes->window_bytes, choose_window(layout, measurement));
     size_from_window(layout, wishes, window, lanes_per_order, geometry);
+}
+
+void geometry_narrow(const struct layout *layout, const Gs__Geometry *wishes,
+                     const struct measurement *measurement, Gs__Geometry *geometry)
+{
+    Gs__Geometry suited = *geometry;
+    uint64_t window = wished_or(wishes->window_bytes, choose_window(layout, measurement));
+    size_from_window(layout, wishes, min_u64(window, geometry->window_bytes),
+                     geometry->lanes_per_order, &suited);
+    geometry->window_bytes = suited.window_bytes;
+    geometry->chunk_bytes = min_u64(suited.chunk_bytes, geometry->chunk_bytes);
+}
+
+void geometry_log(const Gs__Geometry *geometry, double bytes_per_second, double round_trip)
+{
+    if (bytes_per_second > 0)
+        log_info("the links sum %.1f MB/s with a round trip of %.0f us", bytes_per_second / 1e6,
+                 round_trip * 1e6);
     log_info("window %" PRIu64 " bytes, chunks of %" PRIu64 ", partitions of %" PRIu64
              ", credit %" PRIu64 ", lanes %" PRIu64,
              geometry->window_bytes, geometry->chunk_bytes, geometry->partition_bytes,

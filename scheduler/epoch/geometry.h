@@ -11,15 +11,19 @@ struct layout {
     uint32_t cpus_per_worker;
 };
 
-/* Of an allreduce through one lane. */
+/* Of an allreduce. */
 struct measurement {
     double bytes_per_second;
     double round_trip;
 };
 
-bool geometry_needs_measuring(const struct layout *layout, const Gs__Geometry *wishes);
-void geometry_for_measuring(const struct layout *layout, Gs__Geometry *geometry);
-
-/* `measurement` is NULL where none is needed. */
+/* `measurement` may be NULL. */
 void geometry_choose(const struct layout *layout, const Gs__Geometry *wishes,
                      const struct measurement *measurement, Gs__Geometry *geometry);
+
+/* Lowers the window and the chunks to what suits these links, unless the user has set them. */
+void geometry_narrow(const struct layout *layout, const Gs__Geometry *wishes,
+                     const struct measurement *measurement, Gs__Geometry *geometry);
+
+/* `bytes_per_second` is 0 if the links were not measured. */
+void geometry_log(const Gs__Geometry *geometry, double bytes_per_second, double round_trip);

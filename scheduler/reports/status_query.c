@@ -3,8 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "scheduler/epoch/shares.h"
-
 static const double seconds_to_answer = 2;
 
 /* However many observers there are, and however eager. */
@@ -25,28 +23,23 @@ static void tell_observers(const struct status_query *query, Gs__Overview *overv
     free(packed.bytes);
 }
 
-static void fill_shares(const struct membership *membership, Gs__NodeStatus *statuses)
+static void fill_shares(const struct roster *roster, Gs__NodeStatus *statuses)
 {
-    uint32_t machines = membership->machine_count, count = machines + membership->server_count;
-    uint64_t *weights = calloc(count, sizeof *weights);
-    struct error ignored;
-    uint64_t total = 0;
-    if (weights && shares_assign(membership, weights, &ignored) == STATUS_OK) {
-        for (uint32_t i = 0; i < count; i++)
-            total += weights[i];
-    }
-    for (uint32_t i = 0; total > 0 && i < count; i++) {
-        uint32_t seat = i < machines ? i * membership->local_size
-                                     : membership_worker_count(membership) + i - machines;
-        statuses[seat].share = (double)weights[i] / (double)total;
-    }
-    free(weights);
+    for (const struct reducer *each = roster->reducers;
+         each < roster->reducers + roster->reducer_count; each++)
+        statuses[each->node].share = (double)each->weight / (double)roster->total_weight;
 }
 
 static void tell_with_nodes(const struct status_query *query, Gs__Overview *overview)
 {
     Gs__Geometry geometry = query->epochs->geometry;
+    const struct links *links = &query->epochs->links;
+    char limit[LIMIT_SIZE];
+    const struct link *limiting = links_describe_limit(links, limit);
+    geometry.window_bytes = query->epochs->roster->window_bytes;
+    geometry.chunk_bytes = query->epochs->roster->nodes[0].chunk_bytes;
     overview->geometry = &geometry;
+    overview->limit = limit;
     overview->n_nodes = membership_size(query->membership);
     overview->nodes = calloc(overview->n_nodes, sizeof *overview->nodes);
     Gs__NodeStatus *statuses = calloc(overview->n_nodes, sizeof *statuses);
@@ -56,15 +49,18 @@ static void tell_with_nodes(const struct status_query *query, Gs__Overview *over
             gs__node_status__init(overview->nodes[i] = &statuses[i]);
             statuses[i].node = peer->join->node;
             statuses[i].uses_rdma = peer->join->uses_rdma;
+            statuses[i].link_rate = links->is_one_host ? 0 : peer->link->rate;
+            statuses[i].limits = peer->link == limiting;
             if (peer->activity.status_query == query->number)
                 statuses[i].activity = &peer->activity;
         }
-        fill_shares(query->membership, statuses);
+        fill_shares(query->epochs->roster, statuses);
         tell_observers(query, overview);
     }
     free(statuses);
     free(overview->nodes);
     overview->geometry = NULL;
+    overview->limit = NULL;
 }
 
 static void close_status_query(struct status_query *query, double now)

@@ -57,8 +57,6 @@ def test_every_collective_is_verified_in_gpu_memory(op, comm):
     done = Layout(3, 1).attempt(
         "gradsum-bench", "--op", op, "--comm", comm, "--device=cuda", *SWEEP
     )
-    if "an all-to-all needs NCCL 2.28 or later" in done.stderr:
-        pytest.skip("the double of NCCL has no ncclAlltoAll")
     assert done.returncode == 0, done.stderr
     check_sweep([json.loads(line) for line in done.stdout.splitlines()], op)
 

@@ -28,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks import links
 from benchmarks.links import Shape, bench, print_head, print_row, time_sum, verdict
-from rigs.lab import Job, Lab, NetlabError, Variables, finish, wait_until
+from rigs.lab import Job, Lab, NetlabError, finish, wait_until
 
 ROWS = {
     "one spare at a quarter of the rate": Shape(4, 4, uneven=(1,) * 7 + (0.25,)),
@@ -43,7 +43,6 @@ SETTLING_LIMIT = 5
 GROWTH_LIMIT = 1.25  # of the start-up time for each worker, from one job to the next larger
 MEASURING_LIMIT = 1.0
 TINY = ["gradsum-bench", "--bytes", "4", "--warmup", "0", "--iters", "1"]
-UNMEASURED = {"GRADSUM_WINDOW_BYTES": "256K"}
 
 
 def judged(shape: Shape, seconds: float, target: float) -> tuple[bool, list[str]]:
@@ -198,16 +197,17 @@ def median_time(work: Callable[[], None], times: int) -> float:
     return statistics.median(seconds)
 
 
-def run_on_loopback(workers: int) -> None:
-    words = ["gradsum", "run", "--workers", str(workers), "--servers", "0", "--procs", "1", "--"]
+def run_on_loopback(workers: int, servers: int = 0, *settings: str) -> None:
+    shape = ["--workers", str(workers), "--servers", str(servers), "--procs", "1"]
+    words = ["env", *settings, "gradsum", "run", *shape, "--"]
     done = subprocess.run([*words, *TINY], capture_output=True, text=True, timeout=600)
     if done.returncode != 0:
         raise NetlabError(done.stderr)
 
 
-def time_start_up(shape: Shape, times: int, variables: Variables | None = None) -> float:
+def time_start_up(shape: Shape, times: int) -> float:
     with shape.lab() as lab:
-        start = partial(lab.start_job, TINY, shape.workers, shape.servers, 1, variables)
+        start = partial(lab.start_job, TINY, shape.workers, shape.servers)
         return median_time(lambda: start().finish(timeout=600), times)
 
 
@@ -229,10 +229,10 @@ def measure_startup(counts: Sequence[int], times: int) -> Iterator[bool]:
         previous = each
         yield met
 
-    print_head("Workers + spare", "On 100mbit", "Unshaped, with a set window", "Added", "Target")
+    print_head("Workers + spare", "On 100mbit", "On one host, with a set window", "Added", "Target")
     shape = Shape(4, 4, rate="100mbit")
     whole = time_start_up(shape, times)
-    bare = time_start_up(replace(shape, rate="none"), times, UNMEASURED)
+    bare = median_time(partial(run_on_loopback, 4, 4, "GRADSUM_WINDOW_BYTES=256K"), times)
     met = whole - bare <= MEASURING_LIMIT
     cells = [f"{total:.2f} s" for total in (whole, bare, whole - bare)]
     print_row(shape, *cells, f"{MEASURING_LIMIT:g} s: {verdict(met)}")

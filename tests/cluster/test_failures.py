@@ -17,6 +17,7 @@ from launch.launchers import wait_until
         ("type", [r"i32\[1000\]", r"f32\[1000\]"]),
         ("empty", [r"f32\[0\]", r"f32\[4000000\]"]),
         ("kind", [r"broadcast of f32\[1000\] with root 0", r"allreduce \(sum\) of f32\[1000\]"]),
+        ("large-kind", [r"broadcast of f32\[4000000\]", r"allreduce \(sum\) of f32\[4000000\]"]),
         ("extra", [rf"{HOST} left the job after 2 collectives, but .* went on to collective 3"]),
         ("named-length", ['submitted "weight" as', r"f32\[998\]", r"f32\[1000\]"]),
         ("named-type", ['submitted "weight" as', r"i32\[1000\]", r"f32\[1000\]"]),

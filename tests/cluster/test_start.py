@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -192,3 +193,16 @@ def test_worker_0_can_host_the_scheduler(new_job):
     for machine in (1, 0):
         job.start_worker(machine, "rank-order")
     job.succeeds()
+
+
+def test_a_job_starts_with_a_few_connections_for_each_worker(new_job):
+    job = new_job(workers := 24, 0)
+    job.start_scheduler()
+    for machine in range(workers):
+        job.start(f"worker {machine}", "worker", "idle-worker", "60", DMLC_WORKER_ID=machine)
+    for machine in range(workers):
+        read_until(job.nodes[f"worker {machine}"].stdout, "idle")
+    sockets = subprocess.check_output(["ss", "-Htnp", "state", "established"], text=True)
+    ours = re.findall(r'"idle-worker",pid=(\d+)', sockets)
+    assert len(set(ours)) == workers
+    assert len(ours) <= 8 * workers  # two ends for each of three lanes, and the scheduler

@@ -97,7 +97,7 @@ def test_status_shows_shares_and_rates_and_watches_until_the_end(new_job, tmp_pa
         (tmp_path / "stop").touch()
         assert all(end.stderr == "" for end in job.succeeds().values())
         done = watch.finish()
-    assert re.search(rf"worker 2 {HOST} +tcp +20\.0% +[\d.]+ +[\d.]+ +\d+%", table)
+    assert re.search(rf"worker 2 {HOST} +tcp +20\.0% +- +[\d.]+ +[\d.]+ +\d+%", table)
     assert (done.returncode, done.stderr) == (0, "gradsum: the job has ended\n")
 
 

@@ -84,3 +84,13 @@ def test_urgent_tensor_finishes_before_a_large_one(netlab, order):
     job = netlab(hosts=4, rate="1gbit").start_job(["scenario", "overtake", order], 2, 1)
     job.finish(timeout=120)
     assert "passed" in job.workers[0].output
+
+
+@pytest.mark.parametrize(
+    ("procs", "servers"), [(1, 0), pytest.param(2, 2, marks=[sanitize, threads])]
+)
+def test_a_reduce_scatter_and_an_allgather_in_flight_together_are_right(procs, servers):
+    shape = ["--workers", "3", "--servers", str(servers), "--procs", str(procs)]
+    bench = ["gradsum-bench", "--op", "reduce-scatter+allgather", "--bytes", "600K", "--iters", "2"]
+    done = run("gradsum", "run", *shape, "--", *bench, **TINY)
+    assert done.returncode == 0, done.stderr

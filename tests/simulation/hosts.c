@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "tests/simulation/world/rates.h"
+
 /* Sizes are far below the limits of their variables, so they are set directly. */
 static void choose_settings(struct host *host)
 {
@@ -27,6 +29,7 @@ void host_add(bool is_server)
     host->index = job.host_count++;
     host->is_server = is_server;
     host->actor.pace = 1e-6 * (job.shape.is_plain ? 50 : any_magnitude(2, 256));
+    host->rate = job.shape.is_plain || one_in(2) ? 1e7 : any_rate();
     snprintf(host->name, sizeof host->name, "host-%u.", host->index);
     choose_settings(host);
     MUST(is_server ? server_start(&host->server, &host->settings, &error)

@@ -4,6 +4,7 @@
 #include "tests/simulation/hosts.h"
 #include "tests/simulation/world/control.h"
 #include "tests/simulation/world/network.h"
+#include "tests/simulation/world/rates.h"
 
 /* Two outages in a row can add up to more than the timeout. */
 static double calm_at;
@@ -95,6 +96,20 @@ static void suspend_job(struct host *unused)
     network_break(LINK_FAULT_SILENT);
 }
 
+/* Measuring takes longer than most of these jobs last, so the scheduler is simply told. */
+static void change_shares(struct host *unused)
+{
+    (void)unused;
+    rates_shuffle(job.scheduler);
+}
+
+/* If other mishaps hold the job up for long enough, its links are measured again. */
+static void change_rate(struct host *host)
+{
+    host->rate = any_rate();
+    rates_fall_behind(job.scheduler);
+}
+
 enum victim {
     ANY_HOST,
     SERVER,
@@ -112,6 +127,8 @@ static const struct mishap {
     {"is stopped", stop_host, SERVER, 1, false},
     {"is told to leave", drain_server, SERVER, 1, false},
     {"is held up", hold_host_up, ANY_HOST, 2, true},
+    {"sees the shares change", change_shares, ANY_HOST, 1, true},
+    {"has another rate", change_rate, ANY_HOST, 1, false},
     {"sees a server start", add_server, ANY_HOST, 2, false},
     {"sees a data connection reset", reset_data, ANY_HOST, 1, false},
     {"has its connection to the scheduler reset", control_reset, ANY_HOST, 1, true},

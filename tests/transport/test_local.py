@@ -32,9 +32,8 @@ def test_only_a_machines_own_server_is_reached_through_shared_memory(new_job, ip
     ends = start_colocated(new_job(2, 2, 2), *doctor, BYTEPS_ENABLE_IPC=ipc).finish()
     assert [end.returncode for end in ends.values()] == [0] * 5
     found = routes("".join(end.stdout for end in ends.values()))
-    assert sorted(found) == sorted(
-        (rank, "server", way) for rank in "0123" for way in (local, "TCP")
-    )
+    ways = [("server", local), ("server", "TCP"), ("worker", "TCP")]
+    assert sorted(found) == sorted((rank, *way) for rank in "0123" for way in ways)
 
 
 @pytest.mark.sanitize

@@ -182,7 +182,7 @@ def test_lost_peer_is_named_within_the_deadline(guest, name, words):
 @pytest.mark.parametrize(
     ("name", "pattern"),
     [
-        ("broken_path", r"cannot reach .* by RDMA .* Connection timed out\n"),
+        ("broken_path", r"(fail|cannot connect a queue pair) on rxe\d:1"),
         ("low_memlock", rf"server.* {HOST} .*may lock only 64 KiB .*`ulimit -l unlimited`"),
         ("mixed", r"uses RDMA, but .* uses TCP; set DMLC_ENABLE_RDMA alike"),
         ("port_down", r"DMLC_ENABLE_RDMA set, but .* rxe\d:1: it is down; check its cable"),
@@ -213,7 +213,9 @@ def test_bert_on_simulated_gpus_never_copies_its_staging(guest, gpu_doubles, tmp
     assert direct > 100 * copied
     landed = sum(map(int, re.findall(r"(\d+) landed in GPU staging", case.log("worker1"))))
     # With one server to two workers, a quarter of the gradients is summed where no NIC is needed.
-    assert landed == pytest.approx(0.75 * len(bytes(read_weights(case.folder / "model"))), 0.1)
+    # The first window, of 256 KiB, is sent before its connections can say where results land.
+    crossing = 0.75 * (len(bytes(read_weights(case.folder / "model"))) - 2**18)
+    assert landed == pytest.approx(crossing, 0.1)
 
     options = ("--device", "cuda", "--precision", "fp32", "--seq-len", 8, "--warmup-steps", 1)
     command = train_command(case.folder.parent / "corpus", tmp_path, *options)

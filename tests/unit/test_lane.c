@@ -36,6 +36,7 @@ struct node_rig {
 
 struct rig {
     struct reducer reducers[SERVERS];
+    struct node places[NODES];
     struct node_rig nodes[NODES];
     struct error fault;
 };
@@ -54,8 +55,10 @@ static void open_node(struct rig *rig, uint32_t self)
     node->roster = (struct roster){
         .machine_count = MEMBERS,
         .local_size = 1,
+        .least_relay_rate = MEMBERS,
         .geometry = {.window_bytes = WINDOW, .chunk_bytes = CHUNK, .lanes_per_order = 1},
-        .measures = true,
+        .window_bytes = WINDOW,
+        .nodes = rig->places,
         .self = self,
         .reducers = rig->reducers,
     };
@@ -131,8 +134,10 @@ static void end_epoch(struct rig *rig)
 static int set_up(void **state)
 {
     struct rig *rig = *state = test_calloc(1, sizeof *rig);
-    for (uint32_t i = 0; i < SERVERS; i++)
+    for (uint32_t i = 0; i < SERVERS; i++) {
         rig->reducers[i] = (struct reducer){MEMBERS + i, i + 1};
+        rig->places[MEMBERS + i] = (struct node){.rate = 1, .chunk_bytes = CHUNK};
+    }
     for (uint32_t i = 0; i < NODES; i++)
         open_node(rig, i);
     begin_epoch(rig, SERVERS);
@@ -352,12 +357,13 @@ static void run_through_epochs(struct rig *rig, uint64_t seed)
                      rig->fault.status ? rig->fault.message : "stuck");
         if (draw(&seed, 40) == 0) {
             end_epoch(rig);
+            rig->places[MEMBERS + draw(&seed, SERVERS)].chunk_bytes = CHUNK >> draw(&seed, 4);
             begin_epoch(rig, 1 + draw(&seed, SERVERS));
         }
     }
 }
 
-static void test_every_answer_is_right_however_often_the_servers_change(void **state)
+static void test_every_answer_is_right_however_often_servers_and_chunks_change(void **state)
 {
     for (uint64_t seed = 1; seed <= 40; seed++) {
         set_up(state);
@@ -407,7 +413,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         RIGGED(test_one_window_covers_all_servers),
         RIGGED(test_each_server_is_dealt_its_exact_share),
-        cmocka_unit_test(test_every_answer_is_right_however_often_the_servers_change),
+        cmocka_unit_test(test_every_answer_is_right_however_often_servers_and_chunks_change),
         RIGGED(test_members_that_disagree_get_no_result),
         RIGGED(test_frame_of_another_epoch_is_refused),
         RIGGED(test_oversized_frame_is_refused_before_its_payload),

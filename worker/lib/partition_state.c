@@ -72,6 +72,35 @@ static void segment_done(struct segment *segment)
         loop_post(state->loop, state->task);
 }
 
+/* A block's own machine serves it, and the machines other than a root relay for that. A small
+ * operation is quickest with the fewest messages, which is through one server. */
+static struct deal deal_for(const struct partition_state *state, const struct roster *roster)
+{
+    const struct description *description = &state->request->description;
+    uint16_t source = machine_of(roster, state->partition.source);
+    uint16_t target = machine_of(roster, state->partition.target);
+    uint64_t bytes = wire_bytes(description->wire, state->step.carried, description->count);
+    if (bytes * cut_block_count(roster, description) <= roster->geometry.chunk_bytes)
+        return (struct deal){.kind = DEAL_LEAD};
+    switch (roster->machine_count > 1 ? description->collective : COLLECTIVE_ALLREDUCE) {
+    case COLLECTIVE_REDUCE:
+        return (struct deal){DEAL_RELAY, target};
+    case COLLECTIVE_BROADCAST:
+        return (struct deal){DEAL_RELAY, source};
+    case COLLECTIVE_REDUCE_SCATTER:
+        return (struct deal){state->is_paired ? DEAL_PAIRED_SUM : DEAL_DIRECT, target};
+    case COLLECTIVE_ALLGATHER:
+        return (struct deal){state->is_paired ? DEAL_PAIRED_GATHER : DEAL_DIRECT, source};
+    case COLLECTIVE_GATHER:
+        return (struct deal){DEAL_DIRECT, source};
+    case COLLECTIVE_SCATTER:
+    case COLLECTIVE_ALL_TO_ALL:
+        return (struct deal){DEAL_DIRECT, target};
+    default:
+        return (struct deal){.kind = DEAL_SHARES};
+    }
+}
+
 /* `count` elements of this rank's slice, from `at`. */
 static struct segment segment_of(struct partition_state *state, const struct roster *roster,
                                  uint64_t at, uint64_t count)
@@ -92,6 +121,9 @@ static struct segment segment_of(struct partition_state *state, const struct ros
         .key = state->request->key,
         .source = machine_of(roster, partition->source),
         .target = machine_of(roster, partition->target),
+        .deal = deal_for(state, roster),
+        .opens = partition->is_first,
+        .pairing = state->pairing,
         .input = step->lane_input ? (const char *)step->lane_input + skipped : NULL,
         .output = step->lane_output ? (char *)step->lane_output + skipped : NULL,
         .done = segment_done,

@@ -10,6 +10,8 @@ struct partition_state {
     struct request *request;
     struct partition partition;
     struct step step;
+    bool is_paired; /* these two as in the command to enter */
+    uint8_t pairing;
     struct partition_times times; /* if its request is being traced */
 
     struct segment *segments; /* room for one on each lane */

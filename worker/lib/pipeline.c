@@ -123,13 +123,17 @@ static enum status announce_ready(struct pipeline *pipeline, struct error *error
     return status;
 }
 
+/* A collective's steps take turns with those of the next one at most. */
 static struct request *next_request(const struct pipeline *pipeline,
                                     const struct local_message *command)
 {
     size_t id = command->description.subject;
-    if (command->order == ORDER_CALL)
-        return pipeline->collectives.first;
-    return id < pipeline->tensor_capacity ? pipeline->tensors[id] : NULL;
+    struct request *first = pipeline->collectives.first;
+    if (command->order == ORDER_PRIORITY)
+        return id < pipeline->tensor_capacity ? pipeline->tensors[id] : NULL;
+    bool is_next = first && command->is_paired &&
+                   first->description.collective != command->description.collective;
+    return is_next ? first->next : first;
 }
 
 static enum status plan_step(struct pipeline *pipeline, struct partition_state *state,
@@ -146,8 +150,12 @@ static enum status plan_step(struct pipeline *pipeline, struct partition_state *
     if (command->staging_offset + cut_footprint(roster, description, state->step.count) >
         cut_staging_bytes(roster, description->memory))
         return refuse_command(error);
+    state->is_paired = command->is_paired;
+    state->pairing = command->pairing & FRAME_PAIRING;
     if (!state->partition.is_last)
         return STATUS_OK;
+    if (command->order == ORDER_CALL && request != pipeline->collectives.first)
+        return refuse_command(error);
     if (command->order == ORDER_CALL)
         request_list_take(&pipeline->collectives, NULL);
     else
@@ -224,8 +232,10 @@ static enum status report_phase(struct pipeline *pipeline, enum order order, enu
         if (phase == PHASE_COMBINE || stage->ops->test)
             trace_stamp(state, &state->times.ended[phase]);
 
-        tell_sequencer(
-            pipeline, (struct local_message){.type = LOCAL_REPORT, .order = order, .phase = phase});
+        tell_sequencer(pipeline, (struct local_message){.type = LOCAL_REPORT,
+                                                        .order = order,
+                                                        .phase = phase,
+                                                        .pairing = state->segments[0].pairing});
         if (phase == PHASE_LEAVE)
             finish_step(pipeline, state);
     }

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include "scheduler/epoch/geometry.h"
-#include "worker/lib/lane/probe.h"
 
 static struct worker *worker_of(struct member *member)
 {
@@ -189,24 +188,31 @@ static void hear(struct member *member, const Gs__Envelope *envelope)
 
 static uint32_t count_loops(const struct member *member)
 {
-    return member->roster->measures ? 1 : (uint32_t)member->roster->geometry.lanes_per_order;
+    return (uint32_t)member->roster->geometry.lanes_per_order;
 }
 
-static enum status measure(struct worker *worker, struct error *error)
+/* The first lane of local rank 0 stands for all of its machine's. */
+static void report_pace(struct task *task)
 {
-    struct member *member = &worker->member;
-    if (roster_own_local_rank(member->roster) == 0)
-        return probe_start(member, &worker->probe, error);
-    member_report_ready(member, (Gs__Ready)GS__READY__INIT);
-    return STATUS_OK;
+    struct worker *worker = CONTAINER_OF(task, struct worker, pace_report);
+    const struct roster *roster = worker->member.roster;
+    struct window_share *share = &worker->runtime.windows[0];
+    Gs__Pace pace = GS__PACE__INIT;
+    pace.epoch = roster->epoch;
+    pace.bytes_per_second =
+        (double)(share->answered_bytes * roster->local_size * roster->geometry.lanes_per_order) /
+        share->seconds;
+    if (share->seconds > 0)
+        member_send(&worker->member, ENVELOPE(PACE, pace, &pace));
+    share->answered_bytes = 0;
+    share->seconds = 0;
 }
 
 /* Lanes and pipelines are made for the job's first geometry, and outlast epochs. */
 static enum status check_roster(const struct worker *worker, struct error *error)
 {
     const struct roster *roster = worker->member.roster, *first = worker->job->info.roster;
-    bool is_sound = roster->self < roster_worker_count(roster) &&
-                    (roster_has_lanes(roster) || !roster->measures);
+    bool is_sound = roster->self < roster_worker_count(roster);
     if (is_sound && first)
         is_sound = !roster->measures && roster->self == first->self &&
                    roster->machine_count == first->machine_count &&
@@ -220,19 +226,21 @@ static enum status check_roster(const struct worker *worker, struct error *error
 static enum status connect_groups(struct member *member, struct error *error)
 {
     struct worker *worker = worker_of(member);
-    Gs__Ready ready = GS__READY__INIT;
     TRY(check_roster(worker, error));
     TRY(engines_attach(&worker->engines, error));
-    if (member->roster->measures)
-        return measure(worker, error);
+    if (member->roster->measures) {
+        member_report_ready(member, 0);
+        return STATUS_OK;
+    }
+    worker->runtime.windows[0] = (struct window_share){
+        .measured = roster_own_local_rank(member->roster) == 0 ? &worker->pace_report : NULL};
     if (!worker->job->has_lanes)
         TRY(group_open_lanes(worker->job, error));
     for (struct group *group = worker->job; group; group = group->newer) {
         if (group->has_lanes)
             TRY(group_connect(group, error));
     }
-    ready.progress = worker->runtime.counters.finished;
-    member_report_ready(member, ready);
+    member_report_ready(member, worker->runtime.counters.finished);
     member_signal(member, &worker->has_geometry);
     return STATUS_OK;
 }
@@ -245,8 +253,6 @@ static void disconnect_groups(struct member *member)
         worker->is_paused = true;
         worker->paused_at = clock_now();
     }
-    probe_close(worker->probe);
-    worker->probe = NULL;
     for (struct group *group = worker->job; group; group = group->newer) {
         timer_cancel(&group->goodbye);
         lanes_disconnect(&group->lanes);
@@ -285,6 +291,7 @@ enum status worker_start(struct worker *worker, const struct settings *settings,
     *worker = (struct worker){
         .runtime = {getpid(), member, .commands = FIFO_OF(struct command),
                     .stage_mutex = PTHREAD_MUTEX_INITIALIZER},
+        .pace_report.run = report_pace,
         .early = FIFO_OF(struct local_message),
     };
     TRY(member_open(member, settings, &role, engines_init(&worker->engines, &member->mesh), error));

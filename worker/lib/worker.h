@@ -9,7 +9,7 @@ struct worker {
     struct member member;
     struct runtime runtime;
     struct engines engines;
-    struct probe *probe; /* in a measuring epoch */
+    struct task pace_report;
 
     struct group *job; /* the first of the groups */
     uint32_t request_count;

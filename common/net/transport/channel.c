@@ -34,9 +34,9 @@ static void report_link_fault(struct channel *channel, enum link_fault_kind kind
     error_set(&error, STATUS_PEER, "%s saw its connection to %s %s", params->self, params->peer,
               cause);
     error.link_fault = (struct link_fault){kind, params->peer_index};
-    if (!channel->broken)
+    if (!channel->conn.is_broken)
         fault_report(params->faults, &error);
-    channel->broken = true;
+    channel->conn.is_broken = true;
 }
 
 void channel_break(struct channel *channel, const char *cause)
@@ -60,7 +60,7 @@ bool channel_queue(struct channel *channel, struct fifo *outbox, const struct fr
     struct outgoing *out = fifo_push(outbox);
     if (!out) {
         FAULT(channel->params.faults, STATUS_MEMORY, "%s ran out of memory", channel->params.self);
-        channel->broken = true;
+        channel->conn.is_broken = true;
         return false;
     }
     *out = (struct outgoing){*frame, payload};
@@ -87,7 +87,7 @@ bool channel_may_send(struct channel *channel, const struct frame *frame)
 {
     if (frame_payload_bytes(frame) > channel->params.chunk_bytes)
         channel_break(channel, "carry an oversized frame");
-    return !channel->broken;
+    return !channel->conn.is_broken;
 }
 
 size_t channel_admit(struct channel *channel)
@@ -100,7 +100,7 @@ size_t channel_admit(struct channel *channel)
     } else if (frame->bytes > channel->params.chunk_bytes) {
         channel_break(channel, "carry an oversized frame");
     }
-    if (channel->broken)
+    if (channel->conn.is_broken)
         return 0;
     ring_push(ring);
     conn_wake_reader(&channel->conn, channel->params.loop);

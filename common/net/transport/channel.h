@@ -11,7 +11,6 @@ struct channel {
     struct conn_params params;
     int fd;
     struct watch watch;
-    bool broken;
     struct ring ring;
 };
 

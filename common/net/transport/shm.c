@@ -91,7 +91,7 @@ static void doorbell_rang(struct watch *watch, uint32_t events)
         atomic_load_explicit(byte_count(shm, shm->channel.ring.bytes), memory_order_acquire);
     if (count - shm->admitted_bytes > shm->channel.ring.size)
         channel_break(&shm->channel, "overrun the window");
-    while (shm->admitted_bytes < count && !shm->channel.broken)
+    while (shm->admitted_bytes < count && !shm->channel.conn.is_broken)
         shm->admitted_bytes += channel_admit(&shm->channel);
 }
 

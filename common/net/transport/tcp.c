@@ -76,7 +76,7 @@ static bool ring_parse(struct tcp *tcp)
 static void receive(struct tcp *tcp, bool closing)
 {
     struct ring *ring = &tcp->channel.ring;
-    while (!tcp->channel.broken) {
+    while (!tcp->channel.conn.is_broken) {
         size_t room = ring_room(tcp);
         if (room == 0) {
             channel_break(&tcp->channel, "overrun the window");
@@ -91,6 +91,7 @@ static void receive(struct tcp *tcp, bool closing)
             break;
         }
         tcp->fill += (size_t)got;
+        conn_count(&tcp->channel.params, (size_t)got, 0);
         if (!ring_parse(tcp))
             channel_break(&tcp->channel, "carry an oversized frame");
         if ((size_t)got < room && !closing)
@@ -151,6 +152,7 @@ static size_t gather(struct tcp *tcp, bool lent, struct msghdr *message)
 
 static void drop_sent(struct tcp *tcp, size_t bytes)
 {
+    conn_count(&tcp->channel.params, 0, bytes);
     tcp->queued_bytes -= bytes;
     tcp->front_sent += bytes;
     for (struct outgoing *out; (out = fifo_front(&tcp->outbox)); fifo_pop(&tcp->outbox)) {
@@ -176,7 +178,7 @@ static ssize_t send_some(struct tcp *tcp, size_t *wanted)
 static void flush(struct task *task)
 {
     struct tcp *tcp = CONTAINER_OF(task, struct tcp, flush);
-    while (tcp->outbox.count > 0 && !tcp->socket_full && !tcp->channel.broken) {
+    while (tcp->outbox.count > 0 && !tcp->socket_full && !tcp->channel.conn.is_broken) {
         size_t wanted = 0;
         ssize_t sent = send_some(tcp, &wanted);
         if (sent > 0)
@@ -193,7 +195,7 @@ static void tcp_send(struct conn *conn, const struct frame *frame, const void *p
     tcp->queued_bytes += frame_wire_bytes(frame);
     if (tcp->queued_bytes > tcp->channel.ring.size)
         channel_break(&tcp->channel, "overrun the window");
-    if (!tcp->channel.broken && channel_queue(&tcp->channel, &tcp->outbox, frame, payload))
+    if (!tcp->channel.conn.is_broken && channel_queue(&tcp->channel, &tcp->outbox, frame, payload))
         loop_post(tcp->channel.params.loop, &tcp->flush);
 }
 

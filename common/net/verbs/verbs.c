@@ -189,6 +189,7 @@ static void add_frame(struct verbs *verbs, struct batch *batch, const struct out
         add_payload(verbs, request, out, header + sizeof *frame);
     verbs->next = ring_after(&verbs->channel.ring, verbs->next, frame);
     verbs->queued_bytes -= frame_wire_bytes(frame);
+    conn_count(&verbs->channel.params, 0, frame_wire_bytes(frame));
 }
 
 static bool may_post(const struct verbs *verbs, uint32_t kept_credits)
@@ -222,7 +223,7 @@ static int post_sends(struct verbs *verbs)
 static void flush(struct task *task)
 {
     struct verbs *verbs = CONTAINER_OF(task, struct verbs, flush);
-    if (verbs->channel.broken)
+    if (verbs->channel.conn.is_broken)
         return;
     int failure = post_receives(verbs);
     if (!failure)
@@ -258,7 +259,9 @@ static uint32_t verbs_locate(struct conn *conn, void *output, size_t bytes)
 static void admit(struct verbs *verbs)
 {
     const struct frame *frame = ring_frame(&verbs->channel.ring, verbs->channel.ring.partial);
-    if (channel_admit(&verbs->channel) && lands_elsewhere(frame))
+    size_t bytes = channel_admit(&verbs->channel);
+    conn_count(&verbs->channel.params, bytes, 0);
+    if (bytes > 0 && lands_elsewhere(frame))
         verbs->landed_bytes += frame->bytes;
 }
 

@@ -4,7 +4,6 @@
 #include "deploy/cli/doctor/doctor.h"
 #include "worker/lib/group.h"
 #include "worker/lib/job_check.h"
-#include "worker/lib/lane/probe.h"
 
 enum {
     WARM_UP_FRACTION = 8
@@ -21,7 +20,7 @@ struct echo {
     bool has_returned;
 };
 
-/* A new epoch would undo the pinning. The caller has locked the loop. */
+/* A new epoch numbers the servers anew. The caller has locked the loop. */
 static enum status check_epoch(const struct echo *echo, struct error *error)
 {
     if (echo->member->state == MEMBER_RUNNING && echo->member->roster->epoch == echo->epoch)
@@ -44,28 +43,38 @@ static void note_return(struct segment *segment)
     member_signal(echo->member, &echo->has_returned);
 }
 
-static enum status bounce(struct echo *echo, struct lane *lane, uint32_t machine, uint64_t bytes,
-                          struct error *error)
+static enum status bounce(struct echo *echo, struct lane *lane, uint32_t machine, uint32_t reducer,
+                          uint64_t bytes, struct error *error)
 {
     echo->has_returned = false;
-    echo->segment = probe_segment(echo->buffer, bytes, (uint16_t)machine, 0);
-    echo->segment.done = note_return;
-    echo->segment.owner = echo;
+    echo->segment = (struct segment){
+        .description = {.collective = COLLECTIVE_PROBE, .count = bytes, .dtype = DTYPE_U8},
+        .count = bytes,
+        .dtype = DTYPE_U8,
+        .divisor = 1,
+        .source = (uint16_t)machine,
+        .target = (uint16_t)machine,
+        .deal = {DEAL_DIRECT, reducer},
+        .input = echo->buffer,
+        .output = echo->buffer,
+        .done = note_return,
+        .owner = echo,
+    };
     lane_append(lane, &echo->segment);
     return member_await(echo->member, &echo->has_returned, (struct interrupt){interrupt_echo, echo},
                         error);
 }
 
-/* `way` becomes such as "server 0 (host a) over TCP". */
-static enum status pin(const struct echo *echo, struct lane *lane, uint32_t id, uint32_t reducer,
-                       char *way, size_t size, struct error *error)
+static enum status print_link(const struct echo *echo, uint32_t id, uint32_t reducer,
+                              double seconds, struct error *error)
 {
     loop_lock(echo->job->info.loop);
     enum status status = check_epoch(echo, error);
     if (status == STATUS_OK) {
         const struct conn *conn = echo->member->mesh.lanes[id].to_servers[reducer];
-        lane_pin(lane, conn);
-        snprintf(way, size, "%s over %s", conn->peer, conn->route ? conn->route : "");
+        printf("%-8s %s to %s over %s: %.3g Gbit/s each way\n", "link",
+               roster_own_label(echo->job->info.roster), conn->peer, conn->route,
+               (double)echo->bytes * 8e-9 / seconds);
     }
     loop_unlock(echo->job->info.loop);
     return status;
@@ -78,17 +87,14 @@ static enum status time_lane(struct echo *echo, uint32_t index, struct error *er
     uint32_t id = roster_data_lane(roster, roster_own_local_rank(roster), index, ORDER_PRIORITY);
     struct lane *lane = lanes_data(&echo->job->lanes, index, ORDER_PRIORITY);
     for (uint32_t reducer = 0; reducer < roster->reducer_count; reducer++) {
-        char way[2 * LABEL_SIZE];
-        TRY(pin(echo, lane, id, reducer, way, sizeof way, error));
         for (uint32_t machine = 0; machine < roster->machine_count; machine++) {
             if (roster_member(roster, id, machine) == roster_server(roster, id, reducer))
                 continue;
-            TRY(bounce(echo, lane, machine, echo->bytes / WARM_UP_FRACTION, error));
+            TRY(bounce(echo, lane, machine, reducer, echo->bytes / WARM_UP_FRACTION, error));
             double began = clock_now();
-            TRY(bounce(echo, lane, machine, echo->bytes, error));
+            TRY(bounce(echo, lane, machine, reducer, echo->bytes, error));
             if (machine == roster_own_machine(roster))
-                printf("%-8s %s to %s: %.3g Gbit/s each way\n", "link", roster_own_label(roster),
-                       way, (double)echo->bytes * 8e-9 / (clock_now() - began));
+                TRY(print_link(echo, id, reducer, clock_now() - began, error));
         }
     }
     return STATUS_OK;

@@ -100,6 +100,7 @@ double predict_gradsum(const struct scenario *scenario, const struct cluster *cl
     struct layout layout = {.local_size = 1};
     for (uint32_t i = 0; i < cluster_size(cluster); i++)
         layout.reducer_count += weights[i] > 0;
+    layout.reducer_count = (uint32_t)max_u64(layout.reducer_count, cluster->machine_count);
 
     const Gs__Geometry wishes = GS__GEOMETRY__INIT;
     Gs__Geometry geometry = GS__GEOMETRY__INIT;

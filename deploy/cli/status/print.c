@@ -31,6 +31,10 @@ static void print_node(const struct node_report *node, int label_width)
     const Gs__Activity *activity = node->node_status->activity;
     printf("%c %-*s  %-9s %5.1f%%", node->is_blamed ? '>' : ' ', label_width, node->label,
            node->transport, 100 * node->node_status->share);
+    if (node->node_status->link_rate > 0)
+        printf(" %9.1f", node->node_status->link_rate / 1e6);
+    else
+        printf(" %9s", "-");
     if (node->has_rates)
         printf(" %9.1f %8.1f %7.0f%%%s%s", node->bytes_per_second / 1e6,
                node->operations_per_second, 100 * node->waiting, activity->awaits[0] ? "  " : "",
@@ -45,22 +49,26 @@ void report_print(const struct report *report)
     for (size_t i = 0; i < count; i++)
         width = max_u64(width, strlen(report->nodes[i].label));
     if (count > 0)
-        printf("\n  %-*s  transport  share      MB/s    ops/s  waiting  for\n", (int)width, "node");
+        printf("\n  %-*s  transport  share link MB/s      MB/s    ops/s  waiting  for\n",
+               (int)width, "node");
     for (size_t i = 0; i < count; i++)
         print_node(&report->nodes[i], (int)width);
     printf("\n%s\n", report->finding);
+    if (report->overview->limit[0])
+        printf("Links: %s.\n", report->overview->limit);
 }
 
 static json_t *node_as_json(const struct node_report *node)
 {
     const Gs__NodeStatus *node_status = node->node_status;
     const Gs__Activity *activity = node_status->activity;
-    json_t *object =
-        json_pack("{ss si ss ss si ss sf sb sb}", "role", node->is_server ? "server" : "worker",
-                  "number", (int)node_status->node->number, "host", node_status->node->host,
-                  "address", node_status->node->address, "port", (int)node_status->node->port,
-                  "transport", node->transport, "share", node_status->share, "answers",
-                  activity != NULL, "holds_up", node->is_blamed);
+    json_t *object = json_pack(
+        "{ss si ss ss si ss sf so sb sb sb}", "role", node->is_server ? "server" : "worker",
+        "number", (int)node_status->node->number, "host", node_status->node->host, "address",
+        node_status->node->address, "port", (int)node_status->node->port, "transport",
+        node->transport, "share", node_status->share, "link_bytes_per_s",
+        node_status->link_rate > 0 ? json_real(node_status->link_rate) : json_null(), "limits",
+        node_status->limits, "answers", activity != NULL, "holds_up", node->is_blamed);
     if (activity && node->has_rates)
         json_object_update_new(
             object,

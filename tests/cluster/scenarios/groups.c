@@ -175,6 +175,7 @@ void run_group_costs(const struct rank *self)
     float *values = allocate(COUNT * sizeof *values);
     struct group groups[LIVE_GROUPS];
     use(self, &(struct group){.context = self->job}, values);
+    use_every_server(self);
     int threads = count_entries("/proc/self/task"), descriptors = count_entries("/proc/self/fd");
     long resident = resident_kib();
     must(gradsum_barrier(self->job, NULL, NULL));

@@ -118,6 +118,14 @@ void run_until(const struct rank *self)
     }
 }
 
+void use_every_server(const struct rank *self)
+{
+    const uint64_t count = 2 << 20;
+    float *zeros = memset(allocate(count * sizeof *zeros), 0, count * sizeof *zeros);
+    must(gradsum_allreduce(self->job, zeros, zeros, count, GRADSUM_F32, GRADSUM_SUM, NULL, NULL));
+    free(zeros);
+}
+
 int main(int argc, char **argv)
 {
     static const struct {

@@ -140,7 +140,8 @@ void run_disagree(const struct rank *self)
     bool odd = self->rank == self->size - 1;
     const char *name = strncmp(self->word, "named-", 6) == 0 ? "weight" : NULL;
     const char *way = odd ? self->word + (name ? 6 : 0) : "";
-    uint64_t count = strstr(self->word, "empty") ? sizeof values / sizeof *values : 1000;
+    bool is_large = strstr(self->word, "empty") || strstr(self->word, "large");
+    uint64_t count = is_large ? sizeof values / sizeof *values : 1000;
     check_job_works(self);
 
     if (strcmp(way, "length") == 0)
@@ -149,7 +150,7 @@ void run_disagree(const struct rank *self)
         count = 0;
     else if (strcmp(way, "typo") == 0)
         name = "wieght";
-    else if (strcmp(way, "kind") == 0)
+    else if (strstr(way, "kind"))
         must(gradsum_broadcast(self->job, values, count, GRADSUM_F32, 0, NULL, NULL));
     else if (strcmp(way, "abort") == 0)
         gradsum_abort(self->job, "the disk is full");
@@ -237,7 +238,7 @@ void run_linger(const struct rank *self)
  * anything amiss. It sums again when that connection is gone. */
 void run_hang_up(const struct rank *self)
 {
-    check_job_works(self);
+    use_every_server(self);
     struct sockaddr_in peer = {0};
     int last = -1, port = (int)strtol(self->word, NULL, 10);
     for (int fd = 0; fd < 256 && self->rank == 0 && last < 0; fd++) {

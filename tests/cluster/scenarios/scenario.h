@@ -37,6 +37,9 @@ uint64_t digest_wire_formats(const struct rank *self);
 /* Prints this rank's process id, for the test that waits for it. */
 void announce(const struct rank *self);
 
+/* Connections are made when they are first used. */
+void use_every_server(const struct rank *self);
+
 void run_collectives(const struct rank *self);
 void run_numerics(const struct rank *self);
 void run_chain(const struct rank *self);

@@ -19,8 +19,8 @@ static void check_lanes(const struct roster *roster)
             REQUIRE(roster_ring_bytes(roster, lane, reducer) <= 4 * GIB);
         }
     }
-    /* A balancer multiplies the two. */
-    REQUIRE(roster->total_weight <= INT64_MAX / 2 / frame_span(roster->geometry.chunk_bytes));
+    REQUIRE(!roster_has_lanes(roster) ||
+            (roster->total_weight > 0 && roster_lead(roster, 0) < roster->reducer_count));
 }
 
 static bool read_roster(const Gs__Roster *message, uint64_t token)

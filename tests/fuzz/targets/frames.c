@@ -64,7 +64,7 @@ static void deliver(struct conn *conn, struct input piece, uint8_t mode)
     if (!(mode & WRITTEN_INTO_RING)) {
         unread = piece;
         channel->watch.ready(&channel->watch, EPOLLIN);
-    } else if (!channel->broken) {
+    } else if (!channel->conn.is_broken) {
         char *place = memset(channel->ring.bytes + channel->ring.partial, 0, sizeof(struct frame));
         memcpy(place, piece.bytes, min_u64(piece.size, frame_span(CHUNK)));
         channel_admit(channel);
@@ -111,10 +111,8 @@ static void serve_groups(const struct roster *roster, const struct conn_params *
     struct engines engines;
     struct stream_acceptor acceptor = engines_init(&engines, &mesh);
     struct trunk *trunks[PEERS];
-    for (int i = 0; i < PEERS; i++) {
-        REQUIRE((trunks[i] = trunk_for_server(link, acceptor)) != NULL);
-        trunk_attach(trunks[i], conns[i]);
-    }
+    for (int i = 0; i < PEERS; i++)
+        REQUIRE((trunks[i] = trunk_create(link, conns[i], acceptor)) != NULL);
     play(link->loop, conns, input, mode);
     engines_detach(&engines);
     for (int i = 0; i < PEERS; i++) {
@@ -172,16 +170,20 @@ bool fuzz(struct input input)
     struct error error;
     REQUIRE(loop || loop_create(&loop, &error) == STATUS_OK);
 
-    struct reducer reducers[PEERS] = {{.weight = 1}, {.weight = 1}};
+    struct node nodes[PEERS] = {{.rate = 1, .chunk_bytes = CHUNK},
+                                {.rate = 1, .chunk_bytes = CHUNK}};
+    struct reducer reducers[PEERS] = {{0, 1}, {1, 1}};
     const struct roster roster = {
         .epoch = 1,
         .machine_count = PEERS,
         .local_size = 1,
         .geometry = {.window_bytes = WINDOW, .chunk_bytes = CHUNK, .lanes_per_order = 1},
-        .measures = true,
+        .window_bytes = WINDOW,
+        .nodes = nodes,
         .reducer_count = PEERS,
         .reducers = reducers,
         .total_weight = PEERS,
+        .least_relay_rate = PEERS,
     };
     bool has_failed = false;
     const struct conn_params params = {

@@ -83,6 +83,11 @@ WRAP(enum status, connector_dial)
     return STATUS_OK;
 }
 
+WRAP(void, connector_cancel)(struct connector *connector, const void *owner)
+{
+    (void)connector, (void)owner;
+}
+
 WRAP(void, connector_end_epoch)(struct connector *connector)
 {
     (void)connector;

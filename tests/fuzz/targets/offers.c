@@ -104,12 +104,12 @@ static void play(struct server *server, struct loop *loop, struct input input)
             take_into(&input, &value, sizeof value);
             for (int repeat = 0; repeat <= manner / MOVE_COUNT; repeat++)
                 peer->announce(channel, value);
-        } else if (!channel->broken) {
+        } else if (!channel->conn.is_broken) {
             peer->receive(channel, server->sent_bytes);
         }
         loop_step(loop);
     }
-    REQUIRE(channel->broken == server->has_failed);
+    REQUIRE(channel->conn.is_broken == server->has_failed);
 }
 
 bool fuzz(struct input input)

@@ -35,6 +35,7 @@ enum class Kind {
     REDUCE_SCATTER,
     ALL_GATHER,
     BROADCAST,
+    ALL_TO_ALL,
 };
 
 struct Collective {
@@ -152,14 +153,16 @@ size_t input_bytes(const Collective &call, const Table &table)
 {
     if (call.kind == Kind::BROADCAST && table.rank != call.root)
         return 0;
-    return block_bytes(call) * (call.kind == Kind::REDUCE_SCATTER ? table.size : 1);
+    bool has_blocks = call.kind == Kind::REDUCE_SCATTER || call.kind == Kind::ALL_TO_ALL;
+    return block_bytes(call) * (has_blocks ? table.size : 1);
 }
 
 size_t output_bytes(const Collective &call, const Table &table)
 {
     if (call.kind == Kind::REDUCE && table.rank != call.root)
         return 0;
-    return block_bytes(call) * (call.kind == Kind::ALL_GATHER ? table.size : 1);
+    bool has_blocks = call.kind == Kind::ALL_GATHER || call.kind == Kind::ALL_TO_ALL;
+    return block_bytes(call) * (has_blocks ? table.size : 1);
 }
 
 template <typename T> T combine(T a, T b, ncclRedOp_t op)
@@ -194,14 +197,15 @@ template <typename T> void reduce(const Collective &call, const Table &table)
 void write_output(const Collective &call, const Table &table)
 {
     size_t bytes = block_bytes(call);
+    size_t own = call.kind == Kind::ALL_TO_ALL ? table.rank * bytes : 0;
     if (output_bytes(call, table) == 0)
         return;
     if (call.kind == Kind::BROADCAST)
         memcpy(call.output, letter_of(call, table, call.root).input, bytes);
-    else if (call.kind == Kind::ALL_GATHER)
+    else if (call.kind == Kind::ALL_GATHER || call.kind == Kind::ALL_TO_ALL)
         for (int rank = 0; rank < table.size; rank++)
             memcpy(static_cast<char *>(call.output) + rank * bytes,
-                   letter_of(call, table, rank).input, bytes);
+                   letter_of(call, table, rank).input + own, bytes);
     else
         with_type(call.type, [&](auto element) { reduce<decltype(element)>(call, table); });
 }
@@ -224,8 +228,8 @@ void ring_bell(const Table &table)
 /* The bell rings for the first letter, which makes the others hurry, and for the last. */
 void post(const Collective &call, const Table &table)
 {
-    static const char *const names[] = {"ncclAllReduce", "ncclReduce", "ncclReduceScatter",
-                                        "ncclAllGather", "ncclBroadcast"};
+    static const char *const names[] = {"ncclAllReduce", "ncclReduce",    "ncclReduceScatter",
+                                        "ncclAllGather", "ncclBroadcast", "ncclAlltoAll"};
     if (is_aborted(table))
         return;
     Letter &own = letter_of(call, table, table.rank);
@@ -497,3 +501,11 @@ ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count,
     return issue(comm,
                  {Kind::BROADCAST, count, datatype, ncclSum, root, sendbuff, recvbuff, stream});
 }
+
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 0)
+ncclResult_t ncclAlltoAll(const void *sendbuff, void *recvbuff, size_t count,
+                          ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream)
+{
+    return issue(comm, {Kind::ALL_TO_ALL, count, datatype, ncclSum, 0, sendbuff, recvbuff, stream});
+}
+#endif

@@ -102,9 +102,12 @@ static struct call *add_named(int group, uint32_t number, uint32_t most_bytes)
 static struct call *add_collective(int group, uint32_t most_bytes)
 {
     enum collective kind = COLLECTIVE_ALLREDUCE + below(COLLECTIVE_BARRIER);
-    int number = call_count;
+    int number = call_count, last = groups[group].last_collective;
+    enum collective before = last == NONE ? kind : calls[last].problem.operation.collective;
+    if ((before == COLLECTIVE_ALLGATHER || before == COLLECTIVE_REDUCE_SCATTER) && one_in(2))
+        kind = COLLECTIVE_ALLGATHER + COLLECTIVE_REDUCE_SCATTER - before; /* as under FSDP */
     struct call *call = add_call(draw_operation(kind, groups[group].size, most_bytes / 2), group);
-    call->after_submitting = groups[group].last_collective;
+    call->after_submitting = last;
     groups[group].last_collective = number;
     return call;
 }

@@ -11,10 +11,11 @@ struct connector {
     struct connector_params params;
     struct host *host;
     const struct roster *roster;
-    uint32_t generation; /* of the dials that still count */
+    struct dial *dials;
 };
 
 struct dial {
+    struct dial *older;
     struct connector *connector;
     uint32_t generation;
     struct route route;
@@ -49,12 +50,27 @@ enum status connector_begin_epoch(struct connector *connector, const struct rost
 void connector_end_epoch(struct connector *connector)
 {
     connector->roster = NULL;
-    connector->generation++;
+    connector->host->generation++;
+}
+
+void connector_cancel(struct connector *connector, const void *owner)
+{
+    for (struct dial *dial = connector->dials; dial; dial = dial->older)
+        dial->generation -= dial->route.owner == owner;
+}
+
+static void forget(struct dial *dial)
+{
+    struct dial **link = &dial->connector->dials;
+    while (*link != dial)
+        link = &(*link)->older;
+    *link = dial->older;
+    free(dial);
 }
 
 static bool is_cancelled(const struct dial *dial)
 {
-    return dial->generation != dial->connector->generation ||
+    return dial->generation != dial->connector->host->generation ||
            dial->connector->host->member.state == MEMBER_ENDED;
 }
 
@@ -74,7 +90,7 @@ static void complete(void *subject)
         dial->route.made(&dial->route, dial->conn);
     else if (dial->conn)
         dial->conn->ops->destroy(dial->conn);
-    free(dial);
+    forget(dial);
 }
 
 static bool is_admitted(struct dial *dial, struct host *callee)
@@ -86,7 +102,8 @@ static bool is_admitted(struct dial *dial, struct host *callee)
                           .lane = (uint16_t)dial->route.lane,
                           .from = caller->roster->self};
     struct route route;
-    if (!listener->roster || listener->roster->epoch != caller->roster->epoch)
+    if (hello.purpose != PURPOSE_GAUGE &&
+        (!listener->roster || listener->roster->epoch != caller->roster->epoch))
         return false;
     if (!listener->params.admit(listener->params.owner, &hello, &route))
         fail("%s hung up on %s", callee->name, caller->host->name);
@@ -107,14 +124,14 @@ static void try_dial(void *subject)
     bool listens = has_path && !callee->actor.gone && callee->actor.frozen_until <= now() &&
                    callee->member.state != MEMBER_ENDED;
     if (is_cancelled(dial)) {
-        free(dial);
+        forget(dial);
     } else if (listens && is_admitted(dial, callee)) {
         soon(&caller->actor, complete, dial);
     } else if (countdown_is_over(&dial->patience) ||
                (is_refused && dial->route.purpose == PURPOSE_TRIAL)) {
         report(dial,
                is_refused && !dial->was_refused ? LINK_FAULT_REFUSED : LINK_FAULT_UNREACHABLE);
-        free(dial);
+        forget(dial);
     } else {
         if (is_refused && !dial->was_refused)
             report(dial, LINK_FAULT_REFUSED);
@@ -129,8 +146,9 @@ enum status connector_dial(struct connector *connector, const struct route *rout
 {
     (void)error;
     struct dial *dial = allocate(sizeof *dial);
-    *dial = (struct dial){connector, connector->generation, *route,
+    *dial = (struct dial){connector->dials, connector, connector->host->generation, *route,
                           .patience = countdown_start(route->patience)};
+    connector->dials = dial;
     soon(&connector->host->actor, try_dial, dial);
     return STATUS_OK;
 }

@@ -62,10 +62,11 @@ static struct message *unpack(struct scheduler_connection *connection, struct pa
                                 gs__envelope__unpack(NULL, packed.size, packed.bytes)};
     if (!message->envelope)
         fail("a control message is malformed");
-    /* Heartbeats follow the time alone, and a few faults race with the end of any job. */
+    /* Heartbeats and paces follow the time alone, and a few faults race with the end of any job. */
     Gs__Envelope__BodyCase kind = message->envelope->body_case;
-    job.tally->scheduler_messages +=
-        kind != GS__ENVELOPE__BODY_HEARTBEAT && kind != GS__ENVELOPE__BODY_LINK_FAULT;
+    job.tally->scheduler_messages += kind != GS__ENVELOPE__BODY_HEARTBEAT &&
+                                     kind != GS__ENVELOPE__BODY_PACE &&
+                                     kind != GS__ENVELOPE__BODY_LINK_FAULT;
     return message;
 }
 
@@ -112,6 +113,8 @@ static void watch_scheduler(const struct host *host, const Gs__Envelope *envelop
         return;
     job.epoch = envelope->roster->epoch;
     job.tally->returned_servers += strstr(envelope->roster->news, "is back") != NULL;
+    job.tally->new_shares += strstr(envelope->roster->news, "have changed") != NULL;
+    job.tally->remeasured += strstr(envelope->roster->news, "now carries") != NULL;
     job.tally->healings += strstr(envelope->roster->news, "saw its connection to") != NULL;
 }
 

@@ -16,7 +16,8 @@ struct host {
     char name[HOST_NAME_SIZE];
     uint32_t index; /* among the job's hosts; a worker's is its rank */
     bool is_server;
-    bool is_struck; /* by a mishap that the job may give it up for */
+    bool is_struck;             /* by a mishap that the job may give it up for */
+    double rate, flooded_until; /* of its link, as far as measuring goes */
     double cut_until, cut_from_servers_until;
 
     struct settings settings;
@@ -27,6 +28,7 @@ struct host {
     };
     struct scheduler_connection *control;
     struct connector *connector;
+    uint32_t generation; /* of the dials and connections that still count */
 };
 
 /* What a seed decides, besides the workload and the delays. */
@@ -42,6 +44,7 @@ struct shape {
 struct tally {
     uint64_t results, group_results, closed_groups;
     uint64_t epochs, settled_chunks, healings, returned_servers, resumed_sessions, lost_jobs;
+    uint64_t new_shares, remeasured, paired_chunks;
     uint64_t scheduler_messages; /* in and out */
 };
 

@@ -5,9 +5,7 @@
 
 #include "common/base/fifo.h"
 #include "common/control/timing.h"
-
-/* Slow enough that measuring ends after its first round. */
-static const double bytes_per_second = 4e6;
+#include "common/net/transport/ring.h"
 
 struct parcel {
     struct frame frame;
@@ -19,9 +17,9 @@ struct end {
     struct conn conn;
     struct host *host;
     struct conn_params params;
-    uint32_t epoch;
+    uint32_t generation; /* of its host's connector */
     struct end *other;
-    bool is_trunk, is_closed, is_broken, has_reported;
+    bool is_trunk, is_closed, is_broken;
 
     /* What is sent to this end, oldest first: consumed but still valid, arrived, on its way. */
     struct sequence sequence;
@@ -94,14 +92,13 @@ static void spoil_old_results(struct end *end)
 static void report(struct end *end, enum link_fault_kind kind)
 {
     struct error error;
-    const struct member *member = &end->host->member;
-    if (end->is_closed || end->has_reported || member->state == MEMBER_ENDED ||
-        !member->mesh.roster || member->mesh.roster->epoch != end->epoch)
+    if (end->is_closed || end->conn.is_broken || end->generation != end->host->generation ||
+        end->host->member.state == MEMBER_ENDED)
         return;
     error_set(&error, STATUS_PEER, "%s saw its connection to %s break", end->params.self,
               end->params.peer);
     error.link_fault = (struct link_fault){kind, end->params.peer_index};
-    end->has_reported = true;
+    end->conn.is_broken = true;
     fault_report(end->params.faults, &error);
 }
 
@@ -139,6 +136,7 @@ static void arrive(void *subject)
     if (!parcel->copy)
         read_payload(parcel);
     end->arrived++;
+    conn_count(&end->params, frame_wire_bytes(&parcel->frame), 0);
     end->arrived_bytes += counted_bytes(end, &parcel->frame);
     if (parcel->frame.type == FRAME_CHUNK)
         last_used = end;
@@ -146,6 +144,16 @@ static void arrive(void *subject)
         fail("%s overran a ring of %d bytes", sender->host->name, (int)end->params.ring_bytes);
     spoil_old_results(end);
     conn_wake_reader(&end->conn, end->params.loop);
+}
+
+/* Only floods are held to a link's rate, so that other frames can overtake each other at will. */
+static double flood_delay(const struct end *end, const struct frame *frame)
+{
+    struct host *target = end->host;
+    if (frame->description.collective != COLLECTIVE_PROBE || frame->type != FRAME_CHUNK)
+        return 0;
+    target->flooded_until = fmax(target->flooded_until, now()) + frame->bytes / target->rate;
+    return fmax(target->flooded_until - fmax(end->sequence.last, now()), 0);
 }
 
 static void send_frame(struct conn *conn, const struct frame *frame, const void *payload)
@@ -157,11 +165,10 @@ static void send_frame(struct conn *conn, const struct frame *frame, const void 
     *parcel = (struct parcel){*frame, payload, NULL};
     if (one_in(2))
         read_payload(parcel);
+    job.tally->paired_chunks +=
+        end->host->is_server && frame->flags & FRAME_NEXT_PAIRS && frame->bytes > 0;
     job.tally->settled_chunks += (frame->flags & FRAME_IS_SETTLED) != 0;
-    soon_in_order(
-        &end->sequence,
-        frame->description.collective == COLLECTIVE_PROBE ? frame->bytes / bytes_per_second : 0,
-        &job.world, arrive, end);
+    soon_in_order(&end->sequence, flood_delay(end, frame), &job.world, arrive, end);
 }
 
 static const struct frame *peek(struct conn *conn, const void **payload)
@@ -200,7 +207,7 @@ void network_join(struct host *const hosts[2], const struct route *const routes[
             .conn = {&ops, .peer = routes[i]->params.peer},
             .host = hosts[i],
             .params = routes[i]->params,
-            .epoch = hosts[i]->member.roster->epoch,
+            .generation = hosts[i]->generation,
             .other = &ends[1 - i],
             .is_trunk = routes[i]->purpose == PURPOSE_TRUNK,
             .parcels = FIFO_OF(struct parcel),

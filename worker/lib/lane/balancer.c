@@ -2,24 +2,56 @@
 
 #include <stdlib.h>
 
+/* Small operations stay with one server for this many bytes, so that a few need few connections. */
+#define LEAD_BYTES (8 * KIB)
+
+enum {
+    SHORTEST_STRIDE = 1 << 12
+};
+
+static uint64_t weight_in(const struct roster *roster, uint32_t reducer, enum pool pool)
+{
+    const struct reducer *each = &roster->reducers[reducer];
+    if (pool == POOL_SHARES)
+        return each->weight;
+    return (reducer < roster->machine_count) == (pool == POOL_MACHINES)
+               ? roster->nodes[each->node].rate
+               : 0;
+}
+
+static void fill_pool(struct server *servers, const struct roster *roster, enum pool pool)
+{
+    uint64_t heaviest = 0;
+    for (uint32_t i = 0; i < roster->reducer_count; i++)
+        heaviest = max_u64(heaviest, weight_in(roster, i, pool));
+    for (uint32_t i = 0; i < roster->reducer_count; i++) {
+        uint64_t weight = weight_in(roster, i, pool);
+        if (weight > 0)
+            servers[i].strides[pool] = min_u64(heaviest * SHORTEST_STRIDE / weight, UINT32_MAX);
+    }
+}
+
 enum status balancer_open(struct balancer *balancer, const struct roster *roster, uint32_t lane,
                           struct conn **to_servers, uint32_t turn, struct error *error)
 {
     struct server *servers = calloc(roster->reducer_count, sizeof *servers);
     if (!servers)
         return FAIL_MEMORY(error, "a lane");
-
-    /* Each lane starts its round at another server, so that lanes do not all load the same one. */
     for (uint32_t i = 0; i < roster->reducer_count; i++) {
-        uint32_t reducer = (i + turn) % roster->reducer_count;
+        const struct node *node = &roster->nodes[roster->reducers[i].node];
         servers[i] = (struct server){
-            .conn = to_servers[reducer],
-            .weight = (int64_t)roster->reducers[reducer].weight,
-            .ring_bytes = roster_ring_bytes(roster, lane, reducer),
+            .conn = to_servers[i],
+            .chunk_bytes = lane == roster_vote_lane(roster) ? roster_lane_chunk(roster, lane)
+                                                            : node->chunk_bytes,
+            .is_slow = node->is_slow,
+            .ring_bytes = roster_ring_bytes(roster, lane, i),
         };
     }
+    for (int pool = 0; pool < POOL_COUNT; pool++)
+        fill_pool(servers, roster, pool);
+    uint32_t lead = roster_lead(roster, turn);
     *balancer =
-        (struct balancer){servers, roster->reducer_count, (int64_t)roster->total_weight, servers};
+        (struct balancer){servers, roster->reducer_count, lead, &servers[lead], roster->paired};
     return STATUS_OK;
 }
 
@@ -29,27 +61,90 @@ void balancer_close(struct balancer *balancer)
     *balancer = (struct balancer){0};
 }
 
-void balancer_charge(struct balancer *balancer, uint64_t span)
+static enum pool pool_of(struct deal deal)
 {
-    struct server *most_owed = balancer->next;
-    most_owed->sent_bytes += span;
-    most_owed->owed -= (int64_t)span * balancer->total_weight;
-    for (uint32_t i = 0; i < balancer->count; i++)
-        balancer->servers[i].owed += (int64_t)span * balancer->servers[i].weight;
-    for (uint32_t i = 0; i < balancer->count; i++) {
-        if (balancer->servers[i].owed > most_owed->owed)
-            most_owed = &balancer->servers[i];
-    }
-    balancer->next = most_owed;
+    if (deal.kind <= DEAL_LEAD)
+        return POOL_SHARES;
+    if (deal.kind == DEAL_PAIRED_GATHER)
+        return POOL_PAIRED_GATHER;
+    return deal.kind == DEAL_PAIRED_SUM ? POOL_PAIRED_SUM : POOL_MACHINES;
 }
 
-void balancer_pin(struct balancer *balancer, const struct conn *conn)
+static bool passes_over(const struct balancer *balancer, struct deal deal,
+                        const struct server *server)
 {
-    for (struct server *each = balancer->servers; each < balancer->servers + balancer->count;
-         each++) {
-        each->weight = each->conn == conn ? balancer->total_weight : 0;
-        each->owed = 0;
-        if (each->conn == conn)
-            balancer->next = each;
+    if (deal.kind == DEAL_RELAY)
+        return server == &balancer->servers[deal.reducer];
+    return (deal.kind == DEAL_OPENING || deal.kind == DEAL_LEAD) && server->is_slow;
+}
+
+static int64_t turn_after(const struct server *one, const struct server *other, enum pool pool)
+{
+    return (int64_t)(one->turns[pool] - other->turns[pool]);
+}
+
+/* NULL if the pool has none that will do. */
+static struct server *next_in_turn(const struct balancer *balancer, struct deal deal)
+{
+    enum pool pool = pool_of(deal);
+    struct server *next = NULL, *each = &balancer->servers[balancer->first];
+    for (uint32_t i = 0; i < balancer->count; i++) {
+        if (each->strides[pool] && (!next || turn_after(each, next, pool) < 0) &&
+            !passes_over(balancer, deal, each))
+            next = each;
+        if (++each == balancer->servers + balancer->count)
+            each = balancer->servers;
     }
+    return next;
+}
+
+static struct server *pick_lead(const struct balancer *balancer, struct deal deal)
+{
+    struct server *lead = balancer->lead, *next = next_in_turn(balancer, deal);
+    bool has_had_enough = next && turn_after(lead, next, POOL_SHARES) >=
+                                      (int64_t)(LEAD_BYTES * lead->strides[POOL_SHARES]);
+    return has_had_enough ? next : lead;
+}
+
+struct server *balancer_pick(const struct balancer *balancer, struct deal deal)
+{
+    struct server *named = &balancer->servers[deal.reducer % balancer->count], *next = NULL;
+    if (deal.kind == DEAL_OPENING)
+        return pick_lead(balancer, deal);
+    if (deal.kind == DEAL_LEAD)
+        return balancer->lead;
+    if (deal.kind == DEAL_SHARES || deal.kind == DEAL_RELAY ||
+        (deal.kind != DEAL_DIRECT && named->owed_to_spares[deal.kind - DEAL_PAIRED_GATHER] > 0))
+        next = next_in_turn(balancer, deal);
+    return next ? next : named;
+}
+
+static void charge_paired(struct balancer *balancer, struct deal deal, const struct server *server,
+                          uint64_t span)
+{
+    struct server *owner = &balancer->servers[deal.reducer];
+    uint64_t part =
+        deal.kind == DEAL_PAIRED_SUM ? balancer->paired.summed : balancer->paired.gathered;
+    owner->owed_to_spares[deal.kind - DEAL_PAIRED_GATHER] +=
+        (int64_t)span * ((int64_t)part - (server == owner ? 0 : PAIRED_WHOLE));
+}
+
+/* A server that is passed over loses its turn, or it would later get them all at once. */
+void balancer_charge(struct balancer *balancer, struct deal deal, struct server *server,
+                     uint64_t span)
+{
+    enum pool pool = pool_of(deal);
+    server->sent_bytes += span;
+    if (deal.kind == DEAL_OPENING)
+        balancer->lead = server;
+    if (deal.kind >= DEAL_PAIRED_GATHER)
+        charge_paired(balancer, deal, server, span);
+    if (deal.kind == DEAL_DIRECT || !server->strides[pool])
+        return;
+    for (struct server *each = balancer->servers;
+         deal.kind != DEAL_SHARES && each < balancer->servers + balancer->count; each++) {
+        if (passes_over(balancer, deal, each) && turn_after(each, server, pool) < 0)
+            each->turns[pool] = server->turns[pool];
+    }
+    server->turns[pool] += span * server->strides[pool];
 }

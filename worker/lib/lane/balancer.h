@@ -1,26 +1,42 @@
-/* Deals a lane's chunks to its servers: a weighted round robin over bytes. The next server depends
- * only on the chunks before it, so members that disagree about an operation still send its first
- * chunk to the same place. */
+/* Deals a lane's chunks to its servers: by shares, as a weighted round robin over bytes, or as a
+ * collective's shape suggests. The server of an opening depends only on the chunks before it, so
+ * members that disagree about an operation still send its first chunk to the same place. */
 #pragma once
 
 #include "common/control/roster.h"
 #include "common/net/conn.h"
+#include "worker/lib/lane/segment.h"
+
+/* The round robins. */
+enum pool {
+    POOL_SHARES,
+    POOL_MACHINES,
+    POOL_PAIRED_GATHER, /* these two of spare servers */
+    POOL_PAIRED_SUM,
+    POOL_COUNT,
+};
 
 /* A server, as one lane sees it for one epoch. */
 struct server {
     struct conn *conn;
-    int64_t weight;
-    int64_t owed; /* bytes of its share that it has not been dealt, times the total weight */
+    uint64_t chunk_bytes;
+    bool is_slow;
+
+    /* Each byte puts its next turn off by its stride, which is 0 outside the pool. Times wrap. */
+    uint64_t strides[POOL_COUNT], turns[POOL_COUNT];
+    int64_t owed_to_spares[2]; /* of a machine's paired chunks: bytes times PAIRED_WHOLE */
+
     uint64_t ring_bytes;
     uint64_t sent_bytes; /* these two count spans */
     uint64_t answered_bytes;
 };
 
 struct balancer {
-    struct server *servers;
+    struct server *servers; /* as the roster's reducers */
     uint32_t count;
-    int64_t total_weight;
-    struct server *next;
+    uint32_t first; /* where each round starts, so that lanes do not all load the same server */
+    struct server *lead;
+    struct paired_parts paired;
 };
 
 enum status balancer_open(struct balancer *balancer, const struct roster *roster, uint32_t lane,
@@ -29,13 +45,14 @@ enum status balancer_open(struct balancer *balancer, const struct roster *roster
 /* Harmless on a zeroed balancer. */
 void balancer_close(struct balancer *balancer);
 
-static inline bool balancer_has_room(const struct balancer *balancer, uint64_t span)
+/* The same until a chunk is charged. */
+struct server *balancer_pick(const struct balancer *balancer, struct deal deal);
+
+static inline bool server_has_room(const struct server *server, uint64_t span)
 {
-    const struct server *server = balancer->next;
     return server->sent_bytes + span - server->answered_bytes <= server->ring_bytes;
 }
 
-/* A chunk has gone to the next server. */
-void balancer_charge(struct balancer *balancer, uint64_t span);
-
-void balancer_pin(struct balancer *balancer, const struct conn *conn);
+/* A chunk has gone to the server that was picked for it. */
+void balancer_charge(struct balancer *balancer, struct deal deal, struct server *server,
+                     uint64_t span);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/clock.h"
 #include "worker/lib/lane/balancer.h"
 #include "worker/lib/lane/replay_log.h"
 
@@ -13,50 +14,70 @@ enum lane_state {
     LANE_FLOWING,
 };
 
+/* An epoch of a lane opens by taking the minimum of each over the members. */
+struct start {
+    int64_t first_lacking;
+    int64_t negated_answered_end;
+};
+
 struct lane {
     struct task task;
     struct loop *loop;
     struct fault_sink faults;
     uint32_t id;
-    uint64_t window_bytes;
     struct window_share *share;
     bool is_busy;
     void (*summoned)(void *owner, uint64_t sequence);
     void *summons_owner;
     struct replay_log log;
-    uint64_t first_kept;
 
     /* The rest is for one epoch. While chunks are sent again, its positions trail the replay log's.
      */
     enum lane_state state;
     uint32_t epoch;
     struct balancer balancer;
-    uint64_t wished_start;
+    uint64_t window_bytes;
+    struct start own_start;
     uint64_t first_awaited;
     uint64_t next;
     uint64_t open_bytes; /* of all positions between the two */
 };
 
-static bool window_admits(const struct lane *lane, uint64_t span)
+static bool window_admits(const struct lane *lane, const struct server *server, uint64_t span)
 {
     if (lane->first_awaited == lane->next)
         return true;
     uint32_t others = lane->share ? lane->share->busy_count - lane->is_busy : 0;
     return lane->open_bytes + span <= lane->window_bytes / (others + 1) &&
            lane->next - lane->first_awaited < lane->log.capacity / 2 &&
-           balancer_has_room(&lane->balancer, span);
+           server_has_room(server, span);
 }
 
 static void note_load(struct lane *lane)
 {
-    if (lane->share)
-        lane->share->busy_count += (lane->open_bytes > 0) - lane->is_busy;
+    struct window_share *share = lane->share;
+    if (share && !(share->busy_count += (lane->open_bytes > 0) - lane->is_busy))
+        share->answered_at = 0;
     lane->is_busy = lane->open_bytes > 0;
 }
 
-static void send_chunk(struct lane *lane, struct chunk *chunk)
+static void note_pace(const struct lane *lane, uint64_t answered_bytes)
 {
-    const struct server *server = lane->balancer.next;
+    struct window_share *share = lane->share;
+    if (!share || !share->measured || answered_bytes == 0)
+        return;
+    double now = clock_now();
+    if (share->answered_at > 0) {
+        share->answered_bytes += answered_bytes;
+        share->seconds += now - share->answered_at;
+    }
+    share->answered_at = now;
+    if (share->seconds >= PACE_SECONDS)
+        loop_post(lane->loop, share->measured);
+}
+
+static void send_chunk(struct lane *lane, struct chunk *chunk, const struct server *server)
+{
     struct conn *conn = server->conn;
     bool may_land =
         conn->ops->locate && chunk->output && !chunk->answered && !chunk_is_coded(chunk);
@@ -73,25 +94,30 @@ static void send_chunk(struct lane *lane, struct chunk *chunk)
 
 static void fill_window(struct lane *lane)
 {
-    for (uint64_t span;
-         (span = replay_log_span(&lane->log, lane->next)) && window_admits(lane, span);
-         lane->next++) {
+    for (; replay_log_has(&lane->log, lane->next); lane->next++) {
+        struct deal deal = replay_log_deal(&lane->log, lane->next);
+        struct server *server = balancer_pick(&lane->balancer, deal);
+        uint64_t span = replay_log_span(&lane->log, lane->next, server->chunk_bytes);
+        if (!window_admits(lane, server, span))
+            return;
         if (lane->next == lane->log.next)
-            replay_log_cut(&lane->log);
-        send_chunk(lane, replay_log_at(&lane->log, lane->next));
-        balancer_charge(&lane->balancer, span);
+            replay_log_cut(&lane->log, server->chunk_bytes);
+        send_chunk(lane, replay_log_at(&lane->log, lane->next), server);
+        balancer_charge(&lane->balancer, deal, server, span);
         lane->open_bytes += span;
     }
 }
 
 static void slide_window(struct lane *lane)
 {
+    uint64_t were_open = lane->open_bytes;
     while (lane->first_awaited < lane->next &&
            !replay_log_at(&lane->log, lane->first_awaited)->awaited)
-        lane->open_bytes -= replay_log_span(&lane->log, lane->first_awaited++);
+        lane->open_bytes -=
+            frame_span(replay_log_at(&lane->log, lane->first_awaited++)->frame.bytes);
+    note_pace(lane, were_open - lane->open_bytes);
 }
 
-/* An epoch starts at the first position that any member lacks. */
 static void ask_for_start(struct lane *lane)
 {
     struct frame frame = {
@@ -101,32 +127,32 @@ static void ask_for_start(struct lane *lane)
         .reduction = REDUCE_MIN,
         .epoch = lane->epoch,
         .description.collective = COLLECTIVE_START,
-        .bytes = sizeof lane->wished_start,
+        .bytes = sizeof lane->own_start,
         .divisor = 1,
         .source = EVERYONE,
         .target = EVERYONE,
     };
-    /* Any server may have to summon this member. */
-    for (uint32_t i = 0; i < lane->balancer.count; i++) {
-        struct conn *each = lane->balancer.servers[i].conn;
-        if (each->ops->announce)
-            each->ops->announce(each);
-    }
-    struct conn *conn = lane->balancer.servers[0].conn;
-    lane->wished_start = lane->log.oldest;
+    struct conn *conn = lane->balancer.lead->conn;
+    lane->own_start = (struct start){(int64_t)lane->log.oldest, -(int64_t)lane->log.answered_end};
     lane->state = LANE_AGREEING;
-    conn->ops->send(conn, &frame, &lane->wished_start);
+    conn->ops->send(conn, &frame, &lane->own_start);
 }
 
 static bool take_start(struct lane *lane, const struct frame *frame, const void *payload)
 {
+    struct start start;
     if (frame->description.collective != COLLECTIVE_START ||
-        frame_payload_bytes(frame) != sizeof lane->next)
+        frame_payload_bytes(frame) != sizeof start)
         return false;
-    memcpy(&lane->next, payload, sizeof lane->next);
-    lane->first_awaited = lane->next;
+    memcpy(&start, payload, sizeof start);
+    uint64_t first = (uint64_t)start.first_lacking, end = -(uint64_t)start.negated_answered_end;
+    if (first < lane->log.first_kept || first > lane->log.oldest || end < lane->log.answered_end ||
+        end > lane->log.next)
+        return false;
+    replay_log_uncut(&lane->log, end);
+    lane->first_awaited = lane->next = first;
     lane->state = LANE_FLOWING;
-    return lane->next >= lane->first_kept && lane->next <= lane->wished_start;
+    return true;
 }
 
 static bool take_result(struct lane *lane, struct server *server, const struct frame *frame,
@@ -145,7 +171,8 @@ static bool take_result(struct lane *lane, struct server *server, const struct f
         loop_linger(lane->loop); /* for the caller's next one */
     server->answered_bytes += frame_span(chunk->frame.bytes);
     if (!chunk->answered)
-        replay_log_answer(chunk, frame->landing ? chunk->output : payload);
+        replay_log_answer(&lane->log, lane->first_awaited + ahead, frame->flags,
+                          frame->landing ? chunk->output : payload);
     return true;
 }
 
@@ -183,7 +210,7 @@ static void progress(struct task *task)
     struct lane *lane = CONTAINER_OF(task, struct lane, task);
     for (uint32_t i = 0; i < lane->balancer.count; i++)
         take_frames(lane, &lane->balancer.servers[i]);
-    if (lane->state == LANE_UNUSED && replay_log_span(&lane->log, 0) > 0)
+    if (lane->state == LANE_UNUSED && replay_log_has(&lane->log, 0))
         ask_for_start(lane);
     if (lane->state != LANE_FLOWING)
         return;
@@ -213,11 +240,6 @@ bool lane_is_quiet(const struct lane *lane)
            (lane->state == LANE_FLOWING && lane->first_awaited == lane->log.next);
 }
 
-void lane_pin(struct lane *lane, const struct conn *conn)
-{
-    balancer_pin(&lane->balancer, conn);
-}
-
 void lane_on_summons(struct lane *lane, void (*summoned)(void *owner, uint64_t sequence),
                      void *owner)
 {
@@ -232,6 +254,7 @@ enum status lane_connect(struct lane *lane, const struct roster *roster, struct 
     for (uint32_t i = 0; i < lane->balancer.count; i++)
         lane->balancer.servers[i].conn->reader = &lane->task;
     lane->epoch = roster->epoch;
+    lane->window_bytes = roster_lane_window(roster, lane->id);
     lane->state = LANE_UNUSED;
     if (lane->log.next > 0)
         ask_for_start(lane);
@@ -241,7 +264,7 @@ enum status lane_connect(struct lane *lane, const struct roster *roster, struct 
 
 void lane_disconnect(struct lane *lane)
 {
-    lane->first_kept = replay_log_secure(&lane->log);
+    replay_log_secure(&lane->log);
     lane->state = LANE_HALTED;
     lane->open_bytes = 0;
     note_load(lane);
@@ -262,10 +285,10 @@ enum status lane_create(const struct lane_params *params, struct lane **created,
         .faults = params->faults,
         .share = params->share,
         .id = id,
-        .window_bytes = roster_lane_window(roster, id),
     };
-    return replay_log_open(&lane->log, roster_own_machine(roster), lane->window_bytes,
-                           roster_lane_chunk(roster, id), error);
+    return replay_log_open(&lane->log, roster_own_machine(roster),
+                           roster_most_lane_window(roster, id), roster_lane_chunk(roster, id),
+                           error);
 }
 
 void lane_destroy(struct lane *lane)

@@ -1,9 +1,10 @@
 /* A lane: one ordered stream that its members fill with the same segments in the same order. It
- * cuts them into chunks, deals the chunks to the servers by their shares, and keeps one window over
+ * cuts them into chunks, deals the chunks to the servers, and keeps one window over
  * all servers together. It runs on its own loop, and does nothing until it is first used.
  *
  * In a new epoch the members send again every chunk that any of them lacks, to the new servers. One
- * that has the result already sends that, and the server passes it on. */
+ * that has the result already sends that, and the server passes it on. Chunks beyond the last that
+ * any member has an answer for are cut anew, to the sizes of that epoch. */
 #pragma once
 
 #include "common/control/roster.h"
@@ -15,7 +16,17 @@ struct lane;
 /* The lanes of one loop that are busy at once each take an equal part of their window. */
 struct window_share {
     uint32_t busy_count;
+
+    /* The chunks that have been answered while they stayed busy, and the time that this took. The
+     * wait for a first answer does not count, since that may be for a late rank. */
+    uint64_t answered_bytes;
+    double seconds;
+    double answered_at; /* 0 before a first answer */
+
+    struct task *measured; /* if not NULL, posted when `seconds` passes PACE_SECONDS */
 };
+
+#define PACE_SECONDS 0.25
 
 struct lane_params {
     const struct roster *roster;
@@ -45,10 +56,6 @@ bool lane_is_quiet(const struct lane *lane);
 /* Calls back, on the lane's loop, when another member waits for this one's segment `sequence`. */
 void lane_on_summons(struct lane *lane, void (*summoned)(void *owner, uint64_t sequence),
                      void *owner);
-
-/* Deals every later chunk to the server behind `conn`, so that its link can be timed. All members
- * call it at the same place in the stream, with no segment open. */
-void lane_pin(struct lane *lane, const struct conn *conn);
 
 /* From any one thread. */
 void lane_append(struct lane *lane, struct segment *segment);

@@ -41,36 +41,49 @@ void replay_log_append(struct replay_log *log, struct segment *segment)
 {
     segment->next = NULL;
     segment->cut_count = 0;
+    segment->has_opened = false;
     *log->uncut_end = segment;
     log->uncut_end = &segment->next;
 }
 
-/* The elements of the segment's next chunk, and their bytes on the wire. */
-static uint32_t next_count(const struct replay_log *log, const struct segment *segment)
+struct deal replay_log_deal(const struct replay_log *log, uint64_t position)
 {
-    uint64_t most = wire_capacity(segment->description.wire, segment->dtype, log->chunk_bytes);
+    if (position < log->next)
+        return replay_log_at(log, position)->deal;
+    const struct segment *segment = log->uncut;
+    return segment->opens && !segment->has_opened ? (struct deal){.kind = DEAL_OPENING}
+                                                  : segment->deal;
+}
+
+/* The elements of the next chunk. An opening is empty if they are meant for a particular server. */
+static uint32_t next_count(const struct replay_log *log, uint64_t most_bytes)
+{
+    const struct segment *segment = log->uncut;
+    if (replay_log_deal(log, log->next).kind == DEAL_OPENING && segment->deal.kind > DEAL_LEAD)
+        return 0;
+    uint64_t most = wire_capacity(segment->description.wire, segment->dtype, most_bytes);
     return (uint32_t)min_u64(segment->count - segment->cut_count, most);
 }
 
-static uint32_t next_bytes(const struct replay_log *log, const struct segment *segment)
+static uint32_t bytes_of(const struct segment *segment, uint32_t count)
 {
-    return (uint32_t)wire_bytes(segment->description.wire, segment->dtype,
-                                next_count(log, segment));
+    return (uint32_t)wire_bytes(segment->description.wire, segment->dtype, count);
 }
 
-uint64_t replay_log_span(const struct replay_log *log, uint64_t position)
+uint64_t replay_log_span(const struct replay_log *log, uint64_t position, uint64_t most_bytes)
 {
-    if (position < log->next)
-        return frame_span(replay_log_at(log, position)->frame.bytes);
-    return log->uncut ? frame_span(next_bytes(log, log->uncut)) : 0;
+    return frame_span(position < log->next ? replay_log_at(log, position)->frame.bytes
+                                           : bytes_of(log->uncut, next_count(log, most_bytes)));
 }
 
-static struct frame next_frame(const struct replay_log *log, const struct segment *segment)
+static struct frame next_frame(const struct replay_log *log, uint32_t count)
 {
+    const struct segment *segment = log->uncut;
     bool contributes = party_includes(segment->source, log->member);
     return (struct frame){
         .type = FRAME_CHUNK,
-        .flags = (contributes ? FRAME_HAS_PAYLOAD : 0) | (segment->summon ? FRAME_SUMMON : 0),
+        .flags = (contributes ? FRAME_HAS_PAYLOAD : 0) | (segment->summon ? FRAME_SUMMON : 0) |
+                 segment->pairing,
         .dtype = segment->dtype,
         .reduction = segment->reduction,
         .position = (uint32_t)log->next,
@@ -78,7 +91,7 @@ static struct frame next_frame(const struct replay_log *log, const struct segmen
         .sequence = segment->sequence,
         .description = segment->description,
         .offset = segment->offset + segment->cut_count,
-        .bytes = next_bytes(log, segment),
+        .bytes = bytes_of(segment, count),
         .divisor = segment->divisor,
         .source = segment->source,
         .target = segment->target,
@@ -113,31 +126,55 @@ static void decode(const struct chunk *chunk)
     sum_run(&task);
 }
 
-void replay_log_cut(struct replay_log *log)
+void replay_log_cut(struct replay_log *log, uint64_t most_bytes)
 {
     struct segment *segment = log->uncut;
-    struct frame frame = next_frame(log, segment);
+    uint32_t count = next_count(log, most_bytes);
+    struct frame frame = next_frame(log, count);
     bool receives = frame.bytes > 0 && party_includes(frame.target, log->member);
-    uint32_t count = next_count(log, segment);
     uint64_t skipped = segment->cut_count * dtype_size(segment->dtype);
-    segment->cut_count += count;
-    bool is_last = segment->cut_count == segment->count;
-    struct chunk *chunk = replay_log_at(log, log->next++);
+    struct chunk *chunk = replay_log_at(log, log->next);
     *chunk = (struct chunk){
         .frame = frame,
         .payload = frame_payload_bytes(&frame) ? segment->input + skipped : NULL,
         .output = receives ? segment->output + skipped : NULL,
-        .ends = is_last ? segment : NULL,
+        .segment = segment,
+        .deal = replay_log_deal(log, log->next),
+        .is_last = segment->cut_count + count == segment->count,
         .keep = log->keep + log->keep_next,
         .count = count,
     };
+    if (receives && !frame_returns_to(&frame, log->member)) {
+        if (chunk->output != chunk->payload)
+            memcpy(chunk->output, segment->input + skipped, frame.bytes);
+        chunk->output = NULL;
+    }
     if (chunk->payload && chunk_is_coded(chunk))
         encode(chunk, log->member);
+    segment->cut_count += count;
+    segment->has_opened = true;
+    log->next++;
     log->keep_next += frame.bytes;
     if (log->keep_next >= log->keep_bytes)
         log->keep_next = 0;
-    if (is_last && !(log->uncut = segment->next))
+    if (chunk->is_last && !(log->uncut = segment->next))
         log->uncut_end = &log->uncut;
+}
+
+void replay_log_uncut(struct replay_log *log, uint64_t position)
+{
+    while (log->next > position) {
+        const struct chunk *chunk = replay_log_at(log, --log->next);
+        struct segment *segment = chunk->segment;
+        segment->cut_count -= chunk->count;
+        segment->has_opened = chunk->deal.kind != DEAL_OPENING;
+        log->keep_next = (uint64_t)(chunk->keep - log->keep);
+        if (!chunk->is_last)
+            continue;
+        if (!(segment->next = log->uncut))
+            log->uncut_end = &segment->next;
+        log->uncut = segment;
+    }
 }
 
 static void keep_payload(struct chunk *chunk)
@@ -146,8 +183,11 @@ static void keep_payload(struct chunk *chunk)
         chunk->payload = memcpy(chunk->keep, chunk->payload, chunk->frame.bytes);
 }
 
-void replay_log_answer(struct chunk *chunk, const void *result)
+void replay_log_answer(struct replay_log *log, uint64_t position, uint8_t flags, const void *result)
 {
+    struct chunk *chunk = replay_log_at(log, position);
+    log->answered_end = max_u64(log->answered_end, position + 1);
+    chunk->segment->pairing &= flags;
     chunk->answered = true;
     if (!chunk->output) {
         keep_payload(chunk);
@@ -164,21 +204,22 @@ void replay_log_answer(struct chunk *chunk, const void *result)
 void replay_log_settle(struct replay_log *log)
 {
     while (log->oldest < log->next && replay_log_at(log, log->oldest)->answered) {
-        struct segment *ended = replay_log_at(log, log->oldest++)->ends;
-        if (ended)
-            ended->done(ended);
+        const struct chunk *chunk = replay_log_at(log, log->oldest++);
+        if (chunk->is_last)
+            chunk->segment->done(chunk->segment);
     }
 }
 
-uint64_t replay_log_secure(struct replay_log *log)
+void replay_log_secure(struct replay_log *log)
 {
     uint64_t first = log->next;
-    for (uint64_t span = 0; first > 0 && log->next - first < log->capacity; first--) {
-        span += replay_log_span(log, first - 1);
+    for (uint64_t span = 0; first > log->first_kept && log->next - first < log->capacity; first--) {
+        struct chunk *chunk = replay_log_at(log, first - 1);
+        span += frame_span(chunk->frame.bytes);
         if (span > log->keep_bytes)
             break;
-        if (replay_log_at(log, first - 1)->answered)
-            keep_payload(replay_log_at(log, first - 1));
+        if (chunk->answered)
+            keep_payload(chunk);
     }
-    return first;
+    log->first_kept = first;
 }

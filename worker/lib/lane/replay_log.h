@@ -13,13 +13,15 @@
 #include "worker/lib/lane/segment.h"
 
 struct chunk {
-    struct frame frame;   /* its header, in whichever epoch it is sent */
-    const void *payload;  /* what to send if it must be sent again; NULL for nothing */
-    char *output;         /* NULL if this member does not receive */
-    struct segment *ends; /* NULL unless it is the last of one */
-    char *keep;           /* its place in the replay log's own memory */
-    uint32_t count;       /* of its elements */
-    bool answered;        /* in any epoch */
+    struct frame frame;      /* its header, in whichever epoch it is sent */
+    const void *payload;     /* what to send if it must be sent again; NULL for nothing */
+    char *output;            /* NULL if this member does not receive */
+    struct segment *segment; /* until that has been handed back */
+    struct deal deal;
+    bool is_last;   /* of its segment */
+    char *keep;     /* its place in the replay log's own memory */
+    uint32_t count; /* of its elements */
+    bool answered;  /* in any epoch */
 
     /* For the epoch in which it was last sent. */
     bool awaited;
@@ -34,14 +36,16 @@ static inline bool chunk_is_coded(const struct chunk *chunk)
 
 struct replay_log {
     uint32_t member;
-    uint64_t chunk_bytes;
+    uint64_t chunk_bytes; /* the most */
     struct segment *uncut;
     struct segment **uncut_end;
 
     struct chunk *chunks;
-    uint64_t capacity; /* a lane has at most half of them open */
-    uint64_t oldest;   /* the first position without an answer */
+    uint64_t capacity;     /* a lane has at most half of them open */
+    uint64_t oldest;       /* the first position without an answer */
+    uint64_t answered_end; /* the position after the last one with an answer */
     uint64_t next;
+    uint64_t first_kept; /* that could be sent again, as of the last epoch's end */
 
     char *keep;
     uint64_t keep_bytes; /* a chunk that starts before this may run past it */
@@ -61,18 +65,30 @@ static inline struct chunk *replay_log_at(const struct replay_log *log, uint64_t
 
 void replay_log_append(struct replay_log *log, struct segment *segment);
 
-/* What the chunk at `position`, which is at most `next`, takes of a window; 0 if none is there. */
-uint64_t replay_log_span(const struct replay_log *log, uint64_t position);
+/* The next two are about a position for which this holds. It is at most `next`. */
+static inline bool replay_log_has(const struct replay_log *log, uint64_t position)
+{
+    return position < log->next || log->uncut;
+}
+
+struct deal replay_log_deal(const struct replay_log *log, uint64_t position);
+
+/* What the chunk takes of a window. One that is yet to be cut has at most `most_bytes`. */
+uint64_t replay_log_span(const struct replay_log *log, uint64_t position, uint64_t most_bytes);
 
 /* Makes the chunk at `next`. */
-void replay_log_cut(struct replay_log *log);
+void replay_log_cut(struct replay_log *log, uint64_t most_bytes);
+
+/* Forgets the chunks from `position` on, none of which has an answer, so that they are cut anew. */
+void replay_log_uncut(struct replay_log *log, uint64_t position);
 
 /* Takes a chunk's first answer. `result` is borrowed until replay_log_secure(), and may be written
  * over before that once every member has it. */
-void replay_log_answer(struct chunk *chunk, const void *result);
+void replay_log_answer(struct replay_log *log, uint64_t position, uint8_t flags,
+                       const void *result);
 
 /* Hands back the segments that have all their answers. */
 void replay_log_settle(struct replay_log *log);
 
-/* Copies the borrowed results, and returns the first position that could be sent again. */
-uint64_t replay_log_secure(struct replay_log *log);
+/* Copies the borrowed results. */
+void replay_log_secure(struct replay_log *log);

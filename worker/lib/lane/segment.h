@@ -4,6 +4,24 @@
 #include "common/net/loop.h"
 #include "proto/frame.h"
 
+/* How a chunk finds its server. */
+enum deal_kind {
+    DEAL_SHARES,
+    DEAL_OPENING, /* an operation's first chunk: a fast server, whatever the operation is */
+    DEAL_LEAD,    /* the server that had the last opening */
+    DEAL_DIRECT,  /* `reducer` */
+    DEAL_RELAY,   /* any machine but `reducer`, by their rates */
+
+    /* `reducer`, or a spare server for the part that suits two collectives in flight together. */
+    DEAL_PAIRED_GATHER,
+    DEAL_PAIRED_SUM,
+};
+
+struct deal {
+    enum deal_kind kind;
+    uint32_t reducer; /* a machine's number is its reducer's too */
+};
+
 /* The appender owns it, and leaves it and its buffers alone until `done`. */
 struct segment {
     struct description description;
@@ -16,6 +34,9 @@ struct segment {
     uint32_t key;    /* as in a frame */
     uint16_t source; /* a machine, or EVERYONE */
     uint16_t target;
+    struct deal deal;
+    bool opens;        /* it is the first of its operation in this lane */
+    uint8_t pairing;   /* flags of FRAME_PAIRING; by `done`, those that all members have set */
     bool summon;       /* asks the server to prompt members that have not sent it yet */
     const char *input; /* read only if this member contributes */
     char *output;      /* written only if it receives; may be `input` */
@@ -28,4 +49,5 @@ struct segment {
     struct task arrival;
     struct segment *next;
     uint64_t cut_count;
+    bool has_opened;
 };

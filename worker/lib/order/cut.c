@@ -1,6 +1,7 @@
 #include "worker/lib/order/cut.h"
 
 #include "common/control/describe.h"
+#include "worker/lib/order/local_message.h"
 
 #define LEAST_DEVICE_TURN (128 * KIB)
 
@@ -129,6 +130,19 @@ struct partition cut_partition(const struct roster *roster, const struct descrip
         .is_first = index == 0,
         .is_last = index + 1 == divide_up(description->count, capacity) * blocks,
     };
+}
+
+uint64_t cut_pairing_lag(const struct roster *roster, const struct description *description)
+{
+    if (roster->machine_count <= 2 || (description->collective != COLLECTIVE_REDUCE_SCATTER &&
+                                       description->collective != COLLECTIVE_ALLGATHER))
+        return 0;
+    uint64_t capacity = cut_partition_capacity(roster, description);
+    uint64_t bytes = wire_bytes(description->wire, cut_carried_type(roster, description), capacity);
+    uint64_t lag =
+        clamp_u64(divide_up(2 * roster->geometry.window_bytes, bytes), 2, MAX_OPEN_STEPS - 1);
+    uint64_t count = divide_up(description->count, capacity) * cut_block_count(roster, description);
+    return count > lag ? lag : 0;
 }
 
 uint64_t cut_slice_capacity(const struct roster *roster, uint64_t count)

@@ -42,6 +42,10 @@ enum dtype cut_carried_type(const struct roster *roster, const struct descriptio
 /* The elements in a full partition. */
 uint64_t cut_partition_capacity(const struct roster *roster, const struct description *description);
 
+/* For a reduce-scatter or an allgather that is large enough to pair with the other kind: the
+ * partitions that fill two windows. Else 0. */
+uint64_t cut_pairing_lag(const struct roster *roster, const struct description *description);
+
 /* The local stage gives each local rank a slice of this many elements; the last may be short. */
 uint64_t cut_slice_capacity(const struct roster *roster, uint64_t count);
 

@@ -31,9 +31,15 @@ struct local_message {
     uint8_t phase;
     uint8_t from; /* a local rank in the group */
     uint32_t group;
-    uint64_t to;             /* a bit for each of the machine's processes that is to get it */
-    int64_t priority;        /* with LOCAL_READY */
-    uint64_t staging_offset; /* with the command to enter */
+    uint64_t to;      /* a bit for each of the machine's processes that is to get it */
+    int32_t priority; /* with LOCAL_READY */
+
+    /* With the command to enter, this machine's flags of FRAME_PAIRING. With local rank 0's report
+     * that a step has combined, those of all machines. */
+    uint16_t pairing;
+    uint16_t is_paired; /* with that command: the step takes turns with another collective's */
+
+    uint64_t staging_offset;        /* with the command to enter */
     struct description description; /* with either of those two */
 };
 

@@ -18,6 +18,8 @@ struct upcoming {
 struct open_step {
     struct grant what;
     uint64_t staging_end;
+    uint64_t sequence; /* of its collective */
+    uint8_t pairing;   /* of all machines, once it has combined */
     uint32_t reports[PHASE_COUNT];
 };
 
@@ -48,6 +50,7 @@ struct sequencer {
 
     struct queue queues[ORDER_COUNT];
     uint64_t collectives_ready[MAX_LOCAL_SIZE];
+    bool is_nexts_turn; /* of two collectives that are paired */
 
     struct voter *voter;
     struct lane *vote_lane;
@@ -108,7 +111,10 @@ static enum status count_report(struct sequencer *sequencer, const struct local_
     if (step >= queue->started[message->phase])
         return FAIL(error, STATUS_PEER, "%s reported a step that had not started",
                     sequencer->roster->nodes[sequencer->roster->self + message->from].label);
-    queue->steps[step % MAX_OPEN_STEPS].reports[message->phase]++;
+    struct open_step *open = &queue->steps[step % MAX_OPEN_STEPS];
+    open->reports[message->phase]++;
+    if (message->from == 0 && message->phase == PHASE_COMBINE)
+        open->pairing = message->pairing & FRAME_PAIRING;
     return STATUS_OK;
 }
 
@@ -127,8 +133,8 @@ void sequencer_receive(struct sequencer *sequencer, const struct local_message *
     else if (message->order == ORDER_CALL)
         status = collective_ready(sequencer, message, &error);
     else
-        status = voter_note_ready(sequencer->voter, &message->description,
-                                  (int32_t)message->priority, &error);
+        status =
+            voter_note_ready(sequencer->voter, &message->description, message->priority, &error);
     halt_on(sequencer, status, &error);
     wake(sequencer);
 }
@@ -157,16 +163,69 @@ static void command(struct sequencer *sequencer, enum order order, enum phase ph
     sequencer->commands.deliver(sequencer->commands.owner, &message);
 }
 
+/* Whether the collective at `index` is ready here, and could travel beside the one before it. */
+static bool pairs_here(const struct sequencer *sequencer, size_t index)
+{
+    const struct fifo *queued = &sequencer->queues[ORDER_CALL].upcoming;
+    if (index >= queued->count)
+        return false;
+    const struct upcoming *before = fifo_at(queued, index - 1), *it = fifo_at(queued, index);
+    return it->ready_ranks == sequencer->roster->local_size &&
+           it->next.description.collective != before->next.description.collective &&
+           cut_pairing_lag(sequencer->roster, &it->next.description) > 0 &&
+           cut_pairing_lag(sequencer->roster, &before->next.description) > 0;
+}
+
+static uint8_t own_pairing(const struct sequencer *sequencer, size_t index)
+{
+    if (!pairs_here(sequencer, index + 1))
+        return 0;
+    return pairs_here(sequencer, index + 2) ? FRAME_PAIRING : FRAME_NEXT_PAIRS;
+}
+
+/* A reduce-scatter and an allgather that follow each other take turns, once both are ready on every
+ * machine. Each step's result says whether they are, and all machines act on that a fixed number of
+ * steps later, so that they agree. False while that result is awaited. */
+static bool decide_pairing(const struct sequencer *sequencer, bool *is_paired)
+{
+    const struct queue *queue = &sequencer->queues[ORDER_CALL];
+    const struct upcoming *first = fifo_front(&queue->upcoming);
+    uint64_t lag = cut_pairing_lag(sequencer->roster, &first->next.description);
+    if (lag == 0 || queue->started[PHASE_ENTER] < lag)
+        return true;
+    uint64_t index = queue->started[PHASE_ENTER] - lag;
+    const struct open_step *step = &queue->steps[index % MAX_OPEN_STEPS];
+    uint64_t ahead = step->pairing == FRAME_PAIRING ? 2 : step->pairing != 0;
+    *is_paired = step->sequence + ahead > queue->upcoming_dropped && pairs_here(sequencer, 1);
+    return index < queue->started[PHASE_LEAVE];
+}
+
+/* 1 for the second of a pair, whose last partition waits so that they finish in call order. */
+static size_t take_turn(const struct sequencer *sequencer, bool *is_paired)
+{
+    const struct upcoming *next = fifo_at(&sequencer->queues[ORDER_CALL].upcoming, 1);
+    *is_paired =
+        !cut_partition(sequencer->roster, &next->next.description, next->next.partition).is_last;
+    return *is_paired && sequencer->is_nexts_turn;
+}
+
 static bool start_step(struct sequencer *sequencer, enum order order)
 {
     const struct roster *roster = sequencer->roster;
     struct queue *queue = &sequencer->queues[order];
     struct upcoming *upcoming = fifo_front(&queue->upcoming);
+    bool is_paired = false;
     if (!upcoming || upcoming->ready_ranks < roster->local_size ||
-        queue->started[PHASE_ENTER] - queue->started[PHASE_COUNT] == MAX_OPEN_STEPS)
+        queue->started[PHASE_ENTER] - queue->started[PHASE_COUNT] == MAX_OPEN_STEPS ||
+        (order == ORDER_CALL && !decide_pairing(sequencer, &is_paired)))
         return false;
 
-    struct local_message message = {.description = upcoming->next.description};
+    size_t index = is_paired ? take_turn(sequencer, &is_paired) : 0;
+    upcoming = fifo_at(&queue->upcoming, index);
+    struct local_message message = {.pairing =
+                                        order == ORDER_CALL ? own_pairing(sequencer, index) : 0,
+                                    .is_paired = is_paired,
+                                    .description = upcoming->next.description};
     struct staging_ring *ring = &queue->rings[message.description.memory];
     struct partition partition =
         cut_partition(roster, &message.description, upcoming->next.partition);
@@ -174,8 +233,9 @@ static bool start_step(struct sequencer *sequencer, enum order order)
                    &message.staging_offset))
         return false;
 
-    queue->steps[queue->started[PHASE_ENTER] % MAX_OPEN_STEPS] =
-        (struct open_step){.what = upcoming->next, .staging_end = ring->taken};
+    queue->steps[queue->started[PHASE_ENTER] % MAX_OPEN_STEPS] = (struct open_step){
+        upcoming->next, ring->taken, .sequence = queue->upcoming_dropped + index};
+    sequencer->is_nexts_turn ^= is_paired;
     upcoming->next.partition++;
     if (order == ORDER_PRIORITY || partition.is_last) {
         fifo_pop(&queue->upcoming);
@@ -240,6 +300,7 @@ static void cast_vote(struct sequencer *sequencer)
         .divisor = 1,
         .source = EVERYONE,
         .target = EVERYONE,
+        .deal.kind = DEAL_LEAD,
         .summon = vote.summon,
         .input = vote.bytes,
         .output = vote.bytes,

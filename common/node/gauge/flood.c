@@ -1,0 +1,168 @@
+#include "common/node/gauge/flood.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/base/clock.h"
+
+#define LEAST_PIECE_BYTES (4 * KIB)
+
+enum {
+    PINGS = 3,
+    PIECES_PER_WINDOW = 4,
+};
+
+/* Long enough to keep a link busy while a thread waits for a core. */
+static const double wanted_queue_seconds = 0.008;
+
+/* Until that queue has formed, a window grows with each round trip: slowly where those are short,
+ * since a switch's burst allowance would make it overshoot. It never shrinks, which would slow the
+ * frames that the target is timing. */
+static const double doubling_seconds = 0.002, least_growth = 0.25;
+
+/* One connection. Once it is made, all but the first three belong to its loop. */
+struct flow {
+    struct flow *next;
+    uint32_t number;
+    struct node target;
+
+    struct conn_params params;
+    struct conn *conn;
+    struct task reader;
+    double began;
+    uint64_t echo_count;
+    double round_trip;
+    uint64_t window_bytes, open_bytes;
+};
+
+/* An echo repeats the header, so that carries the microseconds at which the frame was sent. It also
+ * tells the target of the round trip. */
+static void send_piece(struct flow *flow, uint64_t bytes)
+{
+    static char zeros[GAUGE_CHUNK_BYTES];
+    struct frame frame = {
+        .type = FRAME_CHUNK,
+        .flags = FRAME_HAS_PAYLOAD,
+        .description.collective = COLLECTIVE_PROBE,
+        .offset = (uint64_t)((clock_now() - flow->began) * 1e6),
+        .bytes = (uint32_t)bytes,
+        .key = bytes ? (uint32_t)fmax(flow->round_trip * 1e6, 1) : 0,
+    };
+    flow->open_bytes += frame_span(bytes);
+    flow->conn->ops->send(flow->conn, &frame, zeros);
+}
+
+static void take_echo(struct flow *flow, const struct frame *echo)
+{
+    double seconds = clock_now() - flow->began - (double)echo->offset * 1e-6;
+    flow->open_bytes -= min_u64(frame_span(echo->bytes), flow->open_bytes);
+    flow->round_trip = fmin(flow->round_trip, seconds);
+    double growth = fmin(fmax(flow->round_trip / doubling_seconds, least_growth), 1);
+    if (seconds < 2 * flow->round_trip + wanted_queue_seconds)
+        flow->window_bytes =
+            min_u64(flow->window_bytes + (uint64_t)(growth * echo->bytes), GAUGE_RING_BYTES);
+    flow->echo_count++;
+}
+
+static void progress(struct task *task)
+{
+    struct flow *flow = CONTAINER_OF(task, struct flow, reader);
+    struct conn *conn = flow->conn;
+    const void *payload = NULL;
+    for (const struct frame *echo; (echo = conn->ops->peek(conn, &payload));
+         conn->ops->consume(conn))
+        take_echo(flow, echo);
+    if (flow->echo_count < PINGS && flow->open_bytes == 0)
+        send_piece(flow, 0);
+    uint64_t bytes = clamp_u64(round_down(flow->window_bytes / PIECES_PER_WINDOW, FRAME_ALIGNMENT),
+                               LEAST_PIECE_BYTES, GAUGE_CHUNK_BYTES);
+    while (flow->echo_count >= PINGS && flow->open_bytes + frame_span(bytes) <= flow->window_bytes)
+        send_piece(flow, bytes);
+}
+
+static void begin(const struct route *route, struct conn *conn)
+{
+    struct flow *flow = route->owner;
+    flow->conn = conn;
+    flow->began = clock_now();
+    conn->reader = &flow->reader;
+    conn_wake_reader(conn, route->params.loop);
+}
+
+static void report_failure(const struct route *route, struct error *error)
+{
+    error_prefix(error, "%s ", route->params.self);
+    fault_report(route->params.faults, error);
+}
+
+static void ignore(void *owner, const struct error *error)
+{
+    (void)owner, (void)error;
+}
+
+static enum status add_flow(struct floods *floods, uint32_t number, const struct node *target,
+                            uint32_t thread, struct error *error)
+{
+    struct mesh *mesh = floods->mesh;
+    struct flow *flow = malloc(sizeof *flow);
+    if (!flow)
+        return FAIL_MEMORY(error, "measuring a link");
+    struct route route = mesh_gauge_route(mesh, thread, target);
+    route.params.faults =
+        mesh->roster->measures ? mesh->faults : (struct fault_sink){.report = ignore};
+    route.params.self = roster_own_label(mesh->roster);
+    route.params.peer = flow->target.label;
+    route.params.peer_index = target->index;
+    route.made = begin;
+    route.failed = report_failure;
+    route.owner = flow;
+    *flow = (struct flow){floods->flows,
+                          number,
+                          *target,
+                          route.params,
+                          .reader.run = progress,
+                          .round_trip = INFINITY,
+                          .window_bytes = 2 * frame_span(LEAST_PIECE_BYTES)};
+    floods->flows = flow;
+    return connector_dial(mesh->connector, &route, error);
+}
+
+enum status floods_start(struct floods *floods, uint32_t number, const struct node *target,
+                         struct error *error)
+{
+    const struct roster *roster = floods->mesh->roster;
+    struct node seated = *target;
+    while (seated.index < roster->node_count && roster->nodes[seated.index].id != seated.id)
+        seated.index++;
+    if (seated.index < roster->node_count)
+        seated = roster->nodes[seated.index];
+    for (uint32_t i = 0; i < roster->geometry.lanes_per_order; i++) {
+        uint32_t lane = roster_data_lane(roster, roster_own_local_rank(roster), i, ORDER_CALL);
+        TRY(add_flow(floods, number, &seated, roster_lane_thread(roster, lane), error));
+    }
+    return STATUS_OK;
+}
+
+void floods_stop(struct floods *floods, uint32_t number)
+{
+    for (struct flow **link = &floods->flows, *flow; (flow = *link);) {
+        if (flow->number != number) {
+            link = &flow->next;
+            continue;
+        }
+        *link = flow->next;
+        connector_cancel(floods->mesh->connector, flow);
+        mesh_lock(floods->mesh, flow->params.loop);
+        if (flow->conn)
+            flow->conn->ops->destroy(flow->conn);
+        loop_cancel(flow->params.loop, &flow->reader);
+        mesh_unlock(floods->mesh, flow->params.loop);
+        free(flow);
+    }
+}
+
+void floods_stop_all(struct floods *floods)
+{
+    while (floods->flows)
+        floods_stop(floods, floods->flows->number);
+}

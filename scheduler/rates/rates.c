@@ -1,0 +1,276 @@
+#include "scheduler/rates/rates.h"
+
+#include <math.h>
+#include <stdio.h>
+
+#include "common/control/timing.h"
+#include "scheduler/standby.h"
+
+/* A job is behind if it moves at less than this part of its plan. If its links then turn out to be
+ * as they were, that pace is excused for a while, and only a clearly lower one counts. */
+static const double behind = 0.87, further_behind = 0.75, excuse_seconds = 300;
+
+/* A reading counts if it differs by this factor, and a lower one only if it explains the pace. */
+static const double least_change = 1.07, explains = 1.3;
+
+/* New shares must gain this much, or the job's rate must have changed so much that the window
+ * should follow. */
+static const double least_gain = 1.03, window_change = 2;
+
+/* A link that has been faster is read again every 2 s, and later less often. One that has always
+ * been slow is read whenever the job has doubled its age. Reading takes 5% of the time at most. */
+static const double shortest_period = 2, readings_per_wait = 16, first_period = 10;
+static const double rest_per_reading = 20;
+
+/* Without a pace for so long, a job is idle, and its links are left alone. */
+static const double idle_seconds = 10;
+
+static const double running_patience = 5;
+
+static bool is_ready(const struct scheduler *scheduler)
+{
+    return scheduler->phase == PHASE_RUNNING &&
+           scheduler->epochs.ready_count == scheduler->membership.peer_count;
+}
+
+static void add_all(struct survey *survey)
+{
+    for (uint32_t i = 0; i < survey->links->count; i++)
+        survey_add(survey, survey->links->seated[i]);
+}
+
+/* ---- Before the job starts ---- */
+
+/* A server that carries nothing gets no share. A machine cannot be done without. */
+static void take_first_reading(struct link *link, double now)
+{
+    link->rate = fmax(link->gauge.reading, link->machine ? 0 : 1);
+    link->changed_at = now;
+    link->gauge.stage = GAUGE_IDLE;
+}
+
+static enum status conclude_first_survey(struct scheduler *scheduler, double now,
+                                         struct error *error)
+{
+    struct epochs *epochs = &scheduler->epochs;
+    for (struct link *link = epochs->links.newest; link; link = link->older) {
+        link->rate = 0; /* what was only assumed */
+        if (link->gauge.stage != GAUGE_READ)
+            continue;
+        epochs->round_trip = fmax(epochs->round_trip, link->gauge.round_trip);
+        take_first_reading(link, now);
+    }
+    epochs->has_measured = epochs->has_worked = true;
+    return scheduler_begin_epoch(scheduler, "", 0, error);
+}
+
+/* ---- While it runs ---- */
+
+static double planned_pace(const struct links *links)
+{
+    struct cluster cluster = links_cluster(links);
+    return 1 / shares_time(&cluster, links->weights);
+}
+
+/* The rate at which a seated link has been carrying the job, if that is behind; else 0. */
+static double carried_by(const struct scheduler *scheduler, uint32_t index)
+{
+    const struct links *links = &scheduler->epochs.links;
+    struct cluster cluster = links_cluster(links);
+    double total = 0;
+    for (uint32_t i = 0; i < links->count; i++)
+        total += (double)links->weights[i];
+    return scheduler->watch.low_pace *
+           shares_load(&cluster, index, (double)links->weights[index] / total);
+}
+
+/* Readings beside a job are never too high, but a busy CPU can make one too low. */
+static bool is_news(const struct scheduler *scheduler, uint32_t index)
+{
+    const struct link *link = scheduler->epochs.links.seated[index];
+    double reading = link->gauge.reading;
+    return link->gauge.stage == GAUGE_READ && reading > 0 &&
+           (reading > link->rate * least_change ||
+            (reading < link->rate / least_change &&
+             reading < explains * carried_by(scheduler, index)));
+}
+
+/* `news` gets the largest change. False if there is none. */
+static bool take_readings(struct scheduler *scheduler, char *news, size_t size, double now)
+{
+    struct links *links = &scheduler->epochs.links;
+    double largest = 0;
+    for (uint32_t i = 0; i < links->count; i++) {
+        struct link *link = links->seated[i];
+        if (!is_news(scheduler, i))
+            continue;
+        double change = fabs(log(link->gauge.reading / link->rate));
+        if (change > largest)
+            snprintf(news, size, "the link of %s now carries %s instead of %s", link->first->label,
+                     describe_rate(link->gauge.reading).text, describe_rate(link->rate).text);
+        largest = fmax(largest, change);
+
+        /* It may have held back the readings of the others. */
+        scheduler->watch.has_stale_rates |= link->machine && link->gauge.reading > 2 * link->rate;
+        link->best_rate = fmax(link->best_rate, link->rate);
+        link->rate = link->gauge.reading;
+        link->changed_at = now;
+    }
+    if (largest > 0)
+        links_even_out(links);
+    return largest > 0;
+}
+
+static void rest(struct scheduler *scheduler, double now)
+{
+    struct watch_state *watch = &scheduler->watch;
+    watch->next_reading_at =
+        now + fmin(rest_per_reading * (now - watch->surveying_since), excuse_seconds);
+    watch->low_pace = 0;
+    for (struct link *link = scheduler->epochs.links.newest; link; link = link->older) {
+        if (link->gauge.stage == GAUGE_READ && link->rate == 0)
+            take_first_reading(link, now);
+        link->gauge.stage = GAUGE_IDLE;
+    }
+    for (struct peer *peer = scheduler->membership.newest; peer; peer = peer->older)
+        peer->paces[0] = peer->paces[1] = 0;
+}
+
+static enum status conclude_survey(struct scheduler *scheduler, double now, struct error *error)
+{
+    struct watch_state *watch = &scheduler->watch;
+    struct links *links = &scheduler->epochs.links;
+    char news[2 * LABEL_SIZE];
+    bool has_news = take_readings(scheduler, news, sizeof news, now);
+    if (has_news || watch->low_pace > 0) {
+        watch->excused_pace = has_news ? 0 : watch->low_pace;
+        watch->excused_at = now;
+    }
+    rest(scheduler, now);
+    if (has_news) {
+        double pace = 1 / links_plan(links);
+        watch->next_reading_at = now + shortest_period;
+        if (pace > least_gain * planned_pace(links) ||
+            fabs(log(pace / scheduler->epochs.pace)) > log(window_change)) {
+            log_warning("%s; going on with new shares", news);
+            return scheduler_begin_epoch(scheduler, news, 0, error);
+        }
+        log_info("%s", news);
+    }
+    return standby_seat_measured(scheduler, now, error);
+}
+
+static double time_of_next_reading(const struct link *link, double fastest)
+{
+    double waited = link->gauged_at - link->changed_at;
+    if (link->rate * least_change < link->best_rate)
+        return link->gauged_at + fmax(shortest_period, waited / readings_per_wait);
+    return link->rate * least_change < fastest ? link->gauged_at + fmax(first_period, waited)
+                                               : INFINITY;
+}
+
+static void add_slow_link(struct scheduler *scheduler, double now)
+{
+    const struct links *links = &scheduler->epochs.links;
+    struct link *due = NULL;
+    double fastest = links_fastest_machine(links);
+    for (uint32_t i = 0; i < links->count; i++) {
+        if (time_of_next_reading(links->seated[i], fastest) <=
+            (due ? time_of_next_reading(due, fastest) : now))
+            due = links->seated[i];
+    }
+    if (due)
+        survey_add(&scheduler->epochs.survey, due);
+}
+
+static void add_what_is_due(struct scheduler *scheduler, double now)
+{
+    struct watch_state *watch = &scheduler->watch;
+    struct survey *survey = &scheduler->epochs.survey;
+    watch->surveying_since = now;
+    for (struct peer *server = scheduler->membership.standing_by; server; server = server->older) {
+        if (server->standby.awaits_gauge)
+            survey_add(survey, server->link);
+    }
+    if (watch->low_pace > 0 || watch->has_stale_rates)
+        add_all(survey);
+    else if (now >= watch->next_reading_at && now - watch->pace_heard_at < idle_seconds)
+        add_slow_link(scheduler, now);
+    watch->has_stale_rates = false;
+}
+
+/* The machine that waits least for the others knows best how fast the links are. */
+void rates_hear_pace(struct scheduler *scheduler, struct peer *worker, const Gs__Pace *pace,
+                     double now)
+{
+    struct watch_state *watch = &scheduler->watch;
+    const struct epochs *epochs = &scheduler->epochs;
+    if (pace->epoch != epochs->number || !epochs->has_geometry || epochs->links.is_one_host)
+        return;
+    watch->pace_heard_at = now;
+    if (!survey_is_idle(&epochs->survey))
+        return;
+    worker->paces[1] = worker->paces[0];
+    worker->paces[0] = pace->bytes_per_second;
+
+    double limit = behind * planned_pace(&epochs->links), highest = 0;
+    if (watch->excused_pace > 0 && now - watch->excused_at < excuse_seconds)
+        limit = fmin(limit, further_behind * watch->excused_pace);
+    for (uint32_t i = 0; i < epochs->links.machine_count; i++) {
+        const double *paces = epochs->links.seated[i]->first->paces;
+        if (!(paces[0] < limit && paces[1] < limit && paces[1] > 0))
+            return;
+        highest = fmax(highest, paces[0]);
+    }
+    watch->low_pace = highest;
+}
+
+/* ---- Both ---- */
+
+static enum status advance(struct scheduler *scheduler, double now, struct error *error)
+{
+    struct epochs *epochs = &scheduler->epochs;
+    const struct settings *settings = scheduler->settings;
+
+    /* At the start, a worker that cannot reach its target must have time to say so. */
+    double patience = 2 * timing_longest_silence(settings->timeout, settings->heartbeat_interval);
+    survey_advance(&epochs->survey, running_patience + (epochs->has_geometry ? 0 : patience), now);
+    if (!survey_is_idle(&epochs->survey))
+        return STATUS_OK;
+    return epochs->has_geometry ? conclude_survey(scheduler, now, error)
+                                : conclude_first_survey(scheduler, now, error);
+}
+
+/* On one host, one link stands for all. */
+enum status rates_hear_all_ready(struct scheduler *scheduler, double now, struct error *error)
+{
+    struct epochs *epochs = &scheduler->epochs;
+    const struct links *links = &epochs->links;
+    if (epochs->has_geometry)
+        return STATUS_OK;
+    if (!links->is_one_host)
+        add_all(&epochs->survey);
+    else if (links->count > 1)
+        survey_add(&epochs->survey, links->seated[1]);
+    return advance(scheduler, now, error);
+}
+
+enum status rates_hear_reading(struct scheduler *scheduler, struct peer *peer,
+                               const Gs__Reading *reading, double now, struct error *error)
+{
+    struct survey *survey = &scheduler->epochs.survey;
+    if (survey_is_idle(survey))
+        return STATUS_OK;
+    survey_hear(survey, peer, reading, now);
+    return advance(scheduler, now, error);
+}
+
+enum status rates_tick(struct scheduler *scheduler, double now, struct error *error)
+{
+    struct epochs *epochs = &scheduler->epochs;
+    if (!is_ready(scheduler))
+        return STATUS_OK;
+    if (survey_is_idle(&epochs->survey) && !epochs->links.is_one_host)
+        add_what_is_due(scheduler, now);
+    return survey_is_idle(&epochs->survey) ? STATUS_OK : advance(scheduler, now, error);
+}
