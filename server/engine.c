@@ -160,7 +160,8 @@ static void answer(struct engine *engine)
     for (uint32_t i = 0; i < engine->params.member_count; i++)
         pairing &= engine->frames[i]->flags;
     frame.type = FRAME_RESULT;
-    for (uint32_t i = 0; i < engine->params.member_count; i++) {
+    for (uint32_t turn = 0; turn < engine->params.member_count; turn++) {
+        uint32_t i = (engine->params.first_member + turn) % engine->params.member_count;
         struct conn *member = engine->params.members[i];
         frame.flags = pairing | (frame_returns_to(&frame, i) ? FRAME_HAS_PAYLOAD : 0);
         frame.landing = engine->frames[i]->landing;

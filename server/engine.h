@@ -11,6 +11,7 @@ struct engine_params {
     struct loop *loop;
     struct conn **members; /* borrowed; the engine becomes their reader */
     uint32_t member_count;
+    uint32_t first_member; /* to be answered; servers differ in it, so that all links receive */
     uint32_t group;
     uint32_t epoch;
     uint64_t ring_bytes;

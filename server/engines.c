@@ -53,8 +53,15 @@ static struct group_lane *find_or_add(struct engines *engines, const struct stre
 static struct engine_params params_on(const struct mesh *mesh, struct loop *loop,
                                       struct conn **members)
 {
-    return (struct engine_params){loop, members, .epoch = mesh->roster->epoch,
-                                  .faults = mesh->faults, .fabric = mesh->fabric};
+    const struct roster *roster = mesh->roster;
+    uint32_t place =
+        roster->self < roster_worker_count(roster) ? roster_own_machine(roster) : roster->self;
+    return (struct engine_params){loop,
+                                  members,
+                                  .first_member = place + 1,
+                                  .epoch = roster->epoch,
+                                  .faults = mesh->faults,
+                                  .fabric = mesh->fabric};
 }
 
 static enum status start_group_engine(const struct mesh *mesh, struct group_lane *lane,

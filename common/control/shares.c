@@ -103,6 +103,16 @@ void shares_weigh(const struct cluster *cluster, uint64_t *weights)
         weights[i] /= unit;
 }
 
+uint32_t shares_count(const struct cluster *cluster, const uint64_t *weights)
+{
+    double total = 0, squares = 0;
+    for (uint32_t i = 0; i < cluster_size(cluster); i++) {
+        total += (double)weights[i];
+        squares += (double)(weights[i] * weights[i]);
+    }
+    return (uint32_t)fmax(round(total * total / squares), cluster->machine_count);
+}
+
 double shares_load(const struct cluster *cluster, uint32_t index, double share)
 {
     double n = cluster->machine_count;

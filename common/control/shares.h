@@ -27,6 +27,9 @@ double shares_bound(const struct cluster *cluster);
 /* Weights of up to MAX_WEIGHT that reach the bound. Every CPU finds the same. */
 void shares_weigh(const struct cluster *cluster, uint64_t *weights);
 
+/* Among how many links the shares are in effect spread, but at least the machines. */
+uint32_t shares_count(const struct cluster *cluster, const uint64_t *weights);
+
 /* The bytes that cross link `index` each way for every byte summed, if it has this share. */
 double shares_load(const struct cluster *cluster, uint32_t index, double share);
 

@@ -88,6 +88,7 @@ struct conn_params {
     struct fabric *fabric;   /* for verbs */
     uint32_t rail;           /* which of its NICs to take, modulo their number */
     uint32_t peer_index;     /* in the roster */
+    bool forgets_payloads;   /* its reader has no use for one that it has consumed */
     struct traffic *traffic; /* NULL if the peer is on the same link */
 };
 

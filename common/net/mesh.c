@@ -42,6 +42,7 @@ static struct conn_params params_for(struct mesh *mesh, uint32_t thread, uint32_
         .fabric = mesh->fabric,
         .rail = thread,
         .peer_index = peer,
+        .forgets_payloads = true,
         .traffic = is_near ? NULL : &mesh->traffic[thread % mesh->loop_count],
     };
 }
@@ -135,6 +136,7 @@ static enum status add_ends(struct mesh *mesh, uint32_t id, bool serves, size_t 
     for (uint32_t i = 0; ends && i < count; i++) {
         uint32_t peer = serves ? roster_member(roster, id, i) : roster_server(roster, id, i);
         struct route route = lane_route(mesh, id, serves ? lane->reducer : i, peer);
+        route.params.forgets_payloads = serves;
         if (peer != roster->self &&
             !(ends[i] = lazy_create(&route, mesh->loops[0], serves ? NULL : dial)))
             ends = NULL;
@@ -301,7 +303,8 @@ struct route mesh_gauge_route(struct mesh *mesh, uint32_t thread, const struct n
         .transport = mesh->fabric ? &verbs_transport : NULL,
         .params = {mesh->loops[loop], .self = "a node", .peer = "a worker",
                    .ring_bytes = GAUGE_RING_BYTES, .chunk_bytes = GAUGE_CHUNK_BYTES,
-                   .fabric = mesh->fabric, .rail = thread, .traffic = &mesh->traffic[loop]},
+                   .fabric = mesh->fabric, .rail = thread, .forgets_payloads = true,
+                   .traffic = &mesh->traffic[loop]},
     };
 }
 

@@ -23,10 +23,8 @@ static bool has_lanes(const struct membership *membership)
 static struct layout layout_of(const struct links *links, const struct membership *membership)
 {
     struct layout layout = membership_layout(membership);
-    for (uint32_t i = 0; has_lanes(membership) && i < links->count; i++)
-        layout.reducer_count += links->weights[i] ? max_u64(links->seated[i]->server_count, 1) : 0;
-    if (has_lanes(membership))
-        layout.reducer_count = (uint32_t)max_u64(layout.reducer_count, links->machine_count);
+    struct cluster cluster = links_cluster(links);
+    layout.reducer_count = has_lanes(membership) ? shares_count(&cluster, links->weights) : 0;
     return layout;
 }
 

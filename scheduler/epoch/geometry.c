@@ -56,8 +56,8 @@ static uint64_t choose_window(const struct layout *layout, const struct measurem
     double wanted = fmax(in_flight, fmin(in_flight + rate * scheduling_delay, MAX_DELAY_BYTES));
     double roomy = (double)max_u64(ROOMY_WINDOW, layout->reducer_count * ROOMY_WINDOW_PER_REDUCER);
     wanted = fmax(wanted, fmin(roomy, rate * longest_window_seconds));
-    uint64_t least =
-        MIN_CHUNK * CHUNKS_PER_REDUCER * max_u64(layout->reducer_count, layout->local_size);
+    uint64_t least = frame_span(MIN_CHUNK) * CHUNKS_PER_REDUCER *
+                     max_u64(layout->reducer_count, layout->local_size);
     return max_u64((uint64_t)fmin(wanted, MAX_WINDOW), least);
 }
 

@@ -7,7 +7,7 @@
 
 struct layout {
     uint32_t local_size;
-    uint32_t reducer_count; /* 0 for a job that crosses no link */
+    uint32_t reducer_count; /* as shares_count() gives it; 0 for a job that crosses no link */
     uint32_t cpus_per_worker;
 };
 

@@ -59,6 +59,8 @@ static enum status conclude_first_survey(struct scheduler *scheduler, double now
             continue;
         epochs->round_trip = fmax(epochs->round_trip, link->gauge.round_trip);
         take_first_reading(link, now);
+        if (epochs->links.is_one_host)
+            link->rate /= epochs->links.machine_count; /* whose CPUs all the links share */
     }
     epochs->has_measured = epochs->has_worked = true;
     return scheduler_begin_epoch(scheduler, "", 0, error);

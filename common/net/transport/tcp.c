@@ -163,7 +163,8 @@ static void drop_sent(struct tcp *tcp, size_t bytes)
     }
 }
 
-/* Tries to send `*wanted` bytes. */
+/* Tries to send `*wanted` bytes. MSG_EOR keeps them from merging with later ones while they wait,
+ * so that a lane's connections take turns on the link by rounds. */
 static ssize_t send_some(struct tcp *tcp, size_t *wanted)
 {
     struct iovec vectors[MAX_VECTORS];
@@ -171,7 +172,7 @@ static ssize_t send_some(struct tcp *tcp, size_t *wanted)
     const struct outgoing *front = fifo_front(&tcp->outbox);
     *wanted = gather(tcp, is_lent(&front->frame), &message);
     if (!is_lent(&front->frame))
-        return sendmsg(tcp->channel.fd, &message, MSG_NOSIGNAL);
+        return sendmsg(tcp->channel.fd, &message, MSG_NOSIGNAL | MSG_EOR);
     return splicer_send(loop_splicer(tcp->channel.params.loop), tcp->channel.fd, &message, wanted);
 }
 
@@ -199,6 +200,18 @@ static void tcp_send(struct conn *conn, const struct frame *frame, const void *p
         loop_post(tcp->channel.params.loop, &tcp->flush);
 }
 
+/* Only a lane's results are read after they are consumed. Any other ring starts over when it is
+ * empty, which keeps it in the cache and its far end untouched. */
+static void tcp_consume(struct conn *conn)
+{
+    struct tcp *tcp = tcp_of(conn);
+    struct ring *ring = &tcp->channel.ring;
+    ring_pop(ring);
+    if (tcp->channel.params.forgets_payloads && ring->whole_count == 0 &&
+        tcp->fill == ring->partial)
+        tcp->fill = ring->partial = ring->oldest = 0;
+}
+
 static void socket_ready(struct watch *watch, uint32_t events)
 {
     struct tcp *tcp = CONTAINER_OF(watch, struct tcp, channel.watch);
@@ -224,7 +237,7 @@ static void tcp_destroy(struct conn *conn)
 static const struct conn_ops tcp_ops = {
     .send = tcp_send,
     .peek = channel_peek,
-    .consume = channel_consume,
+    .consume = tcp_consume,
     .destroy = tcp_destroy,
 };
 

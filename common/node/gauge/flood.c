@@ -5,20 +5,21 @@
 
 #include "common/base/clock.h"
 
-#define LEAST_PIECE_BYTES (4 * KIB)
+#define FIRST_WINDOW_BYTES (2 * KIB)
+#define LEAST_SPLIT_BYTES (8 * KIB)
 
 enum {
     PINGS = 3,
     PIECES_PER_WINDOW = 4,
 };
 
-/* Long enough to keep a link busy while a thread waits for a core. */
-static const double wanted_queue_seconds = 0.008;
+/* The queue keeps a link busy while a thread waits for a core. It forms slowly, or TCP would take
+ * the delay for a loss, and waste the link on copies. */
+static const double first_queue_seconds = 0.002, queue_growth = 0.04, longest_queue_seconds = 0.01;
 
-/* Until that queue has formed, a window grows with each round trip: slowly where those are short,
- * since a switch's burst allowance would make it overshoot. It never shrinks, which would slow the
- * frames that the target is timing. */
-static const double doubling_seconds = 0.002, least_growth = 0.25;
+/* Until it has formed, a window grows by time and not by bytes, or a switch's burst allowance would
+ * make it overshoot. It never shrinks, which would slow the frames that the target is timing. */
+static const double doubling_seconds = 0.005;
 
 /* One connection. Once it is made, all but the first three belong to its loop. */
 struct flow {
@@ -54,11 +55,13 @@ static void send_piece(struct flow *flow, uint64_t bytes)
 
 static void take_echo(struct flow *flow, const struct frame *echo)
 {
-    double seconds = clock_now() - flow->began - (double)echo->offset * 1e-6;
+    double age = clock_now() - flow->began;
+    double queue = fmin(first_queue_seconds + queue_growth * age, longest_queue_seconds);
+    double seconds = fmax(age - (double)echo->offset * 1e-6, 1e-6);
     flow->open_bytes -= min_u64(frame_span(echo->bytes), flow->open_bytes);
     flow->round_trip = fmin(flow->round_trip, seconds);
-    double growth = fmin(fmax(flow->round_trip / doubling_seconds, least_growth), 1);
-    if (seconds < 2 * flow->round_trip + wanted_queue_seconds)
+    double growth = fmin(seconds / doubling_seconds, 1);
+    if (seconds < 2 * flow->round_trip + queue)
         flow->window_bytes =
             min_u64(flow->window_bytes + (uint64_t)(growth * echo->bytes), GAUGE_RING_BYTES);
     flow->echo_count++;
@@ -74,8 +77,10 @@ static void progress(struct task *task)
         take_echo(flow, echo);
     if (flow->echo_count < PINGS && flow->open_bytes == 0)
         send_piece(flow, 0);
-    uint64_t bytes = clamp_u64(round_down(flow->window_bytes / PIECES_PER_WINDOW, FRAME_ALIGNMENT),
-                               LEAST_PIECE_BYTES, GAUGE_CHUNK_BYTES);
+    uint64_t span = flow->window_bytes;
+    if (span > LEAST_SPLIT_BYTES)
+        span = clamp_u64(span / PIECES_PER_WINDOW, LEAST_SPLIT_BYTES / 2, GAUGE_CHUNK_BYTES);
+    uint64_t bytes = round_down(span - sizeof(struct frame), FRAME_ALIGNMENT);
     while (flow->echo_count >= PINGS && flow->open_bytes + frame_span(bytes) <= flow->window_bytes)
         send_piece(flow, bytes);
 }
@@ -122,7 +127,7 @@ static enum status add_flow(struct floods *floods, uint32_t number, const struct
                           route.params,
                           .reader.run = progress,
                           .round_trip = INFINITY,
-                          .window_bytes = 2 * frame_span(LEAST_PIECE_BYTES)};
+                          .window_bytes = FIRST_WINDOW_BYTES};
     floods->flows = flow;
     return connector_dial(mesh->connector, &route, error);
 }

@@ -6,7 +6,7 @@
 #include "common/base/clock.h"
 
 /* A flood is timed once it has outlasted TCP's slow start and a switch's burst allowance. */
-static const double warm_seconds = 0.008, warm_round_trips = 12, warm_bytes = 192 << 10;
+static const double warm_seconds = 0.015, warm_round_trips = 12, warm_bytes = 192 << 10;
 
 /* It is timed in blocks, until two in a row agree. If none do, as when a CPU is the limit, the rate
  * over all of them counts. */
@@ -152,12 +152,13 @@ static bool note_sample(struct timing *timing, struct sample sample, double roun
 {
     double warm_up = warm_seconds + warm_round_trips * round_trip;
     bool is_warm = sample.time >= warm_up && sample.bytes * timing->sharers >= warm_bytes;
-    if (!is_warm && sample.time < longest_seconds / 2)
+    double longest = longest_seconds + 2 * warm_up;
+    if (!is_warm && sample.time < longest / 2)
         return false;
     fit_add(&timing->whole, sample);
     fit_add(&timing->block, sample);
     *rate = fit_slope(&timing->whole);
-    if (sample.time >= longest_seconds)
+    if (sample.time >= longest)
         return true;
     if (sample.time - timing->block.first.time < block_seconds ||
         (sample.bytes - timing->block.first.bytes) * timing->sharers < block_bytes)

@@ -97,10 +97,7 @@ double predict_gradsum(const struct scenario *scenario, const struct cluster *cl
 {
     uint64_t weights[MOST_LINKS];
     predict_weights(cluster, weights);
-    struct layout layout = {.local_size = 1};
-    for (uint32_t i = 0; i < cluster_size(cluster); i++)
-        layout.reducer_count += weights[i] > 0;
-    layout.reducer_count = (uint32_t)max_u64(layout.reducer_count, cluster->machine_count);
+    struct layout layout = {.local_size = 1, .reducer_count = shares_count(cluster, weights)};
 
     const Gs__Geometry wishes = GS__GEOMETRY__INIT;
     Gs__Geometry geometry = GS__GEOMETRY__INIT;

@@ -29,6 +29,7 @@ struct server {
     uint64_t ring_bytes;
     uint64_t sent_bytes; /* these two count spans */
     uint64_t answered_bytes;
+    uint64_t round, round_bytes; /* the lane's last round that sent it any, and how many */
 };
 
 struct balancer {

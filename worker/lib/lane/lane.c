@@ -24,7 +24,7 @@ struct lane {
     struct task task;
     struct loop *loop;
     struct fault_sink faults;
-    uint32_t id;
+    uint32_t id, member_count;
     struct window_share *share;
     bool is_busy;
     void (*summoned)(void *owner, uint64_t sequence);
@@ -76,36 +76,66 @@ static void note_pace(const struct lane *lane, uint64_t answered_bytes)
         loop_post(lane->loop, share->measured);
 }
 
-static void send_chunk(struct lane *lane, struct chunk *chunk, const struct server *server)
+static void send_chunk(struct lane *lane, struct chunk *chunk)
 {
-    struct conn *conn = server->conn;
+    struct conn *conn = chunk->server->conn;
     bool may_land =
         conn->ops->locate && chunk->output && !chunk->answered && !chunk_is_coded(chunk);
     chunk->frame.landing =
         may_land ? conn->ops->locate(conn, chunk->output, chunk->frame.bytes) : 0;
     chunk->frame.epoch = lane->epoch;
-    chunk->awaited = true;
-    chunk->server = server;
-    chunk->server_at = server->sent_bytes;
     conn->ops->send(conn, &chunk->frame, chunk->payload);
     if (frame_is_brief(&chunk->frame))
         loop_linger(lane->loop);
 }
 
-static void fill_window(struct lane *lane)
+/* Deals chunks until the window is full, or until a server that has had a chunk's worth is due for
+ * more. True in that case. */
+static bool deal_round(struct lane *lane)
 {
-    for (; replay_log_has(&lane->log, lane->next); lane->next++) {
+    for (uint64_t round = lane->next + 1; replay_log_has(&lane->log, lane->next); lane->next++) {
         struct deal deal = replay_log_deal(&lane->log, lane->next);
         struct server *server = balancer_pick(&lane->balancer, deal);
         uint64_t span = replay_log_span(&lane->log, lane->next, server->chunk_bytes);
+        uint64_t had = server->round == round ? server->round_bytes : 0;
         if (!window_admits(lane, server, span))
-            return;
+            return false;
+        if (had >= server->chunk_bytes)
+            return true;
+        server->round = round;
+        server->round_bytes = had + span;
         if (lane->next == lane->log.next)
             replay_log_cut(&lane->log, server->chunk_bytes);
-        send_chunk(lane, replay_log_at(&lane->log, lane->next), server);
+        struct chunk *chunk = replay_log_at(&lane->log, lane->next);
+        chunk->awaited = true;
+        chunk->server = server;
+        chunk->server_at = server->sent_bytes;
         balancer_charge(&lane->balancer, deal, server, span);
         lane->open_bytes += span;
     }
+    return false;
+}
+
+/* If all members sent a whole window to one server after another, only one link would receive at a
+ * time. So connections flush after each round, and each member starts its round elsewhere. */
+static void fill_window(struct lane *lane)
+{
+    uint64_t first = lane->next;
+    bool has_more = deal_round(lane);
+    if (lane->next == first)
+        return;
+    uint64_t turn =
+        (lane->log.member + 1) % lane->member_count * (lane->next - first) / lane->member_count;
+    const struct server *pivot = replay_log_at(&lane->log, first + turn)->server;
+    for (int pass = 0; pass < 2; pass++) {
+        for (uint64_t position = first; position < lane->next; position++) {
+            struct chunk *chunk = replay_log_at(&lane->log, position);
+            if ((chunk->server < pivot) == pass)
+                send_chunk(lane, chunk);
+        }
+    }
+    if (has_more)
+        loop_post(lane->loop, &lane->task);
 }
 
 static void slide_window(struct lane *lane)
@@ -285,6 +315,7 @@ enum status lane_create(const struct lane_params *params, struct lane **created,
         .faults = params->faults,
         .share = params->share,
         .id = id,
+        .member_count = roster->machine_count,
     };
     return replay_log_open(&lane->log, roster_own_machine(roster),
                            roster_most_lane_window(roster, id), roster_lane_chunk(roster, id),
