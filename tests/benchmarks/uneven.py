@@ -39,6 +39,7 @@ ROWS = {
 SCALES = {Shape(16, 16, 1, "50mbit", "8M"): 0.94, Shape(32, 32, 1, "25mbit", "8M"): 0.90}
 ROWS_TARGET = 0.95
 TARGET = 0.90  # on random clusters, and after a change
+WIDE_SEEDS = 20  # later seeds have workers of similar rates, so that the spares matter
 SETTLING_LIMIT = 5
 GROWTH_LIMIT = 1.25  # of the start-up time for each worker, from one job to the next larger
 MEASURING_LIMIT = 1.0
@@ -66,7 +67,8 @@ def random_shape(seed: int, seconds: float) -> Shape:
     """Its tensor's bound is `seconds`. Only random() is the same in every release of Python."""
     draw = random.Random(seed).random
     workers, servers = 3 + int(4 * draw()), int(7 * draw())
-    shape = Shape(workers, servers, uneven=tuple(100 ** -draw() for _ in range(workers + servers)))
+    spreads = [100 if seed <= WIDE_SEEDS else 1.3] * workers + [100] * servers
+    shape = Shape(workers, servers, uneven=tuple(spread ** -draw() for spread in spreads))
     elements = math.ceil(links.bytes_of(shape.size) * seconds / shape.bound / 4)
     return replace(shape, size=str(4 * elements))
 
@@ -256,7 +258,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rate", type=links.RATE, help="for rows, change and scale, instead of their own")
     add("--size", type=links.SIZE, help="likewise")
     add("--rows", nargs="+", type=int, choices=range(1, len(ROWS) + 1), help="only these")
-    add("--seeds", nargs="+", type=int, default=range(1, 21), help="for random (default 1 to 20)")
+    add("--seeds", nargs="+", type=int, default=range(1, 31), help="for random (default 1 to 30)")
     add("--bound-ms", type=count, default=1000, help="of an iteration in random (default 1000)")
     add(
         "--watch",
