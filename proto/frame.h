@@ -163,10 +163,9 @@ static inline uint32_t frame_payload_bytes(const struct frame *frame)
     return frame->flags & FRAME_HAS_PAYLOAD ? frame->bytes : 0;
 }
 
-/* Whether it is part of a collective so small that waking up would be most of its time. */
-static inline bool frame_is_brief(const struct frame *frame)
+/* Whether it is a collective so small that waking up would be most of its time. */
+static inline bool description_is_brief(const struct description *description)
 {
-    const struct description *description = &frame->description;
     return description->collective >= COLLECTIVE_ALLREDUCE &&
            description->collective <= COLLECTIVE_BARRIER && description->count <= MAX_BRIEF_COUNT;
 }

@@ -169,7 +169,7 @@ static void answer(struct engine *engine)
         member->ops->send(member, &frame, result);
     }
     engine->summoned = false;
-    if (frame_is_brief(&frame))
+    if (description_is_brief(&frame.description))
         loop_linger(engine->params.loop);
 }
 

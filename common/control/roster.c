@@ -107,7 +107,6 @@ struct node node_read(const Gs__Node *message, bool is_server)
         .colocated = message->colocated,
         .rate = message->rate,
         .chunk_bytes = message->chunk_bytes,
-        .is_slow = message->is_slow,
     };
     node_label(node.label, is_server, message->number, message->host);
     snprintf(node.address, sizeof node.address, "%s", message->address);
@@ -335,13 +334,10 @@ uint32_t roster_server(const struct roster *roster, uint32_t lane, uint32_t redu
 uint32_t roster_lead(const struct roster *roster, uint32_t turn)
 {
     uint32_t fastest = turn % roster->machine_count;
-    for (uint32_t i = 0; i < roster->reducer_count; i++) {
-        uint32_t each = (i + turn) % roster->reducer_count;
-        const struct node *node = &roster->nodes[roster->reducers[each].node];
-        if (roster->reducers[each].weight > 0 && !node->is_slow)
-            return each;
-        if (each < roster->machine_count &&
-            node->rate > roster->nodes[roster->reducers[fastest].node].rate)
+    for (uint32_t i = 0; i < roster->machine_count; i++) {
+        uint32_t each = (i + turn) % roster->machine_count;
+        if (roster->nodes[roster->reducers[each].node].rate >
+            roster->nodes[roster->reducers[fastest].node].rate)
             fastest = each;
     }
     return fastest;

@@ -42,7 +42,6 @@ struct node {
     uint32_t colocated;
     uint64_t rate;
     uint32_t chunk_bytes;
-    bool is_slow;
 };
 
 /* A machine's embedded engines, or a server daemon that has a share. */
@@ -142,8 +141,8 @@ uint32_t roster_lane_thread(const struct roster *roster, uint32_t lane);
 uint32_t roster_member(const struct roster *roster, uint32_t lane, uint32_t machine);
 uint32_t roster_server(const struct roster *roster, uint32_t lane, uint32_t reducer);
 
-/* The reducer that takes a lane's small operations at first, and all votes: the first from `turn`
- * on that has a share and is not slow, or else the fastest machine. */
+/* The machine that takes a lane's small operations at first, and all votes: the first of the
+ * fastest from `turn` on. */
 uint32_t roster_lead(const struct roster *roster, uint32_t turn);
 
 /* In this epoch, and the most in any. */

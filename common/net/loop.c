@@ -20,8 +20,6 @@ enum {
     TIMER_SLACK_NS = 2000,
 };
 
-static const double linger_seconds = 200e-6;
-
 /* A thread that has yielded to a busy one waits out its time slice, where a sleeper would have been
  * woken at once. The loop rests from lingering for as long as it takes to keep such long waits
  * within a small share of the latest period. */
@@ -46,7 +44,7 @@ struct loop {
 
     bool asked_to_linger;
     double linger_until; /* 0 when it does not */
-    double rest_until;
+    _Atomic double rest_until;
 
     pthread_mutex_t mutex; /* guards what follows, and each task's `next` and `posted` */
     struct task *first;
@@ -220,6 +218,11 @@ void loop_linger(struct loop *loop)
     loop->asked_to_linger = true;
 }
 
+bool loop_may_linger(const struct loop *loop)
+{
+    return clock_now() >= loop->rest_until;
+}
+
 /* Yields once, if the loop is lingering. */
 static bool linger(struct loop *loop)
 {
@@ -227,7 +230,7 @@ static bool linger(struct loop *loop)
         return false;
     double now = clock_now();
     if (loop->asked_to_linger && now >= loop->rest_until)
-        loop->linger_until = now + linger_seconds;
+        loop->linger_until = now + LINGER_SECONDS;
     loop->asked_to_linger = false;
     if (now >= loop->linger_until) {
         loop->linger_until = 0;

@@ -40,6 +40,11 @@ enum status loop_start(struct loop *loop, struct error *error);
  * wake a CPU takes longer than a small sum does. It gives way to any thread that wants the CPU. */
 void loop_linger(struct loop *loop);
 
+#define LINGER_SECONDS 200e-6
+
+/* From any thread. False while other threads keep the CPUs so busy that polling does harm. */
+bool loop_may_linger(const struct loop *loop);
+
 /* One for all the sockets that the loop sends to. */
 struct splicer *loop_splicer(struct loop *loop);
 

@@ -5,9 +5,6 @@
 
 #include "proto/frame.h"
 
-/* Against the slowest machine's link. */
-static const double slow = 0.75;
-
 void epochs_free(struct epochs *epochs)
 {
     links_free(&epochs->links);
@@ -59,7 +56,6 @@ static void fill_nodes(const struct epochs *epochs, const struct membership *mem
 {
     const struct links *links = &epochs->links;
     struct cluster cluster = links_cluster(links);
-    double least_fast = slow * (double)cluster_slowest_machine(&cluster);
     double bound = shares_bound(&cluster);
     for (uint32_t seat = 0; seat < membership_size(membership); seat++) {
         const Gs__Join *join = membership->nodes[seat]->join;
@@ -71,7 +67,6 @@ static void fill_nodes(const struct epochs *epochs, const struct membership *mem
                          ? divide_up(links->planned_rates[link->index],
                                      link->machine ? 1 : link->server_count)
                          : 0;
-        node->is_slow = link->rate < least_fast;
         uint64_t part =
             (uint64_t)((double)chunk_bytes * shares_chunk_part(&cluster, bound, link->index));
         node->chunk_bytes = (uint32_t)max_u64(round_up(part, FRAME_ALIGNMENT), MIN_CHUNK_BYTES);

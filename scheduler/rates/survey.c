@@ -5,7 +5,7 @@
 enum {
     /* A survey takes this many turns at most, and a job needs this many connections for each node.
      */
-    MOST_TURNS = 12,
+    MOST_TURNS = 10,
     USUAL_SOURCES = 8,
 };
 

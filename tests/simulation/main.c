@@ -14,7 +14,7 @@ enum {
     TINY_CHUNK = 128, /* the least that holds a block of int8 */
     TINY_PARTITION = 256,
     WALL_SECONDS = 900,
-    SEEDS_THAT_COVER_ALL = 200,
+    SEEDS_THAT_COVER_ALL = 500,
 };
 
 struct run {

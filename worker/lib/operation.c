@@ -116,6 +116,8 @@ static enum status submit(struct pipeline *pipeline, const struct operation *ope
         .wire = (uint8_t)operation->wire,
         .shape = shape_pack(operation->shape, operation->dimensions),
     };
+    request->is_polled =
+        description_is_brief(&request->description) && loop_may_linger(intake->group->loop);
     request->use_count = operation->use_count;
     TRY(take_buffers(intake->group->roster, operation, request, error));
     TRY(stages_get(&pipeline->stages, operation->memory,

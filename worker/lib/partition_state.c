@@ -1,5 +1,9 @@
 #include "worker/lib/partition_state.h"
 
+enum {
+    WINDOWS_PER_REDUCTION = 16
+};
+
 /* A mean is divided once, by the servers. Only in 16 bits, where a machine's sum could overflow on
  * the wire, does each machine send its own mean. */
 static uint32_t local_divisor(const struct roster *roster, const struct description *description)
@@ -72,30 +76,50 @@ static void segment_done(struct segment *segment)
         loop_post(state->loop, state->task);
 }
 
+/* Of its larger buffer, on the wire. */
+static uint64_t operation_bytes(const struct partition_state *state, const struct roster *roster)
+{
+    const struct description *description = &state->request->description;
+    struct extent extent = cut_extent(roster, description);
+    return wire_bytes(description->wire, state->step.carried, description->count) *
+           max_u64(extent.input_blocks, extent.output_blocks);
+}
+
+/* A root's link receives little until a whole window has reached the relays, since their own chunks
+ * leave before their results. So a short reduction has a short window. */
+static uint32_t halvings_for(uint64_t bytes, const struct roster *roster)
+{
+    uint64_t windows = bytes / roster->geometry.window_bytes;
+    return (windows < 2 * WINDOWS_PER_REDUCTION) + (windows < WINDOWS_PER_REDUCTION);
+}
+
 /* A block's own machine serves it, and the machines other than a root relay for that. A small
- * operation is quickest with the fewest messages, which is through one server. */
+ * operation is quickest with the fewest messages, which is through one machine. Named tensors
+ * come in streams, and leave the spare servers only for tiny ones. */
 static struct deal deal_for(const struct partition_state *state, const struct roster *roster)
 {
     const struct description *description = &state->request->description;
     uint16_t source = machine_of(roster, state->partition.source);
     uint16_t target = machine_of(roster, state->partition.target);
-    uint64_t bytes = wire_bytes(description->wire, state->step.carried, description->count);
-    if (bytes * cut_block_count(roster, description) <= roster->geometry.chunk_bytes)
+    uint64_t small = roster->geometry.chunk_bytes / (state->request->name ? 4 : 1);
+    uint64_t bytes = operation_bytes(state, roster);
+    if (bytes <= small)
         return (struct deal){.kind = DEAL_LEAD};
     switch (roster->machine_count > 1 ? description->collective : COLLECTIVE_ALLREDUCE) {
     case COLLECTIVE_REDUCE:
-        return (struct deal){DEAL_RELAY, target};
+        return (struct deal){DEAL_RELAY, target, halvings_for(bytes, roster)};
     case COLLECTIVE_BROADCAST:
-        return (struct deal){DEAL_RELAY, source};
+        return (struct deal){DEAL_RELAY, .reducer = source};
     case COLLECTIVE_REDUCE_SCATTER:
-        return (struct deal){state->is_paired ? DEAL_PAIRED_SUM : DEAL_DIRECT, target};
+        return (struct deal){state->is_paired ? DEAL_PAIRED_SUM : DEAL_DIRECT, .reducer = target};
     case COLLECTIVE_ALLGATHER:
-        return (struct deal){state->is_paired ? DEAL_PAIRED_GATHER : DEAL_DIRECT, source};
+        return (struct deal){state->is_paired ? DEAL_PAIRED_GATHER : DEAL_DIRECT,
+                             .reducer = source};
     case COLLECTIVE_GATHER:
-        return (struct deal){DEAL_DIRECT, source};
+        return (struct deal){DEAL_DIRECT, .reducer = source};
     case COLLECTIVE_SCATTER:
     case COLLECTIVE_ALL_TO_ALL:
-        return (struct deal){DEAL_DIRECT, target};
+        return (struct deal){DEAL_DIRECT, .reducer = target};
     default:
         return (struct deal){.kind = DEAL_SHARES};
     }
@@ -110,6 +134,7 @@ static struct segment segment_of(struct partition_state *state, const struct ros
     const struct step *step = &state->step;
     uint64_t skipped = at * dtype_size(step->carried);
     uint32_t divisor = roster_worker_count(roster) / step->divisor;
+    struct deal deal = deal_for(state, roster);
     return (struct segment){
         .description = *description,
         .offset =
@@ -121,14 +146,21 @@ static struct segment segment_of(struct partition_state *state, const struct ros
         .key = state->request->key,
         .source = machine_of(roster, partition->source),
         .target = machine_of(roster, partition->target),
-        .deal = deal_for(state, roster),
-        .opens = partition->is_first,
+        .deal = deal,
+        .opens = partition->is_first && (!state->request->name || deal.kind == DEAL_LEAD),
         .pairing = state->pairing,
         .input = step->lane_input ? (const char *)step->lane_input + skipped : NULL,
         .output = step->lane_output ? (char *)step->lane_output + skipped : NULL,
         .done = segment_done,
         .owner = state,
     };
+}
+
+static bool stays_on_machine(const struct partition_state *state, const struct roster *roster)
+{
+    const struct partition *partition = &state->partition;
+    return !partition->is_first && partition->source != ALL_RANKS &&
+           machine_of(roster, partition->source) == machine_of(roster, partition->target);
 }
 
 /* Even an empty collective sends a header, and always on local rank 0's first lane, so that ranks
@@ -140,6 +172,13 @@ void partition_state_send(struct partition_state *state, const struct roster *ro
     const struct step *step = &state->step;
     if (!roster_has_lanes(roster) || (step->slice_count == 0 && roster_own_local_rank(roster) > 0))
         return;
+    if (stays_on_machine(state, roster)) {
+        if (step->source != STEP_NONE && step->lane_output != step->lane_input)
+            memcpy(step->lane_output, step->lane_input,
+                   step->slice_count * dtype_size(step->carried));
+        state->segments[0].pairing = 0;
+        return;
+    }
 
     enum order order = request_order(state->request);
     uint64_t chunk_count =

@@ -15,7 +15,7 @@ static const double longest_seconds = 1.5;
 static const double shortest_period = 0.001, samples_per_wait = 128;
 
 enum {
-    MOST_BLOCKS = 10
+    MOST_BLOCKS = 4
 };
 
 struct echo {

@@ -54,7 +54,7 @@ static enum status bounce(struct echo *echo, struct lane *lane, uint32_t machine
         .divisor = 1,
         .source = (uint16_t)machine,
         .target = (uint16_t)machine,
-        .deal = {DEAL_DIRECT, reducer},
+        .deal = {DEAL_DIRECT, .reducer = reducer},
         .input = echo->buffer,
         .output = echo->buffer,
         .done = note_return,

@@ -1,10 +1,13 @@
 #include "worker/lib/intake/request.h"
 
+#include <math.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/base/clock.h"
 #include "common/base/thread.h"
+#include "common/net/loop.h"
 
 void request_list_add(struct request_list *list, struct request *request)
 {
@@ -88,7 +91,10 @@ static enum status outcome(const struct request *request, struct error *error)
 
 enum status request_wait(struct request *request, double seconds, struct error *error)
 {
-    double deadline = clock_now() + seconds;
+    double began = clock_now(), deadline = began + seconds;
+    while (request->is_polled && request->status == STATUS_PENDING &&
+           clock_now() - began < fmin(seconds, LINGER_SECONDS))
+        sched_yield();
     pthread_mutex_lock(&request->mutex);
     while (request->status == STATUS_PENDING && seconds > 0 &&
            condition_wait_until(&request->changed, &request->mutex, deadline))

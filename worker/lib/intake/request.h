@@ -21,6 +21,7 @@ struct request {
     const char *input;
     char *output;
     struct stage *stage;
+    bool is_polled; /* so brief that its waiter lingers, as the loop does, before it sleeps */
     struct ticket *ticket;
     struct name *name;  /* NULL for a collective */
     uint64_t sequence;  /* among this rank's operations of its order */
@@ -41,7 +42,7 @@ struct request {
     pthread_mutex_t mutex; /* guards the ticket's life, and what follows */
     pthread_cond_t changed;
     bool sealed;
-    enum status status;
+    _Atomic enum status status;
     char *cause;
     atomic_int holders;
 };

@@ -2,9 +2,6 @@
 
 #include <stdlib.h>
 
-/* Small operations stay with one server for this many bytes, so that a few need few connections. */
-#define LEAD_BYTES (8 * KIB)
-
 enum {
     SHORTEST_STRIDE = 1 << 12
 };
@@ -14,7 +11,7 @@ static uint64_t weight_in(const struct roster *roster, uint32_t reducer, enum po
     const struct reducer *each = &roster->reducers[reducer];
     if (pool == POOL_SHARES)
         return each->weight;
-    return (reducer < roster->machine_count) == (pool == POOL_MACHINES)
+    return (reducer < roster->machine_count) == (pool <= POOL_RELAYS)
                ? roster->nodes[each->node].rate
                : 0;
 }
@@ -43,15 +40,14 @@ enum status balancer_open(struct balancer *balancer, const struct roster *roster
             .conn = to_servers[i],
             .chunk_bytes = lane == roster_vote_lane(roster) ? roster_lane_chunk(roster, lane)
                                                             : node->chunk_bytes,
-            .is_slow = node->is_slow,
             .ring_bytes = roster_ring_bytes(roster, lane, i),
         };
     }
     for (int pool = 0; pool < POOL_COUNT; pool++)
         fill_pool(servers, roster, pool);
     uint32_t lead = roster_lead(roster, turn);
-    *balancer =
-        (struct balancer){servers, roster->reducer_count, lead, &servers[lead], roster->paired};
+    *balancer = (struct balancer){servers, roster->reducer_count, turn % roster->reducer_count,
+                                  &servers[lead], roster->paired};
     return STATUS_OK;
 }
 
@@ -61,22 +57,15 @@ void balancer_close(struct balancer *balancer)
     *balancer = (struct balancer){0};
 }
 
-static enum pool pool_of(struct deal deal)
-{
-    if (deal.kind <= DEAL_LEAD)
-        return POOL_SHARES;
-    if (deal.kind == DEAL_PAIRED_GATHER)
-        return POOL_PAIRED_GATHER;
-    return deal.kind == DEAL_PAIRED_SUM ? POOL_PAIRED_SUM : POOL_MACHINES;
-}
-
-static bool passes_over(const struct balancer *balancer, struct deal deal,
-                        const struct server *server)
-{
-    if (deal.kind == DEAL_RELAY)
-        return server == &balancer->servers[deal.reducer];
-    return (deal.kind == DEAL_OPENING || deal.kind == DEAL_LEAD) && server->is_slow;
-}
+/* None for DEAL_DIRECT. */
+static const enum pool pools[] = {
+    [DEAL_SHARES] = POOL_SHARES,
+    [DEAL_OPENING] = POOL_LEADS,
+    [DEAL_LEAD] = POOL_LEADS,
+    [DEAL_RELAY] = POOL_RELAYS,
+    [DEAL_PAIRED_GATHER] = POOL_PAIRED_GATHER,
+    [DEAL_PAIRED_SUM] = POOL_PAIRED_SUM,
+};
 
 static int64_t turn_after(const struct server *one, const struct server *other, enum pool pool)
 {
@@ -86,11 +75,11 @@ static int64_t turn_after(const struct server *one, const struct server *other, 
 /* NULL if the pool has none that will do. */
 static struct server *next_in_turn(const struct balancer *balancer, struct deal deal)
 {
-    enum pool pool = pool_of(deal);
+    enum pool pool = pools[deal.kind];
+    const struct server *root = deal.kind == DEAL_RELAY ? &balancer->servers[deal.reducer] : NULL;
     struct server *next = NULL, *each = &balancer->servers[balancer->first];
     for (uint32_t i = 0; i < balancer->count; i++) {
-        if (each->strides[pool] && (!next || turn_after(each, next, pool) < 0) &&
-            !passes_over(balancer, deal, each))
+        if (each->strides[pool] && (!next || turn_after(each, next, pool) < 0) && each != root)
             next = each;
         if (++each == balancer->servers + balancer->count)
             each = balancer->servers;
@@ -98,22 +87,12 @@ static struct server *next_in_turn(const struct balancer *balancer, struct deal 
     return next;
 }
 
-static struct server *pick_lead(const struct balancer *balancer, struct deal deal)
-{
-    struct server *lead = balancer->lead, *next = next_in_turn(balancer, deal);
-    bool has_had_enough = next && turn_after(lead, next, POOL_SHARES) >=
-                                      (int64_t)(LEAD_BYTES * lead->strides[POOL_SHARES]);
-    return has_had_enough ? next : lead;
-}
-
 struct server *balancer_pick(const struct balancer *balancer, struct deal deal)
 {
     struct server *named = &balancer->servers[deal.reducer % balancer->count], *next = NULL;
-    if (deal.kind == DEAL_OPENING)
-        return pick_lead(balancer, deal);
     if (deal.kind == DEAL_LEAD)
         return balancer->lead;
-    if (deal.kind == DEAL_SHARES || deal.kind == DEAL_RELAY ||
+    if (deal.kind == DEAL_SHARES || deal.kind == DEAL_OPENING || deal.kind == DEAL_RELAY ||
         (deal.kind != DEAL_DIRECT && named->owed_to_spares[deal.kind - DEAL_PAIRED_GATHER] > 0))
         next = next_in_turn(balancer, deal);
     return next ? next : named;
@@ -129,11 +108,11 @@ static void charge_paired(struct balancer *balancer, struct deal deal, const str
         (int64_t)span * ((int64_t)part - (server == owner ? 0 : PAIRED_WHOLE));
 }
 
-/* A server that is passed over loses its turn, or it would later get them all at once. */
+/* A root loses its turn, or it would later get them all at once. */
 void balancer_charge(struct balancer *balancer, struct deal deal, struct server *server,
                      uint64_t span)
 {
-    enum pool pool = pool_of(deal);
+    enum pool pool = pools[deal.kind];
     server->sent_bytes += span;
     if (deal.kind == DEAL_OPENING)
         balancer->lead = server;
@@ -141,10 +120,7 @@ void balancer_charge(struct balancer *balancer, struct deal deal, struct server 
         charge_paired(balancer, deal, server, span);
     if (deal.kind == DEAL_DIRECT || !server->strides[pool])
         return;
-    for (struct server *each = balancer->servers;
-         deal.kind != DEAL_SHARES && each < balancer->servers + balancer->count; each++) {
-        if (passes_over(balancer, deal, each) && turn_after(each, server, pool) < 0)
-            each->turns[pool] = server->turns[pool];
-    }
+    if (deal.kind == DEAL_RELAY && turn_after(&balancer->servers[deal.reducer], server, pool) < 0)
+        balancer->servers[deal.reducer].turns[pool] = server->turns[pool];
     server->turns[pool] += span * server->strides[pool];
 }

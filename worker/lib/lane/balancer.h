@@ -10,7 +10,8 @@
 /* The round robins. */
 enum pool {
     POOL_SHARES,
-    POOL_MACHINES,
+    POOL_LEADS, /* these two of machines */
+    POOL_RELAYS,
     POOL_PAIRED_GATHER, /* these two of spare servers */
     POOL_PAIRED_SUM,
     POOL_COUNT,
@@ -20,7 +21,6 @@ enum pool {
 struct server {
     struct conn *conn;
     uint64_t chunk_bytes;
-    bool is_slow;
 
     /* Each byte puts its next turn off by its stride, which is 0 outside the pool. Times wrap. */
     uint64_t strides[POOL_COUNT], turns[POOL_COUNT];

@@ -43,12 +43,13 @@ struct lane {
     uint64_t open_bytes; /* of all positions between the two */
 };
 
-static bool window_admits(const struct lane *lane, const struct server *server, uint64_t span)
+static bool window_admits(const struct lane *lane, const struct server *server, uint64_t span,
+                          uint32_t halvings)
 {
     if (lane->first_awaited == lane->next)
         return true;
     uint32_t others = lane->share ? lane->share->busy_count - lane->is_busy : 0;
-    return lane->open_bytes + span <= lane->window_bytes / (others + 1) &&
+    return lane->open_bytes + span <= (lane->window_bytes >> halvings) / (others + 1) &&
            lane->next - lane->first_awaited < lane->log.capacity / 2 &&
            server_has_room(server, span);
 }
@@ -85,7 +86,7 @@ static void send_chunk(struct lane *lane, struct chunk *chunk)
         may_land ? conn->ops->locate(conn, chunk->output, chunk->frame.bytes) : 0;
     chunk->frame.epoch = lane->epoch;
     conn->ops->send(conn, &chunk->frame, chunk->payload);
-    if (frame_is_brief(&chunk->frame))
+    if (description_is_brief(&chunk->frame.description))
         loop_linger(lane->loop);
 }
 
@@ -96,16 +97,17 @@ static bool deal_round(struct lane *lane)
     for (uint64_t round = lane->next + 1; replay_log_has(&lane->log, lane->next); lane->next++) {
         struct deal deal = replay_log_deal(&lane->log, lane->next);
         struct server *server = balancer_pick(&lane->balancer, deal);
-        uint64_t span = replay_log_span(&lane->log, lane->next, server->chunk_bytes);
+        uint64_t most = max_u64(server->chunk_bytes >> deal.halvings, MIN_CHUNK_BYTES);
+        uint64_t span = replay_log_span(&lane->log, lane->next, most);
         uint64_t had = server->round == round ? server->round_bytes : 0;
-        if (!window_admits(lane, server, span))
+        if (!window_admits(lane, server, span, deal.halvings))
             return false;
-        if (had >= server->chunk_bytes)
+        if (had >= most)
             return true;
         server->round = round;
         server->round_bytes = had + span;
         if (lane->next == lane->log.next)
-            replay_log_cut(&lane->log, server->chunk_bytes);
+            replay_log_cut(&lane->log, most);
         struct chunk *chunk = replay_log_at(&lane->log, lane->next);
         chunk->awaited = true;
         chunk->server = server;
@@ -197,7 +199,7 @@ static bool take_result(struct lane *lane, struct server *server, const struct f
         frame_payload_bytes(frame) != (chunk->output ? chunk->frame.bytes : 0))
         return false;
     chunk->awaited = false;
-    if (frame_is_brief(frame))
+    if (description_is_brief(&frame->description))
         loop_linger(lane->loop); /* for the caller's next one */
     server->answered_bytes += frame_span(chunk->frame.bytes);
     if (!chunk->answered)

@@ -55,11 +55,11 @@ struct deal replay_log_deal(const struct replay_log *log, uint64_t position)
                                                   : segment->deal;
 }
 
-/* The elements of the next chunk. An opening is empty if they are meant for a particular server. */
+/* The elements of the next chunk. An opening has none that are meant for other servers. */
 static uint32_t next_count(const struct replay_log *log, uint64_t most_bytes)
 {
     const struct segment *segment = log->uncut;
-    if (replay_log_deal(log, log->next).kind == DEAL_OPENING && segment->deal.kind > DEAL_LEAD)
+    if (replay_log_deal(log, log->next).kind == DEAL_OPENING && segment->deal.kind != DEAL_LEAD)
         return 0;
     uint64_t most = wire_capacity(segment->description.wire, segment->dtype, most_bytes);
     return (uint32_t)min_u64(segment->count - segment->cut_count, most);

@@ -7,8 +7,8 @@
 /* How a chunk finds its server. */
 enum deal_kind {
     DEAL_SHARES,
-    DEAL_OPENING, /* an operation's first chunk: a fast server, whatever the operation is */
-    DEAL_LEAD,    /* the server that had the last opening */
+    DEAL_OPENING, /* an operation's first chunk: the machines in turn, whatever the operation is */
+    DEAL_LEAD,    /* the machine that had the last opening */
     DEAL_DIRECT,  /* `reducer` */
     DEAL_RELAY,   /* any machine but `reducer`, by their rates */
 
@@ -19,7 +19,8 @@ enum deal_kind {
 
 struct deal {
     enum deal_kind kind;
-    uint32_t reducer; /* a machine's number is its reducer's too */
+    uint32_t reducer;  /* a machine's number is its reducer's too */
+    uint32_t halvings; /* of the chunks and the window */
 };
 
 /* The appender owns it, and leaves it and its buffers alone until `done`. */
