@@ -30,7 +30,7 @@ struct link {
         } stage;
         uint32_t number;
         bool uses_all_machines;
-        uint32_t first_source, source_count;
+        uint32_t source_count;
         uint32_t awaited_count;
         double opened_at;
         double reading, round_trip;

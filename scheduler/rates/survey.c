@@ -24,11 +24,11 @@ static struct peer *next_peer(const struct membership *membership, const struct 
     return next || (peer && peer->stands_by) ? next : membership->standing_by;
 }
 
-/* The machines in turn, apart from the link's own. */
+/* Spread over the other machines, since neighbours are measured at the same time. */
 static uint32_t source_at(const struct survey *survey, const struct link *link, uint32_t index)
 {
     uint32_t count = survey->membership->machine_count - (link->machine > 0);
-    uint32_t machine = (link->gauge.first_source + index) % count;
+    uint32_t machine = (link->gauge.number + index * count / link->gauge.source_count) % count;
     return link->machine && machine + 1 >= link->machine ? machine + 1 : machine;
 }
 
@@ -77,12 +77,10 @@ static void open_gauge(struct survey *survey, struct link *link, double now)
     *gauge = (struct gauge){
         .stage = GAUGE_OPEN,
         .number = ++survey->number,
-        .first_source = survey->next_source,
         .source_count =
             gauge->uses_all_machines ? others : (uint32_t)min_u64(others, USUAL_SOURCES),
         .opened_at = now,
     };
-    survey->next_source = (survey->next_source + gauge->source_count) % membership->machine_count;
     survey->waiting_count--;
     survey->open_count++;
     for (struct peer *peer = NULL; (peer = next_peer(membership, peer));) {

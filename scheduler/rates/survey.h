@@ -8,8 +8,7 @@
 struct survey {
     const struct membership *membership;
     const struct links *links;
-    uint32_t number;      /* of the latest gauge */
-    uint32_t next_source; /* a machine */
+    uint32_t number; /* of the latest gauge */
     uint32_t waiting_count, open_count;
 };
 

@@ -17,8 +17,11 @@ enum {
     SEEDS_THAT_COVER_ALL = 500,
 };
 
+static const double timed_rate = 25e9 / 8;
+
 struct run {
     int64_t first_seed, seeds, machines;
+    uint64_t bytes;
     bool verbose;
     struct tally *tally; /* shared with the jobs' processes */
 };
@@ -55,6 +58,16 @@ static void run_large_job(const struct run *run, uint32_t partitions)
     shape.geometry.window_bytes = machines * frame_span(TINY_CHUNK);
     workload_of_one_tensor(machines, partitions * TINY_PARTITION);
     run_job(shape, run->tally, run->verbose);
+}
+
+static void run_timed_job(const struct run *run, uint32_t unused)
+{
+    (void)unused;
+    uint32_t machines = (uint32_t)run->machines;
+    workload_to_time(machines, run->bytes);
+    run_job((struct shape){machines, machines, GS__GEOMETRY__INIT, .is_plain = true,
+                           .link_rate = timed_rate},
+            run->tally, run->verbose);
 }
 
 /* In a process of its own, so that a crash or an endless loop is laid to its seed too. */
@@ -131,6 +144,19 @@ static bool scheduler_load_is_flat(const struct run *run)
     return messages[0] > 0 && messages[1] == messages[0];
 }
 
+/* With as many servers as workers, the bound is the time for the tensor to cross a link. */
+static bool time_allreduce(const struct run *run)
+{
+    if (!passes(run, run->first_seed, run_timed_job, 0))
+        return false;
+    double seconds = run->tally->last_finished - run->tally->last_submitted;
+    printf("%" PRId64 "+%" PRId64 " machines on simulated links of %g Gbit/s sum %" PRIu64
+           " bytes in %.4f s: %.1f%% of the bound\n",
+           run->machines, run->machines, timed_rate * 8e-9, run->bytes, seconds,
+           100 * (double)run->bytes / timed_rate / seconds);
+    return true;
+}
+
 int main(int argc, char **argv)
 {
     struct run run = {.first_seed = 1, .seeds = 500};
@@ -141,6 +167,8 @@ int main(int argc, char **argv)
         {"machines", CLI_INTEGER, &run.machines, "N",
          "Instead, count the scheduler's messages with N workers and N servers", .min = 2,
          .max = MAX_HOSTS / 2.0},
+        {"bytes", CLI_SIZE, &run.bytes, "SIZE",
+         .help = "With --machines, time an allreduce of this size instead"},
         {"verbose", CLI_FLAG, &run.verbose, .help = "Log the mishaps, and as the scheduler does"},
         {0},
     };
@@ -158,5 +186,7 @@ int main(int argc, char **argv)
         mmap(NULL, sizeof *run.tally, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (run.tally == MAP_FAILED)
         fail("out of memory");
-    return (run.machines ? scheduler_load_is_flat(&run) : random_jobs_pass(&run)) ? 0 : 1;
+    if (!run.machines)
+        return !random_jobs_pass(&run);
+    return !(run.bytes ? time_allreduce(&run) : scheduler_load_is_flat(&run));
 }

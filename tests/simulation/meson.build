@@ -6,5 +6,5 @@ foreach function : ['clock_now', 'epoll_wait', 'eventfd_write', 'loop_create', '
 endforeach
 executable('simulator', 'hosts.c', 'main.c', 'mishaps.c', 'run.c', 'program/oracle.c', 'program/workload.c',
   'world/connector.c', 'world/control.c', 'world/events.c', 'world/job.c', 'world/network.c',
-  'world/rates.c', 'world/threads.c',
+  'world/links.c', 'world/rates.c', 'world/threads.c',
   link_args: simulator_flags, dependencies: [libgradsum_static_dep, engine_dep])

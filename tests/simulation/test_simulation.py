@@ -34,3 +34,11 @@ def test_the_schedulers_load_does_not_grow_with_the_partitions(machines):
     output = simulate("--machines", str(machines)).stdout
     few, many = map(int, re.findall(r"partitions: (\d+) messages", output))
     assert few == many <= 8 * 2 * machines
+
+
+@pytest.mark.parametrize(
+    ("machines", "size"), [(16, "128M"), pytest.param(256, "420M", marks=pytest.mark.slow)]
+)
+def test_an_allreduce_on_simulated_links_is_near_the_bound(machines, size):
+    output = simulate("--machines", str(machines), "--bytes", size).stdout
+    assert 95 <= float(re.search(r"([\d.]+)% of the bound", output)[1]) < 100

@@ -68,6 +68,8 @@ static float output_at(const struct problem *problem, uint32_t rank, uint64_t in
 struct operation oracle_pose(const struct problem *problem, uint32_t rank)
 {
     struct operation posed = problem->operation;
+    if ((posed.input = posed.output = problem->zeros))
+        return posed;
     void *input = allocate(bytes_of(problem, input_count(problem)));
     for (uint64_t i = 0; i < input_count(problem); i++) {
         if (posed.dtype == DTYPE_U8)
@@ -94,7 +96,8 @@ static void check_equal_bits(struct problem *problem, uint32_t rank, const void 
 void oracle_check(struct problem *problem, uint32_t rank, const struct operation *posed)
 {
     enum collective kind = posed->collective;
-    if ((kind == COLLECTIVE_REDUCE || kind == COLLECTIVE_GATHER) && (int)rank != posed->root)
+    if (problem->zeros ||
+        ((kind == COLLECTIVE_REDUCE || kind == COLLECTIVE_GATHER) && (int)rank != posed->root))
         return;
     /* The coarsest format moves each rank's part, and then the sum, by a 125th of the largest. */
     float tolerance = posed->wire == WIRE_EXACT ? 0 : 2 * (float)problem->ranks / 124;
@@ -112,6 +115,8 @@ void oracle_check(struct problem *problem, uint32_t rank, const struct operation
 
 void oracle_discard(const struct problem *problem, const struct operation *posed)
 {
+    if (problem->zeros)
+        return;
     explicit_bzero(posed->output, bytes_of(problem, output_count(problem)));
     explicit_bzero((void *)posed->input, bytes_of(problem, input_count(problem)));
     if (posed->output != posed->input)

@@ -157,6 +157,20 @@ void workload_of_one_tensor(uint32_t workers, uint32_t bytes)
     make_room(workers);
 }
 
+/* The first allreduce only makes the connections. */
+void workload_to_time(uint32_t workers, uint64_t bytes)
+{
+    void *zeros = allocate(bytes);
+    add_group(workers);
+    for (int i = 0; i < 2; i++) {
+        uint64_t count = (i == 0 ? bytes / 16 : bytes) / sizeof(float);
+        struct call *call = add_call((struct operation){COLLECTIVE_ALLREDUCE, .count = count}, 0);
+        call->problem.zeros = zeros;
+        call->after_finishing = i == 0 ? NONE : 0;
+    }
+    make_room(workers);
+}
+
 static bool may_submit(const struct attempt *own, int number)
 {
     const struct call *call = &calls[number];
@@ -208,6 +222,7 @@ static void submit_any(void *subject)
         return;
     }
     own[number].is_submitted = true;
+    job.tally->last_submitted = now();
     own[number].posed = oracle_pose(&calls[number].problem, (uint32_t)rank_in(group, worker));
     MUST(operation_start(&memberships[worker->index][group].group->pipeline, &own[number].posed,
                          &own[number].request, &error));
@@ -224,7 +239,7 @@ static void collect(struct host *worker, struct call *call, struct attempt *atte
         attempt->is_finished = true;
         job.tally->results++;
         job.tally->group_results += call->group > 0;
-        job.last_progress = now();
+        job.last_progress = job.tally->last_finished = now();
         submit_soon(worker);
     } else if (strcmp(attempt->request->cause, worker->member.verdict.message) != 0) {
         fail("operation %u failed on %s: %s", call->problem.number, worker->name,

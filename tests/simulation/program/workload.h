@@ -4,9 +4,10 @@
 
 #include "tests/simulation/world/job.h"
 
-/* Make one of the two before the job runs. Sizes are of one block. */
+/* Make one of the three before the job runs. Sizes are of one block. */
 void workload_draw(uint32_t workers, uint32_t most_bytes);
 void workload_of_one_tensor(uint32_t workers, uint32_t bytes);
+void workload_to_time(uint32_t workers, uint64_t bytes);
 
 /* Does what the worker's main thread would do now: it checks the results that have come, starts
  * operations soon, and leaves the groups and the job that it is done with. */

@@ -3,6 +3,7 @@
 
 #include "common/base/clock.h"
 #include "common/control/timing.h"
+#include "tests/simulation/world/links.h"
 #include "tests/simulation/world/network.h"
 
 static const double redial_seconds = 0.02;
@@ -108,8 +109,9 @@ static bool is_admitted(struct dial *dial, struct host *callee)
     if (!listener->params.admit(listener->params.owner, &hello, &route))
         fail("%s hung up on %s", callee->name, caller->host->name);
     struct conn *conns[2];
-    network_join((struct host *[]){caller->host, callee},
-                 (const struct route *[]){&dial->route, &route}, conns);
+    (job.shape.link_rate ? timed_links_join
+                         : network_join)((struct host *[]){caller->host, callee},
+                                         (const struct route *[]){&dial->route, &route}, conns);
     dial->conn = conns[0];
     route.made(&route, conns[1]);
     return true;

@@ -62,11 +62,13 @@ static struct message *unpack(struct scheduler_connection *connection, struct pa
                                 gs__envelope__unpack(NULL, packed.size, packed.bytes)};
     if (!message->envelope)
         fail("a control message is malformed");
-    /* Heartbeats and paces follow the time alone, and a few faults race with the end of any job. */
+    /* Heartbeats and measuring follow the time alone, and a few faults race with the end of any
+     * job. */
     Gs__Envelope__BodyCase kind = message->envelope->body_case;
-    job.tally->scheduler_messages += kind != GS__ENVELOPE__BODY_HEARTBEAT &&
-                                     kind != GS__ENVELOPE__BODY_PACE &&
-                                     kind != GS__ENVELOPE__BODY_LINK_FAULT;
+    job.tally->scheduler_messages +=
+        kind != GS__ENVELOPE__BODY_HEARTBEAT && kind != GS__ENVELOPE__BODY_PACE &&
+        kind != GS__ENVELOPE__BODY_GAUGE && kind != GS__ENVELOPE__BODY_READING &&
+        kind != GS__ENVELOPE__BODY_LINK_FAULT;
     return message;
 }
 

@@ -16,8 +16,9 @@ struct host {
     char name[HOST_NAME_SIZE];
     uint32_t index; /* among the job's hosts; a worker's is its rank */
     bool is_server;
-    bool is_struck;             /* by a mishap that the job may give it up for */
-    double rate, flooded_until; /* of its link, as far as measuring goes */
+    bool is_struck;                        /* by a mishap that the job may give it up for */
+    double rate, flooded_until;            /* of its link, as far as measuring goes */
+    double sending_until, receiving_until; /* on timed links */
     double cut_until, cut_from_servers_until;
 
     struct settings settings;
@@ -34,10 +35,11 @@ struct host {
 /* What a seed decides, besides the workload and the delays. */
 struct shape {
     uint32_t workers, servers;
-    Gs__Geometry geometry; /* without a window, the job's first epoch measures the links */
+    Gs__Geometry geometry; /* where a size is 0, the scheduler chooses it */
     uint32_t mishaps;      /* at most */
     bool has_tight_rings;  /* that fill before the window does */
     bool is_plain;         /* with one pace and no colocated server */
+    double link_rate;      /* in bytes a second, for timed links; else 0 */
 };
 
 /* Summed over the jobs of a run, to show what they have covered. */
@@ -45,7 +47,8 @@ struct tally {
     uint64_t results, group_results, closed_groups;
     uint64_t epochs, settled_chunks, healings, returned_servers, resumed_sessions, lost_jobs;
     uint64_t new_shares, remeasured, paired_chunks;
-    uint64_t scheduler_messages; /* in and out */
+    uint64_t scheduler_messages;          /* in and out */
+    double last_submitted, last_finished; /* these two for a run of one job */
 };
 
 struct job {
