@@ -29,8 +29,9 @@ enum {
 static const double round_trips_per_window = 4;
 static const double scheduling_delay = 0.01;
 
-/* An operation's first window travels with nothing to overlap it, so slow links get a small one. */
-static const double longest_window_seconds = 0.1;
+/* An operation's first window travels with nothing to overlap it, so slow links get a small one.
+ * So do hundreds of servers, whose window would otherwise be a good part of a whole model. */
+static const double longest_window_seconds = 0.1, longest_large_window_seconds = 0.006;
 
 /* From here on, one thread is more likely to have been the limit than the link. */
 static const double fast_bytes_per_second = 6e8;
@@ -55,6 +56,7 @@ static uint64_t choose_window(const struct layout *layout, const struct measurem
     double in_flight = rate * round_trips_per_window * measurement->round_trip;
     double wanted = fmax(in_flight, fmin(in_flight + rate * scheduling_delay, MAX_DELAY_BYTES));
     double roomy = (double)max_u64(ROOMY_WINDOW, layout->reducer_count * ROOMY_WINDOW_PER_REDUCER);
+    roomy = fmin(roomy, fmax(MAX_DELAY_BYTES, rate * longest_large_window_seconds));
     wanted = fmax(wanted, fmin(roomy, rate * longest_window_seconds));
     uint64_t least = frame_span(MIN_CHUNK) * CHUNKS_PER_REDUCER *
                      max_u64(layout->reducer_count, layout->local_size);

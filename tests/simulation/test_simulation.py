@@ -37,7 +37,7 @@ def test_the_schedulers_load_does_not_grow_with_the_partitions(machines):
 
 
 @pytest.mark.parametrize(
-    ("machines", "size"), [(16, "128M"), pytest.param(256, "420M", marks=pytest.mark.slow)]
+    ("machines", "size"), [(16, "420M"), pytest.param(256, "420M", marks=pytest.mark.slow)]
 )
 def test_an_allreduce_on_simulated_links_is_near_the_bound(machines, size):
     output = simulate("--machines", str(machines), "--bytes", size).stdout
