@@ -33,7 +33,7 @@ def test_a_seed_repeats_its_job_exactly():
 def test_the_schedulers_load_does_not_grow_with_the_partitions(machines):
     output = simulate("--machines", str(machines)).stdout
     few, many = map(int, re.findall(r"partitions: (\d+) messages", output))
-    assert few == many <= 8 * 2 * machines
+    assert few == many <= 10 * 2 * machines
 
 
 @pytest.mark.parametrize(

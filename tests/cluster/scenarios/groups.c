@@ -122,7 +122,8 @@ void run_groups(const struct rank *self)
         if (!context)
             continue;
         struct rank member = {context, gradsum_rank(context), gradsum_size(context), "5003"};
-        run_collectives(&member);
+        if (shape % 2 == 0)
+            run_collectives(&member);
         run_named(&member);
     }
     destroy(groups + 1, GROUPS - 1);

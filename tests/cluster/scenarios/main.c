@@ -107,7 +107,7 @@ void run_until(const struct rank *self)
 {
     struct rank sized = *self;
     sized.word = "50021";
-    must(gradsum_barrier(self->job, NULL, NULL));
+    use_every_server(self);
     uint64_t digest = digest_wire_formats(self);
     announce(self);
     for (int32_t round = 0, stop = 0; !stop || round < 2; round++) {

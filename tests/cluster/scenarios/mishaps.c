@@ -186,6 +186,7 @@ void run_shapes(const struct rank *self)
     REFUSED(sum_shaped(self, "agreed", self->word), "the shapes differ");
     REFUSED(sum_shaped(self, NULL, "2x-3"), "dimension 1 of the shape has the size -3");
     puts("agreed");
+    must(gradsum_barrier(self->job, NULL, NULL));
     must(sum_shaped(self, name, self->rank == self->size - 1 ? odd : self->word));
 }
 

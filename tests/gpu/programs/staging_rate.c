@@ -161,12 +161,14 @@ static enum status set_up(struct rig *rig, struct error *error)
     TRY_GPU(cudaMemcpy(rig->input, rig->pinned, rig->bytes, cudaMemcpyHostToDevice), error);
     for (int i = 0; i < 2; i++)
         TRY(gpu_create_urgent_stream(&rig->streams[i], error));
+    static void *device_state;
     struct stage_params params = {
         .local_size = 1,
         .has_lanes = true,
         .ring_count = 1,
         .staging_bytes = rig->credit * rig->partition_bytes,
         .max_step_bytes = rig->partition_bytes,
+        .device_state = &device_state,
     };
     return device_stage_open(&params, rig->input, &rig->stage, error);
 }
