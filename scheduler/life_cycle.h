@@ -28,8 +28,9 @@ struct watch_state {
     double pace_heard_at;
     double low_pace; /* 0 unless the job is behind its plan */
     double excused_pace, excused_at;
+    uint32_t excuse_count; /* since a link last changed */
     bool has_stale_rates;
-    double surveying_since, next_reading_at;
+    double surveyed_at;
 };
 
 struct scheduler {

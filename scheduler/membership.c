@@ -9,7 +9,7 @@
 
 #include "common/net/socket.h"
 #include "proto/frame.h"
-#include "scheduler/reports/phrases.h"
+#include "scheduler/phrases.h"
 
 /* The settings that shape the data plane, which all nodes that set them must set alike. */
 static const struct {

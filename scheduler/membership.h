@@ -51,7 +51,8 @@ struct peer {
     struct standby standby;
 
     uint32_t metered_in; /* the gauge that awaits its reading, or 0 */
-    double paces[2];     /* the last two that it has reported in this epoch, or 0 */
+    double pace_heard_at;
+    double paces[2]; /* the last two that it has reported in this epoch, or 0 */
 
     uint32_t counted_in;   /* the last stall query that it has answered, */
     bool has_submitted;    /* and how */

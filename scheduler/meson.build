@@ -1,10 +1,10 @@
 scheduler_lib = static_library('scheduler',
-  'attempts.c', 'groups.c', 'life_cycle.c', 'loss.c', 'membership.c', 'scheduler.c',
-  'standby.c', 'tensors.c',
+  'attempts.c', 'groups.c', 'life_cycle.c', 'loss.c', 'membership.c', 'phrases.c',
+  'scheduler.c', 'standby.c', 'tensors.c',
   'epoch/epochs.c', 'epoch/geometry.c',
   'rates/links.c', 'rates/rates.c', 'rates/survey.c',
   'port/listener.c', 'port/hosted.c', 'port/service.c', 'port/strangers.c',
-  'reports/stall_query.c', 'reports/phrases.c', 'reports/status_query.c',
+  'reports/stall_query.c', 'reports/status_query.c',
   dependencies: common_dep)
 scheduler_dep = declare_dependency(link_with: scheduler_lib, dependencies: common_dep)
 executable('gradsum-scheduler', 'main.c', dependencies: scheduler_dep, install: true)

@@ -334,7 +334,7 @@ enum status scheduler_create(const struct settings *settings, struct outbox outb
         .started_at = now,
         .next_notice = notice_period,
         .groups.membership = &scheduler->membership,
-        .epochs.survey = {&scheduler->membership, &scheduler->epochs.links},
+        .epochs.survey = {&scheduler->membership, .links = &scheduler->epochs.links},
         .healing.last_epoch_at = -INFINITY,
         .stall_query.groups = &scheduler->groups,
         .status_query = {&scheduler->membership, &scheduler->epochs, outbox, .job_started_at = now},

@@ -71,10 +71,10 @@ static inline void conn_wake_reader(struct conn *conn, struct loop *loop)
         loop_post(loop, conn->reader);
 }
 
-/* The bytes that have crossed the node's link on one loop, which alone writes them. */
+/* The bytes that have arrived over the node's link on one loop, which alone writes them. */
 struct traffic {
-    _Atomic uint64_t received, sent;
-    char rest_of_cache_line[48];
+    _Atomic uint64_t received;
+    char rest_of_cache_line[56];
 };
 
 /* What every transport needs to make a connection. The labels are borrowed. */
@@ -92,12 +92,9 @@ struct conn_params {
     struct traffic *traffic; /* NULL if the peer is on the same link */
 };
 
-static inline void conn_count(const struct conn_params *params, uint64_t received, uint64_t sent)
+static inline void conn_count_received(const struct conn_params *params, uint64_t bytes)
 {
     struct traffic *traffic = params->traffic;
-    if (traffic && received)
-        atomic_store_explicit(&traffic->received, traffic->received + received,
-                              memory_order_relaxed);
-    if (traffic && sent)
-        atomic_store_explicit(&traffic->sent, traffic->sent + sent, memory_order_relaxed);
+    if (traffic)
+        atomic_store_explicit(&traffic->received, traffic->received + bytes, memory_order_relaxed);
 }

@@ -16,4 +16,4 @@ struct route *lazy_route(struct conn *lazy);
 void lazy_note_dialled(struct conn *lazy);
 
 /* Its loop is locked. It takes over `made`, and destroys that if it has one already. */
-void lazy_attach(struct conn *lazy, struct conn *made);
+void lazy_attach(struct conn *conn, struct conn *made);

@@ -35,7 +35,8 @@ static void settle_geometry(struct epochs *epochs, const struct layout *layout,
     struct cluster cluster = links_cluster(links);
     double fastest = links_fastest_machine(links);
     struct measurement measurement = {
-        epochs->pace * fastest / (double)cluster_slowest_machine(&cluster), epochs->round_trip};
+        fmin(epochs->pace / (double)cluster_slowest_machine(&cluster), 1) * fastest,
+        epochs->round_trip};
     uint64_t measured_lanes = epochs->geometry.lanes_per_order;
     Gs__Geometry wished = *wishes;
     if (measured_lanes > 1)

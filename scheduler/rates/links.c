@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "scheduler/reports/phrases.h"
+#include "scheduler/phrases.h"
 
 /* Rates that differ by less are taken to be equal. */
 static const double tolerance = 0.05;
@@ -85,8 +85,7 @@ enum status links_seat(struct links *links, const struct membership *membership,
             links->seated[peer->link->index = links->count++] = peer->link;
         }
         peer->link->server_count += peer->join->is_server;
-        links->is_one_host &= membership->machine_count == 1 ||
-                              strcmp(peer->join->network, membership->nodes[0]->join->network) == 0;
+        links->is_one_host &= strcmp(peer->join->network, membership->nodes[0]->join->network) == 0;
     }
     links_even_out(links);
     return STATUS_OK;
@@ -180,7 +179,8 @@ static const struct link *find_limit(const struct links *links, double fastest)
     const struct link *limit = NULL;
     for (uint32_t i = 0; i < links->count; i++) {
         bool counts = i < links->machine_count || (servers_matter && links->weights[i] > 0);
-        if (counts && links->seated[i]->rate < (limit ? limit->rate : fastest))
+        if (counts &&
+            links->seated[i]->rate < (limit ? limit->rate : fastest / (1 + 2 * tolerance)))
             limit = links->seated[i];
     }
     return limit;
@@ -206,6 +206,6 @@ const struct link *links_describe_limit(const struct links *links, char text[LIM
                       "%s%s gets no share, since its link of %s would gain nothing",
                       limit ? "; " : "", idle->first->label, describe_rate(idle->rate).text);
     if (idle_count > 1)
-        phrase_append(text, LIMIT_SIZE, ", nor do %u more", idle_count - 1);
+        phrase_append(text, LIMIT_SIZE, " (%u links in all)", idle_count);
     return limit;
 }

@@ -20,6 +20,7 @@ struct link {
     double rate;      /* 0 until it is known */
     double best_rate; /* of those that it has had before */
     double changed_at, gauged_at;
+    double gauge_seconds; /* that its last reading took */
 
     struct gauge {
         enum {
@@ -30,6 +31,7 @@ struct link {
         } stage;
         uint32_t number;
         bool uses_all_machines;
+        double earlier_reading; /* if it is being confirmed; the lower of the two counts */
         uint32_t source_count;
         uint32_t awaited_count;
         double opened_at;

@@ -7,8 +7,9 @@
 #include "scheduler/standby.h"
 
 /* A job is behind if it moves at less than this part of its plan. If its links then turn out to be
- * as they were, that pace is excused for a while, and only a clearly lower one counts. */
-static const double behind = 0.87, further_behind = 0.75, excuse_seconds = 300;
+ * as they were, that pace is excused, and only a clearly lower one counts. The excuse ends after
+ * five minutes, or once the job has caught up; that takes twice as long each time. */
+static const double behind = 0.87, further_behind = 0.75, longest_excuse = 300, shortest_excuse = 1;
 
 /* A reading counts if it differs by this factor, and a lower one only if it explains the pace. */
 static const double least_change = 1.07, explains = 1.3;
@@ -18,14 +19,19 @@ static const double least_change = 1.07, explains = 1.3;
 static const double least_gain = 1.03, window_change = 2;
 
 /* A link that has been faster is read again every 2 s, and later less often. One that has always
- * been slow is read whenever the job has doubled its age. Reading takes 5% of the time at most. */
+ * been slow is read whenever the job has doubled its age. Either rests in between, for longer if
+ * the job needs it and the change is not recent. */
 static const double shortest_period = 2, readings_per_wait = 16, first_period = 10;
-static const double rest_per_reading = 20;
+static const double rest_of_used_link = 10, rest_of_unused_link = 1, rest_between_surveys = 1;
 
-/* Without a pace for so long, a job is idle, and its links are left alone. */
+/* Without a pace for so long, a machine is idle. An idle job's links are left alone. */
 static const double idle_seconds = 10;
 
-static const double running_patience = 5;
+static const double running_patience = 15;
+
+enum {
+    MOST_HASTE = 4
+};
 
 static bool is_ready(const struct scheduler *scheduler)
 {
@@ -86,15 +92,40 @@ static double carried_by(const struct scheduler *scheduler, uint32_t index)
            shares_load(&cluster, index, (double)links->weights[index] / total);
 }
 
-/* Readings beside a job are never too high, but a busy CPU can make one too low. */
+static bool has_risen(const struct link *link)
+{
+    return link->gauge.stage == GAUGE_READ && link->gauge.reading > link->rate * least_change;
+}
+
+static bool has_fallen_before(const struct link *link)
+{
+    return link->rate * least_change < link->best_rate;
+}
+
+/* A backlog that is let go makes a reading too high, so a rise is read twice. Links that fell
+ * together may have recovered together. False if there is nothing more to read. */
+static bool confirm_rises(struct survey *survey)
+{
+    const struct links *links = survey->links;
+    survey->haste = 0;
+    for (uint32_t i = 0; i < links->count; i++) {
+        if (has_risen(links->seated[i]) && links->seated[i]->gauge.earlier_reading == 0)
+            survey_confirm(survey, links->seated[i]);
+    }
+    for (uint32_t i = 0; !survey_is_idle(survey) && i < links->count; i++) {
+        if (has_fallen_before(links->seated[i]))
+            survey_add(survey, links->seated[i]);
+    }
+    return !survey_is_idle(survey);
+}
+
+/* A busy CPU makes a reading too low, so a fall must explain the job's pace. */
 static bool is_news(const struct scheduler *scheduler, uint32_t index)
 {
     const struct link *link = scheduler->epochs.links.seated[index];
-    double reading = link->gauge.reading;
-    return link->gauge.stage == GAUGE_READ && reading > 0 &&
-           (reading > link->rate * least_change ||
-            (reading < link->rate / least_change &&
-             reading < explains * carried_by(scheduler, index)));
+    double reading = link->gauge.stage == GAUGE_READ ? link->gauge.reading : 0;
+    return has_risen(link) || (reading > 0 && reading < link->rate / least_change &&
+                               reading < explains * carried_by(scheduler, index));
 }
 
 /* `news` gets the largest change. False if there is none. */
@@ -126,8 +157,7 @@ static bool take_readings(struct scheduler *scheduler, char *news, size_t size, 
 static void rest(struct scheduler *scheduler, double now)
 {
     struct watch_state *watch = &scheduler->watch;
-    watch->next_reading_at =
-        now + fmin(rest_per_reading * (now - watch->surveying_since), excuse_seconds);
+    watch->surveyed_at = now;
     watch->low_pace = 0;
     for (struct link *link = scheduler->epochs.links.newest; link; link = link->older) {
         if (link->gauge.stage == GAUGE_READ && link->rate == 0)
@@ -146,12 +176,12 @@ static enum status conclude_survey(struct scheduler *scheduler, double now, stru
     bool has_news = take_readings(scheduler, news, sizeof news, now);
     if (has_news || watch->low_pace > 0) {
         watch->excused_pace = has_news ? 0 : watch->low_pace;
+        watch->excuse_count = has_news ? 0 : watch->excuse_count + 1;
         watch->excused_at = now;
     }
     rest(scheduler, now);
     if (has_news) {
         double pace = 1 / links_plan(links);
-        watch->next_reading_at = now + shortest_period;
         if (pace > least_gain * planned_pace(links) ||
             fabs(log(pace / scheduler->epochs.pace)) > log(window_change)) {
             log_warning("%s; going on with new shares", news);
@@ -162,13 +192,18 @@ static enum status conclude_survey(struct scheduler *scheduler, double now, stru
     return standby_seat_measured(scheduler, now, error);
 }
 
-static double time_of_next_reading(const struct link *link, double fastest)
+static double time_of_next_reading(const struct links *links, const struct link *link,
+                                   double fastest)
 {
     double waited = link->gauged_at - link->changed_at;
-    if (link->rate * least_change < link->best_rate)
-        return link->gauged_at + fmax(shortest_period, waited / readings_per_wait);
-    return link->rate * least_change < fastest ? link->gauged_at + fmax(first_period, waited)
-                                               : INFINITY;
+    double rest =
+        link->gauge_seconds *
+        (link->machine || links->weights[link->index] ? rest_of_used_link : rest_of_unused_link);
+    if (!has_fallen_before(link) && link->rate * least_change >= fastest)
+        return INFINITY;
+    double period = has_fallen_before(link) ? fmax(shortest_period, waited / readings_per_wait)
+                                            : fmax(first_period, waited);
+    return link->gauged_at + fmax(period, fmin(rest, fmax(shortest_period, waited / 2)));
 }
 
 static void add_slow_link(struct scheduler *scheduler, double now)
@@ -177,8 +212,8 @@ static void add_slow_link(struct scheduler *scheduler, double now)
     struct link *due = NULL;
     double fastest = links_fastest_machine(links);
     for (uint32_t i = 0; i < links->count; i++) {
-        if (time_of_next_reading(links->seated[i], fastest) <=
-            (due ? time_of_next_reading(due, fastest) : now))
+        if (time_of_next_reading(links, links->seated[i], fastest) <=
+            (due ? time_of_next_reading(links, due, fastest) : now))
             due = links->seated[i];
     }
     if (due)
@@ -189,14 +224,19 @@ static void add_what_is_due(struct scheduler *scheduler, double now)
 {
     struct watch_state *watch = &scheduler->watch;
     struct survey *survey = &scheduler->epochs.survey;
-    watch->surveying_since = now;
+
+    /* A job that crawls leaves room to read many links at once. */
+    if (watch->low_pace > 0)
+        survey->haste =
+            (uint32_t)fmin(planned_pace(survey->links) / watch->low_pace / 3, MOST_HASTE);
     for (struct peer *server = scheduler->membership.standing_by; server; server = server->older) {
         if (server->standby.awaits_gauge)
             survey_add(survey, server->link);
     }
     if (watch->low_pace > 0 || watch->has_stale_rates)
         add_all(survey);
-    else if (now >= watch->next_reading_at && now - watch->pace_heard_at < idle_seconds)
+    else if (now - watch->surveyed_at >= rest_between_surveys &&
+             now - watch->pace_heard_at < idle_seconds)
         add_slow_link(scheduler, now);
     watch->has_stale_rates = false;
 }
@@ -209,20 +249,28 @@ void rates_hear_pace(struct scheduler *scheduler, struct peer *worker, const Gs_
     const struct epochs *epochs = &scheduler->epochs;
     if (pace->epoch != epochs->number || !epochs->has_geometry || epochs->links.is_one_host)
         return;
-    watch->pace_heard_at = now;
+    watch->pace_heard_at = worker->pace_heard_at = now;
     if (!survey_is_idle(&epochs->survey))
         return;
     worker->paces[1] = worker->paces[0];
     worker->paces[0] = pace->bytes_per_second;
 
     double limit = behind * planned_pace(&epochs->links), highest = 0;
-    if (watch->excused_pace > 0 && now - watch->excused_at < excuse_seconds)
+    double caught_up_after = ldexp(shortest_excuse, (int)min_u64(watch->excuse_count, 16));
+    if (now - watch->excused_at >
+        (worker->paces[0] < limit ? longest_excuse : fmin(caught_up_after, longest_excuse)))
+        watch->excused_pace = 0;
+    if (watch->excused_pace > 0)
         limit = fmin(limit, further_behind * watch->excused_pace);
+    if (worker->paces[1] == 0)
+        return;
     for (uint32_t i = 0; i < epochs->links.machine_count; i++) {
-        const double *paces = epochs->links.seated[i]->first->paces;
-        if (!(paces[0] < limit && paces[1] < limit && paces[1] > 0))
+        const struct peer *machine = epochs->links.seated[i]->first;
+        if (now - machine->pace_heard_at > idle_seconds)
+            continue;
+        if (!(machine->paces[0] < limit && machine->paces[1] < limit))
             return;
-        highest = fmax(highest, paces[0]);
+        highest = fmax(highest, machine->paces[0]);
     }
     watch->low_pace = highest;
 }
@@ -237,6 +285,8 @@ static enum status advance(struct scheduler *scheduler, double now, struct error
     /* At the start, a worker that cannot reach its target must have time to say so. */
     double patience = 2 * timing_longest_silence(settings->timeout, settings->heartbeat_interval);
     survey_advance(&epochs->survey, running_patience + (epochs->has_geometry ? 0 : patience), now);
+    if (epochs->has_geometry && survey_is_idle(&epochs->survey) && confirm_rises(&epochs->survey))
+        survey_advance(&epochs->survey, running_patience, now);
     if (!survey_is_idle(&epochs->survey))
         return STATUS_OK;
     return epochs->has_geometry ? conclude_survey(scheduler, now, error)
@@ -272,7 +322,7 @@ enum status rates_tick(struct scheduler *scheduler, double now, struct error *er
     struct epochs *epochs = &scheduler->epochs;
     if (!is_ready(scheduler))
         return STATUS_OK;
-    if (survey_is_idle(&epochs->survey) && !epochs->links.is_one_host)
+    if (survey_is_idle(&epochs->survey) && epochs->has_geometry)
         add_what_is_due(scheduler, now);
     return survey_is_idle(&epochs->survey) ? STATUS_OK : advance(scheduler, now, error);
 }

@@ -76,9 +76,11 @@ static void open_gauge(struct survey *survey, struct link *link, double now)
     uint32_t others = membership->machine_count - (link->machine > 0), servers = 0;
     *gauge = (struct gauge){
         .stage = GAUGE_OPEN,
+        .uses_all_machines = gauge->uses_all_machines,
         .number = ++survey->number,
         .source_count =
             gauge->uses_all_machines ? others : (uint32_t)min_u64(others, USUAL_SOURCES),
+        .earlier_reading = gauge->earlier_reading,
         .opened_at = now,
     };
     survey->waiting_count--;
@@ -102,6 +104,9 @@ static void close_gauge(struct survey *survey, struct link *link, double now)
               now - link->gauge.opened_at);
     link->gauge.stage = GAUGE_READ;
     link->gauged_at = now;
+    link->gauge_seconds = now - link->gauge.opened_at;
+    if (link->gauge.earlier_reading > 0)
+        link->gauge.reading = fmin(link->gauge.reading, link->gauge.earlier_reading);
     survey->open_count--;
 }
 
@@ -124,14 +129,23 @@ static void widen(struct survey *survey, struct link *link)
         return;
     gauge->stage = GAUGE_WAITING;
     gauge->uses_all_machines = true;
+    gauge->earlier_reading = 0;
     survey->waiting_count++;
 }
 
 void survey_add(struct survey *survey, struct link *link)
 {
-    if (link->gauge.stage != GAUGE_IDLE)
+    if (link->gauge.stage != GAUGE_IDLE ||
+        (link->machine && survey->membership->machine_count == 1))
         return;
     link->gauge = (struct gauge){.stage = GAUGE_WAITING};
+    survey->waiting_count++;
+}
+
+void survey_confirm(struct survey *survey, struct link *link)
+{
+    link->gauge.stage = GAUGE_WAITING;
+    link->gauge.earlier_reading = link->gauge.reading;
     survey->waiting_count++;
 }
 
@@ -147,7 +161,8 @@ void survey_advance(struct survey *survey, double patience, double now)
     for (struct link *link = links->newest; survey_is_idle(survey) && link; link = link->older)
         widen(survey, link);
     for (struct link *link = links->newest; survey->waiting_count > 0 && link; link = link->older) {
-        uint64_t most = link->gauge.uses_all_machines ? 1 : divide_up(links->count, MOST_TURNS);
+        uint64_t usual = divide_up(links->count, MOST_TURNS) * (1 + survey->haste);
+        uint64_t most = link->gauge.uses_all_machines ? 1 : usual;
         if (link->gauge.stage == GAUGE_WAITING && survey->open_count < most)
             open_gauge(survey, link, now);
     }
@@ -170,5 +185,5 @@ void survey_cancel(struct survey *survey)
 {
     for (struct link *link = survey->links->newest; link; link = link->older)
         link->gauge.stage = GAUGE_IDLE;
-    survey->waiting_count = survey->open_count = 0;
+    survey->waiting_count = survey->open_count = survey->haste = 0;
 }

@@ -10,6 +10,7 @@ struct survey {
     const struct links *links;
     uint32_t number; /* of the latest gauge */
     uint32_t waiting_count, open_count;
+    uint32_t haste; /* further gauges for each that would be open, while the links have room */
 };
 
 static inline bool survey_is_idle(const struct survey *survey)
@@ -17,8 +18,11 @@ static inline bool survey_is_idle(const struct survey *survey)
     return survey->waiting_count + survey->open_count == 0;
 }
 
-/* Does nothing unless the link's gauge is idle. */
+/* Does nothing unless the link's gauge is idle, and a machine other than its own can flood it. */
 void survey_add(struct survey *survey, struct link *link);
+
+/* Reads a link again that has just been read. */
+void survey_confirm(struct survey *survey, struct link *link);
 
 /* Opens the gauges whose turn has come. Those that have been open for `patience` seconds read 0. */
 void survey_advance(struct survey *survey, double patience, double now);

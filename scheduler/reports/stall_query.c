@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "scheduler/reports/phrases.h"
+#include "scheduler/phrases.h"
 
 static const double seconds_to_answer = 2;
 

@@ -99,3 +99,16 @@ def test_no_link_carries_more_of_a_collective_than_it_must(netlab, op, crossings
     job.finish(timeout=120)
     busiest = max(int(each) for host in range(8) for each in lab.netlab("bytes", host).split())
     assert busiest / (count * size) == pytest.approx(crossings, rel=0.15)
+
+
+def test_a_lone_machine_avoids_its_slow_server(netlab):
+    nodes = Repeating(netlab, 1, 2, [80, 80, 4], "--bytes", "1M").nodes()
+    assert (nodes[1]["share"], nodes[2]["share"]) == (1, 0)
+
+
+def test_shares_follow_the_links_while_a_machine_is_idle(netlab):
+    lab = netlab(hosts=6, rate="80mbit")
+    job = lab.start_job(["scenario", "all-but-one"], 4, 1)
+    wait_until(lambda: "running" in job.workers[0].output, *job.nodes)
+    lab.set_rates([8 * MBIT], 4)
+    wait_until(lambda: "(host host4) now carries" in job.scheduler.errors, *job.nodes, seconds=90)

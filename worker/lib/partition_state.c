@@ -95,7 +95,7 @@ static uint32_t halvings_for(uint64_t bytes, const struct roster *roster)
 
 /* A block's own machine serves it, and the machines other than a root relay for that. A small
  * operation is quickest with the fewest messages, which is through one machine. Named tensors
- * come in streams, and leave the spare servers only for tiny ones. */
+ * come many at a time, so only the smallest do without the spare servers. */
 static struct deal deal_for(const struct partition_state *state, const struct roster *roster)
 {
     const struct description *description = &state->request->description;
@@ -156,11 +156,14 @@ static struct segment segment_of(struct partition_state *state, const struct ros
     };
 }
 
-static bool stays_on_machine(const struct partition_state *state, const struct roster *roster)
+/* Only from one of the caller's buffers to another. A stage's memory may hold results that another
+ * machine still lacks, until a later answer proves otherwise. */
+static bool stays_on_rank(const struct partition_state *state, const struct roster *roster)
 {
     const struct partition *partition = &state->partition;
-    return !partition->is_first && partition->source != ALL_RANKS &&
-           machine_of(roster, partition->source) == machine_of(roster, partition->target);
+    return roster->local_size == 1 && state->request->description.memory == MEMORY_HOST &&
+           !partition->is_first && partition->source != ALL_RANKS &&
+           partition->source == partition->target;
 }
 
 /* Even an empty collective sends a header, and always on local rank 0's first lane, so that ranks
@@ -172,7 +175,7 @@ void partition_state_send(struct partition_state *state, const struct roster *ro
     const struct step *step = &state->step;
     if (!roster_has_lanes(roster) || (step->slice_count == 0 && roster_own_local_rank(roster) > 0))
         return;
-    if (stays_on_machine(state, roster)) {
+    if (stays_on_rank(state, roster)) {
         if (step->source != STEP_NONE && step->lane_output != step->lane_input)
             memcpy(step->lane_output, step->lane_input,
                    step->slice_count * dtype_size(step->carried));

@@ -91,7 +91,7 @@ static void receive(struct tcp *tcp, bool closing)
             break;
         }
         tcp->fill += (size_t)got;
-        conn_count(&tcp->channel.params, (size_t)got, 0);
+        conn_count_received(&tcp->channel.params, (size_t)got);
         if (!ring_parse(tcp))
             channel_break(&tcp->channel, "carry an oversized frame");
         if ((size_t)got < room && !closing)
@@ -152,7 +152,6 @@ static size_t gather(struct tcp *tcp, bool lent, struct msghdr *message)
 
 static void drop_sent(struct tcp *tcp, size_t bytes)
 {
-    conn_count(&tcp->channel.params, 0, bytes);
     tcp->queued_bytes -= bytes;
     tcp->front_sent += bytes;
     for (struct outgoing *out; (out = fifo_front(&tcp->outbox)); fifo_pop(&tcp->outbox)) {

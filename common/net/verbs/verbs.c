@@ -189,7 +189,6 @@ static void add_frame(struct verbs *verbs, struct batch *batch, const struct out
         add_payload(verbs, request, out, header + sizeof *frame);
     verbs->next = ring_after(&verbs->channel.ring, verbs->next, frame);
     verbs->queued_bytes -= frame_wire_bytes(frame);
-    conn_count(&verbs->channel.params, 0, frame_wire_bytes(frame));
 }
 
 static bool may_post(const struct verbs *verbs, uint32_t kept_credits)
@@ -260,7 +259,7 @@ static void admit(struct verbs *verbs)
 {
     const struct frame *frame = ring_frame(&verbs->channel.ring, verbs->channel.ring.partial);
     size_t bytes = channel_admit(&verbs->channel);
-    conn_count(&verbs->channel.params, bytes, 0);
+    conn_count_received(&verbs->channel.params, bytes);
     if (bytes > 0 && lands_elsewhere(frame))
         verbs->landed_bytes += frame->bytes;
 }

@@ -6,6 +6,7 @@
 #include "common/base/clock.h"
 
 #define FIRST_WINDOW_BYTES (2 * KIB)
+#define FAR_WINDOW_BYTES (32 * KIB)
 #define LEAST_SPLIT_BYTES (8 * KIB)
 
 enum {
@@ -21,6 +22,9 @@ static const double first_queue_seconds = 0.002, queue_growth = 0.04, longest_qu
  * make it overshoot. It never shrinks, which would slow the frames that the target is timing. */
 static const double doubling_seconds = 0.005;
 
+/* Where round trips are long, as behind a job's queues, a window starts with what this fills. */
+static const double first_bytes_per_second = 1e6;
+
 /* One connection. Once it is made, all but the first three belong to its loop. */
 struct flow {
     struct flow *next;
@@ -32,7 +36,7 @@ struct flow {
     struct task reader;
     double began;
     uint64_t echo_count;
-    double round_trip;
+    double round_trip, least_round_trip;
     uint64_t window_bytes, open_bytes;
 };
 
@@ -59,12 +63,14 @@ static void take_echo(struct flow *flow, const struct frame *echo)
     double queue = fmin(first_queue_seconds + queue_growth * age, longest_queue_seconds);
     double seconds = fmax(age - (double)echo->offset * 1e-6, 1e-6);
     flow->open_bytes -= min_u64(frame_span(echo->bytes), flow->open_bytes);
-    flow->round_trip = fmin(flow->round_trip, seconds);
+    flow->round_trip = fmax(fmin(flow->round_trip, seconds), flow->least_round_trip);
     double growth = fmin(seconds / doubling_seconds, 1);
     if (seconds < 2 * flow->round_trip + queue)
         flow->window_bytes =
             min_u64(flow->window_bytes + (uint64_t)(growth * echo->bytes), GAUGE_RING_BYTES);
-    flow->echo_count++;
+    if (++flow->echo_count == PINGS)
+        flow->window_bytes = clamp_u64((uint64_t)(flow->round_trip * first_bytes_per_second),
+                                       FIRST_WINDOW_BYTES, FAR_WINDOW_BYTES);
 }
 
 static void progress(struct task *task)
@@ -105,6 +111,14 @@ static void ignore(void *owner, const struct error *error)
     (void)owner, (void)error;
 }
 
+/* The job's own window comes and goes in this machine's queue. A flood that took that for the
+ * target's would hold back. */
+static double least_round_trip(const struct roster *roster)
+{
+    double rate = (double)roster->nodes[roster->self].rate;
+    return roster->measures ? 0 : (double)roster->window_bytes / fmax(rate, 1) / 2;
+}
+
 static enum status add_flow(struct floods *floods, uint32_t number, const struct node *target,
                             uint32_t thread, struct error *error)
 {
@@ -127,6 +141,7 @@ static enum status add_flow(struct floods *floods, uint32_t number, const struct
                           route.params,
                           .reader.run = progress,
                           .round_trip = INFINITY,
+                          .least_round_trip = least_round_trip(mesh->roster),
                           .window_bytes = FIRST_WINDOW_BYTES};
     floods->flows = flow;
     return connector_dial(mesh->connector, &route, error);

@@ -6,7 +6,7 @@
 #include "common/base/clock.h"
 
 /* A flood is timed once it has outlasted TCP's slow start and a switch's burst allowance. */
-static const double warm_seconds = 0.015, warm_round_trips = 12, warm_bytes = 192 << 10;
+static const double warm_seconds = 0.015, warm_round_trips = 5, warm_bytes = 192 << 10;
 
 /* It is timed in blocks, until two in a row agree. If none do, as when a CPU is the limit, the rate
  * over all of them counts. */
@@ -40,6 +40,8 @@ static void answer(struct task *task)
         result.landing = 0;
         if (frame->key && (!echo->meter->round_trip || frame->key < echo->meter->round_trip))
             echo->meter->round_trip = frame->key;
+        if (frame->key > echo->meter->longest_round_trip)
+            echo->meter->longest_round_trip = frame->key;
         conn->ops->consume(conn);
         conn->ops->send(conn, &result, zeros);
     }
@@ -128,22 +130,19 @@ static double fit_slope(const struct fit *fit)
                       : 0;
 }
 
-/* In the busier direction. */
+/* What is sent would tell less, since a socket takes a whole window at once. */
 static struct sample take_sample(struct link_meter *meter)
 {
     struct timing *timing = &meter->timing;
-    uint64_t received = 0, sent = 0;
-    for (uint32_t i = 0; i < meter->mesh->loop_count; i++) {
+    uint64_t received = 0;
+    for (uint32_t i = 0; i < meter->mesh->loop_count; i++)
         received += meter->mesh->traffic[i].received;
-        sent += meter->mesh->traffic[i].sent;
-    }
-    if (!timing->is_flooded) {
+    if (!timing->is_flooded && meter->round_trip > 0) {
+        timing->is_flooded = true;
+        timing->began = clock_now();
         timing->received = received;
-        timing->sent = sent;
-        timing->began = (timing->is_flooded = meter->round_trip > 0) ? clock_now() : timing->began;
     }
-    return (struct sample){clock_now() - timing->began,
-                           (double)max_u64(received - timing->received, sent - timing->sent)};
+    return (struct sample){clock_now() - timing->began, (double)(received - timing->received)};
 }
 
 /* True, with the rate, once that is known. */
@@ -180,7 +179,8 @@ static void tick(struct task *task)
     reading.number = meter->timing.number;
     reading.round_trip = meter->round_trip * 1e-6;
     if (meter->timing.is_flooded &&
-        note_sample(&meter->timing, sample, reading.round_trip, &reading.bytes_per_second))
+        note_sample(&meter->timing, sample, meter->longest_round_trip * 1e-6,
+                    &reading.bytes_per_second))
         control_send(meter->control, ENVELOPE(READING, reading, &reading));
     else
         timer_arm(&meter->timer, fmax(shortest_period, sample.time / samples_per_wait));
@@ -195,7 +195,7 @@ void link_meter_init(struct link_meter *meter, struct mesh *mesh, struct control
 void link_meter_start(struct link_meter *meter, uint32_t number, uint32_t sharers)
 {
     meter->timing = (struct timing){number, sharers, .began = clock_now()};
-    meter->round_trip = 0;
+    meter->round_trip = meter->longest_round_trip = 0;
     timer_arm(&meter->timer, shortest_period);
 }
 

@@ -1,5 +1,5 @@
 /* A node's part in measuring its own link. It echoes the workers' floods, and watches how fast
- * bytes come and go meanwhile, the job's among them. Calls come from the mesh's loop 0. */
+ * bytes arrive meanwhile, the job's among them. Calls come from the mesh's loop 0. */
 #pragma once
 
 #include "common/net/mesh.h"
@@ -20,7 +20,7 @@ struct timing {
     uint32_t number, sharers;
     bool is_flooded;
     double began;
-    uint64_t received, sent; /* by then */
+    uint64_t received; /* by then */
     struct fit block, whole;
     double last_rate; /* of the block before */
     uint32_t block_count;
@@ -33,7 +33,9 @@ struct link_meter {
     struct task sweep;
     struct timer timer;
     struct timing timing;
-    _Atomic uint32_t round_trip; /* the floods' least, in microseconds; 0 before they have begun */
+
+    /* The least and the most of the floods', in microseconds; 0 before they have begun. */
+    _Atomic uint32_t round_trip, longest_round_trip;
 };
 
 void link_meter_init(struct link_meter *meter, struct mesh *mesh, struct control *control);

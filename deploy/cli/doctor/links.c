@@ -100,11 +100,30 @@ static enum status time_lane(struct echo *echo, uint32_t index, struct error *er
     return STATUS_OK;
 }
 
+static void print_idle_servers(const struct roster *roster)
+{
+    for (uint32_t node = roster_worker_count(roster); node < roster->node_count; node++) {
+        uint32_t i = 0;
+        while (i < roster->reducer_count && roster->reducers[i].node != node)
+            i++;
+        if (i == roster->reducer_count)
+            printf("%-8s %s gets no share; the scheduler's log has its rate\n", "link",
+                   roster->nodes[node].label);
+    }
+}
+
 /* A machine's ranks may share a NIC, so they take turns. */
 static enum status time_lanes(gradsum_context *context, struct echo *echo, struct error *error)
 {
     const struct roster *roster = echo->job->info.roster;
     TRY(job_check(gradsum_alloc(context, echo->bytes, &echo->buffer), error));
+    if (roster->self == 0)
+        print_idle_servers(roster);
+
+    /* One link at a time would look like a job that has fallen behind. */
+    loop_lock(echo->job->info.loop);
+    echo->job->info.runtime->windows[0].measured = NULL;
+    loop_unlock(echo->job->info.loop);
     for (uint32_t turn = 0; turn < roster->local_size; turn++) {
         uint64_t count =
             turn == roster_own_local_rank(roster) ? roster->geometry.lanes_per_order : 0;

@@ -32,9 +32,9 @@ static void print_node(const struct node_report *node, int label_width)
     printf("%c %-*s  %-9s %5.1f%%", node->is_blamed ? '>' : ' ', label_width, node->label,
            node->transport, 100 * node->node_status->share);
     if (node->node_status->link_rate > 0)
-        printf(" %9.1f", node->node_status->link_rate / 1e6);
+        printf(" %11.1f", node->node_status->link_rate * 8e-6);
     else
-        printf(" %9s", "-");
+        printf(" %11s", "-");
     if (node->has_rates)
         printf(" %9.1f %8.1f %7.0f%%%s%s", node->bytes_per_second / 1e6,
                node->operations_per_second, 100 * node->waiting, activity->awaits[0] ? "  " : "",
@@ -49,7 +49,7 @@ void report_print(const struct report *report)
     for (size_t i = 0; i < count; i++)
         width = max_u64(width, strlen(report->nodes[i].label));
     if (count > 0)
-        printf("\n  %-*s  transport  share link MB/s      MB/s    ops/s  waiting  for\n",
+        printf("\n  %-*s  transport  share link Mbit/s      MB/s    ops/s  waiting  for\n",
                (int)width, "node");
     for (size_t i = 0; i < count; i++)
         print_node(&report->nodes[i], (int)width);

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "common/base/printable.h"
-#include "scheduler/reports/phrases.h"
+#include "scheduler/phrases.h"
 
 #define FIND(report, ...) phrase_append((report)->finding, sizeof(report)->finding, __VA_ARGS__)
 

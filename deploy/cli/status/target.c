@@ -7,7 +7,7 @@
 
 #include "common/base/printable.h"
 #include "common/settings/environment.h"
-#include "scheduler/reports/phrases.h"
+#include "scheduler/phrases.h"
 
 static char *entry_of(const char *name)
 {

@@ -129,6 +129,21 @@ void run_groups(const struct rank *self)
     destroy(groups + 1, GROUPS - 1);
 }
 
+/* All ranks but the last sum in a group, and that one does nothing, until the job is ended. */
+void run_all_but_one(const struct rank *self)
+{
+    static int32_t zeros[COUNT];
+    struct group group = {.size = self->size - 1};
+    for (int i = 0; i < group.size; i++)
+        group.ranks[i] = i;
+    create(self, &group, NULL);
+    announce(self);
+    while (group.context)
+        must(gradsum_allreduce(group.context, zeros, zeros, COUNT, GRADSUM_I32, GRADSUM_SUM, NULL,
+                               NULL));
+    sleep(600);
+}
+
 /* Makes, uses and destroys groups until the file named by the word exists. */
 void run_groups_until(const struct rank *self)
 {

@@ -159,6 +159,7 @@ int main(int argc, char **argv)
         {"until", run_until},
         {"paced", run_paced},
         {"groups", run_groups},
+        {"all-but-one", run_all_but_one},
         {"groups-until", run_groups_until},
         {"group-costs", run_group_costs},
         {"group-mishap", run_group_mishap},

@@ -67,6 +67,7 @@ void run_endless(const struct rank *self);
 void run_until(const struct rank *self);
 void run_paced(const struct rank *self);
 void run_groups(const struct rank *self);
+void run_all_but_one(const struct rank *self);
 void run_groups_until(const struct rank *self);
 void run_group_costs(const struct rank *self);
 void run_group_mishap(const struct rank *self);

@@ -46,7 +46,7 @@ static void arrive(void *subject)
     const struct packet *packet = fifo_at(&end->packets, end->arrived++);
     if (end->is_closed)
         return;
-    conn_count(&end->params, frame_wire_bytes(&packet->frame), 0);
+    conn_count_received(&end->params, frame_wire_bytes(&packet->frame));
     conn_wake_reader(&end->conn, end->params.loop);
 }
 

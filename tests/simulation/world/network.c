@@ -136,7 +136,7 @@ static void arrive(void *subject)
     if (!parcel->copy)
         read_payload(parcel);
     end->arrived++;
-    conn_count(&end->params, frame_wire_bytes(&parcel->frame), 0);
+    conn_count_received(&end->params, frame_wire_bytes(&parcel->frame));
     end->arrived_bytes += counted_bytes(end, &parcel->frame);
     if (parcel->frame.type == FRAME_CHUNK)
         last_used = end;

@@ -145,8 +145,7 @@ void replay_log_cut(struct replay_log *log, uint64_t most_bytes)
         .count = count,
     };
     if (receives && !frame_returns_to(&frame, log->member)) {
-        if (chunk->output != chunk->payload)
-            memcpy(chunk->output, segment->input + skipped, frame.bytes);
+        chunk->own_output = chunk->output;
         chunk->output = NULL;
     }
     if (chunk->payload && chunk_is_coded(chunk))
@@ -189,6 +188,8 @@ void replay_log_answer(struct replay_log *log, uint64_t position, uint8_t flags,
     log->answered_end = max_u64(log->answered_end, position + 1);
     chunk->segment->pairing &= flags;
     chunk->answered = true;
+    if (chunk->own_output && chunk->payload && chunk->own_output != chunk->payload)
+        memcpy(chunk->own_output, chunk->payload, chunk->frame.bytes);
     if (!chunk->output) {
         keep_payload(chunk);
         return;

@@ -13,9 +13,10 @@
 #include "worker/lib/lane/segment.h"
 
 struct chunk {
-    struct frame frame;      /* its header, in whichever epoch it is sent */
-    const void *payload;     /* what to send if it must be sent again; NULL for nothing */
-    char *output;            /* NULL if this member does not receive */
+    struct frame frame;  /* its header, in whichever epoch it is sent */
+    const void *payload; /* what to send if it must be sent again; NULL for nothing */
+    char *own_output;    /* for a lone source that receives too, since no result returns to it */
+    char *output;        /* NULL if this member does not receive */
     struct segment *segment; /* until that has been handed back */
     struct deal deal;
     bool is_last;   /* of its segment */

@@ -1,4 +1,4 @@
-#include "scheduler/reports/phrases.h"
+#include "scheduler/phrases.h"
 
 #include <stdarg.h>
 #include <stdio.h>
