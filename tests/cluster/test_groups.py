@@ -17,7 +17,7 @@ sanitize, threads = pytest.mark.sanitize, pytest.mark.threads
         (1, 0, 4, {}),
         (1, 1, 2, {}),
         pytest.param(4, 0, 1, TINY, marks=sanitize),
-        pytest.param(2, 2, 3, {"GRADSUM_LANES": 2}, marks=[sanitize, threads]),
+        pytest.param(2, 2, 3, {"GRADSUM_LANES": 2}, marks=sanitize),
         (3, 4, 2, {}),
     ],
 )
