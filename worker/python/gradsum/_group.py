@@ -4,7 +4,7 @@ import ctypes
 import math
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gradsum._job import WAIT_SLICE, Job
 from gradsum._library import OK, PENDING, Error, GroupOptions, Options, last_error, lib
@@ -45,8 +45,19 @@ class Operation:
 class Group:
     """Ranks of a job, with an order of operations of their own. The first has the job's context."""
 
-    def __init__(self, job: Job, context: ctypes.c_void_p) -> None:
+    def __init__(
+        self,
+        job: Job,
+        context: ctypes.c_void_p,
+        ranks: Sequence[int] = (),
+        name: str = "world",
+        stall_timeout: float = 0,
+    ) -> None:
         self.job = job
+        self.ranks = list(ranks or range(job.size))  # in the job
+        self.name = name
+        self.stall_timeout = stall_timeout  # 0 is the job's
+        self.before_close: list[Callable[[], None]] = []  # for the groups that end with this one
         self.id = uuid.uuid4().int  # unlike id(), it is never used again
         self.tasks = TaskQueue()
         self.is_open = True
@@ -80,6 +91,8 @@ class Group:
     def close(self) -> None:
         """Leaves the group once its operations have finished, and the job with its last group. It
         does not wait, since a peer may need this rank elsewhere before it can finish them."""
+        while self.before_close:
+            self.before_close.pop()()
         with self.job.lock:
             if not self.is_open:
                 return
@@ -114,4 +127,4 @@ def create_group(job: Job, ranks: Sequence[int], name: str, stall_timeout: float
     members, context = (ctypes.c_int * len(ranks))(*ranks), ctypes.c_void_p()
     with job.lock:
         job.call("group_create", job.context, members, len(ranks), options, context)
-        return Group(job, context)
+        return Group(job, context, ranks, name, stall_timeout)
