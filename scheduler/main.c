@@ -6,7 +6,7 @@ static enum status schedule(const struct settings *settings, struct interrupt st
                             struct error *error)
 {
     struct service *service = NULL;
-    TRY(service_open(settings, &service, error));
+    TRY(service_open(settings, true, &service, error));
     enum status status = service_run(service, stop, error);
     service_close(service);
     return status;
@@ -16,7 +16,7 @@ static enum status persist(const struct settings *settings, struct interrupt sto
                            struct error *error)
 {
     struct service *service = NULL;
-    TRY(service_open(settings, &service, error));
+    TRY(service_open(settings, true, &service, error));
     enum status status = service_persist(service, stop, error);
     service_close(service);
     return status;

@@ -18,7 +18,8 @@ static enum status check_dismissed(void *owner, struct error *error)
                              : STATUS_OK;
 }
 
-/* It keeps trying, since the name may resolve late, or an earlier attempt may hold the port. */
+/* It keeps trying, since the name may resolve late, or an earlier attempt may hold the port. No
+ * try waits: if another worker has just taken the address, this one would get it after the job. */
 static void stand_by(struct hosted_scheduler *hosted)
 {
     const struct settings *settings = hosted->settings;
@@ -27,7 +28,7 @@ static void stand_by(struct hosted_scheduler *hosted)
     for (; !hosted->dismissed && !hosted->job_has_assembled; poll(NULL, 0, retry_ms)) {
         if (clock_now() >= not_before &&
             address_is_vacant(settings->scheduler_host, settings->scheduler_port) &&
-            service_open(settings, &hosted->service, &ignored) == STATUS_OK)
+            service_open(settings, false, &hosted->service, &ignored) == STATUS_OK)
             return;
     }
 }
@@ -60,7 +61,7 @@ enum status hosted_scheduler_start(struct hosted_scheduler *hosted, const struct
 {
     hosted->settings = settings;
     if (settings_hosts_scheduler(settings))
-        TRY(service_open(settings, &hosted->service, error));
+        TRY(service_open(settings, true, &hosted->service, error));
     else if (settings->hosting != HOSTING_AUTO || settings->local_rank != 0)
         return STATUS_OK;
     TRY(thread_start(&hosted->thread, "gradsum-sched", run, hosted, error));

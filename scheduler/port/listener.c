@@ -31,12 +31,13 @@ static const char *host_to_bind(const struct settings *settings)
 }
 
 /* The scheduler of the job's previous attempt may still be giving its verdict. */
-static enum status bind_patiently(void *socket, const char *endpoint, struct error *error)
+static enum status bind_patiently(void *socket, const char *endpoint, double patience,
+                                  struct error *error)
 {
     const int retry_ms = 50;
-    double deadline = clock_now() + HANDOVER_SECONDS;
+    double deadline = clock_now() + patience;
     while (zmq_bind(socket, endpoint) != 0) {
-        if (errno != EADDRINUSE || clock_now() > deadline)
+        if (errno != EADDRINUSE || clock_now() >= deadline)
             return FAIL_ERRNO(error, "the scheduler cannot listen at %s", endpoint);
         poll(NULL, 0, retry_ms);
     }
@@ -68,7 +69,7 @@ static enum status open_checker(struct listener *listener, const struct secret *
     return STATUS_OK;
 }
 
-enum status listener_open(struct listener *listener, const struct settings *settings,
+enum status listener_open(struct listener *listener, const struct settings *settings, bool waits,
                           struct error *error)
 {
     char endpoint[ENDPOINT_SIZE];
@@ -87,7 +88,8 @@ enum status listener_open(struct listener *listener, const struct settings *sett
     zmq_setsockopt(listener->channel.socket, ZMQ_TCP_KEEPALIVE, &(int){1}, sizeof(int));
     if (settings->secret.size > 0)
         TRY(open_checker(listener, &settings->secret, error));
-    enum status status = bind_patiently(listener->channel.socket, endpoint, error);
+    enum status status =
+        bind_patiently(listener->channel.socket, endpoint, waits ? HANDOVER_SECONDS : 0, error);
     if (status != STATUS_OK && !settings_distributed(settings))
         error_prefix(error,
                      "jobs that share a host each need a GRADSUM_MACHINE_KEY of their own; ");

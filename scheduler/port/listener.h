@@ -13,9 +13,9 @@ struct listener {
     double next_complaint;
 };
 
-/* Listens where the job's nodes will look for their scheduler. On failure too, the caller closes
- * it. */
-enum status listener_open(struct listener *listener, const struct settings *settings,
+/* Listens where the job's nodes will look for their scheduler; `waits` as in service_open(). On
+ * failure too, the caller closes it. */
+enum status listener_open(struct listener *listener, const struct settings *settings, bool waits,
                           struct error *error);
 void listener_close(struct listener *listener);
 

@@ -35,21 +35,21 @@ static enum status renew_scheduler(struct service *service, struct error *error)
                             &service->scheduler, error);
 }
 
-static enum status start(struct service *service, const struct settings *settings,
+static enum status start(struct service *service, const struct settings *settings, bool waits,
                          struct error *error)
 {
     service->settings = settings;
-    TRY(listener_open(&service->listener, settings, error));
+    TRY(listener_open(&service->listener, settings, waits, error));
     return renew_scheduler(service, error);
 }
 
-enum status service_open(const struct settings *settings, struct service **created,
+enum status service_open(const struct settings *settings, bool waits, struct service **created,
                          struct error *error)
 {
     struct service *service = calloc(1, sizeof *service);
     if (!service)
         return FAIL_MEMORY(error, "the scheduler");
-    enum status status = start(service, settings, error);
+    enum status status = start(service, settings, waits, error);
     if (status != STATUS_OK)
         service_close(service);
     else

@@ -7,8 +7,9 @@
 
 struct service;
 
-/* Listens where the job's nodes will look for their scheduler. */
-enum status service_open(const struct settings *settings, struct service **created,
+/* Listens where the job's nodes will look for their scheduler. If it `waits`, an earlier
+ * attempt has a few seconds to give the address up. */
+enum status service_open(const struct settings *settings, bool waits, struct service **created,
                          struct error *error);
 
 /* Returns the job's verdict, once the nodes have been told. */

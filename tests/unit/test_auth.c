@@ -250,7 +250,7 @@ static int call_with(struct key_pair pair)
     struct channel caller = {0};
     struct channel_event event;
     struct error error;
-    assert_int_equal(listener_open(&listener, &settings, &error), STATUS_OK);
+    assert_int_equal(listener_open(&listener, &settings, true, &error), STATUS_OK);
     zmq_getsockopt(listener.channel.socket, ZMQ_LAST_ENDPOINT, endpoint,
                    &(size_t){sizeof endpoint});
     assert_int_equal(channel_open(&caller, ZMQ_DEALER, endpoint, &settings.secret, &error), 0);
