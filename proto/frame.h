@@ -24,7 +24,7 @@ enum {
 
 enum purpose {
     PURPOSE_LANE,  /* carries one of the job's own lanes */
-    PURPOSE_TRUNK, /* carries the lanes of any number of groups, each as a stream */
+    PURPOSE_TRUNK, /* carries messages, and the lanes of any number of groups */
 
     /* These belong to no epoch, and `job` is the callee's id. */
     PURPOSE_TRIAL, /* ends after the proofs */
@@ -62,6 +62,8 @@ enum collective {
     COLLECTIVE_VOTE,
     COLLECTIVE_PROBE,
     COLLECTIVE_START, /* opens each epoch of a lane */
+    COLLECTIVE_SEND,  /* these two are messages, and take no lane */
+    COLLECTIVE_RECEIVE,
     COLLECTIVE_COUNT,
 };
 
@@ -98,6 +100,22 @@ enum frame_type {
     FRAME_SWITCH, /* the frames that follow are of `stream`; a member's first one opens it */
     FRAME_CLOSE,  /* the member is done with `stream` */
     FRAME_CREDIT, /* the sender has taken `offset` bytes from the trunk in all, credits apart */
+
+    /* On a trunk between workers. Each is about the sender's message number `sequence`. */
+    FRAME_OFFER,   /* it is `message`, of `dtype`, and the payload is its beginning */
+    FRAME_PIECE,   /* the payload is its bytes from `offset` on */
+    FRAME_RECEIPT, /* from the receiver: a receive has matched it, and has `offset` bytes */
+
+    /* The same, but `sequence` is the asker's own. */
+    FRAME_INQUIRY, /* has the peer left `message.group`? */
+    FRAME_GONE,    /* it has, and will match nothing more that was posted before the inquiry */
+};
+
+struct message_header {
+    uint64_t count;
+    int64_t tag; /* with FRAME_OF_COLLECTIVE, the collective's sequence number */
+    uint32_t group;
+    uint32_t source; /* the sender's rank in it */
 };
 
 /* All that a server needs to know of a group's lane, and of one member's place in it. */
@@ -120,6 +138,8 @@ enum frame_flag {
     FRAME_NEXT_PAIRS = 8,
     FRAME_NEXT_TWO_PAIR = 16,
     FRAME_PAIRING = FRAME_NEXT_PAIRS | FRAME_NEXT_TWO_PAIR,
+
+    FRAME_OF_COLLECTIVE = 32, /* the message is a block of an all-to-all */
 };
 
 struct frame {
@@ -135,6 +155,7 @@ struct frame {
     union {
         struct description description;
         struct stream_header stream;
+        struct message_header message;
     };
     uint64_t offset : 56; /* of the chunk's first element within the operation */
     uint64_t epoch : 8;   /* wraps around; the connection's hello has all of it */
@@ -163,11 +184,13 @@ static inline uint32_t frame_payload_bytes(const struct frame *frame)
     return frame->flags & FRAME_HAS_PAYLOAD ? frame->bytes : 0;
 }
 
-/* Whether it is a collective so small that waking up would be most of its time. */
+/* Whether it is a collective or a message so small that waking up would be most of its time. */
 static inline bool description_is_brief(const struct description *description)
 {
-    return description->collective >= COLLECTIVE_ALLREDUCE &&
-           description->collective <= COLLECTIVE_BARRIER && description->count <= MAX_BRIEF_COUNT;
+    enum collective kind = description->collective;
+    return ((kind >= COLLECTIVE_ALLREDUCE && kind <= COLLECTIVE_BARRIER) ||
+            kind >= COLLECTIVE_SEND) &&
+           description->count <= MAX_BRIEF_COUNT;
 }
 
 /* For the rounding of a member's copy of the chunk or, for EVERYONE, of its result. */

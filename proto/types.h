@@ -26,7 +26,10 @@ enum reduction {
     REDUCE_MEAN,
     REDUCE_MIN,
     REDUCE_MAX,
-    REDUCE_AND, /* of bits, on DTYPE_U8; for votes */
+    REDUCE_AND, /* these three of bits, on integers */
+    REDUCE_OR,
+    REDUCE_XOR,
+    REDUCE_PRODUCT,
     REDUCE_COUNT,
 };
 
@@ -51,6 +54,18 @@ static inline bool dtype_is_integer(enum dtype dtype)
 
 static inline const char *reduction_name(enum reduction reduction)
 {
-    static const char *const names[REDUCE_COUNT] = {"sum", "mean", "min", "max", "and"};
+    static const char *const names[REDUCE_COUNT] = {"sum", "mean", "min", "max",
+                                                    "and", "or",   "xor", "product"};
     return names[reduction];
+}
+
+static inline bool reduction_is_bitwise(enum reduction reduction)
+{
+    return reduction >= REDUCE_AND && reduction <= REDUCE_XOR;
+}
+
+static inline bool reduction_suits(enum reduction reduction, enum dtype dtype)
+{
+    return reduction < REDUCE_COUNT &&
+           (!reduction_is_bitwise(reduction) || dtype_is_integer(dtype));
 }

@@ -66,9 +66,8 @@ static bool is_well_formed(const struct engine *engine, const struct frame *fram
     uint32_t count = engine->params.member_count;
     bool has_payload = frame->flags & FRAME_HAS_PAYLOAD;
     return frame->type == FRAME_CHUNK && frame->epoch == (uint8_t)engine->params.epoch &&
-           frame->dtype < DTYPE_COUNT && frame->reduction < REDUCE_COUNT &&
-           (frame->reduction != REDUCE_AND || frame->dtype == DTYPE_U8) && frame->divisor > 0 &&
-           frame->bytes <= engine->params.chunk_bytes &&
+           frame->dtype < DTYPE_COUNT && reduction_suits(frame->reduction, frame->dtype) &&
+           frame->divisor > 0 && frame->bytes <= engine->params.chunk_bytes &&
            wire_suits(frame->description.wire, frame->dtype, frame->reduction) &&
            frame->bytes ==
                wire_bytes(frame->description.wire, frame->dtype, element_count(frame)) &&

@@ -29,6 +29,8 @@ static const struct {
     [COLLECTIVE_VOTE] = {"vote", .rooted = false},
     [COLLECTIVE_PROBE] = {"probe", .rooted = false},
     [COLLECTIVE_START] = {"start", .rooted = false},
+    [COLLECTIVE_SEND] = {"send", .rooted = false},
+    [COLLECTIVE_RECEIVE] = {"recv", .rooted = false},
 };
 
 bool collective_reduces(enum collective collective)
@@ -44,9 +46,12 @@ struct words describe(const struct description *description)
     if (description->collective == COLLECTIVE_BARRIER)
         return (struct words){"barrier"};
 
+    char count[24] = ""; /* an all-to-all's are those of its messages */
     char reduction[16] = "";
     char root[32] = "";
     char wire[16] = "";
+    if (description->collective != COLLECTIVE_ALL_TO_ALL)
+        snprintf(count, sizeof count, "[%" PRIu64 "]", description->count);
     if (collectives[description->collective].reduces)
         snprintf(reduction, sizeof reduction, " (%s)", reduction_name(description->reduction));
     if (collectives[description->collective].rooted)
@@ -55,10 +60,9 @@ struct words describe(const struct description *description)
         snprintf(wire, sizeof wire, " sent as %s", wire_name(description->wire));
 
     struct words words;
-    snprintf(words.text, sizeof words.text, "%s%s of %s[%" PRIu64 "]%s%s%s",
+    snprintf(words.text, sizeof words.text, "%s%s of %s%s%s%s%s",
              collectives[description->collective].name, reduction, dtype_name(description->dtype),
-             description->count, description->memory == MEMORY_DEVICE ? " on a GPU" : "", root,
-             wire);
+             count, description->memory == MEMORY_DEVICE ? " on a GPU" : "", root, wire);
     return words;
 }
 

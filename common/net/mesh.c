@@ -231,9 +231,10 @@ static struct conn_params trunk_params_for(struct mesh *mesh, uint32_t thread, u
 static struct trunk *add_trunk(struct mesh *mesh, const struct conn_params *params,
                                struct conn *conn, bool is_members)
 {
-    struct trunk *trunk =
-        conn ? trunk_create(params, conn, is_members ? (struct stream_acceptor){0} : mesh->streams)
-             : NULL;
+    struct stream_acceptor streams = is_members ? (struct stream_acceptor){0} : mesh->streams;
+    bool takes_messages = !is_members && params->loop == mesh->loops[0];
+    struct message_sink messages = takes_messages ? mesh->messages : (struct message_sink){0};
+    struct trunk *trunk = conn ? trunk_create(params, conn, streams, messages) : NULL;
     struct trunk_end *end = trunk ? fifo_push(&mesh->trunks) : NULL;
     if (end)
         *end = (struct trunk_end){trunk, is_members};
@@ -279,12 +280,18 @@ static struct trunk *trunk_to(struct mesh *mesh, uint32_t server, uint32_t threa
 }
 
 /* A worker keeps all of its groups on loop 0. */
+struct trunk *mesh_trunk_to_worker(struct mesh *mesh, uint32_t rank)
+{
+    return trunk_to(mesh, rank, 0);
+}
+
 enum status mesh_open_stream(struct mesh *mesh, uint32_t server, uint32_t thread,
                              const struct stream_header *header, struct conn **opened,
                              struct error *error)
 {
     bool is_worker = server < roster_worker_count(mesh->roster);
-    struct trunk *trunk = trunk_to(mesh, server, is_worker ? 0 : thread);
+    struct trunk *trunk =
+        is_worker ? mesh_trunk_to_worker(mesh, server) : trunk_to(mesh, server, thread);
     if (!trunk)
         return FAIL_MEMORY(error, "a group's connections");
     return trunk_open_stream(trunk, header, opened, error);
@@ -349,7 +356,7 @@ static enum status dial_all(struct mesh *mesh, struct error *error)
         return FAIL(error, STATUS_PEER, "got a malformed roster from the scheduler");
     if (!(mesh->lanes = calloc(roster_lane_count(roster) + 1, sizeof *mesh->lanes)))
         return FAIL_MEMORY(error, "connections");
-    size_t count = roster->epoch == 1 ? 2 * TRIALS + roster_worker_count(roster) : 0;
+    size_t count = 2 * ((size_t)roster_worker_count(roster) + TRIALS); /* trunks and trials */
     for (uint32_t id = 0; id < roster_lane_count(roster); id++)
         TRY(plan_lane(mesh, id, &count, error));
     TRY(connector_begin_epoch(mesh->connector, roster, count, error));
@@ -367,6 +374,8 @@ enum status mesh_connect(struct mesh *mesh, const struct roster *roster, double 
     mesh->missing_count = 1;
     if (roster_has_lanes(roster) || roster->measures)
         TRY(dial_all(mesh, error));
+    else if (mesh->connector)
+        TRY(connector_begin_epoch(mesh->connector, roster, 2 * (size_t)roster->local_size, error));
     count_made(mesh);
     return STATUS_OK;
 }

@@ -19,17 +19,18 @@ struct mesh_lane {
     uint32_t reducer;         /* which reducer this node is, if it serves the lane */
 };
 
-/* Set the first four, and zero the rest. */
+/* Set the first five, and zero the rest. */
 struct mesh {
     struct fault_sink faults;
     struct stream_acceptor streams;
+    struct message_sink messages; /* zeroed in a server */
     struct task *connected; /* posted on loop 0 when an epoch's first connections have been made */
     struct route (*echo_route)(struct mesh *mesh, uint32_t thread); /* for a gauge that calls */
 
     uint32_t loop_count;
     struct loop *loops[MAX_LOOPS];
     struct traffic traffic[MAX_LOOPS];
-    struct connector *connector; /* NULL in a job of one machine */
+    struct connector *connector; /* NULL in a job of one process */
     struct fabric *fabric;       /* NULL without RDMA */
 
     const struct roster *roster; /* borrowed; NULL between epochs */
@@ -81,3 +82,6 @@ void mesh_unlock(const struct mesh *mesh, struct loop *loop);
 enum status mesh_open_stream(struct mesh *mesh, uint32_t server, uint32_t thread,
                              const struct stream_header *header, struct conn **opened,
                              struct error *error);
+
+/* The trunk on loop 0 to a worker, which lasts for the epoch. NULL without memory. */
+struct trunk *mesh_trunk_to_worker(struct mesh *mesh, uint32_t rank);

@@ -24,7 +24,8 @@ struct trunk {
     struct conn *conn;
     struct task reader;
     bool broken;
-    struct stream_acceptor acceptor; /* zeroed at a member's end */
+    struct stream_acceptor acceptor; /* these two are zeroed at a member's end */
+    struct message_sink messages;
 
     void *streams; /* a tsearch() tree */
     uint32_t stream_count;
@@ -78,7 +79,7 @@ static void flush(struct trunk *trunk)
     }
 }
 
-static void enqueue(struct trunk *trunk, const struct frame *frame, const void *payload)
+void trunk_send(struct trunk *trunk, const struct frame *frame, const void *payload)
 {
     struct outgoing *out = fifo_push(&trunk->outbox);
     if (out)
@@ -93,10 +94,10 @@ static void stream_send(struct conn *conn, const struct frame *frame, const void
     struct stream *stream = stream_of(conn);
     struct trunk *trunk = stream->trunk;
     if (trunk->sending != stream)
-        enqueue(trunk, &(struct frame){FRAME_SWITCH, .stream = stream->header}, NULL);
+        trunk_send(trunk, &(struct frame){FRAME_SWITCH, .stream = stream->header}, NULL);
     trunk->sending = stream;
     stream->has_sent = true;
-    enqueue(trunk, frame, payload);
+    trunk_send(trunk, frame, payload);
 }
 
 static const struct frame *stream_peek(struct conn *conn, const void **payload)
@@ -131,7 +132,7 @@ static void stream_destroy(struct conn *conn)
 {
     struct stream *stream = stream_of(conn);
     if (stream->has_sent)
-        enqueue(stream->trunk, &(struct frame){FRAME_CLOSE, .stream = stream->header}, NULL);
+        trunk_send(stream->trunk, &(struct frame){FRAME_CLOSE, .stream = stream->header}, NULL);
     remove_stream(stream->trunk, stream);
 }
 
@@ -233,8 +234,12 @@ static void take_frame(struct trunk *trunk, const struct frame *frame, const voi
         switch_to(trunk, &frame->stream);
     else if (frame->type == FRAME_CLOSE)
         close_stream(trunk, &frame->stream);
-    else
+    else if (frame->type < FRAME_OFFER)
         deliver(trunk, frame, payload);
+    else if (!trunk->messages.deliver ||
+             !trunk->messages.deliver(trunk->messages.owner, trunk->params.peer_index, frame,
+                                      payload))
+        refuse(trunk);
 }
 
 static void receive(struct task *task)
@@ -254,14 +259,18 @@ static void receive(struct task *task)
 }
 
 struct trunk *trunk_create(const struct conn_params *params, struct conn *conn,
-                           struct stream_acceptor acceptor)
+                           struct stream_acceptor acceptor, struct message_sink messages)
 {
     struct trunk *trunk = malloc(sizeof *trunk);
     if (!trunk) {
         conn->ops->destroy(conn);
         return NULL;
     }
-    *trunk = (struct trunk){*params, conn, .reader.run = receive, .acceptor = acceptor,
+    *trunk = (struct trunk){*params,
+                            conn,
+                            .reader.run = receive,
+                            .acceptor = acceptor,
+                            .messages = messages,
                             .outbox = FIFO_OF(struct outgoing)};
     conn->reader = &trunk->reader;
     conn_wake_reader(conn, params->loop);

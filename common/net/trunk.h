@@ -4,7 +4,9 @@
  * The receiving end moves every frame into its stream's ring at once, and gives the sender credit
  * for the room. So a stream whose reader is waiting for some other member holds no other up, and
  * groups cannot deadlock. A stream takes memory from its first frame until it is closed. Only the
- * trunk's loop may call. */
+ * trunk's loop may call.
+ *
+ * Between workers it also carries the frames of messages, which belong to no stream. */
 #pragma once
 
 #include "common/net/conn.h"
@@ -20,10 +22,17 @@ struct stream_acceptor {
     void *owner;
 };
 
+/* How a worker hears of messages. The payload lasts for the call. */
+struct message_sink {
+    /* False for a frame that makes no sense. */
+    bool (*deliver)(void *owner, uint32_t peer, const struct frame *frame, const void *payload);
+    void *owner;
+};
+
 /* Takes over `conn`, which was made with these parameters, even if it fails. A member's end has no
- * acceptor. NULL without memory. */
+ * acceptor and no sink. NULL without memory. */
 struct trunk *trunk_create(const struct conn_params *params, struct conn *conn,
-                           struct stream_acceptor acceptor);
+                           struct stream_acceptor acceptor, struct message_sink messages);
 
 const struct conn_params *trunk_params(const struct trunk *trunk);
 
@@ -31,6 +40,9 @@ const struct conn_params *trunk_params(const struct trunk *trunk);
  * trunk has been halted, do that only when nothing sent on the stream is unanswered. */
 enum status trunk_open_stream(struct trunk *trunk, const struct stream_header *header,
                               struct conn **opened, struct error *error);
+
+/* Copies the header, and borrows the payload until the peer has it. */
+void trunk_send(struct trunk *trunk, const struct frame *frame, const void *payload);
 
 /* Nothing is sent after this, not even the closing of a stream. */
 void trunk_halt(struct trunk *trunk);

@@ -32,12 +32,16 @@ static enum status open_port(const struct joiner *joiner, struct mesh *mesh,
                              char address[ADDRESS_SIZE], int *port, struct error *error)
 {
     const struct settings *settings = joiner->settings;
-    /* Debian gives a host's own name a loopback address. Other hosts still come here by it. */
-    if (address_is_loopback(address) && host_is_shared_name(settings->scheduler_host))
-        snprintf(address, ADDRESS_SIZE, "%s", wildcard_like(address));
-    TRY(address_of_node(settings, address, error));
-    /* A machine's processes inherit one DMLC_PORT, and take consecutive ports from it. */
-    *port = settings->node_port ? settings->node_port + settings->local_rank : 0;
+    if (settings_distributed(settings)) {
+        /* Debian gives a host's own name a loopback address. Other hosts still come here by it. */
+        if (address_is_loopback(address) && host_is_shared_name(settings->scheduler_host))
+            snprintf(address, ADDRESS_SIZE, "%s", wildcard_like(address));
+        TRY(address_of_node(settings, address, error));
+        /* A machine's processes inherit one DMLC_PORT, and take consecutive ports from it. */
+        *port = settings->node_port ? settings->node_port + settings->local_rank : 0;
+    } else {
+        snprintf(address, ADDRESS_SIZE, "127.0.0.1");
+    }
     struct connector_params params = {
         .settings = settings, .key = joiner->keys.data, .id = joiner->id};
     return mesh_listen(mesh, params, address, port, error);
@@ -85,8 +89,7 @@ enum status joiner_join(const struct joiner *joiner, struct mesh *mesh, struct c
                         char address[ADDRESS_SIZE], struct error *error)
 {
     int port = 0;
-    if (settings_distributed(joiner->settings))
-        TRY(open_port(joiner, mesh, address, &port, error));
+    TRY(open_port(joiner, mesh, address, &port, error));
     if (settings_use_rdma(joiner->settings))
         TRY(open_fabric(joiner->settings, mesh, address, error));
 

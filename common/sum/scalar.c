@@ -120,6 +120,8 @@ static double combine_reals(double a, double b, enum reduction reduction)
         return isnan(a) || comes_before(a, b) ? a : b;
     case REDUCE_MAX:
         return isnan(a) || comes_before(b, a) ? a : b;
+    case REDUCE_PRODUCT:
+        return a * b;
     default:
         return a + b;
     }
@@ -191,6 +193,12 @@ static __int128 combine_integers(__int128 a, __int128 b, enum reduction reductio
         return a > b ? a : b;
     case REDUCE_AND:
         return a & b;
+    case REDUCE_OR:
+        return a | b;
+    case REDUCE_XOR:
+        return a ^ b;
+    case REDUCE_PRODUCT:
+        return (int64_t)((uint64_t)a * (uint64_t)b);
     default:
         return a + b;
     }

@@ -3,7 +3,8 @@
  * - Inputs are combined in the order given, in one pass; f16 and bf16 in f32.
  * - A mean divides the sum once by `divisor`, and the result is rounded once, to nearest even.
  *   Integer means round down; their sums do not overflow.
- * - Integer sums wrap around. Subnormals are kept, whatever the thread's floating-point mode.
+ * - Integer sums and products wrap around. Subnormals are kept, whatever the thread's
+ * floating-point mode.
  * - Min and max keep NaN, and order -0 before +0. Every NaN result is the one canonical NaN.
  * - f32 may be read from a wire format and written to one. It is summed in f32 in between. int8 is
  *   rounded at random, without bias; the seed and an element's offset decide how.

@@ -104,8 +104,8 @@ DEFINE_WIDENING(u8, uint8_t)
 
 /* ---- Arithmetic ----
  *
- * Each element type gets add_, min_ and max_ to combine two vectors, and finish_ and divide_ to
- * make the result. */
+ * Each element type gets add_, multiply_, min_ and max_ to combine two vectors, and finish_ and
+ * divide_ to make the result. */
 
 /* Of two equal values, min takes either's sign bit and max only a common one: that orders zeros. */
 #define DEFINE_REAL(name, type)                                                            \
@@ -116,6 +116,10 @@ DEFINE_WIDENING(u8, uint8_t)
     static inline vector add_##name(vector a, vector b)                                    \
     {                                                                                      \
         return (vector)((name##s)a + (name##s)b);                                          \
+    }                                                                                      \
+    static inline vector multiply_##name(vector a, vector b)                               \
+    {                                                                                      \
+        return (vector)((name##s)a * (name##s)b);                                          \
     }                                                                                      \
     static inline vector min_##name(vector a, vector b)                                    \
     {                                                                                      \
@@ -145,6 +149,10 @@ DEFINE_WIDENING(u8, uint8_t)
     {                                                           \
         return (vector)((wrapping)a + (wrapping)b);             \
     }                                                           \
+    static inline vector multiply_##name(vector a, vector b)    \
+    {                                                           \
+        return (vector)((wrapping)a * (wrapping)b);             \
+    }                                                           \
     static inline vector min_##name(vector a, vector b)         \
     {                                                           \
         return choose((vector)((name##s)a < (name##s)b), a, b); \
@@ -163,6 +171,16 @@ DEFINE_INTEGER(u8, u8s)
 static inline vector and_bits(vector a, vector b)
 {
     return a & b;
+}
+
+static inline vector or_bits(vector a, vector b)
+{
+    return a | b;
+}
+
+static inline vector xor_bits(vector a, vector b)
+{
+    return a ^ b;
 }
 
 static inline vector finish_integer(vector a, uint32_t divisor)
@@ -247,14 +265,16 @@ ALWAYS_INLINE size_t sweep_bf16(struct sum_task task, combine_step combine, fini
 
 /* Every reduction but the mean, for which types differ more. */
 ALWAYS_INLINE size_t reduce(const struct sum_task *task, size_t stride, load_step load,
-                            combine_step add, combine_step min, combine_step max,
-                            finish_step finish, store_step store)
+                            combine_step add, combine_step multiply, combine_step min,
+                            combine_step max, finish_step finish, store_step store)
 {
     switch (task->reduction) {
     case REDUCE_MIN:
         return sweep(task, stride, load, min, finish, store);
     case REDUCE_MAX:
         return sweep(task, stride, load, max, finish, store);
+    case REDUCE_PRODUCT:
+        return sweep(task, stride, load, multiply, finish, store);
     default:
         return sweep(task, stride, load, add, finish, store);
     }
@@ -266,42 +286,48 @@ ALWAYS_INLINE size_t sum_vectors(const struct sum_task *task)
     bool mean = task->reduction == REDUCE_MEAN;
     if (task->reduction == REDUCE_AND)
         return sweep(task, whole, load_whole, and_bits, finish_integer, store_whole);
+    if (task->reduction == REDUCE_OR)
+        return sweep(task, whole, load_whole, or_bits, finish_integer, store_whole);
+    if (task->reduction == REDUCE_XOR)
+        return sweep(task, whole, load_whole, xor_bits, finish_integer, store_whole);
 
     switch (task->dtype) {
     case DTYPE_F32:
         return mean ? sweep(task, whole, load_whole, add_f32, divide_f32, store_whole)
-                    : reduce(task, whole, load_whole, add_f32, min_f32, max_f32, finish_f32,
-                             store_whole);
+                    : reduce(task, whole, load_whole, add_f32, multiply_f32, min_f32, max_f32,
+                             finish_f32, store_whole);
     case DTYPE_F16:
         return mean ? sweep(task, whole / 2, load_f16, add_f32, divide_f32, store_f16)
-                    : reduce(task, whole / 2, load_f16, add_f32, min_f32, max_f32, finish_f32,
-                             store_f16);
+                    : reduce(task, whole / 2, load_f16, add_f32, multiply_f32, min_f32, max_f32,
+                             finish_f32, store_f16);
     case DTYPE_BF16:
         if (task->reduction == REDUCE_MIN)
             return sweep_bf16(*task, min_f32, finish_f32);
         if (task->reduction == REDUCE_MAX)
             return sweep_bf16(*task, max_f32, finish_f32);
+        if (task->reduction == REDUCE_PRODUCT)
+            return sweep_bf16(*task, multiply_f32, finish_f32);
         return mean ? sweep_bf16(*task, add_f32, divide_f32)
                     : sweep_bf16(*task, add_f32, finish_f32);
     case DTYPE_F64:
         return mean ? sweep(task, whole, load_whole, add_f64, divide_f64, store_whole)
-                    : reduce(task, whole, load_whole, add_f64, min_f64, max_f64, finish_f64,
-                             store_whole);
+                    : reduce(task, whole, load_whole, add_f64, multiply_f64, min_f64, max_f64,
+                             finish_f64, store_whole);
     case DTYPE_I32:
         return mean ? sweep(task, whole / 2, load_i32_as_i64, add_i64, divide_i64,
                             store_i32_from_i64)
-                    : reduce(task, whole, load_whole, add_i32, min_i32, max_i32, finish_integer,
-                             store_whole);
+                    : reduce(task, whole, load_whole, add_i32, multiply_i32, min_i32, max_i32,
+                             finish_integer, store_whole);
     case DTYPE_I64:
         /* A mean needs 128 bits, which only the scalar kernel has. */
         return mean ? 0
-                    : reduce(task, whole, load_whole, add_i64, min_i64, max_i64, finish_integer,
-                             store_whole);
+                    : reduce(task, whole, load_whole, add_i64, multiply_i64, min_i64, max_i64,
+                             finish_integer, store_whole);
     case DTYPE_SPLIT_I64:
         return 0;
     default:
         return mean ? sweep(task, whole / 8, load_u8_as_i64, add_i64, divide_i64, store_u8_from_i64)
-                    : reduce(task, whole, load_whole, add_u8, min_u8, max_u8, finish_integer,
-                             store_whole);
+                    : reduce(task, whole, load_whole, add_u8, multiply_u8, min_u8, max_u8,
+                             finish_integer, store_whole);
     }
 }

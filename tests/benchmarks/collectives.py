@@ -5,6 +5,7 @@ bound  each collective of 64 MiB as a share of its own bound, and a reduce-scatt
        against a perfect ring
 sizes  each from 4 KiB to 64 MiB, beside Gloo and the best of several tunings of Open MPI; it also
        draws a plot, which needs matplotlib
+sends  messages of 64 MiB in several patterns, and an uneven all-to-all, against the links
 
 It needs root and a build in $GRADSUM_BUILD or build/. Settings in the environment reach the jobs.
 """
@@ -26,6 +27,7 @@ from rigs.lab import Lab, Node, finish, mpi
 PAIR = "reduce-scatter+allgather"
 OPS = ["allreduce", "reduce", "reduce-scatter", "broadcast", "allgather", "all-to-all", PAIR]
 TARGET = 0.95
+PATTERN_TARGETS = {"one-way": 0.95, "both-ways": 0.95, "ring": 0.95, "uneven": 0.92}
 PAIR_GAIN = 1.15  # over a perfect ring, at 4+4
 ALLOWANCE = 1.03  # of the better library's time
 FACTOR = 4
@@ -75,6 +77,22 @@ def measure_bound(shapes: Sequence[Shape], ops: Sequence[str], iterations: int) 
                 target = f"{form.format(least)}: {verdict(met)}"
                 print_row(shape, shape.rate, shape.size, op, *cells, target)
                 yield met
+
+
+def measure_sends(shape: Shape, iterations: int) -> Iterator[bool]:
+    print_head("Workers", "Link", "Size", "Pattern", "Bound", "gradsum", "Target")
+    with shape.lab() as lab:
+        for pattern, least in PATTERN_TARGETS.items():
+            words = ["message-worker", pattern, str(bytes_of(shape.size)), str(iterations)]
+            job = lab.start_job(words, shape.workers, 0)
+            job.finish(60 + 10 * iterations * shape.bound)
+            seconds, busiest_bytes = map(float, job.workers[0].output.split())
+            bound = 8 * busiest_bytes / shape.rates[0]
+            met = bound / seconds >= least
+            cells = f"{bound:.3f} s", f"{seconds:.3f} s ({bound / seconds:.1%})"
+            target = f"{least:.0%}: {verdict(met)}"
+            print_row(shape.workers, shape.rate, shape.size, pattern, *cells, target)
+            yield met
 
 
 def mpi_tunings(op: str) -> dict[str, dict[str, str]]:
@@ -236,7 +254,7 @@ def measure_sizes(
 
 def parse_arguments() -> argparse.Namespace:
     example = "collectives.py --only sizes --ops allgather --sizes 256K 1M --shapes 4+0"
-    parser = links.new_parser(__doc__, ["bound", "sizes"], example)
+    parser = links.new_parser(__doc__, ["bound", "sizes", "sends"], example)
     add = parser.add_argument
     add("--ops", nargs="+", choices=OPS, default=OPS, metavar="OP", help=f"of {', '.join(OPS)}")
     add("--shapes", nargs="+", type=links.SHAPE, help="(default 4+0 4+4, and for bound 4+4x2)")
@@ -278,6 +296,7 @@ def main() -> int:
     parts = {
         "bound": measure_bound(large, given.ops, given.iters),
         "sizes": measure_sizes(shapes("4+0", "4+4"), sizes, given),
+        "sends": measure_sends(replace(large[0], servers=0, procs=1), given.iters),
     }
     return links.run_parts(links.TITLE, [parts[name] for name in given.only])
 

@@ -1,5 +1,6 @@
 scenario_sources = files(
-  'scenarios/groups.c', 'scenarios/main.c', 'scenarios/memory.c', 'scenarios/mishaps.c',
+  'scenarios/groups.c', 'scenarios/main.c', 'scenarios/memory.c', 'scenarios/messages.c',
+  'scenarios/mishaps.c',
   'scenarios/priority.c', 'scenarios/straggler.c', 'scenarios/sums.c', 'scenarios/wire.c')
 
 # Linked to the shared library, as a user's program would be.

@@ -21,6 +21,7 @@ fuzz_targets = {
   'greeting': [common_dep,
     ['accept4', 'loop_unwatch', 'loop_watch', 'recv', 'send', 'socket_connect', 'socket_listen',
      'tcp_create']],
+  'messages': [[libgradsum_static_dep, common_dep], ['mesh_trunk_to_worker', 'trunk_send']],
   'node': [[libgradsum_static_dep, common_dep],
     ['connector_begin_epoch', 'connector_cancel', 'connector_close', 'connector_dial',
      'connector_end_epoch', 'connector_open', 'getrandom', 'loop_start', 'scheduler_connection_close',

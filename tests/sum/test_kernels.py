@@ -11,7 +11,8 @@ pytestmark = pytest.mark.sanitize
 
 # In the order of proto/types.h. Elements are handled as their bits.
 BITS = {"f32": "u4", "f16": "u2", "bf16": "u2", "f64": "u8", "i32": "u4", "i64": "u8", "u8": "u1"}
-REDUCTIONS = ["sum", "mean", "min", "max", "and"]
+REDUCTIONS = ["sum", "mean", "min", "max", "and", "or", "xor", "product"]
+BITWISE = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 INFINITY = {"f32": 0xFF << 23, "f16": 0x1F << 10, "bf16": 0xFF << 7, "f64": 0x7FF << 52}
 CANONICAL_NAN = {"f32": 0x7FC00000, "f16": 0x7E00, "bf16": 0x7FC0, "f64": 0x7FF8 << 48}
 
@@ -35,8 +36,8 @@ def encode(values, dtype):
 
 def reduce_reals(inputs, dtype, reduction, divisor):
     rows = decode(inputs, dtype)
-    if reduction in ("sum", "mean"):
-        total = functools.reduce(np.add, rows)
+    if reduction in ("sum", "mean", "product"):
+        total = functools.reduce(np.multiply if reduction == "product" else np.add, rows)
         return encode(total / rows.dtype.type(divisor) if reduction == "mean" else total, dtype)
     result = rows.min(axis=0) if reduction == "min" else rows.max(axis=0)
     signs = np.signbit(rows)
@@ -46,8 +47,8 @@ def reduce_reals(inputs, dtype, reduction, divisor):
 
 def reduce_integers(inputs, dtype, reduction, divisor):
     rows = inputs.view("u1" if dtype == "u8" else f"i{inputs.itemsize}").astype(object)
-    combine = {"min": np.minimum, "max": np.maximum, "and": np.bitwise_and}.get(reduction, np.add)
-    result = functools.reduce(combine, rows)
+    combine = {"min": np.minimum, "max": np.maximum, "product": np.multiply} | BITWISE
+    result = functools.reduce(combine.get(reduction, np.add), rows)
     if reduction == "mean":
         result = result // divisor
     return (result % 256**inputs.itemsize).astype(inputs.dtype)
@@ -119,8 +120,9 @@ def cases_of(random, dtype, reduction):
 @pytest.fixture(scope="module")
 def cases():
     random = np.random.default_rng(1)
-    kinds = [(dtype, reduction) for dtype in BITS for reduction in REDUCTIONS[:4]]
-    return [case for kind in [*kinds, ("u8", "and")] for case in cases_of(random, *kind)]
+    kinds = [(dtype, reduction) for dtype in BITS for reduction in REDUCTIONS]
+    kinds = [kind for kind in kinds if kind[0] not in INFINITY or kind[1] not in BITWISE]
+    return [case for kind in kinds for case in cases_of(random, *kind)]
 
 
 def test_results_match_the_oracle_bit_for_bit(run, cases):

@@ -158,7 +158,11 @@ typedef enum gradsum_op {
     GRADSUM_SUM = 0,  /* integers wrap around */
     GRADSUM_MEAN = 1, /* integers round down, and never overflow */
     GRADSUM_MIN = 2,  /* NaN wins */
-    GRADSUM_MAX = 3   /* NaN wins */
+    GRADSUM_MAX = 3,  /* NaN wins */
+    GRADSUM_BAND = 4, /* these three are bitwise, and take only integers */
+    GRADSUM_BOR = 5,
+    GRADSUM_BXOR = 6,
+    GRADSUM_PRODUCT = 7 /* integers wrap around */
 } gradsum_op;
 
 typedef enum gradsum_memory {
@@ -273,9 +277,41 @@ GRADSUM_API gradsum_status gradsum_all_to_all(gradsum_context *context, const vo
                                               const gradsum_options *options,
                                               gradsum_handle **handle);
 
+/* The same for blocks of any sizes, which lie end to end. Both arrays have a count for each rank,
+ * and are not kept; NULL stands for zeros. Rank r's output_counts[s] must be rank s's
+ * input_counts[r]. */
+GRADSUM_API gradsum_status gradsum_all_to_all_uneven(gradsum_context *context, const void *input,
+                                                     const uint64_t *input_counts, void *output,
+                                                     const uint64_t *output_counts,
+                                                     gradsum_dtype dtype,
+                                                     const gradsum_options *options,
+                                                     gradsum_handle **handle);
+
 /* Finishes once every rank has issued it. */
 GRADSUM_API gradsum_status gradsum_barrier(gradsum_context *context, const gradsum_options *options,
                                            gradsum_handle **handle);
+
+/* ---- Messages ----
+ *
+ * A message goes from one rank to another, or to itself, and is independent of all other
+ * operations. A receive takes the oldest send from its peer with the same context and tag. The two
+ * must have the same count and type; their shapes are not compared. */
+
+enum {
+    GRADSUM_ANY_SOURCE = -1
+};
+
+/* Finishes when the peer has received it. If the peer leaves first, the job fails. */
+GRADSUM_API gradsum_status gradsum_send(gradsum_context *context, const void *input, uint64_t count,
+                                        gradsum_dtype dtype, int peer, int64_t tag,
+                                        const gradsum_options *options, gradsum_handle **handle);
+
+/* `peer` may be GRADSUM_ANY_SOURCE. Unless `source` is NULL, it is an output too, and gets the
+ * sender's rank. If all that could send it leave first, it fails with GRADSUM_ERROR_MISMATCH, and
+ * the job goes on. */
+GRADSUM_API gradsum_status gradsum_recv(gradsum_context *context, void *output, uint64_t count,
+                                        gradsum_dtype dtype, int peer, int64_t tag, int *source,
+                                        const gradsum_options *options, gradsum_handle **handle);
 
 /* ---- Handles ----
  *

@@ -16,7 +16,8 @@ SAME(GRADSUM_ERROR_MISMATCH, STATUS_MISMATCH);
 SAME(GRADSUM_ERROR_DEVICE, STATUS_DEVICE);
 SAME(GRADSUM_BF16, DTYPE_BF16);
 SAME(GRADSUM_U8, DTYPE_U8);
-SAME(GRADSUM_MAX, REDUCE_MAX);
+SAME(GRADSUM_PRODUCT, REDUCE_PRODUCT);
+SAME(GRADSUM_ANY_SOURCE, ANY_SOURCE);
 SAME(GRADSUM_MEMORY_CUDA, MEMORY_DEVICE);
 SAME(GRADSUM_WIRE_INT8, WIRE_INT8);
 
@@ -371,11 +372,42 @@ gradsum_status gradsum_all_to_all(gradsum_context *context, const void *input, v
     return run(context, operation, options, handle);
 }
 
+gradsum_status gradsum_all_to_all_uneven(gradsum_context *context, const void *input,
+                                         const uint64_t *input_counts, void *output,
+                                         const uint64_t *output_counts, gradsum_dtype dtype,
+                                         const gradsum_options *options, gradsum_handle **handle)
+{
+    struct operation operation = {
+        COLLECTIVE_ALL_TO_ALL,         input, output, .dtype = dtype, .input_counts = input_counts,
+        .output_counts = output_counts};
+    return run(context, operation, options, handle);
+}
+
 gradsum_status gradsum_barrier(gradsum_context *context, const gradsum_options *options,
                                gradsum_handle **handle)
 {
     return run(context, (struct operation){.collective = COLLECTIVE_BARRIER}, options, handle);
 }
+
+gradsum_status gradsum_send(gradsum_context *context, const void *input, uint64_t count,
+                            gradsum_dtype dtype, int peer, int64_t tag,
+                            const gradsum_options *options, gradsum_handle **handle)
+{
+    struct operation operation = {COLLECTIVE_SEND, input,        NULL,      count,
+                                  dtype,           .root = peer, .tag = tag};
+    return run(context, operation, options, handle);
+}
+
+/* NOLINTBEGIN(readability-non-const-parameter): the progress thread writes `source`. */
+gradsum_status gradsum_recv(gradsum_context *context, void *output, uint64_t count,
+                            gradsum_dtype dtype, int peer, int64_t tag, int *source,
+                            const gradsum_options *options, gradsum_handle **handle)
+{
+    struct operation operation = {COLLECTIVE_RECEIVE, NULL,       output,          count, dtype,
+                                  .root = peer,       .tag = tag, .source = source};
+    return run(context, operation, options, handle);
+}
+/* NOLINTEND(readability-non-const-parameter) */
 
 static enum status check_handle(const gradsum_handle *handle, struct error *error)
 {

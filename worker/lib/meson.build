@@ -3,6 +3,8 @@ libgradsum_sources = files(
   'intake/claims.c', 'intake/host_buffer.c', 'intake/intake.c',
   'intake/request.c', 'intake/watchdog.c',
   'lane/allocator.c', 'lane/balancer.c', 'lane/lane.c', 'lane/lanes.c', 'lane/replay_log.c',
+  'message/inquiry.c', 'message/mailbox.c', 'message/receiving.c', 'message/sending.c',
+  'message/state.c',
   'observe/timeline.c', 'observe/trace.c',
   'order/voter.c', 'order/cut.c', 'order/local.c', 'order/sequencer.c',
   'stage/device.c', 'stage/host.c', 'stage/stages.c')

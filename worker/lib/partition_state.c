@@ -118,7 +118,6 @@ static struct deal deal_for(const struct partition_state *state, const struct ro
     case COLLECTIVE_GATHER:
         return (struct deal){DEAL_DIRECT, .reducer = source};
     case COLLECTIVE_SCATTER:
-    case COLLECTIVE_ALL_TO_ALL:
         return (struct deal){DEAL_DIRECT, .reducer = target};
     default:
         return (struct deal){.kind = DEAL_SHARES};

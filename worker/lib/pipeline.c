@@ -100,6 +100,37 @@ static enum status keep_tensor(struct pipeline *pipeline, struct request *reques
     return STATUS_OK;
 }
 
+/* An all-to-all ends with its one step, which waits for its messages. */
+static void finish_message(struct message *message, const struct error *failure)
+{
+    struct request *request = message->owner;
+    struct pipeline *pipeline = request->pipeline;
+    bool ends = request_is_message(request);
+    counters_note_partition(&pipeline->group->runtime->counters,
+                            message->is_send || ends ? message->arrived : 0, ends);
+    if (request->source && !failure)
+        *request->source = (int)message->header.source;
+    if (ends)
+        intake_finish(&pipeline->intake, request, failure);
+    else if (--request->open_messages == 0)
+        wake(pipeline);
+}
+
+/* The request may have finished when this returns. */
+static void post_messages(struct pipeline *pipeline, struct request *request)
+{
+    request->pipeline = pipeline;
+    request->open_messages = request->message_count;
+    for (uint32_t i = 0, count = request->message_count; i < count; i++) {
+        struct message *message = &request->messages[i];
+        message->done = finish_message;
+        message->owner = request;
+        if (message->of_collective)
+            message->header.tag = (int64_t)request->sequence;
+        mailbox_post(&pipeline->group->runtime->mailbox, message);
+    }
+}
+
 /* This and the two like it below give STATUS_PENDING while they wait for a GPU. */
 static enum status announce_ready(struct pipeline *pipeline, struct error *error)
 {
@@ -107,6 +138,10 @@ static enum status announce_ready(struct pipeline *pipeline, struct error *error
     enum status status = intake_take_ready(&pipeline->intake, &ready, error);
     for (struct request *request; (request = request_list_take(&ready, NULL));) {
         counters_note_ready(&pipeline->group->runtime->counters);
+        bool has_steps = !request_is_message(request);
+        post_messages(pipeline, request);
+        if (!has_steps)
+            continue;
         if (pipeline->trace)
             trace_note_ready(pipeline->trace, request);
         if (request->name)
@@ -214,7 +249,7 @@ static void finish_step(struct pipeline *pipeline, struct partition_state *state
     if (state->request->traced_step)
         trace_note_partition(pipeline->trace, state);
     if (state->partition.is_last)
-        intake_finish(&pipeline->intake, state->request);
+        intake_finish(&pipeline->intake, state->request, NULL);
     state->request = NULL;
 }
 
@@ -225,7 +260,7 @@ static enum status report_phase(struct pipeline *pipeline, enum order order, enu
     for (; flow->reported[phase] < flow->started[phase]; flow->reported[phase]++) {
         struct partition_state *state = &flow->states[flow->reported[phase] % MAX_OPEN_STEPS];
         struct stage *stage = state->request->stage;
-        if (phase == PHASE_COMBINE && state->open_segments > 0)
+        if (phase == PHASE_COMBINE && state->open_segments + state->request->open_messages > 0)
             break;
         if (phase != PHASE_COMBINE && stage->ops->test)
             TRY(stage->ops->test(stage, &state->step, error));

@@ -6,6 +6,7 @@
 
 #include "common/node/member.h"
 #include "worker/lib/lane/lane.h"
+#include "worker/lib/message/mailbox.h"
 #include "worker/lib/observe/counters.h"
 #include "worker/lib/order/local.h"
 
@@ -16,6 +17,7 @@ struct runtime {
     uint64_t shared_stride;                 /* between groups' places in the machine's memory */
     struct window_share windows[MAX_LANES]; /* each belongs to the loop of that number */
     struct counters counters;
+    struct mailbox mailbox;
 
     /* The sequencers' commands, of all groups. A machine's processes get them in one order, and
      * carry them out in it, so that NCCL's calls for different groups cannot deadlock. */

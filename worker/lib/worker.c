@@ -93,6 +93,14 @@ void worker_leave_group(struct worker *worker, struct group *group)
         remove_group(worker, group);
 }
 
+/* A rank that has left the job makes no more groups. */
+static bool has_left(struct mailbox *mailbox, uint32_t id)
+{
+    struct worker *worker = CONTAINER_OF(mailbox, struct worker, runtime.mailbox);
+    struct group *group = find_group(worker, id);
+    return intake_is_closed(&(group ? group : worker->job)->pipeline.intake);
+}
+
 /* ---- The scheduler's messages ---- */
 
 static void hear_group_id(struct worker *worker, const Gs__GroupId *answer)
@@ -240,6 +248,7 @@ static enum status connect_groups(struct member *member, struct error *error)
         if (group->has_lanes)
             TRY(group_connect(group, error));
     }
+    mailbox_connect(&worker->runtime.mailbox);
     member_report_ready(member, worker->runtime.counters.finished);
     member_signal(member, &worker->has_geometry);
     return STATUS_OK;
@@ -257,6 +266,7 @@ static void disconnect_groups(struct member *member)
         timer_cancel(&group->goodbye);
         lanes_disconnect(&group->lanes);
     }
+    mailbox_disconnect(&worker->runtime.mailbox);
     engines_detach(&worker->engines);
 }
 
@@ -264,6 +274,7 @@ static void disconnect_groups(struct member *member)
 static void fail_groups(struct member *member, const struct error *verdict)
 {
     struct worker *worker = worker_of(member);
+    mailbox_close(&worker->runtime.mailbox);
     if (verdict->status == STATUS_OK)
         return;
     for (struct group *group = worker->job; group; group = group->newer)
@@ -295,6 +306,7 @@ enum status worker_start(struct worker *worker, const struct settings *settings,
         .early = FIFO_OF(struct local_message),
     };
     TRY(member_open(member, settings, &role, engines_init(&worker->engines, &member->mesh), error));
+    mailbox_open(&worker->runtime.mailbox, &member->mesh, has_left);
     if (!(worker->job = group_create(&worker->runtime, NULL, 0, "", settings->stall_timeout)))
         return FAIL_MEMORY(error, "the context");
     bool is_alone = !settings_distributed(settings) && settings->local_size == 1;
@@ -324,6 +336,7 @@ enum status worker_open_job(struct worker *worker, struct error *error)
 void worker_stop(struct worker *worker)
 {
     member_stop(&worker->member);
+    mailbox_close(&worker->runtime.mailbox);
     local_close(worker->runtime.local); /* which borrows the job's roster */
     for (struct group *group = worker->job, *newer; group; group = newer) {
         newer = group->newer;

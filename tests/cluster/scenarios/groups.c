@@ -125,6 +125,7 @@ void run_groups(const struct rank *self)
         if (shape % 2 == 0)
             run_collectives(&member);
         run_named(&member);
+        pass_messages(&member, 5003);
     }
     destroy(groups + 1, GROUPS - 1);
 }
@@ -154,6 +155,7 @@ void run_groups_until(const struct rank *self)
         create_shapes(self, groups);
         sum_in_all(self, groups, round);
         destroy(groups, GROUPS);
+        pass_messages(self, COUNT);
         stop = access(self->word, F_OK) == 0;
         must(gradsum_allreduce(self->job, &stop, &stop, 1, GRADSUM_I32, GRADSUM_MAX, NULL, NULL));
     }

@@ -163,6 +163,8 @@ int main(int argc, char **argv)
         {"groups-until", run_groups_until},
         {"group-costs", run_group_costs},
         {"group-mishap", run_group_mishap},
+        {"messages", run_messages},
+        {"message-mishap", run_message_mishap},
     };
     CHECK(argc >= 2);
     size_t chosen = 0;

@@ -40,6 +40,9 @@ void announce(const struct rank *self);
 /* Connections are made when they are first used. */
 void use_every_server(const struct rank *self);
 
+/* Checks sends, receives and uneven all-to-alls of up to `most` elements. */
+void pass_messages(const struct rank *self, uint64_t most);
+
 void run_collectives(const struct rank *self);
 void run_numerics(const struct rank *self);
 void run_chain(const struct rank *self);
@@ -71,3 +74,5 @@ void run_all_but_one(const struct rank *self);
 void run_groups_until(const struct rank *self);
 void run_group_costs(const struct rank *self);
 void run_group_mishap(const struct rank *self);
+void run_messages(const struct rank *self);
+void run_message_mishap(const struct rank *self);

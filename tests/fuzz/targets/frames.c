@@ -112,7 +112,8 @@ static void serve_groups(const struct roster *roster, const struct conn_params *
     struct stream_acceptor acceptor = engines_init(&engines, &mesh);
     struct trunk *trunks[PEERS];
     for (int i = 0; i < PEERS; i++)
-        REQUIRE((trunks[i] = trunk_create(link, conns[i], acceptor)) != NULL);
+        REQUIRE((trunks[i] = trunk_create(link, conns[i], acceptor, (struct message_sink){0})) !=
+                NULL);
     play(link->loop, conns, input, mode);
     engines_detach(&engines);
     for (int i = 0; i < PEERS; i++) {

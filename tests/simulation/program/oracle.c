@@ -6,6 +6,24 @@
 
 #include "tests/simulation/world/events.h"
 
+static uint64_t block_count(const struct problem *problem, uint32_t from, uint32_t to)
+{
+    uint64_t bits = scramble((uint64_t)problem->number << 48 | from << 16 | to);
+    if (!problem->is_uneven)
+        return problem->operation.count;
+    return bits % 4 == 0 ? 0 : bits / 4 % (problem->operation.count + 1);
+}
+
+/* Where the block for rank `to` starts in the input of rank `from`. */
+static uint64_t block_start(const struct problem *problem, uint32_t from, uint32_t to)
+{
+    uint64_t start = 0;
+    for (uint32_t rank = 0; rank < to; rank++)
+        start += block_count(problem, from, rank);
+    return start;
+}
+
+/* Of the largest that any rank could have. */
 static uint64_t input_count(const struct problem *problem)
 {
     enum collective kind = problem->operation.collective;
@@ -44,6 +62,17 @@ static float sum_at(const struct problem *problem, uint64_t index)
     return problem->operation.dtype == DTYPE_U8 ? (float)((uint32_t)sum % 256) : sum;
 }
 
+/* Past the last block, the output stays zero. */
+static float exchanged_at(const struct problem *problem, uint32_t rank, uint64_t index)
+{
+    for (uint32_t from = 0; from < problem->ranks; from++) {
+        if (index < block_count(problem, from, rank))
+            return input_at(problem, from, block_start(problem, from, rank) + index);
+        index -= block_count(problem, from, rank);
+    }
+    return 0;
+}
+
 static float output_at(const struct problem *problem, uint32_t rank, uint64_t index)
 {
     uint64_t count = problem->operation.count;
@@ -57,7 +86,9 @@ static float output_at(const struct problem *problem, uint32_t rank, uint64_t in
     case COLLECTIVE_GATHER:
         return input_at(problem, (uint32_t)(index / count), index % count);
     case COLLECTIVE_ALL_TO_ALL:
-        return input_at(problem, (uint32_t)(index / count), rank * count + index % count);
+        return exchanged_at(problem, rank, index);
+    case COLLECTIVE_SEND:
+        return input_at(problem, problem->sender, index);
     case COLLECTIVE_REDUCE_SCATTER:
         return sum_at(problem, rank * count + index);
     default:
@@ -77,6 +108,17 @@ struct operation oracle_pose(const struct problem *problem, uint32_t rank)
         else
             ((float *)input)[i] = input_at(problem, rank, i);
     }
+    if (problem->is_uneven) {
+        uint64_t *counts = allocate(2 * sizeof *counts * problem->ranks);
+        for (uint32_t other = 0; other < problem->ranks; other++) {
+            counts[other] = block_count(problem, rank, other);
+            counts[problem->ranks + other] = block_count(problem, other, rank);
+        }
+        posed.input_counts = counts;
+        posed.output_counts = counts + problem->ranks;
+    }
+    if (posed.collective == COLLECTIVE_SEND)
+        posed.root = (int)problem->receiver;
     posed.input = input;
     posed.output = problem->in_place && input_count(problem) == output_count(problem)
                        ? input
@@ -96,7 +138,9 @@ static void check_equal_bits(struct problem *problem, uint32_t rank, const void 
 void oracle_check(struct problem *problem, uint32_t rank, const struct operation *posed)
 {
     enum collective kind = posed->collective;
-    if (problem->zeros ||
+    if (posed->source && *posed->source != (int)problem->sender)
+        fail("rank %u got operation %u from rank %d", rank, problem->number, *posed->source);
+    if (problem->zeros || kind == COLLECTIVE_SEND ||
         ((kind == COLLECTIVE_REDUCE || kind == COLLECTIVE_GATHER) && (int)rank != posed->root))
         return;
     /* The coarsest format moves each rank's part, and then the sum, by a 125th of the largest. */
@@ -122,4 +166,5 @@ void oracle_discard(const struct problem *problem, const struct operation *posed
     if (posed->output != posed->input)
         free(posed->output);
     free((void *)posed->input);
+    free((void *)posed->input_counts);
 }

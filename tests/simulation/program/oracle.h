@@ -7,8 +7,10 @@ struct problem {
     struct operation operation; /* without buffers; of f32 or u8, and a sum if it reduces */
     uint32_t number, ranks;
     bool in_place;
-    void *zeros;        /* if not NULL, every rank's buffer, and nothing is checked */
-    char *first_result; /* under a lossy format; the other ranks must have the same bits */
+    bool is_uneven;            /* an all-to-all whose blocks have up to `count` elements */
+    uint32_t sender, receiver; /* of a send */
+    void *zeros;               /* if not NULL, every rank's buffer, and nothing is checked */
+    char *first_result;        /* under a lossy format; the other ranks must have the same bits */
 };
 
 /* The operation with new buffers for this rank. */

@@ -16,7 +16,7 @@ enum {
 struct planned_group {
     uint32_t size;
     uint32_t ranks[MAX_HOSTS];
-    int last_collective;
+    int last_collective, last_message;
     int last_uses[MOST_CALLS]; /* of each name */
 };
 
@@ -30,14 +30,16 @@ struct membership_state {
 struct call {
     struct problem problem;
     int group;
-    int after_submitting; /* the group's collective before this one */
+    int after_submitting; /* the group's collective, or message with this tag, before this one */
     int after_finishing;  /* the name's last use, or any call that the program waits for */
 };
 
 struct attempt {
     bool is_submitted, is_finished;
     struct operation posed;
-    struct request *request; /* while it is in flight */
+    struct request *request;  /* while it is in flight */
+    struct request *own_send; /* beside the receive, for a rank that sends to itself */
+    int source;
 };
 
 static struct call calls[MOST_CALLS];
@@ -74,8 +76,9 @@ static struct operation draw_operation(enum collective kind, uint32_t workers, u
 static struct call *add_call(struct operation operation, int group)
 {
     struct problem problem = {operation, (uint32_t)call_count, groups[group].size,
-                              .in_place =
-                                  !one_in(3) && operation.collective != COLLECTIVE_ALL_TO_ALL};
+                              .in_place = !one_in(3) &&
+                                          operation.collective != COLLECTIVE_ALL_TO_ALL &&
+                                          operation.collective != COLLECTIVE_SEND};
     calls[call_count] = (struct call){problem, group, NONE, NONE};
     return &calls[call_count++];
 }
@@ -107,8 +110,27 @@ static struct call *add_collective(int group, uint32_t most_bytes)
     if ((before == COLLECTIVE_ALLGATHER || before == COLLECTIVE_REDUCE_SCATTER) && one_in(2))
         kind = COLLECTIVE_ALLGATHER + COLLECTIVE_REDUCE_SCATTER - before; /* as under FSDP */
     struct call *call = add_call(draw_operation(kind, groups[group].size, most_bytes / 2), group);
+    call->problem.is_uneven = kind == COLLECTIVE_ALL_TO_ALL && !one_in(3);
     call->after_submitting = last;
     groups[group].last_collective = number;
+    return call;
+}
+
+/* Each has a tag of its own, or shares that of the group's last one, which it must then follow. */
+static struct call *add_message(int group, uint32_t most_bytes)
+{
+    int number = call_count, last = groups[group].last_message;
+    struct call *call = add_call(draw_operation(COLLECTIVE_SEND, 1, most_bytes), group);
+    struct problem *problem = &call->problem;
+    problem->operation.tag = number;
+    problem->sender = below(groups[group].size);
+    problem->receiver = below(groups[group].size);
+    if (last != NONE && one_in(2)) {
+        problem->operation.tag = calls[last].problem.operation.tag;
+        problem->sender = calls[last].problem.sender;
+        call->after_submitting = last;
+    }
+    groups[group].last_message = number;
     return call;
 }
 
@@ -117,7 +139,7 @@ static void add_group(uint32_t workers)
 {
     struct planned_group *group = &groups[group_count];
     group->size = group_count == 0 ? workers : 1 + below(workers);
-    group->last_collective = NONE;
+    group->last_collective = group->last_message = NONE;
     for (int i = 0; i < MOST_CALLS; i++)
         group->last_uses[i] = NONE;
     for (uint32_t i = 0; i < workers; i++) {
@@ -142,6 +164,7 @@ void workload_draw(uint32_t workers, uint32_t most_bytes)
     for (int number = 0, count = 1 + (int)below(MOST_CALLS); number < count; number++) {
         int group = (int)below((uint32_t)group_count);
         struct call *call = below(4) < named_quarters ? add_named(group, below(names), most_bytes)
+                            : one_in(4)               ? add_message(group, most_bytes)
                                                       : add_collective(group, most_bytes);
         if (number > 0 && call->after_finishing == NONE && one_in(3))
             call->after_finishing = (int)below((uint32_t)number);
@@ -202,6 +225,26 @@ static bool is_open(struct host *worker, int index)
     return own->group->is_open;
 }
 
+static void submit(const struct problem *problem, struct group *group, struct attempt *attempt)
+{
+    uint32_t rank = group->info.roster->self;
+    struct operation *posed = &attempt->posed;
+    struct error error;
+    attempt->is_finished = problem->operation.collective == COLLECTIVE_SEND &&
+                           rank != problem->sender && rank != problem->receiver;
+    if (attempt->is_finished)
+        return;
+    *posed = oracle_pose(problem, rank);
+    if (posed->collective == COLLECTIVE_SEND && rank == problem->receiver) {
+        if (rank == problem->sender)
+            MUST(operation_start(&group->pipeline, posed, &attempt->own_send, &error));
+        posed->collective = COLLECTIVE_RECEIVE;
+        posed->root = one_in(3) ? ANY_SOURCE : (int)problem->sender;
+        posed->source = &attempt->source;
+    }
+    MUST(operation_start(&group->pipeline, posed, &attempt->request, &error));
+}
+
 static void submit_any(void *subject)
 {
     struct host *worker = subject;
@@ -216,23 +259,21 @@ static void submit_any(void *subject)
         return;
 
     int number = choices[below(choice_count)], group = calls[number].group;
-    struct error error;
     if (!is_open(worker, group)) {
         after(1e-3 * any_magnitude(1, 64), &worker->actor, submit_any, worker);
         return;
     }
     own[number].is_submitted = true;
     job.tally->last_submitted = now();
-    own[number].posed = oracle_pose(&calls[number].problem, (uint32_t)rank_in(group, worker));
-    MUST(operation_start(&memberships[worker->index][group].group->pipeline, &own[number].posed,
-                         &own[number].request, &error));
+    submit(&calls[number].problem, memberships[worker->index][group].group, &own[number]);
     submit_soon(worker);
 }
 
 static void collect(struct host *worker, struct call *call, struct attempt *attempt)
 {
     enum status status = attempt->request->status;
-    if (status == STATUS_PENDING)
+    if (status == STATUS_PENDING ||
+        (attempt->own_send && attempt->own_send->status == STATUS_PENDING))
         return;
     if (status == STATUS_OK) {
         oracle_check(&call->problem, (uint32_t)rank_in(call->group, worker), &attempt->posed);
@@ -247,6 +288,8 @@ static void collect(struct host *worker, struct call *call, struct attempt *atte
     }
     oracle_discard(&call->problem, &attempt->posed);
     request_release(attempt->request);
+    if (attempt->own_send)
+        request_release(attempt->own_send);
     attempt->request = NULL;
 }
 

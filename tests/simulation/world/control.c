@@ -16,7 +16,7 @@ struct scheduler_connection {
     struct sequence to_scheduler, from_scheduler;
 };
 
-struct message {
+struct control_message {
     struct scheduler_connection *connection;
     uint32_t generation;
     Gs__Envelope *envelope;
@@ -55,11 +55,11 @@ void control_reset(struct host *host)
     after(1e-3 * any_magnitude(1, 128), &host->actor, connect_again, connection);
 }
 
-static struct message *unpack(struct scheduler_connection *connection, struct packed packed)
+static struct control_message *unpack(struct scheduler_connection *connection, struct packed packed)
 {
-    struct message *message = allocate(sizeof *message);
-    *message = (struct message){connection, connection->generation,
-                                gs__envelope__unpack(NULL, packed.size, packed.bytes)};
+    struct control_message *message = allocate(sizeof *message);
+    *message = (struct control_message){connection, connection->generation,
+                                        gs__envelope__unpack(NULL, packed.size, packed.bytes)};
     if (!message->envelope)
         fail("a control message is malformed");
     /* Heartbeats and measuring follow the time alone, and a few faults race with the end of any
@@ -73,7 +73,7 @@ static struct message *unpack(struct scheduler_connection *connection, struct pa
 }
 
 /* Takes the message, and gives its envelope unless it is lost. */
-static Gs__Envelope *land(struct message *message)
+static Gs__Envelope *land(struct control_message *message)
 {
     struct scheduler_connection *connection = message->connection;
     Gs__Envelope *envelope = message->envelope;
@@ -89,7 +89,7 @@ static Gs__Envelope *land(struct message *message)
 
 static void reach_scheduler(void *subject)
 {
-    struct scheduler_connection *connection = ((struct message *)subject)->connection;
+    struct scheduler_connection *connection = ((struct control_message *)subject)->connection;
     if (job.scheduler_has_exited)
         control_reset(connection->host);
     Gs__Envelope *envelope = land(subject);
@@ -99,7 +99,7 @@ static void reach_scheduler(void *subject)
 
 static void reach_host(void *subject)
 {
-    struct scheduler_connection *connection = ((struct message *)subject)->connection;
+    struct scheduler_connection *connection = ((struct control_message *)subject)->connection;
     Gs__Envelope *envelope = land(subject);
     if (envelope)
         connection->hooks.heard(connection->hooks.owner, envelope);
@@ -126,7 +126,7 @@ static bool send_to_host(void *owner, uint64_t token, struct packed packed)
     struct scheduler_connection *connection =
         *(struct scheduler_connection **)tfind(&token, &connections, compare_tokens);
     struct host *host = connection->host;
-    struct message *message = unpack(connection, packed);
+    struct control_message *message = unpack(connection, packed);
     watch_scheduler(host, message->envelope);
     if (!connection->is_up)
         message->generation--;

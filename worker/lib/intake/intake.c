@@ -41,9 +41,22 @@ static struct name *find_name(const struct intake *intake, const char *text)
     return found ? *found : NULL;
 }
 
-static void describe_request(const struct request *request, char *text, size_t size)
+static void describe_message(const struct intake *intake, const struct request *request, char *text,
+                             size_t size)
 {
-    if (request->name)
+    const struct message *message = request->messages;
+    uint32_t peer = request->description.subject;
+    snprintf(text, size, "the %s with tag %" PRId64 " %s %s", describe(&request->description).text,
+             message->header.tag, message->is_send ? "to" : "from",
+             peer == ANY_PEER ? "any rank" : intake->group->roster->nodes[peer].label);
+}
+
+static void describe_request(const struct intake *intake, const struct request *request, char *text,
+                             size_t size)
+{
+    if (request_is_message(request))
+        describe_message(intake, request, text, size);
+    else if (request->name)
         snprintf(text, size, "the push_pull of \"%s\"", request->name->text);
     else
         snprintf(text, size, "collective %" PRIu64 ", %s", request->sequence + 1,
@@ -54,7 +67,7 @@ static void describe_with_group(const struct intake *intake, const struct reques
                                 char *text, size_t size)
 {
     const struct group_info *group = intake->group;
-    describe_request(request, text, size);
+    describe_request(intake, request, text, size);
     size_t used = strlen(text);
     if (group->name[0])
         snprintf(text + used, size - used, " in the group \"%s\"", group->name);
@@ -68,10 +81,11 @@ static enum status check_departures(const struct intake *intake, const struct re
                                     struct error *error)
 {
     const struct departure *departure = &intake->departures[request_order(request)];
-    if (!departure->known || request->sequence < departure->submitted)
+    if (!departure->known || request_is_message(request) ||
+        request->sequence < departure->submitted)
         return STATUS_OK;
     char text[REQUEST_TEXT_SIZE];
-    describe_request(request, text, sizeof text);
+    describe_request(intake, request, text, sizeof text);
     return FAIL(error, STATUS_MISMATCH, "%s left %s after %" PRIu64 " %s, but %s went on to %s",
                 departure->who, group_is_job(intake->group) ? "the job" : "it",
                 departure->submitted, request->name ? "push_pulls" : "collectives",
@@ -210,12 +224,16 @@ static void enlist(struct intake *intake, struct request *request)
     intake->group->runtime->counters.submitted++;
     if (member_of(intake)->settings->trace)
         request->times.submitted = clock_now();
-    request->sequence = intake->submitted[request_order(request)]++;
-    if (wire_codec(request->description.wire)->is_random)
-        request->key = rounding_key(request);
     request->older = intake->newest;
     *(intake->newest ? &intake->newest->newer : &intake->oldest) = request;
     intake->newest = request;
+    if (request_is_message(request)) {
+        request_list_add(&intake->unready_messages, request);
+        return;
+    }
+    request->sequence = intake->submitted[request_order(request)]++;
+    if (wire_codec(request->description.wire)->is_random)
+        request->key = rounding_key(request);
     request_list_add(&intake->unready[request_order(request)], request);
 }
 
@@ -295,15 +313,35 @@ static enum status take_named(struct request_list *unready, struct request_list 
     return overall;
 }
 
+/* They are posted in the caller's order, by which they are matched. */
+static enum status take_messages(struct request_list *unready, struct request_list *ready,
+                                 struct error *error)
+{
+    while (unready->first) {
+        TRY(test_input(unready->first, error));
+        request_list_add(ready, request_list_take(unready, NULL));
+    }
+    return STATUS_OK;
+}
+
+static bool may_go_on(enum status status, bool *waits)
+{
+    *waits |= status == STATUS_PENDING;
+    return status == STATUS_OK || status == STATUS_PENDING;
+}
+
 enum status intake_take_ready(struct intake *intake, struct request_list *ready,
                               struct error *error)
 {
+    bool waits = false;
     pthread_mutex_lock(&intake->mutex);
-    enum status collectives = take_collectives(intake, ready, error), named = STATUS_OK;
-    if (collectives == STATUS_OK || collectives == STATUS_PENDING)
-        named = take_named(&intake->unready[ORDER_PRIORITY], ready, error);
+    bool is_sound = may_go_on(take_collectives(intake, ready, error), &waits) &&
+                    may_go_on(take_named(&intake->unready[ORDER_PRIORITY], ready, error), &waits) &&
+                    may_go_on(take_messages(&intake->unready_messages, ready, error), &waits);
     pthread_mutex_unlock(&intake->mutex);
-    return named == STATUS_OK ? collectives : named;
+    if (!is_sound)
+        return error->status;
+    return waits ? STATUS_PENDING : STATUS_OK;
 }
 
 static void free_name(const struct request *request)
@@ -322,11 +360,12 @@ enum status intake_seal(struct intake *intake, struct request *request, struct e
     return request_seal(request, error);
 }
 
-static void retire(struct intake *intake, struct request *request, const struct error *failure)
+void intake_finish(struct intake *intake, struct request *request, const struct error *failure)
 {
     pthread_mutex_lock(&intake->mutex);
     *(request->older ? &request->older->newer : &intake->oldest) = request->newer;
     *(request->newer ? &request->newer->older : &intake->newest) = request->older;
+    intake->retired_count++;
     free_name(request);
     claims_drop(&intake->claims, &request->claim);
     if (intake->awaits_claim && !failure)
@@ -336,11 +375,6 @@ static void retire(struct intake *intake, struct request *request, const struct 
     pthread_mutex_unlock(&intake->mutex);
     request_finish(request, failure);
     request_release(request);
-}
-
-void intake_finish(struct intake *intake, struct request *request)
-{
-    retire(intake, request, NULL);
 }
 
 static bool lies_in(const void *pointer, const void *memory, size_t bytes)
@@ -373,24 +407,42 @@ void intake_fail(struct intake *intake, const struct error *failure)
     pthread_mutex_unlock(&intake->mutex);
     for (struct request *request = intake->oldest, *newer; request; request = newer) {
         newer = request->newer;
-        retire(intake, request, &intake->failure);
+        intake_finish(intake, request, &intake->failure);
     }
+}
+
+static const struct request *awaited(const struct intake *intake)
+{
+    const struct request *request = intake->oldest;
+    while (request && request_is_message(request))
+        request = request->newer;
+    return request ? request : intake->oldest;
+}
+
+static struct progress progress_of(const struct intake *intake, const struct request *request)
+{
+    struct progress progress = {request_order(request), request->sequence, request->next_partition};
+    if (request_is_message(request))
+        progress = (struct progress){ORDER_COUNT, intake->retired_count, 0};
+    for (uint32_t i = 0; i < request->message_count; i++)
+        progress.steps += request->messages[i].arrived;
+    return progress;
 }
 
 bool intake_describe_oldest(struct intake *intake, struct progress *progress, char *text,
                             size_t size)
 {
     pthread_mutex_lock(&intake->mutex);
-    const struct request *oldest = intake->oldest;
+    const struct request *oldest = awaited(intake);
     if (oldest) {
-        *progress =
-            (struct progress){request_order(oldest), oldest->sequence, oldest->next_partition};
+        *progress = progress_of(intake, oldest);
         describe_with_group(intake, oldest, text, size);
     }
     pthread_mutex_unlock(&intake->mutex);
     return oldest != NULL;
 }
 
+/* The complaint about a message names the peer already. */
 void intake_report_stall(struct intake *intake, const char *complaint, bool gives_up)
 {
     Gs__Stall stall = GS__STALL__INIT;
@@ -398,14 +450,14 @@ void intake_report_stall(struct intake *intake, const char *complaint, bool give
     stall.gives_up = gives_up;
     stall.group = intake->group->id;
     pthread_mutex_lock(&intake->mutex);
-    const struct request *oldest = intake->oldest;
+    const struct request *oldest = awaited(intake);
     stall.name = oldest->name ? oldest->name->text : "";
     stall.ordinal = oldest->name ? oldest->name->uses : oldest->sequence + 1;
     pthread_mutex_unlock(&intake->mutex);
-    if (member_of(intake)->control)
+    if (member_of(intake)->control && !request_is_message(oldest))
         member_send(member_of(intake), ENVELOPE(STALL, stall, &stall));
     else if (gives_up)
-        FAULT(intake->group->faults, STATUS_TIMEOUT, "%s", complaint);
+        FAULT(member_of(intake)->mesh.faults, STATUS_TIMEOUT, "%s", complaint);
 }
 
 void intake_announce_leaving(struct intake *intake)
@@ -414,9 +466,16 @@ void intake_announce_leaving(struct intake *intake)
     leaving.group = intake->group->id;
     leaving.collectives = intake->submitted[ORDER_CALL];
     leaving.push_pulls = intake->submitted[ORDER_PRIORITY];
-    if (!intake->has_left)
+    if (!atomic_exchange(&intake->has_left, true))
         member_send(member_of(intake), ENVELOPE(LEAVING, leaving, &leaving));
-    intake->has_left = true;
+}
+
+bool intake_is_closed(struct intake *intake)
+{
+    pthread_mutex_lock(&intake->mutex);
+    bool is_closed = intake->has_left && !intake->unready_messages.first;
+    pthread_mutex_unlock(&intake->mutex);
+    return is_closed;
 }
 
 enum status intake_drain(struct intake *intake, struct error *error)

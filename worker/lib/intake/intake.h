@@ -22,6 +22,8 @@ struct intake {
     struct request *newest;
     struct request_list unready[ORDER_COUNT];
     uint64_t submitted[ORDER_COUNT];
+    struct request_list unready_messages;
+    uint64_t retired_count;
     struct claims claims;
     bool awaits_claim; /* the first unready collective does */
 
@@ -31,7 +33,7 @@ struct intake {
         uint64_t submitted;
     } departures[ORDER_COUNT]; /* of the ranks that have left, the one that had done least */
 
-    bool has_left;
+    atomic_bool has_left;
     struct error failure;
 };
 
@@ -68,7 +70,8 @@ enum status intake_take_ready(struct intake *intake, struct request_list *ready,
  * wait for it. Their callers cannot tell when we will see it finish, so its name is free too. */
 enum status intake_seal(struct intake *intake, struct request *request, struct error *error);
 
-void intake_finish(struct intake *intake, struct request *request);
+/* `failure` is NULL for success. The job goes on either way. */
+void intake_finish(struct intake *intake, struct request *request, const struct error *failure);
 
 /* STATUS_ARGUMENT if a buffer of an unfinished request starts within these bytes. */
 enum status intake_check_unused(struct intake *intake, const void *memory, size_t bytes,
@@ -81,10 +84,12 @@ void intake_fail(struct intake *intake, const struct error *failure);
 struct progress {
     uint64_t order;
     uint64_t sequence;
-    uint64_t partitions;
+    uint64_t steps; /* any count that grows while it moves */
 };
 
-/* For the progress thread: describes the oldest unfinished request; false if there is none. */
+/* For the progress thread: describes the oldest unfinished request; false if there is none. A send
+ * or a receive counts only if there is nothing else, and as moving while any other request ends,
+ * since it may be meant to wait long. */
 bool intake_describe_oldest(struct intake *intake, struct progress *progress, char *text,
                             size_t size);
 
@@ -93,6 +98,9 @@ void intake_report_stall(struct intake *intake, const char *complaint, bool give
 
 /* Tells the group that this rank will submit no more, unless it has done so. */
 void intake_announce_leaving(struct intake *intake);
+
+/* Whether it has done that, and all of its messages have been taken. */
+bool intake_is_closed(struct intake *intake);
 
 /* Waits for what it has submitted. */
 enum status intake_drain(struct intake *intake, struct error *error);

@@ -58,6 +58,7 @@ void request_release(struct request *request)
     if (--request->holders > 0)
         return;
     drop_ticket(request);
+    free(request->messages);
     free(request->cause);
     free(request);
 }

@@ -9,10 +9,12 @@
 #include "common/control/roster.h"
 #include "proto/frame.h"
 #include "worker/lib/intake/claims.h"
+#include "worker/lib/message/message.h"
 #include "worker/lib/observe/record.h"
 #include "worker/lib/stage/stage.h"
 
 struct name;
+struct pipeline;
 
 struct request {
     /* Fixed once it is submitted, but for a named tensor's id. */
@@ -27,6 +29,11 @@ struct request {
     uint64_t sequence;  /* among this rank's operations of its order */
     uint32_t use_count; /* as the caller gave it */
     uint32_t key;       /* as in a frame */
+    int *source;        /* for a receive, where the caller wants the sender's rank; or NULL */
+
+    /* One for a send or a receive, and for an all-to-all one of each with every rank. */
+    struct message *messages;
+    uint32_t message_count;
 
     /* The intake's. */
     struct request *older;
@@ -36,6 +43,8 @@ struct request {
     /* The intake's until the input is ready, then the pipeline's. */
     struct request *next;
     uint64_t next_partition;
+    uint32_t open_messages;
+    struct pipeline *pipeline;
     struct operation_times times;
     uint64_t traced_step; /* 0 unless it is being traced */
 
@@ -62,6 +71,12 @@ struct request *request_list_take(struct request_list *list, struct request *bef
 struct request *request_create(void);
 void request_hold(struct request *request);
 void request_release(struct request *request);
+
+/* A send or a receive, which is in no order and has no steps. */
+static inline bool request_is_message(const struct request *request)
+{
+    return request->description.collective >= COLLECTIVE_SEND;
+}
 
 static inline enum order request_order(const struct request *request)
 {

@@ -29,7 +29,7 @@ static const struct route {
     [COLLECTIVE_ALLGATHER] = {PARTY_EACH, PARTY_ALL},
     [COLLECTIVE_GATHER] = {PARTY_EACH, PARTY_ROOT},
     [COLLECTIVE_SCATTER] = {PARTY_ROOT, PARTY_EACH},
-    [COLLECTIVE_ALL_TO_ALL] = {PARTY_EACH, PARTY_EACH},
+    [COLLECTIVE_ALL_TO_ALL] = {PARTY_ALL, PARTY_ALL}, /* it is empty, and its blocks are messages */
     [COLLECTIVE_BARRIER] = {PARTY_ALL, PARTY_ALL},
 };
 
@@ -117,15 +117,12 @@ struct partition cut_partition(const struct roster *roster, const struct descrip
     uint64_t capacity = cut_partition_capacity(roster, description);
     uint64_t blocks = extent.input_blocks * extent.output_blocks, turn = index % blocks;
     uint64_t at = index / blocks * capacity;
-
-    /* In an all-to-all, every rank sends and receives once in each round of turns. */
-    uint32_t source = rank_in_turn(roster, turn);
-    uint32_t target = rank_in_turn(roster, turn + turn / roster_worker_count(roster));
+    uint32_t each = rank_in_turn(roster, turn);
     return (struct partition){
-        .source = rank_of(route->source, description, source),
-        .target = rank_of(route->target, description, target),
-        .input_at = at + target % extent.input_blocks * description->count,
-        .output_at = at + source % extent.output_blocks * description->count,
+        .source = rank_of(route->source, description, each),
+        .target = rank_of(route->target, description, each),
+        .input_at = at + each % extent.input_blocks * description->count,
+        .output_at = at + each % extent.output_blocks * description->count,
         .count = min_u64(capacity, description->count - at),
         .is_first = index == 0,
         .is_last = index + 1 == divide_up(description->count, capacity) * blocks,

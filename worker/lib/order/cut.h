@@ -1,6 +1,6 @@
 /* Cuts an operation into partitions, the same way on every rank.
  *
- * Every collective is one block, or one for each rank or pair of ranks, and a block goes from one
+ * Every collective is one block, or one for each rank, and a block goes from one
  * rank or all (the source) to one rank or all (the target). So a partition's path through the local
  * stage and the lanes needs to know nothing else about the collective. */
 #pragma once

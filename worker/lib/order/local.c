@@ -73,7 +73,8 @@ static bool suits_order(const struct description *description, enum order order)
 {
     bool is_named = description->collective == COLLECTIVE_PUSH_PULL;
     return description->collective <= COLLECTIVE_BARRIER &&
-           description->dtype < DTYPE_PUBLIC_COUNT && description->reduction <= REDUCE_MAX &&
+           description->dtype < DTYPE_PUBLIC_COUNT &&
+           reduction_suits(description->reduction, description->dtype) &&
            description->memory < MEMORY_COUNT &&
            wire_suits(description->wire, description->dtype, description->reduction) &&
            is_named == (order == ORDER_PRIORITY) && description->subject < MAX_TENSORS &&

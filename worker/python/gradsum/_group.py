@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Sequence
 
 from gradsum._job import WAIT_SLICE, Job
-from gradsum._library import OK, PENDING, Error, GroupOptions, Options, last_error, lib
+from gradsum._library import OK, PENDING, Error, GroupOptions, Options, lib
 from gradsum._tasks import TaskQueue
 
 
@@ -38,7 +38,7 @@ class Operation:
             job.check_attached()
         self._group.forget(self)
         if status != OK:
-            raise job.failure(last_error())
+            raise job.latest_error()
         return True
 
 

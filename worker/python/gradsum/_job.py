@@ -86,6 +86,13 @@ class Job:
         self._known_failure = message
         return Error(message)
 
+    def latest_error(self) -> Error:
+        """That of this thread's last call, which may or may not have ended the job."""
+        message = last_error()
+        with self.lock:
+            goes_on = not self.is_leaving and lib.gradsum_check(self.context) == OK
+        return Error(message) if goes_on else self.failure(message)
+
     def call(self, name: str, *arguments: object) -> None:
         """Calls gradsum_NAME(), which needs a context of this job's."""
         self.check_process()
@@ -94,9 +101,7 @@ class Job:
             if self.is_leaving:
                 raise Error(self._known_failure or "this process has left the job")
             if getattr(lib, f"gradsum_{name}")(*arguments) != OK:
-                message = last_error()
-                goes_on = lib.gradsum_check(self.context) == OK
-                raise Error(message) if goes_on else self.failure(message)
+                raise self.latest_error()
 
     def leave(self, cause: str | None = None) -> None:
         """Begins to leave. With a cause, the job fails everywhere."""

@@ -22,6 +22,7 @@ from typing import Any
 
 OK, PENDING = 0, 1
 MEMORY_HOST, MEMORY_CUDA = 0, 1
+ANY_SOURCE = -1
 MAX_NAME_BYTES = 255
 WIRES = ("exact", "bf16", "fp16", "int8")  # in the order of gradsum_wire
 
@@ -47,6 +48,10 @@ class Op(enum.IntEnum):
     MEAN = 1
     MIN = 2
     MAX = 3
+    BAND = 4
+    BOR = 5
+    BXOR = 6
+    PRODUCT = 7
 
 
 Interrupted = ctypes.CFUNCTYPE(c_int, c_void_p)
@@ -111,7 +116,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "allgather": _operation(*_BUFFERS),
     "gather": _operation(*_BUFFERS, c_int),
     "scatter": _operation(*_BUFFERS, c_int),
+    "all_to_all_uneven": _operation(*(c_void_p, POINTER(c_uint64)) * 2, c_int),
     "barrier": _operation(),
+    "send": _operation(*_BUFFERS[1:], c_int, c_int64),
+    "recv": _operation(*_BUFFERS[1:], c_int, c_int64, POINTER(c_int)),
     "wait_for": (c_int, c_void_p, c_double),
     "release": (None, c_void_p),
     "departure_create": (c_void_p, c_void_p),

@@ -1,5 +1,4 @@
-"""Operations on tensors: gives the library contiguous memory of a type that it knows, and puts
-results back where the caller wants them."""
+"""Starts the library's operations on tensors, and puts results where the caller wants them."""
 
 import ctypes
 import hashlib
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from gradsum._group import Group, Operation
 from gradsum._library import (
+    ANY_SOURCE,
     MAX_NAME_BYTES,
     MEMORY_CUDA,
     MEMORY_HOST,
@@ -23,53 +23,10 @@ from gradsum._library import (
     Options,
 )
 from gradsum.torch import _callbacks
+from gradsum.torch._buffer import Blocks, Buffer, Scale, reduction_of
 from gradsum.torch.compression import EXACT, Wire
 
-_DTYPES = {
-    torch.float32: Dtype.F32,
-    torch.float16: Dtype.F16,
-    torch.bfloat16: Dtype.BF16,
-    torch.float64: Dtype.F64,
-    torch.int32: Dtype.I32,
-    torch.int64: Dtype.I64,
-    torch.uint8: Dtype.U8,
-}
-_WIDENED = {torch.int8: torch.int32, torch.int16: torch.int32}
-
-# One tensor that holds a block for each rank, or a tensor for each rank.
-Blocks = Tensor | Sequence[Tensor]
-
-
-class _Buffer:
-    """Tensors laid end to end: the tensor's own memory where that will do, and otherwise a copy."""
-
-    def __init__(self, blocks: Blocks, *, reads: bool, reduces: bool = False) -> None:
-        tensors = [blocks] if isinstance(blocks, Tensor) else blocks
-        for tensor in tensors:
-            _check_supported(tensor)
-        # As with other backends, autograd is not to notice the writes.
-        self._tensors = [tensor.data for tensor in tensors]
-        first = self._tensors[0]
-        dtype = _WIDENED.get(first.dtype, first.dtype) if reduces else first.dtype
-        is_plain = first.is_contiguous() and not first.is_conj() and not first.is_neg()
-        self.is_copy = len(tensors) > 1 or dtype != first.dtype or not is_plain
-        self.memory = first
-        if self.is_copy:
-            self.memory = first.new_empty((len(tensors), *first.shape), dtype=dtype)
-            for block, tensor in zip(self.memory, self._tensors if reads else (), strict=False):
-                block.copy_(tensor.reshape(first.shape))
-        self.pointer = self.memory.data_ptr()
-        # Types that the library lacks travel as their real parts, or as bytes.
-        real = dtype.to_real() if dtype.is_complex else dtype
-        self.dtype = _DTYPES.get(real, Dtype.U8)
-        self.count = self.memory.nbytes // (real.itemsize if real in _DTYPES else 1)
-
-    def write_back(self) -> None:
-        with torch.inference_mode():
-            for block, tensor in zip(self.memory, self._tensors, strict=True):
-                # An expanded dimension has one place in memory, which copy_() will not write twice.
-                once = tuple(slice(None if stride else 1) for stride in tensor.stride())
-                tensor[once].copy_(block.view(tensor.shape)[once])
+_CALLBACK_TAG = -(2**63)
 
 
 @dataclass
@@ -78,25 +35,33 @@ class _Call:
 
     kind: str
     shape: Sequence[int] = ()  # what ranks must give alike
-    source: _Buffer | None = None
-    target: _Buffer | None = None
+    source: Buffer | None = None
+    target: Buffer | None = None
     op: Op | None = None
     root: int | None = None
     name: str | None = None
     priority: int = 0
     wire: Wire = EXACT
+    tag: int | None = None  # of a message, whose peer is `root`
+    sender: ctypes.c_int | None = None  # which a recv fills in
+    counts: Sequence[list[int]] = ()  # of an all-to-all's input and output blocks, in elements
 
     @property
-    def block(self) -> _Buffer | None:
+    def block(self) -> Buffer | None:
         """The buffer that holds one rank's elements."""
-        return self.target if self.kind in ("scatter", "reduce_scatter") else self.source
+        return self.target if self.kind in ("scatter", "reduce_scatter", "recv") else self.source
 
     def arguments(self) -> list[object]:
         if not self.block:
             return []
-        sides = [self.source] if self.kind == "broadcast" else [self.source, self.target]
+        if self.counts and self.source and self.target:
+            units, array = self.block.units, ctypes.c_uint64 * len(self.counts[0])
+            sent, received = (array(*(count * units for count in side)) for side in self.counts)
+            return [self.source.pointer, sent, self.target.pointer, received, self.block.dtype]
+        has_one = self.kind in ("broadcast", "send", "recv")
+        sides = [self.block] if has_one else [self.source, self.target]
         name = [] if self.name is None else [_encode(self.name)]
-        rest = [each for each in (self.op, self.root) if each is not None]
+        rest = [each for each in (self.op, self.root, self.tag, self.sender) if each is not None]
         pointers = [side and side.pointer for side in sides]
         return [*name, *pointers, self.block.count, self.block.dtype, *rest]
 
@@ -105,7 +70,8 @@ class Transfer:
     """An operation in flight. Its outputs are valid after wait(), which any thread may call."""
 
     def __init__(self, group: Group, call: _Call) -> None:
-        self.name = call.kind
+        self.name = call.kind.removesuffix("_uneven")
+        self._sender = call.sender
         self.device = call.block.memory.device if call.block else torch.device("cpu")
         self.earlier: list[Transfer] = []  # those that must end before this one does
         self._copy = call.target if call.target and call.target.is_copy else None
@@ -116,7 +82,7 @@ class Transfer:
         self._copied: torch.Event | torch.cuda.Event | None = None
         self._operation: Operation
         group_name = _callbacks.running_group()
-        if group_name is not None and call.name is None:
+        if group_name is not None and call.name is None and call.tag is None:
             self._operation = _finish_by_name(group, call, group_name)._operation
         else:
             self._operation = self._start(group, call)
@@ -132,6 +98,11 @@ class Transfer:
         # An empty tensor has no pointer from which the library could tell its GPU.
         with torch.cuda.device(self.device if self._stream else -1):
             return group.start(call.kind, *call.arguments(), options=options, buffers=call)
+
+    @property
+    def source(self) -> int | None:
+        """For a recv that has finished, the sender's rank."""
+        return None if self._sender is None else self._sender.value
 
     @property
     def needs_wait(self) -> bool:
@@ -156,12 +127,24 @@ class Transfer:
             torch.cuda.current_stream(self.device).wait_event(self._copied)
         return True
 
+    def order(self, seconds: float = math.inf) -> bool:
+        """As wait(), but for a GPU it need only make the current stream wait."""
+        return self.wait(seconds)
+
+
+def _joint(transfers: list[Transfer]) -> Transfer:
+    """One that ends when all have."""
+    last = transfers.pop()
+    last.earlier = transfers
+    return last
+
 
 def _finish_by_name(group: Group, call: _Call, group_name: str) -> Transfer:
     """A callback's collective would race with the script's for its place in their order. So it
     becomes a push_pull, and ends before the next one begins."""
     block = call.block
-    elements = f"{block.count} {block.dtype.name} on {block.memory.device.type}" if block else ""
+    count = block.count if block and not call.counts else ""
+    elements = f"{count} {block.dtype.name} on {block.memory.device.type}" if block else ""
     words = call.kind, list(call.shape), elements, call.op, call.root, call.wire.name
     description = f"in a callback of group {group_name}: {words}"
     digest = torch.tensor(list(hashlib.sha256(description.encode()).digest()), device="cpu")
@@ -171,6 +154,10 @@ def _finish_by_name(group: Group, call: _Call, group_name: str) -> Transfer:
     if not extremes[0].equal(-extremes[1]):
         raise Error(f"ranks started different collectives in a callback; this one a {words}")
     if not block:
+        return transfer
+
+    if call.counts and call.target:
+        _exchange_blocks(group, block.memory, call.target.memory, call.counts).wait()
         return transfer
 
     whole = _contribution(group, call, block)
@@ -185,7 +172,17 @@ def _finish_by_name(group: Group, call: _Call, group_name: str) -> Transfer:
     return transfer
 
 
-def _contribution(group: Group, call: _Call, block: _Buffer) -> Tensor:
+def _exchange_blocks(
+    group: Group, source: Tensor, target: Tensor, counts: Sequence[list[int]]
+) -> Transfer:
+    """An all-to-all that is outside call order."""
+    sent = enumerate(source.view(-1).split_with_sizes(counts[0]))
+    received = enumerate(target.view(-1).split_with_sizes(counts[1]))
+    sends = [send(group, block, peer, _CALLBACK_TAG) for peer, block in sent]
+    return _joint(sends + [recv(group, block, peer, _CALLBACK_TAG) for peer, block in received])
+
+
+def _contribution(group: Group, call: _Call, block: Buffer) -> Tensor:
     """This rank's term in a reduction whose result holds every rank's output."""
     if call.op is not None and call.source:
         return call.source.memory.flatten().clone()
@@ -210,23 +207,23 @@ def _shape(one: Tensor, blocks: Blocks = ()) -> list[int]:
     return list(one.shape) or [1]
 
 
-def _check_supported(tensor: Tensor) -> None:
-    if tensor.layout != torch.strided:
-        raise NotImplementedError(f"gradsum does not support tensors of layout {tensor.layout}")
-    if tensor.device.type not in ("cpu", "cuda"):
-        raise NotImplementedError(f"gradsum does not support tensors on {tensor.device}")
+def _are_uneven(blocks: Blocks) -> bool:
+    return not isinstance(blocks, Tensor) and len({block.numel() for block in blocks}) > 1
 
 
-def _check_blocks(name: str, blocks: Blocks, one: Tensor, group: Group) -> None:
-    """`blocks` must have room for a tensor like `one` from each rank."""
-    size = group.size
-    if isinstance(blocks, Tensor):
-        tensors, count = [blocks], one.numel() * size
-    else:
-        tensors, count = list(blocks), one.numel()
-        if len(tensors) != size:
-            raise ValueError(f"{name} needs {size} tensors, one for each rank, not {len(tensors)}")
-    for tensor in tensors:
+def _check_length(name: str, blocks: Blocks, group: Group) -> None:
+    if not isinstance(blocks, Tensor) and len(blocks) != group.size:
+        raise ValueError(f"{name} needs {group.size} tensors, one for each rank, not {len(blocks)}")
+
+
+def _check_blocks(
+    name: str, blocks: Blocks, one: Tensor, group: Group, *, may_differ: bool = False
+) -> None:
+    """`blocks` must have room for a tensor like `one` from each rank, or at least from this one."""
+    _check_length(name, blocks, group)
+    for tensor in [blocks] if isinstance(blocks, Tensor) else blocks:
+        count = tensor.numel() if may_differ else one.numel()
+        count = one.numel() * group.size if tensor is blocks else count
         if (tensor.numel(), tensor.dtype, tensor.device) != (count, one.dtype, one.device):
             raise ValueError(
                 f"{name} needs {count} elements of {one.dtype} on {one.device}, "
@@ -243,15 +240,7 @@ def _layout(tensor: Tensor) -> list[int]:
     return [size for size in tensor.shape if size != 1]
 
 
-def _reduction(op: Op, dtype: torch.dtype) -> Op:
-    if dtype == torch.bool and op != Op.MEAN:
-        return Op.MAX if op == Op.SUM else op
-    if dtype in _DTYPES or dtype in _WIDENED or (dtype.is_complex and op in (Op.SUM, Op.MEAN)):
-        return op
-    raise NotImplementedError(f"gradsum does not support the {op.name} of {dtype}")
-
-
-def _suitable(wire: Wire, source: _Buffer, op: Op) -> Wire:
+def _suitable(wire: Wire, source: Buffer, op: Op) -> Wire:
     if not isinstance(wire, Wire):
         raise TypeError(f'wire must be like gradsum.torch.Wire("bf16"), not {wire!r}')
     return wire if source.dtype == Dtype.F32 and op in (Op.SUM, Op.MEAN) else EXACT
@@ -273,41 +262,61 @@ def allreduce(
     name: str | None = None,
     priority: int = 0,
     wire: Wire = EXACT,
+    scale: Scale = None,
 ) -> Transfer:
-    """With a name it is a push_pull, which ranks may submit in any order."""
-    op = _reduction(op, tensor.dtype)
-    source = _Buffer(tensor, reads=True, reduces=True)
-    target = source if output is tensor else _Buffer(output, reads=False, reduces=True)
+    """With a name it is a push_pull, which ranks may submit in any order. The input is multiplied
+    by `scale` first."""
+    op = reduction_of(op, tensor.dtype)
+    source = Buffer(tensor, reads=True, reduces=True, scale=scale)
+    target = source if output is tensor else Buffer(output, reads=False, reduces=True)
     kind, wire = "allreduce" if name is None else "push_pull", _suitable(wire, source, op)
     call = _Call(kind, _shape(tensor), source, target, op, None, name, priority, wire)
     return Transfer(group, call)
 
 
-def reduce(group: Group, tensor: Tensor, op: Op, root: int, wire: Wire) -> Transfer:
-    op = _reduction(op, tensor.dtype)
-    both = _Buffer(tensor, reads=True, reduces=True)
-    target, wire = both if group.rank == root else None, _suitable(wire, both, op)
-    return Transfer(group, _Call("reduce", _shape(tensor), both, target, op, root, wire=wire))
+def reduce(
+    group: Group, tensor: Tensor, op: Op, root: int, wire: Wire, scale: Scale = None
+) -> Transfer:
+    return _reduce(group, tensor, tensor, op, root, wire, scale)
 
 
-def reduce_scatter(group: Group, blocks: Blocks, output: Tensor, op: Op, wire: Wire) -> Transfer:
-    _check_blocks("reduce_scatter", blocks, output, group)
-    op = _reduction(op, output.dtype)
-    source = _Buffer(blocks, reads=True, reduces=True)
-    target = _Buffer(output, reads=False, reduces=True)
+def _reduce(
+    group: Group, tensor: Tensor, output: Tensor, op: Op, root: int, wire: Wire, scale: Scale
+) -> Transfer:
+    op = reduction_of(op, tensor.dtype)
+    source, target = Buffer(tensor, reads=True, reduces=True, scale=scale), None
+    if group.rank == root:
+        target = source if output is tensor else Buffer(output, reads=False, reduces=True)
+    wire = _suitable(wire, source, op)
+    return Transfer(group, _Call("reduce", _shape(tensor), source, target, op, root, wire=wire))
+
+
+def reduce_scatter(
+    group: Group, blocks: Blocks, output: Tensor, op: Op, wire: Wire, scale: Scale = None
+) -> Transfer:
+    _check_blocks("reduce_scatter", blocks, output, group, may_differ=True)
+    if _are_uneven(blocks):
+        each = enumerate(blocks)
+        return _joint([_reduce(group, one, output, op, root, wire, scale) for root, one in each])
+    op = reduction_of(op, output.dtype)
+    source = Buffer(blocks, reads=True, reduces=True, scale=scale)
+    target = Buffer(output, reads=False, reduces=True)
     shape, wire = _shape(output, blocks), _suitable(wire, source, op)
     return Transfer(group, _Call("reduce_scatter", shape, source, target, op, wire=wire))
 
 
 def broadcast(group: Group, tensor: Tensor, root: int, *, any_shape: bool = False) -> Transfer:
-    both = _Buffer(tensor, reads=group.rank == root)
+    both = Buffer(tensor, reads=group.rank == root)
     shape, target = [] if any_shape else _shape(tensor), None if group.rank == root else both
     return Transfer(group, _Call("broadcast", shape, both, target, root=root))
 
 
 def allgather(group: Group, tensor: Tensor, blocks: Blocks) -> Transfer:
-    _check_blocks("allgather", blocks, tensor, group)
-    source, target = _Buffer(tensor, reads=True), _Buffer(blocks, reads=False)
+    _check_blocks("allgather", blocks, tensor, group, may_differ=True)
+    if _are_uneven(blocks):
+        blocks[group.rank].data.copy_(tensor.data.reshape(blocks[group.rank].shape))
+        return _joint([broadcast(group, block, root) for root, block in enumerate(blocks)])
+    source, target = Buffer(tensor, reads=True), Buffer(blocks, reads=False)
     return Transfer(group, _Call("allgather", _shape(tensor, blocks), source, target))
 
 
@@ -327,19 +336,65 @@ def allgather_bytes(group: Group, data: bytes) -> list[bytes]:
 
 
 def gather(group: Group, tensor: Tensor, blocks: Blocks, root: int) -> Transfer:
-    source, target = _Buffer(tensor, reads=True), None
+    source, target = Buffer(tensor, reads=True), None
     if group.rank == root:
         _check_blocks("gather", blocks, tensor, group)
-        target = _Buffer(blocks, reads=False)
+        target = Buffer(blocks, reads=False)
     return Transfer(group, _Call("gather", _shape(tensor), source, target, root=root))
 
 
 def scatter(group: Group, blocks: Blocks, output: Tensor, root: int) -> Transfer:
-    source, target = None, _Buffer(output, reads=False)
+    source, target = None, Buffer(output, reads=False)
     if group.rank == root:
         _check_blocks("scatter", blocks, output, group)
-        source = _Buffer(blocks, reads=True)
+        source = Buffer(blocks, reads=True)
     return Transfer(group, _Call("scatter", _shape(output), source, target, root=root))
+
+
+def _block_counts(blocks: Blocks, splits: Sequence[int], group: Group) -> list[int]:
+    _check_length("all_to_all", blocks, group)
+    if not isinstance(blocks, Tensor):
+        return [block.numel() for block in blocks]
+    rows, *row = blocks.shape or [1]
+    if not splits and rows % group.size:
+        raise ValueError(f"all_to_all cannot split {rows} rows evenly among {group.size} ranks")
+    splits = splits or [rows // group.size] * group.size
+    if len(splits) != group.size or sum(splits) != rows or min(splits) < 0:
+        raise ValueError(
+            f"all_to_all cannot split {rows} rows among {group.size} ranks as {list(splits)}"
+        )
+    return [split * math.prod(row) for split in splits]
+
+
+def all_to_all(
+    group: Group,
+    inputs: Blocks,
+    outputs: Blocks,
+    input_splits: Sequence[int] = (),
+    output_splits: Sequence[int] = (),
+) -> Transfer:
+    """One tensor is split along its first dimension, evenly if no splits are given."""
+    counts = (
+        _block_counts(inputs, input_splits, group),
+        _block_counts(outputs, output_splits, group),
+    )
+    sides = ([side] if isinstance(side, Tensor) else side for side in (inputs, outputs))
+    if len(kinds := {f"{each.dtype} on {each.device}" for side in sides for each in side}) > 1:
+        raise ValueError(f"all_to_all needs one kind of tensor, not {' and '.join(sorted(kinds))}")
+    source, target = Buffer(inputs, reads=True), Buffer(outputs, reads=False)
+    if source.memory.untyped_storage().data_ptr() == target.memory.untyped_storage().data_ptr():
+        source = Buffer(source.memory.clone(), reads=True)
+    return Transfer(group, _Call("all_to_all_uneven", (), source, target, counts=counts))
+
+
+def send(group: Group, tensor: Tensor, peer: int, tag: int) -> Transfer:
+    return Transfer(group, _Call("send", source=Buffer(tensor, reads=True), root=peer, tag=tag))
+
+
+def recv(group: Group, tensor: Tensor, peer: int | None, tag: int) -> Transfer:
+    """With no peer, it takes a message from any rank."""
+    target, root = Buffer(tensor, reads=False), ANY_SOURCE if peer is None else peer
+    return Transfer(group, _Call("recv", target=target, root=root, tag=tag, sender=ctypes.c_int()))
 
 
 def barrier(group: Group) -> Transfer:
