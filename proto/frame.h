@@ -107,7 +107,7 @@ enum frame_type {
     FRAME_RECEIPT, /* from the receiver: a receive has matched it, and has `offset` bytes */
 
     /* The same, but `sequence` is the asker's own. */
-    FRAME_INQUIRY, /* has the peer left `message.group`? */
+    FRAME_INQUIRY, /* has the peer left `message.group`? `offset` is 1 if a send asks */
     FRAME_GONE,    /* it has, and will match nothing more that was posted before the inquiry */
 };
 

@@ -232,7 +232,7 @@ static struct trunk *add_trunk(struct mesh *mesh, const struct conn_params *para
                                struct conn *conn, bool is_members)
 {
     struct stream_acceptor streams = is_members ? (struct stream_acceptor){0} : mesh->streams;
-    bool takes_messages = !is_members && params->loop == mesh->loops[0];
+    bool takes_messages = params->loop == mesh->loops[0];
     struct message_sink messages = takes_messages ? mesh->messages : (struct message_sink){0};
     struct trunk *trunk = conn ? trunk_create(params, conn, streams, messages) : NULL;
     struct trunk_end *end = trunk ? fifo_push(&mesh->trunks) : NULL;

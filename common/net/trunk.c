@@ -24,7 +24,7 @@ struct trunk {
     struct conn *conn;
     struct task reader;
     bool broken;
-    struct stream_acceptor acceptor; /* these two are zeroed at a member's end */
+    struct stream_acceptor acceptor; /* zeroed at a member's end */
     struct message_sink messages;
 
     void *streams; /* a tsearch() tree */
@@ -237,7 +237,7 @@ static void take_frame(struct trunk *trunk, const struct frame *frame, const voi
     else if (frame->type < FRAME_OFFER)
         deliver(trunk, frame, payload);
     else if (!trunk->messages.deliver ||
-             !trunk->messages.deliver(trunk->messages.owner, trunk->params.peer_index, frame,
+             !trunk->messages.deliver(trunk->messages.owner, trunk, trunk->params.peer_index, frame,
                                       payload))
         refuse(trunk);
 }

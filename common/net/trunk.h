@@ -25,12 +25,13 @@ struct stream_acceptor {
 /* How a worker hears of messages. The payload lasts for the call. */
 struct message_sink {
     /* False for a frame that makes no sense. */
-    bool (*deliver)(void *owner, uint32_t peer, const struct frame *frame, const void *payload);
+    bool (*deliver)(void *owner, struct trunk *trunk, uint32_t peer, const struct frame *frame,
+                    const void *payload);
     void *owner;
 };
 
 /* Takes over `conn`, which was made with these parameters, even if it fails. A member's end has no
- * acceptor and no sink. NULL without memory. */
+ * acceptor. NULL without memory. */
 struct trunk *trunk_create(const struct conn_params *params, struct conn *conn,
                            struct stream_acceptor acceptor, struct message_sink messages);
 

@@ -57,7 +57,8 @@ static bool play(struct mailbox *mailbox, struct input input, const bool *has_fa
             mailbox_disconnect(mailbox);
             mailbox_connect(mailbox);
         } else if (frame.bytes > CHUNK ||
-                   !mesh->messages.deliver(mesh->messages.owner, peer, &frame, payload)) {
+                   !mesh->messages.deliver(mesh->messages.owner, (struct trunk *)mailbox, peer,
+                                           &frame, payload)) {
             return false;
         }
         loop_step(mesh->loops[0]);

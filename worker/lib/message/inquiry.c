@@ -17,10 +17,10 @@ static void inquire_after(struct mailbox *mailbox, struct message *message)
     uint32_t peer = awaited_peer(message);
     if (message->of_collective || peer == ANY_PEER)
         return;
-    mailbox_transmit(
-        mailbox, peer,
-        (struct frame){FRAME_INQUIRY, .sequence = message->ordinal, .message = message->header},
-        NULL);
+    mailbox_transmit(mailbox, peer,
+                     (struct frame){FRAME_INQUIRY, .sequence = message->ordinal,
+                                    .offset = message->is_send, .message = message->header},
+                     NULL);
     timer_arm(&mailbox->inquiry, INQUIRY_PERIOD);
 }
 

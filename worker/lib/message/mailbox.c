@@ -6,13 +6,15 @@
 #include "worker/lib/message/receiving.h"
 #include "worker/lib/message/sending.h"
 
-static bool deliver(void *owner, uint32_t rank, const struct frame *frame, const void *payload)
+static bool deliver(void *owner, struct trunk *trunk, uint32_t rank, const struct frame *frame,
+                    const void *payload)
 {
     struct mailbox *mailbox = owner;
     if (!mailbox_make_peers(mailbox) || rank >= mailbox->peer_count)
         return false;
     switch (frame->type) {
     case FRAME_OFFER:
+        mailbox->peers[rank].incoming = trunk;
         return receiving_take_offer(mailbox, rank, frame, payload);
     case FRAME_PIECE:
         return receiving_take_piece(mailbox, &mailbox->peers[rank], frame, payload);
@@ -20,7 +22,9 @@ static bool deliver(void *owner, uint32_t rank, const struct frame *frame, const
         return sending_take_receipt(mailbox, &mailbox->peers[rank], frame);
     case FRAME_INQUIRY:
         if (mailbox->has_left(mailbox, frame->message.group))
-            mailbox_answer(mailbox, (struct answer){rank, FRAME_GONE, frame->sequence, 0});
+            mailbox_answer(mailbox, (struct answer){rank, FRAME_GONE, frame->sequence,
+                                                    .follows_offers = frame->offset == 0});
+        mailbox_wake(mailbox);
         return true;
     case FRAME_GONE:
         inquiry_take_gone(mailbox, rank, frame->sequence);
@@ -35,12 +39,13 @@ static void progress(struct task *task)
     struct mailbox *mailbox = CONTAINER_OF(task, struct mailbox, task);
     if (!mailbox->is_connected)
         return;
-    for (const struct answer *due; (due = fifo_front(&mailbox->answers));
-         fifo_pop(&mailbox->answers))
-        mailbox_transmit(
-            mailbox, due->peer,
-            (struct frame){due->type, .sequence = due->sequence, .offset = due->offset}, NULL);
+    mailbox_send_answers(mailbox);
     sending_fill_window(mailbox);
+}
+
+static void answer_late(struct task *task)
+{
+    mailbox_wake(CONTAINER_OF(task, struct mailbox, late_answers.expired));
 }
 
 void mailbox_post(struct mailbox *mailbox, struct message *message)
@@ -82,7 +87,7 @@ void mailbox_disconnect(struct mailbox *mailbox)
         struct correspondent *peer = &mailbox->peers[rank];
         TAILQ_CONCAT(&peer->offered, &peer->flowing, link);
         peer->flowing_bytes = peer->open_bytes = 0;
-        peer->trunk = NULL;
+        peer->outgoing = peer->incoming = NULL;
     }
 }
 
@@ -93,6 +98,7 @@ void mailbox_open(struct mailbox *mailbox, struct mesh *mesh,
                                 has_left,
                                 .task.run = progress,
                                 .inquiry = {mesh->loops[0], .expired.run = inquiry_run},
+                                .late_answers = {mesh->loops[0], .expired.run = answer_late},
                                 .busy = FIFO_OF(uint32_t),
                                 .answers = FIFO_OF(struct answer)};
     TAILQ_INIT(&mailbox->posted_for_any);
@@ -104,12 +110,11 @@ void mailbox_close(struct mailbox *mailbox)
     if (!mailbox->mesh)
         return;
     for (uint32_t rank = 0; rank < mailbox->peer_count; rank++) {
-        for (struct message *kept = TAILQ_FIRST(&mailbox->peers[rank].early), *next; kept;
-             kept = next) {
-            next = TAILQ_NEXT(kept, link);
-            free(kept);
-        }
+        message_free_copies(&mailbox->peers[rank].early);
+        message_free_copies(&mailbox->peers[rank].offered);
+        message_free_copies(&mailbox->peers[rank].flowing);
     }
+    timer_cancel(&mailbox->late_answers);
     timer_cancel(&mailbox->inquiry);
     loop_cancel(mailbox->inquiry.loop, &mailbox->task);
     free(mailbox->peers);

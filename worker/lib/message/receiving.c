@@ -4,6 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Nobody waits for an eager block's receipt, so many can go together. */
+static const double longest_eager_wait = 0.005;
+
 static struct message *find_match(const struct message_list *list, const struct message *other)
 {
     struct message *message = TAILQ_FIRST(list);
@@ -20,8 +23,12 @@ static void fill(struct mailbox *mailbox, struct message *receive, const void *b
     if (count > 0)
         memcpy(receive->data + receive->arrived, bytes, count);
     receive->arrived += count;
-    mailbox_answer(
-        mailbox, (struct answer){receive->peer, FRAME_RECEIPT, receive->number, receive->arrived});
+    mailbox_answer(mailbox, (struct answer){receive->peer, FRAME_RECEIPT, receive->number,
+                                            .offset = receive->arrived});
+    if (receive->arrived == message_bytes(receive) && message_is_eager(mailbox, receive))
+        timer_arm(&mailbox->late_answers, longest_eager_wait);
+    else
+        mailbox_wake(mailbox);
     if (receive->arrived < message_bytes(receive))
         return;
     TAILQ_REMOVE(&mailbox->peers[receive->peer].filling, receive, link);
@@ -65,14 +72,9 @@ void receiving_post(struct mailbox *mailbox, struct message *receive)
 
 static void keep_offer(struct mailbox *mailbox, const struct message *offered)
 {
-    struct message *kept = mailbox_need(mailbox, malloc(sizeof *kept + offered->arrived));
-    if (!kept)
-        return;
-    *kept = *offered;
-    kept->data = (char *)(kept + 1);
-    if (offered->arrived > 0)
-        memcpy(kept->data, offered->data, offered->arrived);
-    TAILQ_INSERT_TAIL(&mailbox->peers[kept->peer].early, kept, link);
+    struct message *kept = message_copy(mailbox, offered, offered->arrived);
+    if (kept)
+        TAILQ_INSERT_TAIL(&mailbox->peers[kept->peer].early, kept, link);
 }
 
 /* One that is neither early nor filling has been received whole. */
@@ -81,9 +83,9 @@ static void take_repeated_offer(struct mailbox *mailbox, const struct message *o
     const struct correspondent *peer = &mailbox->peers[offered->peer];
     const struct message *receive = message_find(&peer->filling, offered->number);
     if (receive || !message_find(&peer->early, offered->number))
-        mailbox_answer(mailbox,
-                       (struct answer){offered->peer, FRAME_RECEIPT, offered->number,
-                                       receive ? receive->arrived : message_bytes(offered)});
+        mailbox_answer(mailbox, (struct answer){offered->peer, FRAME_RECEIPT, offered->number,
+                                                .offset = receive ? receive->arrived
+                                                                  : message_bytes(offered)});
 }
 
 bool receiving_take_offer(struct mailbox *mailbox, uint32_t rank, const struct frame *frame,
@@ -105,6 +107,7 @@ bool receiving_take_offer(struct mailbox *mailbox, uint32_t rank, const struct f
         return false;
     if (offered.number < peer->offer_count) {
         take_repeated_offer(mailbox, &offered);
+        mailbox_wake(mailbox);
         return true;
     }
     peer->offer_count++;

@@ -9,9 +9,21 @@ void sending_offer(struct mailbox *mailbox, const struct message *send, uint64_t
                      send->data);
 }
 
+/* A small block of a collective is sure to be received, so a copy waits for the receipt. */
+static struct message *finish_with_copy(const struct mailbox *mailbox, struct message *send)
+{
+    struct message *copy = message_copy(mailbox, send, message_bytes(send));
+    send->arrived = message_bytes(send);
+    if (copy)
+        send->done(send, NULL);
+    return copy;
+}
+
 void sending_post(struct mailbox *mailbox, struct message *send)
 {
     struct correspondent *peer = &mailbox->peers[send->peer];
+    if (message_is_eager(mailbox, send) && !(send = finish_with_copy(mailbox, send)))
+        return;
     send->number = peer->send_count++;
     TAILQ_INSERT_TAIL(&peer->offered, send, link);
     if (mailbox->is_connected)
@@ -46,7 +58,8 @@ bool sending_take_receipt(struct mailbox *mailbox, struct correspondent *peer,
     peer->flowing_bytes -= frame->offset - send->arrived;
     peer->open_bytes -= frame->offset - send->arrived;
     send->arrived = frame->offset;
-    mailbox_wake(mailbox);
+    if (peer->flowing_bytes > 0)
+        mailbox_wake(mailbox);
     if (send->arrived == message_bytes(send)) {
         TAILQ_REMOVE(&peer->flowing, send, link);
         send->done(send, NULL);
@@ -75,7 +88,8 @@ static bool send_piece(struct mailbox *mailbox, struct correspondent *peer, doub
 }
 
 /* The peers share one window. Half is divided equally, and half by what is left to send, so that
- * uneven blocks end together. */
+ * uneven blocks end together. Connections flush after each round of one piece a peer, or only one
+ * peer's link would receive at a time. */
 void sending_fill_window(struct mailbox *mailbox)
 {
     const struct roster *roster = mailbox->mesh->roster;
@@ -93,7 +107,7 @@ void sending_fill_window(struct mailbox *mailbox)
     for (size_t i = 0; i < busy->count; i++) {
         struct correspondent *peer = &mailbox->peers[*(uint32_t *)fifo_at(busy, i)];
         double share = 1 / (double)busy->count + (double)peer->flowing_bytes / (double)total;
-        while (send_piece(mailbox, peer, half * share))
-            continue;
+        if (send_piece(mailbox, peer, half * share))
+            mailbox_wake(mailbox);
     }
 }

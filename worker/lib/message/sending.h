@@ -10,5 +10,5 @@ void sending_offer(struct mailbox *mailbox, const struct message *send, uint64_t
 bool sending_take_receipt(struct mailbox *mailbox, struct correspondent *peer,
                           const struct frame *frame);
 
-/* Sends as many pieces as the window admits. */
+/* Sends a round of pieces, and wakes the mailbox for the next. */
 void sending_fill_window(struct mailbox *mailbox);

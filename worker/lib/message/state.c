@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 void mailbox_wake(struct mailbox *mailbox)
 {
@@ -39,12 +40,25 @@ void mailbox_transmit(struct mailbox *mailbox, uint32_t rank, struct frame frame
 {
     struct correspondent *peer = &mailbox->peers[rank];
     frame.flags |= frame.bytes > 0 ? FRAME_HAS_PAYLOAD : 0;
-    if (peer->trunk ||
-        (peer->trunk = mailbox_need(mailbox, mesh_trunk_to_worker(mailbox->mesh, rank))))
-        trunk_send(peer->trunk, &frame, payload);
+    if (peer->outgoing ||
+        (peer->outgoing = mailbox_need(mailbox, mesh_trunk_to_worker(mailbox->mesh, rank))))
+        trunk_send(peer->outgoing, &frame, payload);
 }
 
 /* Receipts for the pieces that come in one go become one. */
+/* Without an incoming trunk the epoch is new, and the peer will offer again. */
+void mailbox_send_answers(struct mailbox *mailbox)
+{
+    for (const struct answer *due; (due = fifo_front(&mailbox->answers));
+         fifo_pop(&mailbox->answers)) {
+        struct frame frame = {due->type, .sequence = due->sequence, .offset = due->offset};
+        if (due->follows_offers)
+            mailbox_transmit(mailbox, due->peer, frame, NULL);
+        else if (mailbox->peers[due->peer].incoming)
+            trunk_send(mailbox->peers[due->peer].incoming, &frame, NULL);
+    }
+}
+
 void mailbox_answer(struct mailbox *mailbox, struct answer next)
 {
     struct fifo *answers = &mailbox->answers;
@@ -54,7 +68,35 @@ void mailbox_answer(struct mailbox *mailbox, struct answer next)
         last = mailbox_need(mailbox, fifo_push(answers));
     if (last)
         *last = next;
-    mailbox_wake(mailbox);
+}
+
+static void free_copy(struct message *copy, const struct error *failure)
+{
+    (void)failure;
+    free(copy);
+}
+
+struct message *message_copy(const struct mailbox *mailbox, const struct message *message,
+                             uint64_t bytes)
+{
+    struct message *copy = mailbox_need(mailbox, malloc(sizeof *copy + bytes));
+    if (!copy)
+        return NULL;
+    *copy = *message;
+    copy->data = (char *)(copy + 1);
+    copy->done = free_copy;
+    if (bytes > 0)
+        memcpy(copy->data, message->data, bytes);
+    return copy;
+}
+
+void message_free_copies(const struct message_list *list)
+{
+    for (struct message *each = TAILQ_FIRST(list), *next; each; each = next) {
+        next = TAILQ_NEXT(each, link);
+        if (each->done == free_copy)
+            free(each);
+    }
 }
 
 struct message *message_find(const struct message_list *list, uint64_t number)
