@@ -103,10 +103,11 @@ static void change_shares(struct host *unused)
     rates_shuffle(job.scheduler);
 }
 
-/* If other mishaps hold the job up for long enough, its links are measured again. */
+/* The ranks compute for a while, so that the job lasts until its links are measured again. */
 static void change_rate(struct host *host)
 {
     host->rate = any_rate();
+    job.computes_until = now() + below(6);
     rates_fall_behind(job.scheduler);
 }
 

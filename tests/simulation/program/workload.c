@@ -1,5 +1,6 @@
 #include "tests/simulation/program/workload.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -209,7 +210,7 @@ static void submit_soon(struct host *worker)
 {
     double seconds =
         !job.shape.is_plain && one_in(64) ? below(8) : worker->actor.pace * any_magnitude(1, 256);
-    after(seconds, &worker->actor, submit_any, worker);
+    after(fmax(seconds, job.computes_until - now()), &worker->actor, submit_any, worker);
 }
 
 /* A worker makes a group only when it first needs it, so each makes them in an order of its own. */
@@ -266,6 +267,8 @@ static void submit_any(void *subject)
     own[number].is_submitted = true;
     job.tally->last_submitted = now();
     submit(&calls[number].problem, memberships[worker->index][group].group, &own[number]);
+    if (own[number].is_finished)
+        workload_follow(worker);
     submit_soon(worker);
 }
 

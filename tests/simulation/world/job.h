@@ -62,7 +62,7 @@ struct job {
     uint32_t host_count;
     bool has_worked; /* a worker has been connected for tensors */
     uint32_t epoch;  /* the latest that the scheduler has begun */
-    double last_progress;
+    double last_progress, computes_until;
 
     struct host *running;               /* whose code the one thread is in */
     void (*has_run)(struct host *host); /* after each of its loops' turns */
