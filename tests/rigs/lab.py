@@ -18,7 +18,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
@@ -107,7 +106,7 @@ def wait_until(condition: Callable[[], object], *needed: Node, seconds: float = 
 class Lab(Network):
     """A network whose processes have logs."""
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Lab":
         super().__enter__()
         self._nodes: list[Node] = []
         self._logs = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))

@@ -63,7 +63,7 @@ def describe(runner: Runner, largest: Shape, options: argparse.Namespace, versio
     distinct = {*rates.workers, *rates.servers} if rates else set()
     return {
         "version": RESULTS_VERSION,
-        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "software": {"gradsum": version, "mpirun": mpi_version()},
         "cluster": {
             "emulated": cluster.network is not None,

@@ -8,7 +8,6 @@ import signal
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
 
 NETLAB = Path(__file__).resolve().with_name("netlab")
 
@@ -41,7 +40,7 @@ class Network:
         self.name = f"gradsum{os.getpid()}x{secrets.token_hex(3)}"
         self.cleanup = contextlib.ExitStack()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Network":
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.netlab, "down")
             self.netlab("up", self.hosts, self.rate if isinstance(self.rate, str) else "none")

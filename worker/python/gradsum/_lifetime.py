@@ -58,7 +58,7 @@ def leave(group: Group) -> None:
     is_exiting = threading.current_thread() is main and not main.is_alive()
     if is_exiting or not group.job.is_ours():
         return
-    if cause := _describe(sys.exception()):
+    if cause := _describe(sys.exc_info()[1]):
         group.job.leave(cause)
     group.close()
 
@@ -76,7 +76,7 @@ def _describe(exception: BaseException | None) -> str | None:
 def _uncaught(stale: BaseException | None) -> BaseException | None:
     """The exception that ends the process, if Python shows it. It says more than a status."""
     latest = getattr(sys, "last_value", None)
-    return sys.exception() or (None if latest is stale or hasattr(sys, "ps1") else latest)
+    return sys.exc_info()[1] or (None if latest is stale or hasattr(sys, "ps1") else latest)
 
 
 def _prepare_exit(stale: BaseException | None) -> None:

@@ -4,10 +4,11 @@ import collections
 import contextlib
 import weakref
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
+from typing_extensions import Self
 
 from gradsum._library import Op
 from gradsum.torch._averaging import steps

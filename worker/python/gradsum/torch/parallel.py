@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch._compile import _disable_dynamo
+from typing_extensions import Self
 
 from gradsum.torch._averaging import steps
 from gradsum.torch._averaging.gradients import ModelGradients
