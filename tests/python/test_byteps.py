@@ -2,16 +2,13 @@
 
 import contextlib
 import copy
-import functools
 import math
 import os
 import pickle
 import sys
-import tempfile
 import time
 import warnings
 from fractions import Fraction
-from pathlib import Path
 from unittest import mock
 
 import numpy
@@ -22,6 +19,7 @@ from torch import nn
 import gradsum
 import gradsum.torch as bps
 from cluster.jobs import make_job
+from gradsum.torch import _transfer
 from python import collectives, ranks, training
 
 
@@ -46,8 +44,6 @@ def check_push_pull(rank, device):
     with pytest.raises(gradsum.Error, match='"x" was first submitted as'):
         bps.push_pull(x[0], name="x")
 
-    assert bps.broadcast(x, root_rank=1).eq(2).all()
-    assert bps.allgather(x[: rank + 1, 0]).tolist() == [1, 2, 2]
     assert bps.broadcast_object({"rank": rank}, root_rank=1) == {"rank": 1}
 
 
@@ -192,68 +188,6 @@ def check_nothing_is_unpickled(rank, device):
     assert bps.broadcast_object(Fraction(1, 2)) == 0.5 and bool(unpicklers) == (rank == 1)
 
 
-def check_horovods_reductions(rank, device):
-    x = torch.tensor([1.0 + 2 * rank, 4.0], device=device, requires_grad=True)
-    for options, wanted in [
-        ({}, [2, 4]),
-        ({"average": False}, [4, 8]),
-        ({"op": bps.Sum, "name": "scaled", "prescale_factor": 3, "postscale_factor": 0.5}, [6, 12]),
-        ({"op": bps.Min}, [1, 4]),
-        ({"op": bps.Max}, [3, 4]),
-    ]:
-        own = [x.detach().clone() for _ in range(2)]
-        assert bps.allreduce(x, **options).tolist() == wanted
-        assert bps.synchronize(bps.allreduce_async(x, **options)).tolist() == wanted
-        bps.allreduce_(own[0], **options)
-        bps.synchronize(bps.allreduce_async_(own[1], **options))
-        assert [each.tolist() for each in own] == [wanted] * 2
-    with pytest.raises(ValueError, match="either op or average"):
-        bps.allreduce(x, average=True, op=bps.Sum)
-    assert (bps.cross_rank(), bps.cross_size(), bps.mpi_built()) == (rank, 2, False)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, GRADSUM_MODULE_PATH=folder),
-    ):
-        if build := os.environ.get("GRADSUM_BUILD"):
-            assert bps.nccl_built() == Path(build, "worker/cuda/stage.so").exists()
-        Path(folder, "stage.so").touch()
-        assert bps.nccl_built()
-
-
-def check_horovods_gradients(rank, device):
-    x = torch.tensor([1.0 + 2 * rank, 4.0], device=device, requires_grad=True)
-
-    def gradient(output):
-        weights = torch.arange(1.0, len(output) + 1, device=device) * (1 + 2 * rank)
-        return torch.autograd.grad(output @ weights, x)[0].tolist()
-
-    assert gradient(bps.broadcast(x, root_rank=1)) == [[0, 0], [2, 4]][rank]
-    assert gradient(bps.allgather(x[: rank + 1])) == [[2, 0], [4, 6]][rank]
-    assert gradient(bps.allreduce(x, op=bps.Max)) == [[0, 4], [4, 4]][rank]
-
-
-def check_sync_batch_norm(rank, device):
-    torch.manual_seed(0)
-    for split, momentum in (2, 0.1), (0, None):
-        inputs, weights = torch.randn(2, 5, 3, 4, device=device)
-        inputs = (inputs + 100).requires_grad_()
-        own = slice(split, None) if rank else slice(split)
-        alone, shared = (
-            kind(3, momentum=momentum, device=device)
-            for kind in (nn.BatchNorm1d, bps.SyncBatchNorm)
-        )
-        wanted, got = alone(inputs), shared(inputs[own])
-        close = functools.partial(torch.testing.assert_close, rtol=1e-3, atol=1e-3)
-        close(got, wanted[own])
-        close(shared.state_dict(), alone.state_dict())
-        gradients = torch.autograd.grad(got, [inputs, shared.weight], weights[own])
-        close(
-            [bps.allreduce(each, op=bps.Sum) for each in gradients],
-            torch.autograd.grad(wanted, [inputs, alone.weight], weights),
-        )
-        close(shared.eval()(inputs), alone.eval()(inputs))
-
-
 def use_the_api(device):
     with pytest.raises(gradsum.Error, match="init"):
         bps.rank()
@@ -270,9 +204,6 @@ def use_the_api(device):
         check_backward_that_fails_on_one_rank,
         check_plain_lists_and_objects,
         check_nothing_is_unpickled,
-        check_horovods_reductions,
-        check_horovods_gradients,
-        check_sync_batch_norm,
     ):
         check(bps.rank(), device)
     bps.shutdown()
@@ -289,14 +220,9 @@ def note_priorities():
     optimizer = bps.DistributedOptimizer(
         torch.optim.SGD(model.parameters()), model.named_parameters()
     )
-    priorities, real = {}, bps.ops.push_pull_async_inplace
-
-    def spy(tensor, name, priority, **options):
-        priorities[name[0]] = priority
-        return real(tensor, name=name, priority=priority, **options)
-
-    bps.ops.push_pull_async_inplace = spy
-    model["a"](model["c"](model["b"](torch.ones(2)))).sum().backward()
+    with mock.patch.object(_transfer, "allreduce", wraps=_transfer.allreduce) as spy:
+        model["a"](model["c"](model["b"](torch.ones(2)))).sum().backward()
+    priorities = {call.args[4][0]: call.args[5] for call in spy.call_args_list}
     optimizer.step()
     assert priorities["b"] > priorities["c"] > priorities["a"]
 

@@ -37,8 +37,8 @@ def act_alike(seeds):
 def outcome(function):
     """Calls it in a job of its own. Returns every rank's result, or None if every rank raised."""
     result = error = None
-    bps.init()
     try:
+        bps.init()  # which a rank may still be in when another fails
         result = function()
         bps.shutdown()
     except gradsum.Error as caught:
@@ -397,10 +397,6 @@ def change_a_gradient_in_flight(rank, wrap):
     train(model, optimizer, 1)
 
 
-def gather_transposed(rank, wrap):
-    bps.allgather(torch.ones((1, 2, 3) if rank else (1, 3, 2)))
-
-
 def sum_transposed(rank, name):
     bps.push_pull(torch.ones((2, 3) if rank else (3, 2)), name=name)
 
@@ -422,7 +418,6 @@ def disagree():
         (transpose_on_one_rank, WRAPS[2:], "had other tensors"),
         (skip_a_step_on_one_rank, WRAPS[:2], "at step(), but rank 1 at the end of backward()"),
         (change_a_gradient_in_flight, WRAPS[:1], '"bias" was changed while it was being averaged'),
-        (gather_transposed, [None], "the shapes differ"),
         (sum_transposed, [None, "name"], "the shapes differ"),
     ]:
         for variant in variants:

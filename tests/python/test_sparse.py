@@ -1,10 +1,12 @@
 """Sparse tensors and gradients, against dense sums and against training in one process."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import gradsum
 import gradsum.torch as bps
@@ -70,6 +72,71 @@ def check_refusals(rank, size, device):
         _sparse.allreduce(group, entries(1, torch.float32, device, 1 + rank % 2), Op.SUM).wait()
 
 
+class Lookup(nn.Module):
+    """In an uneven one, rank 0 looks nothing up at first, and rank 1 once has a dense gradient."""
+
+    def __init__(self, is_uneven):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.output = nn.Embedding(50, 3, sparse=True), nn.Linear(3, 1)
+        self.is_uneven = is_uneven
+
+    def forward(self, step, rank):
+        tokens = torch.tensor([rank, step, step, 9 + rank], device=self.output.weight.device)
+        if self.is_uneven and (step, rank) == (0, 0):
+            return self.output.bias.sum()
+        is_dense = self.is_uneven and (step, rank) == (2, 1)
+        return (
+            self.output(self.table.weight[tokens] if is_dense else self.table(tokens))
+            .square()
+            .sum()
+        )
+
+
+def fit(wrap, is_uneven, played, device):
+    net = Lookup(is_uneven).to(device)
+    model, optimizer = wrap(net, torch.optim.SGD(net.parameters(), 0.01, 0 if is_uneven else 0.5))
+    layouts = []
+    for step in range(4):
+        optimizer.zero_grad()
+        for rank in played:
+            (model(step, rank) / len(played)).backward()
+        layouts.append(net.table.weight.grad.is_sparse)
+        optimizer.step()
+    assert layouts == [True, True, not is_uneven, True]
+    return net, optimizer
+
+
+def check_training(rank, size, device):
+    wraps = [
+        lambda net, plain: (net, bps.DistributedOptimizer(plain)),
+        lambda net, plain: (net, bps.DistributedOptimizer(plain, sparse_as_dense=True)),
+        lambda net, plain: (bps.parallel.DistributedDataParallel(net), plain),
+        lambda net, plain: (net, bps.cross_barrier.CrossBarrier(net, plain)),
+    ]
+    for wrap, is_uneven in itertools.product(wraps, (False, True)):
+        alone, _ = fit(lambda *pair: pair, is_uneven, range(size), device)
+        with mock.patch.object(_sparse, "allreduce", wraps=_sparse.allreduce) as sparse_sum:
+            net, _ = fit(wrap, is_uneven, [rank], device)
+            torch.testing.assert_close(net.state_dict(), alone.state_dict())
+        assert sparse_sum.called == (wrap is not wraps[1])
+
+
+def check_edited_gradients_and_state(rank, size, device):
+    table = nn.Embedding(size, 1, sparse=True, _weight=torch.zeros(size, 1, device=device))
+    optimizer = bps.DistributedOptimizer(
+        torch.optim.SGD(table.parameters(), size, 0.5), None, backward_passes_per_step=2
+    )
+    table(torch.tensor(rank, device=device)).backward()
+    optimizer.step()  # before the accumulation has ended
+    assert table.weight.eq(-1).all()
+    if rank != 1:
+        optimizer.state.clear()
+    bps.broadcast_optimizer_state(optimizer, root_rank=1)
+    momentum = optimizer.state[table.weight]["momentum_buffer"]
+    torch.testing.assert_close(momentum, torch.full_like(table.weight, 1 / size).to_sparse(1))
+
+
 def use_sparse_tensors(device):
     rank, size = ranks.join("gloo")
     bps.init()
@@ -77,6 +144,8 @@ def use_sparse_tensors(device):
         check_sums,
         check_call_order,
         check_refusals,
+        check_training,
+        check_edited_gradients_and_state,
     ):
         check(rank, size, device)
     dist.destroy_process_group()

@@ -1,9 +1,10 @@
 """gradsum for PyTorch.
 
 Importing it registers the torch.distributed backend "gradsum". It also offers BytePS's API and
-much of Horovod's, so that `import gradsum.torch as bps` can replace `import byteps.torch as bps`.
+Horovod's, so that `gradsum.torch` can replace `byteps.torch` or `horovod.torch` in an import.
 """
 
+from gradsum._library import Error as HorovodInternalError
 from gradsum.torch import _spare_servers, backend, cross_barrier, ops, parallel
 from gradsum.torch._averaging.agreement import allow_different_weights
 from gradsum.torch.broadcasts import (
@@ -14,18 +15,35 @@ from gradsum.torch.broadcasts import (
 )
 from gradsum.torch.compression import Compression, Wire
 from gradsum.torch.hook import HookState, allreduce_hook
-from gradsum.torch.horovod import (
-    Average,
-    Max,
-    Min,
-    Sum,
+from gradsum.torch.horovod.collectives import (
     allgather,
+    allgather_async,
     allreduce,
     allreduce_,
     allreduce_async,
     allreduce_async_,
+    alltoall,
+    alltoall_async,
+    barrier,
     broadcast,
     broadcast_,
+    broadcast_async,
+    broadcast_async_,
+    grouped_allgather,
+    grouped_allgather_async,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
+    grouped_reducescatter,
+    grouped_reducescatter_async,
+    reducescatter,
+    reducescatter_async,
+    sparse_allreduce_async,
+)
+from gradsum.torch.horovod.joining import join
+from gradsum.torch.horovod.operations import Adasum, Average, Max, Min, Product, Sum
+from gradsum.torch.horovod.queries import (
     ccl_built,
     cross_rank,
     cross_size,
@@ -38,12 +56,12 @@ from gradsum.torch.horovod import (
     mpi_threads_supported,
     nccl_built,
     rocm_built,
+    start_timeline,
+    stop_timeline,
 )
 from gradsum.torch.ops import (
-    barrier,
     byteps_push_pull,
     declare,
-    init,
     is_initialized,
     local_rank,
     local_size,
@@ -60,19 +78,32 @@ from gradsum.torch.ops import (
     synchronize,
 )
 from gradsum.torch.optimizer import DistributedOptimizer
+from gradsum.torch.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    init,
+    remove_process_set,
+)
 from gradsum.torch.sync_batch_norm import SyncBatchNorm
 
 __all__ = [
+    "Adasum",
     "Average",
     "Compression",
     "DistributedOptimizer",
     "HookState",
+    "HorovodInternalError",
     "Max",
     "Min",
+    "ProcessSet",
+    "Product",
     "Sum",
     "SyncBatchNorm",
     "Wire",
+    "add_process_set",
     "allgather",
+    "allgather_async",
     "allgather_object",
     "allow_different_weights",
     "allreduce",
@@ -80,9 +111,13 @@ __all__ = [
     "allreduce_async",
     "allreduce_async_",
     "allreduce_hook",
+    "alltoall",
+    "alltoall_async",
     "barrier",
     "broadcast",
     "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
@@ -94,10 +129,20 @@ __all__ = [
     "cuda_built",
     "ddl_built",
     "declare",
+    "global_process_set",
     "gloo_built",
     "gloo_enabled",
+    "grouped_allgather",
+    "grouped_allgather_async",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
     "init",
     "is_initialized",
+    "join",
     "local_rank",
     "local_size",
     "mpi_built",
@@ -112,10 +157,16 @@ __all__ = [
     "push_pull_async_inplace",
     "push_pull_inplace",
     "rank",
+    "reducescatter",
+    "reducescatter_async",
+    "remove_process_set",
     "resume",
     "rocm_built",
     "shutdown",
     "size",
+    "sparse_allreduce_async",
+    "start_timeline",
+    "stop_timeline",
     "suspend",
     "synchronize",
 ]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from gradsum._job import WAIT_SLICE
-from gradsum.torch._transfer import Transfer
+from gradsum.torch._negotiation import Waitable
 
 
 def is_running() -> bool:
@@ -72,7 +72,7 @@ def listen_for_interrupts() -> None:
         _interrupts()
 
 
-def wait(transfer: Transfer) -> None:
+def wait(transfer: Waitable) -> None:
     if _on_main_thread() or not is_running() or not _interrupts.cache_info().currsize:
         transfer.wait()
         return

@@ -38,7 +38,7 @@ class Buffer:
     ) -> None:
         tensors = [blocks] if isinstance(blocks, Tensor) else blocks
         for tensor in tensors:
-            _check_supported(tensor)
+            check_supported(tensor)
         # As with other backends, autograd is not to notice the writes.
         self._tensors = [tensor.data for tensor in tensors]
         first = self._tensors[0]
@@ -72,7 +72,7 @@ class Buffer:
                 tensor[once].copy_(block[once])
 
 
-def _check_supported(tensor: Tensor) -> None:
+def check_supported(tensor: Tensor) -> None:
     if tensor.layout != torch.strided:
         raise NotImplementedError(f"this operation does not take tensors of layout {tensor.layout}")
     if tensor.device.type not in ("cpu", "cuda"):

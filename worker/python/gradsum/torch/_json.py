@@ -24,7 +24,7 @@ def outline(value: Any, tensors: list[Tensor]) -> list[Any]:
     """Describes a state_dict() for JSON, and adds the tensors in it to `tensors`."""
     if isinstance(value, Tensor):
         tensors.append(value)
-        return ["tensor", str(value.dtype), list(value.shape), value.is_cuda]
+        return ["tensor", str(value.dtype), list(value.shape), value.is_cuda, value.is_sparse]
     if value is None or isinstance(value, int | float | str):
         return ["plain", value]
     if isinstance(value, torch.dtype):
@@ -44,8 +44,9 @@ def fill(outlined: list[Any], own: Any, tensors: list[Tensor], gpu: torch.device
     object such as a function, it takes the one at the same place in `own`."""
     kind, *parts = outlined
     if kind == "tensor":
-        dtype, shape, is_cuda = parts
-        tensors.append(torch.empty(shape, dtype=_DTYPES[dtype], device=gpu if is_cuda else "cpu"))
+        dtype, shape, is_cuda, is_sparse = parts
+        device, layout = gpu if is_cuda else "cpu", torch.sparse_coo if is_sparse else torch.strided
+        tensors.append(torch.empty(shape, dtype=_DTYPES[dtype], device=device, layout=layout))
         return tensors[-1]
     if kind in ("plain", "dtype"):
         return parts[0] if kind == "plain" else _DTYPES[parts[0]]

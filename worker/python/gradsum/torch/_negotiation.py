@@ -51,7 +51,7 @@ class Offer(NamedTuple):
 
 # Is given the group to work in, and each rank's detail. It runs on the negotiator's thread.
 Start = Callable[[Group, list[Any]], Started]
-StandIn = Callable[[Group, Offer], Started]
+StandIn = Callable[[Group, Offer], None]
 
 
 class Negotiated:

@@ -74,10 +74,8 @@ def zeros(like: Tensor, sparse_dim: int) -> Tensor:
 def _gather(
     group: Group, rows: Tensor, counts: list[int]
 ) -> tuple[_transfer.Transfer, list[Tensor]]:
-    blocks = rows.new_zeros(group.size, max(counts), *rows.shape[1:])
-    blocks[group.rank, : len(rows)] = rows
-    transfer = _transfer.allgather(group, blocks[group.rank], blocks)
-    return transfer, [block[:count] for block, count in zip(blocks, counts, strict=True)]
+    blocks = list(rows.new_empty(sum(counts), *rows.shape[1:]).split(counts))
+    return _transfer.allgather(group, rows, blocks), blocks
 
 
 def _add(places: list[Tensor], values: list[Tensor], op: Op) -> tuple[Tensor, Tensor]:

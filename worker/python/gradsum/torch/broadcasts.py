@@ -8,23 +8,50 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gradsum.torch import _json, _transfer, ops
+from gradsum._group import Group
+from gradsum.torch import _json, _transfer, ops, process_sets
 from gradsum.torch._averaging import agreement, digest
+from gradsum.torch.process_sets import ProcessSet, global_process_set
 
 T = TypeVar("T")
 
 
-def broadcast_tensors(tensors: Iterable[Tensor], root: int) -> None:
-    group = ops.current_group()
-    for transfer in [_transfer.broadcast(group, tensor, root) for tensor in tensors]:
+def broadcast_tensors(tensors: Iterable[Tensor], root: int, group: Group | None = None) -> None:
+    group = group or ops.current_group()
+    dense = []
+    for tensor in tensors:
+        if tensor.is_sparse:
+            _broadcast_sparse(tensor, root, group)
+        else:
+            dense.append(_transfer.broadcast(group, tensor, root))
+    for transfer in dense:
         transfer.wait()
 
 
-def _broadcast_bytes(data: bytes, root: int) -> bytearray:
+def _broadcast_sparse(tensor: Tensor, root: int, group: Group) -> None:
+    """Such as SGD's momentum for a sparse gradient. The root's is coalesced too, since the order of
+    its entries would show in the rounding of its next step."""
+    own = tensor.detach().coalesce()
+    sizes = torch.tensor(own.indices().shape, device="cpu")
+    broadcast_tensors([sizes], root, group)
+    sparse_dim, count = sizes.tolist()
+    indices, values = own.indices(), own.values()
+    if group.rank != root:
+        indices = indices.new_empty(sparse_dim, count)
+        values = values.new_empty(count, *own.shape[sparse_dim:])
+    broadcast_tensors([indices, values], root, group)
+    with torch.no_grad():
+        tensor.zero_().sparse_resize_and_clear_(own.shape, sparse_dim, own.dim() - sparse_dim)
+        tensor.copy_(torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True))
+        tensor._coalesced_(True)
+
+
+def _broadcast_bytes(data: bytes, root: int, group: Group | None = None) -> bytearray:
+    group = group or ops.current_group()
     length = torch.tensor(len(data), device="cpu")
-    broadcast_tensors([length], root)
-    received = bytearray(data if ops.rank() == root else int(length))
-    broadcast_tensors([torch.frombuffer(received, dtype=torch.uint8)], root)
+    broadcast_tensors([length], root, group)
+    received = bytearray(data if group.rank == root else int(length))
+    broadcast_tensors([torch.frombuffer(received, dtype=torch.uint8)], root, group)
     return received
 
 
@@ -74,24 +101,33 @@ def _unpickle(data: bytes | bytearray) -> Any:
     return torch.load(io.BytesIO(data), "cpu", weights_only=False)
 
 
-def broadcast_object(obj: T, root_rank: int = 0, name: str | None = None) -> T:
+def broadcast_object(
+    obj: T,
+    root_rank: int = 0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> T:
     """Returns the root's object, which travels pickled. Tensors in it arrive on the CPU."""
     is_root = ops.rank() == root_rank
-    data = _broadcast_bytes(_pickle(obj) if is_root else b"", root_rank)
+    group = process_sets.group_of(process_set)
+    root = process_sets.position_of(root_rank, process_set)
+    data = _broadcast_bytes(_pickle(obj) if is_root else b"", root, group)
     return obj if is_root else _unpickle(data)
 
 
-def allgather_object(obj: T, name: str | None = None) -> list[T]:
+def allgather_object(
+    obj: T, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[T]:
     """Returns every rank's object, as broadcast_object() does the root's."""
-    return [
-        _unpickle(data) for data in _transfer.allgather_bytes(ops.current_group(), _pickle(obj))
-    ]
+    group = process_sets.group_of(process_set)
+    return [_unpickle(data) for data in _transfer.allgather_bytes(group, _pickle(obj))]
 
 
 def broadcast_optimizer_state(
-    optimizer: torch.optim.Optimizer, root_rank: int, prefix: str = ""
+    optimizer: torch.optim.Optimizer, root_rank: int, prefix: object = "", model: object = None
 ) -> None:
-    """The other ranks take the root's options and state, of which they may have none so far."""
+    """The other ranks take the root's options and state, of which they may have none so far.
+    BytePS's `prefix` and Horovod's `model` are not needed."""
     state = optimizer.state_dict()
     tensors: list[Tensor] = []
     if ops.rank() == root_rank:

@@ -71,13 +71,16 @@ def allreduce_hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:
         raise TypeError(f"allreduce_hook's state must be a gradsum.torch.HookState, not {state!r}")
     check_weights = _start_weight_check(state, bucket)
     buffer = bucket.buffer()
-    sent, context = state.compression.compress(buffer)
+    compression = Compression.none if buffer.is_sparse else state.compression
+    sent, context = compression.compress(buffer)
     is_staged = state._avoids_nccl and sent.is_cuda
-    if is_staged:
+    if is_staged and sent.is_sparse:
+        sent = sent.cpu()
+    elif is_staged:
         sent = torch.empty_like(sent, device="cpu", pin_memory=True).copy_(sent)
 
     def decompress(mean: Tensor) -> Tensor:
-        return state.compression.decompress(mean, context)
+        return compression.decompress(mean, context)
 
     def finish(done: Future[list[Tensor]]) -> Tensor:
         mean = done.value()[0]

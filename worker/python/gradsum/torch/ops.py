@@ -1,5 +1,6 @@
 """BytePS's calls for joining a job and for summing tensors."""
 
+import math
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +13,14 @@ from gradsum._group import Group
 from gradsum._job import Settings
 from gradsum._library import Error, Op
 from gradsum.torch import _backward, _rendezvous, _spare_servers, _transfer
+from gradsum.torch._negotiation import Negotiated, Waitable
 from gradsum.torch.compression import EXACT, Compression, Compressor, Wire, wire_of
 
 _group: Group | None = None  # between init() and shutdown()
 
 
 def init(lazy: bool = True) -> None:
-    """Joins the job that BytePS's variables describe, or else that of torchrun, srun or mpirun.
-    With neither, the job is this process alone. `lazy` has no effect."""
+    """For process_sets.init(), which scripts call."""
     global _group
     _backward.listen_for_interrupts()
     if not is_initialized() or current_group().job.is_leaving:
@@ -99,25 +100,27 @@ def declare(name: str) -> None:
 
 @dataclass(eq=False)
 class Handle:
-    """For poll() and synchronize()."""
+    """For poll() and synchronize(), which also take the operations of Horovod's calls."""
 
-    _transfer: _transfer.Transfer
-    _output: Tensor
-    _factor: float = 1  # by which the output is still to be multiplied
+    _transfer: Waitable
+    result: Tensor
 
-
-def poll(handle: Handle) -> bool:
-    """Whether synchronize() would return at once."""
-    return handle._transfer.wait(0)
+    def wait(self, seconds: float = math.inf) -> bool:
+        return self._transfer.wait(seconds)
 
 
-def synchronize(handle: Handle) -> Tensor:
+def poll(handle: Handle | Negotiated) -> bool:
+    """Whether synchronize() would return, or raise, at once."""
+    try:
+        return handle.wait(0)
+    except Error:
+        return True
+
+
+def synchronize(handle: Handle | Negotiated) -> Any:
     """Waits for an operation, and returns its output."""
-    _backward.wait(handle._transfer)
-    factor, handle._factor = handle._factor, 1
-    if factor != 1:
-        handle._output.data.copy_(handle._output.data * factor)
-    return handle._output
+    _backward.wait(handle)
+    return handle.result
 
 
 def _start(
@@ -167,7 +170,8 @@ def push_pull_inplace(
     priority: int = 0,
     wire: Wire = EXACT,
 ) -> Tensor:
-    return synchronize(_start(tensor, tensor, average, name, priority, wire))
+    synchronize(_start(tensor, tensor, average, name, priority, wire))
+    return tensor
 
 
 class _PushPull(torch.autograd.Function):
@@ -176,7 +180,9 @@ class _PushPull(torch.autograd.Function):
         ctx: Any, tensor: Tensor, average: bool, name: str | None, priority: int, wire: Wire
     ) -> Tensor:
         ctx.arguments = average, name, priority, wire
-        return synchronize(push_pull_async(tensor, average, name, priority=priority, wire=wire))
+        handle = push_pull_async(tensor, average, name, priority=priority, wire=wire)
+        synchronize(handle)
+        return handle.result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
@@ -196,7 +202,3 @@ def push_pull(
     wire = wire_of(compression)
     summed = _PushPull.apply(sent, average, name, priority, wire)  # type: ignore[no-untyped-call]
     return compression.decompress(summed, context)
-
-
-def barrier() -> None:
-    _transfer.barrier(current_group()).wait()

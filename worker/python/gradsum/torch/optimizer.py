@@ -1,9 +1,9 @@
-"""BytePS's DistributedOptimizer."""
+"""BytePS's and Horovod's DistributedOptimizer."""
 
 import collections
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -11,13 +11,20 @@ from torch.optim import Optimizer
 from typing_extensions import Self
 
 from gradsum._library import Op
+from gradsum.torch import ops, process_sets
 from gradsum.torch._averaging import steps
-from gradsum.torch._averaging.gradients import Gradients
+from gradsum.torch._averaging.gradients import Gradients, Policy
 from gradsum.torch._averaging.parameters import NamedParameters
 from gradsum.torch.compression import Compression, Compressor
+from gradsum.torch.horovod import adasum_steps
+from gradsum.torch.horovod.operations import Adasum, Reduction
+from gradsum.torch.process_sets import ProcessSet, global_process_set
 
 # A script may drop the wrapper, and go on with the optimizer that it gave.
 _kept: weakref.WeakKeyDictionary[Optimizer, Gradients] = weakref.WeakKeyDictionary()
+
+_wrappers: weakref.WeakKeyDictionary[Gradients, weakref.ref[Optimizer]]
+_wrappers = weakref.WeakKeyDictionary()
 
 T = TypeVar("T")
 
@@ -43,6 +50,10 @@ class AveragingOptimizer(Optimizer):
     def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
         """Has no effect: step() sends only those gradients that differ between ranks."""
         return contextlib.nullcontext()
+
+    @property
+    def backward_passes_per_step(self) -> int:
+        return self._gradients.options[1]
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         self._gradients.set_passes(passes)
@@ -133,20 +144,61 @@ def _wrap(
     named: NamedParameters | None,
     compression: Compressor,
     passes: int,
+    policy: Policy | None,
     *,
     is_copy: bool,
 ) -> AveragingOptimizer:
     extended = extend(plain, AveragingOptimizer, named)
-    source = extended._named_parameters
-    extended._gradients = _kept[plain] = Gradients(source, compression, passes, is_copy=is_copy)
+    gradients = Gradients(extended._named_parameters, compression, passes, policy, is_copy=is_copy)
+    extended._gradients = _kept[plain] = gradients
+    _wrappers[gradients] = weakref.ref(extended)
     return extended
 
 
-def _restore(
-    plain: Optimizer, named: NamedParameters, compression: Compressor, passes: int
+class AdasumOptimizer(AveragingOptimizer):
+    """Each rank steps by its own gradients, and the ranks' changes to the weights are combined."""
+
+    _combiner: adasum_steps.Combiner
+
+    def step(self, *arguments: Any, **options: Any) -> Any:
+        with self._combiner.combining(self._named_parameters()):
+            return super().step(*arguments, **options)
+
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def __reduce__(self) -> tuple[Callable[..., AveragingOptimizer], tuple[Any, ...]]:
+        plain, named, *_ = super().__reduce__()[1]
+        return _wrap_for_adasum, (plain, named, self._combiner.compression, self._combiner.ranks)
+
+
+def _wrap_for_adasum(
+    plain: Optimizer,
+    named: NamedParameters | None,
+    compression: Compressor,
+    ranks: Sequence[int] | None,
 ) -> AveragingOptimizer:
-    """Pickles hold this function's name and arguments, so neither may change."""
-    return _wrap(plain, named, compression, passes, is_copy=True)
+    """Pickles hold this function's name and arguments."""
+    extended = extend(plain, AdasumOptimizer, named)
+    extended._gradients = Gradients(list, compression, policy={"ranks": [ops.rank()]})  # of none
+    extended._combiner = adasum_steps.Combiner(compression, ranks)
+    return extended
+
+
+def optimizer_of(gradients: Gradients) -> Optimizer | None:
+    """The DistributedOptimizer, or else the plain one that has outlived it."""
+    wrapper = _wrappers[gradients]() if gradients in _wrappers else None
+    return wrapper or next((plain for plain, each in _kept.items() if each is gradients), None)
+
+
+def _restore(
+    plain: Optimizer,
+    named: NamedParameters,
+    compression: Compressor,
+    passes: int,
+    policy: Policy | None = None,
+) -> AveragingOptimizer:
+    """Pickles hold this function's name and arguments, so it may only gain optional ones."""
+    return _wrap(plain, named, compression, passes, policy, is_copy=True)
 
 
 def DistributedOptimizer(
@@ -154,15 +206,31 @@ def DistributedOptimizer(
     named_parameters: NamedParameters | None = None,
     compression: Compressor = Compression.none,
     backward_passes_per_step: int = 1,
-    op: Op = Op.MEAN,
+    op: Reduction = Op.MEAN,
     gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: int | Sequence[Sequence[Tensor]] | None = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
 ) -> AveragingOptimizer:
     """Returns an optimizer of the same kind that averages gradients over all ranks.
 
     Each gradient starts as backward() produces it, and those of the first layers go first. With
-    several passes to a step, the passes are summed and only the last one communicates.
-    `gradient_predivide_factor` has no effect: means are summed in at least float32.
+    several passes to a step, the passes are summed and only the last one communicates. A rank
+    outside `process_set` trains alone.
+
+    `gradient_predivide_factor` has no effect, since means are summed in at least float32. Nor have
+    `num_groups` and `groups`, since gradients are not fused.
     """
-    if op != Op.MEAN:
-        raise ValueError("DistributedOptimizer takes only op=Average; to sum, scale the loss")
-    return _wrap(optimizer, named_parameters, compression, backward_passes_per_step, is_copy=False)
+    if op not in (Op.MEAN, Op.SUM, Adasum):
+        raise ValueError(f"DistributedOptimizer's op is Average, Sum or Adasum, not {op!r}")
+    if gradient_predivide_factor != 1 and op != Op.MEAN:
+        raise ValueError("gradient_predivide_factor needs op=Average")
+    process_sets.check_added(process_set)
+    policy = Policy(sums=op == Op.SUM, sparse_as_dense=sparse_as_dense)
+    if process_set.process_set_id != 0:
+        policy["ranks"] = process_set.ranks if process_set.included() else [ops.rank()]
+    if op is not Adasum:
+        passes = backward_passes_per_step
+        return _wrap(optimizer, named_parameters, compression, passes, policy, is_copy=False)
+    return _wrap_for_adasum(optimizer, named_parameters, compression, policy.get("ranks"))

@@ -38,7 +38,7 @@ def of_all(tensors: Sequence[Tensor | None]) -> int:
 def _join_small(tensors: list[Tensor]) -> Iterator[Tensor]:
     small: dict[object, list[Tensor]] = collections.defaultdict(list)
     for tensor in tensors:
-        if tensor.nbytes > _SMALL_BYTES:
+        if tensor.is_sparse or tensor.nbytes > _SMALL_BYTES:
             yield tensor
         else:
             small[tensor.dtype, tensor.device].append(tensor)
@@ -56,6 +56,9 @@ def is_readable(tensor: Tensor) -> bool:
 def _summarize(tensor: Tensor) -> Tensor:
     """Shrinks a tensor where it lies, to the sums of the rows and columns of a table of its words.
     Unlike one sum, these change when values move."""
+    if tensor.is_sparse:
+        entries = tensor.detach().coalesce()
+        return torch.cat([_summarize(entries.indices()), _summarize(entries.values())])
     data = as_bytes(tensor.detach().resolve_conj().contiguous())
     whole = data.numel() // _ROW_BYTES * _ROW_BYTES
     if not whole:

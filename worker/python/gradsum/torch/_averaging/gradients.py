@@ -3,17 +3,19 @@
 import collections
 import functools
 import weakref
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import NoReturn, TypedDict
 
 import torch
 from torch import Tensor
 
 from gradsum._group import Group
-from gradsum.torch import _backward, _json, ops
-from gradsum.torch._averaging import agreement, digest
+from gradsum._library import Op
+from gradsum.torch import _backward, _sparse, ops, process_sets
+from gradsum.torch._averaging import absence, agreement, digest
 from gradsum.torch._averaging.parameters import NamedParameters, Parameters
 from gradsum.torch._averaging.place import (
+    AGAIN,
     BACKWARD,
     DISCARD,
     STEP,
@@ -21,22 +23,38 @@ from gradsum.torch._averaging.place import (
     Stepped,
     describe_difference,
 )
-from gradsum.torch._averaging.round import Flight, Round
-from gradsum.torch.compression import Compressor, wire_of
+from gradsum.torch._averaging.round import (
+    ABSENT,
+    DENSE,
+    SPARSE,
+    Flight,
+    Round,
+    Route,
+    flag_of,
+    send_flags,
+)
+from gradsum.torch.compression import Compression, Compressor, wire_of
 
 # For each gradient in flight, what the pass has left in `.grad`, and at which version.
 Left = dict[Tensor, tuple[Tensor | None, int]]
 
 # How many wrappers of each description have been made. Models may well share their names.
 _namesakes: collections.Counter[int] = collections.Counter()
-_by_tag: weakref.WeakValueDictionary[str, "Gradients"] = weakref.WeakValueDictionary()
-
+by_tag: weakref.WeakValueDictionary[str, "Gradients"] = weakref.WeakValueDictionary()
 alive: weakref.WeakSet["Gradients"] = weakref.WeakSet()
+
+
+class Policy(TypedDict, total=False):
+    """Horovod's options. Pickles hold it."""
+
+    sums: bool  # in place of averaging
+    sparse_as_dense: bool
+    ranks: Sequence[int]  # those that take part, unless all do
 
 
 def _is_part(tensor: Tensor) -> bool:
     """The parts of a flat buffer, or of the gradient of a cat(), count their versions together."""
-    return tensor.nbytes < tensor.untyped_storage().nbytes()
+    return not tensor.is_sparse and tensor.nbytes < tensor.untyped_storage().nbytes()
 
 
 class Gradients:
@@ -50,10 +68,14 @@ class Gradients:
         source: Callable[[], NamedParameters],
         compression: Compressor,
         passes: int = 1,
+        policy: Policy | None = None,
         *,
         is_copy: bool = False,
     ) -> None:
         self.set_passes(passes)
+        self._policy = policy or {}
+        self._op = Op.SUM if self._policy.get("sums") else Op.MEAN
+        self._present: Sequence[int] | None = None  # at the latest meeting, if some were in join()
         self.enabled = True
         self.is_averaged = False
         self._compression = compression
@@ -71,7 +93,8 @@ class Gradients:
         self._left: Left = {}
         self.parameters = Parameters(self, source)
         self.refresh()
-        self._description = digest.of_value([(name, p.shape) for name, p in self._named()])
+        shapes = [(name, p.shape) for name, p in self._named()]
+        self._description = digest.of_value((shapes, self._policy.get("ranks")))
         if not is_copy:
             _ = self.tag
         alive.add(self)
@@ -81,13 +104,23 @@ class Gradients:
         """A copy takes its number once it trains, so that one rank alone may keep a copy."""
         _namesakes[self._description] += 1
         tag = f"gradients {self._description % 2**32:08x}.{_namesakes[self._description]}"
-        _by_tag[tag] = self
+        by_tag[tag] = self
+        absence.is_expected |= "ranks" not in self._policy
         return tag
 
     @property
-    def options(self) -> tuple[Compressor, int]:
+    def options(self) -> tuple[Compressor, int, Policy]:
         """The constructor's arguments after `source`."""
-        return self._compression, self._passes
+        return self._compression, self._passes, self._policy
+
+    @property
+    def group(self) -> Group:
+        return process_sets.subgroup(self._policy.get("ranks"))
+
+    @property
+    def peers(self) -> Group:
+        """The ranks of the group that take steps, unlike those in join()."""
+        return process_sets.subgroup(self._present) if self._present else self.group
 
     def set_passes(self, passes: int) -> None:
         if passes < 1:
@@ -119,6 +152,8 @@ class Gradients:
         if not self.enabled or self._passes_done + 1 < self._passes:
             return
         if parameter not in self._flights:
+            if parameter.grad.is_sparse:
+                return
             self._flights[parameter] = self._send(parameter, parameter.grad)
         self._left[parameter] = parameter.grad, parameter.grad._version
 
@@ -128,6 +163,13 @@ class Gradients:
         self._has_accumulated = False
         if self._passes > 1 and self._passes_done and self._were_cleared():
             self._passes_done = 0
+        self._scale_sums(1 / self.group.size if self._op == Op.SUM else 1)
+
+    def _scale_sums(self, factor: float) -> None:
+        """A pass may add to a sum that every rank holds, which must not count once for each."""
+        for parameter in self.parameters.entries if factor != 1 and self.is_averaged else ():
+            if parameter.grad is not None:
+                parameter.grad.detach().mul_(factor)
 
     def _were_cleared(self) -> bool:
         """The gradients themselves show it, whichever zero_grad() was called."""
@@ -141,6 +183,7 @@ class Gradients:
     def _end_pass(self) -> None:
         self._pass_end = None
         if not self._has_accumulated:
+            self._scale_sums(self.group.size if self._op == Op.SUM else 1)
             return
         if not self._flights:
             self._unsent.update(p for p in self.parameters.entries if p.requires_grad)
@@ -180,16 +223,33 @@ class Gradients:
 
     # ---- A round ----
 
-    def _send(self, parameter: Tensor, gradient: Tensor | None, part: str = "") -> Flight:
+    def _send(
+        self,
+        parameter: Tensor,
+        gradient: Tensor | None,
+        part: str = "",
+        flag: int = DENSE,
+        among: Group | None = None,
+    ) -> Flight:
+        """`flag` is the ranks' highest. Gradients that step() equalizes `among` some ranks are
+        averaged, whatever the policy."""
         label = self.parameters.entries[parameter].label + part
+        group, op = (among, Op.MEAN) if among else (self.group, self._op)
+        name = f"{label}, {self.tag}" + ("" if op == self._op else ", mean")
         # What backward() reaches last, the next forward pass needs first.
         rank = 0 if gradient is None else len(self._priorities) + 1
         priority = self._priorities.setdefault(label, rank)
-        gradient = torch.zeros_like(parameter) if gradient is None else gradient
-        sent, context = self._compression.compress(gradient)
-        name, wire = f"{label}, {self.tag}", wire_of(self._compression)
-        handle = ops.push_pull_async_inplace(sent, name=name, priority=priority, wire=wire)
-        return Flight(label, handle, context, self._compression, gradient)
+        sparse_dim = None if flag == DENSE else flag - SPARSE
+        compression = self._compression
+        if sparse_dim is not None and not self._policy.get("sparse_as_dense"):
+            gradient = _sparse.zeros(parameter, sparse_dim) if gradient is None else gradient
+            compression, sparse_dim = Compression.none, None
+        else:
+            gradient = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+        sent, context = compression.compress(gradient)
+        route = Route(name, op, priority, wire_of(compression))
+        handle = route.send(group, sent)
+        return Flight(label, route, handle, context, compression, gradient, sparse_dim=sparse_dim)
 
     def _were_dropped(self) -> bool:
         """Whether a failed pass's gradients were set to None or replaced. Any other change to a
@@ -217,31 +277,48 @@ class Gradients:
         """Sends what has not left yet. It waits for nothing."""
         self.refresh()
         occasion = DISCARD if self._were_dropped() else BACKWARD
-        flights: dict[Tensor, Flight] = {}
-        doubts: dict[Tensor, int] = {}
-        for parameter in self.parameters.entries:
+        flights: dict[Tensor, Flight | None] = {}
+        held: dict[Tensor, Tensor | None] = {}
+        labels: list[str] = []
+        for parameter, entry in self.parameters.entries.items():
             gradient = parameter.grad if occasion == BACKWARD else None
             if flight := self._flights.get(parameter):
                 if gradient is not None and gradient is not flight.gradient:
-                    flight.rest = self._send(parameter, gradient, " again")
-                flights[parameter] = flight
-            elif parameter.requires_grad or parameter in self._unsent:
-                if gradient is None:
-                    doubts[parameter] = len(flights)
-                flights[parameter] = self._send(parameter, gradient)
-        labels = [part.label for each in flights.values() for part in (each, each.rest) if part]
-        flags = ops.push_pull_async_inplace(
-            torch.tensor([p not in doubts for p in flights], dtype=torch.bool, device="cpu"),
-            average=False,
-            name=f"{len(flights)} flags, {self.tag}",
-            priority=agreement.FIRST,
-        )
+                    flight.rest = self._send(parameter, gradient, AGAIN)
+            elif not parameter.requires_grad and parameter not in self._unsent:
+                continue
+            elif flag_of(gradient) == DENSE:
+                flight = self._send(parameter, gradient)
+            else:
+                held[parameter] = gradient
+            flights[parameter] = flight
+            labels += [entry.label, flight.rest.label] if flight and flight.rest else [entry.label]
         self._flights, self._left, self._unsent = {}, {}, set()
         self.is_averaged = occasion == BACKWARD
-        return Round(Place(occasion, self.tag, labels), flights, flags, doubts)
+        return self._send_flags(self.group, Place(occasion, self.tag, labels), flights, held)
+
+    def _send_flags(
+        self,
+        group: Group,
+        place: Place,
+        flights: dict[Tensor, Flight | None],
+        held: dict[Tensor, Tensor | None],
+    ) -> Round:
+        own = [flag_of(held[p]) if p in held else DENSE for p in flights]
+        return Round(place, flights, send_flags(group, self.tag, own), held)
+
+    def _send_held(self, round: Round, among: Group | None = None) -> None:
+        """Waits for the flags."""
+        flags = ops.synchronize(round.flags)
+        if round.held:
+            for parameter, flag in zip(list(round.flights), flags.tolist(), strict=True):
+                if parameter in round.held and flag != ABSENT:
+                    gradient = round.held[parameter]
+                    round.flights[parameter] = self._send(parameter, gradient, "", flag, among)
+            round.held = {}
 
     def _land(self, round: Round) -> None:
-        ops.synchronize(round.flags)
+        self._send_held(round)
         for parameter in list(round.flights):
             mean = round.land(parameter)
             if round.place.occasion != DISCARD:
@@ -252,18 +329,25 @@ class Gradients:
             return
         round = self._launch()
         self._meet(round.place)
+        if self._present:
+            self._send_held(round)
+            absence.tell(
+                self.group, round.flights.values(), is_first=ops.rank() == self._present[0]
+            )
         self._land(round)
 
     def _meet(self, place: Place, contents: Callable[[], int] = lambda: 0) -> bool:
         """Returns when all ranks are at `place`, and says whether their `contents` are equal."""
-        group = ops.current_group()
+        group, self._present = self.group, None
         while group.size > 1:
-            differing = agreement.Comparison(
-                group, [digest.of_value(place), contents()]
-            ).differing()
-            if 0 not in differing:
-                return not differing
-            self._catch_up(group, place, [Place(*each) for each in _json.allgather(group, place)])
+            places, is_equal = absence.meet(group, place, contents())
+            if not places:
+                return is_equal
+            self._present = absence.those_present(group, places)
+            if self._present:
+                absence.show_progress(group)
+                return False
+            self._catch_up(group, place, places)
         return True
 
     def _catch_up(self, group: Group, own: Place, places: list[Place]) -> None:
@@ -271,7 +355,7 @@ class Gradients:
         awaited = min((each for each in places if each.occasion == BACKWARD), default=None)
         if awaited == own:
             return
-        wrapper = _by_tag.get(awaited.tag) if awaited else None
+        wrapper = by_tag.get(awaited.tag) if awaited else None
         if not wrapper or wrapper.is_averaged or (wrapper is self and own.occasion != STEP):
             agreement.fail(group, describe_difference(places))
         wrapper.synchronize()
@@ -291,17 +375,20 @@ class Gradients:
     def equalize(self, stepped: Stepped) -> None:
         """Averages those gradients of `stepped` that differ between ranks."""
         self.finish_failed_pass()
-        group = ops.current_group()
+        if self._op == Op.SUM:
+            self.synchronize()
         self._passes_done = 0
-        self._stepped_in.add(group)
+        self._stepped_in.add(self.group)
         parameters = [p for p in self.parameters.entries if p in stepped]
         place = self._step_place(STEP, stepped)
         if not self._meet(place, lambda: digest.of_all([p.grad for p in parameters])):
-            digests = digest.of_tensors(p.grad for p in parameters)
-            differing = [parameters[i] for i in agreement.Comparison(group, digests).differing()]
-            flights = {p: self._send(p, p.grad) for p in differing}
-            for parameter, flight in flights.items():
-                parameter.grad = flight.land()
+            peers, digests = self.peers, digest.of_tensors(p.grad for p in parameters)
+            differing = [parameters[i] for i in agreement.Comparison(peers, digests).differing()]
+            held = {p: p.grad for p in differing}
+            round = self._send_flags(peers, place, dict.fromkeys(differing), held)
+            self._send_held(round, peers)
+            for parameter in differing:
+                parameter.grad = round.land(parameter)
         self._unsent.difference_update(parameters)
 
     def after_step(self) -> None:
@@ -309,7 +396,7 @@ class Gradients:
         self._check_weights()
 
     def _check_weights(self) -> None:
-        group = ops.current_group()
+        group = self.peers
         if self._schedule.advance(group, self.parameters.entries):
             named, digests = self._named(), agreement.weight_digests(self.parameters.entries)
             if differing := agreement.Comparison(group, digests).differing():

@@ -115,12 +115,16 @@ class LateGradients(Gradients):
         super().after_accumulation(parameter)
 
     def _end_last_pass(self) -> None:
-        self._round = self._launch()
-        self._announce(self._round.place)
-        for parameter in self._round.flights:
+        round = self._launch()
+        self._announce(round.place)
+        if round.held:  # the other ranks may need those gradients before this one does
+            self._verify()
+            self._send_held(round)
+        self._round = round
+        for parameter in round.flights:
             guard.hold(parameter, lambda _: self._settle())
         # A view of a flat buffer can be reached through the buffer, which no guard sees.
-        if any(each.gradient._base is not None for each in self._round.flights.values()):
+        if any(each and each.gradient._base is not None for each in round.flights.values()):
             self._settle()
 
     def _take_round(self) -> Round | None:

@@ -12,6 +12,9 @@ STEP = "step()"
 CHANGED_STEP = "step(), with gradients that were changed after backward()"
 PLAIN_STEP = "a step() that waits for its gradients"
 DISCARD = "the dropping of a failed backward()'s gradients"
+JOIN = "join()"
+
+AGAIN = " again"  # ends the label of what a pass has added to a gradient in flight
 
 ADVICE = "Ranks must make the same calls, freeze the same parameters and use the same options"
 
@@ -46,13 +49,13 @@ def _numbers(option: object) -> str:
 
 def describe_difference(places: Sequence[Place]) -> str:
     """`places` holds each rank's."""
-    first = places[0]
-    rank, other = next((rank, place) for rank, place in enumerate(places) if place != first)
+    (one, first), *others = (pair for pair in enumerate(places) if pair[1].occasion != JOIN)
+    rank, other = next((rank, place) for rank, place in others if place != first)
     if first.occasion != other.occasion:
-        found = f"rank 0 is at {first.occasion}, but rank {rank} at {other.occasion}"
+        found = f"rank {one} is at {first.occasion}, but rank {rank} at {other.occasion}"
     elif odd := sorted(set(first.tensors) ^ set(other.tensors)):
-        has, lacks = (0, rank) if odd[0] in first.tensors else (rank, 0)
+        has, lacks = (one, rank) if odd[0] in first.tensors else (rank, one)
         found = f"at {first.occasion}, rank {has} has {odd[0]}, but rank {lacks} has not"
     else:
-        found = f"at {first.occasion}, ranks 0 and {rank} are in different copies of a wrapper"
+        found = f"at {first.occasion}, ranks {one} and {rank} are in different copies of a wrapper"
     return f"{found}. {ADVICE}"

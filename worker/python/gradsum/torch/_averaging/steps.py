@@ -15,7 +15,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradsum.torch import ops
+from gradsum._group import Group
+from gradsum._library import Op
+from gradsum.torch import _backward, _transfer, ops
 from gradsum.torch._averaging import gradients
 from gradsum.torch._averaging.gradients import Gradients, ModelGradients
 from gradsum.torch._averaging.parameters import owner_of, was_ever_wrapped
@@ -85,24 +87,29 @@ def _adopt(optimizer: Optimizer, parameters: list[Tensor]) -> None:
             _adopters.setdefault(optimizer, []).append(Gradients(lambda: named, Compression.none))
 
 
-def _equalize(optimizer: Optimizer) -> bool:
-    """Returns whether any of the optimizer's parameters is a wrapper's."""
+def _equalize(optimizer: Optimizer) -> list[Gradients]:
+    """Returns the wrappers that have any of the optimizer's parameters."""
     owners = _find_owners(optimizer)
     for owner in owners:
         owner.refresh()
         owner.equalize(stepped_by(optimizer))
     if hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "optim"):
         _shares.add(optimizer.optim)
-    return bool(owners)
+    return owners
 
 
-def _average_loss(loss: Any) -> Any:
+def _average(group: Group, tensor: Tensor) -> Tensor:
+    _backward.wait(_transfer.allreduce(group, tensor, tensor, Op.MEAN))
+    return tensor
+
+
+def _average_loss(group: Group, loss: Any) -> Any:
     """LBFGS steers by the loss, so ranks must see the same one. A tensor keeps its graph."""
     if isinstance(loss, float):
-        return ops.push_pull_inplace(torch.tensor(loss, dtype=torch.float64, device="cpu")).item()
+        return _average(group, torch.tensor(loss, dtype=torch.float64, device="cpu")).item()
     if isinstance(loss, Tensor):
         with torch.enable_grad():
-            return ops.push_pull_inplace(loss.clone())
+            return _average(group, loss.clone())
     return loss
 
 
@@ -110,8 +117,8 @@ def _call_and_equalize(
     optimizer: Optimizer, closure: Callable[..., Any], *arguments: Any, **keywords: Any
 ) -> Any:
     loss = closure(*arguments, **keywords)
-    _equalize(optimizer)
-    return _average_loss(loss)
+    owners = _equalize(optimizer)
+    return _average_loss(owners[0].peers, loss) if owners else loss
 
 
 def before(

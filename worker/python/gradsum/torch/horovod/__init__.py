@@ -1,0 +1,1 @@
+"""Horovod's calls, which gradsum.torch offers."""
