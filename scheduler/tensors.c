@@ -13,6 +13,7 @@ struct tensor {
     struct description description;
     const char *declared_by;
     uint32_t rank_count;
+    const struct tensor *older;
 };
 
 static int compare_names(const void *one, const void *other)
@@ -35,7 +36,8 @@ static enum status add(struct tensors *tensors, const struct tensor *wanted, str
         return FAIL_MEMORY(error, "the scheduler's tensor names");
     }
     tensor->id = tensors->count++;
-    *added = tensor;
+    tensor->older = tensors->newest;
+    tensors->newest = *added = tensor;
     return STATUS_OK;
 }
 
@@ -66,20 +68,13 @@ enum status tensors_declare(struct tensors *tensors, const char *who, const Gs__
     return STATUS_OK;
 }
 
-static void keep_least_used(const void *node, VISIT visit, void *least_used)
-{
-    (void)visit;
-    const struct tensor *tensor = *(const struct tensor *const *)node;
-    const struct tensor **least = least_used;
-    if (!*least || tensor->rank_count < (*least)->rank_count)
-        *least = tensor;
-}
-
 enum status tensors_check_shared(const struct tensors *tensors, uint32_t rank_count,
                                  struct error *error)
 {
     const struct tensor *least = NULL;
-    twalk_r(tensors->by_name, keep_least_used, &least);
+    for (const struct tensor *tensor = tensors->newest; tensor; tensor = tensor->older)
+        if (!least || tensor->rank_count <= least->rank_count)
+            least = tensor;
     if (least && least->rank_count < rank_count)
         return FAIL(error, STATUS_MISMATCH,
                     "every rank has left, but only %u of %u submitted \"%s\", among them %s",

@@ -6,6 +6,7 @@
 
 struct tensors {
     void *by_name; /* a tsearch() tree */
+    const struct tensor *newest;
     uint32_t count;
 };
 

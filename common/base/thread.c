@@ -1,8 +1,8 @@
 #include "common/base/thread.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <signal.h>
-#include <string.h>
 
 #include "common/base/clock.h"
 
@@ -23,10 +23,29 @@ enum status thread_start(pthread_t *thread, const char *name, void *(*run)(void 
     return STATUS_OK;
 }
 
+void condition_init(pthread_cond_t *condition)
+{
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(condition, &attributes);
+    pthread_condattr_destroy(&attributes);
+}
+
 bool condition_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, double deadline)
 {
     struct timespec until = clock_timespec(deadline);
-    return pthread_cond_clockwait(condition, mutex, CLOCK_MONOTONIC, &until) != ETIMEDOUT;
+    return pthread_cond_timedwait(condition, mutex, &until) != ETIMEDOUT;
+}
+
+const char *stop_signal_name(int number)
+{
+    static const char *const names[NSIG] = {
+        [SIGHUP] = "HUP",   [SIGINT] = "INT",   [SIGTERM] = "TERM",
+        [SIGUSR1] = "USR1", [SIGUSR2] = "USR2", [SIGXCPU] = "XCPU",
+    };
+    assert(names[number]);
+    return names[number];
 }
 
 static sigset_t stop_signals(void)
@@ -50,7 +69,7 @@ static enum status check_signals(void *owner, struct error *error)
     int number = sigtimedwait(&signals, NULL, &(struct timespec){0});
     if (number < 0)
         return STATUS_OK;
-    return FAIL(error, STATUS_ABORTED, TOLD_TO_STOP, sigabbrev_np(number));
+    return FAIL(error, STATUS_ABORTED, TOLD_TO_STOP, stop_signal_name(number));
 }
 
 struct interrupt interrupt_on_signals(void)

@@ -23,11 +23,15 @@ static inline enum status interrupt_check(struct interrupt interrupt, struct err
 enum status thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
                          struct error *error);
 
-/* Waits on `condition`; false once clock_now() has passed `deadline`. */
+void condition_init(pthread_cond_t *condition);
+
+/* False once clock_now() has passed `deadline`. The condition must come from condition_init(),
+ * since others go by the wall clock. */
 bool condition_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, double deadline);
 
 /* The words for a signal, by which the trainer knows it in a job's verdict. */
 #define TOLD_TO_STOP "was told to stop by SIG%s"
+const char *stop_signal_name(int number);
 
 /* For daemons: holds SIGINT, SIGTERM and SIGHUP back, and returns an interrupt that reports them.
  */

@@ -313,8 +313,8 @@ enum status member_open(struct member *member, const struct settings *settings,
         .task.run = take_events,
         .connected.run = run_epoch,
         .mutex = PTHREAD_MUTEX_INITIALIZER,
-        .changed = PTHREAD_COND_INITIALIZER,
     };
+    condition_init(&member->changed);
     return mesh_add_loops(&member->mesh, 1, error);
 }
 

@@ -74,9 +74,10 @@ bool gpu_await_clean_up(struct clean_up clean_up)
 {
     if (!clean_up.has_started)
         return false;
-    struct timespec deadline = clock_timespec(clean_up.deadline);
-    if (pthread_clockjoin_np(clean_up.thread, NULL, CLOCK_MONOTONIC, &deadline) == 0)
-        return true;
-    pthread_detach(clean_up.thread);
-    return false;
+    for (double since = clock_now(); pthread_tryjoin_np(clean_up.thread, NULL); gpu_pause(since))
+        if (clock_now() > clean_up.deadline) {
+            pthread_detach(clean_up.thread);
+            return false;
+        }
+    return true;
 }

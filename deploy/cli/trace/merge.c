@@ -12,11 +12,13 @@ struct meeting {
     size_t rank_count;
     json_int_t first_ready, last_ready;
     const struct source *last;
+    const struct meeting *older;
 };
 
 struct merger {
     struct merge *merge;
     void *meetings; /* a tsearch() tree */
+    const struct meeting *newest;
     bool lacks_memory;
     FILE *file;
     uint64_t written;
@@ -55,7 +57,7 @@ static void note_arrival(void *owner, const struct source *source, json_t *event
     if (strcmp(text_in(event, "cat"), "operation") != 0)
         return;
     json_int_t ready = integer_in(json_object_get(event, "args"), "ready");
-    struct meeting arrival = {"", 1, ready, ready, source};
+    struct meeting arrival = {"", 1, ready, ready, source, merger->newest};
     struct meeting *meeting = find_meeting(merger, event, &arrival);
     if (meeting) {
         meeting->rank_count++;
@@ -70,7 +72,9 @@ static void note_arrival(void *owner, const struct source *source, json_t *event
     if (!meeting || !tsearch(meeting, &merger->meetings, compare_keys)) {
         free(meeting);
         merger->lacks_memory = true;
+        return;
     }
+    merger->newest = meeting;
 }
 
 static bool has_latecomer(const struct merge *merge, const struct meeting *meeting)
@@ -79,12 +83,8 @@ static bool has_latecomer(const struct merge *merge, const struct meeting *meeti
            meeting->last_ready - meeting->first_ready > 2 * merge->clock_error;
 }
 
-static void count_meeting(const void *node, VISIT visit, void *owner)
+static void count_meeting(struct merge *merge, const struct meeting *meeting)
 {
-    const struct meeting *meeting = *(const struct meeting *const *)node;
-    struct merge *merge = owner;
-    if (visit != postorder && visit != leaf)
-        return;
     merge->operation_count += meeting->rank_count == merge->source_count;
     if (!has_latecomer(merge, meeting))
         return;
@@ -134,7 +134,8 @@ static enum status run_passes(struct merger *merger, struct error *error)
         TRY(source_visit(&merge->sources[i], note_arrival, merger, error));
     if (merger->lacks_memory)
         return FAIL_MEMORY(error, "the operations of the traces");
-    twalk_r(merger->meetings, count_meeting, merge);
+    for (const struct meeting *meeting = merger->newest; meeting; meeting = meeting->older)
+        count_meeting(merge, meeting);
 
     fputs("{\"traceEvents\":[", merger->file);
     for (size_t i = 0; i < merge->source_count; i++)

@@ -76,7 +76,7 @@ enum status queue_open(const struct baseline_module *module, enum wire_format wi
     self->wire = wire;
     self->capacity = capacity;
     pthread_mutex_init(&self->mutex, NULL);
-    pthread_cond_init(&self->changed, NULL);
+    condition_init(&self->changed);
     TRY(thread_start(&self->thread, "allreduce", run, self, error));
     self->running = true;
     return STATUS_OK;

@@ -31,13 +31,14 @@ struct request *request_list_take(struct request_list *list, struct request *bef
 struct request *request_create(void)
 {
     struct request *request = malloc(sizeof *request);
-    if (request)
-        *request = (struct request){
-            .mutex = PTHREAD_MUTEX_INITIALIZER,
-            .changed = PTHREAD_COND_INITIALIZER,
-            .status = STATUS_PENDING,
-            .holders = 1,
-        };
+    if (!request)
+        return NULL;
+    *request = (struct request){
+        .mutex = PTHREAD_MUTEX_INITIALIZER,
+        .status = STATUS_PENDING,
+        .holders = 1,
+    };
+    condition_init(&request->changed);
     return request;
 }
 

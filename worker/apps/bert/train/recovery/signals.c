@@ -3,11 +3,11 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "common/base/clock.h"
@@ -34,7 +34,7 @@ static struct {
 
     gradsum_context *_Atomic job;
     pthread_t thread;
-    sem_t wake; /* posted at the first signal, and when the job is released */
+    int wake; /* an eventfd, written at the first signal, and when the job is released */
 } watch;
 
 /* One Ctrl-C may come again from each launcher that passes it on, but only once from a terminal. */
@@ -69,7 +69,7 @@ static void note_signal(int number, siginfo_t *info, void *context)
     if (number == SIGINT && is_second_interrupt(info))
         die_of(SIGINT);
     if (atomic_compare_exchange_strong(&watch.first, &none, number))
-        sem_post(&watch.wake);
+        eventfd_write(watch.wake, 1);
     drop_if_blocked(STDERR_FILENO);
     drop_if_blocked(STDOUT_FILENO);
     errno = errno_before;
@@ -77,16 +77,16 @@ static void note_signal(int number, siginfo_t *info, void *context)
 
 static void *end_job_when_late(void *job)
 {
-    while (sem_wait(&watch.wake) != 0)
-        continue;
-    const struct timespec deadline = clock_timespec(clock_now() + watch.patience_seconds);
+    eventfd_read(watch.wake, &(eventfd_t){0});
+    const double deadline = clock_now() + watch.patience_seconds;
+    struct pollfd released = {.fd = watch.wake, .events = POLLIN};
     while (watch.job) {
-        if (sem_clockwait(&watch.wake, CLOCK_MONOTONIC, &deadline) == 0 || errno == EINTR)
+        if (poll(&released, 1, clock_ms_until(deadline)) != 0)
             continue;
         char cause[128];
         snprintf(cause, sizeof cause,
                  "it " TOLD_TO_STOP ", and the step was still unfinished after %g s",
-                 sigabbrev_np(watch.first), watch.patience_seconds);
+                 stop_signal_name(watch.first), watch.patience_seconds);
         gradsum_abort(job, cause);
         break;
     }
@@ -98,7 +98,9 @@ enum status signals_watch(gradsum_context *job, struct error *error)
     /* gradsum's launchers pass a signal on through several processes. */
     watch.echo_seconds = getenv("GRADSUM_MACHINE_KEY") ? 1 : 0.1;
     watch.patience_seconds = detach_is_needed() ? DETACHED_PATIENCE_SECONDS : PATIENCE_SECONDS;
-    sem_init(&watch.wake, 0, 0);
+    watch.wake = eventfd(0, EFD_CLOEXEC);
+    if (watch.wake < 0)
+        return FAIL_ERRNO(error, "cannot watch for signals");
     TRY(thread_start(&watch.thread, "bert-signals", end_job_when_late, job, error));
     watch.job = job;
 
@@ -117,7 +119,7 @@ void signals_release_job(void)
 {
     if (!atomic_exchange(&watch.job, NULL))
         return;
-    sem_post(&watch.wake);
+    eventfd_write(watch.wake, 1);
     pthread_join(watch.thread, NULL);
 }
 
@@ -130,7 +132,7 @@ int signals_behind(const struct error *error)
 {
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++) {
         char words[64];
-        snprintf(words, sizeof words, TOLD_TO_STOP, sigabbrev_np(stop_signals[i]));
+        snprintf(words, sizeof words, TOLD_TO_STOP, stop_signal_name(stop_signals[i]));
         if (error->status == STATUS_ABORTED && strstr(error->message, words))
             return stop_signals[i];
     }
