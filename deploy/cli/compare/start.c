@@ -12,8 +12,8 @@
 
 /* Its arguments are the package's parent folder, the version, this program, and the user's. */
 static const char starter[] = "import sys\n"
-                              "if sys.version_info < (3, 11):\n"
-                              "    sys.exit('gradsum compare: python3 is older than 3.11')\n"
+                              "if sys.version_info < (3, 10):\n"
+                              "    sys.exit('gradsum compare: python3 is older than 3.10')\n"
                               "sys.path[0] = sys.argv[1]\n"
                               "from compare.command import main\n"
                               "sys.exit(main(sys.argv[2], sys.argv[3], sys.argv[4:]))";

@@ -269,7 +269,7 @@ def test_a_missing_reader_of_tables_comes_with_its_remedy(tmp_path, text, monkey
     command = prepare_command(tmp_path / "a.parquet", tmp_path / "out")
     command[0] = shutil.which(command[0])
     monkeypatch.setenv("PATH", str(tmp_path / "venv/bin"))
-    assert "Python 3.11 or later is needed on PATH" in refusal(*command)
+    assert "Python 3.10 or later is needed on PATH" in refusal(*command)
     succeed(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "pyarrow.py").write_text("raise SystemExit('the working folder was searched')")

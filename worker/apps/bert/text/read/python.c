@@ -27,16 +27,16 @@ static const char *find_interpreter(char path[PATH_MAX + 16])
     return access(path, X_OK) == 0 ? path : "python3";
 }
 
-/* Returns an errno. -P keeps files in the working folder from being imported. */
+/* Returns an errno. */
 static int spawn(struct python *python, const char *script, const char *const *arguments, int input,
                  int output)
 {
     char path[PATH_MAX + 16];
-    const char *words[5 + PYTHON_MAX_ARGUMENTS + 1] = {find_interpreter(path), "-P", "-c",
-                                                       run_script_py, script};
+    const char *words[4 + PYTHON_MAX_ARGUMENTS + 1] = {find_interpreter(path), "-c", run_script_py,
+                                                       script};
     for (size_t i = 0; arguments[i]; i++) {
         assert(i < PYTHON_MAX_ARGUMENTS);
-        words[5 + i] = arguments[i];
+        words[4 + i] = arguments[i];
     }
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
@@ -66,7 +66,7 @@ enum status python_start(struct python *python, const char *script, const char *
     output ? fclose(output) : close(ends[0]);
     close(python->cause);
     return FAIL(error, STATUS_UNSUPPORTED,
-                "Python 3.11 or later is needed on PATH, but python3 cannot be run: %s",
+                "Python 3.10 or later is needed on PATH, but python3 cannot be run: %s",
                 strerror(problem));
 }
 
@@ -79,7 +79,7 @@ static enum status explain_end(const struct python *python, int end, struct erro
     if (pread(python->cause, cause, sizeof cause - 1, 0) > 0)
         return FAIL(error, STATUS_ARGUMENT, "%s", cause);
     return FAIL(error, STATUS_UNSUPPORTED,
-                "python3 failed with status %d; Python 3.11 or later is needed", WEXITSTATUS(end));
+                "python3 failed with status %d; Python 3.10 or later is needed", WEXITSTATUS(end));
 }
 
 enum status python_finish(struct python *python, enum status status, struct error *error)

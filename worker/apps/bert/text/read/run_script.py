@@ -1,8 +1,12 @@
 """Runs the script in argv[1] for python.c, which reads the cause of a failure from descriptor 3."""
 
-import os
-import signal
 import sys
+
+# Files in the working folder must not be imported.
+sys.path[:] = filter(None, sys.path)
+
+import os  # noqa: E402
+import signal  # noqa: E402
 
 CAUSE = 3
 
