@@ -28,7 +28,7 @@ _BLOCK_BYTES = 512  # longer offers take a second allgather
 _LONGEST_PAUSE = 0.02
 _SECONDS_TO_WARN = 30
 _DEFAULT_STALL_TIMEOUT = 1800
-_JOIN = "join"
+_JOIN = "join()"
 
 
 class Waitable(Protocol):
@@ -156,7 +156,7 @@ class Negotiator:
             return Started(finish=lambda: last)
 
         self._stand_in = stand_in
-        return self._submit(_JOIN, Offer(_JOIN), torch.device("cpu"), start)
+        return self._submit(_JOIN, Offer("the call"), torch.device("cpu"), start)
 
     def _submit(self, label: str, offer: Offer, device: torch.device, start: Start) -> Negotiated:
         self._group.job.check_process()

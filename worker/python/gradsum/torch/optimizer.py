@@ -55,6 +55,10 @@ class AveragingOptimizer(Optimizer):
     def backward_passes_per_step(self) -> int:
         return self._gradients.options[1]
 
+    @backward_passes_per_step.setter
+    def backward_passes_per_step(self, passes: int) -> None:
+        self._gradients.set_passes(passes)
+
     def set_backward_passes_per_step(self, passes: int) -> None:
         self._gradients.set_passes(passes)
 
@@ -233,4 +237,6 @@ def DistributedOptimizer(
     if op is not Adasum:
         passes = backward_passes_per_step
         return _wrap(optimizer, named_parameters, compression, passes, policy, is_copy=False)
-    return _wrap_for_adasum(optimizer, named_parameters, compression, policy.get("ranks"))
+    extended = _wrap_for_adasum(optimizer, named_parameters, compression, policy.get("ranks"))
+    extended.set_backward_passes_per_step(backward_passes_per_step)
+    return extended
