@@ -19,7 +19,7 @@ _BATCH_TENSORS = 32
 
 
 def of_value(value: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7])
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "big")
 
 
 def of_tensors(tensors: Iterable[Tensor | None]) -> list[int]:
