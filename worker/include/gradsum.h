@@ -120,6 +120,10 @@ GRADSUM_API gradsum_status gradsum_group_create(gradsum_context *context, const 
                                                 int count, const gradsum_group_options *options,
                                                 gradsum_context **group);
 
+/* Changes how long this rank lets the context's operations go without progress, also those that
+ * have started. */
+GRADSUM_API gradsum_status gradsum_set_stall_timeout(gradsum_context *context, double seconds);
+
 /* ---- Memory ----
  *
  * Operations take any memory. Over RDMA, host memory from here is sent without a copy. Allocating

@@ -212,6 +212,21 @@ gradsum_status gradsum_check(gradsum_context *context)
                    &error);
 }
 
+static enum status set_stall_timeout(gradsum_context *context, double seconds, struct error *error)
+{
+    TRY(check_context(context, error));
+    if (!(seconds > 0 && isfinite(seconds)))
+        return FAIL(error, STATUS_ARGUMENT, "a group's stall timeout cannot be %g", seconds);
+    group_of(context)->info.stall_timeout = seconds;
+    return STATUS_OK;
+}
+
+gradsum_status gradsum_set_stall_timeout(gradsum_context *context, double seconds)
+{
+    struct error error;
+    return publish(set_stall_timeout(context, seconds, &error), &error);
+}
+
 int gradsum_rank(const gradsum_context *context)
 {
     return (int)group_of(context)->info.roster->self;

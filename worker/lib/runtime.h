@@ -33,7 +33,7 @@ struct group_info {
     struct runtime *runtime;
     uint32_t id;
     char name[MAX_NAME_BYTES + 1];
-    double stall_timeout;
+    _Atomic double stall_timeout; /* alone may change, on any thread */
     struct roster *roster; /* what it says of the ranks and the geometry holds in every epoch */
     struct loop *loop;     /* the progress thread's */
     struct fault_sink faults;

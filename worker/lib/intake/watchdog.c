@@ -18,7 +18,10 @@ static void check(struct task *task)
     struct progress progress;
     if (!intake_describe_oldest(watchdog->intake, &progress, what, sizeof what))
         return;
-    if (!watchdog->has_seen || memcmp(&progress, &watchdog->seen, sizeof progress) != 0) {
+    double timeout = watchdog->intake->group->stall_timeout;
+    if (!watchdog->has_seen || timeout != watchdog->timeout ||
+        memcmp(&progress, &watchdog->seen, sizeof progress) != 0) {
+        watchdog->timeout = timeout;
         watchdog->has_seen = true;
         watchdog->seen = progress;
         watchdog->warned = false;

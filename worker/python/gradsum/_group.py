@@ -84,6 +84,12 @@ class Group:
             self.job.call(name, self._context, *arguments, options, handle)
         return operation
 
+    def set_stall_timeout(self, seconds: float) -> None:
+        with self.job.lock:
+            if self.is_open:
+                self.job.call("set_stall_timeout", self._context, seconds)
+                self.stall_timeout = seconds
+
     def forget(self, operation: Operation) -> None:
         with self.job.lock:
             self._buffers.pop(operation, None)

@@ -104,6 +104,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     ),
     "finalize": (c_int, c_void_p),
     "check": (c_int, c_void_p),
+    "set_stall_timeout": (c_int, c_void_p, c_double),
     "rank": (c_int, c_void_p),
     "size": (c_int, c_void_p),
     "local_rank": (c_int, c_void_p),
