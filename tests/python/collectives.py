@@ -114,9 +114,23 @@ def scatter(case):
     return output
 
 
+def all_to_all(case):
+    dist.all_to_all(outputs := case.many(), case.many(), case.group)
+    return outputs
+
+
+def all_to_all_single(case):
+    dist.all_to_all_single(output := case.joined(), case.joined(), group=case.group)
+    return output
+
+
 def calls(dtype):
     for function in broadcast, all_gather, all_gather_into_tensor, scatter, gather:
         yield function, ()
+    yield from [(all_to_all, ()), (all_to_all_single, ())]
+    if dtype in INTEGERS:
+        for op in ReduceOp.PRODUCT, ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR:
+            yield all_reduce, (op,)
     ops = [ReduceOp.SUM]
     if not dtype.is_complex:
         ops += [ReduceOp.MIN, ReduceOp.MAX]

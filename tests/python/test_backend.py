@@ -66,23 +66,12 @@ def test_subgroups_overlap_and_ranks_need_not_form_equal_machines():
 
 
 def be_refused():
-    rank, _ = ranks.join()
+    ranks.join()
     one, two = torch.ones(2), torch.ones(4)
-    for name, call in {
-        "send": lambda: dist.send(one, 1 - rank),
-        "recv": lambda: dist.recv(one),
-        "all_to_all": lambda: dist.all_to_all([one, one], [one, one]),
-        "all_to_all_single": lambda: dist.all_to_all_single(one, one),
-        "all_gather_coalesced": lambda: dist.all_gather_coalesced([[one], [one]], [one]),
-        "PRODUCT": lambda: dist.all_reduce(one, dist.ReduceOp.PRODUCT),
-        "BAND": lambda: dist.all_reduce(one.int(), dist.ReduceOp.BAND),
-        "sparse_coo": lambda: dist.all_reduce(one.to_sparse()),
-        "float8_e4m3fn": lambda: dist.all_reduce(one.to(torch.float8_e4m3fn)),
-    }.items():
-        with pytest.raises(NotImplementedError, match=f"gradsum.* not support .*{name}"):
-            call()
+    with pytest.raises(NotImplementedError, match="gradsum does not support .*uint64"):
+        dist.all_reduce(one.to(torch.uint64))
     with pytest.raises(ValueError, match="needs 2 elements .* not 4"):
-        dist.all_gather([one, two], one)
+        dist.all_gather_into_tensor(two, one[:1])
     with pytest.raises(ValueError, match="needs 2 tensors"):
         dist.all_gather([one], one)
     with pytest.raises(gradsum.Error, match="the root is 5"):
@@ -92,7 +81,7 @@ def be_refused():
     assert total() == 11
 
 
-def test_other_calls_are_refused_by_name_and_the_job_goes_on():
+def test_wrong_calls_are_refused_by_name_and_the_job_goes_on():
     ranks.succeed(be_refused)
 
 
@@ -140,7 +129,6 @@ def share_a_group_with_gloo():
             group.library_group, "start", side_effect=AssertionError("gradsum took it")
         ):
             assert total(group) == 11
-            # gradsum would refuse these.
             dist.all_reduce(product := torch.tensor(2 + rank), dist.ReduceOp.PRODUCT, group)
             (dist.recv if rank else dist.send)(letter := torch.tensor(7 + rank), 1 - rank, group)
             assert (product.item(), letter.item()) == (6, 7)
@@ -154,9 +142,11 @@ def share_a_group_with_gloo():
         collectives.check_objects(rank, 2)
         collectives.check_functional(rank, 2, "cpu")
     reverse = new_group_as_deepspeed_does(backend="cpu:gradsum,cuda:gloo")
-    assert list(reverse.others) == ["cuda"]
-    with pytest.raises(NotImplementedError, match="gradsum does not support ReduceOp.PRODUCT"):
-        dist.all_reduce(product, dist.ReduceOp.PRODUCT, reverse)
+    assert reverse._get_backend(torch.device("cuda")).name() == "gloo"
+    with mock.patch.object(
+        reverse.library_group, "start", wraps=reverse.library_group.start
+    ) as spy:
+        assert total(reverse) == 11 and spy.called
     dist.destroy_process_group()
 
 

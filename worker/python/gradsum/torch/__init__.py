@@ -4,8 +4,9 @@ Importing it registers the torch.distributed backend "gradsum". It also offers B
 Horovod's, so that `gradsum.torch` can replace `byteps.torch` or `horovod.torch` in an import.
 """
 
+from gradsum import _registration
 from gradsum._library import Error as HorovodInternalError
-from gradsum.torch import _spare_servers, backend, cross_barrier, ops, parallel
+from gradsum.torch import _spare_servers, cross_barrier, ops, parallel
 from gradsum.torch._averaging.agreement import allow_different_weights
 from gradsum.torch.broadcasts import (
     allgather_object,
@@ -171,5 +172,5 @@ __all__ = [
     "synchronize",
 ]
 
-backend.register()
+_registration.register()
 _spare_servers.watch_default_group()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import signal
 import threading
@@ -72,11 +73,17 @@ def listen_for_interrupts() -> None:
         _interrupts()
 
 
-def wait(transfer: Waitable) -> None:
+def interruptibly(wait_for: Callable[[float], bool], seconds: float = math.inf) -> bool:
     if _on_main_thread() or not is_running() or not _interrupts.cache_info().currsize:
-        transfer.wait()
-        return
+        return wait_for(seconds)
     _interrupts().take()  # an earlier one, which may have been handled
-    while not transfer.wait(WAIT_SLICE):
+    while not wait_for(min(seconds, WAIT_SLICE)):
         if _interrupts().take():
             raise KeyboardInterrupt
+        if (seconds := seconds - WAIT_SLICE) <= 0:
+            return False
+    return True
+
+
+def wait(transfer: Waitable) -> None:
+    interruptibly(transfer.wait)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.futures import Future
 
-from gradsum._group import Group
+from gradsum._tasks import TaskQueue, threads
 
 Callback = Callable[[Future[Any]], Any]
 
@@ -27,9 +27,13 @@ _then, _add_done_callback = _Native.then, _Native.add_done_callback
 _collect_all: Any = torch._C._collect_all
 
 
-class _Origin(NamedTuple):
-    group: Group
+class Queue(NamedTuple):
+    tasks: TaskQueue
     group_name: str
+
+
+class _Origin(NamedTuple):
+    queue: Queue
     devices: list[Any] | None
 
 
@@ -42,18 +46,27 @@ def running_group() -> str | None:
     return getattr(_running, "group_name", None)
 
 
-def make_future(
-    group: Group, group_name: str, device: torch.device, wait: Callable[[], Any]
-) -> Future[Any]:
-    """Its outcome is that of `wait`, which runs in the group's queue."""
-    _Native.then, _Native.add_done_callback = _ordered_then, _ordered_add_done_callback
-    torch._C._collect_all = _ordered_collect_all  # type: ignore[assignment]
-    origin = _Origin(group, group_name, [device] if device.type == "cuda" else None)
-    start: Future[None] = Future(devices=origin.devices)
-    future: Future[Any] = _then(start, lambda _: wait())
-    _origins[future] = origin
-    group.tasks.put(functools.partial(start.set_result, None))
-    return future
+class Promise:
+    """A future whose outcome is that of `wait`. That runs in the queue, or without one on a thread
+    of its own, unless complete() comes first."""
+
+    def __init__(self, queue: Queue | None, device: torch.device, wait: Callable[[], Any]) -> None:
+        devices: list[Any] | None = [device] if device.type == "cuda" else None
+        self._start: Future[None] = Future(devices=devices)
+        self._lock = threading.RLock()
+        self.future: Future[Any] = _then(self._start, lambda _: wait())
+        if queue:
+            _Native.then, _Native.add_done_callback = _ordered_then, _ordered_add_done_callback
+            torch._C._collect_all = _ordered_collect_all  # type: ignore[assignment]
+            _origins[self.future] = _Origin(queue, devices)
+        (queue.tasks.put if queue else threads.run)(self.complete)
+
+    def complete(self) -> None:
+        if self.future.done():  # one of its callbacks may hold the lock
+            return
+        with self._lock:
+            if not self._start.done():
+                self._start.set_result(None)
 
 
 def _call(group_name: str, future: Future[Any], callback: Callback, _: object) -> Any:
@@ -71,10 +84,11 @@ def _attach(method: Callable[..., Any], future: Future[Any], callback: Callback)
     if not origin:
         return method(future, callback)
     start: Future[None] = Future(devices=origin.devices)
-    following = method(start, functools.partial(_call, origin.group_name, future, callback))
+    tasks, group_name = origin.queue
+    following = method(start, functools.partial(_call, group_name, future, callback))
     if following is not None:
         _origins[following] = origin
-    origin.group.tasks.put(lambda: _add_done_callback(future, lambda _: start.set_result(None)))
+    tasks.put(lambda: _add_done_callback(future, lambda _: start.set_result(None)))
     return following
 
 

@@ -2,11 +2,9 @@
 and the first picks a job that all are in, or else plans a new one's machines and scheduler."""
 
 import contextlib
-import json
 import os
 import secrets
 import socket
-import time
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +20,7 @@ from gradsum._group import Group, create_group
 from gradsum._job import Job
 from gradsum._library import Error, lib
 from gradsum._lifetime import WORLD
+from gradsum.torch._roll_call import RollCall
 
 _MAX_LOCAL_SIZE = 64
 _MAX_SECONDS = 30 * 24 * 3600
@@ -108,8 +107,9 @@ def _setting(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def join(rendezvous: Rendezvous) -> Group:
-    jobs = _usable_jobs(rendezvous)
+def join(rendezvous: Rendezvous, *, with_strangers: bool = False) -> Group:
+    """Strangers have another default group, so their jobs' keys mean something else."""
+    jobs = {} if with_strangers else _usable_jobs(rendezvous)
     member = _describe_self(rendezvous.store, jobs)
     with contextlib.ExitStack() as held_port:
         if rendezvous.rank == 0:
@@ -125,7 +125,12 @@ def join(rendezvous: Rendezvous) -> Group:
 
 
 def join_within(job: Job, ranks: Sequence[int], name: str, timeout: float) -> Group:
-    return create_group(job, ranks, name, _deadlines(timeout).get("GRADSUM_STALL_TIMEOUT", 0))
+    return create_group(job, ranks, name, stall_timeout(timeout))
+
+
+def stall_timeout(timeout: float) -> float:
+    """For a group with that timeout of PyTorch's. It is 0 if the environment has one."""
+    return _deadlines(timeout).get("GRADSUM_STALL_TIMEOUT", 0)
 
 
 def _join_new(key: str, settings: dict[str, Any], rendezvous: Rendezvous) -> Group:
@@ -170,59 +175,28 @@ def _deadlines(timeout: float) -> dict[str, float]:
     return {name: value for name, value in deadlines.items() if not _setting(name)}
 
 
-# The store may hold keys from an earlier group or attempt. So ranks answer a request that is new
-# each time, and collect the plan with a token that is new too.
-
-
 def _lead(rendezvous: Rendezvous, own: _Member, held_port: contextlib.ExitStack) -> dict[str, Any]:
-    store, request = rendezvous.store, own["token"]
-    store.set("request", request)
-    keys = {rank: f"{request}/{rank}" for rank in range(1, rendezvous.size)}
-    for _ in _polls(rendezvous.timeout):
-        if not keys or store.check(list(keys.values())):
-            break
-    else:
-        missing = ", ".join(str(rank) for rank, key in keys.items() if not store.check([key]))
+    roll_call = RollCall(rendezvous.store, rendezvous.rank, rendezvous.size)
+    if missing := roll_call.call(rendezvous.timeout):
+        listed = ", ".join(map(str, missing))
         raise Error(
-            f"gave up after {rendezvous.timeout:g} s waiting for rank {missing} of the group"
+            f"gave up after {rendezvous.timeout:g} s waiting for rank {listed} of the group"
         )
-
-    members: list[_Member] = [own, *(json.loads(store.get(key)) for key in keys.values())]
     try:
-        plan = _plan(members, rendezvous.has_all, held_port)
+        plan = _plan([own, *roll_call.answers()], rendezvous.has_all, held_port)
     except Error as error:
         plan = {"error": str(error)}
-    for member in members[1:]:
-        store.set(member["token"], json.dumps(plan))
+    roll_call.reply(plan)
     if "error" in plan:  # the store may end with this process, before the others have read why
-        readers = [f"{member['token']}/read" for member in members[1:]]
-        for _ in _polls(min(rendezvous.timeout, _SECONDS_TO_READ_ERROR)):
-            if not readers or store.check(readers):
-                break
+        roll_call.wait_until_read(min(rendezvous.timeout, _SECONDS_TO_READ_ERROR))
     return plan
 
 
 def _follow(rendezvous: Rendezvous, member: _Member) -> dict[str, Any]:
-    store, answered = rendezvous.store, None
-    for _ in _polls(rendezvous.timeout):
-        if store.check([member["token"]]):
-            plan = dict(json.loads(store.get(member["token"])))
-            if "error" in plan:
-                store.set(f"{member['token']}/read", "")
-            return plan
-        if store.check(["request"]) and (request := store.get("request").decode()) != answered:
-            store.set(f"{request}/{rendezvous.rank}", json.dumps(member))
-            answered = request
-    raise Error(f"gave up after {rendezvous.timeout:g} s waiting for the group's other ranks")
-
-
-def _polls(seconds: float) -> Iterator[None]:
-    """The store's own waits do not heed Ctrl-C."""
-    start = time.monotonic()
-    yield
-    while (waited := time.monotonic() - start) < seconds:
-        time.sleep(min(0.002 + waited / 10, 0.2))
-        yield
+    roll_call = RollCall(rendezvous.store, rendezvous.rank, rendezvous.size)
+    if (plan := roll_call.answer(member, rendezvous.timeout)) is None:
+        raise Error(f"gave up after {rendezvous.timeout:g} s waiting for the group's other ranks")
+    return dict(plan)
 
 
 def _describe_self(store: Store, jobs: dict[str, Job]) -> _Member:

@@ -1,311 +1,253 @@
-"""The torch.distributed backend "gradsum"."""
+"""The torch.distributed backend "gradsum": its process groups, and how they are made."""
 
 # PyTorch overloads the methods of a group, but calls each in one way.
 # mypy: disable-error-code="override, assignment"
 
-import contextlib
-import functools
-import math
-import threading
+import itertools
+import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.futures import Future
-from torch.utils._pytree import tree_leaves
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from gradsum import _lifetime
 from gradsum._group import Group
-from gradsum._library import Error, Op
-from gradsum.torch import _backward, _callbacks, _other_backends, _rendezvous, _transfer
-from gradsum.torch._transfer import Transfer
+from gradsum._registration import NAME as NAME
+from gradsum.torch import (
+    _backward,
+    _eager,
+    _operators,
+    _other_backends,
+    _rendezvous,
+    _roll_call,
+    _work,
+)
+from gradsum.torch._collectives import Collectives
+from gradsum.torch._rendezvous import Rendezvous
 from gradsum.torch.compression import EXACT, Wire
 
-NAME = "gradsum"
-
-_OPS = {"SUM": Op.SUM, "AVG": Op.MEAN, "MIN": Op.MIN, "MAX": Op.MAX}
-
-
-class Work(dist.Work):
-    def __init__(
-        self, group: Group, group_name: str, transfer: Transfer, outputs: list[Tensor], limit: float
-    ) -> None:
-        super().__init__()
-        self._group = group
-        self._group_name = group_name
-        self._transfer = transfer
-        self._outputs = outputs
-        self._limit = limit
-        self._future: Future[list[Tensor]] | None = None
-        self._lock = threading.RLock()
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = timeout.total_seconds() if timeout else self._limit
-        if not self._transfer.wait(seconds):
-            raise Error(f"timed out after {seconds:g} s waiting for a {self._transfer.name}")
-        return True
-
-    def synchronize(self) -> None:
-        self.wait()
-
-    def exception(self) -> Error | None:
-        try:
-            self._transfer.wait(0)
-        except Error as error:
-            return error
-        return None
-
-    def is_completed(self) -> bool:
-        try:
-            return self._transfer.wait(0)
-        except Error:
-            return True
-
-    def is_success(self) -> bool:
-        return self.exception() is None
-
-    def result(self) -> list[Tensor]:
-        self.wait()
-        return self._outputs
-
-    def get_future(self) -> Future[list[Tensor]]:
-        if _backward.is_running():
-            # DDP waits for futures in C++, deaf to Ctrl-C. This wait comes before that one.
-            _backward.at_end(functools.partial(_backward.wait, self._transfer))
-        with self._lock:
-            if self._future is None:
-                wait = functools.partial(_outcome, self._transfer, self._outputs)
-                self._future = _callbacks.make_future(
-                    self._group, self._group_name, self._transfer.device, wait
-                )
-            return self._future
+# A group's methods that call an operator, under their names in every version of PyTorch.
+_OPERATIONS = """
+    allreduce allreduce_coalesced reduce broadcast gather scatter send recv recv_anysource barrier
+    allgather allgather_coalesced all_gather_single all_gather_single_coalesced _allgather_base
+    allgather_into_tensor_coalesced reduce_scatter reduce_scatter_single _reduce_scatter_base
+    reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced alltoall alltoall_base
+    all_to_all_single
+"""
 
 
-def _outcome(transfer: Transfer, outputs: list[Tensor]) -> list[Tensor]:
-    transfer.wait()
-    return outputs
+@dataclass(frozen=True)
+class _Description:
+    place: Rendezvous
+    global_ranks: list[int]  # none for the default group
+    backends: dict[str, str]  # by the type of device
+    pg_options: object
+    bound_device: torch.device | None
 
 
-def _only(items: Sequence[Any]) -> Any:
-    if len(items) != 1:
-        raise NotImplementedError(f"gradsum takes one tensor from each process, not {len(items)}")
-    return items[0]
-
-
-def _op(opts: Any) -> Op:
-    """`opts` is a collective's options, or the operation itself."""
-    op = getattr(opts, "reduceOp", opts)
-    name = "SUM" if op is None else getattr(op, "op", op).name
-    if name not in _OPS:
-        raise NotImplementedError(f"gradsum does not support ReduceOp.{name}")
-    return _OPS[name]
-
-
-def _root(opts: Any) -> int:
-    return int(getattr(opts, "rootRank", opts or 0))
-
-
-def _refusal(name: str) -> Callable[..., NoReturn]:
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise NotImplementedError(f"the gradsum backend does not support {name}")
-
-    return refuse
-
-
+@_eager.methods
 class ProcessGroup(dist.ProcessGroup):
-    """PyTorch calls these methods from Python and from C++. Each starts a collective."""
+    """It stands for its own backend too, which PyTorch asks a group for with _get_backend()."""
 
-    supports_splitting = supports_coalescing = False
+    supports_splitting = supports_coalescing = True
+    supports_time_estimate = supports_shrinking = False
 
-    def __init__(self, group: Group, name: str, wire: Wire, *, is_default: bool) -> None:
-        super().__init__(group.rank, group.size)  # type: ignore[call-arg, arg-type]
-        self._group = group
-        self._name = name
-        self._wire = wire
-        self._description = "undefined"
-        self._is_default = is_default
-        self._unsettled: dict[Transfer, None] = {}
+    def __init__(self, description: _Description, join: Callable[[], Group]) -> None:
+        place = description.place
+        super().__init__(place.rank, place.size)  # type: ignore[call-arg, arg-type]
+        self._description = description
+        self._name, self._purpose = place.name, "undefined"
+        self._timeout = place.timeout
+        self._splits = itertools.count(1)
+        wire = _wire_from(description.pg_options)
+        self._others = {
+            device: _other_backends.create(
+                name, device, place, description.global_ranks, description.pg_options
+            )
+            for device, name in description.backends.items()
+            if name != NAME
+        }
+        devices = [device for device in description.backends if device not in self._others]
+        self._collectives = Collectives(join(), place.name, wire, devices)
+        # PyTorch's own methods, called on this group, would come back to those below.
+        self._plain = dist.ProcessGroup(place.rank, place.size)  # type: ignore[call-arg, arg-type]
+        placeholder = _placeholder(place)
+        for group in self, self._plain:
+            for device, name in description.backends.items():
+                backend = self._others.get(device, placeholder)
+                kind = dist.Backend.backend_type_map[name]
+                group._register_backend(torch.device(device), kind, backend)
+            _operators.serve(group, self._collectives)
+        self.bound_device_id = description.bound_device
 
-    def _work(self, transfer: Transfer, outputs: Sequence[Tensor], opts: Any) -> Work:
-        if transfer.needs_wait and getattr(opts, "asyncOp", True):
-            # The results must reach the caller's tensors even if nobody waits for the work.
-            self._unsettled[transfer] = None
-            self._group.tasks.put(functools.partial(self._settle, transfer))
-        timeout = getattr(opts, "timeout", timedelta()).total_seconds()
-        limit = timeout if timeout > 0 else math.inf
-        return Work(self._group, self._name, transfer, list(outputs), limit)
+    @property
+    def library_group(self) -> Group:
+        return self._collectives.group
 
-    def _settle(self, transfer: Transfer) -> None:
-        with contextlib.suppress(Error):  # the work reports it, as does every later call
-            transfer.wait()
-        self._unsettled.pop(transfer, None)
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        place = self._description.place
+        store = PrefixStore("monitored", place.store)
+        seconds = self._timeout if seconds is None else seconds
+        _roll_call.monitored_barrier(store, place.rank, place.size, seconds, wait_all_ranks)
 
-    def _allreduce(self, tensor: Tensor, opts: Any) -> Transfer:
-        return _transfer.allreduce(self._group, tensor, tensor, _op(opts), wire=self._wire)
+    def _start_coalescing(self, device: torch.device | None = None) -> None:
+        if device and device.type in self._others:
+            self._plain._start_coalescing(device)
+        else:
+            self._collectives.open_batch()
 
-    def _reduce_scatter(self, blocks: _transfer.Blocks, output: Tensor, opts: Any) -> Transfer:
-        return _transfer.reduce_scatter(self._group, blocks, output, _op(opts), self._wire)
+    def _end_coalescing(self, device: torch.device | None = None) -> dist.Work:
+        if device and device.type in self._others:
+            return self._plain._end_coalescing(device)
+        return self._collectives.close_batch()
 
-    def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Work:
-        tensor = tensors if isinstance(tensors, Tensor) else _only(tensors)
-        return self._work(self._allreduce(tensor, opts), [tensor], opts)
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout.total_seconds()
+        if seconds := _rendezvous.stall_timeout(self._timeout):
+            self.library_group.set_stall_timeout(seconds)
+        for other in self._others.values():
+            other._set_default_timeout(timeout)
 
-    def reduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        transfer = _transfer.reduce(self._group, _only(tensors), _op(opts), _root(opts), self._wire)
-        return self._work(transfer, tensors, opts)
+    _set_default_timeout = set_timeout
 
-    def broadcast(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Work:
-        tensor = tensors if isinstance(tensors, Tensor) else _only(tensors)
-        # PyTorch asks only for the same number of elements.
-        transfer = _transfer.broadcast(self._group, tensor, _root(opts), any_shape=True)
-        return self._work(transfer, [tensor], opts)
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: object = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Sequence[torch.device] | None = None,
+    ) -> "ProcessGroup | None":
+        """Every rank calls this. The name that PyTorch gives may differ between them."""
+        ranks, parent = sorted(ranks), self._description
+        if not ranks or len(set(ranks) & set(range(self.size()))) < len(ranks):
+            raise ValueError(f"cannot split the ranks {ranks} from a group of {self.size()}")
+        name = f"{parent.place.name}.{next(self._splits)}.{ranks[0]}"
+        if self.rank() not in ranks:
+            return None
+        global_ranks = [(parent.global_ranks or range(self.size()))[rank] for rank in ranks]
+        store = PrefixStore(name, parent.place.store)
+        seconds = timeout.total_seconds() if timeout else self._timeout
+        kept = [device.type for device in device_types] if device_types else parent.backends
+        description = replace(
+            parent,
+            place=_place(store, ranks.index(self.rank()), len(ranks), seconds, name, global_ranks),
+            global_ranks=global_ranks,
+            backends={device: parent.backends[device] for device in kept},
+            pg_options=opts or parent.pg_options,
+        )
+        group = ProcessGroup(description, lambda: _join(description))
+        return group._named(group_name or name, group_desc or f"{self._purpose}:split")
 
-    def allgather(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:
-        if not isinstance(tensors, Tensor):
-            outputs, tensors = _only(outputs), _only(tensors)
-        return self._work(_transfer.allgather(self._group, tensors, outputs), outputs, opts)
+    def merge_remote_group(
+        self,
+        store: Store,
+        size: int,
+        timeout: timedelta = dist.constants.default_pg_timeout,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+    ) -> "ProcessGroup":
+        """Makes a job of ranks from several jobs, numbered in the order of their arrival."""
+        rank = store.add("mergeGroupRank", 1) - 1
+        place = Rendezvous(store, rank, size, timeout.total_seconds(), "merged", has_all=False)
+        description = replace(self._description, place=place, global_ranks=list(range(size)))
+        group = ProcessGroup(description, lambda: _rendezvous.join(place, with_strangers=True))
+        name, purpose = f"{self._name}:merge", f"{self._purpose}:merge"
+        return group._named(group_name or name, group_desc or purpose)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self._work(_transfer.allgather(self._group, tensor, output), [output], opts)
-
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        return self._work(self._reduce_scatter(_only(inputs), _only(outputs), opts), outputs, opts)
-
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self._work(self._reduce_scatter(tensor, output, opts), [output], opts)
-
-    def gather(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:
-        blocks = _only(outputs) if outputs else []
-        transfer = _transfer.gather(self._group, _only(tensors), blocks, _root(opts))
-        return self._work(transfer, blocks, opts)
-
-    def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        blocks = _only(inputs) if inputs else []
-        transfer = _transfer.scatter(self._group, blocks, _only(outputs), _root(opts))
-        return self._work(transfer, outputs, opts)
-
-    # DTensor and the functional collectives make even a single call in these forms.
-
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        transfers = [self._allreduce(each, opts) for each in tensors]
-        return self._joint_work(transfers, tensors, opts)
-
-    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        pairs = zip(inputs, outputs, strict=True)
-        transfers = [_transfer.allgather(self._group, *pair) for pair in pairs]
-        return self._joint_work(transfers, outputs, opts)
-
-    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        pairs = zip(inputs, outputs, strict=True)
-        transfers = [self._reduce_scatter(blocks, output, opts) for blocks, output in pairs]
-        return self._joint_work(transfers, outputs, opts)
-
-    def _joint_work(self, transfers: list[Transfer], outputs: Sequence[Tensor], opts: Any) -> Work:
-        last = transfers.pop() if transfers else _transfer.barrier(self._group)
-        last.earlier = transfers
-        return self._work(last, outputs, opts)
-
-    def barrier(self, opts: Any = None) -> Work:
-        transfer = _transfer.barrier(self._group)
-        transfer.earlier = list(self._unsettled)
-        return self._work(transfer, [], opts)
-
-    # The names that PyTorch used up to 2.12.
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-
-    send = _refusal("send")
-    recv = recv_anysource = _refusal("recv")
-    alltoall = _refusal("all_to_all")
-    alltoall_base = all_to_all_single = _refusal("all_to_all_single")
-    allgather_coalesced = _refusal("all_gather_coalesced")
-    _start_coalescing = _end_coalescing = _refusal("coalescing")
-    monitored_barrier = _refusal("monitored_barrier")
-    split_group = _refusal("split_group")
-    merge_remote_group = _refusal("merge_remote_group")
-    set_timeout = _refusal("set_timeout")
+    def _named(self, name: str, purpose: str) -> "ProcessGroup":
+        self._set_group_name(name)
+        self._set_group_desc(purpose)
+        return self
 
     def shutdown(self) -> None:
         """Only the default group, which PyTorch ends last, waits for the other ranks. Waiting in
         any other could keep this rank from telling a peer elsewhere that it is leaving."""
-        _lifetime.leave(self._group)
-        if self._is_default and self._group.job.is_leaving:
-            self._group.job.wait_until_left()
+        if self._others:
+            self._plain.shutdown()
+        _lifetime.leave(self.library_group)
+        if not self._description.global_ranks and self.library_group.job.is_leaving:
+            self.library_group.job.wait_until_left()
 
     def abort(self) -> None:
-        self._group.job.leave("its process group was aborted")
+        if self._others:
+            self._plain.abort()
+        self.library_group.job.leave("its process group was aborted")
+
+    def get_group_store(self) -> Store:
+        return self._description.place.store
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._collectives.count
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self._others.get(device.type, self)
 
     @property
-    def library_group(self) -> Group:
-        return self._group
+    def options(self) -> object:
+        return self._description.pg_options
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+    def _has_hooks(self) -> bool:
+        return False
+
+    def _do_nothing(self, *_: object) -> None:
+        """For what prepares NCCL's connections and counters. gradsum's need nothing."""
+
+    eager_connect_single_device = perform_nocolor_split = _do_nothing
+    _set_sequence_number_for_group = _do_nothing
+
+    # C++ asks for the names by those of its own methods.
 
     def getBackendName(self) -> str:
         return NAME
 
-    def _get_backend(self, device: torch.device) -> Any:
-        return self
+    def getGroupName(self) -> str:
+        return self._name
+
+    def getGroupDesc(self) -> str:
+        return self._purpose
 
     def _set_group_name(self, name: str) -> None:
         self._name = name
+        self._plain._set_group_name(name)  # type: ignore[arg-type]
 
     def _set_group_desc(self, desc: str) -> None:
-        self._description = desc
+        self._purpose = desc
+        self._plain._set_group_desc(desc)
 
-    @property
-    def group_name(self) -> Any:
-        return self._name
-
-    @property
-    def group_desc(self) -> str:
-        return self._description
+    group_name = property(getGroupName)
+    group_desc = property(getGroupDesc)
 
 
-class SharedProcessGroup(ProcessGroup):
-    """A group like "cpu:gloo,cuda:gradsum". PyTorch makes ours the whole group, so it is for us to
-    pass on the tensors of the other backends."""
+def _operation(name: str) -> Callable[..., Any]:
+    def call(group: ProcessGroup, *arguments: Any, **keywords: Any) -> Any:
+        return _operators.call(group._plain, name, *arguments, **keywords)
 
-    others: dict[str, dist.ProcessGroup]  # by the type of device
-
-    def _get_backend(self, device: torch.device) -> Any:
-        other = self.others.get(device.type)
-        return other._get_backend(device) if other else self
-
-    def shutdown(self) -> None:
-        for other in self.others.values():
-            other.shutdown()
-        super().shutdown()
-
-    def abort(self) -> None:
-        for other in self.others.values():
-            other.abort()
-        super().abort()
+    return _eager.function(call)
 
 
-def _routed(name: str) -> Callable[..., Any]:
-    def call(group: SharedProcessGroup, *arguments: Any, **keywords: Any) -> Any:
-        tensors = (leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, Tensor))
-        device = next((tensor.device.type for tensor in tensors), "cpu")
-        if other := group.others.get(device):
-            return getattr(other, name)(*arguments, **keywords)
-        return getattr(ProcessGroup, name)(group, *arguments, **keywords)
-
-    return call
+for _name in _OPERATIONS.split():
+    if hasattr(dist.ProcessGroup, _name):
+        setattr(ProcessGroup, _name, _operation(_name))
 
 
-_ROUTED = """
-    allreduce allreduce_coalesced reduce broadcast gather scatter send recv recv_anysource
-    allgather allgather_coalesced all_gather_single all_gather_single_coalesced _allgather_base
-    allgather_into_tensor_coalesced reduce_scatter reduce_scatter_single _reduce_scatter_base
-    reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced alltoall alltoall_base
-    all_to_all_single monitored_barrier
-"""
-for _name in _ROUTED.split():
-    setattr(SharedProcessGroup, _name, _routed(_name))
+def _placeholder(place: Rendezvous) -> Any:
+    """A backend for C++ to ask what it supports. It raises an error if it is given a collective."""
+    fake: Any = getattr(torch._C._distributed_c10d, "FakeProcessGroup", None)
+    if not hasattr(getattr(fake, "Options", None), "error_on_collective"):
+        return None  # PyTorch began to ask later than that
+    options = fake.Options()
+    options.error_on_collective = True
+    return fake._create_internal(place.rank, place.size, options)
 
 
 def _wire_from(pg_options: object) -> Wire:
@@ -317,35 +259,39 @@ def _wire_from(pg_options: object) -> Wire:
     return EXACT
 
 
-def _join(options: Any) -> Group:
-    ranks = list(options.global_ranks_in_group)  # none for the default group
-    rendezvous = _rendezvous.Rendezvous(
-        options.store,
-        options.group_rank,
-        options.group_size,
-        options.timeout.total_seconds(),
-        options.group_id,
-        has_all=not ranks or ranks == list(range(dist.get_world_size())),
-    )
+def _place(
+    store: Store, rank: int, size: int, seconds: float, name: str, global_ranks: list[int]
+) -> Rendezvous:
+    has_all = not global_ranks or global_ranks == list(range(dist.get_world_size()))
+    return Rendezvous(store, rank, size, seconds, name, has_all)
+
+
+def _join(description: _Description) -> Group:
+    place, ranks = description.place, description.global_ranks
     # Every member is in the default group's job, with its rank, so none needs to be asked.
     if ranks and isinstance(default := dist.group.WORLD, ProcessGroup):
-        job = default.library_group.job
-        return _rendezvous.join_within(job, ranks, rendezvous.name, rendezvous.timeout)
-    return _rendezvous.join(rendezvous)
+        return _rendezvous.join_within(default.library_group.job, ranks, place.name, place.timeout)
+    return _rendezvous.join(place)
 
 
-def _create(options: Any, pg_options: object) -> ProcessGroup:
-    wire = _wire_from(pg_options)
-    others = _other_backends.create(options, pg_options, NAME)
+def _requested() -> tuple[dict[str, str], torch.device | None]:
+    """The backend for each type of device, and the device that the group is bound to. PyTorch
+    tells these only to a group of its own, which it drops in favour of ours."""
+    for frame, _ in traceback.walk_stack(None):
+        # Not by the function's identity: DeepSpeed puts a wrapper of the same name in its place.
+        if frame.f_globals is vars(dist.distributed_c10d) and "backend_config" in frame.f_locals:
+            backends = frame.f_locals["backend_config"].get_device_backend_map()
+            return dict(backends), frame.f_locals.get("device_id")
+    return {"cpu": NAME, "cuda": NAME}, None
+
+
+def create(options: Any, pg_options: object) -> ProcessGroup:
+    """PyTorch calls this for each new group."""
     _backward.listen_for_interrupts()
-    kind = SharedProcessGroup if others else ProcessGroup
-    group = kind(
-        _join(options), options.group_id, wire, is_default=not options.global_ranks_in_group
-    )
-    if isinstance(group, SharedProcessGroup):
-        group.others = others
-    return group
-
-
-def register() -> None:
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+    _work.keep_reducers_works()
+    ranks, seconds = list(options.global_ranks_in_group), options.timeout.total_seconds()
+    position = options.store, options.group_rank, options.group_size
+    backends, device = _requested()
+    place = _place(*position, seconds, options.group_id, ranks)
+    description = _Description(place, ranks, backends, pg_options, device)
+    return ProcessGroup(description, lambda: _join(description))
