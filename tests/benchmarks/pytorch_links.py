@@ -5,6 +5,7 @@ It prints Markdown, and exits 1 if it misses a target.
 allreduce   64 MiB of fp32, at 400 Mbit/s
 group       the same in a second process group, as a share of the bound
 bert        a DDP step of BERT-mini (45 MB of gradients) on the CPU, at 200 Mbit/s
+fsdp        an FSDP2 step of 12 linear layers (12 MiB of weights) on the CPU, at 200 Mbit/s
 
 It needs root, a Python with torch and transformers, and a build in $GRADSUM_BUILD or build/.
 """
@@ -21,7 +22,7 @@ from rigs.lab import Lab, NetlabError, finish, why_unavailable
 from rigs.programs import put_on_path
 
 WORKERS = 4
-RATES = {"allreduce": "400mbit", "bert": "200mbit"}
+RATES = {"allreduce": "400mbit", "bert": "200mbit", "fsdp": "200mbit"}
 TASKS = [*RATES, "group"]
 # The least speed-up over Gloo, by task and spare servers.
 TARGETS = {
@@ -29,6 +30,8 @@ TARGETS = {
     ("allreduce", 0): 1 / 1.03,
     ("bert", 4): 1.3,
     ("bert", 0): 1 / 1.03,
+    ("fsdp", 4): 1.03,
+    ("fsdp", 0): 1,
 }
 
 

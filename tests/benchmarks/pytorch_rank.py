@@ -1,13 +1,15 @@
-"""pytorch_rank.py BACKEND allreduce|group|bert ITERATIONS: one rank of pytorch_links.py's jobs.
+"""pytorch_rank.py BACKEND TASK ITERATIONS: one rank of pytorch_links.py's jobs.
 
 An iteration lasts from a barrier until the slowest rank has finished. Rank 0 prints the median.
 """
 
+import copy
 import json
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -59,10 +61,42 @@ def bert() -> Task:
     return step, check
 
 
+def fsdp() -> Task:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(512, 512, bias=False) for _ in range(12)))
+    alone = copy.deepcopy(model)
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in *model, model:
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    inputs = torch.randn(dist.get_world_size(), 512)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(inputs[dist.get_rank()]).sum().backward()
+        optimizer.step()
+
+    def check() -> bool:
+        """One process takes the same step."""
+        alone.zero_grad()
+        alone(inputs).sum(1).mean().backward()
+        torch.optim.SGD(alone.parameters(), lr=1e-4).step()
+        shard: Any = next(model.parameters()).grad
+        whole: Any = next(alone.parameters()).grad
+        wanted = whole.chunk(dist.get_world_size())[dist.get_rank()]
+        return bool((shard.to_local() - wanted).norm() < 1e-3 * wanted.norm())
+
+    return step, check
+
+
 def main() -> None:
     backend, task, iterations = sys.argv[1:]
     dist.init_process_group(backend)
-    iterate, check = {"allreduce": allreduce, "group": second_group, "bert": bert}[task]()
+    tasks = {"allreduce": allreduce, "group": second_group, "bert": bert, "fsdp": fsdp}
+    iterate, check = tasks[task]()
     times = []
     for _ in range(WARM_UPS + int(iterations)):
         dist.barrier()
