@@ -176,6 +176,15 @@ def check_summing_optimizer(rank, device):
     optimizer.step()
     assert weight.item() == -4
 
+    optimizer.zero_grad()
+    (weight * rank).backward()
+    doomed = weight * 1
+    weight.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        doomed.backward()
+    optimizer.step()
+    assert weight.item() == -7
+
 
 def adasum(a, b):
     a, b = a.double(), b.double()

@@ -87,6 +87,7 @@ class Gradients:
         self._held_values = False  # whether the latest of those passes left more than zeros
         self._unsent: set[Tensor] = set()  # what has been trainable in them
         self._has_accumulated = False
+        self._shares = 0  # into how many the running pass has cut the sums that it found
         # The running pass's callback, which autograd drops if the pass fails.
         self._pass_end: weakref.ref[Callable[[], None]] | None = None
         self._flights: dict[Tensor, Flight] = {}
@@ -163,11 +164,14 @@ class Gradients:
         self._has_accumulated = False
         if self._passes > 1 and self._passes_done and self._were_cleared():
             self._passes_done = 0
-        self._scale_sums(1 / self.group.size if self._op == Op.SUM else 1)
+        # A pass may add to a sum that every rank holds, which must not count once for each.
+        self._shares = self.peers.size if self._op == Op.SUM and self.is_averaged else 0
+        if self._shares:
+            self._scale(1 / self._shares)
+            self.is_averaged = False
 
-    def _scale_sums(self, factor: float) -> None:
-        """A pass may add to a sum that every rank holds, which must not count once for each."""
-        for parameter in self.parameters.entries if factor != 1 and self.is_averaged else ():
+    def _scale(self, factor: float) -> None:
+        for parameter in self.parameters.entries:
             if parameter.grad is not None:
                 parameter.grad.detach().mul_(factor)
 
@@ -183,7 +187,9 @@ class Gradients:
     def _end_pass(self) -> None:
         self._pass_end = None
         if not self._has_accumulated:
-            self._scale_sums(self.group.size if self._op == Op.SUM else 1)
+            if self._shares:
+                self._scale(self._shares)
+                self.is_averaged = True
             return
         if not self._flights:
             self._unsent.update(p for p in self.parameters.entries if p.requires_grad)
@@ -244,8 +250,10 @@ class Gradients:
         if sparse_dim is not None and not self._policy.get("sparse_as_dense"):
             gradient = _sparse.zeros(parameter, sparse_dim) if gradient is None else gradient
             compression, sparse_dim = Compression.none, None
-        else:
-            gradient = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+        elif gradient is None:
+            gradient = torch.zeros_like(parameter)
+        elif gradient.is_sparse:
+            gradient = gradient.to_dense()
         sent, context = compression.compress(gradient)
         route = Route(name, op, priority, wire_of(compression))
         handle = route.send(group, sent)
