@@ -126,7 +126,7 @@ const struct setting settings_table[] = {
      "broken.",
      FIELD(SETTING_SECONDS, rdma_ack_timeout), RANGE(0.001, 60), .fallback = "1"},
     {"BYTEPS_ENABLE_IPC",
-     "Whether a worker reaches a server on its own machine through shared memory.",
+     "Whether a worker reaches servers and ranks on its own machine through shared memory.",
      FIELD(SETTING_FLAG, ipc), .fallback = "1"},
 
     {"GRADSUM_TIMEOUT", "Silence after which a node counts as dead.",

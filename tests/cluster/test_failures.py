@@ -107,14 +107,14 @@ def test_node_of_an_earlier_attempt_is_turned_away_and_cannot_end_the_job(new_jo
 
 
 @pytest.mark.slow
-def test_killed_worker_that_only_servers_see_is_named(new_job):
+def test_killed_worker_is_named_when_servers_take_every_share(new_job):
     job = new_job(2, 2, GRADSUM_TIMEOUT=600)
     job.start_scheduler()
     for i in range(2):
         job.start(f"server {i}", "server", GRADSUM_LINK=i)
         job.start_worker(i, "endless")
     os.kill(job.running_ranks()[1], signal.SIGKILL)
-    job.fails_with(rf"worker 1 {HOST} was lost: server .* connection close", but=["worker 1"])
+    job.fails_with(rf"worker 1 {HOST} was lost: .* connection close", but=["worker 1"])
 
 
 def test_job_that_is_suspended_as_a_whole_goes_on(new_job):

@@ -149,6 +149,11 @@ void run_messages(const struct rank *self)
             "output is NULL");
     REFUSED(gradsum_allreduce(self->job, &value, &value, 1, GRADSUM_F32, GRADSUM_BOR, NULL, NULL),
             "a bitwise or takes integers, not f32");
+    static int32_t never;
+    gradsum_handle *dangling; /* which must not keep the job from ending */
+    must(gradsum_recv(self->job, &never, 1, GRADSUM_I32, GRADSUM_ANY_SOURCE, TAGS, NULL, NULL,
+                      &dangling));
+    gradsum_release(dangling);
     pass_messages(self, 3);
     pass_messages(self, strtoull(self->word, NULL, 10));
     for (gradsum_dtype dtype = GRADSUM_F32; dtype <= GRADSUM_U8; dtype++) {

@@ -1,12 +1,13 @@
 #include "worker/lib/message/inquiry.h"
 
-/* For ANY_PEER, the first other rank that may still be there, if there is one. */
+/* For ANY_PEER, the first other rank that may still be there, if there is one. A lone rank can only
+ * mean itself. */
 static uint32_t awaited_peer(struct message *message)
 {
     const struct roster *group = message->roster;
     if (message->peer != ANY_PEER)
         return message->peer;
-    message->gone_count += message->gone_count == group->self;
+    message->gone_count += message->gone_count == group->self && roster_worker_count(group) > 1;
     return message->gone_count < roster_worker_count(group)
                ? group->nodes[message->gone_count].index
                : ANY_PEER;
