@@ -76,7 +76,8 @@ def test_collectives_are_timed_beside_both_libraries(netlab, build, tmp_path):
     options = "--ops broadcast --shapes 2+1 --sizes 4K 16K --min-ms 1"
     rows = rows_of(collectives, f"{options} --plot {tmp_path}/plot.png")
     assert [row[2:4] for row in rows[:2]] == [["4K", "broadcast"], ["16K", "broadcast"]]
-    assert [row[:2] for row in rows[2:]] == [["broadcast", "4 KiB"], ["broadcast", "16 KiB"]]
+    assert [row[:2] for row in rows[2:4]] == [["broadcast", "4 KiB"], ["broadcast", "16 KiB"]]
+    assert [row[3] for row in rows[4:]] == list(collectives.PATTERN_TARGETS)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 

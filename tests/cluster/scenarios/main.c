@@ -109,9 +109,10 @@ void run_until(const struct rank *self)
     sized.word = "50021";
     use_every_server(self);
     uint64_t digest = digest_wire_formats(self);
+    run_collectives(&sized); /* so that every connection has been made */
     announce(self);
-    for (int32_t round = 0, stop = 0; !stop || round < 2; round++) {
-        (round % 2 ? run_named : run_collectives)(&sized);
+    for (int32_t round = 0, stop = 0; !stop; round++) {
+        (round % 2 ? run_collectives : run_named)(&sized);
         CHECK(digest_wire_formats(self) == digest);
         stop = access(self->word, F_OK) == 0;
         must(gradsum_allreduce(self->job, &stop, &stop, 1, GRADSUM_I32, GRADSUM_MAX, NULL, NULL));

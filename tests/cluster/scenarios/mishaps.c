@@ -77,7 +77,7 @@ void run_refusals(const struct rank *self)
     REFUSED(sum(self, NULL, NULL, 8, GRADSUM_F32, NULL), "the input is NULL");
     REFUSED(sum(self, NULL, values, 8, 7, NULL), "7 is not a gradsum_dtype");
     REFUSED(sum(self, NULL, values, UINT64_MAX, GRADSUM_F32, NULL), "more than memory");
-    REFUSED(gradsum_allreduce(job, values, values, 8, GRADSUM_U8, 4, NULL, NULL), "gradsum_op");
+    REFUSED(gradsum_allreduce(job, values, values, 8, GRADSUM_U8, 8, NULL, NULL), "gradsum_op");
     REFUSED(gradsum_allreduce(job, values, values + 1, 8, GRADSUM_F32, GRADSUM_SUM, NULL, NULL),
             "overlap");
     REFUSED(gradsum_broadcast(job, values, 8, GRADSUM_F32, self->size, NULL, NULL), "the root is");
