@@ -426,7 +426,32 @@ def disagree():
 
 
 def test_every_rank_is_told_what_differs():
-    ranks.succeed(disagree)
+    ranks.succeed(disagree, GRADSUM_STALL_TIMEOUT=20)
+
+
+def wrap_again_after_a_failure():
+    """Only rank 0 gets to make the second wrapper. The first one goes on beside a new namesake."""
+    rank, _ = ranks.join("gloo")
+    nets, wrapped = [seeded(0) for _ in range(3)], []
+
+    def fail():
+        wrapped.append(with_optimizer(nets[0], sgd(nets[0])))
+        bps.push_pull(torch.ones(1))
+        if rank == 0:
+            with_optimizer(nets[1], sgd(nets[1]))
+        sum_transposed(rank, None)
+
+    def go_on():
+        wrapped.append(with_optimizer(nets[2], sgd(nets[2])))
+        sum((1 + 2 * rank) * (1 + i) * net.bias for i, net in enumerate(nets) if i != 1).backward()
+        return [net.bias.grad.item() for net, _ in wrapped]
+
+    assert outcome(fail)[1]
+    assert outcome(go_on) == ([[2, 6]] * 2, None)
+
+
+def test_wrappers_work_in_the_job_after_a_failed_one():
+    ranks.succeed(wrap_again_after_a_failure, GRADSUM_STALL_TIMEOUT=20)
 
 
 def drift_under_the_hook():

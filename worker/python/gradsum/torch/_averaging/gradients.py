@@ -38,8 +38,10 @@ from gradsum.torch.compression import Compression, Compressor, wire_of
 # For each gradient in flight, what the pass has left in `.grad`, and at which version.
 Left = dict[Tensor, tuple[Tensor | None, int]]
 
-# How many wrappers of each description have been made. Models may well share their names.
-_namesakes: collections.Counter[int] = collections.Counter()
+# How many wrappers of each description have been made since init(). Models may well share their
+# names. Earlier jobs do not count: a failure finds ranks at different places, and ranks may be new.
+_namesakes: weakref.WeakKeyDictionary[Group, collections.Counter[int]] = weakref.WeakKeyDictionary()
+_namesakes_outside_jobs: collections.Counter[int] = collections.Counter()
 by_tag: weakref.WeakValueDictionary[str, "Gradients"] = weakref.WeakValueDictionary()
 alive: weakref.WeakSet["Gradients"] = weakref.WeakSet()
 
@@ -103,8 +105,16 @@ class Gradients:
     @functools.cached_property
     def tag(self) -> str:
         """A copy takes its number once it trains, so that one rank alone may keep a copy."""
-        _namesakes[self._description] += 1
-        tag = f"gradients {self._description % 2**32:08x}.{_namesakes[self._description]}"
+        counts = _namesakes_outside_jobs
+        if ops.is_initialized():
+            counts = _namesakes.setdefault(ops.current_group(), collections.Counter())
+        counts[self._description] += 1
+        tag = f"gradients {self._description % 2**32:08x}.{counts[self._description]}"
+        # Earlier jobs' wrappers make way, each whether or not the others have been collected.
+        known = dict(by_tag)
+        for earlier in [by_tag.pop(each) for each in known if each.rstrip("'") == tag]:
+            earlier.tag += "'"
+            by_tag[earlier.tag] = earlier
         by_tag[tag] = self
         absence.is_expected |= "ranks" not in self._policy
         return tag
