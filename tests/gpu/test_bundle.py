@@ -39,7 +39,7 @@ def test_programs_need_only_the_c_and_cpp_libraries_of_the_host(bundle):
 
 @pytest.mark.parametrize(
     ("sections", "checks"),
-    [(["workers", "staging", "throughput"], 8), pytest.param([], 19, marks=pytest.mark.slow)],
+    [(["workers", "staging", "throughput"], 12), pytest.param([], 24, marks=pytest.mark.slow)],
 )
 def test_rehearsal_passes(bundle, sections, checks):
     result = run(bundle, "--rehearse", *sections)

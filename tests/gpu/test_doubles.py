@@ -8,8 +8,8 @@ import pytest
 pytestmark = pytest.mark.usefixtures("gpu_doubles")
 
 
-def probe(case):
-    environment = os.environ | {"GPU_DOUBLE_DEVICES": "2"}
+def probe(case, **variables):
+    environment = os.environ | {"GPU_DOUBLE_DEVICES": "2"} | variables
     command = ["doubles-probe", case]
     return subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=60, check=False
@@ -43,3 +43,13 @@ def test_mistake_ends_the_process(case, message):
     result = probe(case)
     assert result.returncode < 0
     assert message in result.stderr
+
+
+def test_a_waiting_stream_holds_others_up_only_in_one_queue():
+    assert probe("work-behind-a-gate").returncode == 0
+    assert probe("work-behind-a-gate", GPU_DOUBLE_ONE_QUEUE="100").returncode == 1
+
+
+@pytest.mark.parametrize("case", ["query-during-a-free", "query-during-a-first-launch"])
+def test_a_call_that_waits_for_the_gpu_holds_other_threads_up(case):
+    assert probe(case, GPU_DOUBLE_ONE_QUEUE="100").returncode == 1

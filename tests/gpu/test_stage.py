@@ -14,6 +14,13 @@ from gpu.jobs import Layout
 pytestmark = pytest.mark.usefixtures("gpu_doubles")
 
 BENCH = ("gradsum-bench", "--bytes", "100000", "--json")
+# Rings of a few small partitions, so that an operation reuses its staging many times.
+SMALL = {
+    "BYTEPS_PARTITION_BYTES": "16K",
+    "BYTEPS_SCHEDULING_CREDIT": 2,
+    "GRADSUM_WINDOW_BYTES": "16K",
+    "GRADSUM_STALL_TIMEOUT": 60,
+}
 HOST_COPIES = {"cudaMemcpyAsync:DeviceToHost", "cudaMemcpyAsync:HostToDevice"}
 
 
@@ -43,6 +50,43 @@ def test_groups_share_a_gpu_whatever_order_ranks_start_them_in(layout):
     layout.succeed("gpu-scenario", "groups", BYTEPS_PARTITION_BYTES="32K")
 
 
+@pytest.mark.parametrize("queue", [0, 100_000], ids=["many queues", "one queue"])
+@pytest.mark.parametrize("layout", [Layout(2, 1), Layout(2, 2, servers=1)], ids=str)
+def test_wait_returns_before_a_peer_has_started_and_the_caller_may_then_free_memory(layout, queue):
+    layout.succeed("gpu-scenario", "ahead", GPU_DOUBLE_ONE_QUEUE=queue, **SMALL)
+
+
+@pytest.mark.parametrize("scenario", ["crossed", "chains", "groups"])
+@pytest.mark.parametrize("layout", [Layout(2, 1), Layout(2, 2)], ids=str)
+def test_no_wait_wedges_a_gpu_with_one_short_queue(layout, scenario):
+    layout.succeed("gpu-scenario", scenario, GPU_DOUBLE_ONE_QUEUE=16, **SMALL)
+
+
+@pytest.mark.parametrize("layout", [Layout(1, 3), Layout(3, 1), Layout(2, 2)], ids=str)
+def test_messages_go_between_gpus_through_pinned_memory_that_is_reused(tmp_path, layout):
+    for calls in layout.calls(tmp_path, "gpu-scenario", "messages"):
+        assert calls["cudaHostAlloc"] <= 3 + 2 + layout.ranks + 1
+
+
+@pytest.mark.parametrize("layout", [Layout(2, 1), Layout(2, 2)], ids=str)
+def test_failure_after_a_wait_stops_the_stream_and_names_its_cause(tmp_path, layout):
+    script = f"""
+        trap '' TERM
+        cd {tmp_path}
+        "$@" 2>log.$RANK
+        echo $? >status.$RANK
+        until [ $(ls status.* | wc -l) = {layout.ranks} ]; do sleep 0.1; done
+    """
+    layout.attempt("gpu-scenario", "late-mismatch", script=script, GPU_DOUBLE_ONE_QUEUE=1000)
+    for rank in range(layout.ranks):
+        log = (tmp_path / f"log.{rank}").read_text()
+        assert (tmp_path / f"status.{rank}").read_text() == "1\n", log
+        assert re.search("^mismatch: .*max", log, re.MULTILINE), log
+        assert "NCCL did not stop" not in log
+        for words in "work on the GPU is stopped", "the stream was stopped":
+            assert (words in log) == (rank < layout.gpus), log
+
+
 def test_bits_are_the_same_on_every_rank_whatever_the_window_and_servers():
     lines = Layout(2, 3).succeed("gpu-scenario", "digest", GRADSUM_WINDOW_BYTES="64K")
     lines += Layout(2, 3, servers=2).succeed("gpu-scenario", "digest")
@@ -58,7 +102,7 @@ def test_every_wire_format_gives_the_bits_of_the_host_path(gpus):
 def test_one_machine_uses_nccl_and_no_host_copies(tmp_path):
     for calls in Layout(1, 2).calls(tmp_path, *BENCH, "--device", "cuda"):
         assert calls["ncclAllReduce"] == 6
-        assert not calls.keys() & (HOST_COPIES | {"cudaHostAlloc"})
+        assert not calls.keys() & HOST_COPIES
 
 
 def test_one_gpu_a_machine_uses_host_copies_and_no_nccl(tmp_path):
@@ -77,7 +121,7 @@ def test_further_operations_neither_allocate_nor_wait_for_the_whole_gpu(tmp_path
     assert many["ncclAllGather"] - few["ncclAllGather"] == 40
     for name in ("cudaMalloc", "cudaHostAlloc", "cudaFree"):
         assert many[name] == few[name] > 0, name
-    assert many["cudaEventCreateWithFlags"] <= 4 * 4
+    assert many["cudaEventCreateWithFlags"] <= 4 * (4 + 12 + 2)
     assert "cudaDeviceSynchronize" not in many
 
 

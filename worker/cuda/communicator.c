@@ -41,6 +41,7 @@ static ncclResult_t issue(ncclComm_t nccl, const struct collective_call *call, c
         [REDUCE_SUM] = ncclSum,
         [REDUCE_MIN] = ncclMin,
         [REDUCE_MAX] = ncclMax,
+        [REDUCE_PRODUCT] = ncclProd,
     };
     ncclDataType_t type = types[call->dtype];
     ncclRedOp_t op = operations[call->reduction];
@@ -108,15 +109,17 @@ struct departure {
     bool idle;
 };
 
+/* An abort makes no call to CUDA first, which could wait for the very kernel that it is to end. */
 static void *depart(void *argument)
 {
     struct departure departure = *(struct departure *)argument;
     free(argument);
-    cudaSetDevice(departure.communicator.device);
-    if (departure.idle)
+    if (departure.idle) {
+        cudaSetDevice(departure.communicator.device);
         ncclCommDestroy(departure.communicator.nccl);
-    else
+    } else {
         ncclCommAbort(departure.communicator.nccl);
+    }
     return NULL;
 }
 

@@ -34,7 +34,7 @@ struct collective_call {
     void *output;
     uint64_t count; /* of one rank's block, where there are blocks */
     enum dtype dtype;
-    enum reduction reduction; /* a sum, min or max, with NCCL's own arithmetic */
+    enum reduction reduction; /* a sum, product, min or max, with NCCL's own arithmetic */
     int root;
 };
 

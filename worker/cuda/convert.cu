@@ -131,6 +131,14 @@ __device__ int64_t converted(int64_t bits, const conversion &task)
     return task.divisor ? floor_quotient(bits, task.divisor) : bits;
 }
 
+__device__ int64_t folded(int64_t bits, const conversion &task, uint64_t index)
+{
+    int64_t other = load(task.output, task.output_type, index);
+    if (task.fold == REDUCE_AND)
+        return bits & other;
+    return task.fold == REDUCE_OR ? bits | other : bits ^ other;
+}
+
 /* All loads come first, so that each thread has several in flight. */
 __global__ void convert_kernel(conversion task)
 {
@@ -145,7 +153,8 @@ __global__ void convert_kernel(conversion task)
     for (unsigned k = 0; k < ELEMENTS_PER_THREAD; k++) {
         uint64_t i = first + k * THREADS;
         if (i < task.count + task.padding)
-            store(task.output, task.output_type, i, converted(bits[k], task));
+            store(task.output, task.output_type, i,
+                  task.fold ? folded(bits[k], task, i) : converted(bits[k], task));
     }
 }
 

@@ -19,6 +19,7 @@ struct conversion {
     const void *input;
     uint8_t output_type, input_type; /* enum dtype */
     bool nan_is_least;
+    uint8_t fold;     /* a bitwise enum reduction that joins each element to the output's, or 0 */
     uint32_t divisor; /* 0 for none */
     uint64_t count;
     uint64_t padding; /* zeros to write after them */

@@ -333,10 +333,12 @@ GRADSUM_API gradsum_status gradsum_wait(gradsum_handle *handle);
 GRADSUM_API gradsum_status gradsum_wait_for(gradsum_handle *handle, double seconds);
 
 /* Makes later work on the cudaStream_t `stream` wait for the operation. After GRADSUM_OK that work
- * sees the right result, even if the job fails, and the name may be submitted again.
+ * sees the right result or never runs, and the name may be submitted again. If the job fails while
+ * the stream waits, the process's work on the GPU is stopped, and all its later CUDA calls fail.
  *
- * It blocks until the result is certain. On a machine with one GPU, that is when the last copy is
- * enqueued. With several, or for host memory, it is gradsum_wait(). */
+ * For a collective it blocks only until the group's other ranks on this machine have called it too,
+ * and the rest of the operation is enqueued. docs/guides/gpu.md lists the cases in which it blocks
+ * for longer, such as a push_pull or a receive. For host memory it is gradsum_wait(). */
 GRADSUM_API gradsum_status gradsum_stream_wait(gradsum_handle *handle, void *stream);
 
 /* Frees the handle, which may be NULL. An unfinished operation goes on, and keeps its buffers. */

@@ -116,7 +116,8 @@ static struct extent extent_of(const struct roster *roster, const struct descrip
 }
 
 static enum status take_buffers(const struct roster *roster, const struct operation *operation,
-                                struct request *request, struct error *error)
+                                struct request *request, struct submission *submission,
+                                struct error *error)
 {
     struct extent extent = extent_of(roster, &request->description);
     size_t size = dtype_size(operation->dtype);
@@ -129,6 +130,18 @@ static enum status take_buffers(const struct roster *roster, const struct operat
                     reads && !operation->input ? "input" : "output");
     request->input = reads ? operation->input : NULL;
     request->output = writes ? operation->output : NULL;
+    *submission = (struct submission){
+        .input = request->input,
+        .output = request->output,
+        .stream = operation->stream,
+        .ring = request_is_message(request) ? NO_RING : (int)request_order(request),
+        .travels_as_messages =
+            request_is_message(request) || operation->collective == COLLECTIVE_ALL_TO_ALL,
+        .input_bytes = input_bytes,
+        .output_bytes = output_bytes,
+        .host_input = request->input,
+        .host_output = request->output,
+    };
     if (operation->memory == MEMORY_DEVICE &&
         ((uintptr_t)request->input | (uintptr_t)request->output) % size != 0)
         return FAIL(error, STATUS_ARGUMENT, "a GPU buffer of %s must be aligned to %zu bytes",
@@ -170,27 +183,32 @@ static void address_blocks(const struct group_info *group, const struct operatio
 }
 
 static enum status make_messages(const struct group_info *group, const struct operation *operation,
-                                 struct request *request, struct error *error)
+                                 const struct submission *submission, struct request *request,
+                                 struct error *error)
 {
     uint32_t size = roster_worker_count(group->roster);
     bool is_send = operation->collective == COLLECTIVE_SEND;
-    request->message_count =
-        operation->collective == COLLECTIVE_ALL_TO_ALL ? 2 * size : request_is_message(request);
-    if (request->message_count == 0)
-        return STATUS_OK;
-    if (operation->memory == MEMORY_DEVICE)
-        return FAIL(error, STATUS_UNSUPPORTED, "messages take only host memory");
+    request->message_count = request_is_message(request) ? 1 : 2 * size;
     if (!(request->messages = malloc(request->message_count * sizeof *request->messages)))
         return FAIL_MEMORY(error, "an operation");
     if (request_is_message(request)) {
         *request->messages =
             message_with(group, operation, is_send, request->description.subject, operation->count,
-                         is_send ? request->input : request->output);
+                         is_send ? submission->host_input : submission->host_output);
     } else {
-        address_blocks(group, operation, true, request->input, request->messages);
-        address_blocks(group, operation, false, request->output, request->messages + size);
+        address_blocks(group, operation, true, submission->host_input, request->messages);
+        address_blocks(group, operation, false, submission->host_output, request->messages + size);
     }
     return STATUS_OK;
+}
+
+static enum status capture(struct pipeline *pipeline, struct submission *submission,
+                           struct request *request, struct error *error)
+{
+    request->stream = submission->stream;
+    request->waits = submission->ring == ORDER_CALL ? &pipeline->waits : NULL;
+    request->sealed = request->description.collective == COLLECTIVE_SEND;
+    return request->stage->ops->capture(request->stage, submission, &request->ticket, error);
 }
 
 static enum status submit(struct pipeline *pipeline, const struct operation *operation,
@@ -212,13 +230,14 @@ static enum status submit(struct pipeline *pipeline, const struct operation *ope
         description_is_brief(&request->description) && loop_may_linger(intake->group->loop);
     request->use_count = operation->use_count;
     request->source = operation->source;
-    TRY(take_buffers(intake->group->roster, operation, request, error));
-    TRY(make_messages(intake->group, operation, request, error));
+    struct submission submission;
+    TRY(take_buffers(intake->group->roster, operation, request, &submission, error));
     TRY(stages_get(&pipeline->stages, operation->memory,
                    request->input ? request->input : request->output, &request->stage, error));
     if (request->stage->ops->capture)
-        TRY(request->stage->ops->capture(request->stage, request->input, request->output,
-                                         operation->stream, &request->ticket, error));
+        TRY(capture(pipeline, &submission, request, error));
+    if (submission.travels_as_messages)
+        TRY(make_messages(intake->group, operation, &submission, request, error));
     return intake_submit(intake, request, operation->name, operation->priority, error);
 }
 

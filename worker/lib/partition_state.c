@@ -65,6 +65,9 @@ void partition_state_plan(struct partition_state *state, const struct roster *ro
         .slice_capacity = cut_slice_capacity(roster, partition.count),
         .ring = request_order(request),
         .staging_offset = staging_offset,
+        .ticket = request->ticket,
+        .is_first = partition.is_first,
+        .is_last = partition.is_last,
     };
     step->slice_count = min_u64(step->slice_capacity, step->count - slice_start(roster, step));
 }

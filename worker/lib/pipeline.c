@@ -33,13 +33,37 @@ static enum status refuse_command(struct error *error)
                 "the same release?");
 }
 
+static void run_ahead(struct pipeline *pipeline, uint64_t reach)
+{
+    pthread_mutex_lock(&pipeline->intake.mutex);
+    for (struct request *request = pipeline->intake.unready[ORDER_CALL].first;
+         request && request->sequence < reach; request = request->next) {
+        if (request->ticket)
+            request->stage->ops->run_ahead(request->ticket);
+    }
+    pthread_mutex_unlock(&pipeline->intake.mutex);
+    wake(pipeline);
+}
+
+static void hand_to_sequencer(struct sequencer *sequencer, const struct local_message *message)
+{
+    if (message->type == LOCAL_WAIT)
+        sequencer_note_wait(sequencer, message);
+    else
+        sequencer_receive(sequencer, message);
+}
+
 static enum status take_message(struct pipeline *pipeline, const struct local_message *message,
                                 struct error *error)
 {
+    if (message->type == LOCAL_RUN_AHEAD) {
+        run_ahead(pipeline, message->extent.reach);
+        return STATUS_OK;
+    }
     if (message->type != LOCAL_COMMAND) {
         if (!pipeline->sequencer)
             return refuse_command(error);
-        sequencer_receive(pipeline->sequencer, message);
+        hand_to_sequencer(pipeline->sequencer, message);
         return STATUS_OK;
     }
     struct command *command = fifo_push(&pipeline->group->runtime->commands);
@@ -78,7 +102,7 @@ static void tell_sequencer(struct pipeline *pipeline, struct local_message messa
     pipeline->waiting_since = 0;
     message.from = (uint8_t)roster_own_local_rank(pipeline->group->roster);
     if (pipeline->sequencer)
-        sequencer_receive(pipeline->sequencer, &message);
+        hand_to_sequencer(pipeline->sequencer, &message);
     else
         send_locally(pipeline, message, pipeline->sequencer_bit);
 }
@@ -110,10 +134,14 @@ static void finish_message(struct message *message, const struct error *failure)
                             message->is_send || ends ? message->arrived : 0, ends);
     if (request->source && !failure)
         *request->source = (int)message->header.source;
-    if (ends)
-        intake_finish(&pipeline->intake, request, failure);
-    else if (--request->open_messages == 0)
+    if (ends && !failure && !message->is_send && request->ticket) {
+        request_list_add(&pipeline->deliveries, request);
         wake(pipeline);
+    } else if (ends) {
+        intake_finish(&pipeline->intake, request, failure);
+    } else if (--request->open_messages == 0) {
+        wake(pipeline);
+    }
 }
 
 /* The request may have finished when this returns. */
@@ -131,7 +159,52 @@ static void post_messages(struct pipeline *pipeline, struct request *request)
     }
 }
 
-/* This and the two like it below give STATUS_PENDING while they wait for a GPU. */
+/* This and those like it below give STATUS_PENDING while they wait for a GPU. */
+static enum status finish_deliveries(struct pipeline *pipeline, struct error *error)
+{
+    enum status overall = STATUS_OK;
+    struct request *before = NULL;
+    for (struct request *request; (request = before ? before->next : pipeline->deliveries.first);) {
+        enum status status = request->stage->ops->deliver(request->stage, request->ticket, error);
+        if (status == STATUS_OK) {
+            pipeline->waiting_since = 0;
+            intake_finish(&pipeline->intake, request_list_take(&pipeline->deliveries, before),
+                          NULL);
+        } else if (status == STATUS_PENDING) {
+            overall = STATUS_PENDING;
+            before = request;
+        } else {
+            return status;
+        }
+    }
+    return overall;
+}
+
+static uint64_t reach_of_wait(struct pipeline *pipeline, uint64_t awaited)
+{
+    uint64_t reach = awaited;
+    pthread_mutex_lock(&pipeline->intake.mutex);
+    for (const struct request *request = pipeline->intake.oldest; request; request = request->newer)
+        reach += request->waits && request->sequence == reach &&
+                 request->stream == pipeline->waits.stream;
+    pthread_mutex_unlock(&pipeline->intake.mutex);
+    return reach;
+}
+
+static enum status announce_wait(struct pipeline *pipeline)
+{
+    uint64_t awaited = pipeline->waits.count;
+    struct stage *stage = pipeline->stages.opened[MEMORY_DEVICE];
+    if (awaited <= pipeline->answered_count)
+        return STATUS_OK;
+    if (!stage->ops->may_run_ahead(stage, ORDER_CALL))
+        return STATUS_PENDING;
+    pipeline->answered_count = awaited;
+    struct wait_extent extent = {awaited, reach_of_wait(pipeline, awaited)};
+    tell_sequencer(pipeline, local_message_of_wait(LOCAL_WAIT, extent));
+    return STATUS_OK;
+}
+
 static enum status announce_ready(struct pipeline *pipeline, struct error *error)
 {
     struct request_list ready = {0};
@@ -139,7 +212,8 @@ static enum status announce_ready(struct pipeline *pipeline, struct error *error
     for (struct request *request; (request = request_list_take(&ready, NULL));) {
         counters_note_ready(&pipeline->group->runtime->counters);
         bool has_steps = !request_is_message(request);
-        post_messages(pipeline, request);
+        if (!has_steps || !request->ticket)
+            post_messages(pipeline, request);
         if (!has_steps)
             continue;
         if (pipeline->trace)
@@ -198,11 +272,16 @@ static enum status plan_step(struct pipeline *pipeline, struct partition_state *
     return STATUS_OK;
 }
 
-static bool may_start(const struct flow *flow, enum phase phase)
+static bool may_start(const struct flow *flow, const struct local_message *command)
 {
+    enum phase phase = command->phase;
+    uint64_t number = flow->started[phase];
+    if (phase == PHASE_LEAVE && command->is_early)
+        return number < flow->started[PHASE_ENTER] &&
+               flow->states[number % MAX_OPEN_STEPS].step.ticket;
     if (phase == PHASE_ENTER)
-        return flow->started[phase] - flow->reported[PHASE_LEAVE] < MAX_OPEN_STEPS;
-    return flow->started[phase] < flow->reported[phase - 1];
+        return number - flow->reported[PHASE_LEAVE] < MAX_OPEN_STEPS;
+    return number < flow->reported[phase - 1];
 }
 
 static enum status carry_out(struct pipeline *pipeline, const struct local_message *command,
@@ -211,7 +290,7 @@ static enum status carry_out(struct pipeline *pipeline, const struct local_messa
     struct flow *flow = &pipeline->flows[command->order];
     uint64_t number = flow->started[command->phase];
     struct partition_state *state = &flow->states[number % MAX_OPEN_STEPS];
-    if (!may_start(flow, command->phase))
+    if (!may_start(flow, command))
         return refuse_command(error);
     if (!state->request) {
         state->segments = &flow->segments[number % MAX_OPEN_STEPS *
@@ -228,16 +307,59 @@ static enum status carry_out(struct pipeline *pipeline, const struct local_messa
     } else if (command->phase == PHASE_COMBINE) {
         TRY(stage->ops->combine(stage, &state->step, error));
         trace_stamp(state, &state->times.sent);
+        if (state->step.ticket && state->request->message_count > 0)
+            post_messages(pipeline, state->request); /* only now is its input in host memory */
         partition_state_send(state, pipeline->group->roster, pipeline->lanes, number);
     } else {
+        state->step.leaves_early = command->is_early;
         TRY(stage->ops->leave(stage, &state->step, error));
-        if (state->partition.is_last)
-            TRY(intake_seal(&pipeline->intake, state->request, error));
     }
-    if (command->phase != PHASE_COMBINE && !stage->ops->test)
+    if (command->phase != PHASE_COMBINE && !state->step.ticket)
         trace_stamp(state, &state->times.ended[command->phase]);
     flow->started[command->phase]++;
     pipeline->waiting_since = 0;
+    return STATUS_OK;
+}
+
+/* The stage puts later steps behind one that left early, so they may use the same memory. */
+static void drop_claim(struct pipeline *pipeline, struct request *request)
+{
+    pthread_mutex_lock(&pipeline->intake.mutex);
+    claims_drop(&pipeline->intake.claims, &request->claim);
+    if (pipeline->intake.awaits_claim)
+        wake(pipeline);
+    pthread_mutex_unlock(&pipeline->intake.mutex);
+}
+
+static enum status seal_requests(struct pipeline *pipeline, enum order order, struct error *error)
+{
+    struct flow *flow = &pipeline->flows[order];
+    for (; flow->sealed < flow->started[PHASE_LEAVE]; flow->sealed++) {
+        const struct partition_state *state = &flow->states[flow->sealed % MAX_OPEN_STEPS];
+        struct request *request = state->request;
+        if (!state->step.ticket || !state->partition.is_last)
+            continue;
+        if (order == ORDER_PRIORITY) {
+            TRY(intake_seal(&pipeline->intake, request, error));
+            continue;
+        }
+        TRY(request_seal(request, error));
+        pipeline->answered_count = max_u64(pipeline->answered_count, request->sequence + 1);
+        if (state->step.leaves_early)
+            drop_claim(pipeline, request);
+    }
+    return STATUS_OK;
+}
+
+/* Asks a stage that works in the background whether the phase has ended. */
+static enum status end_phase(struct partition_state *state, enum phase phase, struct error *error)
+{
+    struct stage *stage = state->request->stage;
+    if (phase == PHASE_ENTER)
+        return stage->ops->test_enter(stage, &state->step, error);
+    if (phase == PHASE_LEAVE)
+        return stage->ops->test_leave(stage, &state->step, error);
+    stage->ops->note_combined(stage, &state->step);
     return STATUS_OK;
 }
 
@@ -257,15 +379,18 @@ static enum status report_phase(struct pipeline *pipeline, enum order order, enu
                                 struct error *error)
 {
     struct flow *flow = &pipeline->flows[order];
-    for (; flow->reported[phase] < flow->started[phase]; flow->reported[phase]++) {
+    uint64_t end = phase == PHASE_LEAVE ? min_u64(flow->sealed, flow->reported[PHASE_COMBINE])
+                                        : flow->started[phase];
+    for (; flow->reported[phase] < end; flow->reported[phase]++) {
         struct partition_state *state = &flow->states[flow->reported[phase] % MAX_OPEN_STEPS];
-        struct stage *stage = state->request->stage;
         if (phase == PHASE_COMBINE && state->open_segments + state->request->open_messages > 0)
             break;
-        if (phase != PHASE_COMBINE && stage->ops->test)
-            TRY(stage->ops->test(stage, &state->step, error));
-        if (phase == PHASE_COMBINE || stage->ops->test)
+        if (state->step.ticket)
+            TRY(end_phase(state, phase, error));
+        if (phase == PHASE_COMBINE || state->step.ticket)
             trace_stamp(state, &state->times.ended[phase]);
+        if (phase == PHASE_COMBINE && state->step.leaves_early)
+            trace_stamp(state, &state->times.started[PHASE_LEAVE]);
 
         tell_sequencer(pipeline, (struct local_message){.type = LOCAL_REPORT,
                                                         .order = order,
@@ -320,10 +445,15 @@ static void progress(struct task *task)
     if (!runtime->halted)
         act_on(pipeline, announce_ready(pipeline, &error), &error);
     obey_commands(pipeline);
-    for (int order = 0; order < ORDER_COUNT; order++) {
+    if (!runtime->halted)
+        act_on(pipeline, finish_deliveries(pipeline, &error), &error);
+    for (int order = 0; order < ORDER_COUNT && !runtime->halted; order++) {
+        act_on(pipeline, seal_requests(pipeline, order, &error), &error);
         for (int phase = 0; phase < PHASE_COUNT && !runtime->halted; phase++)
             act_on(pipeline, report_phase(pipeline, order, phase, &error), &error);
     }
+    if (!runtime->halted && announce_wait(pipeline) == STATUS_PENDING)
+        poll_later(pipeline);
 }
 
 static void poll_expired(struct task *task)
@@ -359,6 +489,7 @@ void pipeline_init(struct pipeline *pipeline, const struct group_info *group,
                    const struct lanes *lanes)
 {
     *pipeline = (struct pipeline){group, lanes, .task.run = progress,
+                                  .waits = {group->loop, .task = &pipeline->task},
                                   .poll = {group->loop, .expired.run = poll_expired}};
     intake_init(&pipeline->intake, group, &pipeline->task);
     watchdog_open(&pipeline->watchdog, &pipeline->intake);

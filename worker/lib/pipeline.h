@@ -13,6 +13,7 @@ struct flow {
     struct segment *segments;
     uint64_t started[PHASE_COUNT];
     uint64_t reported[PHASE_COUNT];
+    uint64_t sealed; /* steps that are leaving, and if they end a request, have sealed it */
 };
 
 struct pipeline {
@@ -28,6 +29,10 @@ struct pipeline {
     struct request_list collectives;
     struct request **tensors; /* by id */
     size_t tensor_capacity;
+
+    struct request_list deliveries; /* receives whose data is on its way to the GPU */
+    struct stream_waits waits;
+    uint64_t answered_count; /* the sequencer need not hear of a wait for so many collectives */
 
     struct flow flows[ORDER_COUNT];
     struct timer poll;

@@ -1,6 +1,7 @@
 #include "tests/gpu/doubles/device.h"
 
 #include <fcntl.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include <csignal>
 #include <cstdarg>
 #include <cstdio>
+#include <cstring>
 #include <list>
 #include <string>
 #include <thread>
@@ -29,13 +31,16 @@ namespace
 
 /* Work that nobody asks for runs after this many seconds, since a real GPU would get to it. */
 constexpr double PATIENCE = 0.25;
+constexpr double POLL_PERIOD = 300e-6;
 
 struct State {
     std::mutex mutex;
     std::condition_variable_any work_wanted, work_done;
     std::list<CUstream_st> streams;
     uint64_t enqueued = 0;
-    bool started = false;
+    bool started = false, faulted = false;
+    bool locked = false;       /* by a call that waits, and lets no other in meanwhile */
+    std::deque<WorkRef> queue; /* all streams' work, if they have only one */
 };
 
 /* Never destroyed, because the device's thread runs until the process ends. */
@@ -101,8 +106,10 @@ double want_what_is_due()
             if (!work->wanted && work->wanted_by_peer && work->wanted_by_peer())
                 want(work);
             overdue |= !work->wanted && work->enqueued_at < long_ago;
-            sleep = PATIENCE / 4;
+            sleep = std::min(sleep, PATIENCE / 4);
         }
+        if (!stream.queue.empty() && stream.queue.front()->is_polled)
+            sleep = POLL_PERIOD;
     }
     for (CUstream_st &stream : state().streams)
         if (overdue && !stream.queue.empty())
@@ -125,7 +132,7 @@ bool may_run(const Work &work)
 {
     auto done = [](const WorkRef &earlier) { return earlier->done; };
     return work.wanted && std::all_of(work.after.begin(), work.after.end(), done) &&
-           (!work.possible || work.possible());
+           (!work.possible || state().faulted || work.possible());
 }
 
 bool run_newest()
@@ -138,7 +145,7 @@ bool run_newest()
     if (!newest)
         return false;
     Work &work = *newest->front();
-    if (work.run)
+    if (work.run && !state().faulted)
         run(work);
     work = Work{};
     work.wanted = work.done = true;
@@ -156,12 +163,51 @@ void device_main()
         bool ran = false;
         while (run_newest())
             ran = true;
-        expose_memory(false);
         if (ran)
             state().work_done.notify_all();
         else
             state().work_wanted.wait_for(state().mutex, std::chrono::duration<double>(sleep));
     }
+}
+
+void wait_alone(const std::function<void()> &wait)
+{
+    state().locked = true;
+    wait();
+    state().locked = false;
+    state().work_done.notify_all();
+}
+
+/* Puts the work behind all other. A call that finds the queue full waits for room. */
+void join_the_one_queue(const WorkRef &work)
+{
+    static const size_t depth = setting("GPU_DOUBLE_ONE_QUEUE", 0);
+    std::deque<WorkRef> &queue = state().queue;
+    if (depth == 0)
+        return;
+    if (!queue.empty())
+        work->after.push_back(queue.back());
+    queue.push_back(work);
+    if (queue.size() <= depth)
+        return;
+    wait_alone([&] { wait(queue.front()); });
+    queue.pop_front();
+}
+
+bool thread_is(const char *expected)
+{
+    char name[16] = "";
+    prctl(PR_GET_NAME, name);
+    return strcmp(name, expected) == 0;
+}
+
+/* A new thread has its parent's name until the parent gives it another. */
+bool is_progress_thread()
+{
+    for (double since = now(); thread_is("gradsum-data"); usleep(1000))
+        if (now() > since + 5)
+            return true;
+    return false;
 }
 
 } // namespace
@@ -197,10 +243,22 @@ Call::Call(size_t bytes, const char *name)
 {
     if (on_device_thread)
         misuse("%s was called from a host function", name);
+    if (is_progress_thread())
+        misuse("%s was called from the progress thread, which must never wait for the driver",
+               name);
     lock = std::unique_lock(state().mutex);
+    while (state().locked)
+        state().work_done.wait(state().mutex);
     static const int trace = open_trace();
     if (trace >= 0)
         dprintf(trace, "%s %zu\n", name, bytes);
+}
+
+/* Hiding the memory after every piece of work would take most of a test's time. */
+Call::~Call()
+{
+    if (!thread_is("gradsum-gpu"))
+        expose_memory(false);
 }
 
 int device_count()
@@ -256,7 +314,9 @@ WorkRef enqueue(cudaStream_t handle, Work work)
     work.enqueued_at = now();
     if (stream.queue.empty() || work.wanted_by_peer)
         state().work_wanted.notify_one();
-    return stream.queue.emplace_back(std::make_shared<Work>(std::move(work)));
+    WorkRef enqueued = stream.queue.emplace_back(std::make_shared<Work>(std::move(work)));
+    join_the_one_queue(enqueued);
+    return enqueued;
 }
 
 WorkRef last_work(cudaStream_t handle)
@@ -296,6 +356,21 @@ void wait_for_device()
         poll(work);
     for (const WorkRef &work : last)
         wait(work);
+}
+
+void wait_for_device_alone()
+{
+    wait_alone(wait_for_device);
+}
+
+void fault()
+{
+    state().faulted = true;
+}
+
+cudaError_t health()
+{
+    return state().faulted ? fail(cudaErrorLaunchFailure) : cudaSuccess;
 }
 
 } // namespace doubles

@@ -2,8 +2,9 @@
  *
  * One thread does all enqueued work, as late and as far out of order as CUDA's rules allow: work
  * waits until something asks for it, and of the work that may run, the newest goes first. So a
- * missing wait gives wrong data every time. Everything here needs a Call to be alive, or is called
- * from enqueued work. */
+ * missing wait gives wrong data every time. With GPU_DOUBLE_ONE_QUEUE it runs strictly in the order
+ * of the calls instead, so work that is enqueued too late never runs. Everything here needs a Call
+ * to be alive, or is called from enqueued work. */
 #pragma once
 
 #include <cuda_runtime.h>
@@ -32,6 +33,7 @@ class Call
 {
   public:
     explicit Call(size_t bytes = 0, const char *name = __builtin_FUNCTION());
+    ~Call();
 
   private:
     std::unique_lock<std::mutex> lock;
@@ -54,6 +56,7 @@ struct Work {
 
     /* May be empty. Whatever changes their answers is followed by wake_device(). */
     std::function<bool()> possible, wanted_by_peer;
+    bool is_polled = false; /* unless this is set */
 
     std::vector<std::shared_ptr<Work>> after;
     bool wanted = false, done = false;
@@ -78,12 +81,21 @@ bool poll(const WorkRef &work);
 void wait(const WorkRef &work);
 void wait_for_device();
 
+/* The same with the driver's lock held, so that every call of another thread waits too. */
+void wait_for_device_alone();
+
+/* A kernel has faulted, and no more work has any effect. */
+void fault();
+
+/* What a call returns that would report such a fault. */
+cudaError_t health();
+
 /* This one is called without a Call. */
 void wake_device();
 
 /* ---- Memory ---- */
 
-/* Device memory can be touched only while work runs. */
+/* Device memory can be touched while work runs, and not after the program's next call. */
 void expose_memory(bool exposed);
 
 /* Checks that the current device can reach these bytes, which `what` names. */

@@ -133,7 +133,7 @@ cudaError_t release(void *pointer, Kind kind)
 {
     if (!pointer)
         return device_count() > 0 ? cudaSuccess : fail(cudaErrorNoDevice);
-    wait_for_device();
+    wait_for_device_alone();
     auto entry = regions().find(static_cast<char *>(pointer));
     if (entry == regions().end() || entry->second.kind != kind)
         return fail(cudaErrorInvalidValue);
@@ -284,7 +284,7 @@ cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, cudaMemcpy
         "cudaMemcpyAsync:Default"};
     Call call(count, names[kind]);
     copy(dst, src, count, kind, stream);
-    return cudaSuccess;
+    return health();
 }
 
 /* Only pinned memory makes a copy to the device wait: the others may still be under way. */

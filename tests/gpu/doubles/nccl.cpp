@@ -172,9 +172,9 @@ template <typename T> T combine(T a, T b, ncclRedOp_t op)
     if (op == ncclMax)
         return b > a || a != a ? b : a; /* NOLINT(misc-redundant-expression) */
     if constexpr (std::is_integral_v<T>)
-        return T(uint64_t(a) + uint64_t(b));
+        return T(op == ncclProd ? uint64_t(a) * uint64_t(b) : uint64_t(a) + uint64_t(b));
     else
-        return a + b;
+        return op == ncclProd ? a * b : a + b;
 }
 
 template <typename T> void reduce(const Collective &call, const Table &table)
@@ -352,7 +352,7 @@ ncclResult_t issue(ncclComm *comm, const Collective &call, const char *name = __
             misuse("%s came before ncclCommGetAsyncError reported success", name);
         if (comm->device != current_device() || stream_device(call.stream) != comm->device)
             misuse("%s: the communicator is on another device", name);
-        if (call.op == ncclProd || call.op == ncclAvg)
+        if (call.op == ncclAvg)
             misuse("NCCL operation %d is not simulated", call.op);
         if (call.root < 0 || call.root >= comm->table->size)
             return ncclInvalidArgument;
@@ -438,16 +438,16 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm)
     return ncclSuccess;
 }
 
-/* Enqueued collectives end without writing their outputs. */
+/* Enqueued collectives end without writing their outputs. That much needs no call to the driver. */
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
+    comm->table->seats[comm->table->rank].aborted = true;
+    ring_bell(*comm->table);
+    wake_device();
     {
         Call call;
-        comm->table->seats[comm->table->rank].aborted = true;
-        ring_bell(*comm->table);
         delete comm;
     }
-    wake_device();
     while (setting("GPU_DOUBLE_ABORT_HANGS", 0))
         pause();
     return ncclSuccess;

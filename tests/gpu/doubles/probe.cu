@@ -1,13 +1,17 @@
 /* Right and wrong CUDA programs, which show that the shim and the doubles tell them apart.
  * Usage: doubles-probe CASE. The exit status is 0 if the case's result was right, and 1 if not. */
 #include <cublasLt.h>
+#include <cuda.h>
 #include <nccl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <string>
+#include <thread>
+#include <utility>
 #include <vector>
 
 #include "worker/cuda/launch.cuh"
@@ -126,6 +130,60 @@ bool two_ranks(bool same_order)
     return right && (rank == 1 || (wait(&child) > 0 && child == 0));
 }
 
+/* A stream that waits for a flag which nobody sets. */
+cudaStream_t stream_at_a_gate()
+{
+    CUresult (*wait_value)(CUstream, CUdeviceptr, cuuint32_t, unsigned);
+    auto **address = reinterpret_cast<void **>(&wait_value);
+#if CUDART_VERSION >= 13000
+    cudaGetDriverEntryPointByVersion("cuStreamWaitValue32", address, 12000, 0);
+#else
+    cudaGetDriverEntryPoint("cuStreamWaitValue32", address, 0);
+#endif
+    uint32_t *flag;
+    cudaHostAlloc(&flag, sizeof *flag, 0);
+    *flag = 0;
+    cudaStream_t stream;
+    cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+    wait_value(stream, CUdeviceptr(flag), 1, CU_STREAM_WAIT_VALUE_GEQ);
+    return stream;
+}
+
+/* Whether another thread gets through `work`, as it would have to before it set the flag. */
+bool ends_within(double seconds, const std::function<void()> &work)
+{
+    static std::atomic<bool> ended;
+    std::thread([=] { work(), ended = true; }).detach();
+    for (int i = 0; i < seconds * 1000 && !ended; i++)
+        usleep(1000);
+    return ended;
+}
+
+bool work_passes_a_gate()
+{
+    float *values = upload({1});
+    cudaDeviceSynchronize();
+    stream_at_a_gate();
+    return ends_within(getenv("GPU_DOUBLE_ONE_QUEUE") ? 0.1 : 30, [=] { holds(values, {1}); });
+}
+
+/* The queries go on until one sticks. */
+bool queries_pass(const std::function<void(float *)> &blocking_call)
+{
+    static std::atomic<unsigned> queries;
+    float *values = upload(Values(4));
+    cudaStream_t stream = stream_at_a_gate();
+    std::thread(blocking_call, values).detach();
+    std::thread([=] {
+        for (; cudaStreamQuery(stream) == cudaErrorNotReady; queries++)
+            usleep(100);
+    }).detach();
+    for (unsigned round = 0, seen = ~0U; round < 100; round++, usleep(100000))
+        if (std::exchange(seen, queries) == queries)
+            return false;
+    return true;
+}
+
 } // namespace
 
 int main(int argc, char **argv)
@@ -144,6 +202,14 @@ int main(int argc, char **argv)
         {"row-major", [] { return matrix_product(3); }},
         {"same-order", [] { return two_ranks(true); }},
         {"different-orders", [] { return two_ranks(false); }},
+        {"work-behind-a-gate", work_passes_a_gate},
+        {"query-during-a-free",
+         [] { return queries_pass([](float *values) { cudaFree(values); }); }},
+        {"query-during-a-first-launch",
+         [] {
+             return queries_pass(
+                 [](float *values) { launch(store_four, 1, 1, 0, nullptr, values); });
+         }},
     };
     if (argc != 2 || !cases.count(argv[1]))
         return 2;

@@ -1,6 +1,11 @@
 /* The runtime's calls for devices, streams, events and kernels. */
+#include <cuda.h>
+
+#include <atomic>
 #include <cstdio>
 #include <map>
+#include <set>
+#include <string>
 #include <utility>
 
 #include "tests/gpu/doubles/device.h"
@@ -50,6 +55,42 @@ bool shape_fits(dim3 grid, dim3 block)
            grid.z >= 1 && grid.x <= 0x7fffffff && grid.y <= 65535 && grid.z <= 65535;
 }
 
+/* A kernel is loaded at its first launch. That hides races, so it is not always imitated. */
+void load(const void *kernel)
+{
+    static auto *loaded = new std::set<const void *>;
+    if (loaded->insert(kernel).second && setting("GPU_DOUBLE_ONE_QUEUE", 0))
+        wait_for_device_alone();
+}
+
+std::atomic<uint32_t> *flag_at(CUdeviceptr address)
+{
+    auto *flag =
+        reinterpret_cast<std::atomic<uint32_t> *>(address); /* NOLINT(performance-no-int-to-ptr) */
+    require_reachable(flag, sizeof *flag, "a stream's flag");
+    return flag;
+}
+
+/* The host may be watching the flag, which counts as asking for the work. */
+CUresult write_value(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned /*flags*/)
+{
+    Call call(0, "cuStreamWriteValue32");
+    poll(enqueue(stream, simple_work([=, flag = flag_at(address)] { *flag = value; })));
+    return CUresult(health());
+}
+
+CUresult wait_value(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags)
+{
+    Call call(0, "cuStreamWaitValue32");
+    if (flags != CU_STREAM_WAIT_VALUE_GEQ)
+        misuse("only CU_STREAM_WAIT_VALUE_GEQ is simulated");
+    Work work;
+    work.possible = [=, flag = flag_at(address)] { return int32_t(*flag - value) >= 0; };
+    work.is_polled = true;
+    enqueue(stream, std::move(work));
+    return CUresult(health());
+}
+
 } // namespace
 
 cudaError_t doubles::fail(cudaError_t error)
@@ -75,11 +116,30 @@ const char *cudaGetErrorString(cudaError_t error)
         return "invalid device ordinal";
     case cudaErrorInvalidConfiguration:
         return "invalid configuration argument";
+    case cudaErrorLaunchFailure:
+        return "unspecified launch failure";
     case cudaErrorInvalidResourceHandle:
         return "invalid resource handle";
     default:
         return "invalid argument";
     }
+}
+
+#if CUDART_VERSION >= 13000
+cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **funcPtr,
+                                             unsigned /*cudaVersion*/,
+#else
+cudaError_t cudaGetDriverEntryPoint(const char *symbol, void **funcPtr,
+#endif
+                                             unsigned long long /*flags*/,
+                                             cudaDriverEntryPointQueryResult * /*driverStatus*/)
+{
+    const std::map<std::string, decltype(&wait_value)> calls = {
+        {"cuStreamWriteValue32", write_value}, {"cuStreamWaitValue32", wait_value}};
+    if (!calls.count(symbol))
+        misuse("%s is not simulated", symbol);
+    *funcPtr = reinterpret_cast<void *>(calls.at(symbol));
+    return cudaSuccess;
 }
 
 /* ---- Devices ---- */
@@ -92,6 +152,7 @@ cudaError_t cudaGetDeviceCount(int *count)
 
 cudaError_t cudaSetDevice(int device)
 {
+    Call call;
     cudaError_t error = check_device(device);
     if (error == cudaSuccess)
         current_device() = device;
@@ -178,13 +239,13 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 {
     Call call;
     wait(last_work(stream));
-    return cudaSuccess;
+    return health();
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream)
 {
     Call call;
-    return poll(last_work(stream)) ? cudaSuccess : cudaErrorNotReady;
+    return poll(last_work(stream)) ? health() : cudaErrorNotReady;
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *pCaptureStatus)
@@ -248,7 +309,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 cudaError_t cudaEventQuery(cudaEvent_t event)
 {
     Call call;
-    return poll(event->work) ? cudaSuccess : cudaErrorNotReady;
+    return poll(event->work) ? health() : cudaErrorNotReady;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event)
@@ -294,6 +355,12 @@ cudaError_t shim::enqueue_kernel(Launch launch, cudaStream_t stream)
     for (const void *pointer : launch.pointers)
         if (pointer)
             require_reachable(pointer, 0, "a kernel's argument");
+    load(launch.kernel);
     enqueue(stream, simple_work([launch = std::move(launch)] { run_grid(launch); }));
     return cudaGetLastError();
+}
+
+void shim::trap()
+{
+    fault();
 }

@@ -17,12 +17,13 @@ enum kind {
     ALLGATHER,
     GATHER,
     SCATTER,
+    ALL_TO_ALL,
     KIND_COUNT,
 };
 
 enum {
     GUARD_BYTES = 8, /* which also leaves the buffers no better aligned than they must be */
-    MAX_TRIALS = KIND_COUNT * DTYPE_PUBLIC_COUNT * 4,
+    MAX_TRIALS = KIND_COUNT * DTYPE_PUBLIC_COUNT * REDUCE_COUNT,
 };
 
 /* Both buffers lie in one area, of which there is a copy on the host and one on the GPU. */
@@ -33,6 +34,7 @@ struct trial {
     int root;
     uint64_t count;
     size_t input_at, output_at, bytes;
+    bool waits_at_once; /* so its steps are enqueued ahead of the network */
     char name[96];
     char *host, *gpu, *source;
     gradsum_handle *on_host, *on_gpu;
@@ -80,13 +82,26 @@ static uint64_t float_bits(enum dtype dtype, uint64_t index, int rank, int size)
     }
 }
 
+/* Powers of two, whose products on the way leave the range of f16. */
+static uint64_t factor_bits(enum dtype dtype, uint64_t index, int rank, int size)
+{
+    struct format format = format_of(dtype);
+    uint64_t infinity = infinity_of(format), one = infinity / 2 & infinity;
+    uint64_t sign = (mix(index * 131 + rank) & 1) << (format.fraction_bits + format.exponent_bits);
+    uint64_t exponent = mix(index * 137 + rank) % (size > 8 ? 4 : 12) << format.fraction_bits;
+    if (index % 16 < 3)
+        return float_bits(dtype, index, rank, size);
+    return sign | (rank % 3 == 2 ? one - exponent : one + exponent);
+}
+
 static void fill(const struct rank *self, const struct trial *trial, uint64_t count)
 {
     size_t size = dtype_size(trial->dtype);
     for (uint64_t i = 0; i < count; i++) {
         uint64_t bits = dtype_is_integer(trial->dtype)
                             ? mix(i * 131 + self->rank)
-                            : float_bits(trial->dtype, i, self->rank, self->size);
+                            : (trial->op == GRADSUM_PRODUCT ? factor_bits : float_bits)(
+                                  trial->dtype, i, self->rank, self->size);
         memcpy(trial->host + trial->input_at + i * size, &bits, size);
     }
 }
@@ -95,8 +110,8 @@ static void lay_out(const struct rank *self, struct trial *trial, bool in_place)
 {
     enum kind kind = trial->kind;
     size_t block = trial->count * dtype_size(trial->dtype), own = self->rank * block;
-    uint64_t inputs = kind == REDUCE_SCATTER || kind == SCATTER ? self->size : 1;
-    uint64_t outputs = kind == ALLGATHER || kind == GATHER ? self->size : 1;
+    uint64_t inputs = kind == REDUCE_SCATTER || kind >= SCATTER ? self->size : 1;
+    uint64_t outputs = kind == ALLGATHER || kind == GATHER || kind == ALL_TO_ALL ? self->size : 1;
     trial->input_at = GUARD_BYTES + (in_place && outputs > 1 ? own : 0);
     trial->output_at = GUARD_BYTES + (in_place ? (inputs > 1 ? own : 0)
                                                : round_up(inputs * block, 8) + GUARD_BYTES);
@@ -145,6 +160,8 @@ static gradsum_status submit(const struct rank *self, const struct trial *trial,
         return gradsum_allgather(job, in, out, count, dtype, options, handle);
     case GATHER:
         return gradsum_gather(job, in, out, count, dtype, trial->root, options, handle);
+    case ALL_TO_ALL:
+        return gradsum_all_to_all(job, in, out, count, dtype, options, handle);
     default:
         return gradsum_scatter(job, in, out, count, dtype, trial->root, options, handle);
     }
@@ -156,6 +173,8 @@ static void start(const struct rank *self, struct trial *trial)
     must(self, submit(self, trial, trial->host, NULL, &trial->on_host));
     copy(self, trial->gpu, trial->source, trial->bytes, self->producer);
     must(self, submit(self, trial, trial->gpu, &self->options, &trial->on_gpu));
+    if (trial->waits_at_once)
+        must(self, gradsum_stream_wait(trial->on_gpu, self->consumer));
 }
 
 static bool is_nan(uint64_t bits, enum dtype dtype)
@@ -165,11 +184,12 @@ static bool is_nan(uint64_t bits, enum dtype dtype)
     return !dtype_is_integer(dtype) && magnitude > infinity_of(format);
 }
 
-/* The NaN of a plain f32 or f64 sum may be NCCL's. */
+/* The NaN of a plain f32 or f64 sum or product may be NCCL's. */
 static void compare(const struct rank *self, const struct trial *trial, const char *result)
 {
     size_t size = dtype_size(trial->dtype);
-    bool any_nan = size >= 4 && trial->op == GRADSUM_SUM && trial->kind < BROADCAST;
+    bool any_nan = size >= 4 && (trial->op == GRADSUM_SUM || trial->op == GRADSUM_PRODUCT) &&
+                   trial->kind < BROADCAST;
     for (size_t at = 0; at < trial->bytes; at += size) {
         uint64_t got = 0, expected = 0;
         memcpy(&got, result + at, size);
@@ -203,18 +223,28 @@ static void run_round(const struct rank *self, uint64_t count, unsigned round, u
         *end = (struct trial){i % KIND_COUNT, i / KIND_COUNT % DTYPE_PUBLIC_COUNT,
                               i / KIND_COUNT / DTYPE_PUBLIC_COUNT, .count = count};
         uint64_t dice = mix(i + round * MAX_TRIALS);
-        if ((end->kind >= BROADCAST && end->op != GRADSUM_SUM) || dice % thinning != 0)
+        if ((end->kind >= BROADCAST && end->op != GRADSUM_SUM) ||
+            !reduction_suits((enum reduction)end->op, end->dtype) || dice % thinning != 0)
             continue;
+        /* These share most of their path with sums. A bitwise one costs a call for each local rank.
+         */
+        bool is_costly = reduction_is_bitwise((enum reduction)end->op) && self->size > 8;
+        if (is_costly || (end->op > GRADSUM_MAX && (mix(i) >> 24) % 4 != round))
+            continue;
+        end->waits_at_once = (dice >> 40) % 2;
         end->root = (int)((dice >> 16) % self->size);
-        bool in_place = (mix(i) >> 8) % 2 == round % 2;
+        bool in_place = (mix(i) >> 8) % 2 == round % 2 && end->kind != ALL_TO_ALL;
         snprintf(end->name, sizeof end->name, "kind %d, %s of %s[%" PRIu64 "], root %d%s",
                  end->kind, reduction_name((enum reduction)end->op), dtype_name(end->dtype), count,
                  end->root, in_place ? ", in place" : "");
         lay_out(self, end++, in_place);
     }
     char *memory = upload(self, trials, end);
-    for (struct trial *trial = trials; trial < end; trial++)
-        start(self, trial);
+    for (int pass = 0; pass < 2; pass++) {
+        for (struct trial *trial = trials; trial < end; trial++)
+            if (trial->waits_at_once == (pass == 0))
+                start(self, trial);
+    }
     for (struct trial *trial = trials; trial < end; trial++)
         finish(self, trial);
     must(self, gradsum_barrier(self->job, &self->options, NULL));

@@ -24,16 +24,26 @@ static gradsum_handle *start_round(const struct rank *self, void *buffer, int ro
 }
 
 /* As a program that trusts its stream, and never asks the handle again. */
-static void finish_round(const struct rank *self, gradsum_handle *handle, void *buffer, int round)
+static void read_round(const struct rank *self, void *buffer, int round)
 {
     int32_t values[COUNT];
-    must(self, gradsum_stream_wait(handle, self->consumer));
-    gradsum_release(handle);
-    copy(self, values, buffer, sizeof values, self->consumer);
-    synchronize(self, self->consumer);
+    struct error error;
+    if (self->gpu->copy(values, buffer, sizeof values, self->consumer, &error) != STATUS_OK ||
+        self->gpu->synchronize(self->consumer, &error) != STATUS_OK) {
+        fprintf(stderr, "the stream was stopped: %s\n", error.message);
+        must(self, gradsum_check(self->job));
+        expect(false, "the job has not failed");
+    }
     for (int i = 0; i < COUNT; i++)
         expect(values[i] == (i + round) * self->size,
                "rank %d went on with a wrong sum in round %d", self->rank, round);
+}
+
+static void finish_round(const struct rank *self, gradsum_handle *handle, void *buffer, int round)
+{
+    must(self, gradsum_stream_wait(handle, self->consumer));
+    gradsum_release(handle);
+    read_round(self, buffer, round);
 }
 
 /* The last rank dies while a sum is on its way. */
@@ -75,4 +85,24 @@ void run_early_abort(struct rank *self)
         usleep(500000);
     }
     finish_round(self, handle, buffer, 1);
+}
+
+/* The last machine starts another operation, and only once the others' streams wait. They are
+ * freeing memory by then, which holds up every call to CUDA. */
+void run_late_mismatch(struct rank *self)
+{
+    void *buffer = gpu_bytes(self, COUNT * sizeof(int32_t)), *spare = gpu_bytes(self, 1);
+    finish_round(self, start_round(self, buffer, 0), buffer, 0);
+    if (is_late(self)) {
+        must(self, meet_the_late(self));
+        must(self, gradsum_allreduce(self->job, buffer, buffer, COUNT, GRADSUM_I32, GRADSUM_MAX,
+                                     &self->options, NULL));
+        expect(false, "the mismatch went unnoticed");
+    }
+    gradsum_handle *handle = start_round(self, buffer, 1);
+    must(self, gradsum_stream_wait(handle, self->consumer));
+    gradsum_release(handle);
+    meet_the_late(self); /* which the failure may overtake */
+    self->gpu->free(spare);
+    read_round(self, buffer, 1);
 }

@@ -65,6 +65,24 @@ uint64_t mix(uint64_t value)
     return value ^ value >> 32;
 }
 
+bool is_late(const struct rank *self)
+{
+    return self->rank >= self->size - gradsum_local_size(self->job);
+}
+
+gradsum_status meet_the_late(const struct rank *self)
+{
+    int first_late = self->size - gradsum_local_size(self->job);
+    gradsum_status status = GRADSUM_OK;
+    for (int peer = 0; peer < self->size && status == GRADSUM_OK; peer++) {
+        if (is_late(self) && peer < first_late)
+            status = gradsum_recv(self->job, NULL, 0, GRADSUM_U8, peer, -1, NULL, NULL, NULL);
+        else if (!is_late(self) && peer >= first_late)
+            status = gradsum_send(self->job, NULL, 0, GRADSUM_U8, peer, -1, NULL, NULL);
+    }
+    return status;
+}
+
 /* Passes host memory as the GPU's, with no GPU opened before. */
 static void run_first_use(struct rank *self)
 {
@@ -90,6 +108,10 @@ static const struct scenario {
     {"wrong-memory", run_wrong_memory},
     {"beside-nccl", run_beside_nccl},
     {"early-abort", run_early_abort},
+    {"late-mismatch", run_late_mismatch},
+    {"ahead", run_ahead},
+    {"crossed", run_crossed},
+    {"messages", run_messages},
 };
 
 static void open_gpu(struct rank *self)

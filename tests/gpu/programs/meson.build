@@ -1,4 +1,4 @@
-executable('gpu-scenario', 'main.c', 'collectives.c', 'failures.c', 'streams.c',
+executable('gpu-scenario', 'main.c', 'collectives.c', 'failures.c', 'messages.c', 'streams.c',
   dependencies: [common_dep, baseline_dep, libgradsum_static_dep])
 
 staging_rate_deps = [base_dep, libgradsum_static_dep, scheduler_dep]

@@ -29,6 +29,11 @@ void synchronize(const struct rank *self, void *stream);
 
 uint64_t mix(uint64_t value);
 
+/* The last machine's ranks are late: they leave this meeting only when all others have come to it.
+ * It uses no GPU, and no collective. */
+bool is_late(const struct rank *self);
+gradsum_status meet_the_late(const struct rank *self);
+
 void run_collectives(struct rank *self);
 void run_some_collectives(struct rank *self);
 void run_chains(struct rank *self);
@@ -41,3 +46,7 @@ void run_beside_nccl(struct rank *self);
 void run_death(struct rank *self);
 void run_death_in_group(struct rank *self);
 void run_early_abort(struct rank *self);
+void run_late_mismatch(struct rank *self);
+void run_ahead(struct rank *self);
+void run_crossed(struct rank *self);
+void run_messages(struct rank *self);

@@ -32,6 +32,8 @@ struct rig {
     cudaStream_t streams[2];
     struct stage *stage;
     struct step *steps;
+    struct ticket *ticket;
+    void *device_state;
 };
 
 static enum status copy_plainly(const struct rig *rig, enum measure ways, struct error *error)
@@ -63,6 +65,7 @@ static struct step step_at(const struct rig *rig, uint64_t index)
         .slice_capacity = round_up(count, 64),
         .staging_offset = index % rig->credit * rig->partition_bytes,
         .slice_count = count,
+        .ticket = rig->ticket,
     };
 }
 
@@ -74,7 +77,7 @@ static enum status start_leaving(const struct rig *rig, struct progress *at, str
 {
     for (; at->leaving < at->entered; at->leaving++) {
         struct step *step = &rig->steps[at->leaving % rig->credit];
-        TRY(rig->stage->ops->test(rig->stage, step, error));
+        TRY(rig->stage->ops->test_enter(rig->stage, step, error));
         TRY(rig->stage->ops->combine(rig->stage, step, error));
         TRY(rig->stage->ops->leave(rig->stage, step, error));
     }
@@ -84,7 +87,7 @@ static enum status start_leaving(const struct rig *rig, struct progress *at, str
 static enum status finish_leaving(const struct rig *rig, struct progress *at, struct error *error)
 {
     for (; at->left < at->leaving; at->left++)
-        TRY(rig->stage->ops->test(rig->stage, &rig->steps[at->left % rig->credit], error));
+        TRY(rig->stage->ops->test_leave(rig->stage, &rig->steps[at->left % rig->credit], error));
     return STATUS_OK;
 }
 
@@ -161,16 +164,18 @@ static enum status set_up(struct rig *rig, struct error *error)
     TRY_GPU(cudaMemcpy(rig->input, rig->pinned, rig->bytes, cudaMemcpyHostToDevice), error);
     for (int i = 0; i < 2; i++)
         TRY(gpu_create_urgent_stream(&rig->streams[i], error));
-    static void *device_state;
     struct stage_params params = {
         .local_size = 1,
         .has_lanes = true,
         .ring_count = 1,
         .staging_bytes = rig->credit * rig->partition_bytes,
         .max_step_bytes = rig->partition_bytes,
-        .device_state = &device_state,
+        .device_state = &rig->device_state,
     };
-    return device_stage_open(&params, rig->input, &rig->stage, error);
+    TRY(device_stage_open(&params, rig->input, &rig->stage, error));
+    struct submission submission = {rig->input, .output = rig->output};
+    TRY(rig->stage->ops->capture(rig->stage, &submission, &rig->ticket, error));
+    return GPU_CHECK(cudaDeviceSynchronize(), error);
 }
 
 static enum status run(struct rig *rig, struct error *error)
@@ -198,8 +203,13 @@ int main(int argc, char **argv)
     enum status status = run(&rig, &error);
     if (status != STATUS_OK)
         fprintf(stderr, "staging-rate: %s\n", error.message);
+    if (rig.ticket)
+        rig.stage->ops->release(rig.ticket, status == STATUS_OK);
     if (rig.stage)
         rig.stage->ops->destroy(rig.stage);
+    struct device_state *state = rig.device_state;
+    if (state)
+        state->close(state);
     free(rig.steps);
     return status != STATUS_OK;
 }

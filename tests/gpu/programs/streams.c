@@ -138,6 +138,60 @@ void run_groups(struct rank *self)
     expect_multiples(self, own, self->size);
 }
 
+/* A chain of sums through the job and two groups, each of which only the stream waits for. Then two
+ * at once. From the second round on, when NCCL has connected, the last machine starts only after
+ * all the others' waits have returned. Those then free memory, which waits for the whole GPU. */
+void run_ahead(struct rank *self)
+{
+    uint32_t values[COUNT];
+    for (uint32_t i = 0; i < COUNT; i++)
+        values[i] = i;
+    struct rank groups[] = {*self, join_group(self, SHAPE_MACHINE), *self,
+                            join_group(self, SHAPE_ACROSS)};
+    for (int round = 0; round < 3; round++) {
+        void *buffer = upload(self, values), *twin = upload(self, values);
+        void *spare = gpu_bytes(self, 1);
+        if (round > 0 && is_late(self))
+            must(self, meet_the_late(self));
+        uint32_t factor = self->size;
+        for (size_t i = 0; i < COUNT_OF(groups); factor *= groups[i++].size)
+            order_after(self, start_sum(&groups[i], NULL, buffer, GRADSUM_I32), self->producer);
+        copy(self, twin, buffer, BYTES, self->producer);
+        gradsum_handle *first = start_sum(self, NULL, buffer, GRADSUM_I32);
+        gradsum_handle *second = start_sum(self, NULL, twin, GRADSUM_I32);
+        order_after(self, first, self->producer);
+        order_after(self, second, self->producer);
+        if (round > 0 && !is_late(self))
+            must(self, meet_the_late(self));
+        self->gpu->free(spare);
+        expect_multiples(self, buffer, factor);
+        expect_multiples(self, twin, factor);
+    }
+}
+
+/* The last machine starts a sum only when it has the result of another, which all others start
+ * second: in another group, and then by name. So their first wait must not stop the GPU. */
+void run_crossed(struct rank *self)
+{
+    uint32_t values[COUNT];
+    for (uint32_t i = 0; i < COUNT; i++)
+        values[i] = i;
+    struct rank other = join_group(self, SHAPE_ALL);
+    for (int round = 0; round < 2; round++) {
+        void *one = upload(self, values), *two = upload(self, values);
+        gradsum_handle *first = is_late(self) ? NULL : start_sum(self, NULL, one, GRADSUM_I32);
+        gradsum_handle *second = round ? start_sum(self, "second", two, GRADSUM_I32)
+                                       : start_sum(&other, NULL, two, GRADSUM_I32);
+        if (first)
+            order_after(self, first, self->producer);
+        order_after(self, second, self->producer);
+        expect_multiples(self, two, self->size);
+        if (is_late(self))
+            order_after(self, start_sum(self, NULL, one, GRADSUM_I32), self->producer);
+        expect_multiples(self, one, self->size);
+    }
+}
+
 /* Prints a digest of sums whose bits depend on the order of their terms. */
 static void fill_with_fractions(const struct rank *self, float values[COUNT])
 {
@@ -228,7 +282,7 @@ void run_wrong_memory(struct rank *self)
     }
 }
 
-/* The program's own NCCL communicator takes turns with gradsum's, on another stream. */
+/* The program's own NCCL communicator takes turns with gradsum's, on the stream that waits. */
 void run_beside_nccl(struct rank *self)
 {
     uint32_t values[COUNT], factor = 1;
@@ -241,10 +295,11 @@ void run_beside_nccl(struct rank *self)
     struct baseline_setup setup = {COMM_NCCL, self->job, .dtype = DTYPE_I32};
     expect(baseline_open(&setup, &nccl, &error) == STATUS_OK, "%s", error.message);
     for (int link = 0; link < LINKS; link++, factor *= self->size) {
-        order_after(self, start_sum(self, NULL, ours, GRADSUM_I32), self->producer);
+        order_after(self, start_sum(self, NULL, ours, GRADSUM_I32), self->consumer);
         expect(baseline_sum(nccl, theirs, COUNT, self->consumer, &error) == STATUS_OK, "%s",
                error.message);
     }
+    synchronize(self, self->consumer);
     expect_multiples(self, ours, factor);
     expect_multiples(self, theirs, factor);
     baseline_close(nccl);

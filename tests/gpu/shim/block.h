@@ -49,6 +49,9 @@ const Meeting &meet_warp(unsigned mask, const Meeting::Value &value);
 unsigned lane();
 void *dynamic_shared_memory();
 
+/* Later work has no effect. Unlike on a GPU, the present kernel goes on. */
+void trap();
+
 } // namespace shim
 
 #pragma GCC visibility pop

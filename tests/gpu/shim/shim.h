@@ -80,6 +80,11 @@ template <typename T> T *dynamic_shared()
     return static_cast<T *>(shim::dynamic_shared_memory());
 }
 
+inline void __trap()
+{
+    shim::trap();
+}
+
 /* ---- Barriers and warps ---- */
 
 inline void __syncthreads()

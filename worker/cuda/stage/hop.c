@@ -62,6 +62,20 @@ static struct collective_call broadcast(const struct step *step, void *output)
                                     step->count,    step->dtype, .root = step->source};
 }
 
+/* Reduces `count` elements of the inputs, from `start`, into `result`. */
+static struct hop fold_bits(const struct hop_site *site, const struct step *step, void *result,
+                            uint64_t start, uint64_t count)
+{
+    const char *part = site->scratch + start * dtype_size(step->dtype);
+    struct hop hop = {
+        .call = broadcast(step, site->scratch),
+        .turns = site->local_size,
+        .fold = conversion_of(result, step->dtype, part, step->dtype, count),
+    };
+    hop.fold.fold = step->reduction;
+    return hop;
+}
+
 struct hop hop_to_slices(const struct hop_site *site, const struct step *step)
 {
     uint64_t own_start = site->local_rank * step->slice_capacity;
@@ -72,6 +86,8 @@ struct hop hop_to_slices(const struct hop_site *site, const struct step *step)
             .after = conversion_of(site->slice, step->carried, own, step->dtype, step->slice_count),
         };
     }
+    if (reduction_is_bitwise(step->reduction))
+        return fold_bits(site, step, site->slice, own_start, step->slice_count);
     struct hop hop = start_reduction(site, step, site->local_size * step->slice_capacity);
     hop.call.kind = CALL_REDUCE_SCATTER;
     hop.call.count = step->slice_capacity;
@@ -98,6 +114,14 @@ struct hop hop_to_outputs(const struct hop_site *site, const struct step *step)
 {
     if (step->source != STEP_ALL)
         return (struct hop){.call = broadcast(step, step->output ? step->output : site->scratch)};
+    if (reduction_is_bitwise(step->reduction)) {
+        /* The output may be the input, which this rank has yet to send. */
+        char *result = site->scratch + step->count * dtype_size(step->dtype);
+        uint64_t count = step->output ? step->count : 0;
+        struct hop hop = fold_bits(site, step, result, 0, count);
+        hop.after = conversion_of(step->output, step->dtype, result, step->dtype, count);
+        return hop;
+    }
     struct hop hop = start_reduction(site, step, step->count);
     hop.call.kind = step->target == STEP_ALL ? CALL_ALLREDUCE : CALL_REDUCE;
     hop.call.root = step->target == STEP_ALL ? 0 : step->target;

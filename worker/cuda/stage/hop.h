@@ -11,6 +11,11 @@ struct hop {
     struct conversion before;
     struct collective_call call;
     struct conversion after;
+
+    /* NCCL has no bitwise reductions. For those the call is a broadcast, which each of this many
+     * ranks makes in turn, and `fold` follows it each time. The first only copies. */
+    uint32_t turns;
+    struct conversion fold;
 };
 
 /* Where one rank's hop takes place. Both buffers are device memory. */

@@ -1,79 +1,127 @@
-/* Opens the stage, with all the memory that it will ever need, and ends it. */
+/* Opens the stage, with all the memory that its steps will ever need, and ends it. */
 #include <stdlib.h>
 
 #include "common/base/clock.h"
 #include "common/base/module.h"
-#include "worker/cuda/gpu.h"
 #include "worker/cuda/stage/gpu_stage.h"
 #include "worker/cuda/stage/hop.h"
 
-/* All at once, since any group's work may be behind another's collective that will never end. */
-static void abort_communicators(const struct gpu_streams *shared)
+/* To the value of the last gate that can be enqueued. */
+static void force_gates(struct gpu_stage *gpu)
 {
-    for (struct gpu_stage *gpu = shared->users; gpu; gpu = gpu->next_user) {
-        if (gpu->communicator.nccl)
-            gpu_stage_board(gpu)->has_aborted = true;
-        communicator_begin_leaving(&gpu->communicator, false);
-    }
-    for (struct gpu_stage *gpu = shared->users; gpu; gpu = gpu->next_user)
-        communicator_leave(&gpu->communicator, false);
+    for (uint32_t i = 0; i < gpu->params.ring_count; i++)
+        gpu->rings[i].flags->combined = gpu->rings[i].combined;
 }
 
-static void abort_stage(struct stage *stage)
+/* All at once, since any group's work may be behind another's collective that will never end. The
+ * launcher's call may be too, so it is not waited for long. */
+static void abort_communicators(struct gpu_device *device)
 {
-    struct gpu_stage *gpu = gpu_stage_of(stage);
-    if (gpu->shared->is_aborted)
-        return;
-    gpu->shared->is_aborted = true;
-    cudaSetDevice(gpu->device);
-    abort_communicators(gpu->shared);
+    struct timespec deadline = clock_timespec(clock_now() + 1);
+    bool is_locked = pthread_mutex_clocklock(&device->nccl_use, CLOCK_MONOTONIC, &deadline) == 0;
+    for (struct gpu_stage *gpu = device->stages; gpu; gpu = gpu->next)
+        communicator_begin_leaving(&gpu->communicator, false);
+    for (struct gpu_stage *gpu = device->stages; gpu; gpu = gpu->next)
+        communicator_leave(&gpu->communicator, false);
+    if (is_locked)
+        pthread_mutex_unlock(&device->nccl_use);
+}
+
+static enum status drain(const struct launch *launch, struct error *error)
+{
+    (void)error;
+    struct gpu_device *device = launch->gpu->device;
     double since = clock_now();
     for (int i = 0; i < STREAM_COUNT; i++) {
-        while (cudaStreamQuery(gpu->streams[i]) == cudaErrorNotReady &&
+        while (cudaStreamQuery(device->streams[i]) == cudaErrorNotReady &&
                clock_now() < since + GPU_PATIENCE)
             gpu_pause(since);
     }
+    device->is_drained = true;
+    return STATUS_OK;
 }
 
-/* Freeing waits for all work on the GPU, the program's own too. */
+/* The gates open first, since any call to CUDA may wait for them. */
+static void abort_stage(struct stage *stage, const char *cause)
+{
+    struct gpu_device *device = gpu_stage_of(stage)->device;
+    if (atomic_exchange(&device->is_aborted, true))
+        return;
+    device->launcher.is_cancelled = true;
+    pthread_mutex_lock(&device->mutex);
+    for (struct gpu_stage *gpu = device->stages; gpu; gpu = gpu->next) {
+        if (gpu_stage_board(gpu))
+            gpu_stage_board(gpu)->has_aborted = true;
+    }
+    tickets_fail(&device->tickets, cause);
+    for (struct gpu_stage *gpu = device->stages; gpu; gpu = gpu->next)
+        force_gates(gpu);
+    abort_communicators(device);
+    pthread_mutex_unlock(&device->mutex);
+
+    struct error ignored;
+    launcher_add(&device->launcher, (struct launch){drain, gpu_stage_of(stage), .cleans_up = true},
+                 &ignored);
+    for (double since = clock_now(); !device->is_drained && clock_now() < since + GPU_PATIENCE;)
+        gpu_pause(since);
+}
+
+static void destroy_event(cudaEvent_t event)
+{
+    if (event)
+        cudaEventDestroy(event);
+}
+
 static void *free_stage(void *argument)
 {
     struct gpu_stage *gpu = argument;
-    cudaSetDevice(gpu->device);
+    struct gpu_device *device = gpu->device;
+    communicator_leave(&gpu->communicator, gpu->communicator.joined);
+    cudaSetDevice(device->number);
     cudaFree(gpu->scratch);
     cudaFree(gpu->device_slices);
     cudaFreeHost(gpu->host_slices);
     cudaFreeHost(gpu->host_results);
-    tickets_destroy(&gpu->tickets);
-    if (gpu->handover)
-        cudaEventDestroy(gpu->handover);
-    for (int i = 0; gpu->shared && i < STREAM_COUNT && gpu->streams[i]; i++)
-        cudaStreamDestroy(gpu->streams[i]);
-    free(gpu->shared);
+    cudaFreeHost(gpu->flags);
+    for (struct ring *ring = gpu->rings; ring < gpu->rings + gpu->params.ring_count; ring++) {
+        for (int i = 0; i < ENTRY_EVENTS; i++)
+            destroy_event(ring->entries[i]);
+        destroy_event(ring->early_leave);
+    }
     free(gpu);
+    device->freeing--;
     return NULL;
 }
 
-/* The last user keeps the streams, to free them. */
-static void unshare_streams(struct gpu_stage *gpu)
+/* On a thread of its own, since it waits for the siblings and for all work on the GPU. */
+static enum status start_freeing(const struct launch *launch, struct error *error)
 {
-    struct gpu_stage **link = &gpu->shared->users;
-    while (*link != gpu)
-        link = &(*link)->next_user;
-    *link = gpu->next_user;
-    if (gpu->shared->users)
-        gpu->shared = NULL;
+    (void)error;
+    struct gpu_device *device = launch->gpu->device;
+    device->freeing++;
+    struct clean_up clean_up = gpu_start_clean_up(free_stage, launch->gpu);
+    if (clean_up.has_started)
+        pthread_detach(clean_up.thread);
     else
-        *gpu->params.device_state = NULL;
+        device->freeing--;
+    return STATUS_OK;
 }
 
 static void destroy_stage(struct stage *stage)
 {
     struct gpu_stage *gpu = gpu_stage_of(stage);
-    communicator_leave(&gpu->communicator, gpu->communicator.joined);
-    if (gpu->shared)
-        unshare_streams(gpu);
-    gpu_await_clean_up(gpu_start_clean_up(free_stage, gpu));
+    struct gpu_device *device = gpu->device;
+    pthread_mutex_lock(&device->mutex);
+    struct gpu_stage **link = &device->stages;
+    while (*link && *link != gpu)
+        link = &(*link)->next;
+    if (*link)
+        *link = gpu->next;
+    pthread_mutex_unlock(&device->mutex);
+    struct error ignored;
+    launcher_add(&device->launcher, (struct launch){start_freeing, gpu, .cleans_up = true},
+                 &ignored);
+    gpu_device_release(device);
 }
 
 static const struct stage_ops ops = {
@@ -81,11 +129,17 @@ static const struct stage_ops ops = {
     .combine = gpu_stage_combine,
     .leave = gpu_stage_leave,
     .destroy = destroy_stage,
-    .test = gpu_stage_test,
+    .test_enter = gpu_stage_test_enter,
+    .test_leave = gpu_stage_test_leave,
+    .note_combined = gpu_stage_note_combined,
     .abort = abort_stage,
     .capture = gpu_stage_capture,
     .test_input = gpu_stage_test_input,
+    .may_run_ahead = gpu_stage_may_run_ahead,
+    .run_ahead = gpu_stage_run_ahead,
     .seal = gpu_stage_seal,
+    .deliver = gpu_stage_deliver,
+    .hold = gpu_stage_hold,
     .stream_wait = gpu_stage_stream_wait,
     .release = gpu_stage_release,
 };
@@ -100,28 +154,12 @@ static enum status allocate(char **memory, uint64_t bytes, bool on_host, struct 
     return status;
 }
 
-static enum status share_streams(struct gpu_stage *gpu, struct error *error)
-{
-    void **state = gpu->params.device_state;
-    if (!*state && !(*state = calloc(1, sizeof *gpu->shared)))
-        return FAIL_MEMORY(error, "the GPU stage");
-    gpu->shared = *state;
-    gpu->shared->device = gpu->device;
-    gpu->streams = gpu->shared->streams;
-    gpu->next_user = gpu->shared->users;
-    gpu->shared->users = gpu;
-    if (gpu->next_user)
-        return STATUS_OK;
-    for (int i = 0; i < STREAM_COUNT; i++)
-        TRY(gpu_create_urgent_stream(&gpu->streams[i], error));
-    return STATUS_OK;
-}
-
 static enum status equip(struct gpu_stage *gpu, struct error *error)
 {
     const struct stage_params *params = &gpu->params;
-    TRY(share_streams(gpu, error));
-    TRY(gpu_create_event(&gpu->handover, error));
+    TRY(flags_allocate(params->ring_count * sizeof *gpu->flags, (void **)&gpu->flags, error));
+    for (uint32_t i = 0; i < params->ring_count; i++)
+        gpu->rings[i].flags = &gpu->flags[i];
 
     uint64_t slice_bytes = params->ring_count * gpu_stage_ring_bytes(params);
     if (params->has_lanes) {
@@ -139,35 +177,52 @@ static enum status equip(struct gpu_stage *gpu, struct error *error)
     if (params->has_lanes)
         TRY(allocate(&gpu->device_slices, slice_bytes, false, error));
     TRY(allocate(&gpu->scratch, hop_scratch_bytes(params), false, error));
-    TRY_GPU(convert_load(gpu->streams[STREAM_HOPS]), error);
+    TRY_GPU(convert_load(gpu->device->streams[STREAM_HOPS]), error);
     return params->local_rank == 0 ? communicator_make_id(&gpu_stage_board(gpu)->id, error)
                                    : STATUS_OK;
+}
+
+static enum status add_stage(const struct stage_params *params, int number, struct stage **stage,
+                             struct error *error)
+{
+    struct gpu_device *device = *params->device_state;
+    if (!device) {
+        TRY(gpu_device_open(number, &device, error));
+        *params->device_state = device;
+    }
+    struct gpu_stage *gpu = calloc(1, sizeof *gpu + params->ring_count * sizeof *gpu->rings);
+    if (!gpu)
+        return FAIL_MEMORY(error, "the GPU stage");
+    gpu->stage = (struct stage){&ops, .leave_is_certain = params->local_size == 1};
+    gpu->params = *params;
+    gpu->device = device;
+    device->holders++;
+    if (equip(gpu, error) != STATUS_OK) {
+        destroy_stage(&gpu->stage);
+        return error->status;
+    }
+    pthread_mutex_lock(&device->mutex);
+    gpu->next = device->stages;
+    device->stages = gpu;
+    pthread_mutex_unlock(&device->mutex);
+    *stage = &gpu->stage;
+    return STATUS_OK;
 }
 
 static enum status open_stage(const struct stage_params *params, const void *pointer,
                               struct stage **stage, struct error *error)
 {
-    int count, device, before;
+    int count, number, before;
     TRY(gpu_count(&count, error));
-    const struct gpu_streams *shared = *params->device_state;
-    if (shared)
-        device = shared->device;
+    const struct gpu_device *device = *params->device_state;
+    if (device)
+        number = device->number;
     else
-        TRY(pointer ? gpu_holding(pointer, &device, error)
-                    : GPU_CHECK(cudaGetDevice(&device), error));
-    TRY(gpu_visit(device, &before, error));
-    struct gpu_stage *gpu = malloc(sizeof *gpu);
-    if (gpu)
-        *gpu = (struct gpu_stage){{.ops = &ops, .leave_is_certain = params->local_size == 1},
-                                  *params,
-                                  device,
-                                  .tickets.mutex = PTHREAD_MUTEX_INITIALIZER};
-    enum status status = gpu ? equip(gpu, error) : FAIL_MEMORY(error, "the GPU stage");
-    gpu_return(device, before);
-    if (status == STATUS_OK)
-        *stage = &gpu->stage;
-    else if (gpu)
-        destroy_stage(&gpu->stage);
+        TRY(pointer ? gpu_holding(pointer, &number, error)
+                    : GPU_CHECK(cudaGetDevice(&number), error));
+    TRY(gpu_visit(number, &before, error));
+    enum status status = add_stage(params, number, stage, error);
+    gpu_return(number, before);
     return status;
 }
 

@@ -1,172 +1,168 @@
-#include "worker/cuda/gpu.h"
+#include "common/base/clock.h"
 #include "worker/cuda/stage/gpu_stage.h"
-#include "worker/cuda/stage/hop.h"
 
-static bool has_siblings(const struct gpu_stage *gpu)
+static const double check_period = 0.05;
+
+static enum status add(struct gpu_stage *gpu, struct launch launch, struct error *error)
 {
-    return gpu->params.local_size > 1;
+    launch.gpu = gpu;
+    return launcher_add(&gpu->device->launcher, launch, error);
 }
 
-/* Outputs are written on one stream only, so its end is the end of every operation so far. */
-static cudaStream_t output_stream(const struct gpu_stage *gpu)
+/* STATUS_PENDING, unless there is a reason why what is awaited will not come. */
+static enum status keep_waiting(struct gpu_stage *gpu, struct error *error)
 {
-    return gpu->streams[has_siblings(gpu) ? STREAM_HOPS : STREAM_TO_DEVICE];
-}
-
-static char *slice_in(char *slices, const struct gpu_stage *gpu, const struct step *step)
-{
-    if (!slices)
-        return NULL;
-    return slices + step->ring * gpu_stage_ring_bytes(&gpu->params) +
-           step->staging_offset / gpu->params.local_size;
-}
-
-static struct hop_site site_of(const struct gpu_stage *gpu, const struct step *step)
-{
-    return (struct hop_site){gpu->params.local_rank, gpu->params.local_size, gpu->scratch,
-                             slice_in(gpu->device_slices, gpu, step)};
-}
-
-static enum status hand_over(struct gpu_stage *gpu, enum stream_job from, enum stream_job to,
-                             struct error *error)
-{
-    TRY_GPU(cudaEventRecord(gpu->handover, gpu->streams[from]), error);
-    return GPU_CHECK(cudaStreamWaitEvent(gpu->streams[to], gpu->handover, 0), error);
-}
-
-static enum status copy_slice(struct gpu_stage *gpu, const struct step *step, void *to,
-                              const void *from, enum cudaMemcpyKind kind, struct error *error)
-{
-    enum stream_job job = kind == cudaMemcpyDeviceToHost ? STREAM_TO_HOST : STREAM_TO_DEVICE;
-    size_t bytes = step->slice_count * dtype_size(step->carried);
-    if (bytes == 0 || to == from)
-        return STATUS_OK;
-    return GPU_CHECK(cudaMemcpyAsync(to, from, bytes, kind, gpu->streams[job]), error);
-}
-
-/* Not before the first step: only then have all local ranks opened their stages. */
-static enum status join_siblings(struct gpu_stage *gpu, struct error *error)
-{
-    const struct stage_params *params = &gpu->params;
-    if (!has_siblings(gpu) || gpu->communicator.joined)
-        return STATUS_OK;
-    if (!gpu->communicator.nccl)
-        TRY(communicator_join(&gpu->communicator, &gpu_stage_board(gpu)->id,
-                              (int)params->local_rank, (int)params->local_size, error));
-    return communicator_poll(&gpu->communicator, error);
-}
-
-/* Repeated for as long as NCCL has not put its call on the stream. */
-static enum status start_hop(struct gpu_stage *gpu, struct hop hop, struct error *error)
-{
-    cudaStream_t stream = gpu->streams[STREAM_HOPS];
-    if (!gpu->calling) {
-        TRY_GPU(convert(&hop.before, stream), error);
-        communicator_call(&gpu->communicator, &hop.call, stream);
-        gpu->calling = true;
+    TRY(launcher_check(&gpu->device->launcher, error));
+    double now = clock_now();
+    if (now > gpu->checked_at + check_period && !atomic_exchange(&gpu->is_checking, true)) {
+        gpu->checked_at = now;
+        TRY(add(gpu, (struct launch){.run = gpu_launch_check}, error));
     }
-    TRY(communicator_poll(&gpu->communicator, error));
-    gpu->calling = false;
-    return GPU_CHECK(convert(&hop.after, stream), error);
+    return STATUS_PENDING;
 }
 
-static enum status mark(struct gpu_stage *gpu, struct step *step, cudaStream_t stream,
+/* In this order, so that whatever ended the work early has left its trace. A sibling aborts only
+ * once the job has failed, so the cause is on its way here too. */
+static enum status test(struct gpu_stage *gpu, const atomic_uint *flag, uint32_t value,
                         struct error *error)
 {
-    struct ticket *ticket;
-    TRY(tickets_take(&gpu->tickets, stream, &ticket, error));
-    step->marker = ticket;
-    return STATUS_OK;
+    if (!flag_has_reached(flag, value) ||
+        (gpu_stage_board(gpu) && gpu_stage_board(gpu)->has_aborted))
+        return keep_waiting(gpu, error);
+    return launcher_check(&gpu->device->launcher, error);
 }
 
+static bool is_ready(const struct ticket *ticket)
+{
+    return ticket->flags->ready == ticket->use;
+}
+
+enum status gpu_stage_test_input(struct stage *stage, struct ticket *ticket, struct error *error)
+{
+    struct gpu_stage *gpu = gpu_stage_of(stage);
+    const struct ring *ring = ticket->now.unsealed_in;
+    bool is_held = ring && ring->early_leaves < gpu->device->early_leaves;
+    return ticket->now.runs_ahead || (is_ready(ticket) && !is_held) ? STATUS_OK
+                                                                    : keep_waiting(gpu, error);
+}
+
+bool gpu_stage_may_run_ahead(struct stage *stage, uint32_t ring)
+{
+    const struct gpu_stage *gpu = gpu_stage_of(stage);
+    return gpu->rings[ring].unsealed == gpu->device->unsealed;
+}
+
+void gpu_stage_run_ahead(struct ticket *ticket)
+{
+    ticket->now.runs_ahead = true;
+}
+
+/* A step with nothing to do or to wait for has entered as soon as the one before it has. */
 enum status gpu_stage_enter(struct stage *stage, struct step *step, struct error *error)
 {
     struct gpu_stage *gpu = gpu_stage_of(stage);
-    if (step->count == 0)
+    struct ring *ring = &gpu->rings[step->ring];
+    bool uses_host = gpu_stage_uses_host(gpu, step);
+    bool copies = step->ticket->now.input || (step->count > 0 && step->source != STEP_NONE);
+    bool awaits_input = step->is_first && !is_ready(step->ticket);
+    bool awaits_leaves = ring->early_leaves > 0;
+    bool launches = awaits_input || (uses_host && (copies || awaits_leaves));
+    ring->entered += launches && uses_host;
+    step->entered_at = ring->entered;
+    step->combined_at = ++ring->combined;
+    if (!launches)
         return STATUS_OK;
-    TRY_GPU(cudaSetDevice(gpu->device), error);
-    TRY(join_siblings(gpu, error));
-    if (!gpu->params.has_lanes || step->source == STEP_NONE)
-        return STATUS_OK;
+    return add(gpu,
+               (struct launch){gpu_launch_enter, .step = *step, .awaits_input = awaits_input,
+                               .awaits_leaves = awaits_leaves},
+               error);
+}
 
-    const void *slice = step->input;
-    if (has_siblings(gpu)) {
-        struct hop_site site = site_of(gpu, step);
-        TRY(start_hop(gpu, hop_to_slices(&site, step), error));
-        TRY(hand_over(gpu, STREAM_HOPS, STREAM_TO_HOST, error));
-        slice = site.slice;
-    }
-    TRY(copy_slice(gpu, step, slice_in(gpu->host_slices, gpu, step), slice, cudaMemcpyDeviceToHost,
-                   error));
-    return mark(gpu, step, gpu->streams[STREAM_TO_HOST], error);
+enum status gpu_stage_test_enter(struct stage *stage, struct step *step, struct error *error)
+{
+    struct gpu_stage *gpu = gpu_stage_of(stage);
+    return test(gpu, &gpu->rings[step->ring].flags->entered, step->entered_at, error);
 }
 
 enum status gpu_stage_combine(struct stage *stage, struct step *step, struct error *error)
 {
     (void)error;
     struct gpu_stage *gpu = gpu_stage_of(stage);
-    char *results = gpu->host_results ? gpu->host_results : gpu->host_slices;
-    step->lane_input = slice_in(gpu->host_slices, gpu, step);
-    step->lane_output = slice_in(results, gpu, step);
+    step->lane_input = gpu_stage_slice(gpu, gpu->host_slices, step);
+    step->lane_output = gpu_stage_result(gpu, step);
     return STATUS_OK;
 }
 
-static enum status leave_alone(struct gpu_stage *gpu, const struct step *step, struct error *error)
+void gpu_stage_note_combined(struct stage *stage, struct step *step)
 {
-    if (!gpu->params.has_lanes)
-        return copy_slice(gpu, step, step->output, step->input, cudaMemcpyDeviceToDevice, error);
-    return copy_slice(gpu, step, step->output, step->lane_output, cudaMemcpyHostToDevice, error);
-}
-
-/* A machine that is the whole job does all its work in this phase. */
-static enum status leave_together(struct gpu_stage *gpu, const struct step *step,
-                                  struct error *error)
-{
-    struct hop_site site = site_of(gpu, step);
-    if (!gpu->params.has_lanes)
-        return start_hop(gpu, hop_to_outputs(&site, step), error);
-    if (!gpu->calling) {
-        TRY(copy_slice(gpu, step, site.slice, step->lane_output, cudaMemcpyHostToDevice, error));
-        TRY(hand_over(gpu, STREAM_TO_DEVICE, STREAM_HOPS, error));
-    }
-    return start_hop(gpu, hop_from_slices(&site, step), error);
+    struct gpu_stage *gpu = gpu_stage_of(stage);
+    if (!gpu->device->is_aborted)
+        gpu->rings[step->ring].flags->combined = step->combined_at;
 }
 
 enum status gpu_stage_leave(struct stage *stage, struct step *step, struct error *error)
 {
     struct gpu_stage *gpu = gpu_stage_of(stage);
-    if (step->count == 0 || step->target == STEP_NONE)
-        return STATUS_OK;
-    TRY(has_siblings(gpu) ? leave_together(gpu, step, error) : leave_alone(gpu, step, error));
-    return mark(gpu, step, output_stream(gpu), error);
+    struct ring *ring = &gpu->rings[step->ring];
+    bool launches = step->is_last || step->leaves_early || step->target != STEP_NONE;
+    ring->left += launches;
+    step->left_at = ring->left;
+    ring->early_leaves += step->leaves_early;
+    gpu->device->early_leaves += step->leaves_early;
+    step->ticket->now.is_certain = stage->leave_is_certain && !step->leaves_early;
+    return launches ? add(gpu, (struct launch){gpu_launch_leave, .step = *step}, error) : STATUS_OK;
 }
 
-enum status gpu_stage_test(struct stage *stage, struct step *step, struct error *error)
+enum status gpu_stage_test_leave(struct stage *stage, struct step *step, struct error *error)
 {
     struct gpu_stage *gpu = gpu_stage_of(stage);
-    struct ticket *ticket = step->marker;
-    if (!ticket)
-        return STATUS_OK;
-    /* In this order, so that whatever ended the work early has left its trace. A sibling aborts
-     * only once the job has failed, so the cause is on its way here too. */
-    cudaError_t progress = cudaEventQuery(ticket->event);
-    TRY(communicator_check(&gpu->communicator, error));
-    TRY(gpu_check(progress, "cudaEventQuery", error));
-    if (has_siblings(gpu) && gpu_stage_board(gpu)->has_aborted)
-        return STATUS_PENDING;
-    tickets_return(&gpu->tickets, ticket);
-    step->marker = NULL;
+    struct ring *ring = &gpu->rings[step->ring];
+    if (step->is_last && !step->ticket->is_launched)
+        return keep_waiting(gpu, error);
+    TRY(test(gpu, &ring->flags->left, step->left_at, error));
+    ring->early_leaves -= step->leaves_early;
+    gpu->device->early_leaves -= step->leaves_early;
     return STATUS_OK;
 }
 
-enum status gpu_stage_test_input(struct stage *stage, struct ticket *ticket, struct error *error)
+static void count_as_sealed(struct ticket *ticket)
 {
-    /* The thread's first call to CUDA would otherwise make a context on GPU 0. */
-    TRY_GPU(cudaSetDevice(gpu_stage_of(stage)->device), error);
-    return GPU_CHECK(cudaEventQuery(ticket->event), error);
+    if (!ticket->now.unsealed_in)
+        return;
+    ticket->now.device->unsealed--;
+    ticket->now.unsealed_in->unsealed--;
+    ticket->now.unsealed_in = NULL;
 }
 
 enum status gpu_stage_seal(struct stage *stage, struct ticket *ticket, struct error *error)
 {
-    return GPU_CHECK(cudaEventRecord(ticket->event, output_stream(gpu_stage_of(stage))), error);
+    if (!ticket->is_launched)
+        return keep_waiting(gpu_stage_of(stage), error);
+    count_as_sealed(ticket);
+    return STATUS_OK;
+}
+
+enum status gpu_stage_deliver(struct stage *stage, struct ticket *ticket, struct error *error)
+{
+    struct gpu_stage *gpu = gpu_stage_of(stage);
+    if (!ticket->now.output)
+        return STATUS_OK;
+    if (!ticket->now.is_delivering)
+        TRY(add(gpu, (struct launch){gpu_launch_delivery, .step.ticket = ticket}, error));
+    ticket->now.is_delivering = true;
+    return ticket->is_launched && ticket->flags->delivered == ticket->use
+               ? STATUS_OK
+               : keep_waiting(gpu, error);
+}
+
+void gpu_stage_release(struct ticket *ticket, bool has_succeeded)
+{
+    struct gpu_device *device = ticket->now.device;
+    if (has_succeeded)
+        ticket->flags->succeeded = ticket->use;
+    ticket->flags->ended = ticket->use;
+    count_as_sealed(ticket);
+    mirrors_return(&device->mirrors, ticket->now.input);
+    mirrors_return(&device->mirrors, ticket->now.output);
+    tickets_return(&device->tickets, ticket);
 }

@@ -47,10 +47,10 @@ void request_hold(struct request *request)
     request->holders++;
 }
 
-static void drop_ticket(struct request *request)
+static void drop_ticket(struct request *request, bool has_succeeded)
 {
     if (request->ticket)
-        request->stage->ops->release(request->stage, request->ticket);
+        request->stage->ops->release(request->ticket, has_succeeded);
     request->ticket = NULL;
 }
 
@@ -58,7 +58,7 @@ void request_release(struct request *request)
 {
     if (--request->holders > 0)
         return;
-    drop_ticket(request);
+    drop_ticket(request, false);
     free(request->messages);
     free(request->cause);
     free(request);
@@ -77,7 +77,7 @@ enum status request_seal(struct request *request, struct error *error)
 void request_finish(struct request *request, const struct error *failure)
 {
     pthread_mutex_lock(&request->mutex);
-    drop_ticket(request);
+    drop_ticket(request, !failure);
     request->status = failure ? failure->status : STATUS_OK;
     request->cause = failure ? strdup(failure->message) : NULL;
     pthread_mutex_unlock(&request->mutex);
@@ -106,14 +106,28 @@ enum status request_wait(struct request *request, double seconds, struct error *
     return status;
 }
 
+static void ask_to_run_ahead(const struct request *request, void *stream)
+{
+    struct stream_waits *waits = request->waits;
+    waits->stream = stream;
+    for (uint64_t count = waits->count;
+         count <= request->sequence &&
+         !atomic_compare_exchange_weak(&waits->count, &count, request->sequence + 1);)
+        continue;
+    loop_post(waits->loop, waits->task);
+}
+
 enum status request_stream_wait(struct request *request, void *stream, struct error *error)
 {
     pthread_mutex_lock(&request->mutex);
-    while (request->status == STATUS_PENDING && !request->sealed)
+    if (request->status == STATUS_PENDING && !request->sealed && request->waits)
+        ask_to_run_ahead(request, stream);
+    while (request->status == STATUS_PENDING &&
+           !(request->sealed && request->stage->ops->hold(request->ticket)))
         pthread_cond_wait(&request->changed, &request->mutex);
     enum status status = outcome(request, error);
-    if (status == STATUS_PENDING)
-        status = request->stage->ops->stream_wait(request->stage, request->ticket, stream, error);
+    const struct stage_ops *ops = status == STATUS_PENDING ? request->stage->ops : NULL;
+    struct ticket *ticket = request->ticket;
     pthread_mutex_unlock(&request->mutex);
-    return status;
+    return ops ? ops->stream_wait(ticket, stream, error) : status;
 }

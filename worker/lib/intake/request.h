@@ -14,6 +14,14 @@
 #include "worker/lib/stage/stage.h"
 
 struct name;
+
+/* How callers tell a group's progress thread that a stream is to wait for its collectives. */
+struct stream_waits {
+    struct loop *loop;
+    struct task *task;
+    _Atomic uint64_t count; /* of the collectives, from the first */
+    _Atomic(void *) stream;
+};
 struct pipeline;
 
 struct request {
@@ -25,11 +33,13 @@ struct request {
     struct stage *stage;
     bool is_polled; /* so brief that its waiter lingers, as the loop does, before it sleeps */
     struct ticket *ticket;
-    struct name *name;  /* NULL for a collective */
-    uint64_t sequence;  /* among this rank's operations of its order */
-    uint32_t use_count; /* as the caller gave it */
-    uint32_t key;       /* as in a frame */
-    int *source;        /* for a receive, where the caller wants the sender's rank; or NULL */
+    void *stream;               /* that produces the input */
+    struct stream_waits *waits; /* NULL but for a collective in GPU memory */
+    struct name *name;          /* NULL for a collective */
+    uint64_t sequence;          /* among this rank's operations of its order */
+    uint32_t use_count;         /* as the caller gave it */
+    uint32_t key;               /* as in a frame */
+    int *source; /* for a receive, where the caller wants the sender's rank; or NULL */
 
     /* One for a send or a receive, and for an all-to-all one of each with every rank. */
     struct message *messages;
@@ -83,7 +93,7 @@ static inline enum order request_order(const struct request *request)
     return request->description.collective == COLLECTIVE_PUSH_PULL ? ORDER_PRIORITY : ORDER_CALL;
 }
 
-/* The last step has been handed to a stage with `leave_is_certain`. */
+/* Polled once its last step has been given to the stage. After that, streams may wait for it. */
 enum status request_seal(struct request *request, struct error *error);
 
 /* `failure` is NULL for success. */

@@ -77,8 +77,7 @@ static bool suits_order(const struct description *description, enum order order)
            reduction_suits(description->reduction, description->dtype) &&
            description->memory < MEMORY_COUNT &&
            wire_suits(description->wire, description->dtype, description->reduction) &&
-           is_named == (order == ORDER_PRIORITY) && description->subject < MAX_TENSORS &&
-           description->count <= INT64_MAX;
+           is_named == (order == ORDER_PRIORITY) && description->count <= INT64_MAX;
 }
 
 /* Nearly every field will serve as an index. */
@@ -86,8 +85,8 @@ static bool is_well_formed(const struct local_message *message)
 {
     bool describes = message->type == LOCAL_READY ||
                      (message->type == LOCAL_COMMAND && message->phase == PHASE_ENTER);
-    return message->type <= LOCAL_COMMAND && message->order < ORDER_COUNT &&
-           message->phase < PHASE_COUNT &&
+    return message->type <= LOCAL_RUN_AHEAD && message->description.subject < MAX_TENSORS &&
+           message->order < ORDER_COUNT && message->phase < PHASE_COUNT &&
            (!describes || suits_order(&message->description, message->order));
 }
 

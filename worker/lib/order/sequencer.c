@@ -19,7 +19,7 @@ struct open_step {
     struct grant what;
     uint64_t staging_end;
     uint64_t sequence; /* of its collective */
-    uint8_t pairing;   /* of all machines, once it has combined */
+    uint8_t pairing;   /* of this machine, and of all once it has combined */
     uint32_t reports[PHASE_COUNT];
 };
 
@@ -38,6 +38,7 @@ struct queue {
 
     struct open_step steps[MAX_OPEN_STEPS];
     uint64_t started[PHASE_COUNT + 1]; /* steps that have reached each phase, or the end */
+    uint64_t combined;                 /* on every local rank */
     uint64_t reported[MAX_LOCAL_SIZE][PHASE_COUNT];
 };
 
@@ -51,6 +52,9 @@ struct sequencer {
     struct queue queues[ORDER_COUNT];
     uint64_t collectives_ready[MAX_LOCAL_SIZE];
     bool is_nexts_turn; /* of two collectives that are paired */
+
+    struct wait_extent waits[MAX_LOCAL_SIZE]; /* each local rank's latest */
+    struct wait_extent ahead;                 /* how far it may run ahead */
 
     struct voter *voter;
     struct lane *vote_lane;
@@ -130,12 +134,19 @@ void sequencer_receive(struct sequencer *sequencer, const struct local_message *
                  roster_own_label(sequencer->roster));
     else if (message->type == LOCAL_REPORT)
         status = count_report(sequencer, message, &error);
-    else if (message->order == ORDER_CALL)
+    else if (message->type == LOCAL_READY && message->order == ORDER_CALL)
         status = collective_ready(sequencer, message, &error);
-    else
+    else if (message->type == LOCAL_READY)
         status =
             voter_note_ready(sequencer->voter, &message->description, message->priority, &error);
     halt_on(sequencer, status, &error);
+    wake(sequencer);
+}
+
+void sequencer_note_wait(struct sequencer *sequencer, const struct local_message *message)
+{
+    if (message->from < sequencer->roster->local_size)
+        sequencer->waits[message->from] = message->extent;
     wake(sequencer);
 }
 
@@ -185,7 +196,8 @@ static uint8_t own_pairing(const struct sequencer *sequencer, size_t index)
 
 /* A reduce-scatter and an allgather that follow each other take turns, once both are ready on every
  * machine. Each step's result says whether they are, and all machines act on that a fixed number of
- * steps later, so that they agree. False while that result is awaited. */
+ * steps later, so that they agree. False while that result is awaited, which running ahead does not
+ * do if this machine's own flags have settled it. */
 static bool decide_pairing(const struct sequencer *sequencer, bool *is_paired)
 {
     const struct queue *queue = &sequencer->queues[ORDER_CALL];
@@ -197,7 +209,8 @@ static bool decide_pairing(const struct sequencer *sequencer, bool *is_paired)
     const struct open_step *step = &queue->steps[index % MAX_OPEN_STEPS];
     uint64_t ahead = step->pairing == FRAME_PAIRING ? 2 : step->pairing != 0;
     *is_paired = step->sequence + ahead > queue->upcoming_dropped && pairs_here(sequencer, 1);
-    return index < queue->started[PHASE_LEAVE];
+    return index < queue->combined ||
+           (ahead == 0 && queue->upcoming_dropped < sequencer->ahead.reach);
 }
 
 /* 1 for the second of a pair, whose last partition waits so that they finish in call order. */
@@ -209,7 +222,13 @@ static size_t take_turn(const struct sequencer *sequencer, bool *is_paired)
     return *is_paired && sequencer->is_nexts_turn;
 }
 
-static bool start_step(struct sequencer *sequencer, enum order order)
+enum start {
+    START_MADE,
+    START_NOT_DUE,
+    START_LACKS_ROOM,
+};
+
+static enum start start_step(struct sequencer *sequencer, enum order order)
 {
     const struct roster *roster = sequencer->roster;
     struct queue *queue = &sequencer->queues[order];
@@ -218,7 +237,7 @@ static bool start_step(struct sequencer *sequencer, enum order order)
     if (!upcoming || upcoming->ready_ranks < roster->local_size ||
         queue->started[PHASE_ENTER] - queue->started[PHASE_COUNT] == MAX_OPEN_STEPS ||
         (order == ORDER_CALL && !decide_pairing(sequencer, &is_paired)))
-        return false;
+        return START_NOT_DUE;
 
     size_t index = is_paired ? take_turn(sequencer, &is_paired) : 0;
     upcoming = fifo_at(&queue->upcoming, index);
@@ -231,10 +250,11 @@ static bool start_step(struct sequencer *sequencer, enum order order)
         cut_partition(roster, &message.description, upcoming->next.partition);
     if (!ring_take(ring, cut_footprint(roster, &message.description, partition.count),
                    &message.staging_offset))
-        return false;
+        return START_LACKS_ROOM;
 
-    queue->steps[queue->started[PHASE_ENTER] % MAX_OPEN_STEPS] = (struct open_step){
-        upcoming->next, ring->taken, .sequence = queue->upcoming_dropped + index};
+    queue->steps[queue->started[PHASE_ENTER] % MAX_OPEN_STEPS] =
+        (struct open_step){upcoming->next, ring->taken, .sequence = queue->upcoming_dropped + index,
+                           .pairing = (uint8_t)message.pairing};
     sequencer->is_nexts_turn ^= is_paired;
     upcoming->next.partition++;
     if (order == ORDER_PRIORITY || partition.is_last) {
@@ -242,35 +262,84 @@ static bool start_step(struct sequencer *sequencer, enum order order)
         queue->upcoming_dropped++;
     }
     command(sequencer, order, PHASE_ENTER, message);
-    return true;
+    return START_MADE;
 }
 
-/* The next step to pass beyond `phase`, if every local rank has reported it. */
+/* The step at `index`, if every local rank has reported this phase of it. */
 static const struct open_step *step_through(const struct sequencer *sequencer,
-                                            const struct queue *queue, enum phase phase)
+                                            const struct queue *queue, enum phase phase,
+                                            uint64_t index)
 {
-    uint64_t index = queue->started[phase + 1];
     const struct open_step *step = &queue->steps[index % MAX_OPEN_STEPS];
     bool through =
         index < queue->started[phase] && step->reports[phase] == sequencer->roster->local_size;
     return through ? step : NULL;
 }
 
+static void free_staging(struct queue *queue, const struct open_step *step)
+{
+    struct staging_ring *ring = &queue->rings[step->what.description.memory];
+    ring->freed = max_u64(ring->freed, step->staging_end);
+}
+
+/* The oldest collective with a step that has yet to leave, or the second of a pair. */
+static uint64_t next_to_leave(const struct queue *queue)
+{
+    uint64_t index = queue->started[PHASE_LEAVE];
+    return index < queue->started[PHASE_ENTER] ? queue->steps[index % MAX_OPEN_STEPS].sequence
+                                               : queue->upcoming_dropped;
+}
+
+/* A rank is sure to be waiting still only while some of what it waits for has yet to leave. */
+static void consider_waits(struct sequencer *sequencer)
+{
+    struct wait_extent all = sequencer->waits[0];
+    for (uint32_t rank = 1; rank < sequencer->roster->local_size; rank++) {
+        all.awaited = min_u64(all.awaited, sequencer->waits[rank].awaited);
+        all.reach = min_u64(all.reach, sequencer->waits[rank].reach);
+    }
+    if (all.awaited <=
+        max_u64(sequencer->ahead.awaited, next_to_leave(&sequencer->queues[ORDER_CALL])))
+        return;
+    sequencer->ahead = all;
+    struct local_message message = local_message_of_wait(LOCAL_RUN_AHEAD, all);
+    sequencer->commands.deliver(sequencer->commands.owner, &message);
+}
+
+/* A step that leaves early holds up all that enter after it. So it leaves only to make room for the
+ * next, or when no more are to come. */
+static bool leave_early(struct sequencer *sequencer, enum start next)
+{
+    struct queue *queue = &sequencer->queues[ORDER_CALL];
+    const struct open_step *step = &queue->steps[queue->started[PHASE_LEAVE] % MAX_OPEN_STEPS];
+    if (queue->started[PHASE_LEAVE] == queue->started[PHASE_ENTER] ||
+        step->sequence >= sequencer->ahead.awaited ||
+        step->what.description.memory != MEMORY_DEVICE ||
+        (next == START_NOT_DUE && queue->upcoming_dropped < sequencer->ahead.reach))
+        return false;
+    free_staging(queue, step);
+    command(sequencer, ORDER_CALL, PHASE_LEAVE, (struct local_message){.is_early = true});
+    return true;
+}
+
 static void advance(struct sequencer *sequencer, enum order order)
 {
     struct queue *queue = &sequencer->queues[order];
-    while (step_through(sequencer, queue, PHASE_ENTER))
+    while (step_through(sequencer, queue, PHASE_ENTER, queue->started[PHASE_COMBINE]))
         command(sequencer, order, PHASE_COMBINE, (struct local_message){0});
-    while (step_through(sequencer, queue, PHASE_COMBINE))
-        command(sequencer, order, PHASE_LEAVE, (struct local_message){0});
-    for (const struct open_step *step; (step = step_through(sequencer, queue, PHASE_LEAVE));) {
-        struct staging_ring *ring = &queue->rings[step->what.description.memory];
-        ring->freed = max_u64(ring->freed, step->staging_end);
+    while (step_through(sequencer, queue, PHASE_COMBINE, queue->combined)) {
+        if (queue->combined++ == queue->started[PHASE_LEAVE])
+            command(sequencer, order, PHASE_LEAVE, (struct local_message){0});
+    }
+    for (const struct open_step *step;
+         (step = step_through(sequencer, queue, PHASE_LEAVE, queue->started[PHASE_COUNT]));) {
+        free_staging(queue, step);
         queue->started[PHASE_COUNT]++;
         if (order == ORDER_PRIORITY)
             voter_note_finished(sequencer->voter, &step->what);
     }
-    while (start_step(sequencer, order))
+    for (enum start next; (next = start_step(sequencer, order)) == START_MADE ||
+                          (order == ORDER_CALL && leave_early(sequencer, next));)
         continue;
 }
 
@@ -325,6 +394,7 @@ static void progress(struct task *task)
     struct sequencer *sequencer = CONTAINER_OF(task, struct sequencer, task);
     if (sequencer->halted)
         return;
+    consider_waits(sequencer);
     advance(sequencer, ORDER_CALL);
     advance(sequencer, ORDER_PRIORITY);
     cast_vote(sequencer);

@@ -15,4 +15,6 @@ enum status sequencer_create(const struct group_info *group, struct lane *vote_l
                              struct error *error);
 void sequencer_destroy(struct sequencer *sequencer);
 
+/* The first takes LOCAL_READY and LOCAL_REPORT, and the second LOCAL_WAIT. */
 void sequencer_receive(struct sequencer *sequencer, const struct local_message *message);
+void sequencer_note_wait(struct sequencer *sequencer, const struct local_message *message);

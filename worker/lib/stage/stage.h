@@ -7,7 +7,8 @@
  * All local ranks get the same calls in the same order, across both orders and all groups. A phase
  * starts only when the one before has finished on every local rank; `enter`, only when every input
  * is ready; `leave`, only when the lanes have written every slice. Steps of one order pass each
- * phase in turn.
+ * phase in turn. The exception is an *early* leave, which a stage that works in the background gets
+ * at any time after the step's `enter`, and must itself put behind the lanes' work.
  *
  * The calls come from the progress thread, except where noted, and must not block. */
 #pragma once
@@ -22,6 +23,9 @@ enum {
     STEP_NONE = -2, /* a rank of another machine */
     STAGE_BOARD_BYTES = 4096,
 };
+
+/* Stands for one operation of the caller's on its stream. */
+struct ticket;
 
 /* One partition, as one rank sees it. */
 struct step {
@@ -38,7 +42,8 @@ struct step {
     uint64_t slice_capacity;  /* local rank j's slice starts at j times this; a multiple of 64 */
 
     /* This step alone may use local_size * slice_capacity carried elements from here, in a ring of
-     * `staging_bytes`, until it has left on every local rank. A multiple of 64 * local_size. */
+     * `staging_bytes`, until it has left on every local rank. After an early leave the stage keeps
+     * later steps from the place. A multiple of 64 * local_size. */
     uint32_t ring;
     uint64_t staging_offset;
 
@@ -48,7 +53,11 @@ struct step {
     const void *lane_input;
     void *lane_output;
 
-    void *marker; /* the stage's own; NULL at first */
+    /* The rest is for stages that work in the background. */
+    struct ticket *ticket;
+    bool is_first, is_last; /* of its operation */
+    bool leaves_early;
+    uint32_t entered_at, combined_at, left_at; /* the stage's own */
 };
 
 struct stage_params {
@@ -64,58 +73,96 @@ struct stage_params {
      * writes there while opening its stage, all can read from their first `enter` on. */
     void *board;
 
-    /* For what the GPU stages of a process's groups share. It is NULL while there is none. */
+    /* For a struct device_state. It is NULL until the process's first GPU stage is opened. */
     void **device_state;
+};
+
+/* What the GPU stages of a process's groups share. */
+struct device_state {
+    /* Once, after the progress thread has stopped. Stages may be destroyed before or after it. */
+    void (*close)(struct device_state *state);
+};
+
+enum {
+    NO_RING = -1
+};
+
+/* An operation as the caller submits it. Either buffer may be NULL. */
+struct submission {
+    const void *input;
+    void *output;
+    void *stream;
+    int ring; /* that of its steps, or NO_RING for a send or a receive */
+
+    /* For an operation that travels as messages: the buffers' sizes, and for `capture` to set, the
+     * host memory that stands for them. That of the input is valid once the operation's step has
+     * entered, or for a send once its input is ready. */
+    bool travels_as_messages;
+    uint64_t input_bytes, output_bytes;
+    const char *host_input;
+    char *host_output;
 };
 
 struct stage;
 
-/* Stands for one operation of the caller's on its stream. */
-struct ticket;
-
 struct stage_ops {
-    /* Each starts its phase. STATUS_PENDING means "not yet": the call is repeated, and no other
-     * phase is started before it has succeeded. */
+    /* Each starts its phase. */
     enum status (*enter)(struct stage *stage, struct step *step, struct error *error);
     enum status (*combine)(struct stage *stage, struct step *step, struct error *error);
     enum status (*leave)(struct stage *stage, struct step *step, struct error *error);
 
-    /* The progress thread has stopped. */
+    /* Nothing is under way, or the job has failed. */
     void (*destroy)(struct stage *stage);
 
     /* The rest is for stages that work in the background, and NULL in the others. */
 
-    /* Polled after `enter` and after `leave`, until it no longer gives STATUS_PENDING. */
-    enum status (*test)(struct stage *stage, struct step *step, struct error *error);
+    /* Polled after `enter` and after `leave`, until they no longer give STATUS_PENDING. */
+    enum status (*test_enter)(struct stage *stage, struct step *step, struct error *error);
+    enum status (*test_leave)(struct stage *stage, struct step *step, struct error *error);
+
+    /* The lanes, or the operation's messages, have finished with the step on this rank. */
+    void (*note_combined)(struct stage *stage, struct step *step);
 
     /* The job has failed: stop using the callers' buffers, within a bounded time. */
-    void (*abort)(struct stage *stage);
+    void (*abort)(struct stage *stage, const char *cause);
 
-    /* On the caller's thread: checks the buffers (either may be NULL; STATUS_ARGUMENT refuses the
-     * operation), and marks the point in `stream` from which the input is valid. */
-    enum status (*capture)(struct stage *stage, const void *input, const void *output, void *stream,
+    /* On the caller's thread: checks the buffers (STATUS_ARGUMENT refuses the operation), and marks
+     * the point in the stream from which the input is valid. A send's ticket is sealed at once. */
+    enum status (*capture)(struct stage *stage, struct submission *submission,
                            struct ticket **ticket, struct error *error);
 
-    /* Polled until the stream has reached that point. */
+    /* Polled until the operation may start. */
     enum status (*test_input)(struct stage *stage, struct ticket *ticket, struct error *error);
 
-    /* With `leave_is_certain`: follows the `leave` of the operation's last step, and marks the
-     * point where it is done. */
+    /* Whether this ring's steps may leave early, as far as this process's other work goes. */
+    bool (*may_run_ahead)(struct stage *stage, uint32_t ring);
+
+    /* The operation may start before its input is ready, which its first step then waits for. */
+    void (*run_ahead)(struct ticket *ticket);
+
+    /* Polled after the `leave` of the operation's last step, until all its work is enqueued. */
     enum status (*seal)(struct stage *stage, struct ticket *ticket, struct error *error);
 
-    /* On the caller's thread: makes `stream` wait for a sealed ticket. */
-    enum status (*stream_wait)(struct stage *stage, struct ticket *ticket, void *stream,
-                               struct error *error);
+    /* Polled once a receive's message has arrived, until it is in the output. */
+    enum status (*deliver)(struct stage *stage, struct ticket *ticket, struct error *error);
+
+    /* On the caller's thread: keeps a sealed ticket for one `stream_wait`, which may come after
+     * `release` and `destroy`. False if the job has failed. */
+    bool (*hold)(struct ticket *ticket);
+
+    /* On the caller's thread, which it may block, so with no lock that the progress thread takes.
+     * Later work on `stream` sees the right result or never runs. */
+    enum status (*stream_wait)(struct ticket *ticket, void *stream, struct error *error);
 
     /* On any thread, once for each ticket, and before `destroy`. */
-    void (*release)(struct stage *stage, struct ticket *ticket);
+    void (*release)(struct ticket *ticket, bool has_succeeded);
 };
 
 struct stage {
     const struct stage_ops *ops;
 
-    /* `leave` works in the background, and once started it gives the right result even if the job
-     * fails. Only then may a stream wait for it, since nothing could call that stream back. */
+    /* `leave` works in the background, and unless it is early, gives the right result even if the
+     * job fails. */
     bool leave_is_certain;
 
     /* Host memory of the stage's own from which lanes send, if it has any. */

@@ -95,24 +95,24 @@ enum status stages_open(struct stages *stages, const struct group_info *group, s
     return group_is_job(group) ? open_stage(stages, MEMORY_HOST, NULL, error) : STATUS_OK;
 }
 
+/* This and the next do without the mutex, whose holder may be waiting for the GPU, and so for the
+ * progress thread. */
 void stages_close(struct stages *stages, bool is_spent)
 {
     if (!stages->group)
         return;
-    pthread_mutex_lock(&stages->group->runtime->stage_mutex);
     close_stage(stages, stages->opened[MEMORY_DEVICE]);
     close_stage(stages, stages->opened[MEMORY_HOST]);
-    pthread_mutex_unlock(&stages->group->runtime->stage_mutex);
+    struct device_state *state =
+        group_is_job(stages->group) ? stages->group->runtime->device_state : NULL;
+    if (state)
+        state->close(state);
     local_unmap(stages->shared, stages->shared_bytes, is_spent);
 }
 
 void stages_abort(struct stages *stages)
 {
-    if (!stages->group)
-        return;
-    pthread_mutex_lock(&stages->group->runtime->stage_mutex);
     struct stage *device = stages->opened[MEMORY_DEVICE];
     if (device)
-        device->ops->abort(device);
-    pthread_mutex_unlock(&stages->group->runtime->stage_mutex);
+        device->ops->abort(device, stages->group->runtime->member->verdict.message);
 }
