@@ -251,9 +251,12 @@ enum status operation_start(struct pipeline *pipeline, const struct operation *o
     if (!request)
         return FAIL_MEMORY(error, "an operation");
     enum status status = submit(pipeline, operation, request, error);
-    if (status == STATUS_OK)
+    if (status == STATUS_OK) {
         *started = request;
-    else
-        request_release(request);
+        return STATUS_OK;
+    }
+    request_release(request);
+    if (status == STATUS_DEVICE) /* the job's failure may be what stopped the GPU */
+        TRY(member_check(pipeline->group->runtime->member, error));
     return status;
 }

@@ -150,6 +150,8 @@ enum status gpu_stage_stream_wait(struct ticket *ticket, void *stream, struct er
     if (status == STATUS_OK)
         status = enqueue_wait(ticket, stream, error);
     gpu_return(device->number, before);
+    if (status == STATUS_DEVICE && device->is_aborted)
+        status = STATUS_PENDING;
     tickets_return(&device->tickets, ticket);
     return status;
 }

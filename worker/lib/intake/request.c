@@ -129,5 +129,7 @@ enum status request_stream_wait(struct request *request, void *stream, struct er
     const struct stage_ops *ops = status == STATUS_PENDING ? request->stage->ops : NULL;
     struct ticket *ticket = request->ticket;
     pthread_mutex_unlock(&request->mutex);
-    return ops ? ops->stream_wait(ticket, stream, error) : status;
+    if (ops)
+        status = ops->stream_wait(ticket, stream, error);
+    return status == STATUS_PENDING ? request_wait(request, INFINITY, error) : status;
 }

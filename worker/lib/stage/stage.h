@@ -151,7 +151,8 @@ struct stage_ops {
     bool (*hold)(struct ticket *ticket);
 
     /* On the caller's thread, which it may block, so with no lock that the progress thread takes.
-     * Later work on `stream` sees the right result or never runs. */
+     * Later work on `stream` sees the right result or never runs. STATUS_PENDING if the job's
+     * failure has stopped the GPU: the operation's own outcome then says why. */
     enum status (*stream_wait)(struct ticket *ticket, void *stream, struct error *error);
 
     /* On any thread, once for each ticket, and before `destroy`. */
