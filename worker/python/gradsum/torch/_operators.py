@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -96,7 +96,7 @@ def _reduction(boxed: Any, made: _Call | None) -> Reduction:
     for argument in made.arguments if made else ():
         op = getattr(argument, "reduceOp", argument)
         if type(op) is dist.ReduceOp:
-            state: Any = op.__getstate__()
+            state = cast(Any, op).__getstate__()
             return Reduction(Op.SUM, state[1])
     raise ValueError("PREMUL_SUM needs its factor, and a call through torch.distributed")
 
