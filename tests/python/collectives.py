@@ -1,6 +1,7 @@
 """Every collective, compared with Gloo's on the same inputs."""
 
 import itertools
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -194,7 +195,8 @@ def check_async(size, device):
     works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
     dist.all_reduce(torch.ones(1 << 20, device=device), async_op=True)  # freed in flight
     assert works[1].get_future().wait()[0].eq(size).all()
-    assert works[2].wait() and works[2].is_completed() and works[2].is_success()
+    assert works[2].wait(timedelta(seconds=ranks.PATIENCE))  # which holds the host on a GPU too
+    assert works[2].is_completed() and works[2].is_success()
     # A callback may itself wait for a collective, as PowerSGD's hook does.
     nested = works[3].get_future().then(
         lambda _: dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()[0].item()

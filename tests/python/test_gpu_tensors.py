@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from python import collectives, ranks, test_byteps, test_mishaps, training
+from python import collectives, gpu_waits, ranks, test_byteps, test_mishaps, training
 
 # The GPU bundle's rehearsal sets this to "cpu".
 DEVICE = os.environ.get("GRADSUM_TEST_DEVICE", "cuda")
@@ -62,13 +62,20 @@ def test_the_byteps_calls_take_cuda_tensors():
     ranks.succeed(test_byteps.use_the_api, DEVICE)
 
 
+@pytest.mark.skipif(DEVICE != "cuda", reason="test_gpu_waits.py rehearses this on the doubles")
+@pytest.mark.parametrize("connections", [8, 1])
+def test_waits_hold_the_stream_and_not_the_host(connections):
+    end, _ = ranks.run(gpu_waits.wait_and_then_fail, CUDA_DEVICE_MAX_CONNECTIONS=connections)
+    gpu_waits.check_last_words(end)
+
+
 @LAYOUTS
 def test_a_killed_rank_raises_in_backward(machines):
-    arguments = training.stock_ddp, 1, signal.SIGKILL, DEVICE
+    arguments = training.distributed_optimizer, 1, signal.SIGKILL, DEVICE
     ranks.all_well(ranks.run(test_mishaps.lose_a_rank, *arguments, machines=machines)[:1])
 
 
 def test_ctrl_c_ends_a_wait_in_backward():
-    arguments = training.stock_ddp, "backward", DEVICE
+    arguments = training.distributed_optimizer, "backward", DEVICE
     end, _ = ranks.run(test_mishaps.be_interrupted, *arguments, abandon=[1])
     assert end.status == 1 and "KeyboardInterrupt" in end.log, end.log

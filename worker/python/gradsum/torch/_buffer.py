@@ -71,6 +71,11 @@ class Buffer:
                 once = tuple(slice(None if stride else 1) for stride in tensor.stride())
                 tensor[once].copy_(block[once])
 
+    def record_stream(self, stream: torch.cuda.Stream) -> None:
+        with torch.inference_mode():
+            for tensor in self.memory, *self._tensors:
+                tensor.record_stream(stream)
+
 
 def check_supported(tensor: Tensor) -> None:
     if tensor.layout != torch.strided:

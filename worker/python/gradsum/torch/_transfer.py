@@ -1,10 +1,13 @@
 """Starts the library's operations on tensors, and puts results where the caller wants them."""
 
+import contextlib
 import ctypes
+import functools
 import hashlib
 import math
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,12 +19,15 @@ from gradsum._library import (
     MAX_NAME_BYTES,
     MEMORY_CUDA,
     MEMORY_HOST,
+    OK,
     WIRES,
     Dtype,
     Error,
     Op,
     Options,
+    lib,
 )
+from gradsum._tasks import threads
 from gradsum.torch import _callbacks
 from gradsum.torch._buffer import Blocks, Buffer, Scale, reduction_of
 from gradsum.torch.compression import EXACT, Wire
@@ -79,7 +85,12 @@ class Transfer:
         self._stream = (
             torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
         )
-        self._copied: torch.Event | torch.cuda.Event | None = None
+        self._call = call
+        self._ready: torch.Event | torch.cuda.Event | None = None  # at which the outputs are valid
+        # It is set once there is no more to wait for on the host. A send holds the host, or a slow
+        # receiver would make it pin ever more memory.
+        self._settled = threading.Event() if self._stream and call.tag is None else None
+        self._tasks: set[str] = set()  # that have been started to set it
         self._operation: Operation
         group_name = _callbacks.running_group()
         if group_name is not None and call.name is None and call.tag is None:
@@ -117,19 +128,74 @@ class Transfer:
             transfer.wait()
         with self._lock:
             if self._copy and self._stream:
-                with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-                    self._copy.write_back()
-                    self._copied = self._stream.record_event()
+                self._hand_over(self._stream)
             elif self._copy:
                 self._copy.write_back()
-            self._copy = None
-        if self._copied:
-            torch.cuda.current_stream(self.device).wait_event(self._copied)
+            self._drop_buffers()
+        if self._ready:
+            torch.cuda.current_stream(self.device).wait_event(self._ready)
         return True
 
     def order(self, seconds: float = math.inf) -> bool:
-        """As wait(), but for a GPU it need only make the current stream wait."""
-        return self.wait(seconds)
+        """As wait(), but for a collective on a GPU only the current stream waits. That may stop the
+        whole GPU, so it is only for a place where the script itself waits."""
+        return self._settle("order", self._enqueue_wait, seconds)
+
+    def follow(self, seconds: float = math.inf) -> bool:
+        """For threads that run beside the script: as wait(), but it also ends with an order()."""
+        return self._settle("follow", lambda _: self._operation.wait(), seconds)
+
+    def _settle(
+        self, way: str, task: Callable[[torch.cuda.Stream], object], seconds: float
+    ) -> bool:
+        """The task runs on another thread, since it heeds neither a deadline nor Ctrl-C."""
+        settled, deadline = self._settled, time.monotonic() + seconds
+        if not settled or self._operation.wait(0):
+            return self.wait(seconds)
+        stream = torch.cuda.current_stream(self.device)
+        with self._lock:
+            if way not in self._tasks and not settled.is_set():
+                self._tasks.add(way)
+                threads.run(functools.partial(_run_then_set, task, stream, settled))
+        if not settled.wait(min(seconds, threading.TIMEOUT_MAX)):
+            return False
+        if not self._ready:
+            return self.wait(max(0, deadline - time.monotonic()))
+        stream.wait_event(self._ready)
+        return all(getattr(each, way)(max(0, deadline - time.monotonic())) for each in self.earlier)
+
+    def _enqueue_wait(self, stream: torch.cuda.Stream) -> None:
+        with torch.cuda.device(self.device):
+            pointer = ctypes.c_void_p(stream.cuda_stream)
+            if lib.gradsum_stream_wait(self._operation._handle, pointer) != OK:
+                return
+        with self._lock:
+            if self._ready:
+                return
+            self._hand_over(stream)
+            # PyTorch reuses freed memory at once on its own stream, which may not have waited.
+            for buffer in () if stream == self._stream else (self._call.source, self._call.target):
+                if buffer:
+                    buffer.record_stream(stream)
+            self._drop_buffers()
+
+    def _hand_over(self, stream: torch.cuda.Stream) -> None:
+        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+            if self._copy:
+                self._copy.write_back()
+            self._ready = stream.record_event()
+
+    def _drop_buffers(self) -> None:
+        """The group keeps the call until the operation has ended, which may be layers later."""
+        self._copy = self._call.source = self._call.target = None
+
+
+def _run_then_set(
+    task: Callable[[torch.cuda.Stream], object], stream: torch.cuda.Stream, done: threading.Event
+) -> None:
+    with contextlib.suppress(Exception):  # each waiter meets it again in wait()
+        task(stream)
+    done.set()
 
 
 def _joint(transfers: list[Transfer]) -> Transfer:

@@ -44,13 +44,17 @@ class Started:
     def order(self, seconds: float = math.inf) -> bool:
         return self._each([transfer.order for transfer in self.transfers], seconds)
 
+    def follow(self) -> None:
+        for transfer in self.transfers:
+            (transfer.follow if isinstance(transfer, Transfer) else transfer.wait)()
+
     @staticmethod
     def _each(waits: list[Callable[[float], bool]], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         return all(wait(max(0, deadline - time.monotonic())) for wait in waits)
 
     def ordered_outputs(self) -> list[Tensor]:
-        self.order()
+        self.follow()
         return list(self.outputs)
 
     @property
@@ -78,7 +82,9 @@ class Work(dist.Work):
         if self.is_deferred:
             return True
         seconds = timeout.total_seconds() if timeout else self._limit
-        if not _backward.interruptibly(self.started.order, seconds):
+        # As under NCCL, a wait with a limit holds the host: nothing else could see it pass.
+        wait = self.started.order if seconds == math.inf else self.started.wait
+        if not _backward.interruptibly(wait, seconds):
             raise Error(f"timed out after {seconds:g} s waiting for a {self._name}")
         self._has_waited = True
         if self._promise:
@@ -127,7 +133,7 @@ class Work(dist.Work):
     def get_future(self) -> Future[list[Tensor]]:
         started = self.started
         if _backward.is_running() and started.queue:
-            # DDP waits for futures in C++, deaf to Ctrl-C. This wait comes before that one.
+            # DDP waits for futures in C++, on the host and deaf to Ctrl-C. This comes before that.
             _backward.at_end(functools.partial(_order, started))
         with self._lock:
             if not self._promise:
@@ -155,7 +161,7 @@ class Work(dist.Work):
 
         def end(started: Started = self.started) -> None:
             with contextlib.suppress(Error):
-                started.order()
+                started.follow()
             ended.set_result(None)
 
         threads.run(end)
