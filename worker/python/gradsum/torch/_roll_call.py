@@ -87,9 +87,8 @@ def monitored_barrier(store: Store, rank: int, size: int, seconds: float, names_
     if rank == 0:
         late = roll_call.call(seconds)[: None if names_all else 1]
         who = f"{'Ranks' if names_all else 'Rank'} {', '.join(map(str, late))}"
-        failure = (
-            f"{who} failed to pass monitoredBarrier in {seconds * 1000:.0f} ms" if late else ""
-        )
+        cause = f"{who} failed to pass monitoredBarrier in {seconds * 1000:.0f} ms"
+        failure = f"Rank 0 timed out in monitoredBarrier. {cause}" if late else ""
         roll_call.answers()
         roll_call.reply(failure)
         roll_call.wait_until_read(seconds)
