@@ -39,7 +39,11 @@ KINDS = ["cpu", "gpu"]
 SETUPS = ["gloo", "gradsum", "server"]
 
 # The cases that expect what is particular to Gloo.
-BY_NAME = {}
+BY_NAME = {
+    f"test_barrier_timeout_{group}": "expects Gloo's words for a timeout, and that the ranks which "
+    "never call the barrier end well; gradsum tells every rank that the job has failed"
+    for group in ("global", "group", "full_group")
+}
 
 
 def on_cpu(device):
@@ -87,7 +91,7 @@ def mark_for_gpus(case):
 
 
 def kind_of(case):
-    return getattr(case, "kind", "cpu")
+    return getattr(case, "kind", "gpu" if "_cuda" in case.__name__ else "cpu")
 
 
 class LikeGloo(str):
@@ -145,7 +149,7 @@ def statuses_of(processes, seconds):
     while (living := [p.sentinel for p in processes if p.is_alive()]) and (
         left := deadline - time.monotonic()
     ) > 0:
-        multiprocessing.connection.wait(living, left)
+        multiprocessing.connection.wait(living, min(left, 0.2))  # a status follows its sentinel
         if any(process.exitcode for process in processes):
             deadline = min(deadline, time.monotonic() + 1)
     return [process.exitcode for process in processes]
