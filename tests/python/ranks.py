@@ -20,7 +20,12 @@ PATIENCE = 240
 
 context = multiprocessing.get_context("forkserver")
 # Optimizers import Dynamo, which may start CUDA; after that, a forked child could not use it.
-_SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
+_SLOW_IMPORTS = [
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "gradsum.torch",
+]
 context.set_forkserver_preload(["pytest", "torch", *([] if torch.version.cuda else _SLOW_IMPORTS)])
 
 

@@ -21,6 +21,14 @@ LAYOUTS = [(0,), (0, 0), (0, 1), (0, 1, 2), (0, 1, 2, 3), (0, 0, 1, 1)]
 
 @pytest.mark.parametrize("machines", LAYOUTS, ids=str)
 def test_collectives_give_gloos_results(machines):
+    """Each layout gets a third of the types, so that each type meets two layouts."""
+    dtypes = collectives.DTYPES[LAYOUTS.index(machines) % 3 :: 3]
+    ranks.succeed(collectives.check_all, "cpu", dtypes, machines=machines)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("machines", LAYOUTS, ids=str)
+def test_collectives_give_gloos_results_for_every_type(machines):
     ranks.succeed(collectives.check_all, "cpu", machines=machines)
 
 
