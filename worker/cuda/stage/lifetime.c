@@ -17,8 +17,10 @@ static void force_gates(struct gpu_stage *gpu)
  * launcher's call may be too, so it is not waited for long. */
 static void abort_communicators(struct gpu_device *device)
 {
-    struct timespec deadline = clock_timespec(clock_now() + 1);
-    bool is_locked = pthread_mutex_clocklock(&device->nccl_use, CLOCK_MONOTONIC, &deadline) == 0;
+    bool is_locked;
+    for (double since = clock_now();
+         !(is_locked = pthread_mutex_trylock(&device->nccl_use) == 0) && clock_now() < since + 1;)
+        gpu_pause(since);
     for (struct gpu_stage *gpu = device->stages; gpu; gpu = gpu->next)
         communicator_begin_leaving(&gpu->communicator, false);
     for (struct gpu_stage *gpu = device->stages; gpu; gpu = gpu->next)
