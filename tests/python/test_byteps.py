@@ -83,7 +83,8 @@ def check_earlier_scheduler(rank, device):
         bps.broadcast_optimizer_state(optimizer, root_rank=0)
         model.bias.sum().backward()
         optimizer.step()
-        with warnings.catch_warnings(action="error"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
             schedule.step()
         assert optimizer.state_dict()["param_groups"][0]["lr"] == 0.5
 

@@ -36,7 +36,8 @@ def check_every_form_of_a_method(rank):
     group.allgather(everyone := [own(0) for _ in range(SIZE)], tensor).wait()
     assert torch.cat(everyone).tolist() == [18, 19, 20]
     assert set(c10d._device_capability()) == {"cpu", "cuda"}
-    dist.all_reduce(torch.ones(1, device="meta"))
+    if torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "Meta"):
+        dist.all_reduce(torch.ones(1, device="meta"))
 
 
 def check_premul_sum(rank):
@@ -160,6 +161,9 @@ def check_monitored_barrier(rank):
 
 def check_splits(rank):
     """With a bound GPU, PyTorch makes device meshes by splitting the default group."""
+    if torch.__version__ < "2.9":  # which can split only backends in C++, so must not try
+        assert dist.new_group(device_id=torch.device("cuda", 0)).bound_device_id is None
+        return
     dist.new_group([0, 1])  # so that it names a split differently on rank 2
     dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
     answers = {"is_available": lambda: True, "current_accelerator": lambda: torch.device("cuda")}
@@ -223,3 +227,9 @@ def test_pytorch_finds_the_backend_through_the_entry_point(tmp_path, pytestconfi
     script = f"import sys; sys.path.append({str(tmp_path)!r})\n{SCRIPT_WITHOUT_AN_IMPORT}"
     end = run(sys.executable, "-c", script)
     assert end.returncode == 0, end.stderr
+
+
+def test_a_pytorch_that_is_too_old_is_refused_by_name():
+    pretend = "import torch; torch.__version__ = type(torch.__version__)('2.7.1+cu126')"
+    end = run(sys.executable, "-c", f"{pretend}; import gradsum.torch")
+    assert "needs PyTorch 2.8 or later, but this is 2.7.1+cu126" in end.stderr

@@ -111,7 +111,7 @@ def test_a_script_that_returns_finishes_what_it_has_started(tmp_path):
     with contextlib.ExitStack() as cleanup:
         ends = start_torch_job(cleanup, tmp_path, WAIT="time.sleep(0.3)", END="pass").finish()
     assert all(end.returncode == 0 for end in ends.values()), logs(ends)
-    assert [ends[f"worker {i}"].stdout for i in range(2)] == ["2.0\n"] * 2
+    assert [ends[f"worker {i}"].stdout.splitlines()[-1] for i in range(2)] == ["2.0"] * 2
 
 
 @pytest.mark.parametrize(

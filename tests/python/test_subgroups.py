@@ -256,12 +256,8 @@ def sum_through_the_server(backend, server):
             dist.all_reduce(tensor := torch.ones(MIB), group=pair)
             assert tensor.eq(2).all()
 
-    mesh = init_device_mesh(
-        "cpu",
-        (2, 2),
-        mesh_dim_names=("replicate", "shard"),
-        backend_override={"replicate": "gradsum"} if backend == "gloo" else None,
-    )
+    override = {"backend_override": {"replicate": "gradsum"}} if backend == "gloo" else {}
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"), **override)
     layer = nn.Linear(WIDTH, WIDTH, bias=False)
     check_gradient(server, "HSDP", layer, fully_shard(layer, mesh=mesh))
 
@@ -274,6 +270,8 @@ def sum_through_the_server(backend, server):
 
 @pytest.mark.parametrize("backend", ["gradsum", "gloo"])
 def test_a_spare_server_carries_every_groups_bytes(backend):
+    if backend == "gloo" and torch.__version__ < "2.9":
+        pytest.skip("a mesh has only one backend before PyTorch 2.9")
     with contextlib.ExitStack() as cleanup:
         job = make_job(cleanup, workers=2, servers=1, procs=2)
         job.start_servers()

@@ -156,6 +156,7 @@ def test_every_kind_of_table_gives_the_same_corpus(tmp_path, text, corpus, form)
     assert result.stderr == ""
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10's csv cannot write a NUL")
 def test_awkward_articles_give_the_same_corpus_in_every_format(tmp_path):
     rng = random.Random(1)
     words = ["a", '"b"', "c,", "d;", "&", "&amp;", "<i>", "</doc>x", "NaN", "Infinity", "\\n"]

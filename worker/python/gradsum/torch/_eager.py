@@ -22,11 +22,8 @@ def function(inner: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             _frames.set_eval_frame(compiler)
 
-    if hasattr(_frames, "skip_code"):  # up to PyTorch 2.6
-        _frames.skip_code(call.__code__)
-    else:
-        skip = _frames._FrameAction.SKIP
-        _frames.set_code_exec_strategy(call.__code__, _frames._FrameExecStrategy(skip, skip))
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(call.__code__, _frames._FrameExecStrategy(skip, skip))
     call._torchdynamo_disable = True  # type: ignore[attr-defined]
     return functools.wraps(inner)(call)
 

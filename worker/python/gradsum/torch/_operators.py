@@ -59,8 +59,8 @@ _served: weakref.WeakKeyDictionary[dist.ProcessGroup, Collectives] = weakref.Wea
 
 @dataclass
 class _Call:
-    """A call of a group's method. It carries what is lost on the way through C++: the factor of a
-    PREMUL_SUM on the way in, and the Python side of the work on the way out."""
+    """A call of a group's method. It carries what is lost on the way through C++: the reduction
+    and its factor on the way in, and the Python side of the work on the way out."""
 
     group: dist.ProcessGroup
     arguments: Sequence[Any]
@@ -90,15 +90,14 @@ def call(group: dist.ProcessGroup, method: str, *arguments: Any, **keywords: Any
 
 
 def _reduction(boxed: Any, made: _Call | None) -> Reduction:
-    name = dist.ReduceOp.RedOpType(boxed.op()).name
+    given = (getattr(each, "reduceOp", each) for each in made.arguments) if made else ()
+    op: Any = next((each for each in given if isinstance(each, dist.ReduceOp)), dist.ReduceOp.SUM)
+    name = dist.ReduceOp.RedOpType(getattr(op, "op", op) if made else boxed.op()).name
     if name != "PREMUL_SUM":
         return Reduction(Op["MEAN" if name == "AVG" else name])
-    for argument in made.arguments if made else ():
-        op = getattr(argument, "reduceOp", argument)
-        if type(op) is dist.ReduceOp:
-            state = cast(Any, op).__getstate__()
-            return Reduction(Op.SUM, state[1])
-    raise ValueError("PREMUL_SUM needs its factor, and a call through torch.distributed")
+    if type(op) is not dist.ReduceOp:
+        raise ValueError("PREMUL_SUM needs its factor, and a call through torch.distributed")
+    return Reduction(Op.SUM, cast(Any, op).__getstate__()[1])
 
 
 def _tensors_in(argument: Any) -> list[Tensor]:
@@ -125,7 +124,8 @@ class _Kernel:
         work = self._start(collectives, arguments, made)
         if made:
             made.work = work
-        is_listed = _lists_works()
+        # Whether PyTorch lists every work for compiled code to wait for.
+        is_listed = _c10d._allow_inflight_collective_as_graph_input()
         boxed = (work.for_cpp(is_listed=is_listed) if is_listed or not made else work).boxed()
         return (arguments[0], boxed) if self._returns_outputs else boxed
 
@@ -149,10 +149,6 @@ class _Kernel:
             work.end_record(record)
         collectives.track(work, is_async=named.get("async_op", True))
         return work
-
-
-# Whether PyTorch lists every work for compiled code to wait for. Before 2.6 it never did.
-_lists_works = getattr(_c10d, "_allow_inflight_collective_as_graph_input", lambda: False)
 
 
 @functools.cache

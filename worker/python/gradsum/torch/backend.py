@@ -82,7 +82,9 @@ class ProcessGroup(dist.ProcessGroup):
                 kind = dist.Backend.backend_type_map[name]
                 group._register_backend(torch.device(device), kind, backend)
             _operators.serve(group, self._collectives)
-        self.bound_device_id = description.bound_device
+        # Meshes split a bound group. PyTorch 2.8 cannot split one that is written in Python.
+        if hasattr(dist.ProcessGroup, "split_group"):
+            self.bound_device_id = description.bound_device
 
     @property
     def library_group(self) -> Group:
