@@ -93,7 +93,12 @@ def check_works(rank):
     assert work.get_future_result().wait() == 0
     freed = weakref.ref(tensor)
     del work, future, tensor
-    wait_until(lambda: dist.barrier(async_op=True) and freed() is None)
+
+    def is_freed_everywhere():  # so that all ranks try equally often
+        dist.all_reduce(holders := torch.tensor(int(freed() is not None)))
+        return holders.item() == 0
+
+    wait_until(is_freed_everywhere)
 
 
 def check_join(rank):
