@@ -5,7 +5,7 @@ sodium_dep = dependency('libsodium')
 has_verbs = cc.has_header_symbol('infiniband/verbs.h', 'ibv_query_gid_ex',
   required: get_option('rdma'))
 verbs_sources = not has_verbs ? files('net/verbs/absent.c') : files(
-  'net/verbs/fabric.c', 'net/verbs/library.c', 'net/verbs/poller.c', 'net/verbs/ports.c',
+  'net/verbs/events.c', 'net/verbs/fabric.c', 'net/verbs/library.c', 'net/verbs/poller.c', 'net/verbs/ports.c',
   'net/verbs/queue_pair.c', 'net/verbs/verbs.c')
 
 common_lib = static_library('common',
@@ -16,7 +16,7 @@ common_lib = static_library('common',
   'net/attempt.c', 'net/connector.c', 'net/lazy.c', 'net/loop.c', 'net/mesh.c', 'net/socket.c', 'net/splicer.c',
   'net/trunk.c',
   'net/transport/channel.c', 'net/transport/pipe.c', 'net/transport/shm.c', 'net/transport/tcp.c',
-  'net/verbs/choice.c', verbs_sources,
+  'net/verbs/choice.c', 'net/verbs/pci.c', verbs_sources,
   'node/clock_offset.c', 'node/control.c', 'node/daemon.c', 'node/join.c', 'node/link_reports.c',
   'node/member.c', 'node/notice.c', 'node/place.c', 'node/scheduler_connection.c',
   'node/torch_store.c', 'node/gauge/flood.c', 'node/gauge/meter.c',

@@ -36,9 +36,10 @@ struct hello {
     uint32_t version;
     uint64_t job;
     uint32_t epoch;
-    uint16_t purpose;
-    uint16_t lane; /* for a trunk or a gauge, the number that chooses the callee's thread */
-    uint32_t from; /* indices into the roster */
+    uint8_t purpose;
+    uint8_t leaves_socket; /* for RDMA or shared memory, which a gauge's callee cannot know */
+    uint16_t lane;         /* for a trunk or a gauge, the number that chooses the callee's thread */
+    uint32_t from;         /* indices into the roster */
     uint32_t to;
     uint8_t nonce[16]; /* random, so that no proof serves twice */
 };

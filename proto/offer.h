@@ -12,6 +12,10 @@ enum {
      * big-endian: the number of receives posted again since the last write, and maybe this flag. */
     VERBS_RECEIVES = 128,
     VERBS_HAS_FRAME = 1 << 16,
+
+    /* An offer's flags. */
+    VERBS_IS_INFINIBAND = 1,
+    VERBS_NEEDS_GRH = 2,
 };
 
 struct verbs_offer {
@@ -21,7 +25,7 @@ struct verbs_offer {
     uint8_t gid[16];
     uint16_t lid;
     uint8_t mtu; /* enum ibv_mtu */
-    uint8_t is_infiniband;
+    uint8_t flags;
     uint32_t first_packet;
 };
 

@@ -1,6 +1,7 @@
 #include "scheduler/life_cycle.h"
 
 #include "common/control/timing.h"
+#include "scheduler/transport.h"
 
 /* How long the verdict is kept for nodes that have not confirmed it, or have not even joined. A
  * lost node never confirms it, and the job's next attempt may be waiting for the port. */
@@ -18,6 +19,7 @@ void scheduler_send_end(struct scheduler *scheduler, uint64_t token, const struc
 enum status life_cycle_start(struct scheduler *scheduler, struct error *error)
 {
     TRY(membership_check_addresses(&scheduler->membership, error));
+    transport_choose(&scheduler->membership);
     return scheduler_begin_epoch(scheduler, "", 0, error);
 }
 

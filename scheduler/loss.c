@@ -4,6 +4,7 @@
 
 #include "common/control/timing.h"
 #include "scheduler/standby.h"
+#include "scheduler/transport.h"
 
 /* For a node whose port refuses to show that it is alive. */
 static const double ping_seconds = 1;
@@ -95,8 +96,8 @@ void loss_hear_ready(struct scheduler *scheduler, struct peer *peer, const Gs__R
 }
 
 /* Some paths let connections be made, but carry no data, as with a wrong MTU. Epoch after epoch
- * then fails as soon as it can, and no operation finishes. Resets do not count, since those also
- * strike connections that have nothing to carry. */
+ * then fails as soon as it can, which for a NIC may be minutes, and no operation finishes. Resets
+ * do not count, since those also strike connections that have nothing to carry. */
 static bool is_futile(struct scheduler *scheduler, enum link_fault_kind kind, double now)
 {
     struct healing *healing = &scheduler->healing;
@@ -104,7 +105,7 @@ static bool is_futile(struct scheduler *scheduler, enum link_fault_kind kind, do
     if (kind == LINK_FAULT_CLOSED)
         return false;
     bool has_connected = healing->connected_at >= healing->last_epoch_at;
-    if (has_connected &&
+    if (kind == LINK_FAULT_SILENT && has_connected &&
         now - healing->connected_at > timing_data_silence(timeout) + 4 * timing_retry(timeout))
         healing->futile_count = 0;
     if (healing->futile_count++ == 0)
@@ -195,10 +196,19 @@ static enum status hear_break(struct scheduler *scheduler, struct peer *reporter
     enum link_fault_kind kind = cause->link_fault.kind;
     if (scheduler->healing.is_due)
         return STATUS_OK;
+    const struct membership *membership = &scheduler->membership;
+    struct peer *culprit = reporter->join->is_server ? reporter : other;
+    bool has_way_out = kind == LINK_FAULT_FAILED && transport_may_fall_back(membership, culprit);
+    bool is_trial = has_way_out && !scheduler->epochs.has_geometry;
     bool never_worked = kind == LINK_FAULT_FAILED && !scheduler->epochs.has_worked;
-    if (never_worked || is_futile(scheduler, kind, now))
-        return blame(scheduler, reporter, reporter->join->is_server ? &reporter : &other, 1, cause,
-                     now, error);
+    if (is_trial || never_worked || is_futile(scheduler, kind, now)) {
+        if (!has_way_out)
+            return blame(scheduler, reporter, &culprit, 1, cause, now, error);
+        transport_fall_back(membership, culprit->join->is_server && !is_trial ? culprit : NULL,
+                            cause->message);
+        scheduler->healing.futile_count = 0;
+        return scheduler_begin_epoch(scheduler, is_trial ? "" : cause->message, 0, error);
+    }
     scheduler->healing.is_due = true;
     scheduler->healing.cause = *cause;
     return heal_if_due(scheduler, now, error);

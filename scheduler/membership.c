@@ -207,6 +207,32 @@ enum status membership_screen(const struct membership *membership, const Gs__Joi
     return check_wanted(membership, join, who, error);
 }
 
+static enum status refuse_transport(const char *label, const Gs__Join *other,
+                                    const char *others_label, struct error *error)
+{
+    if (other->rdma_problem[0])
+        return FAIL(error, STATUS_SETTING, "%s has DMLC_ENABLE_RDMA set, but %s %s", label,
+                    others_label, other->rdma_problem);
+    return FAIL(error, STATUS_SETTING,
+                "%s uses RDMA, but %s uses TCP; set DMLC_ENABLE_RDMA alike on every worker and "
+                "server",
+                label, others_label);
+}
+
+static enum status check_transport(const struct membership *membership, const Gs__Join *join,
+                                   const char *who, struct error *error)
+{
+    bool is_late = membership_is_complete(membership);
+    for (const struct peer *other = membership->newest; other; other = other->older) {
+        bool is_ready = is_late ? other->join->node->uses_rdma : join_offers_rdma(other->join);
+        if (join->rdma == GS__RDMA__RDMA_REQUIRED && !is_ready)
+            return refuse_transport(who, other->join, other->label, error);
+        if (other->join->rdma == GS__RDMA__RDMA_REQUIRED && !join_offers_rdma(join))
+            return refuse_transport(other->label, join, who, error);
+    }
+    return STATUS_OK;
+}
+
 static enum status check_join(const struct membership *membership, const Gs__Join *join,
                               const char *who, struct error *error)
 {
@@ -218,12 +244,7 @@ static enum status check_join(const struct membership *membership, const Gs__Joi
         TRY(check_equal(who, "DMLC_NUM_SERVER", join->server_count, self,
                         (uint64_t)membership->settings->server_count, error));
 
-    const struct peer *other = membership->newest;
-    if (other && other->join->uses_rdma != join->uses_rdma)
-        return FAIL(error, STATUS_SETTING,
-                    "%s uses RDMA, but %s uses TCP; set DMLC_ENABLE_RDMA alike on every worker and "
-                    "server",
-                    join->uses_rdma ? who : other->label, join->uses_rdma ? other->label : who);
+    TRY(check_transport(membership, join, who, error));
 
     const struct peer *first = membership->first_worker;
     if (join->is_server || !first)

@@ -100,6 +100,11 @@ static inline bool membership_is_complete(const struct membership *membership)
     return membership->peer_count == membership_size(membership);
 }
 
+static inline bool join_offers_rdma(const Gs__Join *join)
+{
+    return join->rdma == GS__RDMA__RDMA_AVAILABLE || join->rdma == GS__RDMA__RDMA_REQUIRED;
+}
+
 /* Fails for a request that cannot be from a node of this job, and so says nothing about the job. */
 enum status membership_screen(const struct membership *membership, const Gs__Join *join,
                               struct error *error);

@@ -9,6 +9,7 @@
 #include "scheduler/loss.h"
 #include "scheduler/rates/rates.h"
 #include "scheduler/standby.h"
+#include "scheduler/transport.h"
 
 static const double notice_period = 30;
 
@@ -29,6 +30,7 @@ static enum status welcome(struct scheduler *scheduler, struct peer *peer, doubl
     scheduler->seated_at = now;
     send_heartbeat(scheduler, peer);
     if (peer->stands_by) {
+        transport_follow(membership, peer);
         standby_begin(peer, "", now);
         standby_tick(scheduler, now);
         return STATUS_OK;

@@ -107,6 +107,7 @@ struct node node_read(const Gs__Node *message, bool is_server)
         .colocated = message->colocated,
         .rate = message->rate,
         .chunk_bytes = message->chunk_bytes,
+        .uses_rdma = message->uses_rdma,
     };
     node_label(node.label, is_server, message->number, message->host);
     snprintf(node.address, sizeof node.address, "%s", message->address);

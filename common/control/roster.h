@@ -42,6 +42,7 @@ struct node {
     uint32_t colocated;
     uint64_t rate;
     uint32_t chunk_bytes;
+    bool uses_rdma;
 };
 
 /* A machine's embedded engines, or a server daemon that has a share. */

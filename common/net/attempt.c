@@ -144,7 +144,9 @@ static enum attempt_news open_transport(struct attempt *attempt, struct error *e
     union offer offer;
     memset(&offer, 0, sizeof offer);
     if (route->transport->open(&route->params, fd, &attempt->conn, &offer, error) != STATUS_OK)
-        return ATTEMPT_FAILED;
+        return route->purpose == PURPOSE_GAUGE && !settings_require_rdma(attempt->params->settings)
+                   ? blame_link(attempt, error) /* it was only a trial of RDMA */
+                   : ATTEMPT_FAILED;
     return say(attempt, &offer, sizeof offer, ATTEMPT_OFFERING);
 }
 

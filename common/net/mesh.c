@@ -64,6 +64,13 @@ static void dial(struct route *route)
         report_failure(route, &error);
 }
 
+static const struct transport *network_to(const struct mesh *mesh, const struct node *peer)
+{
+    const struct roster *roster = mesh->roster;
+    bool uses_rdma = mesh->fabric && roster && roster->nodes[roster->self].uses_rdma;
+    return uses_rdma && peer->uses_rdma ? &verbs_transport : NULL;
+}
+
 static struct route route_for(struct mesh *mesh, enum purpose purpose, uint32_t lane,
                               struct conn_params params)
 {
@@ -73,9 +80,8 @@ static struct route route_for(struct mesh *mesh, enum purpose purpose, uint32_t 
         .lane = lane,
         .peer = mesh->roster->nodes[params.peer_index],
         .patience = mesh->patience,
-        .transport = is_local       ? &shm_transport
-                     : mesh->fabric ? &verbs_transport
-                                    : NULL,
+        .transport =
+            is_local ? &shm_transport : network_to(mesh, &mesh->roster->nodes[params.peer_index]),
         .params = params,
         .made = attach,
         .failed = report_failure,
@@ -307,7 +313,7 @@ struct route mesh_gauge_route(struct mesh *mesh, uint32_t thread, const struct n
         .lane = thread,
         .peer = *peer,
         .patience = mesh->patience,
-        .transport = mesh->fabric ? &verbs_transport : NULL,
+        .transport = network_to(mesh, peer),
         .params = {mesh->loops[loop], .self = "a node", .peer = "a worker",
                    .ring_bytes = GAUGE_RING_BYTES, .chunk_bytes = GAUGE_CHUNK_BYTES,
                    .fabric = mesh->fabric, .rail = thread, .forgets_payloads = true,
@@ -334,7 +340,8 @@ static bool admit(void *owner, const struct hello *hello, struct route *route)
         return admit_lane(mesh, hello, route);
     if (hello->purpose == PURPOSE_GAUGE) {
         *route = mesh->echo_route(mesh, hello->lane);
-        return true;
+        route->transport = hello->leaves_socket ? &verbs_transport : NULL;
+        return mesh->fabric || !hello->leaves_socket;
     }
     *route = server_end_route(mesh, hello->lane, hello->from);
     return hello->purpose == PURPOSE_TRUNK && hello->lane < mesh->roster->local_size;
@@ -444,10 +451,16 @@ void mesh_disconnect(struct mesh *mesh)
     mesh->roster = NULL;
 }
 
+void mesh_close_fabric(struct mesh *mesh)
+{
+    fabric_close(mesh->fabric);
+    mesh->fabric = NULL;
+}
+
 void mesh_close(struct mesh *mesh)
 {
     connector_close(mesh->connector);
-    fabric_close(mesh->fabric);
+    mesh_close_fabric(mesh);
     for (uint32_t i = 0; i < mesh->loop_count; i++)
         loop_destroy(mesh->loops[i]);
 }

@@ -62,6 +62,9 @@ void mesh_pause(struct mesh *mesh);
 /* The mesh must be paused, and the streams that were opened here closed. */
 void mesh_disconnect(struct mesh *mesh);
 
+/* The mesh must be disconnected, and no memory be registered. */
+void mesh_close_fabric(struct mesh *mesh);
+
 /* From any thread, once loop 0 has stopped and the mesh is disconnected. */
 void mesh_close(struct mesh *mesh);
 

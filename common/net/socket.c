@@ -4,12 +4,15 @@
 #include <errno.h>
 #include <ifaddrs.h>
 #include <math.h>
+#include <net/if.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
+
+#include "common/settings/nccl_list.h"
 
 union address {
     struct sockaddr any;
@@ -95,37 +98,54 @@ enum status address_of_host(const char *host, char address[ADDRESS_SIZE], struct
     return STATUS_OK;
 }
 
-static enum status address_of_interface(const char *name, char address[ADDRESS_SIZE],
+/* The interfaces whose address may be advertised. */
+static bool is_wanted(const struct settings *settings, const struct ifaddrs *entry)
+{
+    if (settings->interface[0])
+        return strcmp(entry->ifa_name, settings->interface) == 0;
+    return (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING &&
+           nccl_list_takes(settings->nccl.interfaces, entry->ifa_name, 0);
+}
+
+/* It keeps an address that a wanted interface has, and otherwise prefers the first IPv4 one. */
+static enum status address_of_interface(const struct settings *settings, char address[ADDRESS_SIZE],
                                         struct error *error)
 {
     struct ifaddrs *all = NULL;
+    char given[ADDRESS_SIZE];
+    int best = 0;
     if (getifaddrs(&all) != 0)
         return FAIL_ERRNO(error, "cannot list the network interfaces");
-    address[0] = '\0';
+    snprintf(given, sizeof given, "%s", address);
     for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
         char text[ADDRESS_SIZE];
         /* A link-local address has a scope, and means nothing to another host. */
-        if (strcmp(entry->ifa_name, name) != 0 || !address_format(entry->ifa_addr, text) ||
+        if (!is_wanted(settings, entry) || !address_format(entry->ifa_addr, text) ||
             strchr(text, '%'))
             continue;
-        memcpy(address, text, sizeof text);
-        if (entry->ifa_addr->sa_family == AF_INET)
-            break;
+        int merit = strcmp(text, given) == 0 ? 3 : 1 + (entry->ifa_addr->sa_family == AF_INET);
+        if (merit > best) {
+            best = merit;
+            memcpy(address, text, sizeof text);
+        }
     }
     freeifaddrs(all);
-    if (!address[0])
-        return FAIL(error, STATUS_SETTING, "no interface '%s' with an address is here", name);
+    if (best == 0 && settings->interface[0])
+        return FAIL(error, STATUS_SETTING, "no interface '%s' with an address is here",
+                    settings->interface);
     return STATUS_OK;
 }
 
+/* NCCL's list is often exported for a whole cluster, whose spare machines have other interfaces. */
 enum status address_of_node(const struct settings *settings, char address[ADDRESS_SIZE],
                             struct error *error)
 {
     enum status status = STATUS_OK;
     if (settings->node_host[0])
         status = address_of_host(settings->node_host, address, error);
-    else if (settings->interface[0])
-        status = address_of_interface(settings->interface, address, error);
+    else if (settings->interface[0] ||
+             (settings->nccl.interfaces[0] && !address_is_loopback(address)))
+        status = address_of_interface(settings, address, error);
     if (status != STATUS_OK)
         error_prefix(
             error, "has a bad %s: ", settings->node_host[0] ? "DMLC_NODE_HOST" : "DMLC_INTERFACE");

@@ -47,16 +47,22 @@ static enum status open_port(const struct joiner *joiner, struct mesh *mesh,
     return mesh_listen(mesh, params, address, port, error);
 }
 
-static enum status open_fabric(const struct settings *settings, struct mesh *mesh,
-                               const char *address, struct error *error)
+/* `problem` says why it is not available. */
+static Gs__Rdma open_fabric(const struct settings *settings, const char *label, struct mesh *mesh,
+                            const char *address, struct error *problem)
 {
-    enum status status = fabric_open(settings, address, &mesh->fabric, error);
-    if (status != STATUS_OK)
-        error_prefix(error, "has DMLC_ENABLE_RDMA set, but ");
-    return status;
+    struct fabric_owner owner = {mesh->loops[0], mesh->faults, label};
+    if (!settings_allow_rdma(settings) || !settings_distributed(settings))
+        return GS__RDMA__RDMA_FORBIDDEN;
+    if (fabric_open(settings, address, owner, &mesh->fabric, problem) == STATUS_OK)
+        return settings_require_rdma(settings) ? GS__RDMA__RDMA_REQUIRED : GS__RDMA__RDMA_AVAILABLE;
+    mesh_close_fabric(mesh);
+    return problem->status == STATUS_UNSUPPORTED ? GS__RDMA__RDMA_NO_DEVICE
+                                                 : GS__RDMA__RDMA_UNUSABLE;
 }
 
-static void send_join(const struct joiner *joiner, struct control *control, Gs__Node *node)
+static void send_join(const struct joiner *joiner, struct control *control, Gs__Node *node,
+                      Gs__Rdma rdma, const char *rdma_problem)
 {
     const struct settings *settings = joiner->settings;
     const struct place *place = &joiner->place;
@@ -78,26 +84,29 @@ static void send_join(const struct joiner *joiner, struct control *control, Gs__
     join.timeout = settings->timeout;
     join.heartbeat_interval = settings->heartbeat_interval;
     join.wishes = &wishes;
-    join.uses_rdma = settings_use_rdma(settings);
+    join.rdma = rdma;
+    join.rdma_problem = (char *)rdma_problem;
     join.shares_memory = settings->ipc;
     join.attempt = settings_attempt(settings);
     join.job_name = (char *)settings->job_name;
     control_send(control, ENVELOPE(JOIN, join, &join));
 }
 
-enum status joiner_join(const struct joiner *joiner, struct mesh *mesh, struct control *control,
-                        char address[ADDRESS_SIZE], struct error *error)
+enum status joiner_join(const struct joiner *joiner, const char *label, struct mesh *mesh,
+                        struct control *control, char address[ADDRESS_SIZE], struct error *error)
 {
     int port = 0;
     TRY(open_port(joiner, mesh, address, &port, error));
-    if (settings_use_rdma(joiner->settings))
-        TRY(open_fabric(joiner->settings, mesh, address, error));
+    struct error problem = {STATUS_OK, .message = ""};
+    Gs__Rdma rdma = open_fabric(joiner->settings, label, mesh, address, &problem);
+    if (problem.status != STATUS_OK && settings_require_rdma(joiner->settings))
+        return FAIL(error, problem.status, "has DMLC_ENABLE_RDMA set, but %s", problem.message);
 
     Gs__Node node = GS__NODE__INIT;
     node.id = joiner->id;
     node.host = (char *)joiner->place.host;
     node.address = address;
     node.port = (uint32_t)port;
-    send_join(joiner, control, &node);
+    send_join(joiner, control, &node, rdma, problem.message);
     return STATUS_OK;
 }

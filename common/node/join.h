@@ -20,7 +20,7 @@ enum status joiner_init(struct joiner *joiner, const struct settings *settings, 
 /* What to call the node until a roster names it. */
 void joiner_label(const struct joiner *joiner, char label[LABEL_SIZE]);
 
-/* `address` is the one that reached the scheduler. A node that cannot be reached does not join, or
- * a peer's failure to connect could become the verdict first. */
-enum status joiner_join(const struct joiner *joiner, struct mesh *mesh, struct control *control,
-                        char address[ADDRESS_SIZE], struct error *error);
+/* `label` is borrowed, and `address` is the one that reached the scheduler. A node that cannot be
+ * reached does not join, or a peer's failure to connect could become the verdict first. */
+enum status joiner_join(const struct joiner *joiner, const char *label, struct mesh *mesh,
+                        struct control *control, char address[ADDRESS_SIZE], struct error *error);

@@ -101,6 +101,9 @@ static enum status begin_epoch(struct member *member, struct roster *roster, str
     disconnect(member);
     if (!member->roster && member->settings->machine_key[0])
         assembly_announce(member->settings->machine_key);
+    /* Memory is registered only for tensors. After that the fabric stays, even unused. */
+    if ((!member->roster || member->roster->measures) && !roster->nodes[roster->self].uses_rdma)
+        mesh_close_fabric(&member->mesh);
     roster_free(member->roster);
     member->roster = roster;
     member->state = MEMBER_CONNECTING;
@@ -260,7 +263,8 @@ static enum status handle(struct member *member, struct control_event *event, st
 {
     switch (event->kind) {
     case CONTROL_REACHED:
-        return joiner_join(&member->joiner, &member->mesh, member->control, event->address, error);
+        return joiner_join(&member->joiner, member->label, &member->mesh, member->control,
+                           event->address, error);
     case CONTROL_MESSAGE:
         return hear(member, event->envelope, error);
     case CONTROL_IMPATIENT:

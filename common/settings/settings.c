@@ -205,12 +205,17 @@ static void read_setting(struct reader *reader, const struct setting *setting)
         if (text && strcmp(text, "0") == 0)
             text = NULL;
     }
-    if (!text || (setting->workers_only && reader->role != ROLE_WORKER))
+    bool is_nccls = setting->is_nccls || (!text && setting->nccl_name);
+    if (!text)
+        text = environment_lookup(reader->environment, setting->nccl_name);
+    void *field = field_of(reader->settings, setting);
+    if (!text || (setting->workers_only && reader->role != ROLE_WORKER) ||
+        (is_nccls && !store(setting, text, field)))
         text = setting->fallback;
 
     if (!text) {
         clear(reader->settings, setting, setting->may_be_unset);
-    } else if (!store(setting, text, field_of(reader->settings, setting))) {
+    } else if (!store(setting, text, field)) {
         reject(reader, setting, name, text);
         clear(reader->settings, setting, true);
     }
@@ -374,6 +379,15 @@ static void derive_defaults(struct settings *settings)
         settings->log_level = LOG_WARNING - settings->verbosity;
 }
 
+static void derive_from_nccl(const struct reader *reader)
+{
+    struct settings *settings = reader->settings;
+    if (settings->transport == SETTING_UNSET && settings->nccl.disables_rdma)
+        settings->transport = 0;
+    if (settings->nccl.timeout != SETTING_UNSET && !lookup(reader, "GRADSUM_RDMA_ACK_TIMEOUT"))
+        settings->rdma_ack_timeout = ldexp(RDMA_TIMEOUT_UNIT, settings->nccl.timeout);
+}
+
 /* Worker 0 may be on any host, so the stated address decides. A service has no host to tell by. */
 static void derive_hosting(const struct reader *reader)
 {
@@ -402,6 +416,7 @@ static enum status read_trimmed(struct reader *reader)
     TRY(verdict(reader));
 
     derive_defaults(settings);
+    derive_from_nccl(reader);
     derive_hosting(reader);
     if (reader->role == ROLE_WORKER && settings->machine_count == 1)
         settings->machine = 0;

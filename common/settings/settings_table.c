@@ -107,9 +107,9 @@ const struct setting settings_table[] = {
      .workers_only = true},
 
     {"DMLC_ENABLE_RDMA",
-     "1 or `ibverbs` sends tensors by [RDMA](../guides/rdma.md). Set it alike on every worker and "
-     "server.",
-     FIELD(SETTING_CHOICE, transport), .choices = transports, .fallback = "0",
+     "1 or `ibverbs` insists on [RDMA](../guides/rdma.md), and 0 on TCP. By default, a job on "
+     "several hosts uses RDMA if that works.",
+     FIELD(SETTING_CHOICE, transport), .choices = transports, .may_be_unset = true,
      .section = "Transports"},
     {"GRADSUM_RDMA_DEVICES",
      "The devices or ports to use, such as `mlx5_0,mlx5_2:1`. By default, the fastest active ones.",
@@ -118,16 +118,34 @@ const struct setting settings_table[] = {
      "The GID to use. By default, RoCE takes the v2 GID of the port's IP address.",
      FIELD(SETTING_INTEGER, rdma_gid_index), RANGE(0, 255), .may_be_unset = true},
     {"GRADSUM_RDMA_TRAFFIC_CLASS", "The traffic class of RoCE packets: four times the DSCP.",
-     FIELD(SETTING_INTEGER, rdma_traffic_class), RANGE(0, 255), .fallback = "0"},
+     FIELD(SETTING_INTEGER, rdma_traffic_class), RANGE(0, 255), .fallback = "0",
+     .nccl_name = "NCCL_IB_TC"},
     {"GRADSUM_RDMA_SERVICE_LEVEL", "The InfiniBand service level, or RoCE's VLAN priority.",
-     FIELD(SETTING_INTEGER, rdma_service_level), RANGE(0, 15), .fallback = "0"},
+     FIELD(SETTING_INTEGER, rdma_service_level), RANGE(0, 15), .fallback = "0",
+     .nccl_name = "NCCL_IB_SL"},
+    {"GRADSUM_RDMA_PKEY_INDEX", "Which of a port's InfiniBand partition keys to use.",
+     FIELD(SETTING_INTEGER, rdma_pkey_index), RANGE(0, 4095), .fallback = "0",
+     .nccl_name = "NCCL_IB_PKEY"},
     {"GRADSUM_RDMA_ACK_TIMEOUT",
-     "How long a NIC waits before it sends a packet again. After seven tries the link counts as "
-     "broken.",
+     "How long a NIC waits before it sends a packet again. After seven tries the connection is "
+     "made anew.",
      FIELD(SETTING_SECONDS, rdma_ack_timeout), RANGE(0.001, 60), .fallback = "1"},
     {"BYTEPS_ENABLE_IPC",
      "Whether a worker reaches servers and ranks on its own machine through shared memory.",
      FIELD(SETTING_FLAG, ipc), .fallback = "1"},
+
+    {"NCCL_IB_HCA", "The RDMA ports to choose from, unless `GRADSUM_RDMA_DEVICES` is set.",
+     FIELD(SETTING_TEXT, nccl.devices), .is_nccls = true, .section = "NCCL's settings"},
+    {"NCCL_IB_GID_INDEX", "The GID to use on RoCE, unless `GRADSUM_RDMA_GID_INDEX` is set.",
+     FIELD(SETTING_INTEGER, nccl.gid_index), RANGE(0, 255), .may_be_unset = true, .is_nccls = true},
+    {"NCCL_IB_TIMEOUT", "N stands for 4.096 µs × 2^N, unless `GRADSUM_RDMA_ACK_TIMEOUT` is set.",
+     FIELD(SETTING_INTEGER, nccl.timeout), RANGE(1, 31), .may_be_unset = true, .is_nccls = true},
+    {"NCCL_IB_DISABLE", "With 1 the job uses TCP, unless `DMLC_ENABLE_RDMA` is set.",
+     FIELD(SETTING_FLAG, nccl.disables_rdma), .fallback = "0", .is_nccls = true},
+    {"NCCL_SOCKET_IFNAME",
+     "The interfaces whose address to advertise, unless `DMLC_NODE_HOST` or `DMLC_INTERFACE` is "
+     "set, or the job is on loopback.",
+     FIELD(SETTING_TEXT, nccl.interfaces), .is_nccls = true},
 
     {"GRADSUM_TIMEOUT", "Silence after which a node counts as dead.",
      FIELD(SETTING_SECONDS, timeout), RANGE(0.01, MAX_SECONDS), .fallback = "30",

@@ -23,11 +23,13 @@ enum setting_kind {
 
 struct setting {
     const char *name;
-    const char *help;     /* in Markdown; for SETTING_REFUSED, also the error's reason */
-    const char *section;  /* the manual's heading, on the first setting under it */
-    const char *fallback; /* the default, as it would be typed; without one the value is zero */
-    const char *alias;    /* a second name, which counts when the first is unset */
+    const char *help;      /* in Markdown; for SETTING_REFUSED, also the error's reason */
+    const char *section;   /* the manual's heading, on the first setting under it */
+    const char *fallback;  /* the default, as it would be typed; without one the value is zero */
+    const char *alias;     /* a second name, which counts when the first is unset */
+    const char *nccl_name; /* NCCL's for the same, which also counts then */
     enum setting_kind kind;
+    bool is_nccls;     /* like NCCL, we ignore a value of NCCL's that makes no sense */
     bool workers_only; /* other roles ignore it, as it often leaks into their environment */
     bool may_be_unset; /* an int whose default is SETTING_UNSET */
     size_t offset, size;

@@ -24,6 +24,9 @@ enum {
     MAX_RESTARTS = 1000000,
 };
 
+/* A NIC counts its ACK timeout as this many seconds times a power of two. */
+#define RDMA_TIMEOUT_UNIT 4.096e-6
+
 /* Who runs the scheduler of a job that crosses a network. */
 enum hosting {
     HOSTING_DAEMON,
@@ -75,13 +78,22 @@ struct settings {
     int engine_threads;                 /* BYTEPS_SERVER_ENGINE_THREAD */
     char congestion[SETTING_TEXT_SIZE]; /* GRADSUM_TCP_CONGESTION */
 
-    int transport;                        /* DMLC_ENABLE_RDMA; odd for RDMA */
+    int transport;                        /* DMLC_ENABLE_RDMA: odd for RDMA, or SETTING_UNSET */
     char rdma_devices[SETTING_TEXT_SIZE]; /* GRADSUM_RDMA_DEVICES */
     int rdma_gid_index;                   /* GRADSUM_RDMA_GID_INDEX, or SETTING_UNSET */
     int rdma_traffic_class;               /* GRADSUM_RDMA_TRAFFIC_CLASS */
     int rdma_service_level;               /* GRADSUM_RDMA_SERVICE_LEVEL */
+    int rdma_pkey_index;                  /* GRADSUM_RDMA_PKEY_INDEX */
     double rdma_ack_timeout;              /* GRADSUM_RDMA_ACK_TIMEOUT */
     bool ipc;                             /* BYTEPS_ENABLE_IPC */
+
+    struct {
+        char devices[SETTING_LIST_SIZE];    /* NCCL_IB_HCA */
+        int gid_index;                      /* NCCL_IB_GID_INDEX, or SETTING_UNSET */
+        int timeout;                        /* NCCL_IB_TIMEOUT, or SETTING_UNSET */
+        bool disables_rdma;                 /* NCCL_IB_DISABLE */
+        char interfaces[SETTING_LIST_SIZE]; /* NCCL_SOCKET_IFNAME */
+    } nccl;
 
     int log_level;  /* BYTEPS_LOG_LEVEL: an enum log_level */
     bool hide_time; /* BYTEPS_LOG_HIDE_TIME */
@@ -109,14 +121,14 @@ static inline uint32_t settings_attempt(const struct settings *settings)
     return (uint32_t)(settings->restart_count - SETTING_UNSET);
 }
 
-static inline bool settings_ask_for_rdma(const struct settings *settings)
+static inline bool settings_require_rdma(const struct settings *settings)
 {
     return settings->transport % 2 == 1;
 }
 
-static inline bool settings_use_rdma(const struct settings *settings)
+static inline bool settings_allow_rdma(const struct settings *settings)
 {
-    return settings_ask_for_rdma(settings) && settings_distributed(settings);
+    return settings->transport % 2 != 0;
 }
 
 /* This worker's machine, or SETTING_UNSET if the scheduler is to assign one. */

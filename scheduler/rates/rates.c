@@ -5,6 +5,7 @@
 
 #include "common/control/timing.h"
 #include "scheduler/standby.h"
+#include "scheduler/transport.h"
 
 /* A job is behind if it moves at less than this part of its plan. If its links then turn out to be
  * as they were, that pace is excused, and only a clearly lower one counts. The excuse ends after
@@ -43,6 +44,18 @@ static void add_all(struct survey *survey)
 {
     for (uint32_t i = 0; i < survey->links->count; i++)
         survey_add(survey, survey->links->seated[i]);
+}
+
+/* A link that has carried nothing is read again over TCP, if RDMA was only on trial. */
+static bool fails_trial(const struct membership *membership, const struct peer *peer, bool is_alone)
+{
+    char cause[LABEL_SIZE + 64];
+    if (!peer->link || peer->link->gauge.stage != GAUGE_READ || peer->link->gauge.reading > 0 ||
+        !transport_may_fall_back(membership, peer))
+        return false;
+    snprintf(cause, sizeof cause, "a trial transfer to %s did not arrive", peer->label);
+    transport_fall_back(membership, is_alone ? peer : NULL, cause);
+    return true;
 }
 
 /* ---- Before the job starts ---- */
@@ -159,6 +172,10 @@ static void rest(struct scheduler *scheduler, double now)
     struct watch_state *watch = &scheduler->watch;
     watch->surveyed_at = now;
     watch->low_pace = 0;
+    for (struct peer *server = scheduler->membership.standing_by; server; server = server->older) {
+        if (server->standby.awaits_gauge && fails_trial(&scheduler->membership, server, true))
+            server->link->gauge.stage = GAUGE_IDLE;
+    }
     for (struct link *link = scheduler->epochs.links.newest; link; link = link->older) {
         if (link->gauge.stage == GAUGE_READ && link->rate == 0)
             take_first_reading(link, now);
@@ -281,10 +298,18 @@ static enum status advance(struct scheduler *scheduler, double now, struct error
 {
     struct epochs *epochs = &scheduler->epochs;
     const struct settings *settings = scheduler->settings;
+    const struct membership *membership = &scheduler->membership;
 
     /* At the start, a worker that cannot reach its target must have time to say so. */
     double patience = 2 * timing_longest_silence(settings->timeout, settings->heartbeat_interval);
-    survey_advance(&epochs->survey, running_patience + (epochs->has_geometry ? 0 : patience), now);
+    bool is_trial =
+        !epochs->has_geometry && transport_may_fall_back(membership, membership->nodes[0]);
+    survey_advance(&epochs->survey,
+                   running_patience + (epochs->has_geometry || is_trial ? 0 : patience), now);
+    for (const struct peer *peer = membership->newest; is_trial && peer; peer = peer->older) {
+        if (fails_trial(membership, peer, false))
+            return scheduler_begin_epoch(scheduler, "", 0, error);
+    }
     if (epochs->has_geometry && survey_is_idle(&epochs->survey) && confirm_rises(&epochs->survey))
         survey_advance(&epochs->survey, running_patience, now);
     if (!survey_is_idle(&epochs->survey))

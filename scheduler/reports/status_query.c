@@ -48,7 +48,6 @@ static void tell_with_nodes(const struct status_query *query, Gs__Overview *over
             struct peer *peer = query->membership->nodes[i];
             gs__node_status__init(overview->nodes[i] = &statuses[i]);
             statuses[i].node = peer->join->node;
-            statuses[i].uses_rdma = peer->join->uses_rdma;
             statuses[i].link_rate = links->is_one_host ? 0 : peer->link->rate;
             statuses[i].limits = peer->link == limiting;
             if (peer->activity.status_query == query->number)

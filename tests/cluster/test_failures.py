@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 
 import pytest
@@ -216,6 +217,24 @@ def test_workers_ports_are_tried_although_the_servers_sum_everything(netlab):
     job = lab.start_job(["scenario", "endless"], 2, 2, variables={"GRADSUM_TIMEOUT": 3})
     assert_all_fail_with(job, job.nodes, "worker 0 (host host0)", "worker 1 (host host1)", " port ")
     assert not any(worker.output for worker in job.workers)
+
+
+@pytest.mark.parametrize(
+    ("interfaces", "is_taken"), [("ib", True), ("^docker,lo", False), ("=absent0", False)]
+)
+def test_nccls_interface_is_advertised_unless_the_usual_one_will_do(netlab, interfaces, is_taken):
+    lab = netlab(hosts=3)
+    for words in (
+        "link add ib0 up type veth peer ib1",
+        "link set ib1 up",
+        "address add 198.51.100.2/24 dev ib0",
+    ):
+        subprocess.run(["ip", "-n", f"{lab.name}-1", *words.split()], check=True)
+    variables = {"NCCL_SOCKET_IFNAME": interfaces, "BYTEPS_LOG_LEVEL": "info"}
+    scheduler = lab.start_job(["scenario", "endless"], 2, variables=variables).scheduler
+    wait_until(lambda: scheduler.errors.count("joined from") == 2)
+    assert f"joined from {lab.address(0)}" in scheduler.errors
+    assert f"joined from {'198.51.100.2' if is_taken else lab.address(1)}" in scheduler.errors
 
 
 def test_loopback_address_offered_to_other_hosts_is_refused(netlab):

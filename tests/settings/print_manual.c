@@ -14,7 +14,8 @@ static const char introduction[] =
     "- An empty value is the same as an unset one, and white space around a value does not count.\n"
     "- `false` and `true`, `no` and `yes`, or `off` and `on` may stand for 0 and 1.\n"
     "- Sizes are bytes, or K, M or G in powers of 1024.\n"
-    "- Wrong values stop the program before it starts, and are reported together.\n"
+    "- Wrong values stop the program before it starts, and are reported together. Those of\n"
+    "  NCCL's variables are ignored.\n"
     "- Any other `BYTEPS_*`, `DMLC_*`, `PS_*` or `GRADSUM_*` variable has no effect, and is named\n"
     "  in a notice.\n";
 
@@ -24,8 +25,8 @@ static void print_row(const struct setting *setting)
     setting_describe(setting, values, sizeof values);
     printf("| `%s` | %s | %s | %s", setting->name, values,
            setting->fallback ? setting->fallback : "", setting->help);
-    if (setting->alias)
-        printf(" Also read from `%s`.", setting->alias);
+    if (setting->alias || setting->nccl_name)
+        printf(" Also read from `%s`.", setting->alias ? setting->alias : setting->nccl_name);
     puts(" |");
 }
 

@@ -1,5 +1,6 @@
 #include <stdio.h>
 
+#include "common/settings/nccl_list.h"
 #include "common/settings/settings_table.h"
 #include "tests/settings/outcome.h"
 
@@ -159,7 +160,7 @@ static void test_mistakes_are_reported_together(void **state)
 static void test_mistakes_that_do_not_fit_are_counted(void **state)
 {
     (void)state;
-    char entries[64][64];
+    char entries[128][64];
     char *environment[COUNT_OF(entries)] = {0};
     for (size_t i = 0; settings_table[i].name; i++) {
         assert_true(i + 1 < COUNT_OF(entries));
@@ -216,12 +217,62 @@ static void test_true_and_false_stand_for_1_and_0(void **state)
     struct settings on =
         accepted(ROLE_WORKER, ENVIRONMENT(TWO_MACHINES, "DMLC_WORKER_ID=0", "DMLC_ENABLE_RDMA=True",
                                           "GRADSUM_HOST_SCHEDULER=TRUE", "PS_VERBOSE=True"));
-    assert_true(settings_use_rdma(&on) && settings_hosts_scheduler(&on) && on.verbosity == 1);
+    assert_true(settings_require_rdma(&on) && settings_hosts_scheduler(&on) && on.verbosity == 1);
     struct settings off =
         accepted(ROLE_WORKER, ENVIRONMENT(TWO_MACHINES, "DMLC_ENABLE_RDMA=False",
                                           "BYTEPS_ENABLE_ASYNC=False", "BYTEPS_NUMA_ON=False"));
-    assert_false(settings_use_rdma(&off) || off.pin);
+    assert_false(settings_allow_rdma(&off) || off.pin);
     assert_one_mistake(ROLE_WORKER, ENVIRONMENT("BYTEPS_ENABLE_ASYNC=True"), "is refused");
+}
+
+static void test_nccls_settings_count_where_ours_are_unset(void **state)
+{
+    (void)state;
+#define NCCLS \
+    "NCCL_IB_TC=106", "NCCL_IB_SL=3", "NCCL_IB_PKEY=1", "NCCL_IB_TIMEOUT=22", "NCCL_IB_DISABLE=1"
+    struct settings nccls = accepted(ROLE_WORKER, ENVIRONMENT(NCCLS));
+    assert_true(nccls.rdma_traffic_class == 106 && nccls.rdma_service_level == 3 &&
+                nccls.rdma_pkey_index == 1);
+    assert_float_equal(nccls.rdma_ack_timeout, 17.18, 0.01);
+    assert_false(settings_allow_rdma(&nccls));
+
+    struct settings ours =
+        accepted(ROLE_WORKER, ENVIRONMENT(NCCLS, "GRADSUM_RDMA_TRAFFIC_CLASS=0",
+                                          "GRADSUM_RDMA_ACK_TIMEOUT=1", "DMLC_ENABLE_RDMA=1"));
+    assert_true(ours.rdma_traffic_class == 0 && ours.rdma_ack_timeout == 1 &&
+                settings_require_rdma(&ours));
+
+    struct settings odd = accepted(
+        ROLE_WORKER, ENVIRONMENT("NCCL_IB_TC=-1", "NCCL_IB_SL=AUTO", "NCCL_IB_GID_INDEX=-1",
+                                 "NCCL_IB_TIMEOUT=0", "NCCL_IB_DISABLE=maybe"));
+    assert_true(odd.rdma_traffic_class == 0 && odd.rdma_service_level == 0 &&
+                odd.rdma_ack_timeout == 1);
+    assert_true(odd.nccl.gid_index == SETTING_UNSET && settings_allow_rdma(&odd) &&
+                !settings_require_rdma(&odd));
+}
+
+static void test_nccls_lists_take_beginnings_whole_names_and_ports(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *list, *name;
+        int port;
+        bool is_taken;
+    } cases[] = {
+        {"", "mlx5_0", 1, true},
+        {"mlx5", "mlx5_10", 1, true},
+        {"mlx5_1", "mlx5_10", 1, true},
+        {"=mlx5_1", "mlx5_10", 1, false},
+        {"=mlx5_0:1,mlx5_10:1", "mlx5_10", 1, true},
+        {"mlx5_0:2", "mlx5_0", 1, false},
+        {"^mlx5_1,mlx5_7", "mlx5_7", 1, false},
+        {"^=mlx5_1,mlx5_7", "mlx5_10", 1, true},
+        {"^docker, lo", "lo", 0, false},
+        {"eth0,", "ib0", 0, false},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        assert_int_equal(nccl_list_takes(cases[i].list, cases[i].name, cases[i].port),
+                         cases[i].is_taken);
 }
 
 static void test_an_address_may_stand_in_brackets_but_has_no_port(void **state)
@@ -260,6 +311,8 @@ int main(void)
         cmocka_unit_test(test_a_launcher_learns_whether_the_local_size_was_given),
         cmocka_unit_test(test_white_space_around_a_value_does_not_count),
         cmocka_unit_test(test_true_and_false_stand_for_1_and_0),
+        cmocka_unit_test(test_nccls_settings_count_where_ours_are_unset),
+        cmocka_unit_test(test_nccls_lists_take_beginnings_whole_names_and_ports),
         cmocka_unit_test(test_an_address_may_stand_in_brackets_but_has_no_port),
         cmocka_unit_test(test_no_message_shows_a_control_character),
     };

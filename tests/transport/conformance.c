@@ -37,6 +37,7 @@ struct rig {
     struct fabric *fabric;
     char *sources[2]; /* the same random bytes; only the first are registered */
     struct end ends[ENDS];
+    struct loop *events; /* of the fabric */
     struct error fault;
     double deadline;
 };
@@ -328,7 +329,9 @@ static enum status choose_transport(struct rig *rig, const char *name, struct er
         return FAIL(error, STATUS_ARGUMENT, "usage: conformance tcp|shm|verbs");
     rig->transport = &verbs_transport;
     TRY(settings_read(&rig->settings, ROLE_WORKER, environ, error));
-    return fabric_open(&rig->settings, "", &rig->fabric, error);
+    TRY(loop_create(&rig->events, error));
+    struct fabric_owner owner = {rig->events, {keep_fault, rig}, "the suite"};
+    return fabric_open(&rig->settings, "", owner, &rig->fabric, error);
 }
 
 int main(int argc, char **argv)
@@ -351,5 +354,6 @@ int main(int argc, char **argv)
     else
         log_error("%s", error.message);
     fabric_close(rig.fabric);
+    loop_destroy(rig.events);
     return failures;
 }

@@ -9,4 +9,7 @@ if has_verbs
     link_args: '-Wl,--wrap=ibv_load', dependencies: [common_dep, cmocka_dep]))
 endif
 
+test('choice', executable('test-choice', 'test_choice.c',
+  dependencies: [common_dep, cmocka_dep, dependency('hwloc')]), args: files('dgx.xml'))
+
 test('tcp', executable('test-tcp', 'test_tcp.c', dependencies: [common_dep, cmocka_dep]))

@@ -1,9 +1,13 @@
-/* What Soft-RoCE cannot show: native InfiniBand, other GID tables, and hosts with many ports. The
+/* What Soft-RoCE cannot show: native InfiniBand, other GID tables, and ports of several speeds. The
  * ibv_* calls are replaced at link time by ones that answer from `host`. */
 #include <arpa/inet.h>
 #include <errno.h>
+#include <ftw.h>
+#include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "common/net/verbs/queue_pair.h"
 #include "tests/unit/unit.h"
@@ -11,8 +15,8 @@
 enum {
     DEVICES = 4,
     GIDS = 8,
-    EDR = 32,
-    QDR = 4,
+    EDR = 100, /* Gbit/s */
+    QDR = 40,
 };
 
 struct gid {
@@ -24,6 +28,7 @@ struct device {
     struct ibv_device verbs;
     struct ibv_context context;
     struct ibv_port_attr port;
+    uint32_t vendor;
     struct gid gids[GIDS];
 };
 
@@ -32,7 +37,10 @@ static struct host {
     struct ibv_device *list[DEVICES + 1];
     size_t count;
     struct ibv_qp qp;
-    struct ibv_qp_attr ready_to_receive;
+    struct ibv_qp_attr initial, ready_to_receive;
+    struct verbs_offer own;
+    uint8_t peers_flags;
+    char sysfs[32];
     struct settings settings;
     struct ports all, chosen;
     struct error error;
@@ -62,7 +70,8 @@ static int close_device(struct ibv_context *context)
 static int query_device(struct ibv_context *context, struct ibv_device_attr *attributes)
 {
     attributes->phys_port_cnt = 1;
-    return !context;
+    attributes->vendor_id = CONTAINER_OF(context, struct device, context)->vendor;
+    return 0;
 }
 
 static int query_port(struct ibv_context *context, uint8_t number,
@@ -90,6 +99,8 @@ static struct ibv_qp *create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *
 
 static int modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask)
 {
+    if (mask & IBV_QP_PKEY_INDEX)
+        host.initial = *attributes;
     if (mask & IBV_QP_AV)
         host.ready_to_receive = *attributes;
     return qp != &host.qp;
@@ -119,22 +130,49 @@ static int set_up(void **state)
 {
     (void)state;
     memset(&host, 0, sizeof host);
+    strcpy(host.sysfs, "/tmp/gradsum-sysfs-XXXXXX");
+    assert_non_null(mkdtemp(host.sysfs));
     return settings_read(&host.settings, ROLE_WORKER, (char *[]){NULL}, &host.error);
 }
 
-static struct device *add_device(const char *name, uint8_t link_layer, uint8_t speed)
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
+{
+    (void)status, (void)kind, (void)place;
+    return remove(path);
+}
+
+static int tear_down(void **state)
+{
+    (void)state;
+    return nftw(host.sysfs, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+}
+
+static void add_to_sysfs(struct ibv_device *device, int gigabits)
+{
+    static const char *const folders[] = {"", "/ports", "/ports/1"};
+    char path[PATH_MAX];
+    snprintf(device->ibdev_path, sizeof device->ibdev_path, "%s/%zu", host.sysfs, host.count);
+    for (size_t i = 0; i < COUNT_OF(folders); i++) {
+        snprintf(path, sizeof path, "%s%s", device->ibdev_path, folders[i]);
+        assert_int_equal(mkdir(path, 0700), 0);
+    }
+    snprintf(path, sizeof path, "%s/ports/1/rate", device->ibdev_path);
+    FILE *file = fopen(path, "we");
+    assert_true(file && fprintf(file, "%d Gb/sec (4X)\n", gigabits) > 0 && fclose(file) == 0);
+}
+
+static struct device *add_device(const char *name, uint8_t link_layer, int gigabits)
 {
     struct device *device = &host.devices[host.count];
     host.list[host.count++] = &device->verbs;
     snprintf(device->verbs.name, sizeof device->verbs.name, "%s", name);
     device->verbs.transport_type = IBV_TRANSPORT_IB;
+    add_to_sysfs(&device->verbs, gigabits);
     device->port = (struct ibv_port_attr){
         .state = IBV_PORT_ACTIVE,
         .active_mtu = IBV_MTU_4096,
         .gid_tbl_len = GIDS,
         .lid = link_layer == IBV_LINK_LAYER_INFINIBAND ? 7 : 0,
-        .active_width = 2,
-        .active_speed = speed,
         .link_layer = link_layer,
     };
     device->gids[0] = link_layer == IBV_LINK_LAYER_INFINIBAND
@@ -148,7 +186,8 @@ static const char *choose(const char *address)
 {
     static char names[256];
     if (ports_find(&host.all, &host.settings, address, &host.error) != STATUS_OK ||
-        ports_choose(&host.all, &host.settings, &host.chosen, &host.error) != STATUS_OK)
+        ports_choose(&host.all, &host.settings, &(struct gpu_paths){0}, &host.chosen,
+                     &host.error) != STATUS_OK)
         return host.error.message;
     for (uint32_t i = 0, used = 0; i < host.chosen.count; i++)
         used += snprintf(names + used, sizeof names - used, "%s%s", i ? " " : "",
@@ -158,14 +197,18 @@ static const char *choose(const char *address)
 
 static enum status connect_to(const char *gid, uint16_t lid)
 {
-    struct nic nic = {&wrapped, host.chosen.items, .limits = {.max_qp_wr = 1024, .max_sge = 4}};
-    struct verbs_offer own, peers = {.lid = lid, .mtu = IBV_MTU_2048, .is_infiniband = lid != 0};
+    static struct fabric fabric = {.settings = &host.settings};
+    struct nic nic = {&wrapped, host.chosen.items, &fabric, .context = &host.devices[0].context,
+                      .limits = {.max_qp_wr = 1024, .max_sge = 4}};
+    struct verbs_offer peers = {.lid = lid,
+                                .mtu = IBV_MTU_2048,
+                                .flags = host.peers_flags | (lid ? VERBS_IS_INFINIBAND : 0)};
     struct queue_pair pair;
     inet_pton(AF_INET6, gid, peers.gid);
-    TRY(queue_pair_open(&pair, &nic, &(struct ibv_cq){.cqe = 1024}, &own, &host.error));
+    TRY(queue_pair_open(&pair, &nic, &(struct ibv_cq){.cqe = 1024}, &host.own, &host.error));
     assert_int_equal(pair.inline_bytes, 64);
-    assert_int_equal(own.lid, host.devices[0].port.lid);
-    return queue_pair_connect(&pair, &host.settings, &peers, &host.error);
+    assert_int_equal(host.own.lid, host.devices[0].port.lid);
+    return queue_pair_connect(&pair, &peers, &host.error);
 }
 
 static void test_infiniband_goes_by_lid_within_a_subnet_and_by_gid_beyond(void **state)
@@ -245,18 +288,45 @@ static void test_the_fastest_ports_of_one_kind_are_chosen_unless_others_are_name
     assert_non_null(strstr(choose(""), "has no RDMA device 'mlx5'"));
 }
 
-static void test_near_ports_go_first_and_far_ones_are_left_to_siblings(void **state)
+static void test_a_port_that_requires_a_grh_gets_one_from_both_ends(void **state)
 {
     (void)state;
-    add_device("mlx5_0", IBV_LINK_LAYER_INFINIBAND, EDR);
-    add_device("mlx5_1", IBV_LINK_LAYER_INFINIBAND, EDR);
+    struct device *device = add_device("mlx5_0", IBV_LINK_LAYER_INFINIBAND, EDR);
+    for (int end = 0; end < 2; end++) {
+        device->port.flags = end == 0 ? IBV_QPF_GRH_REQUIRED : 0;
+        host.peers_flags = end == 1 ? VERBS_NEEDS_GRH : 0;
+        choose("");
+        assert_int_equal(connect_to("fe80::9", 9), STATUS_OK);
+        assert_true(host.ready_to_receive.ah_attr.is_global);
+        assert_int_equal(host.own.flags & VERBS_NEEDS_GRH, end == 0 ? VERBS_NEEDS_GRH : 0);
+    }
+}
+
+static void test_infiniband_takes_the_partition_key_and_ignores_nccls_gid(void **state)
+{
+    (void)state;
+    struct device *device = add_device("mlx5_0", IBV_LINK_LAYER_INFINIBAND, EDR);
+    device->gids[3] = (struct gid){"fe80::8", IBV_GID_TYPE_IB};
+    host.settings.rdma_pkey_index = 2;
+    host.settings.nccl.gid_index = 3;
     choose("");
-    host.all.items[0].is_near = false;
-    for (int local_size = 1; local_size <= 2; local_size++) {
-        host.settings.local_size = local_size;
-        assert_int_equal(ports_choose(&host.all, &host.settings, &host.chosen, &host.error), 0);
-        assert_int_equal(host.chosen.count, 3 - local_size);
-        assert_string_equal(host.chosen.items[0].name, "mlx5_1:1");
+    assert_int_equal(connect_to("fe80::9", 9), STATUS_OK);
+    assert_true(host.initial.pkey_index == 2 && host.chosen.items[0].gid_index == 0);
+
+    device->port.state = IBV_PORT_DOWN;
+    assert_int_not_equal(connect_to("fe80::9", 9), STATUS_OK);
+    assert_string_equal(host.error.message, "its port mlx5_0:1 is down");
+}
+
+static void test_roce_takes_nccls_gid_where_it_has_one(void **state)
+{
+    (void)state;
+    struct device *device = add_device("mlx5_0", IBV_LINK_LAYER_ETHERNET, EDR);
+    device->gids[3] = (struct gid){"::ffff:10.3.0.1", IBV_GID_TYPE_ROCE_V2};
+    for (int wanted = 3; wanted <= 4; wanted++) {
+        host.settings.nccl.gid_index = wanted;
+        assert_string_equal(choose("10.1.0.1"), "mlx5_0:1");
+        assert_int_equal(host.chosen.items[0].gid_index, wanted == 3 ? 3 : 0);
     }
 }
 
@@ -269,19 +339,23 @@ static void test_what_stops_a_port_comes_with_its_remedy(void **state)
     assert_non_null(strstr(choose(""), "start a subnet manager"));
     device->port.state = IBV_PORT_DOWN;
     assert_non_null(strstr(choose(""), "mlx5_0:1: it is down; check its cable"));
+    device->vendor = 0x1d0f;
+    assert_non_null(strstr(choose(""), "it is an EFA"));
     add_device("mlx5_1", IBV_LINK_LAYER_INFINIBAND, QDR);
     assert_string_equal(choose(""), "mlx5_1:1");
 }
 
 int main(void)
 {
-#define CASE(test) cmocka_unit_test_setup(test, set_up)
+#define CASE(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
     const struct CMUnitTest tests[] = {
         CASE(test_infiniband_goes_by_lid_within_a_subnet_and_by_gid_beyond),
         CASE(test_roce_finds_the_nodes_v2_gid_wherever_it_lies),
         CASE(test_a_gid_can_be_named_where_none_would_be_chosen),
         CASE(test_the_fastest_ports_of_one_kind_are_chosen_unless_others_are_named),
-        CASE(test_near_ports_go_first_and_far_ones_are_left_to_siblings),
+        CASE(test_a_port_that_requires_a_grh_gets_one_from_both_ends),
+        CASE(test_infiniband_takes_the_partition_key_and_ignores_nccls_gid),
+        CASE(test_roce_takes_nccls_gid_where_it_has_one),
         CASE(test_what_stops_a_port_comes_with_its_remedy),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

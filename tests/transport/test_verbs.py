@@ -25,7 +25,7 @@ HAS_DOUBLES = HAS_BERT and (BUILD / "tests/gpu/libgpu_doubles.so").exists()
 CASES = [
     *("conformance", "collectives", "wire", "fork", "two_devices", "loss", "doctor", "observed"),
     *("groups", "killed", "stopped", "server_replaced", "broken_path"),
-    *("low_memlock", "mixed", "port_down"),
+    *("low_memlock", "mixed", "failed_trial", "found_locked_out", "found", "port_down"),
     *(("bert", "bert_tcp") if HAS_BERT else ()),
     *(("bert_gpus", "wire_gpus") if HAS_DOUBLES else ()),
 ]
@@ -191,6 +191,38 @@ def test_lost_peer_is_named_within_the_deadline(guest, name, words):
 )
 def test_every_node_hears_why_rdma_cannot_work(guest, name, pattern):
     guest(name).ends_with(1, pattern)
+
+
+def test_rdma_is_found_with_only_nccls_settings(guest):
+    case = guest("found").ends_with(0)
+    assert "the job uses RDMA" in case.log("scheduler")
+    assert "chose rxe1:1" in case.log("worker0") and "chose rxe1" not in case.log("worker1")
+    assert min(case.counted("rdma_recvs", device) for device in ("rxe0", "rxe1")) > 100
+
+
+def test_a_later_server_without_rdma_takes_part_over_tcp(guest):
+    nodes = json.loads(re.search(r"\{.*\}", guest("found").log("reading"))[0])["nodes"]
+    assert [node["transport"] for node in nodes] == ["rdma"] * 3 + ["tcp"]
+
+
+def test_a_port_that_goes_down_is_named_and_tcp_takes_over(guest):
+    case = guest("found").ends_with(0)
+    assert re.search(rf"worker 0 {HOST} saw its RDMA port rxe1:1 go down", case.log("worker0"))
+    assert re.search(r"the job uses TCP and not RDMA, as .* rxe\d:1 is down", case.log("scheduler"))
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("failed_trial", r".*(rxe\d:1|a trial transfer)"),
+        ("found_locked_out", rf"server 0 {HOST} may lock only 64 KiB .*`ulimit -l unlimited`"),
+    ],
+    ids=["failed_trial", "found_locked_out"],
+)
+def test_a_job_that_has_ports_says_why_it_uses_tcp(guest, name, cause):
+    case = guest(name).ends_with(0)
+    assert re.search(f"the job uses TCP and not RDMA, as {cause}", case.log("scheduler"))
+    assert json.loads(re.search(r"\{.*\}", case.log("worker0"))[0])["verified"]
 
 
 def test_bert_has_the_same_weights_as_over_tcp(guest):

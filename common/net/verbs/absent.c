@@ -17,9 +17,9 @@ enum status ports_find(struct ports *ports, const struct settings *settings, con
 }
 
 enum status fabric_open(const struct settings *settings, const char *address,
-                        struct fabric **created, struct error *error)
+                        struct fabric_owner owner, struct fabric **created, struct error *error)
 {
-    (void)settings, (void)address, (void)created;
+    (void)settings, (void)address, (void)owner, (void)created;
     return refuse(error);
 }
 

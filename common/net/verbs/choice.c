@@ -1,9 +1,11 @@
 /* The choice among ports, which needs no verbs. */
 #include <arpa/inet.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "common/net/verbs/ports.h"
+#include "common/settings/nccl_list.h"
 
 void port_describe(const struct port *port, char *text, size_t size)
 {
@@ -57,47 +59,125 @@ static enum status choose_named(const struct ports *all, const char *list, struc
     return STATUS_OK;
 }
 
-static bool is_better(const struct port *one, const struct port *other)
+/* What the scores below look at. */
+struct host {
+    const struct ports *ports; /* those that are still in the running */
+    const struct settings *settings;
+    const struct gpu_paths *gpus;
+};
+
+typedef double score(const struct host *host, const struct port *port);
+
+static void keep_best(struct host *host, struct ports *ports, score *rate)
 {
-    if (one->is_infiniband != other->is_infiniband)
-        return one->is_infiniband;
-    return one->gigabits > other->gigabits;
+    double scores[MAX_PORTS], best = 0;
+    uint32_t count = ports->count;
+    host->ports = ports;
+    for (uint32_t i = 0; i < count; i++) {
+        scores[i] = rate(host, &ports->items[i]);
+        best = fmax(best, scores[i]);
+    }
+    ports->count = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        if (scores[i] == best)
+            ports->items[ports->count++] = ports->items[i];
+    }
+}
+
+/* A list that takes no port at all was meant for other machines. */
+static double is_listed(const struct host *host, const struct port *port)
+{
+    return nccl_list_takes(host->settings->nccl.devices, port->device, port->number);
+}
+
+static double works(const struct host *host, const struct port *port)
+{
+    (void)host;
+    return !port->problem[0];
 }
 
 /* A slower port, or an Ethernet port beside InfiniBand, is most likely there for management. */
-static enum status choose_best(const struct ports *all, struct ports *chosen, struct error *error)
+static double speed(const struct host *host, const struct port *port)
 {
-    for (const struct port *port = all->items; port < all->items + all->count; port++) {
-        if (port->problem[0] || (chosen->count > 0 && is_better(chosen->items, port)))
-            continue;
-        if (chosen->count > 0 && is_better(port, chosen->items))
-            chosen->count = 0;
-        chosen->items[chosen->count++] = *port;
+    (void)host;
+    return port->gigabits + 1e6 * port->is_infiniband;
+}
+
+/* One that is as fast, but beside no GPU, is there for storage. */
+static double is_beside_a_gpu(const struct host *host, const struct port *port)
+{
+    for (int i = 0; i < host->gpus->count; i++) {
+        if (pci_closeness(port->pci_path, host->gpus->items[i]) > 0)
+            return 1;
     }
-    if (chosen->count == 0)
+    return 0;
+}
+
+static bool share_subnet(const struct port *one, const struct port *other)
+{
+    return one->manager_lid == other->manager_lid &&
+           memcmp(one->gid, other->gid, SUBNET_BYTES) == 0;
+}
+
+/* Where GPUs do not tell, the InfiniBand subnet with the most ports is the one for computing. RoCE
+ * is routed, and often has a subnet for each port. */
+static double subnet_size(const struct host *host, const struct port *port)
+{
+    uint32_t size = 0, first = 0;
+    if (!port->is_infiniband || is_beside_a_gpu(host, port) > 0)
+        return 0;
+    for (uint32_t i = host->ports->count; i-- > 0;) {
+        if (share_subnet(port, &host->ports->items[i])) {
+            size++;
+            first = i;
+        }
+    }
+    return size * MAX_PORTS - first;
+}
+
+static enum status choose_best(struct host *host, struct ports *fit, struct error *error)
+{
+    static score *const scores[] = {is_listed, works, speed, is_beside_a_gpu, subnet_size};
+    for (size_t i = 0; i < COUNT_OF(scores); i++)
+        keep_best(host, fit, scores[i]);
+    if (fit->items[0].problem[0])
         return FAIL(error, STATUS_SETTING, "has no RDMA port that works (%s: %s)",
-                    all->items[0].name, all->items[0].problem);
+                    fit->items[0].name, fit->items[0].problem);
     return STATUS_OK;
 }
 
-static void add_by_nearness(const struct ports *from, bool is_near, struct ports *chosen)
+/* A shared PCI switch counts for more than a shared NUMA node. */
+static double nearness(const struct host *host, const struct port *port)
 {
-    for (uint32_t i = 0; i < from->count; i++) {
-        if (from->items[i].is_near == is_near)
-            chosen->items[chosen->count++] = from->items[i];
+    const struct gpu_paths *gpus = host->gpus;
+    int closeness = gpus->count > 0 ? pci_closeness(port->pci_path, gpus->items[gpus->own]) : 0;
+    return closeness > 0 ? 1 + closeness : port->is_near;
+}
+
+bool ports_have(const struct ports *ports, const struct port *port)
+{
+    for (uint32_t i = 0; i < ports->count; i++) {
+        if (strcmp(ports->items[i].name, port->name) == 0)
+            return true;
     }
+    return false;
 }
 
 /* A process with siblings leaves the far ports to them. */
 enum status ports_choose(const struct ports *all, const struct settings *settings,
-                         struct ports *chosen, struct error *error)
+                         const struct gpu_paths *gpus, struct ports *chosen, struct error *error)
 {
-    struct ports fit = {.count = 0};
+    struct host host = {.settings = settings, .gpus = gpus};
+    struct ports fit = *all;
+    if (settings->rdma_devices[0])
+        fit.count = 0;
     TRY(settings->rdma_devices[0] ? choose_named(all, settings->rdma_devices, &fit, error)
-                                  : choose_best(all, &fit, error));
-    chosen->count = 0;
-    add_by_nearness(&fit, true, chosen);
-    if (chosen->count == 0 || settings->local_size <= 1)
-        add_by_nearness(&fit, false, chosen);
+                                  : choose_best(&host, &fit, error));
+    *chosen = fit;
+    keep_best(&host, chosen, nearness);
+    for (uint32_t i = 0; settings->local_size <= 1 && i < fit.count; i++) {
+        if (!ports_have(chosen, &fit.items[i]))
+            chosen->items[chosen->count++] = fit.items[i];
+    }
     return STATUS_OK;
 }

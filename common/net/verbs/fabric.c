@@ -6,19 +6,19 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 
+#include "common/net/verbs/memlock.h"
 #include "common/net/verbs/nic.h"
 
 enum status nic_fail(const struct nic *nic, const char *attempt, struct error *error)
 {
-    struct rlimit limit;
     bool lacks_memory = errno == ENOMEM || errno == EPERM;
-    if (!lacks_memory || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY)
+    uint64_t lockable = lacks_memory ? memlock_raise_limit() : MEMLOCK_UNLIMITED;
+    if (lockable == MEMLOCK_UNLIMITED)
         return FAIL_ERRNO(error, "cannot %s on %s", attempt, nic->port->name);
     return FAIL(error, STATUS_SYSTEM,
                 "cannot %s on %s, as it may lock only %" PRIu64 " KiB of memory; " MEMLOCK_REMEDY,
-                attempt, nic->port->name, (uint64_t)limit.rlim_cur / KIB);
+                attempt, nic->port->name, lockable / KIB);
 }
 
 enum status nic_register(const struct nic *nic, void *memory, size_t bytes, int access,
@@ -26,7 +26,10 @@ enum status nic_register(const struct nic *nic, void *memory, size_t bytes, int 
 {
     char attempt[64];
     snprintf(attempt, sizeof attempt, "register %" PRIu64 " KiB", divide_up(bytes, KIB));
-    *key = nic->ibv->ibv_reg_mr(nic->domain, memory, bytes, access);
+    /* Nothing is read before its completion, so PCI may reorder the writes. Some hosts reach only a
+     * fraction of the rate otherwise. Where the flag is unknown, it is ignored. */
+    *key = nic->ibv->ibv_reg_mr_iova2(nic->domain, memory, bytes, (uintptr_t)memory,
+                                      access | IBV_ACCESS_RELAXED_ORDERING);
     return *key ? STATUS_OK : nic_fail(nic, attempt, error);
 }
 
@@ -130,40 +133,40 @@ static enum status open_nic(struct nic *nic, struct error *error)
     }
     if (nic->context && nic->ibv->ibv_query_device(nic->context, &nic->limits) == 0)
         nic->domain = nic->ibv->ibv_alloc_pd(nic->context);
-    enum status status = nic->domain ? STATUS_OK : nic_fail(nic, "start RDMA", error);
+    enum status status = nic->domain ? nic_watch(nic, error) : nic_fail(nic, "start RDMA", error);
     if (devices)
         nic->ibv->ibv_free_device_list(devices);
     return status;
 }
 
-/* Only the hard limit is the administrator's. */
-static void allow_locked_memory(void)
-{
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0)
-        setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){limit.rlim_max, limit.rlim_max});
-}
-
 enum status fabric_open(const struct settings *settings, const char *address,
-                        struct fabric **created, struct error *error)
+                        struct fabric_owner owner, struct fabric **created, struct error *error)
 {
     struct fabric *fabric = *created = calloc(1, sizeof *fabric);
     if (!fabric)
         return FAIL_MEMORY(error, "the RDMA devices");
     fabric->settings = settings;
+    fabric->owner = owner;
     pthread_rwlock_init(&fabric->lock, NULL);
-    allow_locked_memory();
 
     struct ports all;
+    struct gpu_paths gpus;
     TRY(ibv_load(&fabric->ibv, error));
     TRY(ports_find(&all, settings, address, error));
-    TRY(ports_choose(&all, settings, &fabric->ports, error));
+    pci_find_gpus(settings, &gpus);
+    TRY(ports_choose(&all, settings, &gpus, &fabric->ports, error));
+
+    /* Under a limit, a job could start and then fail at its first large tensor. */
+    uint64_t lockable = memlock_raise_limit();
+    if (lockable != MEMLOCK_UNLIMITED && !settings_require_rdma(settings))
+        return FAIL(error, STATUS_SETTING,
+                    "may lock only %" PRIu64 " KiB of memory; " MEMLOCK_REMEDY, lockable / KIB);
     for (uint32_t i = 0; i < fabric->ports.count; i++) {
         char words[160];
-        fabric->nics[i] = (struct nic){.ibv = &fabric->ibv, .port = &fabric->ports.items[i]};
+        fabric->nics[i] = (struct nic){&fabric->ibv, &fabric->ports.items[i], .fabric = fabric};
         TRY(open_nic(&fabric->nics[i], error));
         port_describe(&fabric->ports.items[i], words, sizeof words);
-        log_info("using %s: %s", fabric->ports.items[i].name, words);
+        log_info("chose %s: %s", fabric->ports.items[i].name, words);
     }
     return STATUS_OK;
 }
@@ -174,6 +177,7 @@ void fabric_close(struct fabric *fabric)
         return;
     for (struct nic *nic = fabric->nics; nic < fabric->nics + fabric->ports.count; nic++) {
         if (nic->domain) {
+            loop_unwatch(fabric->owner.loop, nic->context->async_fd);
             log_info("%s sent %" PRIu64 " bytes of payload with no copy, and %" PRIu64
                      " with one; %" PRIu64 " landed in GPU staging",
                      nic->port->name, nic->direct_bytes, nic->copied_bytes, nic->landed_bytes);

@@ -8,6 +8,7 @@
 
 #define IBV_FUNCTIONS(X)        \
     X(_ibv_query_gid_ex)        \
+    X(ibv_ack_async_event)      \
     X(ibv_ack_cq_events)        \
     X(ibv_alloc_pd)             \
     X(ibv_close_device)         \
@@ -19,20 +20,21 @@
     X(ibv_destroy_comp_channel) \
     X(ibv_destroy_cq)           \
     X(ibv_destroy_qp)           \
+    X(ibv_event_type_str)       \
     X(ibv_fork_init)            \
     X(ibv_free_device_list)     \
+    X(ibv_get_async_event)      \
     X(ibv_get_cq_event)         \
     X(ibv_get_device_list)      \
     X(ibv_modify_qp)            \
     X(ibv_open_device)          \
     X(ibv_query_device)         \
     X(ibv_query_port)           \
-    X(ibv_reg_mr)               \
+    X(ibv_reg_mr_iova2)         \
     X(ibv_wc_status_str)
 
-/* The header hides these two functions behind macros that would link to the library. */
+/* The header hides this function behind a macro that would link to the library. */
 #undef ibv_query_port
-#undef ibv_reg_mr
 
 struct ibv {
 #define IBV_MEMBER(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */

@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "common/net/verbs/fabric.h"
 #include "common/net/verbs/library.h"
 #include "common/net/verbs/ports.h"
 #include "common/settings/settings.h"
@@ -12,6 +13,8 @@
 struct nic {
     const struct ibv *ibv;
     const struct port *port;
+    const struct fabric *fabric;
+    struct watch events;
     struct ibv_context *context;
     struct ibv_device_attr limits;
     struct ibv_pd *domain;
@@ -33,6 +36,7 @@ struct region {
 
 struct fabric {
     const struct settings *settings;
+    struct fabric_owner owner;
     struct ibv ibv;
     struct ports ports;
     struct nic nics[MAX_PORTS]; /* one for each of the ports */
@@ -42,6 +46,14 @@ struct fabric {
 
 /* For a call that failed with errno set: the cause, and the remedy if it is the usual one. */
 enum status nic_fail(const struct nic *nic, const char *attempt, struct error *error);
+
+/* Has the owner's loop read the device's asynchronous events. */
+enum status nic_watch(struct nic *nic, struct error *error);
+
+/* For a failure of the device, after which no connection on it can work. Any thread may call. */
+void nic_report_failure(const struct nic *nic, const char *cause);
+
+bool nic_is_down(const struct nic *nic);
 
 enum status nic_register(const struct nic *nic, void *memory, size_t bytes, int access,
                          struct ibv_mr **key, struct error *error);

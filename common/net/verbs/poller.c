@@ -43,7 +43,12 @@ static int take_completions(const struct poller *poller)
 static void poll_queue(struct task *task)
 {
     struct poller *poller = CONTAINER_OF(task, struct poller, task);
-    if (take_completions(poller) > 0) {
+    int count = take_completions(poller);
+    if (count < 0) {
+        nic_report_failure(poller->nic, "its completions cannot be read");
+        return;
+    }
+    if (count > 0) {
         poller->last_active = clock_now();
     } else if (clock_now() > poller->last_active + polling_seconds) {
         if (poller->armed)

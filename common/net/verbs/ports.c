@@ -12,25 +12,36 @@
 
 #define PROBLEM(port, ...) snprintf((port)->problem, sizeof(port)->problem, __VA_ARGS__)
 
+enum {
+    AMAZON = 0x1d0f /* as a vendor */
+};
+
 struct search {
     struct ibv ibv;
-    int gid_index;       /* the one asked for, or SETTING_UNSET */
+    const struct settings *settings;
     struct in6_addr own; /* the node's address, as a GID would hold it */
     struct ports *ports;
 };
 
+/* False if the device has no such file in sysfs. */
+static bool read_line(const struct ibv_device *device, const char *name, char *line, int size)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", device->ibdev_path, name);
+    FILE *file = fopen(path, "re");
+    bool is_read = file && fgets(line, size, file);
+    if (file)
+        fclose(file);
+    return is_read;
+}
+
 /* Sysfs lists the cores as in "0-15,32-47". A device that has no list is as near as any. */
 static bool is_near(const struct ibv_device *device)
 {
-    char path[PATH_MAX];
-    char list[1024] = "";
+    char list[1024];
     cpu_set_t cores;
-    snprintf(path, sizeof path, "%s/device/local_cpulist", device->ibdev_path);
-    FILE *file = fopen(path, "re");
-    bool known = file && fgets(list, sizeof list, file);
-    if (file)
-        fclose(file);
-    if (!known || sched_getaffinity(0, sizeof cores, &cores) != 0)
+    if (!read_line(device, "device/local_cpulist", list, sizeof list) ||
+        sched_getaffinity(0, sizeof cores, &cores) != 0)
         return true;
 
     char *at = list;
@@ -45,12 +56,19 @@ static bool is_near(const struct ibv_device *device)
     return false;
 }
 
-/* Both are given as one set bit. */
-static double gigabits(const struct ibv_port_attr *attributes)
+/* From words such as "800 Gb/sec (4X XDR)". ibv_query_port() knows no speed beyond NDR. */
+static double gigabits(const struct ibv_device *device, int number)
 {
-    static const double speeds[] = {0, 2.5, 5, 10, 10, 14, 25, 50, 100};
-    static const int widths[] = {0, 1, 4, 8, 12, 2, 0, 0, 0};
-    return speeds[ffs(attributes->active_speed)] * widths[ffs(attributes->active_width)];
+    char name[32], words[64];
+    snprintf(name, sizeof name, "ports/%d/rate", number);
+    return read_line(device, name, words, sizeof words) ? strtod(words, NULL) : 0;
+}
+
+/* Sites export NCCL's index on InfiniBand too, where it has no effect. */
+static int wanted_gid(const struct settings *settings, const struct port *port)
+{
+    bool takes_nccls = settings->rdma_gid_index == SETTING_UNSET && !port->is_infiniband;
+    return takes_nccls ? settings->nccl.gid_index : settings->rdma_gid_index;
 }
 
 /* 0 for a GID that is of no use: RoCE v1 and link-local addresses do not cross a router. */
@@ -58,8 +76,6 @@ static int merit(const struct search *search, const struct ibv_gid_entry *entry)
 {
     struct in6_addr address;
     memcpy(&address, entry->gid.raw, sizeof address);
-    if (search->gid_index != SETTING_UNSET)
-        return (int)entry->gid_index == search->gid_index;
     if (entry->gid_type == IBV_GID_TYPE_IB)
         return entry->gid_index == 0;
     if (entry->gid_type != IBV_GID_TYPE_ROCE_V2 || IN6_IS_ADDR_LINKLOCAL(&address))
@@ -72,20 +88,21 @@ static int merit(const struct search *search, const struct ibv_gid_entry *entry)
 static void pick_gid(const struct search *search, struct ibv_context *context, int table_size,
                      struct port *port)
 {
-    int best = 0;
+    int wanted = wanted_gid(search->settings, port), best = 0;
     for (int i = 0; i < table_size; i++) {
         struct ibv_gid_entry entry;
-        if (search->ibv._ibv_query_gid_ex(context, port->number, i, &entry, 0, sizeof entry) != 0 ||
-            merit(search, &entry) <= best)
+        if (search->ibv._ibv_query_gid_ex(context, port->number, i, &entry, 0, sizeof entry) != 0)
             continue;
-        best = merit(search, &entry);
+        int own = i == wanted ? INT_MAX : merit(search, &entry);
+        if (own <= best)
+            continue;
+        best = own;
         port->gid_index = i;
         port->has_own_address = memcmp(entry.gid.raw, &search->own, sizeof search->own) == 0;
         memcpy(port->gid, entry.gid.raw, sizeof port->gid);
     }
-    if (best == 0 && search->gid_index != SETTING_UNSET)
-        PROBLEM(port, "it has no GID %d; correct GRADSUM_RDMA_GID_INDEX, or unset it",
-                search->gid_index);
+    if (best != INT_MAX && search->settings->rdma_gid_index != SETTING_UNSET)
+        PROBLEM(port, "it has no GID %d; correct GRADSUM_RDMA_GID_INDEX, or unset it", wanted);
     else if (best == 0)
         PROBLEM(port, "it has no RoCE v2 address; give its network interface an IP address, or "
                       "set GRADSUM_RDMA_GID_INDEX");
@@ -100,10 +117,11 @@ static void examine_port(const struct search *search, struct ibv_context *contex
         return;
     }
     port->is_infiniband = attributes.link_layer != IBV_LINK_LAYER_ETHERNET;
-    port->gigabits = gigabits(&attributes);
+    port->needs_grh = attributes.flags & IBV_QPF_GRH_REQUIRED;
     port->mtu = attributes.active_mtu;
     port->max_message_bytes = attributes.max_msg_sz;
     port->lid = attributes.lid;
+    port->manager_lid = attributes.sm_lid;
     if (attributes.state == IBV_PORT_ACTIVE)
         pick_gid(search, context, attributes.gid_tbl_len, port);
     else if (port->is_infiniband && attributes.state != IBV_PORT_DOWN)
@@ -119,9 +137,14 @@ static void examine_device(const struct search *search, struct ibv_device *devic
     struct ibv_context *context = search->ibv.ibv_open_device(device);
     int cause = context ? search->ibv.ibv_query_device(context, &attributes) : errno;
     struct ports *ports = search->ports;
+    char link[PATH_MAX];
+    snprintf(link, sizeof link, "%s/device", device->ibdev_path);
     for (int number = 1; number <= attributes.phys_port_cnt && ports->count < MAX_PORTS; number++) {
         struct port *port = &ports->items[ports->count++];
-        *port = (struct port){.number = (uint8_t)number, .is_near = is_near(device)};
+        *port = (struct port){.number = (uint8_t)number,
+                              .is_near = is_near(device),
+                              .gigabits = gigabits(device, number)};
+        pci_path_of(link, port->pci_path);
         snprintf(port->device, sizeof port->device, "%s", device->name);
         snprintf(port->name, sizeof port->name, "%s:%u", device->name, port->number);
         if (!context || cause)
@@ -129,6 +152,8 @@ static void examine_device(const struct search *search, struct ibv_device *devic
                     "it cannot be opened (%s); allow access to /dev/infiniband, and raise "
                     "`ulimit -l`",
                     strerror(cause));
+        else if (attributes.vendor_id == AMAZON)
+            PROBLEM(port, "it is an EFA, which has no reliable connections; use TCP");
         else if (device->transport_type != IBV_TRANSPORT_IB)
             PROBLEM(port, "it is neither InfiniBand nor RoCE; use TCP over it");
         else
@@ -150,7 +175,7 @@ static int compare_ports(const void *one, const void *other)
 enum status ports_find(struct ports *ports, const struct settings *settings, const char *address,
                        struct error *error)
 {
-    struct search search = {.gid_index = settings->rdma_gid_index, .ports = ports};
+    struct search search = {.settings = settings, .ports = ports};
     char mapped[INET6_ADDRSTRLEN];
     snprintf(mapped, sizeof mapped, "%s%s", strchr(address, ':') ? "" : "::ffff:", address);
     inet_pton(AF_INET6, mapped, &search.own);

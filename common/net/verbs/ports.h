@@ -1,13 +1,12 @@
 /* A host's RDMA ports, and the choice among them. Any thread may call. */
 #pragma once
 
+#include "common/net/verbs/pci.h"
 #include "common/settings/settings.h"
 
-#define MEMLOCK_REMEDY \
-    "set `ulimit -l unlimited` (systemd: LimitMEMLOCK=infinity; Docker: --ulimit memlock=-1)"
-
 enum {
-    MAX_PORTS = 32
+    MAX_PORTS = 32,
+    SUBNET_BYTES = 8, /* at the start of a GID */
 };
 
 struct port {
@@ -16,14 +15,17 @@ struct port {
     char name[72];     /* such as "mlx5_0:1" */
     char problem[256]; /* why it cannot be used, and the remedy; empty if it can */
     bool is_infiniband;
+    bool needs_grh;       /* a global route header, even within its subnet */
     bool is_near;         /* to the cores that this process may run on */
     bool has_own_address; /* the one that this node advertises */
     double gigabits;
     uint8_t mtu; /* enum ibv_mtu */
     uint32_t max_message_bytes;
     uint16_t lid;
+    uint16_t manager_lid; /* tells InfiniBand subnets apart that keep the default prefix */
     int gid_index;
     uint8_t gid[16];
+    char pci_path[PCI_PATH_SIZE];
 };
 
 struct ports {
@@ -38,7 +40,9 @@ enum status ports_find(struct ports *ports, const struct settings *settings, con
 
 /* The ports over which a process spreads its lanes, in the order in which lanes take them. */
 enum status ports_choose(const struct ports *all, const struct settings *settings,
-                         struct ports *chosen, struct error *error);
+                         const struct gpu_paths *gpus, struct ports *chosen, struct error *error);
+
+bool ports_have(const struct ports *ports, const struct port *port);
 
 /* Words such as "RoCE, 100 Gbit/s, MTU 4096, GID 3 (::ffff:10.0.0.7)". */
 void port_describe(const struct port *port, char *text, size_t size);

@@ -13,10 +13,7 @@ enum {
     NOT_READY_DELAY = 12, /* 0.64 ms; credits keep it from being needed */
     HOP_LIMIT = 255,
     PACKET_NUMBER_MASK = 0xffffff,
-    SUBNET_BYTES = 8,
 };
-
-static const double ack_timeout_unit = 4.096e-6;
 
 static enum status modify(const struct queue_pair *pair, struct ibv_qp_attr *attributes, int mask,
                           struct error *error)
@@ -57,19 +54,23 @@ enum status queue_pair_open(struct queue_pair *pair, const struct nic *nic, stru
         .queue_pair = pair->qp->qp_num,
         .lid = nic->port->lid,
         .mtu = nic->port->mtu,
-        .is_infiniband = nic->port->is_infiniband,
+        .flags = (nic->port->is_infiniband ? VERBS_IS_INFINIBAND : 0) |
+                 (nic->port->needs_grh ? VERBS_NEEDS_GRH : 0),
         .first_packet = pair->first_packet,
     };
     memcpy(own->gid, nic->port->gid, sizeof own->gid);
     struct ibv_qp_attr attributes = {
         .qp_state = IBV_QPS_INIT,
+        .pkey_index =
+            nic->port->is_infiniband ? (uint16_t)nic->fabric->settings->rdma_pkey_index : 0,
         .port_num = nic->port->number,
         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE,
     };
     return modify(pair, &attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, error);
 }
 
-/* A LID is enough within an InfiniBand subnet. RoCE always goes by GID. */
+/* A LID is enough within an InfiniBand subnet, except for a virtual function. RoCE always goes by
+ * GID. */
 static struct ibv_ah_attr path_to(const struct port *port, const struct settings *settings,
                                   const struct verbs_offer *peers)
 {
@@ -77,7 +78,8 @@ static struct ibv_ah_attr path_to(const struct port *port, const struct settings
         .dlid = peers->lid,
         .sl = (uint8_t)settings->rdma_service_level,
         .port_num = port->number,
-        .is_global = !port->is_infiniband || settings->rdma_gid_index != SETTING_UNSET ||
+        .is_global = !port->is_infiniband || port->needs_grh || (peers->flags & VERBS_NEEDS_GRH) ||
+                     settings->rdma_gid_index != SETTING_UNSET ||
                      memcmp(port->gid, peers->gid, SUBNET_BYTES) != 0,
     };
     if (path.is_global) {
@@ -89,12 +91,15 @@ static struct ibv_ah_attr path_to(const struct port *port, const struct settings
     return path;
 }
 
-enum status queue_pair_connect(const struct queue_pair *pair, const struct settings *settings,
-                               const struct verbs_offer *peers, struct error *error)
+enum status queue_pair_connect(const struct queue_pair *pair, const struct verbs_offer *peers,
+                               struct error *error)
 {
+    const struct settings *settings = pair->nic->fabric->settings;
     const struct port *port = pair->nic->port;
-    if (peers->is_infiniband != port->is_infiniband)
+    if (!(peers->flags & VERBS_IS_INFINIBAND) == port->is_infiniband)
         return FAIL(error, STATUS_SETTING, "one uses InfiniBand and the other RoCE");
+    if (nic_is_down(pair->nic))
+        return FAIL(error, STATUS_SYSTEM, "its port %s is down", port->name);
     struct ibv_qp_attr attributes = {
         .qp_state = IBV_QPS_RTR,
         .path_mtu = (enum ibv_mtu)min_u64(port->mtu, peers->mtu),
@@ -110,8 +115,9 @@ enum status queue_pair_connect(const struct queue_pair *pair, const struct setti
     attributes = (struct ibv_qp_attr){
         .qp_state = IBV_QPS_RTS,
         .sq_psn = pair->first_packet,
-        .timeout = (uint8_t)ceil(log2(settings->rdma_ack_timeout / ack_timeout_unit)),
+        .timeout = (uint8_t)ceil(log2(settings->rdma_ack_timeout / RDMA_TIMEOUT_UNIT)),
         .retry_cnt = RETRIES,
+        .rnr_retry = RETRIES,
     };
     return modify(pair, &attributes,
                   IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |

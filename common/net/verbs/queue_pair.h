@@ -21,8 +21,8 @@ struct queue_pair {
 enum status queue_pair_open(struct queue_pair *pair, const struct nic *nic, struct ibv_cq *queue,
                             struct verbs_offer *own, struct error *error);
 
-enum status queue_pair_connect(const struct queue_pair *pair, const struct settings *settings,
-                               const struct verbs_offer *peers, struct error *error);
+enum status queue_pair_connect(const struct queue_pair *pair, const struct verbs_offer *peers,
+                               struct error *error);
 
 /* The NIC gives up on all that it has yet to send. */
 void queue_pair_halt(const struct queue_pair *pair);

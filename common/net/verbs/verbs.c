@@ -1,5 +1,6 @@
 /* The verbs transport. Each frame is one write with immediate, straight into the peer's ring.
- * A plain write goes before it where a result lands in the member's exposed memory. */
+ * A plain write goes before it, and takes the payload, if that is large or if it is a result that
+ * lands in the member's exposed memory. */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <stdio.h>
@@ -16,8 +17,11 @@
 enum {
     SENDS_PER_SIGNAL = 16,
     SENDS_PER_POST = 32,
-    SENDS_PER_FRAME = 2,                       /* at most */
+    SENDS_PER_FRAME = 3,                       /* at most */
     COMPLETIONS = SEND_SLOTS + VERBS_RECEIVES, /* a failure completes unsignalled sends too */
+
+    /* Adaptive routing spreads only plain writes over a fabric's paths. */
+    LARGE_PAYLOAD_BYTES = 8192,
 
     /* Frames leave the last credit alone, so that an end can always give credits back. It does so
      * without a frame only when it owes so many that the peer is bound to be able to answer. */
@@ -79,7 +83,7 @@ static void break_off(struct verbs *verbs, const char *cause)
     char words[320];
     snprintf(words, sizeof words,
              "fail on %s (%s); if both still run, compare their ports in `gradsum doctor`",
-             verbs->nic->port->name, cause);
+             verbs->nic->port->name, nic_is_down(verbs->nic) ? "that port is down" : cause);
     channel_break(&verbs->channel, words);
 }
 
@@ -114,16 +118,18 @@ static struct ibv_send_wr *add_write(struct verbs *verbs, struct batch *batch, u
     return request;
 }
 
-/* One that the peer hears of. It takes a credit, and gives back those that are owed. */
-static struct ibv_send_wr *add_notice(struct verbs *verbs, struct batch *batch, uint32_t flags)
+static struct ibv_send_wr *add_ring_write(struct verbs *verbs, struct batch *batch)
 {
-    struct ibv_send_wr *request =
-        add_write(verbs, batch, verbs->peers.ring_address + verbs->next, verbs->peers.ring_key);
+    return add_write(verbs, batch, verbs->peers.ring_address + verbs->next, verbs->peers.ring_key);
+}
+
+/* The peer is to hear of the write. That takes a credit, and gives back those that are owed. */
+static void make_notice(struct verbs *verbs, struct ibv_send_wr *request, uint32_t flags)
+{
     request->opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
     request->imm_data = htonl(verbs->owed | flags);
     verbs->credits--;
     verbs->owed = 0;
-    return request;
 }
 
 static void add_part(struct ibv_send_wr *request, const void *start, size_t bytes, uint32_t key)
@@ -183,10 +189,14 @@ static void add_frame(struct verbs *verbs, struct batch *batch, const struct out
         add_own_inbound(verbs, batch);
     }
 
-    struct ibv_send_wr *request = add_notice(verbs, batch, VERBS_HAS_FRAME);
+    struct ibv_send_wr *request = add_ring_write(verbs, batch);
     add_part(request, header, sizeof *frame, verbs->arena->lkey);
-    if (!lands_elsewhere(frame))
+    if (!lands_elsewhere(frame)) {
         add_payload(verbs, request, out, header + sizeof *frame);
+        if (frame_payload_bytes(frame) > LARGE_PAYLOAD_BYTES)
+            request = add_ring_write(verbs, batch);
+    }
+    make_notice(verbs, request, VERBS_HAS_FRAME);
     verbs->next = ring_after(&verbs->channel.ring, verbs->next, frame);
     verbs->queued_bytes -= frame_wire_bytes(frame);
 }
@@ -211,7 +221,7 @@ static int post_sends(struct verbs *verbs)
         fifo_pop(&verbs->outbox);
     }
     if (verbs->owed >= MOST_OWED && may_post(verbs, 0))
-        add_notice(verbs, &batch, 0);
+        make_notice(verbs, add_ring_write(verbs, &batch), 0);
     if (batch.count == 0)
         return 0;
     batch.requests[batch.count - 1].next = NULL;
@@ -376,9 +386,8 @@ static enum status verbs_open(const struct conn_params *params, int fd, struct c
 static enum status verbs_accept(struct conn *conn, const union offer *peers, struct error *error)
 {
     struct verbs *verbs = verbs_of(conn);
-    const struct settings *settings = verbs->channel.params.fabric->settings;
     verbs->peers = peers->verbs;
-    enum status status = queue_pair_connect(&verbs->pair, settings, &verbs->peers, error);
+    enum status status = queue_pair_connect(&verbs->pair, &verbs->peers, error);
     if (status != STATUS_OK)
         error_prefix(error,
                      "cannot reach %s by RDMA (compare their ports in `gradsum doctor`, and "

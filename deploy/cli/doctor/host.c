@@ -7,6 +7,7 @@
 
 #include "common/launch/gpus.h"
 #include "common/net/socket.h"
+#include "common/net/verbs/memlock.h"
 #include "common/net/verbs/ports.h"
 #include "deploy/cli/doctor/doctor.h"
 
@@ -49,9 +50,7 @@ static void report_port(struct visit *visit, const struct port *port, const stru
         report(visit, NOTE, "%s cannot be used: %s", port->name, port->problem);
         return;
     }
-    bool is_chosen = false;
-    for (uint32_t i = 0; i < chosen->count; i++)
-        is_chosen = is_chosen || strcmp(chosen->items[i].name, port->name) == 0;
+    bool is_chosen = ports_have(chosen, port);
     char words[160];
     port_describe(port, words, sizeof words);
     report(visit, is_chosen ? FINE : NOTE, "%s is active: %s; %s", port->name, words,
@@ -68,15 +67,18 @@ static void check_rdma(struct visit *visit)
     if (address_of_node(settings, address, &error) != STATUS_OK)
         report(visit, PROBLEM, "%s", error.message);
 
+    struct gpu_paths gpus;
+    pci_find_gpus(settings, &gpus);
     enum status status = ports_find(&all, settings, address, &error);
     if (status == STATUS_OK)
-        status = ports_choose(&all, settings, &chosen, &error);
+        status = ports_choose(&all, settings, &gpus, &chosen, &error);
     for (uint32_t i = 0; i < all.count; i++)
         report_port(visit, &all.items[i], &chosen);
     if (status != STATUS_OK)
         report(visit, visit->wants_rdma ? PROBLEM : NOTE, "for RDMA, it %s", error.message);
-    else if (!visit->wants_rdma)
-        report(visit, NOTE, "jobs use TCP although RDMA is at hand; set DMLC_ENABLE_RDMA=1");
+    else if (!settings_allow_rdma(settings))
+        report(visit, NOTE,
+               "jobs use TCP although RDMA is at hand; unset DMLC_ENABLE_RDMA and NCCL_IB_DISABLE");
 }
 
 /* gradsum raises its soft limits itself, so the hard ones count. */
@@ -89,9 +91,9 @@ static uint64_t hard_limit(int resource)
 
 static void check_locked_memory(struct visit *visit)
 {
-    uint64_t limit = hard_limit(RLIMIT_MEMLOCK);
-    bool stops_jobs = visit->wants_rdma && limit < LEAST_LOCKED_BYTES && geteuid() != 0;
-    if (limit == RLIM_INFINITY)
+    uint64_t limit = memlock_raise_limit();
+    bool stops_jobs = visit->wants_rdma && limit < LEAST_LOCKED_BYTES;
+    if (limit == MEMLOCK_UNLIMITED)
         report(visit, FINE, "locked memory is unlimited");
     else
         report(visit, stops_jobs ? PROBLEM : NOTE,
@@ -126,7 +128,7 @@ static void check_gpus(struct visit *visit)
 
 int doctor_check_host(const struct settings *settings)
 {
-    struct visit visit = {settings, .wants_rdma = settings_ask_for_rdma(settings)};
+    struct visit visit = {settings, .wants_rdma = settings_require_rdma(settings)};
     gethostname(visit.host, sizeof visit.host - 1);
     check_gpus(&visit);
     check_rdma(&visit);

@@ -24,7 +24,7 @@ static const char *transport_of(const Gs__Overview *overview, const struct node_
     bool is_colocated = node->is_server && node->node_status->node->memory_group;
     if (overview->machine_count == 1 && (overview->server_count == 0 || is_colocated))
         return "shm";
-    if (node->node_status->uses_rdma)
+    if (node->node_status->node->uses_rdma)
         return is_colocated ? "rdma+shm" : "rdma";
     return is_colocated ? "tcp+shm" : "tcp";
 }

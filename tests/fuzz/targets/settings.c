@@ -49,7 +49,8 @@ static void check_placement(char *const *untrimmed, const struct settings *setti
     free(environment);
 }
 
-/* The lists in NVIDIA_VISIBLE_DEVICES, CUDA_VISIBLE_DEVICES and GRADSUM_RDMA_DEVICES. */
+/* The lists in NVIDIA_VISIBLE_DEVICES, CUDA_VISIBLE_DEVICES, GRADSUM_RDMA_DEVICES and NCCL_IB_HCA.
+ */
 static bool choose_devices(char **environment, const struct settings *settings)
 {
     char **own = environ;
@@ -58,13 +59,15 @@ static bool choose_devices(char **environment, const struct settings *settings)
     char name[16];
     gpus_name(settings->local_rank, name, sizeof name);
     REQUIRE(!strchr(name, ','));
+    struct gpu_paths gpus;
+    pci_find_gpus(settings, &gpus);
     environ = own;
 
     static const struct ports all = {
         {{"a", .name = "a:1"}, {"a", .name = "a:2", .problem = "down"}, {"b", .name = "b:1"}}, 3};
     struct ports chosen;
     struct error error;
-    if (!accepted(ports_choose(&all, settings, &chosen, &error), &error))
+    if (!accepted(ports_choose(&all, settings, &gpus, &chosen, &error), &error))
         return false;
     REQUIRE(chosen.count >= 1 && chosen.count <= MAX_PORTS);
     for (uint32_t i = 0; i < chosen.count; i++)

@@ -59,9 +59,10 @@ static int post_sends(struct ibv_qp *pair, struct ibv_send_wr *request,
     return 0;
 }
 
-static struct ibv_mr *register_memory(struct ibv_pd *domain, void *memory, size_t bytes, int access)
+static struct ibv_mr *register_memory(struct ibv_pd *domain, void *memory, size_t bytes,
+                                      uint64_t address, unsigned access)
 {
-    (void)domain, (void)access;
+    (void)domain, (void)address, (void)access;
     nic.arena = (struct ibv_mr){.addr = memory, .length = bytes};
     return &nic.arena;
 }
@@ -88,6 +89,14 @@ static int modify_pair(struct ibv_qp *pair, struct ibv_qp_attr *attributes, int 
         return 0;
     REQUIRE(attributes->path_mtu <= IBV_MTU_1024);
     return attributes->path_mtu < IBV_MTU_256 ? EINVAL : 0;
+}
+
+static int query_port(struct ibv_context *context, uint8_t number,
+                      struct _compat_ibv_port_attr *attributes)
+{
+    (void)context, (void)number;
+    ((struct ibv_port_attr *)attributes)->state = IBV_PORT_ACTIVE;
+    return 0;
 }
 
 static int destroy_pair(struct ibv_qp *pair)
@@ -127,13 +136,14 @@ static void begin(struct attempt *attempt, struct input *input)
                                              .rdma_ack_timeout = 1};
     static struct fabric fabric = {
         .settings = &settings,
-        .ibv = {.ibv_reg_mr = register_memory,
+        .ibv = {.ibv_reg_mr_iova2 = register_memory,
+                .ibv_query_port = query_port,
                 .ibv_dereg_mr = withdraw_memory,
                 .ibv_create_qp = create_pair,
                 .ibv_modify_qp = modify_pair,
                 .ibv_destroy_qp = destroy_pair},
         .ports = {{{.is_infiniband = true, .mtu = IBV_MTU_1024, .max_message_bytes = MIB}}, 1},
-        .nics = {{&fabric.ibv, fabric.ports.items,
+        .nics = {{&fabric.ibv, fabric.ports.items, &fabric,
                   .limits = {.max_qp_wr = SEND_SLOTS, .max_sge = PARTS_PER_SEND}}},
         .lock = PTHREAD_RWLOCK_INITIALIZER,
     };
