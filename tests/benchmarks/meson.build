@@ -2,3 +2,7 @@ executable('idle-worker', 'idle.c', include_directories: public_include,
   dependencies: libgradsum_static_dep)
 executable('sum-rate', 'sum_rate.c', dependencies: [base_dep, sum_dep])
 executable('message-worker', 'messages.c', dependencies: [libgradsum_dep, base_dep])
+if has_verbs
+  executable('fast-links', 'fast_links/main.c', 'fast_links/nic.c',
+    dependencies: [libgradsum_static_dep, engine_dep])
+endif

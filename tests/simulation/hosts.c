@@ -17,7 +17,7 @@ static void choose_settings(struct host *host)
     settings->partition_bytes = geometry->partition_bytes;
     settings->credit = (int)geometry->credit;
     settings->lanes = (int)geometry->lanes_per_order;
-    settings->engine_threads = 1 + (int)below(3);
+    settings->engine_threads = job.shape.link_rate ? MAX_LANES : 1 + (int)below(3);
     snprintf(settings->link, sizeof settings->link, "%s",
              job.hosts[shares_link ? below(host->index) : host->index]->name);
 }

@@ -17,12 +17,14 @@ enum {
     SEEDS_THAT_COVER_ALL = 500,
 };
 
-static const double timed_rate = 25e9 / 8;
-
 struct run {
     int64_t first_seed, seeds, machines;
-    uint64_t bytes;
     bool verbose;
+
+    uint64_t bytes; /* these are for a timed job */
+    Gs__Geometry sizes;
+    int64_t gigabits, lanes, chunk_ns, sum_rate;
+
     struct tally *tally; /* shared with the jobs' processes */
 };
 
@@ -65,9 +67,15 @@ static void run_timed_job(const struct run *run, uint32_t unused)
     (void)unused;
     uint32_t machines = (uint32_t)run->machines;
     workload_to_time(machines, run->bytes);
-    run_job((struct shape){machines, machines, GS__GEOMETRY__INIT, .is_plain = true,
-                           .link_rate = timed_rate},
-            run->tally, run->verbose);
+    struct shape shape = {machines,
+                          machines,
+                          run->sizes,
+                          .is_plain = true,
+                          .link_rate = (double)run->gigabits * 1e9 / 8,
+                          .chunk_seconds = (double)run->chunk_ns * 1e-9,
+                          .seconds_per_summed_byte = run->sum_rate ? 1 / (double)run->sum_rate : 0};
+    shape.geometry.lanes_per_order = (uint64_t)run->lanes;
+    run_job(shape, run->tally, run->verbose);
 }
 
 /* In a process of its own, so that a crash or an endless loop is laid to its seed too. */
@@ -152,14 +160,14 @@ static bool time_allreduce(const struct run *run)
     double seconds = run->tally->last_finished - run->tally->last_submitted;
     printf("%" PRId64 "+%" PRId64 " machines on simulated links of %g Gbit/s sum %" PRIu64
            " bytes in %.4f s: %.1f%% of the bound\n",
-           run->machines, run->machines, timed_rate * 8e-9, run->bytes, seconds,
-           100 * (double)run->bytes / timed_rate / seconds);
+           run->machines, run->machines, (double)run->gigabits, run->bytes, seconds,
+           100 * 8e-9 * (double)run->bytes / (double)run->gigabits / seconds);
     return true;
 }
 
 int main(int argc, char **argv)
 {
-    struct run run = {.first_seed = 1, .seeds = 500};
+    struct run run = {.first_seed = 1, .seeds = 500, .sizes = GS__GEOMETRY__INIT, .gigabits = 25};
     const struct cli_option options[] = {
         {"seeds", CLI_INTEGER, &run.seeds, "N", "Random jobs to run (default 500)", .min = 1,
          .max = 1e9},
@@ -169,6 +177,18 @@ int main(int argc, char **argv)
          .max = MAX_HOSTS / 2.0},
         {"bytes", CLI_SIZE, &run.bytes, "SIZE",
          .help = "With --machines, time an allreduce of this size instead"},
+        {"gigabits", CLI_INTEGER, &run.gigabits, "N", "With --bytes, each link's rate (default 25)",
+         .min = 1, .max = 1e4},
+        {"window", CLI_SIZE, &run.sizes.window_bytes, "SIZE",
+         .help = "The window, in place of the scheduler's"},
+        {"chunk", CLI_SIZE, &run.sizes.chunk_bytes, "SIZE", .help = "The same for the chunks"},
+        {"partition", CLI_SIZE, &run.sizes.partition_bytes, "SIZE", .help = "For the partitions"},
+        {"lanes", CLI_INTEGER, &run.lanes, "N", "For the lanes", .min = 1, .max = MAX_LANES},
+        {"chunk-ns", CLI_INTEGER, &run.chunk_ns, "N",
+         "What a result costs a worker's thread (default 0)", .max = 1e9},
+        {"sum-rate", CLI_INTEGER, &run.sum_rate, "N",
+         "The bytes a second that a server's thread sums (default: no limit)", .min = 1,
+         .max = 1e15},
         {"verbose", CLI_FLAG, &run.verbose, .help = "Log the mishaps, and as the scheduler does"},
         {0},
     };

@@ -19,6 +19,7 @@ struct host {
     bool is_struck;                        /* by a mishap that the job may give it up for */
     double rate, flooded_until;            /* of its link, as far as measuring goes */
     double sending_until, receiving_until; /* on timed links */
+    double busy_until[MAX_LANES];          /* each thread there */
     double cut_until, cut_from_servers_until;
 
     struct settings settings;
@@ -35,11 +36,12 @@ struct host {
 /* What a seed decides, besides the workload and the delays. */
 struct shape {
     uint32_t workers, servers;
-    Gs__Geometry geometry; /* where a size is 0, the scheduler chooses it */
-    uint32_t mishaps;      /* at most */
-    bool has_tight_rings;  /* that fill before the window does */
-    bool is_plain;         /* with one pace and no colocated server */
-    double link_rate;      /* in bytes a second, for timed links; else 0 */
+    Gs__Geometry geometry;                         /* where a size is 0, the scheduler chooses it */
+    uint32_t mishaps;                              /* at most */
+    bool has_tight_rings;                          /* that fill before the window does */
+    bool is_plain;                                 /* with one pace and no colocated server */
+    double link_rate;                              /* in bytes a second, for timed links; else 0 */
+    double chunk_seconds, seconds_per_summed_byte; /* that threads take there */
 };
 
 /* Summed over the jobs of a run, to show what they have covered. */

@@ -22,8 +22,11 @@ struct end {
     struct conn_params params;
     struct end *other;
     bool is_closed;
-    struct fifo packets; /* that are sent to this end: arrived, past the switch, and before it */
-    size_t arrived, switched;
+
+    /* That are sent to this end: handled by its thread, received, past the switch, and before it.
+     */
+    struct fifo packets;
+    size_t arrived, received, switched;
 };
 
 static struct end *end_of(struct conn *conn)
@@ -50,11 +53,27 @@ static void arrive(void *subject)
     conn_wake_reader(&end->conn, end->params.loop);
 }
 
+/* A thread handles one frame at a time. Floods cost it nothing. */
+static void receive(void *subject)
+{
+    struct end *end = subject;
+    const struct frame *frame = &((struct packet *)fifo_at(&end->packets, end->received++))->frame;
+    if (frame->description.collective == COLLECTIVE_PROBE) {
+        arrive(end);
+        return;
+    }
+    double *busy_until = &end->host->busy_until[end->params.rail];
+    *busy_until = fmax(*busy_until, now()) + (frame->type == FRAME_CHUNK
+                                                  ? frame->bytes * job.shape.seconds_per_summed_byte
+                                                  : job.shape.chunk_seconds);
+    after(*busy_until - now(), &job.world, arrive, end);
+}
+
 static void reach_switch(void *subject)
 {
     struct end *end = subject;
     const struct packet *packet = fifo_at(&end->packets, end->switched++);
-    after(cross(&end->host->receiving_until, &packet->frame), &job.world, arrive, end);
+    after(cross(&end->host->receiving_until, &packet->frame), &job.world, receive, end);
 }
 
 static void send_frame(struct conn *conn, const struct frame *frame, const void *payload)
@@ -86,6 +105,7 @@ static void consume(struct conn *conn)
     struct end *end = end_of(conn);
     fifo_pop(&end->packets);
     end->arrived--;
+    end->received--;
     end->switched--;
 }
 
