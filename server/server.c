@@ -2,6 +2,11 @@
 
 #include "common/base/clock.h"
 
+enum {
+    USUAL_THREADS = 4,
+    BYTES_PER_SECOND_OF_THREAD = 1000 * 1000 * 1000, /* about what it can sum over TCP */
+};
+
 static struct server_node *server_of(struct member *member)
 {
     return CONTAINER_OF(member, struct server_node, member);
@@ -11,7 +16,11 @@ static uint32_t count_loops(const struct member *member)
 {
     const struct roster *roster = member->roster;
     uint64_t useful = roster->local_size * roster->geometry.lanes_per_order;
-    return (uint32_t)clamp_u64(useful, 1, (uint64_t)member->settings->engine_threads);
+    uint64_t by_rate = min_u64(roster->nodes[roster->self].rate / BYTES_PER_SECOND_OF_THREAD,
+                               member->joiner.place.cpu_count);
+    uint64_t most = member->settings->engine_threads ? (uint64_t)member->settings->engine_threads
+                                                     : max_u64(by_rate, USUAL_THREADS);
+    return (uint32_t)clamp_u64(useful, 1, most);
 }
 
 static enum status attach(struct member *member, struct error *error)

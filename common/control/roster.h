@@ -22,7 +22,7 @@ enum order {
 };
 
 struct geometry {
-    uint64_t window_bytes; /* for one NIC, shared by the lanes that are active on it */
+    uint64_t window_bytes; /* for one machine, shared by its active lanes */
     uint64_t chunk_bytes;
     uint64_t partition_bytes;
     uint64_t device_partition_bytes;

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "common/base/pages.h"
 #include "common/net/lazy.h"
 #include "common/net/transport/pipe.h"
 #include "common/net/transport/shm.h"
@@ -353,6 +354,8 @@ enum status mesh_listen(struct mesh *mesh, struct connector_params params, const
     params.loop = mesh->loops[0];
     params.admit = admit;
     params.owner = mesh;
+    if (!(mesh->zeros = pages_map(GAUGE_CHUNK_BYTES)))
+        return FAIL_MEMORY(error, "measuring the links");
     return connector_open(&params, address, port, &mesh->connector, error);
 }
 
@@ -451,8 +454,20 @@ void mesh_disconnect(struct mesh *mesh)
     mesh->roster = NULL;
 }
 
+enum status mesh_open_fabric(struct mesh *mesh, const struct settings *settings,
+                             const char *address, const char *label, struct error *error)
+{
+    struct fabric_owner owner = {mesh->loops[0], mesh->faults, label};
+    if (fabric_open(settings, address, owner, &mesh->fabric, error) == STATUS_OK &&
+        fabric_register(mesh->fabric, mesh->zeros, GAUGE_CHUNK_BYTES, error) == STATUS_OK)
+        return STATUS_OK;
+    mesh_close_fabric(mesh);
+    return error->status;
+}
+
 void mesh_close_fabric(struct mesh *mesh)
 {
+    fabric_withdraw(mesh->fabric, mesh->zeros);
     fabric_close(mesh->fabric);
     mesh->fabric = NULL;
 }
@@ -461,6 +476,7 @@ void mesh_close(struct mesh *mesh)
 {
     connector_close(mesh->connector);
     mesh_close_fabric(mesh);
+    pages_unmap(mesh->zeros, GAUGE_CHUNK_BYTES);
     for (uint32_t i = 0; i < mesh->loop_count; i++)
         loop_destroy(mesh->loops[i]);
 }

@@ -32,6 +32,7 @@ struct mesh {
     struct traffic traffic[MAX_LOOPS];
     struct connector *connector; /* NULL in a job of one process */
     struct fabric *fabric;       /* NULL without RDMA */
+    char *zeros;                 /* what gauges send; like a tensor, it needs no copy */
 
     const struct roster *roster; /* borrowed; NULL between epochs */
     double patience;
@@ -62,7 +63,11 @@ void mesh_pause(struct mesh *mesh);
 /* The mesh must be paused, and the streams that were opened here closed. */
 void mesh_disconnect(struct mesh *mesh);
 
-/* The mesh must be disconnected, and no memory be registered. */
+/* For a mesh that listens. It has no fabric after a failure. */
+enum status mesh_open_fabric(struct mesh *mesh, const struct settings *settings,
+                             const char *address, const char *label, struct error *error);
+
+/* The mesh must be disconnected, and no other memory be registered. */
 void mesh_close_fabric(struct mesh *mesh);
 
 /* From any thread, once loop 0 has stopped and the mesh is disconnected. */

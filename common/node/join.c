@@ -4,7 +4,6 @@
 #include <sys/random.h>
 
 #include "common/net/socket.h"
-#include "common/net/verbs/fabric.h"
 
 enum status joiner_init(struct joiner *joiner, const struct settings *settings, enum role role,
                         struct error *error)
@@ -51,12 +50,10 @@ static enum status open_port(const struct joiner *joiner, struct mesh *mesh,
 static Gs__Rdma open_fabric(const struct settings *settings, const char *label, struct mesh *mesh,
                             const char *address, struct error *problem)
 {
-    struct fabric_owner owner = {mesh->loops[0], mesh->faults, label};
     if (!settings_allow_rdma(settings) || !settings_distributed(settings))
         return GS__RDMA__RDMA_FORBIDDEN;
-    if (fabric_open(settings, address, owner, &mesh->fabric, problem) == STATUS_OK)
+    if (mesh_open_fabric(mesh, settings, address, label, problem) == STATUS_OK)
         return settings_require_rdma(settings) ? GS__RDMA__RDMA_REQUIRED : GS__RDMA__RDMA_AVAILABLE;
-    mesh_close_fabric(mesh);
     return problem->status == STATUS_UNSUPPORTED ? GS__RDMA__RDMA_NO_DEVICE
                                                  : GS__RDMA__RDMA_UNUSABLE;
 }

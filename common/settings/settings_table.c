@@ -180,8 +180,10 @@ const struct setting settings_table[] = {
      "TCP's congestion control for data. By default the system's, but CUBIC or Reno in place of "
      "BBR.",
      FIELD(SETTING_TEXT, congestion)},
-    {"BYTEPS_SERVER_ENGINE_THREAD", "The most threads that a server sums with.",
-     FIELD(SETTING_INTEGER, engine_threads), RANGE(1, 256), .fallback = "4"},
+    {"BYTEPS_SERVER_ENGINE_THREAD",
+     "The most threads that a server sums with. By default 4, or one for each 8 Gbit/s of its link "
+     "if it has the cores.",
+     FIELD(SETTING_INTEGER, engine_threads), RANGE(1, 256)},
     {"BYTEPS_ENABLE_MIXED_MODE", "Not needed: shares always follow the links.",
      .kind = SETTING_ACCEPTED},
 

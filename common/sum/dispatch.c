@@ -1,9 +1,16 @@
 #include "common/sum/sum.h"
 
 #include <fenv.h>
+#include <stdalign.h>
 #include <stdatomic.h>
 
+#include "common/base/util.h"
 #include "common/sum/kernels.h"
+
+enum {
+    INPUTS_PER_PASS = 8,
+    PARTIAL_COUNT = 8192,
+};
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -46,13 +53,44 @@ static const struct instruction_set *best_instruction_set(void)
     return best;
 }
 
+static void run_pass(sum_kernel *kernel, const struct sum_task *task)
+{
+    sum_scalar(task, kernel ? kernel(task) : 0);
+}
+
+/* A CPU prefetches only so many streams. From memory, 32 inputs are summed 1.7 times as fast eight
+ * at a time, and a partial sum in f32 has the bits that it would have in a register. */
+static void run_passes(sum_kernel *kernel, const struct sum_task *task)
+{
+    alignas(64) float partial[PARTIAL_COUNT];
+    for (size_t at = 0; at < task->count; at += PARTIAL_COUNT) {
+        for (uint32_t next = 0; next < task->input_count;) {
+            const void *inputs[1 + INPUTS_PER_PASS] = {partial};
+            struct sum_task pass = *task;
+            pass.inputs = inputs;
+            pass.count = min_u64(PARTIAL_COUNT, task->count - at);
+            pass.input_count = next > 0;
+            for (int i = 0; i < INPUTS_PER_PASS && next < task->input_count; i++)
+                inputs[pass.input_count++] =
+                    (const char *)task->inputs[next++] + at * sizeof(float);
+            bool is_last = next == task->input_count;
+            pass.output = is_last ? (char *)task->output + at * sizeof(float) : (char *)partial;
+            pass.reduction =
+                !is_last && task->reduction == REDUCE_MEAN ? REDUCE_SUM : task->reduction;
+            run_pass(kernel, &pass);
+        }
+    }
+}
+
 void sum_run_with(sum_kernel *kernel, const struct sum_task *task)
 {
     /* Frameworks turn on flush-to-zero, and our threads inherit it from theirs. */
     femode_t callers_mode;
     fegetmode(&callers_mode);
     fesetmode(FE_DFL_MODE); /* NOLINT(performance-no-int-to-ptr) */
-    sum_scalar(task, kernel ? kernel(task) : 0);
+    bool is_wide = task->input_count > INPUTS_PER_PASS && task->dtype == DTYPE_F32 &&
+                   sum_task_wire(task) == WIRE_EXACT;
+    (is_wide ? run_passes : run_pass)(kernel, task);
     fesetmode(&callers_mode);
 }
 

@@ -1,6 +1,6 @@
 /* The kernels that combine copies of a chunk. Every instruction set gives the same bits:
  *
- * - Inputs are combined in the order given, in one pass; f16 and bf16 in f32.
+ * - Inputs are combined in the order given; f16 and bf16 in f32.
  * - A mean divides the sum once by `divisor`, and the result is rounded once, to nearest even.
  *   Integer means round down; their sums do not overflow.
  * - Integer sums and products wrap around. Subnormals are kept, whatever the thread's

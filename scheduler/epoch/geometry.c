@@ -7,10 +7,11 @@
 #include "proto/frame.h"
 
 #define ROOMY_WINDOW (768 * KIB)
-#define MAX_WINDOW (64 * MIB)
+#define MAX_WINDOW_PER_RANK (64 * MIB)
 #define MAX_DELAY_BYTES (8 * MIB)
 #define ROOMY_WINDOW_PER_REDUCER (128 * KIB)
 #define MIN_CHUNK (8 * KIB)
+#define FAST_CHUNK (64 * KIB)
 #define MAX_CHUNK (256 * KIB)
 #define MAX_PARTITION (4 * MIB)
 #define LOCAL_DEVICE_PARTITION (32 * MIB)
@@ -33,8 +34,15 @@ static const double scheduling_delay = 0.01;
  * So do hundreds of servers, whose window would otherwise be a good part of a whole model. */
 static const double longest_window_seconds = 0.1, longest_large_window_seconds = 0.006;
 
+/* Where that takes no longer than this, each lane has room for chunks of FAST_CHUNK. Smaller ones
+ * would cost a fast link's threads more than their bytes do. */
+static const double longest_fast_window_seconds = 0.002;
+
 /* From here on, one thread is more likely to have been the limit than the link. */
 static const double fast_bytes_per_second = 6e8;
+
+/* A server has a thread for each lane, and one core sums about twice this from memory. */
+static const double most_bytes_per_second_of_lane = 12.5e9;
 
 static uint64_t wished_or(uint64_t wished, uint64_t chosen)
 {
@@ -46,11 +54,15 @@ static uint64_t choose_lanes_per_order(const struct layout *layout,
 {
     if (measurement->bytes_per_second < fast_bytes_per_second * layout->local_size)
         return 1;
-    return clamp_u64(layout->cpus_per_worker / 2, 1,
-                     divide_up(MAX_CHOSEN_LANES_PER_ORDER, layout->local_size));
+    double needed = ceil(measurement->bytes_per_second / most_bytes_per_second_of_lane);
+    uint64_t of_machine = max_u64(MAX_CHOSEN_LANES_PER_ORDER, (uint64_t)needed);
+    uint64_t wanted =
+        min_u64(divide_up(of_machine, layout->local_size), MAX_CHOSEN_LANES_PER_ORDER);
+    return clamp_u64(layout->cpus_per_worker / 2, 1, wanted);
 }
 
-static uint64_t choose_window(const struct layout *layout, const struct measurement *measurement)
+static uint64_t choose_window(const struct layout *layout, const struct measurement *measurement,
+                              uint64_t lanes_per_order)
 {
     double rate = measurement->bytes_per_second;
     double in_flight = rate * round_trips_per_window * measurement->round_trip;
@@ -58,9 +70,13 @@ static uint64_t choose_window(const struct layout *layout, const struct measurem
     double roomy = (double)max_u64(ROOMY_WINDOW, layout->reducer_count * ROOMY_WINDOW_PER_REDUCER);
     roomy = fmin(roomy, fmax(MAX_DELAY_BYTES, rate * longest_large_window_seconds));
     wanted = fmax(wanted, fmin(roomy, rate * longest_window_seconds));
+    uint64_t fast = FAST_CHUNK * CHUNKS_PER_REDUCER * layout->reducer_count * layout->local_size *
+                    lanes_per_order;
+    wanted = fmax(wanted, fmin((double)fast, rate * longest_fast_window_seconds));
+    uint64_t most = min_u64(MAX_WINDOW_PER_RANK * layout->local_size, GIB);
     uint64_t least = frame_span(MIN_CHUNK) * CHUNKS_PER_REDUCER *
                      max_u64(layout->reducer_count, layout->local_size);
-    return max_u64((uint64_t)fmin(wanted, MAX_WINDOW), least);
+    return max_u64((uint64_t)fmin(wanted, (double)most), least);
 }
 
 static uint64_t choose_chunk(const struct layout *layout, uint64_t window, uint64_t lanes_per_order)
@@ -106,7 +122,8 @@ void geometry_choose(const struct layout *layout, const Gs__Geometry *wishes,
     measurement = measurement ? measurement : &unknown;
     uint64_t lanes_per_order =
         wished_or(wishes->lanes_per_order, choose_lanes_per_order(layout, measurement));
-    uint64_t window = wished_or(wishes->window_bytes, choose_window(layout, measurement));
+    uint64_t window =
+        wished_or(wishes->window_bytes, choose_window(layout, measurement, lanes_per_order));
     size_from_window(layout, wishes, window, lanes_per_order, geometry);
 }
 
@@ -114,7 +131,8 @@ void geometry_narrow(const struct layout *layout, const Gs__Geometry *wishes,
                      const struct measurement *measurement, Gs__Geometry *geometry)
 {
     Gs__Geometry suited = *geometry;
-    uint64_t window = wished_or(wishes->window_bytes, choose_window(layout, measurement));
+    uint64_t window = wished_or(wishes->window_bytes,
+                                choose_window(layout, measurement, geometry->lanes_per_order));
     size_from_window(layout, wishes, min_u64(window, geometry->window_bytes),
                      geometry->lanes_per_order, &suited);
     geometry->window_bytes = suited.window_bytes;

@@ -1,5 +1,6 @@
-"""The benchmarks of uneven links and of collectives work. Here they are too small to judge."""
+"""The benchmarks of links and of collectives work. Here they are too small to judge."""
 
+import json
 import math
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import collectives, uneven
+from benchmarks import collectives, fast_links, uneven
 from benchmarks.links import Shape
 
 UNIT = 64 * 2**20 * 8 / 400e6  # M/B
@@ -87,3 +88,13 @@ def test_a_size_is_flagged_if_it_is_over_3_percent_behind_the_better_library(cap
     verdicts = collectives.print_sizes("reduce", times, dict.fromkeys([1024, 4096], "ring"))
     assert list(verdicts) == [True, False]
     assert "| 4 KiB | **1040.0 ms (0.96x)** |" in capsys.readouterr().out
+
+
+def test_fast_links_are_measured_with_large_chunks(build):
+    if not Path(build, "tests/benchmarks/fast-links").exists():
+        pytest.skip("the build left RDMA out")
+    words = [sys.executable, fast_links.__file__, "--json", "--size", "64M"]
+    figures = json.loads(subprocess.run(words, capture_output=True, timeout=600).stdout)
+    assert figures["chunk_kib"] == pytest.approx(64, 0.01)
+    assert figures["lane_gb_per_s"] > 0 and figures["server_share_of_kernel"] > 0
+    assert 0 < figures["simulated_share_of_bound"] < 1

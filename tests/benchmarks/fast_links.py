@@ -28,6 +28,7 @@ from benchmarks.links import SIZE, bytes_of, print_head, print_row, verdict
 from rigs.programs import put_on_path
 
 MACHINES, RANKS, GIGABITS = 32, 8, 400
+POLLING_NS = 200  # over RDMA a busy thread does not sleep
 TARGETS = {"lane_gb_per_s": 50, "server_share_of_kernel": 0.8, "simulated_share_of_bound": 0.95}
 
 
@@ -49,6 +50,7 @@ def measure(tensor_bytes: int) -> dict[str, float]:
         "machines": MACHINES,
         "bytes": tensor_bytes / RANKS,
         "gigabits": GIGABITS,
+        "wake-ns": POLLING_NS,
         "chunk-ns": 1e9 * lane["chunk"] / lane["rate"],
         "sum-rate": engine["rate"],
     }

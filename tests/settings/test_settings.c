@@ -17,7 +17,7 @@ static void test_no_variables_make_a_job_of_one(void **state)
     assert_int_equal(settings.global_rank, SETTING_UNSET);
     assert_true(settings.timeout == 30 && settings.heartbeat_interval == 1);
     assert_true(settings.join_timeout == 600 && settings.stall_timeout == 1800);
-    assert_int_equal(settings.engine_threads, 4);
+    assert_int_equal(settings.engine_threads, 0);
     assert_int_equal(settings.log_level, LOG_WARNING);
     assert_int_equal(settings.window_bytes, 0);
     assert_true(settings.pin);

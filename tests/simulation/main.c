@@ -23,7 +23,7 @@ struct run {
 
     uint64_t bytes; /* these are for a timed job */
     Gs__Geometry sizes;
-    int64_t gigabits, lanes, chunk_ns, sum_rate;
+    int64_t gigabits, lanes, wake_ns, chunk_ns, sum_rate;
 
     struct tally *tally; /* shared with the jobs' processes */
 };
@@ -54,7 +54,7 @@ static void run_random_job(const struct run *run, uint32_t unused)
 static void run_large_job(const struct run *run, uint32_t partitions)
 {
     uint32_t machines = (uint32_t)run->machines;
-    struct shape shape = {machines, machines, GS__GEOMETRY__INIT, .is_plain = true};
+    struct shape shape = {machines, machines, GS__GEOMETRY__INIT, .is_plain = true, .pace = 4e-6};
     shape.geometry.chunk_bytes = TINY_CHUNK;
     shape.geometry.partition_bytes = TINY_PARTITION;
     shape.geometry.window_bytes = machines * frame_span(TINY_CHUNK);
@@ -72,6 +72,7 @@ static void run_timed_job(const struct run *run, uint32_t unused)
                           run->sizes,
                           .is_plain = true,
                           .link_rate = (double)run->gigabits * 1e9 / 8,
+                          .pace = (double)run->wake_ns * 1e-9,
                           .chunk_seconds = (double)run->chunk_ns * 1e-9,
                           .seconds_per_summed_byte = run->sum_rate ? 1 / (double)run->sum_rate : 0};
     shape.geometry.lanes_per_order = (uint64_t)run->lanes;
@@ -167,7 +168,11 @@ static bool time_allreduce(const struct run *run)
 
 int main(int argc, char **argv)
 {
-    struct run run = {.first_seed = 1, .seeds = 500, .sizes = GS__GEOMETRY__INIT, .gigabits = 25};
+    struct run run = {.first_seed = 1,
+                      .seeds = 500,
+                      .sizes = GS__GEOMETRY__INIT,
+                      .gigabits = 25,
+                      .wake_ns = 4000};
     const struct cli_option options[] = {
         {"seeds", CLI_INTEGER, &run.seeds, "N", "Random jobs to run (default 500)", .min = 1,
          .max = 1e9},
@@ -184,6 +189,9 @@ int main(int argc, char **argv)
         {"chunk", CLI_SIZE, &run.sizes.chunk_bytes, "SIZE", .help = "The same for the chunks"},
         {"partition", CLI_SIZE, &run.sizes.partition_bytes, "SIZE", .help = "For the partitions"},
         {"lanes", CLI_INTEGER, &run.lanes, "N", "For the lanes", .min = 1, .max = MAX_LANES},
+        {"wake-ns", CLI_INTEGER, &run.wake_ns, "N",
+         "The least wait for a thread; one in 16 takes up to 128 times that (default 4000)",
+         .min = 1, .max = 1e9},
         {"chunk-ns", CLI_INTEGER, &run.chunk_ns, "N",
          "What a result costs a worker's thread (default 0)", .max = 1e9},
         {"sum-rate", CLI_INTEGER, &run.sum_rate, "N",

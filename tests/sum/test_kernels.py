@@ -111,6 +111,10 @@ def cases_of(random, dtype, reduction):
                 misalignment=random.integers(0, 64),
                 output_index=random.choice([random.integers(input_count), input_count]),
             )
+    if dtype == "f32":  # many inputs are summed in several passes, a stretch at a time
+        yield Case(
+            dtype, reduction, random_inputs(random, dtype, (20, 17000)), divisor=20, output_index=11
+        )
     if BITS[dtype] == "u2":
         every = np.arange(1 << 16, dtype="u2")
         yield Case(dtype, reduction, every[None], divisor=3)

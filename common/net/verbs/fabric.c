@@ -51,16 +51,25 @@ static struct region *region_at(const struct fabric *fabric, const void *byte)
     return found ? *found : NULL;
 }
 
-struct region *region_hold(struct fabric *fabric, const void *start, size_t bytes)
+static bool covers(const struct region *region, const void *start, size_t bytes)
 {
+    uintptr_t offset = region ? (uintptr_t)start - (uintptr_t)region->start : 0;
+    return region && !region->is_withdrawn && offset < region->bytes &&
+           bytes <= region->bytes - offset;
+}
+
+struct region *region_find(struct fabric *fabric, struct region **recent, const void *start,
+                           size_t bytes)
+{
+    if (covers(*recent, start, bytes))
+        return *recent;
+    region_release(fabric, *recent);
     pthread_rwlock_rdlock(&fabric->lock);
-    struct region *region = region_at(fabric, start);
-    if (region && bytes > region->bytes - (size_t)((const char *)start - region->start))
-        region = NULL;
-    if (region)
-        region->holders++;
+    *recent = region_at(fabric, start);
+    if (*recent)
+        (*recent)->holders++;
     pthread_rwlock_unlock(&fabric->lock);
-    return region;
+    return covers(*recent, start, bytes) ? *recent : NULL;
 }
 
 void region_release(struct fabric *fabric, struct region *region)
@@ -117,8 +126,10 @@ void fabric_withdraw(struct fabric *fabric, void *memory)
         return;
     pthread_rwlock_wrlock(&fabric->lock);
     struct region *region = region_at(fabric, memory);
-    if (region)
+    if (region) {
         tdelete(region, &fabric->regions, compare_ranges);
+        region->is_withdrawn = true;
+    }
     pthread_rwlock_unlock(&fabric->lock);
     region_release(fabric, region);
 }

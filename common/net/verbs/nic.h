@@ -30,6 +30,7 @@ struct region {
     const char *start;
     size_t bytes;
     bool exposed; /* to writes by peers */
+    atomic_bool is_withdrawn;
     atomic_size_t holders;
     struct ibv_mr *keys[MAX_PORTS]; /* in the order of the NICs */
 };
@@ -58,6 +59,9 @@ bool nic_is_down(const struct nic *nic);
 enum status nic_register(const struct nic *nic, void *memory, size_t bytes, int access,
                          struct ibv_mr **key, struct error *error);
 
-/* Holds and returns the region in which all of the range lies, or NULL. Any thread may call. */
-struct region *region_hold(struct fabric *fabric, const void *start, size_t bytes);
+/* The region in which all of the range lies, or NULL. `*recent` holds the caller's last find, so
+ * that most calls take no lock. It starts as NULL, and the caller releases it. Any thread may call.
+ */
+struct region *region_find(struct fabric *fabric, struct region **recent, const void *start,
+                           size_t bytes);
 void region_release(struct fabric *fabric, struct region *region);

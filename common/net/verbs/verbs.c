@@ -61,6 +61,7 @@ struct verbs {
     uint64_t posted;
     uint64_t completed;
     struct region *held[SEND_SLOTS]; /* by each send between the two */
+    struct region *recent_payloads, *recent_outputs;
     uint64_t direct_bytes;
     uint64_t copied_bytes;
     uint64_t landed_bytes;
@@ -151,9 +152,11 @@ static void add_payload(struct verbs *verbs, struct ibv_send_wr *request,
     if (sizeof out->frame + bytes <= verbs->pair.inline_bytes)
         request->send_flags |= IBV_SEND_INLINE;
     else if (bytes > 0)
-        *held = region_hold(verbs->channel.params.fabric, out->payload, bytes);
+        *held =
+            region_find(verbs->channel.params.fabric, &verbs->recent_payloads, out->payload, bytes);
 
     if (*held) {
+        (*held)->holders++;
         add_part(request, out->payload, bytes, key_of(verbs, *held)->lkey);
         verbs->direct_bytes += bytes;
     } else if (bytes > 0) {
@@ -255,13 +258,12 @@ static void verbs_send(struct conn *conn, const struct frame *frame, const void 
 static uint32_t verbs_locate(struct conn *conn, void *output, size_t bytes)
 {
     struct verbs *verbs = verbs_of(conn);
-    struct fabric *fabric = verbs->channel.params.fabric;
-    struct region *region = region_hold(fabric, output, bytes);
+    const struct region *region =
+        region_find(verbs->channel.params.fabric, &verbs->recent_outputs, output, bytes);
     uint64_t landing = region && region->exposed ? (char *)output - region->start + 1 : 0;
     if (landing && !verbs->inbounds->own.address)
         verbs->inbounds->own =
             (struct verbs_inbound){(uintptr_t)region->start, key_of(verbs, region)->rkey};
-    region_release(fabric, region);
     return landing <= UINT32_MAX ? (uint32_t)landing : 0;
 }
 
@@ -321,6 +323,8 @@ static void verbs_destroy(struct conn *conn)
     if (verbs->arena)
         verbs->nic->ibv->ibv_dereg_mr(verbs->arena);
     retire_sends(verbs, verbs->posted - verbs->completed);
+    region_release(verbs->channel.params.fabric, verbs->recent_payloads);
+    region_release(verbs->channel.params.fabric, verbs->recent_outputs);
     poller_leave(verbs->poller, COMPLETIONS);
     pages_unmap(verbs->channel.ring.bytes, arena_bytes(verbs));
     verbs->nic->direct_bytes += verbs->direct_bytes;

@@ -32,6 +32,7 @@ struct flow {
     struct node target;
 
     struct conn_params params;
+    const char *zeros;
     struct conn *conn;
     struct task reader;
     double began;
@@ -44,7 +45,6 @@ struct flow {
  * tells the target of the round trip. */
 static void send_piece(struct flow *flow, uint64_t bytes)
 {
-    static char zeros[GAUGE_CHUNK_BYTES];
     struct frame frame = {
         .type = FRAME_CHUNK,
         .flags = FRAME_HAS_PAYLOAD,
@@ -54,7 +54,7 @@ static void send_piece(struct flow *flow, uint64_t bytes)
         .key = bytes ? (uint32_t)fmax(flow->round_trip * 1e6, 1) : 0,
     };
     flow->open_bytes += frame_span(bytes);
-    flow->conn->ops->send(flow->conn, &frame, zeros);
+    flow->conn->ops->send(flow->conn, &frame, flow->zeros);
 }
 
 static void take_echo(struct flow *flow, const struct frame *echo)
@@ -139,6 +139,7 @@ static enum status add_flow(struct floods *floods, uint32_t number, const struct
                           number,
                           *target,
                           route.params,
+                          mesh->zeros,
                           .reader.run = progress,
                           .round_trip = INFINITY,
                           .least_round_trip = least_round_trip(mesh->roster),

@@ -30,7 +30,6 @@ struct echo {
 
 static void answer(struct task *task)
 {
-    static char zeros[GAUGE_CHUNK_BYTES];
     struct echo *echo = CONTAINER_OF(task, struct echo, reader);
     struct conn *conn = echo->conn;
     const void *payload = NULL;
@@ -43,7 +42,7 @@ static void answer(struct task *task)
         if (frame->key > echo->meter->longest_round_trip)
             echo->meter->longest_round_trip = frame->key;
         conn->ops->consume(conn);
-        conn->ops->send(conn, &result, zeros);
+        conn->ops->send(conn, &result, echo->meter->mesh->zeros);
     }
 }
 

@@ -40,6 +40,7 @@ struct shape {
     uint32_t mishaps;                              /* at most */
     bool has_tight_rings;                          /* that fill before the window does */
     bool is_plain;                                 /* with one pace and no colocated server */
+    double pace;                                   /* that one */
     double link_rate;                              /* in bytes a second, for timed links; else 0 */
     double chunk_seconds, seconds_per_summed_byte; /* that threads take there */
 };

@@ -16,15 +16,22 @@ static uint64_t weight_in(const struct roster *roster, uint32_t reducer, enum po
                : 0;
 }
 
-static void fill_pool(struct server *servers, const struct roster *roster, enum pool pool)
+/* All turns are equal at first, so servers in the order of a round form a heap. */
+static void fill_pool(struct balancer *balancer, const struct roster *roster, enum pool pool)
 {
+    struct heap *heap = &balancer->heaps[pool];
     uint64_t heaviest = 0;
     for (uint32_t i = 0; i < roster->reducer_count; i++)
         heaviest = max_u64(heaviest, weight_in(roster, i, pool));
-    for (uint32_t i = 0; i < roster->reducer_count; i++) {
+    for (uint32_t turn = 0; turn < roster->reducer_count; turn++) {
+        uint32_t i = (balancer->first + turn) % roster->reducer_count;
+        struct server *server = &balancer->servers[i];
         uint64_t weight = weight_in(roster, i, pool);
-        if (weight > 0)
-            servers[i].strides[pool] = min_u64(heaviest * SHORTEST_STRIDE / weight, UINT32_MAX);
+        if (weight == 0)
+            continue;
+        server->strides[pool] = min_u64(heaviest * SHORTEST_STRIDE / weight, UINT32_MAX);
+        server->places[pool] = heap->count;
+        heap->items[heap->count++] = server;
     }
 }
 
@@ -32,8 +39,12 @@ enum status balancer_open(struct balancer *balancer, const struct roster *roster
                           struct conn **to_servers, uint32_t turn, struct error *error)
 {
     struct server *servers = calloc(roster->reducer_count, sizeof *servers);
-    if (!servers)
+    struct server **items = calloc((size_t)POOL_COUNT * roster->reducer_count, sizeof *items);
+    if (!servers || !items) {
+        free(servers);
+        free(items);
         return FAIL_MEMORY(error, "a lane");
+    }
     for (uint32_t i = 0; i < roster->reducer_count; i++) {
         const struct node *node = &roster->nodes[roster->reducers[i].node];
         servers[i] = (struct server){
@@ -43,17 +54,19 @@ enum status balancer_open(struct balancer *balancer, const struct roster *roster
             .ring_bytes = roster_ring_bytes(roster, lane, i),
         };
     }
-    for (int pool = 0; pool < POOL_COUNT; pool++)
-        fill_pool(servers, roster, pool);
-    uint32_t lead = roster_lead(roster, turn);
     *balancer = (struct balancer){servers, roster->reducer_count, turn % roster->reducer_count,
-                                  &servers[lead], roster->paired};
+                                  &servers[roster_lead(roster, turn)], .paired = roster->paired};
+    for (int pool = 0; pool < POOL_COUNT; pool++) {
+        balancer->heaps[pool].items = items + (size_t)pool * roster->reducer_count;
+        fill_pool(balancer, roster, pool);
+    }
     return STATUS_OK;
 }
 
 void balancer_close(struct balancer *balancer)
 {
     free(balancer->servers);
+    free(balancer->heaps[0].items);
     *balancer = (struct balancer){0};
 }
 
@@ -72,19 +85,45 @@ static int64_t turn_after(const struct server *one, const struct server *other, 
     return (int64_t)(one->turns[pool] - other->turns[pool]);
 }
 
+/* Of two that are due together, the one that is earlier in a round. */
+static bool goes_before(const struct balancer *balancer, const struct server *one,
+                        const struct server *other, enum pool pool)
+{
+    const struct server *first = &balancer->servers[balancer->first];
+    if (turn_after(one, other, pool) != 0)
+        return turn_after(one, other, pool) < 0;
+    return (one < first) == (other < first) ? one < other : other < first;
+}
+
+/* The earlier of the two below a place in the heap, or NULL. */
+static struct server *next_below(const struct balancer *balancer, enum pool pool, uint32_t place)
+{
+    const struct heap *heap = &balancer->heaps[pool];
+    uint32_t left = 2 * place + 1, right = left + 1;
+    if (right < heap->count && goes_before(balancer, heap->items[right], heap->items[left], pool))
+        return heap->items[right];
+    return left < heap->count ? heap->items[left] : NULL;
+}
+
+static void put_off(struct balancer *balancer, struct server *server, enum pool pool, uint64_t turn)
+{
+    struct server **items = balancer->heaps[pool].items;
+    server->turns[pool] = turn;
+    for (struct server *next; (next = next_below(balancer, pool, server->places[pool])) &&
+                              goes_before(balancer, next, server, pool);) {
+        uint32_t place = next->places[pool];
+        items[next->places[pool] = server->places[pool]] = next;
+        items[server->places[pool] = place] = server;
+    }
+}
+
 /* NULL if the pool has none that will do. */
 static struct server *next_in_turn(const struct balancer *balancer, struct deal deal)
 {
-    enum pool pool = pools[deal.kind];
-    const struct server *root = deal.kind == DEAL_RELAY ? &balancer->servers[deal.reducer] : NULL;
-    struct server *next = NULL, *each = &balancer->servers[balancer->first];
-    for (uint32_t i = 0; i < balancer->count; i++) {
-        if (each->strides[pool] && (!next || turn_after(each, next, pool) < 0) && each != root)
-            next = each;
-        if (++each == balancer->servers + balancer->count)
-            each = balancer->servers;
-    }
-    return next;
+    const struct heap *heap = &balancer->heaps[pools[deal.kind]];
+    struct server *top = heap->count > 0 ? heap->items[0] : NULL;
+    bool is_root = deal.kind == DEAL_RELAY && top == &balancer->servers[deal.reducer];
+    return is_root ? next_below(balancer, POOL_RELAYS, 0) : top;
 }
 
 struct server *balancer_pick(const struct balancer *balancer, struct deal deal)
@@ -120,7 +159,8 @@ void balancer_charge(struct balancer *balancer, struct deal deal, struct server 
         charge_paired(balancer, deal, server, span);
     if (deal.kind == DEAL_DIRECT || !server->strides[pool])
         return;
-    if (deal.kind == DEAL_RELAY && turn_after(&balancer->servers[deal.reducer], server, pool) < 0)
-        balancer->servers[deal.reducer].turns[pool] = server->turns[pool];
-    server->turns[pool] += span * server->strides[pool];
+    struct server *root = deal.kind == DEAL_RELAY ? &balancer->servers[deal.reducer] : NULL;
+    if (root && root->strides[pool] && turn_after(root, server, pool) < 0)
+        put_off(balancer, root, pool, server->turns[pool]);
+    put_off(balancer, server, pool, server->turns[pool] + span * server->strides[pool]);
 }

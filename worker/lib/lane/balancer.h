@@ -20,16 +20,25 @@ enum pool {
 /* A server, as one lane sees it for one epoch. */
 struct server {
     struct conn *conn;
+    struct lane *lane; /* these two are the lane's to set */
+    struct task reader;
     uint64_t chunk_bytes;
 
     /* Each byte puts its next turn off by its stride, which is 0 outside the pool. Times wrap. */
     uint64_t strides[POOL_COUNT], turns[POOL_COUNT];
-    int64_t owed_to_spares[2]; /* of a machine's paired chunks: bytes times PAIRED_WHOLE */
+    uint32_t places[POOL_COUNT]; /* in the pools' heaps */
+    int64_t owed_to_spares[2];   /* of a machine's paired chunks: bytes times PAIRED_WHOLE */
 
     uint64_t ring_bytes;
     uint64_t sent_bytes; /* these two count spans */
     uint64_t answered_bytes;
     uint64_t round, round_bytes; /* the lane's last round that sent it any, and how many */
+};
+
+/* A pool's servers, as a binary heap with the next in turn on top. */
+struct heap {
+    struct server **items;
+    uint32_t count;
 };
 
 struct balancer {
@@ -38,6 +47,7 @@ struct balancer {
     uint32_t first; /* where each round starts, so that lanes do not all load the same server */
     struct server *lead;
     struct paired_parts paired;
+    struct heap heaps[POOL_COUNT];
 };
 
 enum status balancer_open(struct balancer *balancer, const struct roster *roster, uint32_t lane,

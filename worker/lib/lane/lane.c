@@ -223,8 +223,10 @@ static bool take_frame(struct lane *lane, struct server *server, const struct fr
                                         : take_result(lane, server, frame, payload);
 }
 
-static void take_frames(struct lane *lane, struct server *server)
+static void take_frames(struct task *task)
 {
+    struct server *server = CONTAINER_OF(task, struct server, reader);
+    struct lane *lane = server->lane;
     struct conn *conn = server->conn;
     const void *payload = NULL;
     for (const struct frame *frame;
@@ -235,13 +237,12 @@ static void take_frames(struct lane *lane, struct server *server)
         }
         conn->ops->consume(conn);
     }
+    loop_post(lane->loop, &lane->task);
 }
 
 static void progress(struct task *task)
 {
     struct lane *lane = CONTAINER_OF(task, struct lane, task);
-    for (uint32_t i = 0; i < lane->balancer.count; i++)
-        take_frames(lane, &lane->balancer.servers[i]);
     if (lane->state == LANE_UNUSED && replay_log_has(&lane->log, 0))
         ask_for_start(lane);
     if (lane->state != LANE_FLOWING)
@@ -283,8 +284,13 @@ enum status lane_connect(struct lane *lane, const struct roster *roster, struct 
                          uint32_t turn, struct error *error)
 {
     TRY(balancer_open(&lane->balancer, roster, lane->id, to_servers, turn, error));
-    for (uint32_t i = 0; i < lane->balancer.count; i++)
-        lane->balancer.servers[i].conn->reader = &lane->task;
+    for (uint32_t i = 0; i < lane->balancer.count; i++) {
+        struct server *server = &lane->balancer.servers[i];
+        server->lane = lane;
+        server->reader.run = take_frames;
+        server->conn->reader = &server->reader;
+        conn_wake_reader(server->conn, lane->loop);
+    }
     lane->epoch = roster->epoch;
     lane->window_bytes = roster_lane_window(roster, lane->id);
     lane->state = LANE_UNUSED;
@@ -294,13 +300,22 @@ enum status lane_connect(struct lane *lane, const struct roster *roster, struct 
     return STATUS_OK;
 }
 
+static void drop_servers(struct lane *lane)
+{
+    for (uint32_t i = 0; i < lane->balancer.count; i++)
+        loop_cancel(lane->loop, &lane->balancer.servers[i].reader);
+    balancer_close(&lane->balancer);
+}
+
 void lane_disconnect(struct lane *lane)
 {
+    for (uint32_t i = 0; i < lane->balancer.count; i++)
+        lane->balancer.servers[i].conn->reader = NULL;
     replay_log_secure(&lane->log);
     lane->state = LANE_HALTED;
     lane->open_bytes = 0;
     note_load(lane);
-    balancer_close(&lane->balancer);
+    drop_servers(lane);
 }
 
 enum status lane_create(const struct lane_params *params, struct lane **created,
@@ -329,7 +344,7 @@ void lane_destroy(struct lane *lane)
     if (!lane)
         return;
     loop_cancel(lane->loop, &lane->task);
-    balancer_close(&lane->balancer);
+    drop_servers(lane);
     replay_log_close(&lane->log);
     free(lane);
 }
