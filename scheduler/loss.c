@@ -204,9 +204,11 @@ static enum status hear_break(struct scheduler *scheduler, struct peer *reporter
     if (is_trial || never_worked || is_futile(scheduler, kind, now)) {
         if (!has_way_out)
             return blame(scheduler, reporter, &culprit, 1, cause, now, error);
-        transport_fall_back(membership, culprit->join->is_server && !is_trial ? culprit : NULL,
-                            cause->message);
-        scheduler->healing.futile_count = 0;
+        /* If the fault was not the server's, the next one is believed at once. */
+        bool is_alone = culprit->join->is_server && !is_trial;
+        transport_fall_back(membership, is_alone ? culprit : NULL, cause->message);
+        if (!is_alone)
+            scheduler->healing.futile_count = 0;
         return scheduler_begin_epoch(scheduler, is_trial ? "" : cause->message, 0, error);
     }
     scheduler->healing.is_due = true;

@@ -69,8 +69,9 @@ static void connect_ends(struct rig *rig)
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
     for (int i = 0; i < ENDS; i++) {
         struct end *end = &rig->ends[i];
-        *end = (struct end){.reader.run = tell};
-        must(loop_create(&end->loop, &error), &error);
+        *end = (struct end){end->loop, .reader.run = tell};
+        if (!end->loop)
+            must(loop_create(&end->loop, &error), &error);
         struct conn_params params = {
             end->loop, {keep_fault, rig},    labels[i], labels[1 - i], RING,
             CHUNK,     .fabric = rig->fabric};
@@ -212,6 +213,26 @@ static void test_frames_arrive_whole_and_in_order_and_results_stay_for_a_window(
     }
 }
 
+/* A flood's connections end like this, while their loops go on. */
+static void
+test_a_connection_that_ends_with_frames_unread_leaves_its_neighbour_working(void **state)
+{
+    struct rig *rig = *state;
+    struct rig brief = *rig;
+    connect_ends(&brief);
+    for (uint64_t position = 1; position <= 4; position++) {
+        send_at(&brief, MEMBER, position);
+        send_at(rig, MEMBER, position);
+    }
+    for (double until = clock_now() + 0.2; clock_now() < until;)
+        loop_step(rig->ends[MEMBER].loop);
+    for (int i = 0; i < ENDS; i++)
+        brief.ends[i].conn->ops->destroy(brief.ends[i].conn);
+    for (uint64_t position = 1; position <= 4; step(rig))
+        position += take_at(rig, SERVER, position) != NULL;
+    must(rig->fault.status, &rig->fault);
+}
+
 /* Only verbs can do this. The chunks are many, so that two writes for each fill its send slots. */
 static void test_results_land_in_exposed_memory_and_nowhere_else(void **state)
 {
@@ -342,6 +363,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         CASE(test_frames_arrive_whole_and_in_order_and_results_stay_for_a_window),
         CASE(test_results_land_in_exposed_memory_and_nowhere_else),
+        CASE(test_a_connection_that_ends_with_frames_unread_leaves_its_neighbour_working),
         CASE(test_a_ring_full_of_headers_passes_each_way_at_once),
         CASE(test_a_reader_is_told_of_a_frame_after_a_quiet_spell),
         CASE(test_an_idle_end_names_a_peer_that_has_gone),

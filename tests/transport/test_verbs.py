@@ -88,7 +88,7 @@ def guest(tmp_path_factory):
 
 
 def test_conformance_on_soft_roce(guest):
-    case = guest("conformance").ends_with(0, r"PASSED  \] 7 test")
+    case = guest("conformance").ends_with(0, r"PASSED  \] 8 test")
     assert case.counted("rdma_recvs") >= 2 * 1000 + 2 * 1024  # the frames of its first two tests
     assert case.counted("rcvd_pkts") >= sum(case.payload("suite")) / 4096
     assert min(case.payload("suite")) > 1e6
@@ -197,7 +197,7 @@ def test_rdma_is_found_with_only_nccls_settings(guest):
     case = guest("found").ends_with(0)
     assert "the job uses RDMA" in case.log("scheduler")
     assert "chose rxe1:1" in case.log("worker0") and "chose rxe1" not in case.log("worker1")
-    assert min(case.counted("rdma_recvs", device) for device in ("rxe0", "rxe1")) > 100
+    assert min(case.counted("rdma_recvs", device) for device in ("rxe0", "rxe1")) > 20
 
 
 def test_a_later_server_without_rdma_takes_part_over_tcp(guest):

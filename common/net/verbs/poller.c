@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "common/base/clock.h"
+#include "common/base/fifo.h"
 
 enum {
     QUEUE_ENTRIES = 8191, /* drivers add one, and round up to a power of two */
@@ -20,6 +21,7 @@ struct poller {
     struct loop *loop;
     struct ibv_comp_channel *events;
     struct ibv_cq *queue;
+    struct fifo backlog; /* completions that have left the queue, and are yet to be handled */
     int taken_entries;
     struct watch watch;
     struct task task;
@@ -27,13 +29,22 @@ struct poller {
     double last_active;
 };
 
-static int take_completions(const struct poller *poller)
+static struct completer *completer_of(const struct ibv_wc *completion)
+{
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): verbs carry pointers as numbers */
+    return (struct completer *)(uintptr_t)completion->wr_id;
+}
+
+static int take_completions(struct poller *poller)
 {
     struct ibv_wc completions[BATCH];
-    int count = ibv_poll_cq(poller->queue, BATCH, completions);
+    int count = 0;
+    for (; poller->backlog.count > 0 && count < BATCH; fifo_pop(&poller->backlog))
+        completions[count++] = *(struct ibv_wc *)fifo_front(&poller->backlog);
+    if (count == 0)
+        count = ibv_poll_cq(poller->queue, BATCH, completions);
     for (int i = 0; i < count; i++) {
-        /* NOLINTNEXTLINE(performance-no-int-to-ptr): verbs carry pointers as numbers */
-        struct completer *completer = (struct completer *)(uintptr_t)completions[i].wr_id;
+        struct completer *completer = completer_of(&completions[i]);
         completer->completed(completer, &completions[i]);
     }
     return count;
@@ -111,6 +122,7 @@ enum status poller_join(struct nic *nic, struct loop *loop, int entries, struct 
         .next = nic->pollers,
         .nic = nic,
         .loop = loop,
+        .backlog = FIFO_OF(struct ibv_wc),
         .taken_entries = entries,
         .watch.ready = interrupted,
         .task.run = poll_queue,
@@ -120,14 +132,44 @@ enum status poller_join(struct nic *nic, struct loop *loop, int entries, struct 
     if (status == STATUS_OK)
         *joined = poller;
     else
-        poller_leave(poller, entries);
+        poller_leave(poller, NULL, entries);
     return status;
 }
 
-void poller_leave(struct poller *poller, int entries)
+static void keep_unless_of(struct poller *poller, const struct completer *leaver,
+                           struct ibv_wc completion)
 {
-    if (!poller || (poller->taken_entries -= entries) > 0)
+    if (completer_of(&completion) == leaver)
         return;
+    struct ibv_wc *kept = fifo_push(&poller->backlog);
+    if (kept)
+        *kept = completion;
+    else
+        nic_report_failure(poller->nic, "no memory is left for its completions");
+}
+
+/* Some drivers leave a destroyed queue pair's completions in the queue. */
+static void forget(struct poller *poller, const struct completer *leaver)
+{
+    struct ibv_wc completion;
+    for (size_t left = poller->backlog.count; left > 0; left--) {
+        completion = *(struct ibv_wc *)fifo_front(&poller->backlog);
+        fifo_pop(&poller->backlog);
+        keep_unless_of(poller, leaver, completion);
+    }
+    while (ibv_poll_cq(poller->queue, 1, &completion) > 0)
+        keep_unless_of(poller, leaver, completion);
+    poller_expect(poller);
+}
+
+void poller_leave(struct poller *poller, const struct completer *leaver, int entries)
+{
+    if (!poller)
+        return;
+    if ((poller->taken_entries -= entries) > 0) {
+        forget(poller, leaver);
+        return;
+    }
     struct poller **link = &poller->nic->pollers;
     while (*link != poller)
         link = &(*link)->next;
@@ -139,6 +181,7 @@ void poller_leave(struct poller *poller, int entries)
         loop_unwatch(poller->loop, poller->events->fd);
         poller->nic->ibv->ibv_destroy_comp_channel(poller->events);
     }
+    fifo_free(&poller->backlog);
     free(poller);
 }
 

@@ -12,11 +12,13 @@ struct completer {
 
 struct poller;
 
-/* Finds or makes a poller with room for `entries` more completions. The loop must not be running,
- * and must not run again once a connection has left. */
+/* Finds or makes a poller with room for `entries` more completions. These two are for one of the
+ * loop's tasks, or while it is locked or stopped. */
 enum status poller_join(struct nic *nic, struct loop *loop, int entries, struct poller **joined,
                         struct error *error);
-void poller_leave(struct poller *poller, int entries);
+
+/* The leaver's queue pair must have been destroyed. It hears of no completion afterwards. */
+void poller_leave(struct poller *poller, const struct completer *leaver, int entries);
 
 struct ibv_cq *poller_queue(const struct poller *poller);
 

@@ -325,7 +325,7 @@ static void verbs_destroy(struct conn *conn)
     retire_sends(verbs, verbs->posted - verbs->completed);
     region_release(verbs->channel.params.fabric, verbs->recent_payloads);
     region_release(verbs->channel.params.fabric, verbs->recent_outputs);
-    poller_leave(verbs->poller, COMPLETIONS);
+    poller_leave(verbs->poller, &verbs->completer, COMPLETIONS);
     pages_unmap(verbs->channel.ring.bytes, arena_bytes(verbs));
     verbs->nic->direct_bytes += verbs->direct_bytes;
     verbs->nic->copied_bytes += verbs->copied_bytes;

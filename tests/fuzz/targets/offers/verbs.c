@@ -112,9 +112,9 @@ WRAP(enum status, poller_join)
     return STATUS_OK;
 }
 
-WRAP(void, poller_leave)(struct poller *poller, int entries)
+WRAP(void, poller_leave)(struct poller *poller, const struct completer *leaver, int entries)
 {
-    (void)poller, (void)entries;
+    (void)poller, (void)leaver, (void)entries;
 }
 
 WRAP(void, poller_expect)(struct poller *poller)
