@@ -23,13 +23,14 @@ DEVICES = Path("/sys/class/infiniband")
 HAS_BERT = (BUILD / "worker/apps/bert/gradsum-bert").exists()
 HAS_DOUBLES = HAS_BERT and (BUILD / "tests/gpu/libgpu_doubles.so").exists()
 CASES = [
-    *("conformance", "collectives", "wire", "fork", "two_devices", "loss", "doctor", "observed"),
-    *("groups", "killed", "stopped", "server_replaced", "broken_path"),
+    *("conformance", "collectives", "wire", "fork", "two_devices", "groups", "killed"),
     *("low_memlock", "mixed", "failed_trial", "found_locked_out", "found", "port_down"),
     *(("bert", "bert_tcp") if HAS_BERT else ()),
     *(("bert_gpus", "wire_gpus") if HAS_DOUBLES else ()),
 ]
+SLOW_CASES = ["loss", "doctor", "observed", "stopped", "server_replaced", "broken_path"]
 
+slow = pytest.mark.slow
 pytestmark = pytest.mark.skipif(
     not (BUILD / "tests/transport/test-addressing").exists(),
     reason="the build left RDMA out; configure it with -Drdma=enabled",
@@ -64,7 +65,7 @@ class Case:
 
 
 @pytest.fixture(scope="module")
-def guest(tmp_path_factory):
+def guest(request, tmp_path_factory):
     """guest(name) gives that case's outcome. GRADSUM_TEST_RDMA_CASES can list the ones to run."""
     if platform.machine() != "x86_64" or not shutil.which("qemu-system-x86_64"):
         pytest.skip("Soft-RoCE runs in an x86-64 guest; `deploy/install-deps test` installs QEMU")
@@ -72,7 +73,9 @@ def guest(tmp_path_factory):
     if HAS_BERT:
         (folder / "text.txt").write_text(made_up_text(seed=1, documents=20))
         prepare(folder / "text.txt", folder / "corpus", "--vocab-size", 128)
-    cases = os.environ.get("GRADSUM_TEST_RDMA_CASES", "").split() or CASES
+    tests = [each for each in request.session.items if each.module is request.module]
+    wanted = SLOW_CASES * any(each.get_closest_marker("slow") for each in tests) + CASES
+    cases = os.environ.get("GRADSUM_TEST_RDMA_CASES", "").split() or wanted
     rig = [ROOT / "tests/rigs/softroce-vm", "-2", "-t", str(DEADLINE), "-w", folder]
     jobs = ["env", f"GRADSUM_BUILD={BUILD}", ROOT / "tests/transport/guest-jobs", folder, *cases]
     done = subprocess.run([*rig, *jobs], capture_output=True, text=True, timeout=DEADLINE + 600)
@@ -133,12 +136,14 @@ def test_lanes_spread_over_two_devices(guest):
     assert min(case.counted("rcvd_pkts", device) for device in ("rxe0", "rxe1")) > 256
 
 
+@slow
 def test_sums_are_right_when_packets_are_lost(guest):
     case = guest("loss").ends_with(0)
     signs = ("out_of_seq_request", "duplicate_request", "completer_retry_err")
     assert any(case.counted(sign, device) for sign in signs for device in ("rxe0", "rxe1"))
 
 
+@slow
 def test_doctor_shows_the_gid_and_times_each_link(guest):
     log = guest("doctor").ends_with(0).log("worker0")
     assert re.search(r"ok .* rxe0:1 is active: RoCE, .* GID 1 \(::ffff:192.0.2.1\); chosen", log)
@@ -146,6 +151,7 @@ def test_doctor_shows_the_gid_and_times_each_link(guest):
         assert re.search(rf"link .* to {peer} {HOST} over rxe0:1: \S+ Gbit/s", log)
 
 
+@slow
 def test_status_and_trace_point_to_a_slowed_rank(guest):
     case = guest("observed").ends_with(0)
     nodes = json.loads(re.search(r"\{.*\}", case.log("reading"))[0])["nodes"]
@@ -156,12 +162,14 @@ def test_status_and_trace_point_to_a_slowed_rank(guest):
     assert findings.endswith("The others waited longest for rank 1.\n")
 
 
+@slow
 def test_job_outlives_a_server_and_takes_on_another(guest):
     log = guest("server_replaced").ends_with(0).log("scheduler")
     assert re.search(rf"server 0 {HOST} was lost", log)
     assert re.search(rf"server 1 {HOST} has joined", log)
 
 
+@slow
 def test_job_with_a_secret_uses_rdma_and_refuses_those_that_lack_it(guest):
     case = guest("server_replaced").ends_with(0)
     assert case.counted("rdma_recvs") > 0
@@ -172,7 +180,9 @@ def test_job_with_a_secret_uses_rdma_and_refuses_those_that_lack_it(guest):
     ]
 
 
-@pytest.mark.parametrize(("name", "words"), [("killed", ""), ("stopped", ": silent for 20 s")])
+@pytest.mark.parametrize(
+    ("name", "words"), [("killed", ""), pytest.param("stopped", ": silent for 20 s", marks=slow)]
+)
 def test_lost_peer_is_named_within_the_deadline(guest, name, words):
     case = guest(name).ends_with(1, rf"worker 1 {HOST} was lost{words}")
     # After a kill the timeout is 300 s, so only a closed socket can end the job this soon.
@@ -182,7 +192,7 @@ def test_lost_peer_is_named_within_the_deadline(guest, name, words):
 @pytest.mark.parametrize(
     ("name", "pattern"),
     [
-        ("broken_path", r"(fail|cannot connect a queue pair) on rxe\d:1"),
+        pytest.param("broken_path", r"(fail|cannot connect a queue pair) on rxe\d:1", marks=slow),
         ("low_memlock", rf"server.* {HOST} .*may lock only 64 KiB .*`ulimit -l unlimited`"),
         ("mixed", r"uses RDMA, but .* uses TCP; set DMLC_ENABLE_RDMA alike"),
         ("port_down", r"DMLC_ENABLE_RDMA set, but .* rxe\d:1: it is down; check its cable"),
@@ -202,7 +212,7 @@ def test_rdma_is_found_with_only_nccls_settings(guest):
 
 def test_a_later_server_without_rdma_takes_part_over_tcp(guest):
     nodes = json.loads(re.search(r"\{.*\}", guest("found").log("reading"))[0])["nodes"]
-    assert [node["transport"] for node in nodes] == ["rdma"] * 3 + ["tcp"]
+    assert [node["transport"] for node in nodes] == ["rdma", "rdma", "rdma+shm", "tcp+shm"]
 
 
 def test_a_port_that_goes_down_is_named_and_tcp_takes_over(guest):
