@@ -39,7 +39,7 @@ void transport_choose(const struct membership *membership)
                      any_has(membership, GS__RDMA__RDMA_UNUSABLE);
     if (first->join->node->uses_rdma)
         log_info("the job uses RDMA");
-    else if (has_ports && !is_one_host)
+    else if (obstacle && has_ports && !is_one_host)
         log_warning("the job uses TCP and not RDMA, as %s %s", obstacle->label,
                     problem_of(obstacle->join));
 }

@@ -23,6 +23,13 @@ static inline void fault_report(struct fault_sink sink, const struct error *erro
     sink.report(sink.owner, error);
 }
 
+/* For what watches a device on `loop`, and reports in a node's name. */
+struct reporter {
+    struct loop *loop;
+    struct fault_sink faults;
+    const char *label; /* borrowed */
+};
+
 #define FAULT(sink, status, ...)                   \
     do {                                           \
         struct error fault_;                       \

@@ -457,7 +457,7 @@ void mesh_disconnect(struct mesh *mesh)
 enum status mesh_open_fabric(struct mesh *mesh, const struct settings *settings,
                              const char *address, const char *label, struct error *error)
 {
-    struct fabric_owner owner = {mesh->loops[0], mesh->faults, label};
+    struct reporter owner = {mesh->loops[0], mesh->faults, label};
     if (fabric_open(settings, address, owner, &mesh->fabric, error) == STATUS_OK &&
         fabric_register(mesh->fabric, mesh->zeros, GAUGE_CHUNK_BYTES, error) == STATUS_OK)
         return STATUS_OK;

@@ -351,7 +351,7 @@ static enum status choose_transport(struct rig *rig, const char *name, struct er
     rig->transport = &verbs_transport;
     TRY(settings_read(&rig->settings, ROLE_WORKER, environ, error));
     TRY(loop_create(&rig->events, error));
-    struct fabric_owner owner = {rig->events, {keep_fault, rig}, "the suite"};
+    struct reporter owner = {rig->events, {keep_fault, rig}, "the suite"};
     return fabric_open(&rig->settings, "", owner, &rig->fabric, error);
 }
 

@@ -16,8 +16,8 @@ enum status ports_find(struct ports *ports, const struct settings *settings, con
     return refuse(error);
 }
 
-enum status fabric_open(const struct settings *settings, const char *address,
-                        struct fabric_owner owner, struct fabric **created, struct error *error)
+enum status fabric_open(const struct settings *settings, const char *address, struct reporter owner,
+                        struct fabric **created, struct error *error)
 {
     (void)settings, (void)address, (void)owner, (void)created;
     return refuse(error);

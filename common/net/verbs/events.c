@@ -5,7 +5,7 @@
 
 void nic_report_failure(const struct nic *nic, const char *cause)
 {
-    const struct fabric_owner *owner = &nic->fabric->owner;
+    const struct reporter *owner = &nic->fabric->owner;
     FAULT(owner->faults, STATUS_SYSTEM, "%s saw its RDMA port %s fail (%s); look in dmesg",
           owner->label, nic->port->name, cause);
 }

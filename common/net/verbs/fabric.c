@@ -150,8 +150,8 @@ static enum status open_nic(struct nic *nic, struct error *error)
     return status;
 }
 
-enum status fabric_open(const struct settings *settings, const char *address,
-                        struct fabric_owner owner, struct fabric **created, struct error *error)
+enum status fabric_open(const struct settings *settings, const char *address, struct reporter owner,
+                        struct fabric **created, struct error *error)
 {
     struct fabric *fabric = *created = calloc(1, sizeof *fabric);
     if (!fabric)

@@ -5,17 +5,11 @@
 #include "common/net/transport/transport.h"
 #include "common/settings/settings.h"
 
-/* Who hears of the devices' failures. Only `loop` opens and closes the fabric while it runs. */
-struct fabric_owner {
-    struct loop *loop;
-    struct fault_sink faults;
-    const char *label; /* borrowed */
-};
-
-/* `address` is this node's. The settings are borrowed. STATUS_UNSUPPORTED means that no device is
- * in sight. On failure too, the caller closes it. */
-enum status fabric_open(const struct settings *settings, const char *address,
-                        struct fabric_owner owner, struct fabric **created, struct error *error);
+/* `address` is this node's. The settings are borrowed. `owner` hears of the devices' failures, and
+ * only its loop opens and closes the fabric while that runs. STATUS_UNSUPPORTED means that no
+ * device is in sight. On failure too, the caller closes it. */
+enum status fabric_open(const struct settings *settings, const char *address, struct reporter owner,
+                        struct fabric **created, struct error *error);
 void fabric_close(struct fabric *fabric);
 
 /* From any thread. Payloads in other memory are copied before they are sent. Ranges do not overlap,

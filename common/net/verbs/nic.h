@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "common/net/verbs/fabric.h"
+#include "common/net/conn.h"
 #include "common/net/verbs/library.h"
 #include "common/net/verbs/ports.h"
 #include "common/settings/settings.h"
@@ -37,7 +37,7 @@ struct region {
 
 struct fabric {
     const struct settings *settings;
-    struct fabric_owner owner;
+    struct reporter owner;
     struct ibv ibv;
     struct ports ports;
     struct nic nics[MAX_PORTS]; /* one for each of the ports */
