@@ -49,11 +49,16 @@ def hosts(netlab, tmp_path):
 
 def test_an_outage_just_short_of_the_timeout_ends_nothing(hosts):
     running = hosts(3, 1, "groups-until")
-    for host in (1, running.job.scheduler.host):
+
+    def cut(host):
         running.lab.netlab("cut", host)
         time.sleep(TIMEOUT - 0.7)
         running.lab.netlab("heal", host)
         time.sleep(1.5)
+
+    # While ranks make a group they wait only for the scheduler, and no data goes silent.
+    wait_until(lambda: cut(1) or running.pauses())
+    cut(running.job.scheduler.host)
     running.finish()
     assert "go silent" in running.pauses()[0]
 
