@@ -41,6 +41,10 @@ class Operation:
             raise job.latest_error()
         return True
 
+    def hold_stream(self, stream: int) -> bool:
+        """Makes later work on a cudaStream_t wait for it. False if it failed; wait() says why."""
+        return bool(lib.gradsum_stream_wait(self._handle, stream) == OK)
+
 
 class Group:
     """Ranks of a job, with an order of operations of their own. The first has the job's context."""

@@ -122,6 +122,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "send": _operation(*_BUFFERS[1:], c_int, c_int64),
     "recv": _operation(*_BUFFERS[1:], c_int, c_int64, POINTER(c_int)),
     "wait_for": (c_int, c_void_p, c_double),
+    "stream_wait": (c_int, c_void_p, c_void_p),
     "release": (None, c_void_p),
     "departure_create": (c_void_p, c_void_p),
     "departure_begin": (None, c_void_p, c_char_p),

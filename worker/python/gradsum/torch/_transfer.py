@@ -19,13 +19,11 @@ from gradsum._library import (
     MAX_NAME_BYTES,
     MEMORY_CUDA,
     MEMORY_HOST,
-    OK,
     WIRES,
     Dtype,
     Error,
     Op,
     Options,
-    lib,
 )
 from gradsum._tasks import threads
 from gradsum.torch import _callbacks
@@ -166,8 +164,7 @@ class Transfer:
 
     def _enqueue_wait(self, stream: torch.cuda.Stream) -> None:
         with torch.cuda.device(self.device):
-            pointer = ctypes.c_void_p(stream.cuda_stream)
-            if lib.gradsum_stream_wait(self._operation._handle, pointer) != OK:
+            if not self._operation.hold_stream(stream.cuda_stream):
                 return
         with self._lock:
             if self._ready:
