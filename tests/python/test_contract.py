@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradsum
+from gradsum import _registration
 from launch.launchers import run, wait_until
 from python import ranks
 
@@ -232,6 +233,16 @@ def test_pytorch_finds_the_backend_through_the_entry_point(tmp_path, pytestconfi
     script = f"import sys; sys.path.append({str(tmp_path)!r})\n{SCRIPT_WITHOUT_AN_IMPORT}"
     end = run(sys.executable, "-c", script)
     assert end.returncode == 0, end.stderr
+
+
+def test_the_entry_point_does_without_a_private_function_of_pytorchs(monkeypatch):
+    """Or an upgrade of PyTorch could break `import torch` in every script."""
+    monkeypatch.delattr(c10d, "_set_pg_timeout")
+    monkeypatch.setattr(dist.Backend, "backend_list", [])
+    for module in c10d, dist:  # to be restored
+        monkeypatch.setattr(module, "monitored_barrier", module.monitored_barrier)
+    _registration.register()
+    assert dist.Backend.backend_list == ["gradsum"]
 
 
 def test_a_pytorch_that_is_too_old_is_refused_by_name():

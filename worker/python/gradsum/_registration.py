@@ -22,8 +22,10 @@ def register() -> None:
     # These two ask for Gloo or NCCL by name.
     c10d: Any = dist.distributed_c10d
     c10d.monitored_barrier = _with_monitored_barrier(c10d, c10d.monitored_barrier)
-    c10d._set_pg_timeout = _with_set_timeout(c10d, c10d._set_pg_timeout)
     dist.monitored_barrier = c10d.monitored_barrier
+    # This one is private, and an error here would break every `import torch`.
+    if hasattr(c10d, "_set_pg_timeout"):
+        c10d._set_pg_timeout = _with_set_timeout(c10d, c10d._set_pg_timeout)
 
 
 def _create(options: Any, pg_options: object) -> Any:
