@@ -157,6 +157,20 @@ def check_coalescing(rank):
     assert [torch.cat(row).tolist() for row in by_rank] == [[1, 1, 1], [2, 2, 0], [3, 3, -1]]
 
 
+def check_a_refusal_ends_a_batch(rank):
+    host = torch.device("cpu")
+    with pytest.raises(ValueError, match="needs 3 elements"), c10d._coalescing_manager(device=host):
+        dist.all_gather_into_tensor(own(rank, 2), own(rank))
+    work = dist.irecv(own(rank), rank)
+    with pytest.raises(gradsum.Error, match="timed out"):  # in a batch it would return at once
+        work.wait(timedelta(seconds=0.01))
+    dist.isend(own(rank), rank).wait()
+
+    with pytest.raises(gradsum.Error, match="ends its batch"):  # noqa: SIM117
+        with c10d._coalescing_manager(device=host), pytest.raises(gradsum.Error, match="peer is 9"):
+            dist.isend(own(rank), 9)
+
+
 def check_monitored_barrier(rank):
     if rank == 0:
         with pytest.raises(gradsum.Error, match="Ranks 1, 2 failed to pass"):

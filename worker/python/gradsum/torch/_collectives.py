@@ -156,11 +156,16 @@ class Collectives:
         """Operations still start at once, but nothing waits for them until the batch is closed."""
         self._batch = self._batch or []
 
-    def close_batch(self) -> Work:
+    def stop_batching(self) -> list[Work]:
         works, self._batch = self._batch or [], None
         for work in works:
             work.is_deferred = False
-        parts = [work.started for work in works]
+        return works
+
+    def close_batch(self) -> Work:
+        if self._batch is None:
+            raise Error("no batch of operations is open; one that is refused ends its batch")
+        parts = [work.started for work in self.stop_batching()]
         transfers = [transfer for part in parts for transfer in part.transfers]
         outputs = [output for part in parts for output in part.outputs]
         queue = self._queue if all(part.queue for part in parts) else None

@@ -121,7 +121,12 @@ class _Kernel:
         if not collectives or not self._is_for(collectives, arguments):
             return self._operator.redispatch(keys & _BEYOND, *arguments)
         made = _current.call if _current.call and _current.call.group is group else None
-        work = self._start(collectives, arguments, made)
+        try:
+            work = self._start(collectives, arguments, made)
+        except BaseException:
+            # PyTorch would leave a batch open, and no later call would wait for its result.
+            collectives.stop_batching()
+            raise
         if made:
             made.work = work
         # Whether PyTorch lists every work for compiled code to wait for.
