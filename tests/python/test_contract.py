@@ -1,7 +1,10 @@
 """What PyTorch's Python and C++ assume of a process group and of its works."""
 
 import gc
+import os
+import signal
 import sys
+import threading
 import weakref
 from datetime import timedelta
 from unittest import mock
@@ -94,12 +97,31 @@ def check_works(rank):
     assert work.get_future_result().wait() == 0
     freed = weakref.ref(tensor)
     del work, future, tensor
+    wait_until(lambda: is_freed_everywhere(freed))
 
-    def is_freed_everywhere():  # so that all ranks try equally often
-        dist.all_reduce(holders := torch.tensor(int(freed() is not None)))
-        return holders.item() == 0
 
-    wait_until(is_freed_everywhere)
+def is_freed_everywhere(reference):
+    """All ranks get the same answer, so they try equally often."""
+    dist.all_reduce(holders := torch.tensor(int(reference() is not None)))
+    return holders.item() == 0
+
+
+def check_a_receive_that_stays_open(rank):
+    """It keeps no later operation's memory, and Ctrl-C ends a wait for its future."""
+    future = dist.irecv(own(rank), (rank - 1) % SIZE).get_future()
+    dist.all_reduce(tensor := own(rank), async_op=True)
+    freed = weakref.ref(tensor.untyped_storage())
+    del tensor
+    wait_until(lambda: is_freed_everywhere(freed))
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for wait in future.wait, lambda: torch.futures.wait_all([future]):
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
+            wait()
+    dist.barrier()
+    dist.send(own(rank), (rank + 1) % SIZE)
+    assert future.wait()[0].equal(own((rank - 1) % SIZE))
 
 
 def check_join(rank):

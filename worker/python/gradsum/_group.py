@@ -1,9 +1,11 @@
 """A context of libgradsum, and its operations."""
 
 import ctypes
+import itertools
 import math
 import time
 import uuid
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 from gradsum._job import WAIT_SLICE, Job
@@ -69,7 +71,7 @@ class Group:
         self.size: int = lib.gradsum_size(context)
         self.local_size: int = lib.gradsum_local_size(context)
         self._context = context
-        self._buffers: dict[Operation, object] = {}
+        self._buffers: OrderedDict[Operation, object] = OrderedDict()
         job.groups.add(self)
 
     def start(self, name: str, *arguments: object, options: Options, buffers: object) -> Operation:
@@ -79,14 +81,21 @@ class Group:
         with self.job.lock:
             if not self.is_open:
                 raise Error(f"cannot start a {name}: this process has left the group")
-            oldest = next(iter(self._buffers), None)
-            if oldest and not oldest.is_pending():
-                self.forget(oldest)
+            self._forget_some_finished()
             # Noted first, since Ctrl-C may come between the call and the next line.
             operation = Operation(self, handle)
             self._buffers[operation] = buffers
             self.job.call(name, self._context, *arguments, options, handle)
         return operation
+
+    def _forget_some_finished(self) -> None:
+        """For those that nobody waits for. Two are looked at for each that starts, and in turn, so
+        that a receive which stays open for long does not keep the later ones' buffers."""
+        for operation in list(itertools.islice(self._buffers, 2)):
+            if operation.is_pending():
+                self._buffers.move_to_end(operation)
+            else:
+                self.forget(operation)
 
     def set_stall_timeout(self, seconds: float) -> None:
         with self.job.lock:

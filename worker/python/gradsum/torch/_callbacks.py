@@ -16,14 +16,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.futures import Future
 
+from gradsum._job import WAIT_SLICE
 from gradsum._tasks import TaskQueue, threads
 
 Callback = Callable[[Future[Any]], Any]
 
 # then() returns this class, and only a future from then() can carry an error to C++. So a subclass
-# cannot do this job, and the two methods are replaced. Other futures behave as ever.
+# cannot do this job, and its methods are replaced. Other futures' callbacks run as ever.
 _Native: Any = torch._C.Future
-_then, _add_done_callback = _Native.then, _Native.add_done_callback
+_then, _add_done_callback, _wait = _Native.then, _Native.add_done_callback, _Native.wait
 _collect_all: Any = torch._C._collect_all
 
 
@@ -55,6 +56,7 @@ class Promise:
         self._start: Future[None] = Future(devices=devices)
         self._lock = threading.RLock()
         self.future: Future[Any] = _then(self._start, lambda _: wait())
+        _Native.wait = _interruptible_wait
         if queue:
             _Native.then, _Native.add_done_callback = _ordered_then, _ordered_add_done_callback
             torch._C._collect_all = _ordered_collect_all  # type: ignore[assignment]
@@ -67,6 +69,16 @@ class Promise:
         with self._lock:
             if not self._start.done():
                 self._start.set_result(None)
+
+
+def _interruptible_wait(future: Future[Any]) -> Any:
+    """PyTorch's own does not heed Ctrl-C."""
+    if not future.done() and threading.current_thread() is threading.main_thread():
+        ended = threading.Event()
+        _add_done_callback(future, lambda _: ended.set())
+        while not future.done():  # an earlier callback may hold that one up
+            ended.wait(WAIT_SLICE)
+    return _wait(future)
 
 
 def _call(group_name: str, future: Future[Any], callback: Callback, _: object) -> Any:
