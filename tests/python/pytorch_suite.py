@@ -38,12 +38,17 @@ RANKS = 4
 KINDS = ["cpu", "gpu"]
 SETUPS = ["gloo", "gradsum", "server"]
 
-# The cases that expect what is particular to Gloo.
+# The cases that PyTorch runs for Gloo alone, and that expect what is particular to it.
 BY_NAME = {
     f"test_barrier_timeout_{group}": "expects Gloo's words for a timeout, and that the ranks which "
     "never call the barrier end well; gradsum tells every rank that the job has failed"
     for group in ("global", "group", "full_group")
 }
+
+
+def is_excused(name, log):
+    """Even these must time out, and name the barrier."""
+    return name in BY_NAME and bool(re.search(r"gradsum.Error: .* gave up after .* barrier", log))
 
 
 def on_cpu(device):
@@ -227,7 +232,7 @@ def main():
             outcomes[setup] = "pass" if statuses == [0] * RANKS else "fail"
             if outcomes[setup] == "pass":
                 passed[setup].add(name)
-            elif outcomes.get("gloo", "pass") == "pass" and name not in BY_NAME:
+            elif outcomes.get("gloo", "pass") == "pass" and not is_excused(name, log):
                 faults.append(f"{name} ({setup})")
                 print(f"{name} ended with {statuses} ({setup})\n{log}", file=sys.stderr)
         words = ", ".join(f"{setup}: {outcome}" for setup, outcome in outcomes.items())
