@@ -26,6 +26,7 @@ static const double turn_seconds = 0.1;
 static struct {
     struct roster *roster;
     struct loop *loop;
+    struct fabric *fabric;
     struct error error;
     uint64_t bytes, chunks; /* that were sent */
 } job;
@@ -72,7 +73,8 @@ static struct conn *connect_to(uint32_t reducer)
                                             "the benchmark",
                                             "a peer",
                                             .ring_bytes = roster_ring_bytes(job.roster, 0, reducer),
-                                            .chunk_bytes = job.roster->geometry.chunk_bytes});
+                                            .chunk_bytes = job.roster->geometry.chunk_bytes,
+                                            .fabric = job.fabric});
 }
 
 static void *mapped(size_t bytes)
@@ -113,13 +115,14 @@ static void send_again(struct segment *segment)
     lane_append(segment->lane, segment);
 }
 
-/* Results land in a GPU's staging. Those for other memory are copied out of the rings. */
+/* Results land in a GPU's staging. Those for other memory are copied out of the rings. They come
+ * one at a time, as they do when the link is the limit. */
 static void time_lane(bool lands)
 {
     const struct geometry *geometry = &job.roster->geometry;
     size_t each = geometry->device_partition_bytes / (RANKS * geometry->lanes_per_order);
     size_t count = 2 + 2 * roster_lane_window(job.roster, 0) / each;
-    struct fabric *fabric = nic_open(answer_as_server);
+    struct fabric *fabric = job.fabric = nic_open(answer_as_server, 1);
     char *input = mapped(count * each), *output = mapped(count * each);
     must(fabric_register(fabric, input, count * each, &job.error), &job.error);
     must((lands ? fabric_expose : fabric_register)(fabric, output, count * each, &job.error),
@@ -177,6 +180,7 @@ static void run_kernel(void)
     job.bytes += MACHINES * chunk;
 }
 
+/* Completions pile up during a sum, so a poll finds many. */
 static void time_engine(void)
 {
     uint64_t chunk = job.roster->geometry.chunk_bytes,
@@ -188,7 +192,7 @@ static void time_engine(void)
                                    .ring_bytes = ring,
                                    .chunk_bytes = chunk,
                                    .faults.report = fail,
-                                   .fabric = nic_open(answer_as_member)};
+                                   .fabric = job.fabric = nic_open(answer_as_member, MACHINES)};
     struct frame frame = {FRAME_CHUNK,
                           FRAME_HAS_PAYLOAD,
                           .divisor = 1,

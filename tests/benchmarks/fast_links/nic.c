@@ -25,6 +25,7 @@ struct event {
 
 static struct {
     answerer *answer;
+    int most_per_poll;
     struct fifo events;
     struct pair *latest;
 } nic = {.events = FIFO_OF(struct event)};
@@ -79,23 +80,26 @@ static int post_sends(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv
     return 0;
 }
 
-static int poll_queue(struct ibv_cq *queue, int most, struct ibv_wc *completion)
+static struct ibv_wc complete(const struct event *event)
 {
-    (void)queue, (void)most;
-    if (nic.events.count == 0)
-        return 0;
-    const struct event *event = fifo_front(&nic.events);
     struct pair *pair = event->pair;
-    *completion = (struct ibv_wc){pair->completer, .opcode = IBV_WC_RDMA_WRITE};
-    if (event->is_frame) {
-        memcpy(pair->ring.bytes + pair->ring.partial, &event->frame, sizeof event->frame);
-        ring_push(&pair->ring);
-        completion->opcode = IBV_WC_RECV_RDMA_WITH_IMM;
-        completion->imm_data = htonl(VERBS_HAS_FRAME | pair->owed);
-        pair->owed = 0;
-    }
-    fifo_pop(&nic.events);
-    return 1;
+    if (!event->is_frame)
+        return (struct ibv_wc){pair->completer, .opcode = IBV_WC_RDMA_WRITE};
+    uint32_t immediate = VERBS_HAS_FRAME | pair->owed;
+    memcpy(pair->ring.bytes + pair->ring.partial, &event->frame, sizeof event->frame);
+    ring_push(&pair->ring);
+    pair->owed = 0;
+    return (struct ibv_wc){pair->completer, .opcode = IBV_WC_RECV_RDMA_WITH_IMM,
+                           .imm_data = htonl(immediate)};
+}
+
+static int poll_queue(struct ibv_cq *queue, int most, struct ibv_wc *completions)
+{
+    (void)queue;
+    int count = 0;
+    for (; count < most && count < nic.most_per_poll && nic.events.count > 0; fifo_pop(&nic.events))
+        completions[count++] = complete(fifo_front(&nic.events));
+    return count;
 }
 
 static int arm_queue(struct ibv_cq *queue, int only_solicited)
@@ -165,7 +169,7 @@ static struct ibv_mr *register_memory(struct ibv_pd *domain, void *memory, size_
     return &key;
 }
 
-struct fabric *nic_open(answerer *answer)
+struct fabric *nic_open(answerer *answer, int most_per_poll)
 {
     static const struct settings settings = {.rdma_gid_index = SETTING_UNSET,
                                              .rdma_ack_timeout = 1};
@@ -184,6 +188,7 @@ struct fabric *nic_open(answerer *answer)
         .lock = PTHREAD_RWLOCK_INITIALIZER,
     };
     nic.answer = answer;
+    nic.most_per_poll = most_per_poll;
     return &fabric;
 }
 
@@ -192,7 +197,6 @@ struct conn *nic_connect(struct conn_params params)
     struct conn *conn = NULL;
     struct error error;
     union offer offer = {0};
-    params.fabric = nic_open(nic.answer);
     must(verbs_transport.open(&params, -1, &conn, &offer, &error), &error);
     must(verbs_transport.accept(conn, &offer, &error), &error);
     nic.latest->ring = CONTAINER_OF(conn, struct channel, conn)->ring;

@@ -1,5 +1,5 @@
 /* A NIC that moves no payload, under the real verbs transport. Its peers answer at once: each frame
- * that is sent brings one header into the sender's ring, and a poll finds one of those at most. */
+ * that is sent brings one header into the sender's ring. */
 #pragma once
 
 #include "common/net/verbs/fabric.h"
@@ -7,9 +7,8 @@
 /* Turns a frame that was sent into the one that comes back. */
 typedef void answerer(struct frame *frame);
 
-struct fabric *nic_open(answerer *answer);
+struct fabric *nic_open(answerer *answer, int most_per_poll);
 
-/* `params` lacks its fabric. */
 struct conn *nic_connect(struct conn_params params);
 
 /* The peer of the latest connection sends a frame of its own accord. */
