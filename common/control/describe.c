@@ -114,7 +114,8 @@ static struct words describe_shape(const struct packed_shape *shape)
 struct words describe_shapes(const struct description *one, const struct description *other)
 {
     struct words words = {""};
-    if (memcmp(&one->shape, &other->shape, sizeof one->shape) != 0)
+    if (one->collective == other->collective &&
+        memcmp(&one->shape, &other->shape, sizeof one->shape) != 0)
         snprintf(words.text, sizeof words.text, "; the shapes differ: %.48s and %.48s",
                  describe_shape(&one->shape).text, describe_shape(&other->shape).text);
     return words;

@@ -7,8 +7,10 @@ import sys
 import threading
 
 import pytest
+import torch
 import torch.distributed as dist
 
+import gradsum.torch
 from cluster.jobs import logs, make_job, reserve_port
 from launch.launchers import run
 from python import ranks
@@ -129,6 +131,27 @@ def test_a_script_fails_its_job_while_another_rank_waits_in_gloo(end, status, ca
         job.fails_with(cause, but=["worker 0"])
         assert job.nodes["worker 0"].finish().returncode == 1
     assert [(tmp_path / name).read_text() for name in "01"] == ["kept"] * 2
+
+
+def submit_different_names_and_leave():
+    gradsum.torch.init()
+    gradsum.torch.allreduce_async(torch.ones(3), name=f"name {gradsum.torch.rank()}")
+    gradsum.torch.shutdown()
+
+
+def start_strided_sums_that_differ():
+    rank, _ = ranks.join()
+    dist.all_reduce(torch.ones(4 + rank, 2)[:, 0], async_op=True)
+    dist.group.WORLD.library_group.tasks.wait_until_empty()
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [(submit_different_names_and_leave, "gave up"), (start_strided_sums_that_differ, "disagree")],
+)
+def test_a_failure_that_nobody_waited_for_still_fails_every_process(script, cause):
+    ends = ranks.run(script, GRADSUM_STALL_TIMEOUT=1)
+    assert all(end.status == 1 and cause in end.log for end in ends), ranks.logs(ends)
 
 
 def fail_as_python_3_13_does():

@@ -4,10 +4,12 @@ Python runs signal handlers only on the main thread, between calls into C. So th
 be cut short, joining and leaving, run on other threads, and waits come in slices.
 """
 
+import contextlib
+import contextvars
 import ctypes
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from gradsum._library import OK, Error, InitOptions, Interrupted, last_error, lib
@@ -19,6 +21,18 @@ if TYPE_CHECKING:
 WAIT_SLICE = 0.1
 
 Settings = Mapping[str, object]
+
+_is_unheard = contextvars.ContextVar("is_unheard", default=False)
+
+
+@contextlib.contextmanager
+def unheard() -> Iterator[None]:
+    """For work in the background. If its errors never reach the script, leaving tells of them."""
+    token = _is_unheard.set(True)
+    try:
+        yield
+    finally:
+        _is_unheard.reset(token)
 
 
 class Job:
@@ -86,12 +100,21 @@ class Job:
         self._known_failure = message
         return Error(message)
 
-    def latest_error(self) -> Error:
-        """That of this thread's last call, which may or may not have ended the job."""
-        message = last_error()
+    def error(self, message: str) -> Error:
+        """For a cause that may or may not have ended the job."""
         with self.lock:
             goes_on = not self.is_leaving and lib.gradsum_check(self.context) == OK
-        return Error(message) if goes_on else self.failure(message)
+        return Error(message) if goes_on or _is_unheard.get() else self.failure(message)
+
+    def latest_error(self) -> Error:
+        """That of this thread's last call."""
+        return self.error(last_error())
+
+    def abort(self, cause: str) -> None:
+        """Fails the job everywhere, of which the script has yet to hear."""
+        with self.lock:
+            if not self.is_leaving:
+                lib.gradsum_abort(self.context, cause.encode(errors="replace"))
 
     def call(self, name: str, *arguments: object) -> None:
         """Calls gradsum_NAME(), which needs a context of this job's."""

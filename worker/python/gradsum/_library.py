@@ -103,6 +103,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
         POINTER(c_void_p),
     ),
     "finalize": (c_int, c_void_p),
+    "abort": (None, c_void_p, c_char_p),
     "check": (c_int, c_void_p),
     "set_stall_timeout": (c_int, c_void_p, c_double),
     "rank": (c_int, c_void_p),

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from gradsum._group import Group
+from gradsum._job import unheard
 from gradsum._library import Error, Op
 from gradsum._tasks import threads
 from gradsum.torch import _callbacks, _sparse, _transfer
@@ -148,7 +149,7 @@ class Collectives:
                 threads.run(functools.partial(self._settle, transfer))
 
     def _settle(self, transfer: Pending) -> None:
-        with contextlib.suppress(Error):  # the work reports it, as does every later call
+        with unheard(), contextlib.suppress(Error):  # the work reports it, as does every later call
             transfer.wait()
         self._unsettled.pop(transfer, None)
 

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from gradsum._group import Group, create_group
+from gradsum._job import Job, unheard
 from gradsum._library import Error
 from gradsum.torch import _callbacks, _transfer
 
@@ -57,13 +58,14 @@ StandIn = Callable[[Group, Offer], None]
 class Negotiated:
     """An operation in flight, which is used like a Transfer. `result` is valid after wait()."""
 
-    def __init__(self, kind: str, device: torch.device, start: Start) -> None:
+    def __init__(self, job: Job, kind: str, device: torch.device, start: Start) -> None:
         self.name = kind
         self.device = device
         self.earlier: list[Any] = []  # those that must end before this one does
         self.needs_wait = True
         self.result: Any = None
         self.details: list[Any] = []  # each rank's, once it has started
+        self._job = job
         self._start = start
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._is_inference = torch.is_inference_mode_enabled()
@@ -100,7 +102,7 @@ class Negotiated:
         if not self._decided.wait(min(seconds, threading.TIMEOUT_MAX)):
             return False
         if self._failure:
-            raise Error(self._failure)
+            raise self._job.error(self._failure)
         started = self._started
         with self._as_its_caller():
             for transfer in started.transfers if started else ():
@@ -163,7 +165,9 @@ class Negotiator:
         with self._changed:
             if label in self._pending:
                 raise ValueError(f"{label} is in flight already; wait for it, or use another name")
-            self._pending[label] = operation = Negotiated(offer.kind, device, start)
+            self._pending[label] = operation = Negotiated(
+                self._group.job, offer.kind, device, start
+            )
             self._news.append((label, offer))
             self._changed.notify_all()
             if not self._is_running:
@@ -180,11 +184,12 @@ class Negotiator:
 
     def _run(self) -> None:
         try:
-            self._hold_rounds()
+            with unheard():
+                self._hold_rounds()
         except Exception as error:
             cause = str(error) if isinstance(error, Error) else repr(error)
             if self._group.is_open:
-                self._group.job.leave(cause)  # this rank is out of step with the others
+                self._group.job.abort(cause)  # this rank is out of step with the others
             with self._changed:
                 for label, operation in self._pending.items():
                     operation.fail(f"{operation.name} {label} failed: {cause}")
