@@ -1,5 +1,6 @@
 """Shared memory, the allocator, gradsum doctor and RDMA's refusal, all of which need no device."""
 
+import os
 import re
 from pathlib import Path
 
@@ -64,6 +65,8 @@ def test_doctor_minds_a_missing_device_only_if_rdma_is_wanted(wanted, verdict):
 def test_doctor_gives_the_remedy_for_low_limits():
     job = {"DMLC_NUM_WORKER": 64, "DMLC_PS_ROOT_URI": "127.0.0.1", "DMLC_PS_ROOT_PORT": 9000}
     limits = ("prlimit", "--nofile=100", "--memlock=65536")
+    if os.geteuid() == 0:  # whose capability lifts the second limit
+        limits += ("setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock")
     done = run(*limits, "gradsum", "doctor", "--host-only", **job)
     assert done.returncode == 1
     assert re.search(r"PROBLEM .* limited to 100, .* 256; raise `ulimit -n`", done.stdout)
