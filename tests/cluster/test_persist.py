@@ -234,7 +234,9 @@ def test_many_attempts_leave_nothing_behind(new_job):
 
     def after(rounds):
         for _ in range(rounds):
-            for each in running_attempt(job, "endless"):
+            workers = running_attempt(job, "endless")
+            time.sleep(0.3)  # until the server has connections, whose closing it can see
+            for each in workers:
                 each.kill()
             succeed(attempt(job))
         time.sleep(2)

@@ -245,7 +245,8 @@ def test_strangers_beyond_the_limits_are_dropped(new_job, tmp_path):
     running = Running(new_job(2, 1, GRADSUM_SECRET=SECRET), tmp_path)
     job, port = running.job, running.job.variables["DMLC_PS_ROOT_PORT"]
     callers = [call(job, port) for _ in range(3 * MOST_STRANGERS)]
-    wait_until(lambda: sum(not is_dropped(each) for each in callers) <= MOST_STRANGERS, seconds=8)
+    room = MOST_STRANGERS + len(job.nodes) - 1  # one more for each worker and server
+    wait_until(lambda: sum(not is_dropped(each) for each in callers) <= room, seconds=8)
     job.start("newcomer", "server")
     assert "has joined" in running.pause()
     running.finish()

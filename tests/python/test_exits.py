@@ -120,7 +120,10 @@ def test_a_script_that_returns_finishes_what_it_has_started(tmp_path):
     ("end", "status", "cause"),
     [
         ("raise KeyError('no batch')", 1, "KeyError: 'no batch'"),
-        pytest.param("raise SystemExit(3)", 3, "it exited with status 3", marks=pytest.mark.slow),
+        # Gloo's sockets close before the status is known, so either may be heard first.
+        pytest.param(
+            "raise SystemExit(3)", 3, "it exited with status 3|gloo", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_script_fails_its_job_while_another_rank_waits_in_gloo(end, status, cause, tmp_path):
