@@ -57,7 +57,9 @@ def test_a_slow_server_gets_less_and_a_hopeless_one_nothing(netlab):
         assert re.search(r"\(host host3\) limits the job, .* \(host host4\) gets no share", text)
 
 
+@pytest.mark.slow
 def test_shares_follow_a_link_that_falls_and_recovers(netlab):
+    """It must run alone: a pace that busy CPUs have lowered is excused for minutes."""
     running = Repeating(netlab, 3, 2, [80] * 5, "--bytes", "2M")
     for rate, has_followed in ((8, lambda share: share < 0.1), (80, lambda share: share > 0.2)):
         running.lab.set_rates([rate * MBIT], 4)
