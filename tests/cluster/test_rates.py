@@ -1,5 +1,5 @@
-"""Shares follow the links, and each collective loads them no more than it must. The links are slow,
-and their rates far apart, so that a busy machine changes no outcome."""
+"""Shares follow the links. Those are slow, and their rates far apart, so that a busy machine
+changes no outcome."""
 
 import json
 import re
@@ -57,9 +57,7 @@ def test_a_slow_server_gets_less_and_a_hopeless_one_nothing(netlab):
         assert re.search(r"\(host host3\) limits the job, .* \(host host4\) gets no share", text)
 
 
-@pytest.mark.slow
 def test_shares_follow_a_link_that_falls_and_recovers(netlab):
-    """It must run alone: a pace that busy CPUs have lowered is excused for minutes."""
     running = Repeating(netlab, 3, 2, [80] * 5, "--bytes", "2M")
     for rate, has_followed in ((8, lambda share: share < 0.1), (80, lambda share: share > 0.2)):
         running.lab.set_rates([rate * MBIT], 4)
@@ -78,29 +76,6 @@ def test_a_server_that_joins_is_measured_before_it_gets_a_share(netlab):
     running.until(lambda: running.job.scheduler.errors.count("has joined") == 2)
     assert running.nodes()[3]["share"] > 0.1
     running.go_on()
-
-
-@pytest.mark.parametrize(
-    ("op", "crossings"),
-    [
-        ("allgather", 0.75),
-        ("reduce-scatter", 0.75),
-        ("all-to-all", 0.75),
-        ("broadcast", 1),
-        ("reduce", 1),
-        ("reduce-scatter+allgather", 7 / 6),
-    ],
-)
-def test_no_link_carries_more_of_a_collective_than_it_must(netlab, op, crossings):
-    lab, size, count = netlab(hosts=9, rate="40mbit"), 24 << 20, 4
-    words = ["gradsum-bench", "--op", op, f"--bytes={size}", f"--iters={count}", "--warmup=0"]
-    job = lab.start_job(words, 4, 4, variables={"BYTEPS_LOG_LEVEL": "info"})
-    wait_until(lambda: "the servers sum" in job.scheduler.errors, *job.nodes)
-    for host in range(8):  # only measuring needs to be slow, so that it adds few bytes
-        lab.netlab("rate", host, "none")
-    job.finish(timeout=120)
-    busiest = max(int(each) for host in range(8) for each in lab.netlab("bytes", host).split())
-    assert busiest / (count * size) == pytest.approx(crossings, rel=0.15)
 
 
 def test_a_lone_machine_avoids_its_slow_server(netlab):

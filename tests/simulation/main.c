@@ -17,11 +17,25 @@ enum {
     SEEDS_THAT_COVER_ALL = 500,
 };
 
+static const char *const op_names[] = {
+    "allreduce", "reduce",     "reduce-scatter",           "broadcast",
+    "allgather", "all-to-all", "reduce-scatter+allgather", NULL};
+static const enum collective op_kinds[][2] = {
+    {COLLECTIVE_ALLREDUCE},
+    {COLLECTIVE_REDUCE},
+    {COLLECTIVE_REDUCE_SCATTER},
+    {COLLECTIVE_BROADCAST},
+    {COLLECTIVE_ALLGATHER},
+    {COLLECTIVE_ALL_TO_ALL},
+    {COLLECTIVE_REDUCE_SCATTER, COLLECTIVE_ALLGATHER},
+};
+
 struct run {
     int64_t first_seed, seeds, machines;
     bool verbose;
 
     uint64_t bytes; /* these are for a timed job */
+    int op;
     Gs__Geometry sizes;
     int64_t gigabits, lanes, wake_ns, chunk_ns, sum_rate;
 
@@ -66,7 +80,7 @@ static void run_timed_job(const struct run *run, uint32_t unused)
 {
     (void)unused;
     uint32_t machines = (uint32_t)run->machines;
-    workload_to_time(machines, run->bytes);
+    workload_to_time(machines, op_kinds[run->op], run->bytes);
     struct shape shape = {machines,
                           machines,
                           run->sizes,
@@ -153,16 +167,20 @@ static bool scheduler_load_is_flat(const struct run *run)
     return messages[0] > 0 && messages[1] == messages[0];
 }
 
-/* With as many servers as workers, the bound is the time for the tensor to cross a link. */
-static bool time_allreduce(const struct run *run)
+/* With as many servers as workers, an allreduce's bound is the time for one crossing. */
+static bool time_collective(const struct run *run)
 {
     if (!passes(run, run->first_seed, run_timed_job, 0))
         return false;
     double seconds = run->tally->last_finished - run->tally->last_submitted;
-    printf("%" PRId64 "+%" PRId64 " machines on simulated links of %g Gbit/s sum %" PRIu64
-           " bytes in %.4f s: %.1f%% of the bound\n",
-           run->machines, run->machines, (double)run->gigabits, run->bytes, seconds,
-           100 * 8e-9 * (double)run->bytes / (double)run->gigabits / seconds);
+    double crossing = 8e-9 * (double)run->bytes / (double)run->gigabits;
+    printf("%" PRId64 "+%" PRId64 " machines on simulated links of %g Gbit/s: %s of %" PRIu64
+           " bytes in %.4f s, or %.3f crossings of a link",
+           run->machines, run->machines, (double)run->gigabits, op_names[run->op], run->bytes,
+           seconds, seconds / crossing);
+    if (op_kinds[run->op][0] == COLLECTIVE_ALLREDUCE)
+        printf(": %.1f%% of the bound", 100 * crossing / seconds);
+    printf("\n");
     return true;
 }
 
@@ -181,7 +199,9 @@ int main(int argc, char **argv)
          "Instead, count the scheduler's messages with N workers and N servers", .min = 2,
          .max = MAX_HOSTS / 2.0},
         {"bytes", CLI_SIZE, &run.bytes, "SIZE",
-         .help = "With --machines, time an allreduce of this size instead"},
+         .help = "With --machines, time a collective of this size instead"},
+        {"op", CLI_CHOICE, &run.op, .help = "That collective (default allreduce)",
+         .choices = op_names},
         {"gigabits", CLI_INTEGER, &run.gigabits, "N", "With --bytes, each link's rate (default 25)",
          .min = 1, .max = 1e4},
         {"window", CLI_SIZE, &run.sizes.window_bytes, "SIZE",
@@ -216,5 +236,5 @@ int main(int argc, char **argv)
         fail("out of memory");
     if (!run.machines)
         return !random_jobs_pass(&run);
-    return !(run.bytes ? time_allreduce(&run) : scheduler_load_is_flat(&run));
+    return !(run.bytes ? time_collective(&run) : scheduler_load_is_flat(&run));
 }

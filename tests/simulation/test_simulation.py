@@ -42,3 +42,19 @@ def test_the_schedulers_load_does_not_grow_with_the_partitions(machines):
 def test_an_allreduce_on_simulated_links_is_near_the_bound(machines, size):
     output = simulate("--machines", str(machines), "--bytes", size).stdout
     assert 95 <= float(re.search(r"([\d.]+)% of the bound", output)[1]) < 100
+
+
+@pytest.mark.parametrize(
+    ("op", "least"),
+    [
+        ("allgather", 0.75),
+        ("reduce-scatter", 0.75),
+        ("all-to-all", 0.75),
+        ("broadcast", 1),
+        ("reduce", 1),
+        ("reduce-scatter+allgather", 7 / 6),
+    ],
+)
+def test_no_link_carries_more_of_a_collective_than_it_must(op, least):
+    output = simulate("--machines", "4", "--gigabits", "1", "--bytes", "96M", "--op", op).stdout
+    assert least < float(re.search(r"([\d.]+) crossings", output)[1]) < 1.12 * least

@@ -99,8 +99,12 @@ static float output_at(const struct problem *problem, uint32_t rank, uint64_t in
 struct operation oracle_pose(const struct problem *problem, uint32_t rank)
 {
     struct operation posed = problem->operation;
-    if ((posed.input = posed.output = problem->zeros))
+    if (problem->zeros) {
+        posed.input = problem->zeros;
+        posed.output = (char *)problem->zeros +
+                       (problem->in_place ? 0 : bytes_of(problem, input_count(problem)));
         return posed;
+    }
     void *input = allocate(bytes_of(problem, input_count(problem)));
     for (uint64_t i = 0; i < input_count(problem); i++) {
         if (posed.dtype == DTYPE_U8)

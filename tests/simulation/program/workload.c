@@ -181,17 +181,25 @@ void workload_of_one_tensor(uint32_t workers, uint32_t bytes)
     make_room(workers);
 }
 
-/* The first allreduce only makes the connections. */
-void workload_to_time(uint32_t workers, uint64_t bytes)
+static void add_timed(enum collective kind, uint32_t workers, uint64_t bytes)
 {
-    void *zeros = allocate(bytes);
+    bool has_blocks =
+        kind != COLLECTIVE_ALLREDUCE && kind != COLLECTIVE_REDUCE && kind != COLLECTIVE_BROADCAST;
+    uint64_t count = bytes / sizeof(float) / (has_blocks ? workers : 1);
+    struct call *call = add_call((struct operation){kind, .count = count}, 0);
+    call->problem.zeros = allocate(2 * bytes);
+    call->problem.in_place = !has_blocks;
+    call->after_submitting = call_count - 2;
+    call->after_finishing = call_count > 1 ? 0 : NONE;
+}
+
+/* The first allreduce only makes the connections. */
+void workload_to_time(uint32_t workers, const enum collective kinds[2], uint64_t bytes)
+{
     add_group(workers);
-    for (int i = 0; i < 2; i++) {
-        uint64_t count = (i == 0 ? bytes / 16 : bytes) / sizeof(float);
-        struct call *call = add_call((struct operation){COLLECTIVE_ALLREDUCE, .count = count}, 0);
-        call->problem.zeros = zeros;
-        call->after_finishing = i == 0 ? NONE : 0;
-    }
+    add_timed(COLLECTIVE_ALLREDUCE, workers, bytes / 16);
+    for (int i = 0; i < 2 && kinds[i]; i++)
+        add_timed(kinds[i], workers, bytes);
     make_room(workers);
 }
 

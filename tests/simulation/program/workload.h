@@ -7,7 +7,9 @@
 /* Make one of the three before the job runs. Sizes are of one block. */
 void workload_draw(uint32_t workers, uint32_t most_bytes);
 void workload_of_one_tensor(uint32_t workers, uint32_t bytes);
-void workload_to_time(uint32_t workers, uint64_t bytes);
+
+/* One collective, or two at once. Each has `bytes` in its larger buffer. */
+void workload_to_time(uint32_t workers, const enum collective kinds[2], uint64_t bytes);
 
 /* Does what the worker's main thread would do now: it checks the results that have come, starts
  * operations soon, and leaves the groups and the job that it is done with. */
