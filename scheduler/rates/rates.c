@@ -8,9 +8,10 @@
 #include "scheduler/transport.h"
 
 /* A job is behind if it moves at less than this part of its plan. If its links then turn out to be
- * as they were, that pace is excused, and only a clearly lower one counts. The excuse ends after
- * five minutes, or once the job has caught up; that takes twice as long each time. */
-static const double behind = 0.87, further_behind = 0.75, longest_excuse = 300, shortest_excuse = 1;
+ * as they were, that pace is excused, and only a clearly lower one counts. A passing cause must not
+ * hide a lasting one, so the first excuse is short, and each lasts longer than the one before. */
+static const double behind = 0.87, further_behind = 0.75;
+static const double shortest_excuse = 2, excuse_growth = 3, longest_excuse = 300;
 
 /* A reading counts if it differs by this factor, and a lower one only if it explains the pace. */
 static const double least_change = 1.07, explains = 1.3;
@@ -273,9 +274,8 @@ void rates_hear_pace(struct scheduler *scheduler, struct peer *worker, const Gs_
     worker->paces[0] = pace->bytes_per_second;
 
     double limit = behind * planned_pace(&epochs->links), highest = 0;
-    double caught_up_after = ldexp(shortest_excuse, (int)min_u64(watch->excuse_count, 16));
-    if (now - watch->excused_at >
-        (worker->paces[0] < limit ? longest_excuse : fmin(caught_up_after, longest_excuse)))
+    double excuse = shortest_excuse * pow(excuse_growth, watch->excuse_count - 1.0);
+    if (now - watch->excused_at > fmin(excuse, longest_excuse))
         watch->excused_pace = 0;
     if (watch->excused_pace > 0)
         limit = fmin(limit, further_behind * watch->excused_pace);
