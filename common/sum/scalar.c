@@ -219,17 +219,6 @@ static __int128 reduce_integers(const struct sum_task *task, size_t index)
 
 /* ---- Wire formats ---- */
 
-static int8_t level_of(float value, float divisor, uint32_t draw)
-{
-    if (isnan(value))
-        return LEVEL_NAN;
-    if (isinf(value))
-        return value > 0 ? LEVEL_INFINITY : LEVEL_MINUS_INFINITY;
-    SCATTER_DRAW(draw);
-    int32_t fixed = (int32_t)(value / divisor * (float)(1 << FRACTION_BITS));
-    return (int8_t)((fixed + (int32_t)draw) >> FRACTION_BITS);
-}
-
 void block_pack(struct int8_block *block, const float values[BLOCK_COUNT], uint32_t draw)
 {
     float largest = 0;
@@ -244,21 +233,13 @@ void block_pack(struct int8_block *block, const float values[BLOCK_COUNT], uint3
     block->scale = scale | (has_specials ? SCALE_HAS_SPECIALS : 0);
     for (uint32_t i = 0; i < BLOCK_COUNT; i++)
         block->levels[i % BLOCK_COLUMNS][i / BLOCK_COLUMNS] =
-            level_of(values[i], block_divisor(scale), draw + i);
+            block_level(values[i], scale, draw + i);
 }
 
 void block_unpack(float values[BLOCK_COUNT], const struct int8_block *block)
 {
-    bool has_specials = block->scale & SCALE_HAS_SPECIALS;
-    for (int i = 0; i < BLOCK_COUNT; i++) {
-        const int8_t *column = block->levels[i % BLOCK_COLUMNS];
-        size_t row = i / BLOCK_COLUMNS;
-        float level = column[row];
-        if (has_specials && fabsf(level) > LEVEL_MOST)
-            values[i] = level == LEVEL_NAN ? NAN : level * INFINITY;
-        else
-            values[i] = level * block_scale_value(block->scale);
-    }
+    for (int i = 0; i < BLOCK_COUNT; i++)
+        values[i] = block_value(block->levels[i % BLOCK_COLUMNS][i / BLOCK_COLUMNS], block->scale);
 }
 
 /* A codec's two kernels each handle one block, of which `count` elements are real. */
@@ -319,7 +300,7 @@ static void reduce_block(const struct sum_task *task, size_t at)
     for (size_t i = 0; task->reduction == REDUCE_MEAN && i < count; i++)
         sums[i] /= (float)task->divisor;
     kernels[to].encode((char *)task->output + wire_bytes(to, DTYPE_F32, at), sums, count,
-                       block_draw(task, at));
+                       block_draw(task->seed, task->offset + at));
 }
 
 void sum_scalar(const struct sum_task *task, size_t first)

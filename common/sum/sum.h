@@ -15,6 +15,7 @@
 
 #include <stdint.h>
 
+#include "common/sum/scramble.h"
 #include "proto/wire.h"
 
 struct sum_task {
@@ -37,14 +38,6 @@ struct sum_task {
 static inline enum wire_format sum_task_wire(const struct sum_task *task)
 {
     return task->input_wire == WIRE_EXACT ? task->output_wire : task->input_wire;
-}
-
-/* Every bit of the result depends on every bit given. It is SplitMix64's last step. */
-static inline uint64_t scramble(uint64_t bits)
-{
-    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-    return bits ^ bits >> 31;
 }
 
 /* Runs the task with the best instruction set that this CPU has. */

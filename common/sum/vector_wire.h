@@ -123,7 +123,7 @@ ALWAYS_INLINE void pack_batch(const struct sum_task *task, enum wire_format from
         scales[i] = block_scale_for(largest[i].value);
     for (size_t i = 0; i < count; i++) {
         struct int8_block *block = (struct int8_block *)task->output + first + i;
-        uint32_t draw = block_draw(task, (first + i) * BLOCK_COUNT);
+        uint32_t draw = block_draw(task->seed, task->offset + (first + i) * BLOCK_COUNT);
         if (largest[i].bits >= INFINITY_BITS)
             block_pack(block, batch[i].values, draw);
         else

@@ -99,6 +99,14 @@ def test_every_wire_format_gives_the_bits_of_the_host_path(gpus):
     Layout(2, gpus, servers=1).succeed("gpu-scenario", "wire", BYTEPS_PARTITION_BYTES=9000)
 
 
+@pytest.mark.parametrize(("wire", "size"), [("exact", 256), ("bf16", 128), ("int8", 66)])
+def test_a_wire_format_shrinks_the_copies_between_gpu_and_host(tmp_path, wire, size):
+    bench = ("gradsum-bench", "--bytes", 256_000, "--device", "cuda", "--wire", wire)
+    Layout(2, 1).succeed(*bench, GPU_DOUBLE_TRACE=tmp_path)
+    lines = Counter(next(tmp_path.glob("*.trace")).read_text().splitlines())
+    assert [lines[f"{name} {1000 * size}"] for name in HOST_COPIES] == [6, 6]
+
+
 def test_one_machine_uses_nccl_and_no_host_copies(tmp_path):
     for calls in Layout(1, 2).calls(tmp_path, *BENCH, "--device", "cuda"):
         assert calls["ncclAllReduce"] == 6

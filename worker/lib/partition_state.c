@@ -63,6 +63,8 @@ void partition_state_plan(struct partition_state *state, const struct roster *ro
         .reduction = reduction_for(description, divisor),
         .divisor = divisor,
         .slice_capacity = cut_slice_capacity(roster, partition.count),
+        .wire = description->wire,
+        .seed = frame_seed(&(struct frame){.key = request->key}, roster_own_machine(roster)),
         .ring = request_order(request),
         .staging_offset = staging_offset,
         .ticket = request->ticket,
@@ -70,6 +72,8 @@ void partition_state_plan(struct partition_state *state, const struct roster *ro
         .is_last = partition.is_last,
     };
     step->slice_count = min_u64(step->slice_capacity, step->count - slice_start(roster, step));
+    step->slice_offset =
+        max_u64(partition.input_at, partition.output_at) + slice_start(roster, step);
 }
 
 static void segment_done(struct segment *segment)
@@ -134,13 +138,12 @@ static struct segment segment_of(struct partition_state *state, const struct ros
     const struct description *description = &state->request->description;
     const struct partition *partition = &state->partition;
     const struct step *step = &state->step;
-    uint64_t skipped = at * dtype_size(step->carried);
+    uint64_t skipped = wire_bytes(step->lane_wire, step->carried, at);
     uint32_t divisor = roster_worker_count(roster) / step->divisor;
     struct deal deal = deal_for(state, roster);
     return (struct segment){
         .description = *description,
-        .offset =
-            max_u64(partition->input_at, partition->output_at) + slice_start(roster, step) + at,
+        .offset = step->slice_offset + at,
         .count = count,
         .dtype = step->carried,
         .reduction = reduction_for(description, divisor),
@@ -151,6 +154,7 @@ static struct segment segment_of(struct partition_state *state, const struct ros
         .deal = deal,
         .opens = partition->is_first && (!state->request->name || deal.kind == DEAL_LEAD),
         .pairing = state->pairing,
+        .buffer_wire = step->lane_wire,
         .input = step->lane_input ? (const char *)step->lane_input + skipped : NULL,
         .output = step->lane_output ? (char *)step->lane_output + skipped : NULL,
         .done = segment_done,

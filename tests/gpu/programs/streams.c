@@ -1,5 +1,6 @@
 /* Scenarios about order, timing and refusals. */
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -213,25 +214,41 @@ void run_digest(struct rank *self)
     printf("digest %016" PRIx64 "\n", digest);
 }
 
+/* Every fourth block has zeros, subnormals, values near the largest, or an infinity and a NaN. */
+static void add_extremes(const struct rank *self, float values[COUNT])
+{
+    const float factors[] = {0, 0x1p-135F, -0x1p+125F, 1};
+    for (int i = 0; i < COUNT; i++) {
+        int block = i / 64, kind = block / 4 % 4;
+        values[i] *= (block % 4 ? 1 : factors[kind]) * (mix(i) % 2 ? 1.0F : -1.0F);
+        if (block % 16 == 12 && i % 29 == self->rank)
+            values[i] = i % 3 ? INFINITY * values[i] : NAN;
+    }
+}
+
 /* For up to two GPUs a machine, whose sum has only one order. */
 void run_wire(struct rank *self)
 {
     gradsum_options on_host = GRADSUM_OPTIONS_INIT;
     on_host.use_count = self->options.use_count = 1;
-    for (int wire = GRADSUM_WIRE_BF16; wire <= GRADSUM_WIRE_INT8; wire++) {
-        float values[COUNT], found[COUNT];
+    for (int trial = 0; trial < 2 * GRADSUM_WIRE_INT8; trial++) {
+        float values[COUNT];
+        uint32_t found[COUNT], expected[COUNT] = {0};
         fill_with_fractions(self, values);
-        void *buffer = upload(self, values);
-        on_host.wire = self->options.wire = (gradsum_wire)wire;
-        must(self, gradsum_allreduce(self->job, buffer, buffer, COUNT, GRADSUM_F32, GRADSUM_MEAN,
-                                     &self->options, NULL));
-        must(self, gradsum_allreduce(self->job, values, values, COUNT, GRADSUM_F32, GRADSUM_MEAN,
-                                     &on_host, NULL));
-        copy(self, found, buffer, BYTES, self->consumer);
+        add_extremes(self, values);
+        void *buffer = upload(self, values), *output = upload(self, expected);
+        on_host.wire = self->options.wire = (gradsum_wire)(1 + trial / 2);
+        __typeof__(gradsum_allreduce) *sum = trial % 2 ? gradsum_reduce_scatter : gradsum_allreduce;
+        uint64_t count = trial % 2 ? COUNT / self->size : COUNT;
+        must(self, sum(self->job, buffer, output, count, GRADSUM_F32, GRADSUM_MEAN, &self->options,
+                       NULL));
+        must(self,
+             sum(self->job, values, expected, count, GRADSUM_F32, GRADSUM_MEAN, &on_host, NULL));
+        copy(self, found, output, BYTES, self->consumer);
         synchronize(self, self->consumer);
         for (int i = 0; i < COUNT; i++)
-            expect(found[i] == values[i], "format %d: element %d is %a, not %a", wire, i, found[i],
-                   values[i]);
+            expect(found[i] == expected[i], "trial %d: element %d is %#x, not %#x", trial, i,
+                   found[i], expected[i]);
     }
 }
 

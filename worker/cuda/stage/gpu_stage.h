@@ -70,7 +70,8 @@ struct gpu_stage {
     char *host_slices;
     char *host_results; /* without RDMA, results replace the slices */
     char *device_slices;
-    char *scratch; /* hops run one after another, so they share it */
+    char *scratch;              /* hops run one after another, so they share it */
+    char *coded_out, *coded_in; /* one slice in a lossy format, on its way through each stream */
 
     struct ring_flags *flags;
     struct ring rings[];

@@ -2,6 +2,7 @@
 #include "common/base/clock.h"
 #include "worker/cuda/stage/gpu_stage.h"
 #include "worker/cuda/stage/hop.h"
+#include "worker/cuda/stage/slices.h"
 
 static bool has_siblings(const struct gpu_stage *gpu)
 {
@@ -58,11 +59,6 @@ static enum status copy(const struct gpu_stage *gpu, void *to, const void *from,
     if (bytes == 0 || to == from)
         return STATUS_OK;
     return GPU_CHECK(cudaMemcpyAsync(to, from, bytes, kinds[job], stream_of(gpu, job)), error);
-}
-
-static uint64_t slice_bytes(const struct step *step)
-{
-    return step->slice_count * dtype_size(step->carried);
 }
 
 /* ---- NCCL ---- */
@@ -144,9 +140,8 @@ static enum status copy_out(struct gpu_stage *gpu, const struct step *step, stru
         return copy(gpu, mirror->host, mirror->buffer, mirror->bytes, STREAM_TO_HOST, error);
     if (step->source == STEP_NONE)
         return STATUS_OK;
-    const void *slice = has_siblings(gpu) ? site_of(gpu, step).slice : step->input;
-    return copy(gpu, gpu_stage_slice(gpu, gpu->host_slices, step), slice, slice_bytes(step),
-                STREAM_TO_HOST, error);
+    return slice_to_host(gpu, step, has_siblings(gpu) ? site_of(gpu, step).slice : step->input,
+                         error);
 }
 
 enum status gpu_launch_enter(const struct launch *launch, struct error *error)
@@ -192,8 +187,7 @@ static enum status leave_from_host(struct gpu_stage *gpu, const struct step *ste
     if (mirror)
         TRY(copy(gpu, mirror->buffer, mirror->host, mirror->bytes, STREAM_TO_DEVICE, error));
     if (has_slices)
-        TRY(copy(gpu, has_siblings(gpu) ? site.slice : step->output, gpu_stage_result(gpu, step),
-                 slice_bytes(step), STREAM_TO_DEVICE, error));
+        TRY(slice_from_host(gpu, step, has_siblings(gpu) ? site.slice : step->output, error));
     TRY(hand_over(gpu, STREAM_TO_DEVICE, last_job(gpu), error));
     return has_slices && has_siblings(gpu) ? run_hop(gpu, hop_from_slices(&site, step), error)
                                            : STATUS_OK;
@@ -206,7 +200,8 @@ static enum status leave_from_inputs(struct gpu_stage *gpu, const struct step *s
     struct hop_site site = site_of(gpu, step);
     if (has_siblings(gpu) && step->count > 0)
         return run_hop(gpu, hop_to_outputs(&site, step), error);
-    return copy(gpu, step->output, step->input, slice_bytes(step), STREAM_HOPS, error);
+    return copy(gpu, step->output, step->input, step->count * dtype_size(step->dtype), STREAM_HOPS,
+                error);
 }
 
 enum status gpu_launch_leave(const struct launch *launch, struct error *error)

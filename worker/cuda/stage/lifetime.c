@@ -5,6 +5,7 @@
 #include "common/base/module.h"
 #include "worker/cuda/stage/gpu_stage.h"
 #include "worker/cuda/stage/hop.h"
+#include "worker/cuda/stage/slices.h"
 
 /* To the value of the last gate that can be enqueued. */
 static void force_gates(struct gpu_stage *gpu)
@@ -82,6 +83,7 @@ static void *free_stage(void *argument)
     cudaSetDevice(device->number);
     cudaFree(gpu->scratch);
     cudaFree(gpu->device_slices);
+    cudaFree(gpu->coded_out);
     cudaFreeHost(gpu->host_slices);
     cudaFreeHost(gpu->host_results);
     cudaFreeHost(gpu->flags);
@@ -168,18 +170,23 @@ static enum status equip(struct gpu_stage *gpu, struct error *error)
         TRY(allocate(&gpu->host_slices, slice_bytes, true, error));
         gpu->stage.outbound = gpu->host_slices;
         gpu->stage.outbound_bytes = slice_bytes;
+
+        /* No lossy format takes more than half of f32's bytes. */
+        uint64_t half = round_up(params->max_step_bytes / params->local_size / 2, 4 * KIB);
+        TRY(allocate(&gpu->coded_out, 2 * half, false, error));
+        gpu->coded_in = gpu->coded_out + half;
     }
     if (params->has_lanes && params->takes_landings) {
         TRY(allocate(&gpu->host_results, slice_bytes, true, error));
         gpu->stage.inbound = gpu->host_results;
         gpu->stage.inbound_bytes = slice_bytes;
     }
+    TRY(slices_load_kernels(gpu->device->streams[STREAM_HOPS], error));
     if (params->local_size == 1)
         return STATUS_OK;
     if (params->has_lanes)
         TRY(allocate(&gpu->device_slices, slice_bytes, false, error));
     TRY(allocate(&gpu->scratch, hop_scratch_bytes(params), false, error));
-    TRY_GPU(convert_load(gpu->device->streams[STREAM_HOPS]), error);
     return params->local_rank == 0 ? communicator_make_id(&gpu_stage_board(gpu)->id, error)
                                    : STATUS_OK;
 }

@@ -1,8 +1,8 @@
 subdir('device')
 
 cuda_modules += {'stage': {
-  'kernels': files('../convert.cu') + gpu_device_kernels,
+  'kernels': files('../convert.cu', '../int8.cu') + gpu_device_kernels,
   'sources': files('callers.c', 'hop.c', 'launches.c', 'lifetime.c', 'phases.c',
-    '../communicator.c', '../gpu.c') + gpu_device_sources,
+    'slices.c', '../communicator.c', '../gpu.c') + gpu_device_sources,
   'libraries': ['nccl'],
   'dependencies': [base_dep]}}

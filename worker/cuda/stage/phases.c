@@ -90,6 +90,7 @@ enum status gpu_stage_combine(struct stage *stage, struct step *step, struct err
     struct gpu_stage *gpu = gpu_stage_of(stage);
     step->lane_input = gpu_stage_slice(gpu, gpu->host_slices, step);
     step->lane_output = gpu_stage_result(gpu, step);
+    step->lane_wire = step->wire;
     return STATUS_OK;
 }
 

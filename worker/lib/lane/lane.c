@@ -80,8 +80,7 @@ static void note_pace(const struct lane *lane, uint64_t answered_bytes)
 static void send_chunk(struct lane *lane, struct chunk *chunk)
 {
     struct conn *conn = chunk->server->conn;
-    bool may_land =
-        conn->ops->locate && chunk->output && !chunk->answered && !chunk_is_coded(chunk);
+    bool may_land = conn->ops->locate && chunk->output && !chunk->answered && !chunk->is_recoded;
     chunk->frame.landing =
         may_land ? conn->ops->locate(conn, chunk->output, chunk->frame.bytes) : 0;
     chunk->frame.epoch = lane->epoch;

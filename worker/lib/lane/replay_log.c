@@ -132,7 +132,7 @@ void replay_log_cut(struct replay_log *log, uint64_t most_bytes)
     uint32_t count = next_count(log, most_bytes);
     struct frame frame = next_frame(log, count);
     bool receives = frame.bytes > 0 && party_includes(frame.target, log->member);
-    uint64_t skipped = segment->cut_count * dtype_size(segment->dtype);
+    uint64_t skipped = wire_bytes(segment->buffer_wire, segment->dtype, segment->cut_count);
     struct chunk *chunk = replay_log_at(log, log->next);
     *chunk = (struct chunk){
         .frame = frame,
@@ -143,12 +143,13 @@ void replay_log_cut(struct replay_log *log, uint64_t most_bytes)
         .is_last = segment->cut_count + count == segment->count,
         .keep = log->keep + log->keep_next,
         .count = count,
+        .is_recoded = segment->buffer_wire != segment->description.wire,
     };
     if (receives && !frame_returns_to(&frame, log->member)) {
         chunk->own_output = chunk->output;
         chunk->output = NULL;
     }
-    if (chunk->payload && chunk_is_coded(chunk))
+    if (chunk->payload && chunk->is_recoded)
         encode(chunk, log->member);
     segment->cut_count += count;
     segment->has_opened = true;
@@ -195,7 +196,7 @@ void replay_log_answer(struct replay_log *log, uint64_t position, uint8_t flags,
         return;
     }
     chunk->payload = result;
-    if (chunk_is_coded(chunk))
+    if (chunk->is_recoded)
         decode(chunk);
     else if (result != chunk->output)
         memcpy(chunk->output, result, chunk->frame.bytes);

@@ -6,8 +6,9 @@
  * sent the chunk, and so has all that lie more than a window before it. Two windows thus cover
  * everything.
  *
- * Chunks are put into their wire format as they are cut, and results are taken out of it as they
- * arrive. All that the replay log holds, and sends again, is in that format. */
+ * Unless a GPU has done so, chunks are put into their wire format as they are cut, and results are
+ * taken out of it as they arrive. All that the replay log holds, and sends again, is in that
+ * format. */
 #pragma once
 
 #include "worker/lib/lane/segment.h"
@@ -19,21 +20,17 @@ struct chunk {
     char *output;        /* NULL if this member does not receive */
     struct segment *segment; /* until that has been handed back */
     struct deal deal;
-    bool is_last;   /* of its segment */
-    char *keep;     /* its place in the replay log's own memory */
-    uint32_t count; /* of its elements */
-    bool answered;  /* in any epoch */
+    bool is_last;    /* of its segment */
+    char *keep;      /* its place in the replay log's own memory */
+    uint32_t count;  /* of its elements */
+    bool is_recoded; /* the segment's buffers are not in its wire format */
+    bool answered;   /* in any epoch */
 
     /* For the epoch in which it was last sent. */
     bool awaited;
     const struct server *server;
     uint64_t server_at; /* the server's `sent_bytes` before this chunk */
 };
-
-static inline bool chunk_is_coded(const struct chunk *chunk)
-{
-    return chunk->frame.description.wire != WIRE_EXACT;
-}
 
 struct replay_log {
     uint32_t member;

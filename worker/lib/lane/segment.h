@@ -41,6 +41,7 @@ struct segment {
     bool summon;       /* asks the server to prompt members that have not sent it yet */
     const char *input; /* read only if this member contributes */
     char *output;      /* written only if it receives; may be `input` */
+    enum wire_format buffer_wire; /* of those two: exact, or the description's */
 
     void (*done)(struct segment *segment); /* on the lane's loop, in stream order */
     void *owner;

@@ -16,7 +16,7 @@
 #include <stdbool.h>
 
 #include "common/base/status.h"
-#include "proto/types.h"
+#include "proto/wire.h"
 
 enum {
     STEP_ALL = -1,  /* as a step's source or target: every local rank */
@@ -49,9 +49,14 @@ struct step {
 
     uint64_t slice_count; /* this rank's; short or 0 at the end of a partition */
 
+    /* How the slice crosses the network. The last two are as in a struct sum_task. */
+    enum wire_format wire;
+    uint64_t seed, slice_offset;
+
     /* Set by `combine` in a job with lanes: host memory for the slice. They may be equal. */
     const void *lane_input;
     void *lane_output;
+    enum wire_format lane_wire; /* of that memory: `wire` if the stage codes it, or else exact */
 
     /* The rest is for stages that work in the background. */
     struct ticket *ticket;
