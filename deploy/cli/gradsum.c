@@ -16,9 +16,9 @@ static const struct cli_command command = {
                "  launch   Become a worker, a server or the scheduler, as DMLC_ROLE says\n"
                "  status   Show a running job, and which rank the others are waiting for\n"
                "  trace    Merge the ranks' traces into one, for Perfetto\n"
-               "  plan     Predict a step's time, and how many spare servers are worth having\n"
+               "  plan     Predict a step's time, its limit, and the spare servers worth having\n"
                "  compare  Train over allreduce libraries and over gradsum, and plot the speeds\n"
-               "  doctor   Check this host's devices and limits, and a job's links",
+               "  doctor   Check this host's devices, limits and speed, and a job's links",
     .example = "gradsum run --workers 4 --servers 2 -- gradsum-bench --bytes 64M",
     .takes_words = true,
 };

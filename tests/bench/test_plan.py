@@ -2,11 +2,15 @@
 
 import argparse
 import json
+import os
+import re
 import subprocess
 
 import pytest
 from deploy.cli.compare.methods import bound_seconds
 from deploy.cli.compare.options import bits_per_second, rate_list
+
+from launch import launchers
 
 pytestmark = pytest.mark.sanitize
 
@@ -145,6 +149,82 @@ def test_a_hopeless_spare_gets_no_share_and_the_fastest_count_first():
     assert "No one machine limits the job" in text
 
 
+DGX = "--workers 32 --rate 3200gbit --cores 112 --memory-gb-per-s 400 --bytes 16G"
+
+
+def test_at_8_times_400_gbit_the_hosts_memory_is_the_limit_and_nccl_is_advised():
+    result = plan(f"{DGX} --servers 0")
+    cpu, nccl = result["modes"]["cpu"], result["modes"]["nccl"]
+    # From and to the GPUs, four times through the NICs, and a sum of 32 parts into one.
+    crossings = 2 + 4 * 31 / 32 + 33 / 32
+    assert cpu["limit"] == "worker_memory"
+    assert cpu["worker_crossings"] == pytest.approx(crossings, rel=1e-5)
+    assert 2**34 / cpu["predicted_s"] == pytest.approx(400e9 / crossings, rel=0.01)  # 58 GB/s
+    assert (nccl["limit"], nccl["worker_crossings"]) == ("links", 0)
+    assert nccl["most_bytes_per_s"] == {"links": pytest.approx(206.45e9, rel=1e-4)}
+    assert result["worker_share"] == result["advised_worker_share"] == "nccl"
+    assert result["predicted_s"] == result["ring_s"]
+
+    text = run(f"{DGX} --servers 0").stdout
+    assert "Use GRADSUM_WORKER_SHARE=nccl" in text
+    assert "sums 57.9 GB/s with 0 spare servers, limited by the workers' memory" in text
+    chosen = plan(f"{DGX} --servers 0 --worker-share cpu")
+    assert (chosen["predicted_s"], chosen["advised_worker_share"]) == (cpu["predicted_s"], "nccl")
+
+
+def test_with_nccl_only_the_spare_servers_share_crosses_the_hosts():
+    result = plan(f"{DGX} --server-rates 32x400gbit")
+    share, nccl = result["machines"][-1]["share"], result["modes"]["nccl"]
+    assert nccl["worker_crossings"] == pytest.approx(4 * 32 * share, rel=1e-4)
+    assert nccl["server_crossings"] == pytest.approx((3 * 32 + 1) * share, rel=1e-4)
+    assert nccl["limit"] == "links" and 1.1 < result["speedup"] < 1.12
+
+
+def test_spare_servers_whose_memory_cannot_fill_their_links_are_not_worth_having():
+    assert plan(DGX)["servers_worth_having"] == 0
+    result = plan(f"{DGX} --servers 8")
+    assert result["modes"]["nccl"]["limit"] == "server_memory" and result["speedup"] < 0.5
+
+
+@pytest.mark.parametrize(
+    ("options", "limit", "gb_per_s", "advice"),
+    [
+        ("", "links", 12.5, "cpu"),
+        ("--memory-gb-per-s 40", "worker_memory", 40 / 4, "cpu"),  # no share is the workers'
+        ("--transport tcp --memory-gb-per-s 40", "worker_memory", 40 / 8, "cpu"),
+        ("--wire bf16 --memory-gb-per-s 60", "worker_memory", 60 / 6, "cpu"),
+        ("--server-memory-gb-per-s 13", "server_memory", 13 / 3.25, "cpu"),
+        ("--transport tcp --cores 2 --server-cores 64", "worker_cores", 2 * 2, "cpu"),
+        ("--server-cores 1 --sum-gb-per-s 5", "server_cores", 1 / (1 / 5 + 1 / 110), "cpu"),
+        ("--gpus 1 --copy-gb-per-s 10", "gpu_copies", 10, "cpu"),
+        ("--servers 0 --memory-gb-per-s 25", "worker_memory", 25 / 6.25, "nccl"),
+        ("--servers 0 --memory-gb-per-s 25 --gpus 0", "worker_memory", 25 / 6.25, "cpu"),
+        ("--servers 0 --memory-gb-per-s 25 --transport tcp", "worker_memory", 25 / 10.75, "cpu"),
+    ],
+)
+def test_each_of_the_hosts_limits_caps_the_rate_and_is_named(options, limit, gb_per_s, advice):
+    servers = "" if "--servers" in options else "--servers 4"
+    result = plan(f"--workers 4 --rate 100gbit --bytes 16G {servers} {options}")
+    cpu = result["modes"]["cpu"]
+    assert (cpu["limit"], result["advised_worker_share"]) == (limit, advice)
+    assert 2**34 / cpu["predicted_s"] == pytest.approx(gb_per_s * 1e9, rel=0.01)
+
+
+def test_doctor_advises_as_the_plan_for_the_host_that_it_measured():
+    job = {"DMLC_NUM_WORKER": 32, "DMLC_PS_ROOT_URI": "127.0.0.1", "DMLC_PS_ROOT_PORT": 9000}
+    words = ["doctor", "--host-only", "--rate", "1000tbit", "--transport", "rdma"]
+    done = launchers.run("gradsum", *words, GRADSUM_TEST_GPUS=4, **job)
+    assert done.returncode == 0, done.stdout
+    options = re.search(r"`gradsum plan (.*)`", done.stdout)[1]
+    result = plan(options)
+    assert (result["workers"], result["servers"], result["gpus"]) == (32, 0, 4)
+    assert 1 <= result["cores"] <= len(os.sched_getaffinity(0))
+    assert f"one core sums {result['sum_bytes_per_s'] / 1e9:g} GB/s" in done.stdout
+    findings = re.findall(r"Use GRADSUM.*|(?:cpu|nccl) sums .*", done.stdout)
+    assert len(findings) == 3 and "=nccl" in findings[2]
+    assert all(each in " ".join(run(options).stdout.split()) for each in findings)
+
+
 def test_a_plan_needs_a_rate_for_every_worker():
     for options in ("--workers 4", "--rate 1gbit", "--workers 4 --server-rates 1gbit"):
         done = run(f"--bytes 4 {options}")
@@ -184,6 +264,8 @@ def test_rates_are_read_in_their_usual_spellings(rate):
         ("--bytes 4 --dtype f16 --wire int8", "--wire int8 is for f32, not f16"),
         ("--bytes 4 --worker-rates 3x1gbit", "--workers is 4, but --worker-rates lists 3"),
         ("--bytes 4 --server-rates 4096x1gbit,1gbit", "lists more than 4096 machines"),
+        ("--bytes 4 --gpus 0 --worker-share nccl", "--worker-share nccl is for GPUs"),
+        ("--bytes 4 --memory-gb-per-s 0", "--memory-gb-per-s takes a number"),
         ("--bytes 4 --workers 1", "--workers takes a whole number from 2"),
     ],
 )

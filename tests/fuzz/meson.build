@@ -1,6 +1,7 @@
 commands_parts = declare_dependency(sources: files(
   'targets/commands/ssh.c', 'targets/commands/status.c',
   '../../deploy/cli/plan/command.c', '../../deploy/cli/plan/predict.c',
+  '../../deploy/cli/plan/hardware.c', '../../deploy/cli/plan/plan.c',
   '../../deploy/cli/plan/rates.c', '../../deploy/cli/plan/report.c',
   '../../deploy/cli/ssh/bootstrap.c',
   '../../deploy/cli/status/query.c', '../../deploy/cli/status/print.c', '../../deploy/cli/status/report.c',

@@ -76,5 +76,10 @@ def test_doctor_gives_the_remedy_for_low_limits():
 def test_doctor_measures_an_emulated_link_at_its_rate(netlab):
     job = netlab(hosts=4, rate="100mbit").start_job(["gradsum", "doctor", "--bytes", "4M"], 2, 1)
     job.finish(timeout=120)
-    rates = re.findall(r"over TCP: (\S+) Gbit/s", "".join(each.output for each in job.workers))
+    output = "".join(each.output for each in job.workers)
+    assert output.count("its link is nominally 10 Gbit/s, over TCP") == 2, "as every veth says"
+    assert (
+        len(re.findall(r"worker \d .* uses TCP, and the shares count on \S+ Gbit/s", output)) == 2
+    )
+    rates = re.findall(r"over TCP: (\S+) Gbit/s", output)
     assert len(rates) == 4 and all(0 < float(rate) < 0.12 for rate in rates)

@@ -1,6 +1,9 @@
+#include <ifaddrs.h>
 #include <inttypes.h>
+#include <netdb.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -18,67 +21,111 @@ enum {
     SPARE_FILES = 64
 };
 
-enum verdict {
-    FINE,
-    NOTE,    /* worth knowing, but no obstacle with these settings */
-    PROBLEM, /* a job would fail */
-};
-
-struct visit {
-    const struct settings *settings;
-    char host[64];
-    bool wants_rdma;
-    int problems;
-};
-
-PRINTF_LIKE(3)
-static void report(struct visit *visit, enum verdict verdict, const char *format, ...)
+void doctor_report(struct visit *visit, enum verdict verdict, const char *format, ...)
 {
     static const char *const words[] = {"ok", "note", "PROBLEM"};
-    char text[1200];
+    char text[1200], host[64] = "";
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    printf("%-8s %s: %s\n", words[verdict], visit->host, text);
+    gethostname(host, sizeof host - 1);
+    printf("%-8s %s: %s\n", words[verdict], host, text);
     visit->problems += verdict == PROBLEM;
 }
 
 static void report_port(struct visit *visit, const struct port *port, const struct ports *chosen)
 {
     if (port->problem[0]) {
-        report(visit, NOTE, "%s cannot be used: %s", port->name, port->problem);
+        doctor_report(visit, NOTE, "%s cannot be used: %s", port->name, port->problem);
         return;
     }
     bool is_chosen = ports_have(chosen, port);
     char words[160];
     port_describe(port, words, sizeof words);
-    report(visit, is_chosen ? FINE : NOTE, "%s is active: %s; %s", port->name, words,
-           is_chosen ? "chosen" : "not chosen, which GRADSUM_RDMA_DEVICES can change");
+    doctor_report(visit, is_chosen ? FINE : NOTE, "%s is active: %s; %s", port->name, words,
+                  is_chosen ? "chosen" : "not chosen, which GRADSUM_RDMA_DEVICES can change");
 }
 
-static void check_rdma(struct visit *visit)
+/* Returns whether jobs can use RDMA. The ports are those of the whole machine. */
+static bool check_rdma(struct visit *visit, const char *address)
 {
-    const struct settings *settings = visit->settings;
+    struct settings settings = *visit->settings;
     struct ports all = {.count = 0};
     struct ports chosen = {.count = 0};
     struct error error;
-    char address[ADDRESS_SIZE] = "";
-    if (address_of_node(settings, address, &error) != STATUS_OK)
-        report(visit, PROBLEM, "%s", error.message);
-
     struct gpu_paths gpus;
-    pci_find_gpus(settings, &gpus);
-    enum status status = ports_find(&all, settings, address, &error);
+    settings.local_size = 1;
+    pci_find_gpus(&settings, &gpus);
+    enum status status = ports_find(&all, &settings, address, &error);
     if (status == STATUS_OK)
-        status = ports_choose(&all, settings, &gpus, &chosen, &error);
+        status = ports_choose(&all, &settings, &gpus, &chosen, &error);
     for (uint32_t i = 0; i < all.count; i++)
         report_port(visit, &all.items[i], &chosen);
     if (status != STATUS_OK)
-        report(visit, visit->wants_rdma ? PROBLEM : NOTE, "for RDMA, it %s", error.message);
-    else if (!settings_allow_rdma(settings))
-        report(visit, NOTE,
-               "jobs use TCP although RDMA is at hand; unset DMLC_ENABLE_RDMA and NCCL_IB_DISABLE");
+        doctor_report(visit, settings_require_rdma(&settings) ? PROBLEM : NOTE, "for RDMA, it %s",
+                      error.message);
+    else if (!settings_allow_rdma(&settings))
+        doctor_report(
+            visit, NOTE,
+            "jobs use TCP although RDMA is at hand; unset DMLC_ENABLE_RDMA and NCCL_IB_DISABLE");
+    if (status != STATUS_OK || !settings_allow_rdma(&settings))
+        return false;
+    for (uint32_t i = 0; i < chosen.count; i++)
+        visit->rate += (uint64_t)(chosen.items[i].gigabits * 1e9 / 8);
+    return true;
+}
+
+/* 0 for one that is down or does not say, as a virtual machine's may not. */
+static uint64_t rate_of_interface(const char *name)
+{
+    char path[128], text[32] = "";
+    snprintf(path, sizeof path, "/sys/class/net/%s/speed", name);
+    FILE *file = fopen(path, "re");
+    if (file) {
+        text[fread(text, 1, sizeof text - 1, file)] = '\0';
+        fclose(file);
+    }
+    long megabits = strtol(text, NULL, 10);
+    return megabits > 0 ? (uint64_t)megabits * 1000000 / 8 : 0;
+}
+
+/* Of the interface that has `address`, or without one, of the fastest that has any. */
+static uint64_t rate_of_tcp(const char *address)
+{
+    struct ifaddrs *all = NULL;
+    uint64_t rate = 0;
+    if (getifaddrs(&all) != 0)
+        return 0;
+    for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
+        char text[ADDRESS_SIZE];
+        if (entry->ifa_addr &&
+            getnameinfo(entry->ifa_addr, sizeof(struct sockaddr_in6), text, sizeof text, NULL, 0,
+                        NI_NUMERICHOST) == 0 &&
+            (address[0] ? strcmp(text, address) == 0 : !strchr(text, '%')))
+            rate = max_u64(rate, rate_of_interface(entry->ifa_name));
+    }
+    freeifaddrs(all);
+    return rate;
+}
+
+static void check_link(struct visit *visit)
+{
+    const struct settings *settings = visit->settings;
+    struct error error;
+    char address[ADDRESS_SIZE] = "", scheduler[ADDRESS_SIZE];
+    if (settings->scheduler_host[0] &&
+        address_of_host(settings->scheduler_host, scheduler, &error) == STATUS_OK &&
+        !address_is_loopback(scheduler))
+        address_towards(scheduler, address);
+    if (address_of_node(settings, address, &error) != STATUS_OK)
+        doctor_report(visit, PROBLEM, "%s", error.message);
+    visit->hardware.uses_rdma = check_rdma(visit, address);
+    if (!visit->hardware.uses_rdma)
+        visit->rate = rate_of_tcp(address);
+    if (visit->rate > 0)
+        doctor_report(visit, FINE, "its link is nominally %g Gbit/s, over %s",
+                      (double)visit->rate * 8e-9, visit->hardware.uses_rdma ? "RDMA" : "TCP");
 }
 
 /* gradsum raises its soft limits itself, so the hard ones count. */
@@ -92,14 +139,15 @@ static uint64_t hard_limit(int resource)
 static void check_locked_memory(struct visit *visit)
 {
     uint64_t limit = memlock_raise_limit();
-    bool stops_jobs = visit->wants_rdma && limit < LEAST_LOCKED_BYTES;
+    bool stops_jobs = settings_require_rdma(visit->settings) && limit < LEAST_LOCKED_BYTES;
     if (limit == MEMLOCK_UNLIMITED)
-        report(visit, FINE, "locked memory is unlimited");
+        doctor_report(visit, FINE, "locked memory is unlimited");
     else
-        report(visit, stops_jobs ? PROBLEM : NOTE,
-               "locked memory is limited to %" PRIu64 " KiB, and RDMA locks its rings and the "
-               "gradients; " MEMLOCK_REMEDY,
-               limit / KIB);
+        doctor_report(visit, stops_jobs ? PROBLEM : NOTE,
+                      "locked memory is limited to %" PRIu64
+                      " KiB, and RDMA locks its rings and the "
+                      "gradients; " MEMLOCK_REMEDY,
+                      limit / KIB);
 }
 
 /* A server has the most sockets: one from each machine, for every lane. */
@@ -109,30 +157,29 @@ static void check_files(struct visit *visit)
     uint64_t lanes = 2 * (uint64_t)settings->local_size * max_u64(settings->lanes, 1) + 1;
     uint64_t needed = lanes * (uint64_t)settings->machine_count + SPARE_FILES;
     uint64_t limit = hard_limit(RLIMIT_NOFILE);
-    report(visit, limit < needed ? PROBLEM : FINE,
-           "open files are limited to %" PRIu64 ", and this job needs about %" PRIu64 "%s", limit,
-           needed, limit < needed ? "; raise `ulimit -n` (systemd: LimitNOFILE)" : "");
+    doctor_report(visit, limit < needed ? PROBLEM : FINE,
+                  "open files are limited to %" PRIu64 ", and this job needs about %" PRIu64 "%s",
+                  limit, needed,
+                  limit < needed ? "; raise `ulimit -n` (systemd: LimitNOFILE)" : "");
 }
 
 static void check_gpus(struct visit *visit)
 {
     struct gpus gpus;
     gpus_find(&gpus);
+    visit->hardware.gpus = (uint32_t)gpus.count;
     for (int i = 0; i < gpus.count; i++)
-        report(visit, FINE, "GPU %d is at %s", i, gpus.bus_ids[i]);
+        doctor_report(visit, FINE, "GPU %d is at %s", i, gpus.bus_ids[i]);
     if (gpus.count == 0)
-        report(visit, NOTE,
-               "no GPU is visible, which suits a server; on a worker, check nvidia-smi and "
-               "CUDA_VISIBLE_DEVICES");
+        doctor_report(visit, NOTE,
+                      "no GPU is visible, which suits a server; on a worker, check nvidia-smi and "
+                      "CUDA_VISIBLE_DEVICES");
 }
 
-int doctor_check_host(const struct settings *settings)
+void doctor_check_host(struct visit *visit)
 {
-    struct visit visit = {settings, .wants_rdma = settings_require_rdma(settings)};
-    gethostname(visit.host, sizeof visit.host - 1);
-    check_gpus(&visit);
-    check_rdma(&visit);
-    check_locked_memory(&visit);
-    check_files(&visit);
-    return visit.problems;
+    check_gpus(visit);
+    check_link(visit);
+    check_locked_memory(visit);
+    check_files(visit);
 }

@@ -100,15 +100,21 @@ static enum status time_lane(struct echo *echo, uint32_t index, struct error *er
     return STATUS_OK;
 }
 
-static void print_idle_servers(const struct roster *roster)
+/* What the job measured when it began. */
+static void print_rates(const struct roster *roster)
 {
-    for (uint32_t node = roster_worker_count(roster); node < roster->node_count; node++) {
-        uint32_t i = 0;
-        while (i < roster->reducer_count && roster->reducers[i].node != node)
-            i++;
-        if (i == roster->reducer_count)
+    uint32_t workers = roster_worker_count(roster);
+    for (uint32_t i = 0; i < roster->node_count; i += i < workers ? roster->local_size : 1) {
+        const struct node *node = &roster->nodes[i];
+        uint32_t reducer = 0;
+        while (reducer < roster->reducer_count && roster->reducers[reducer].node != i)
+            reducer++;
+        if (reducer == roster->reducer_count)
             printf("%-8s %s gets no share; the scheduler's log has its rate\n", "link",
-                   roster->nodes[node].label);
+                   node->label);
+        else if (node->rate > 0)
+            printf("%-8s %s uses %s, and the shares count on %.3g Gbit/s\n", "link", node->label,
+                   node->uses_rdma ? "RDMA" : "TCP", (double)node->rate * 8e-9);
     }
 }
 
@@ -118,7 +124,7 @@ static enum status time_lanes(gradsum_context *context, struct echo *echo, struc
     const struct roster *roster = echo->job->info.roster;
     TRY(job_check(gradsum_alloc(context, echo->bytes, &echo->buffer), error));
     if (roster->self == 0)
-        print_idle_servers(roster);
+        print_rates(roster);
 
     /* One link at a time would look like a job that has fallen behind. */
     loop_lock(echo->job->info.loop);

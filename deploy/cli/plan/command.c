@@ -1,9 +1,6 @@
 /* gradsum plan: what a cluster would gain over ring allreduce, before anyone rents it. */
 #include <inttypes.h>
-#include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "common/base/cli.h"
 #include "deploy/cli/commands.h"
@@ -13,7 +10,11 @@
 /* In the order of enum dtype. */
 static const char *const dtype_names[] = {"f32", "f16", "bf16", "f64", NULL};
 
-#define UNSET UINT32_MAX
+/* From here on, a link is taken to have RDMA. */
+#define USUAL_RATE_OF_RDMA (100000000000 / 8)
+
+#define QUOTED(text) #text
+#define DEFAULT(value) " (default " QUOTED(value) ")"
 
 /* The options that describe the cluster. */
 struct machines {
@@ -28,23 +29,17 @@ static uint32_t read_list(const struct cli_command *command, const char *role, c
     char option[16];
     snprintf(option, sizeof option, "%s-rates", role);
     uint32_t count = rates_read(command, option, text, rates);
-    if (expected != UNSET && expected != count)
+    if (expected != PLAN_UNSET && expected != count)
         cli_refuse(command, "--%ss is %" PRId64 ", but --%s lists %u", role, expected, option,
                    count);
     return count;
 }
 
-static void repeat(uint64_t *rates, uint32_t count, uint64_t rate)
-{
-    for (uint32_t i = 0; i < count; i++)
-        rates[i] = rate;
-}
-
-/* Without --servers or a list of them, the plan's number of them stays UNSET. */
+/* Without --servers or a list of them, the plan's number of them stays PLAN_UNSET. */
 static void settle_machines(const struct cli_command *command, const struct machines *given,
                             struct plan *plan)
 {
-    if (!given->worker_rates && (given->workers == UNSET || !given->rate))
+    if (!given->worker_rates && (given->workers == PLAN_UNSET || !given->rate))
         cli_refuse(command, "give --workers and --rate, or --worker-rates");
     plan->rate = given->rate ? rate_read(command, "rate", given->rate) : 0;
     plan->workers = (uint32_t)given->workers;
@@ -52,7 +47,8 @@ static void settle_machines(const struct cli_command *command, const struct mach
         plan->workers =
             read_list(command, "worker", given->worker_rates, given->workers, plan->rates);
     else
-        repeat(plan->rates, plan->workers, plan->rate);
+        for (uint32_t i = 0; i < plan->workers; i++)
+            plan->rates[i] = plan->rate;
     if (plan->workers < 2)
         cli_refuse(command, "--worker-rates must list at least 2 machines, as 2x25gbit does");
     if (!given->rate)
@@ -65,22 +61,46 @@ static void settle_machines(const struct cli_command *command, const struct mach
         return;
     }
     plan->servers = (uint32_t)given->servers;
-    plan->offered = max_u64(plan->workers, plan->servers == UNSET ? 0 : plan->servers);
-    repeat(spares, plan->offered, plan->rate);
+    plan_offer_servers(plan);
+}
+
+/* The options that describe the hosts. Rates are in GB/s, and 0 is the workers' value. */
+struct hosts_given {
+    int64_t gpus, cores, server_cores;
+    double memory_rate, server_memory_rate, sum_rate, copy_rate, round_trip_us;
+    int transport;
+};
+
+static void settle_hosts(const struct cli_command *command, const struct hosts_given *given,
+                         struct plan *plan)
+{
+    struct host_limits worker = {given->memory_rate * 1e9, (uint32_t)given->cores}, server = worker;
+    if (given->server_memory_rate > 0)
+        server.memory_rate = given->server_memory_rate * 1e9;
+    if (given->server_cores > 0)
+        server.cores = (uint32_t)given->server_cores;
+    bool uses_rdma = given->transport < 0 ? plan->rate >= USUAL_RATE_OF_RDMA : given->transport;
+    plan->scenario.hardware = (struct hardware){
+        worker,   server, given->sum_rate * 1e9, given->copy_rate * 1e9, (uint32_t)given->gpus,
+        uses_rdma};
+    plan->scenario.round_trip =
+        given->round_trip_us < 0 ? usual_round_trip(uses_rdma) : given->round_trip_us / 1e6;
+    if (plan->mode == MODE_NCCL && given->gpus == 0)
+        cli_refuse(command, "--worker-share nccl is for GPUs, but --gpus is 0");
 }
 
 static void settle_count(const struct cli_command *command, struct scenario *scenario,
                          uint64_t bytes)
 {
-    uint64_t width = dtype_size(scenario->dtype);
+    uint64_t width = dtype_size(scenario->path.dtype);
     if ((bytes > 0) == (scenario->model != NULL))
         cli_refuse(command, "give either --model, or --bytes above 0");
     if (bytes % width != 0 || bytes > INT64_MAX)
         cli_refuse(command, "--bytes must be a multiple of %" PRIu64 " for %s, below 2^63", width,
-                   dtype_name(scenario->dtype));
-    if (!wire_suits(scenario->wire, scenario->dtype, REDUCE_SUM))
-        cli_refuse(command, "--wire %s is for f32, not %s", wire_name(scenario->wire),
-                   dtype_name(scenario->dtype));
+                   dtype_name(scenario->path.dtype));
+    if (!wire_suits(scenario->path.wire, scenario->path.dtype, REDUCE_SUM))
+        cli_refuse(command, "--wire %s is for f32, not %s", wire_name(scenario->path.wire),
+                   dtype_name(scenario->path.dtype));
     scenario->count = scenario->model ? scenario->model->count : bytes / width;
 }
 
@@ -88,10 +108,16 @@ static void settle_count(const struct cli_command *command, struct scenario *sce
 static bool read_command_line(int argc, char **argv, struct plan *plan, struct model *model)
 {
     struct model_choice choice = MODEL_CHOICE_INIT;
-    struct machines machines = {UNSET, .servers = UNSET};
-    double round_trip_us = 100;
+    struct machines machines = {PLAN_UNSET, .servers = PLAN_UNSET};
+    struct hosts_given hosts = {USUAL_GPUS,
+                                USUAL_CORES,
+                                .memory_rate = USUAL_MEMORY_GB_PER_S,
+                                .sum_rate = USUAL_SUM_GB_PER_S,
+                                .copy_rate = USUAL_COPY_GB_PER_S,
+                                .round_trip_us = -1,
+                                .transport = -1};
     uint64_t bytes = 0;
-    int dtype = DTYPE_F32, wire = WIRE_EXACT;
+    int dtype = DTYPE_F32, wire = WIRE_EXACT, mode = -1;
     bool json = false;
     const struct cli_option options[] = {
         {"workers", CLI_INTEGER, &machines.workers, "N",
@@ -104,8 +130,28 @@ static bool read_command_line(int argc, char **argv, struct plan *plan, struct m
          .help = "Each worker's, such as 3x25gbit,10gbit; the least is the default --rate"},
         {"server-rates", CLI_TEXT, &machines.server_rates, "LIST",
          .help = "Each spare machine's, likewise"},
-        {"round-trip-us", CLI_NUMBER, &round_trip_us, "T", "Between two machines (default 100)",
-         .max = 1e7},
+        {"transport", CLI_CHOICE, &hosts.transport, .choices = transport_names,
+         .help = "Between machines (default: rdma from 100gbit on)"},
+        {"round-trip-us", CLI_NUMBER, &hosts.round_trip_us, "T",
+         "Between two machines (default 100, or 10 with rdma)", .max = 1e7},
+        {"gpus", CLI_INTEGER, &hosts.gpus, "N",
+         "Of each worker; 0 for host tensors" DEFAULT(USUAL_GPUS), .max = MAX_LOCAL_SIZE},
+        {"cores", CLI_INTEGER, &hosts.cores, "N", "Of each machine" DEFAULT(USUAL_CORES), .min = 1,
+         .max = 1e6},
+        {"memory-gb-per-s", CLI_NUMBER, &hosts.memory_rate, "R",
+         "What a machine's memory reads and writes" DEFAULT(USUAL_MEMORY_GB_PER_S), .min = 1e-3,
+         .max = 1e6},
+        {"sum-gb-per-s", CLI_NUMBER, &hosts.sum_rate, "R",
+         "The inputs that one core sums" DEFAULT(USUAL_SUM_GB_PER_S), .min = 1e-3, .max = 1e6},
+        {"copy-gb-per-s", CLI_NUMBER, &hosts.copy_rate, "R",
+         "Between one GPU and its host, each way" DEFAULT(USUAL_COPY_GB_PER_S), .min = 1e-3,
+         .max = 1e6},
+        {"server-cores", CLI_INTEGER, &hosts.server_cores, "N", "If a spare machine's differ",
+         .min = 1, .max = 1e6},
+        {"server-memory-gb-per-s", CLI_NUMBER, &hosts.server_memory_rate, "R", "Likewise",
+         .min = 1e-3, .max = 1e6},
+        {"worker-share", CLI_CHOICE, &mode, .choices = mode_names,
+         .help = "GRADSUM_WORKER_SHARE (default: the one that it advises)"},
         {"bytes", CLI_SIZE, &bytes, "SIZE", .help = "One allreduce of this size: bytes, K, M or G"},
         MODEL_OPTIONS(choice),
         {"dtype", CLI_CHOICE, &dtype, .help = "The elements' type (default f32)",
@@ -121,61 +167,22 @@ static bool read_command_line(int argc, char **argv, struct plan *plan, struct m
                  "           (--model NAME | --bytes SIZE) [OPTION...]",
         .summary =
             "Predicts the time of a training step or a sum, beside a perfect ring allreduce,\n"
-            "how many spare servers are worth having, and each machine's share. It runs\n"
-            "nothing, and takes the links to be the limit, not the CPUs.",
+            "how many spare servers are worth having, each machine's share, what limits the job,\n"
+            "and whether NCCL should sum the workers' share. It runs nothing; gradsum doctor\n"
+            "measures a host, and prints the options that describe it.",
         .example = "gradsum plan --workers 8 --rate 25gbit --model bert-large --compute-ms 400",
         .options = options,
     };
     cli_parse(&command, argc, argv);
     settle_machines(&command, &machines, plan);
     plan->scenario = (struct scenario){
-        .round_trip = round_trip_us / 1e6,
         .model = model_build(&command, &choice, model) ? model : NULL,
-        .dtype = (enum dtype)dtype,
-        .wire = (enum wire_format)wire,
+        .path = {(enum dtype)dtype, (enum wire_format)wire},
     };
+    plan->mode = mode < 0 ? PLAN_UNSET : (uint32_t)mode;
+    settle_hosts(&command, &hosts, plan);
     settle_count(&command, &plan->scenario, bytes);
     return json;
-}
-
-static int compare_descending(const void *a, const void *b)
-{
-    uint64_t first = *(const uint64_t *)a, second = *(const uint64_t *)b;
-    return (first < second) - (first > second);
-}
-
-static void work_out_times(struct plan *plan)
-{
-    uint64_t rates[MOST_LINKS];
-    memcpy(rates, plan->rates, sizeof rates);
-    qsort(rates + plan->workers, plan->offered, sizeof *rates, compare_descending);
-    struct cluster cluster = {plan->workers, 0, rates};
-    plan->ring_seconds = predict_ring(&plan->scenario, &cluster, WIRE_EXACT);
-    double best = INFINITY;
-    for (; cluster.server_count <= plan->offered; cluster.server_count++) {
-        plan->seconds[cluster.server_count] = predict_gradsum(&plan->scenario, &cluster);
-        best = fmin(best, plan->seconds[cluster.server_count]);
-    }
-    while (plan->seconds[plan->servers_worth_having] * (1 - WORTHWHILE_GAIN) > best)
-        plan->servers_worth_having++;
-    if (plan->servers == UNSET)
-        plan->servers = plan->servers_worth_having;
-}
-
-static void work_out_parts(struct plan *plan)
-{
-    struct cluster cluster = plan_cluster(plan);
-    uint64_t weights[MOST_LINKS];
-    predict_weights(&cluster, weights);
-    double total = 0, longest = shares_time(&cluster, weights), bound = shares_bound(&cluster);
-    for (uint32_t i = 0; i < cluster_size(&cluster); i++)
-        total += (double)weights[i];
-    for (uint32_t i = 0; i < cluster_size(&cluster); i++) {
-        double share = (double)weights[i] / total;
-        double seconds = shares_load(&cluster, i, share) / (double)plan->rates[i];
-        bool limits = i < plan->workers && bound * (double)plan->rates[i] < 1.0001;
-        plan->parts[i] = (struct part){share, seconds / longest, limits};
-    }
 }
 
 int plan_main(int argc, char **argv)
@@ -183,8 +190,7 @@ int plan_main(int argc, char **argv)
     struct model model;
     struct plan plan = {0};
     bool json = read_command_line(argc, argv, &plan, &model);
-    work_out_times(&plan);
-    work_out_parts(&plan);
+    plan_work_out(&plan);
     (json ? plan_print_json : plan_print_text)(&plan);
     return 0;
 }

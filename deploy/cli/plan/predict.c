@@ -6,9 +6,8 @@
 
 /* A way of summing, as a queue that serves one layer's gradients at a time. */
 struct pipe {
-    enum wire_format wire;
-    double bytes_per_second;
-    double latency; /* from an element's turn until its sum is back */
+    double bytes_per_second; /* of the tensor */
+    double latency;          /* from an element's turn until its sum is back */
     double
         lookahead; /* how long before its turn an element is committed, and cannot be overtaken */
     uint64_t least_bucket; /* elements that wait for each other */
@@ -24,7 +23,7 @@ struct traffic {
 
 static double sending_time(const struct scenario *scenario, const struct pipe *pipe, uint64_t count)
 {
-    return (double)wire_bytes(pipe->wire, scenario->dtype, count) / pipe->bytes_per_second;
+    return (double)(count * dtype_size(scenario->path.dtype)) / pipe->bytes_per_second;
 }
 
 /* Of the layers from `newest` on, the one to send next; or -1 if all have been sent. */
@@ -82,21 +81,47 @@ static double step_time(const struct scenario *scenario, const struct pipe *pipe
 
 double predict_bound(const struct scenario *scenario, const struct cluster *cluster)
 {
-    struct pipe pipe = {scenario->wire, .bytes_per_second = 1 / shares_bound(cluster)};
-    return sending_time(scenario, &pipe, scenario->count);
+    return (double)wire_bytes(scenario->path.wire, scenario->path.dtype, scenario->count) *
+           shares_bound(cluster);
 }
 
-void predict_weights(const struct cluster *cluster, uint64_t *weights)
+/* A ring loads every worker's link alike. */
+static void even_out_workers(const struct cluster *cluster, uint64_t *weights)
+{
+    uint64_t total = 0;
+    for (uint32_t i = 0; i < cluster->machine_count; i++)
+        total += weights[i];
+    for (uint32_t i = 0; i < cluster->machine_count; i++)
+        weights[i] = divide_up(total, cluster->machine_count);
+}
+
+void predict_weights(const struct scenario *scenario, const struct cluster *cluster,
+                     uint64_t *weights)
 {
     uint64_t rates[MOST_LINKS];
     shares_discount(cluster, rates);
     shares_weigh(&(struct cluster){cluster->machine_count, cluster->server_count, rates}, weights);
+    if (scenario->path.by_nccl)
+        even_out_workers(cluster, weights);
+}
+
+struct demand predict_demand(const struct scenario *scenario, const struct cluster *cluster)
+{
+    uint64_t weights[MOST_LINKS];
+    predict_weights(scenario, cluster, weights);
+    return hardware_demand(&scenario->hardware, scenario->path, cluster, weights);
+}
+
+static double ring_latency(const struct scenario *scenario, const struct cluster *cluster)
+{
+    return (cluster->machine_count - 1) * scenario->round_trip;
 }
 
 double predict_gradsum(const struct scenario *scenario, const struct cluster *cluster)
 {
     uint64_t weights[MOST_LINKS];
-    predict_weights(cluster, weights);
+    predict_weights(scenario, cluster, weights);
+    struct demand demand = hardware_demand(&scenario->hardware, scenario->path, cluster, weights);
     struct layout layout = {.local_size = 1, .reducer_count = shares_count(cluster, weights)};
 
     const Gs__Geometry wishes = GS__GEOMETRY__INIT;
@@ -105,29 +130,31 @@ double predict_gradsum(const struct scenario *scenario, const struct cluster *cl
     geometry_choose(&layout, &wishes, &links, &geometry);
 
     struct pipe pipe = {
-        .wire = scenario->wire,
-        .bytes_per_second = links.bytes_per_second,
+        .bytes_per_second = 1 / demand_seconds(&demand),
         .by_priority = scenario->model && scenario->model->by_priority,
     };
     /* Results start to return once every reducer has a chunk. Named tensors wait for a vote. */
     double first_chunks = (double)(geometry.chunk_bytes * layout.reducer_count);
-    pipe.latency = fmin(first_chunks / pipe.bytes_per_second, predict_bound(scenario, cluster)) +
-                   scenario->round_trip * (scenario->model ? 2 : 1);
-    pipe.lookahead = sending_time(
-        scenario, &pipe, geometry.credit * geometry.partition_bytes / dtype_size(scenario->dtype));
+    pipe.latency = fmin(first_chunks / links.bytes_per_second, predict_bound(scenario, cluster)) +
+                   scenario->round_trip;
+    if (scenario->path.by_nccl)
+        pipe.latency =
+            fmax(ring_latency(scenario, cluster), cluster->server_count ? pipe.latency : 0);
+    pipe.latency += scenario->model ? scenario->round_trip : 0;
+    pipe.lookahead = (double)(geometry.credit * geometry.partition_bytes) / pipe.bytes_per_second;
     return step_time(scenario, &pipe);
 }
 
 double predict_ring(const struct scenario *scenario, const struct cluster *cluster,
                     enum wire_format wire)
 {
-    double n = cluster->machine_count;
-    struct pipe pipe = {
-        .wire = wire,
-        .bytes_per_second = (double)cluster_slowest_machine(cluster) * n / (2 * (n - 1)),
-        .latency = (n - 1) * scenario->round_trip,
-    };
+    struct scenario ring = *scenario;
+    ring.path = (struct path){scenario->path.dtype, wire, .by_nccl = true};
+    struct demand demand =
+        predict_demand(&ring, &(struct cluster){cluster->machine_count, 0, cluster->rates});
+    struct pipe pipe = {.bytes_per_second = 1 / demand_seconds(&demand),
+                        .latency = ring_latency(scenario, cluster)};
     if (scenario->model)
-        pipe.least_bucket = model_least_bucket(scenario->model, dtype_size(scenario->dtype));
+        pipe.least_bucket = model_least_bucket(scenario->model, dtype_size(scenario->path.dtype));
     return step_time(scenario, &pipe);
 }

@@ -1,9 +1,9 @@
-/* How long a sum or a training step takes where links are the limit. Times are in seconds. */
+/* How long a sum or a training step takes. Times are in seconds. */
 #pragma once
 
 #include "common/control/shares.h"
 #include "common/settings/settings.h"
-#include "proto/wire.h"
+#include "deploy/cli/plan/hardware.h"
 #include "worker/apps/bench/replay/models.h"
 
 /* A cluster here has from 2 to MAX_MACHINES workers, and at most as many spare servers. */
@@ -15,18 +15,27 @@ struct scenario {
     double round_trip;
     const struct model *model; /* NULL for one sum */
     uint64_t count;            /* of all elements */
-    enum dtype dtype;
-    enum wire_format wire;
+    struct path path;
+    struct hardware hardware;
 };
 
-/* The least time in which any scheme could sum the bytes. */
+static inline double usual_round_trip(bool uses_rdma)
+{
+    return uses_rdma ? 10e-6 : 100e-6;
+}
+
+/* The least time in which any scheme could sum the bytes over these links. */
 double predict_bound(const struct scenario *scenario, const struct cluster *cluster);
 
 /* Those that the scheduler would choose. */
-void predict_weights(const struct cluster *cluster, uint64_t *weights);
+void predict_weights(const struct scenario *scenario, const struct cluster *cluster,
+                     uint64_t *weights);
+
+struct demand predict_demand(const struct scenario *scenario, const struct cluster *cluster);
 
 double predict_gradsum(const struct scenario *scenario, const struct cluster *cluster);
 
-/* A perfect ring that sends `wire`, and overlaps a model's buckets with its backward pass. */
+/* A perfect ring that sends `wire`, and overlaps a model's buckets with its backward pass. Over
+ * TCP, the hosts limit it too. */
 double predict_ring(const struct scenario *scenario, const struct cluster *cluster,
                     enum wire_format wire);

@@ -9,6 +9,8 @@
 #include "common/base/parse.h"
 #include "common/settings/settings.h"
 
+const char *const transport_names[] = {"tcp", "rdma", NULL};
+
 /* 0 for a mistake. Bytes are one, since "GB/s" and "Gb/s" differ only in case. */
 static uint64_t parse_rate(const char *text)
 {

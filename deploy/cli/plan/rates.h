@@ -3,6 +3,9 @@
 
 #include "common/base/cli.h"
 
+/* The choices of --transport: index 1 is RDMA. */
+extern const char *const transport_names[];
+
 /* Such as "25gbit". `option` names it in an error. */
 uint64_t rate_read(const struct cli_command *command, const char *option, const char *text);
 
