@@ -45,6 +45,27 @@ def test_what_is_left_out_is_as_in_bert_base(tmp_path, corpus):
     assert (given | usual).items() <= saved.items()
 
 
+def test_the_tanh_gelu_is_trained_and_saved_under_any_of_its_names(tmp_path, corpus):
+    exact = trained(corpus, tmp_path, CONFIG)
+    approximate = trained(corpus, tmp_path, CONFIG, "--gelu", "tanh")
+    assert json.loads(exact["config.json"])["hidden_act"] == "gelu"
+    assert json.loads(approximate["config.json"])["hidden_act"] == "gelu_new"
+    assert approximate["model.safetensors"] != exact["model.safetensors"]
+    for name in "new", "pytorch_tanh", "python_tanh", "fast", "accurate":
+        config = CONFIG.replace('"gelu"', f'"gelu_{name}"')
+        assert trained(corpus, tmp_path, config) == approximate, name
+    assert trained(corpus, tmp_path, config, "--gelu", "erf") == exact
+
+
+@pytest.mark.parametrize(("first", "then"), [("erf", "tanh"), ("tanh", "erf")])
+def test_a_run_is_not_resumed_with_the_other_gelu(tmp_path, corpus, first, then):
+    command = [word for word in train(corpus, tmp_path, CONFIG) if word != "--overwrite"]
+    command += ["--steps", 2, "--resume", "--stop-after", 1]
+    succeed(*command, "--gelu", first)
+    assert refusal(*command, "--gelu", then).count("tanh GELU") == 1
+    assert "resuming from" in succeed(*command, "--gelu", first).stderr
+
+
 def test_an_embedding_size_that_changes_nothing_is_accepted(tmp_path, corpus):
     succeed(*train(corpus, tmp_path, CONFIG.replace('"gelu"', '"gelu", "embedding_size": 16')))
 
@@ -73,7 +94,7 @@ def test_any_saved_form_gives_the_same_model(tmp_path, corpus):
     ("old", "new", "message"),
     [
         ('"bert"', '"roberta"', ', line 3: model_type is "roberta", but only "bert"'),
-        ('"gelu"', '"gelu_new"', ', line 4: hidden_act is "gelu_new"'),
+        ('"gelu"', '"quick_gelu"', ', line 4: hidden_act is "quick_gelu"'),
         ('"gelu"', '"gelu", "position_embedding_type": "relative_key"', ", line 4: position_emb"),
         ('"gelu"', '"gelu", "is_decoder": true', ", line 4: is_decoder is true"),
         ('"gelu"', '"gelu", "add_cross_attention": true', ", line 4: add_cross_attention is"),

@@ -19,6 +19,7 @@ class Shape:
     num_attention_heads: int
     intermediate_size: int
     max_position_embeddings: int = 512
+    hidden_act: str = "gelu"
 
 
 @dataclass
@@ -74,6 +75,7 @@ def write_case(path: Path, config: Shape, batches: list[Batch]) -> None:
         config.num_attention_heads,
         config.intermediate_size,
         config.max_position_embeddings,
+        ["gelu", "gelu_new"].index(config.hidden_act),
         max(batch.tokens.shape[0] for batch in batches),
         max(batch.tokens.shape[1] for batch in batches),
         max(int((batch.labels != IGNORED).sum(1).max()) for batch in batches),

@@ -228,6 +228,19 @@ static void test_exp_and_gelu_match_the_c_library(void **state)
     assert_true(scalar_exp(-INFINITY) == 0 && isnan(scalar_exp(NAN)) && isnan(gelu(NAN)));
 }
 
+static void test_tanh_gelu_matches_its_formula(void **state)
+{
+    (void)state;
+    for (int i = -60000; i <= 60000; i++) {
+        double x = (float)i / 1024, root = sqrt(2 / M_PI);
+        double t = tanh(root * (x + 0.044715 * x * x * x));
+        double slope = (1 + t + x * (1 - t * t) * root * (1 + 3 * 0.044715 * x * x)) / 2;
+        assert_true(fabs(tanh_gelu((float)x) - x * (1 + t) / 2) <= 4e-7 * fabs(x));
+        assert_true(fabs(tanh_gelu_slope((float)x) - slope) < 5e-7);
+    }
+    assert_true(tanh_gelu(1e15F) == 1e15F && tanh_gelu_slope(-1e15F) == 0 && isnan(tanh_gelu(NAN)));
+}
+
 static void test_first_weights_have_the_configured_spread_and_follow_the_seed(void **state)
 {
     struct trial *trial = *state;
@@ -446,6 +459,7 @@ int main(void)
         TRIAL(test_dropout_changes_with_step_and_sample_and_is_off_in_evaluation),
         cmocka_unit_test(test_dropout_has_its_rate_and_neighbours_are_independent),
         cmocka_unit_test(test_exp_and_gelu_match_the_c_library),
+        cmocka_unit_test(test_tanh_gelu_matches_its_formula),
         TRIAL(test_first_weights_have_the_configured_spread_and_follow_the_seed),
         cmocka_unit_test(test_bert_base_has_the_known_flops),
         TRIAL(test_a_restored_model_continues_with_the_same_bits),

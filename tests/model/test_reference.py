@@ -19,6 +19,7 @@ SHAPES = {
     "tiny": {"vocab_size": 1001, "hidden_size": 128, "heads": 2, "intermediate_size": 512},
     "odd": {"vocab_size": 37, "hidden_size": 24, "heads": 4, "intermediate_size": 40},
 }
+SHAPES["tanh"] = SHAPES["tiny"] | {"hidden_act": "gelu_new"}
 
 
 def reference_model(shape):

@@ -56,6 +56,7 @@ void test_case_read(struct test_case *test_case, const char *path)
     config->num_attention_heads = read_word(file);
     config->intermediate_size = read_word(file);
     config->max_position_embeddings = read_word(file);
+    config->hidden_act = read_word(file);
     test_case->limits.sequences = read_word(file);
     test_case->limits.sequence_length = read_word(file);
     test_case->limits.masked_per_sequence = read_word(file);

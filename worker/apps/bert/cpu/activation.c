@@ -7,6 +7,9 @@ VECTORISED static void activate(const struct activation_op *op, const float *inp
     if (op->function == ACTIVATION_GELU)
         for (int i = 0; i < op->width; i++)
             output[i] = gelu(input[i] + op->bias[i]);
+    else if (op->function == ACTIVATION_TANH_GELU)
+        for (int i = 0; i < op->width; i++)
+            output[i] = tanh_gelu(input[i] + op->bias[i]);
     else
         for (int i = 0; i < op->width; i++)
             output[i] = tanhf(input[i] + op->bias[i]);
@@ -25,6 +28,9 @@ VECTORISED static void activate_backward(const struct activation_op *op, const f
     if (op->function == ACTIVATION_GELU)
         for (int i = 0; i < op->width; i++)
             gradient[i] *= gelu_slope(input[i] + op->bias[i]);
+    else if (op->function == ACTIVATION_TANH_GELU)
+        for (int i = 0; i < op->width; i++)
+            gradient[i] *= tanh_gelu_slope(input[i] + op->bias[i]);
     else
         for (int i = 0; i < op->width; i++)
             gradient[i] *= tanh_slope(input[i] + op->bias[i]);

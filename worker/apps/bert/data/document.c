@@ -89,8 +89,9 @@ enum status document_refuse(const struct document *document, const char *key, co
     return document_blame(document, key, error);
 }
 
-static bool is_among(const json_t *value, const char *list)
+bool document_is_among(const struct document *document, const char *key, const char *list)
 {
+    const json_t *value = document_get(document, key);
     json_t *allowed = json_loads(list, JSON_FLAGS, NULL);
     bool found = false;
     for (size_t i = 0; i < json_array_size(allowed); i++)
@@ -103,9 +104,9 @@ enum status document_check_fixed(const struct document *document, const struct f
                                  size_t count, struct error *error)
 {
     for (size_t i = 0; i < count; i++) {
-        const json_t *value = document_get(document, keys[i].key);
-        if (value && !is_among(value, keys[i].allowed))
-            return document_refuse(document, keys[i].key, keys[i].complaint, error);
+        const char *key = keys[i].key;
+        if (document_get(document, key) && !document_is_among(document, key, keys[i].allowed))
+            return document_refuse(document, key, keys[i].complaint, error);
     }
     return STATUS_OK;
 }

@@ -4,6 +4,7 @@
 
 #include <jansson.h>
 #include <limits.h>
+#include <stdbool.h>
 
 #include "common/base/status.h"
 
@@ -29,6 +30,9 @@ enum status document_blame(const struct document *document, const char *key, str
 /* Fails with: FILE, line N: KEY is VALUE, but `complaint`. */
 enum status document_refuse(const struct document *document, const char *key, const char *complaint,
                             struct error *error);
+
+/* Whether the key is there, with one of the values of a JSON list. */
+bool document_is_among(const struct document *document, const char *key, const char *list);
 
 /* A key that could ask for what we do not do, and the values, as a JSON list, that do not. */
 struct fixed_key {

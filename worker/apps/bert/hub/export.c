@@ -151,7 +151,7 @@ static json_t *describe_model(const struct bert_config *config, const struct cor
         "num_hidden_layers", config->num_hidden_layers,
         "num_attention_heads", config->num_attention_heads,
         "intermediate_size", config->intermediate_size,
-        "hidden_act", "gelu",
+        "hidden_act", config->hidden_act == BERT_GELU_TANH ? "gelu_new" : "gelu",
         "max_position_embeddings", config->max_position_embeddings,
         "type_vocab_size", config->type_vocab_size,
         "hidden_dropout_prob", config->hidden_dropout_prob,

@@ -9,9 +9,14 @@
 #include "worker/apps/bert/hub/folder.h"
 #include "worker/apps/bert/hub/import.h"
 
+/* Transformers' names for the same function. */
+#define TANH_GELUS \
+    "\"gelu_new\", \"gelu_pytorch_tanh\", \"gelu_python_tanh\", \"gelu_fast\", \"gelu_accurate\""
+
 static const struct fixed_key fixed_keys[] = {
     {"model_type", "[\"bert\"]", "only \"bert\" can be trained"},
-    {"hidden_act", "[\"gelu\", \"gelu_python\"]", "the only activation is the exact \"gelu\""},
+    {"hidden_act", "[\"gelu\", \"gelu_python\", " TANH_GELUS "]",
+     "the only activations are the exact \"gelu\" and its tanh form, \"gelu_new\""},
     {"position_embedding_type", "[\"absolute\", null]", "positions can only be \"absolute\""},
     {"is_decoder", "[false, null]", "attention always looks both ways"},
     {"is_encoder_decoder", "[false, null]", "the model is an encoder alone"},
@@ -145,6 +150,8 @@ static enum status interpret(const struct document *document, const struct corpu
     *config = bert_config_of_size(BERT_BASE, (int)corpus->vocabulary.size);
     TRY(document_check_fixed(document, fixed_keys, COUNT_OF(fixed_keys), error));
     TRY(read_fields(document, config, error));
+    if (document_is_among(document, "hidden_act", "[" TANH_GELUS "]"))
+        config->hidden_act = BERT_GELU_TANH;
     /* In a file that someone typed, any unknown key may be a slip. */
     bool is_saved =
         document_get(document, "model_type") &&

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 const char *const bert_size_names[] = {"tiny", "mini", "base", "large", NULL};
+const char *const bert_gelu_names[] = {"erf", "tanh", NULL};
 
 struct bert_config bert_config_of_size(enum bert_size size, int vocab_size)
 {
@@ -71,9 +72,9 @@ enum status bert_config_check(const struct bert_config *config, struct error *er
 const char *bert_config_describe(const struct bert_config *config, char text[BERT_DESCRIPTION_SIZE])
 {
     snprintf(text, BERT_DESCRIPTION_SIZE,
-             "%d layers of width %d (%d heads, %d inside; %d words, %d positions, %d types)",
+             "%d layers of width %d (%d heads, %d inside; %d words, %d positions, %d types%s)",
              config->num_hidden_layers, config->hidden_size, config->num_attention_heads,
              config->intermediate_size, config->vocab_size, config->max_position_embeddings,
-             config->type_vocab_size);
+             config->type_vocab_size, config->hidden_act == BERT_GELU_TANH ? "; tanh GELU" : "");
     return text;
 }

@@ -13,6 +13,15 @@ enum bert_size {
 /* Indexed by enum bert_size, and ends with NULL. */
 extern const char *const bert_size_names[];
 
+/* The exact GELU, or its approximation by tanh. */
+enum bert_gelu {
+    BERT_GELU_ERF,
+    BERT_GELU_TANH,
+};
+
+/* Indexed by enum bert_gelu, and ends with NULL. */
+extern const char *const bert_gelu_names[];
+
 /* A layer norm holds a whole row in one block of GPU threads. */
 #define BERT_MAX_HIDDEN_SIZE 4096
 #define BERT_MAX_VOCAB_SIZE (1 << 20)
@@ -29,6 +38,7 @@ struct bert_config {
     double attention_probs_dropout_prob;
     double layer_norm_eps;
     double initializer_range;
+    enum bert_gelu hidden_act;
 };
 
 /* Google's published shape of that size, with 512 positions and dropout of 0.1. */
@@ -38,6 +48,7 @@ enum status bert_config_check(const struct bert_config *config, struct error *er
 
 #define BERT_DESCRIPTION_SIZE 160
 
-/* Everything that shapes the weights, in words. Returns `text`. */
+/* Everything that shapes the weights, and a GELU that is not the exact one, in words. Returns
+ * `text`. */
 const char *bert_config_describe(const struct bert_config *config,
                                  char text[BERT_DESCRIPTION_SIZE]);

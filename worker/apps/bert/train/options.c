@@ -80,6 +80,7 @@ static const struct train_options unparsed = {
     .model = OPTION_UNSET,
     .long_steps = OPTION_UNSET,
     .dropout = OPTION_UNSET,
+    .gelu = OPTION_UNSET,
     .learning_rate = OPTION_UNSET,
     .warmup_steps = OPTION_UNSET,
     .checkpoint_every = OPTION_UNSET,
@@ -107,6 +108,9 @@ void options_parse(struct train_options *options, int argc, char **argv)
          .help = "A Hugging Face config.json, in place of a size", .group = SHAPE_GROUP},
         {"init-from", CLI_TEXT, &o->init_from, "MODEL",
          .help = "Start from a Hugging Face BERT: a folder, or a name on the hub"},
+        {"gelu", CLI_CHOICE, &o->gelu,
+         .help = "GELU's exact form, or the approximate (the model's own, or erf)",
+         .choices = bert_gelu_names},
         {"steps", CLI_INTEGER, &o->steps, "N", "Optimizer steps", .required = true, .min = 1,
          .max = 1e12},
         {"seq-len", CLI_INTEGER, &o->sequence_length, "N", "The most tokens in a sequence (128)",
@@ -187,6 +191,9 @@ void options_fit(struct train_options *options, struct bert_config *config)
     if (options->dropout != OPTION_UNSET)
         config->hidden_dropout_prob = config->attention_probs_dropout_prob = options->dropout;
     options->dropout = config->hidden_dropout_prob;
+    if (options->gelu != OPTION_UNSET)
+        config->hidden_act = options->gelu;
+    options->gelu = config->hidden_act;
     int64_t longest = options->long_steps ? options->long_length : options->sequence_length;
     if (longest > config->max_position_embeddings)
         config->max_position_embeddings = (int)longest;
@@ -237,9 +244,10 @@ void options_describe(const struct train_options *options, char *text, size_t si
     snprintf(text, size,
              "--resume %s\n--model %s\n--held-out-every %" PRId64 "\n--held-out-samples %" PRId64
              "\n"
-             "--checkpoint-every %" PRId64 "\n--stop-after %" PRId64 "\n--comm %s\n--order %s\n",
+             "--checkpoint-every %" PRId64 "\n--stop-after %" PRId64 "\n--comm %s\n--order %s\n"
+             "--gelu %s\n",
              on_or_off(o->resume), o->model == OPTION_UNSET ? "unset" : bert_size_names[o->model],
              o->held_out_every, o->held_out_samples, o->checkpoint_every, o->stop_after,
-             comm_names[o->comm], order_names[o->order]);
+             comm_names[o->comm], order_names[o->order], bert_gelu_names[o->gelu]);
     options_describe_recipe(options, text + strlen(text), size - strlen(text));
 }

@@ -27,6 +27,7 @@ struct train_options {
     int model;                            /* an enum bert_size, or OPTION_UNSET */
     const char *model_config, *init_from; /* or NULL */
     double dropout;                       /* or OPTION_UNSET, for the model's own */
+    int gelu;                             /* an enum bert_gelu, or likewise */
 
     int64_t sequence_length, global_batch, steps, seed;
     int64_t long_steps, long_length, long_global_batch; /* the second phase */
@@ -54,8 +55,8 @@ struct train_options {
 /* Exits after --help or a mistake. */
 void options_parse(struct train_options *options, int argc, char **argv);
 
-/* Gives the architecture the dropout and the length that were asked for, and the options the
- * defaults that follow its size. */
+/* Gives the architecture the dropout, the GELU and the length that were asked for, and the options
+ * the defaults that follow its size. */
 void options_fit(struct train_options *options, struct bert_config *config);
 
 /* The most sequences at a time that a model usually wants on this kind of device. */

@@ -120,7 +120,9 @@ template <typename T, activation FUNCTION> struct ActivationGradient {
         Eight values = widen(loaded.gradient);
         x += bias;
         EACH (i, 8)
-            values.at[i] *= FUNCTION == ACTIVATION_GELU ? gelu_slope(x.at[i]) : tanh_slope(x.at[i]);
+            values.at[i] *= FUNCTION == ACTIVATION_GELU        ? gelu_slope(x.at[i])
+                            : FUNCTION == ACTIVATION_TANH_GELU ? tanh_gelu_slope(x.at[i])
+                                                               : tanh_slope(x.at[i]);
         store<T>(gradient, index, values);
         return values;
     }
@@ -134,6 +136,10 @@ void activation_backward(bert_backend *backend, const activation_op *op, void *g
         run_columns(backend, "GELU's gradient",
                     ActivationGradient<T, ACTIVATION_GELU>{*op, gradient}, bias_gradient, op->rows,
                     op->width);
+    else if (op->function == ACTIVATION_TANH_GELU)
+        run_columns(backend, "GELU's gradient",
+                    ActivationGradient<T, ACTIVATION_TANH_GELU>{*op, gradient}, bias_gradient,
+                    op->rows, op->width);
     else
         run_columns(backend, "tanh's gradient",
                     ActivationGradient<T, ACTIVATION_TANH>{*op, gradient}, bias_gradient, op->rows,

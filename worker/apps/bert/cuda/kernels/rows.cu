@@ -128,7 +128,9 @@ template <typename T, activation FUNCTION> struct Activate {
         Eight values = load<T>(op.input, index);
         values += load<float>(op.bias, column);
         EACH (i, 8)
-            values.at[i] = FUNCTION == ACTIVATION_GELU ? gelu(values.at[i]) : tanhf(values.at[i]);
+            values.at[i] = FUNCTION == ACTIVATION_GELU        ? gelu(values.at[i])
+                           : FUNCTION == ACTIVATION_TANH_GELU ? tanh_gelu(values.at[i])
+                                                              : tanhf(values.at[i]);
         store<T>(op.output, index, values);
     }
 };
@@ -137,6 +139,8 @@ template <typename T> void activate(bert_backend *backend, const activation_op *
 {
     if (op->function == ACTIVATION_GELU)
         run_rows(backend, "GELU", op->rows, op->width, Activate<T, ACTIVATION_GELU>{*op});
+    else if (op->function == ACTIVATION_TANH_GELU)
+        run_rows(backend, "GELU", op->rows, op->width, Activate<T, ACTIVATION_TANH_GELU>{*op});
     else
         run_rows(backend, "tanh", op->rows, op->width, Activate<T, ACTIVATION_TANH>{*op});
 }

@@ -8,7 +8,7 @@ void feed_forward_declare(struct network *net, struct feed_forward *layer, int i
     int wide = net->config.intermediate_size;
     char prefix[64];
     snprintf(prefix, sizeof prefix, "bert.encoder.layer.%d.intermediate", index);
-    layer->expand = dense_declare(net, prefix, "dense", ACTIVATION_GELU, wide, net->max_tokens);
+    layer->expand = dense_declare(net, prefix, "dense", network_gelu(net), wide, net->max_tokens);
     snprintf(prefix, sizeof prefix, "bert.encoder.layer.%d.output", index);
     layer->merge = merge_declare(net, prefix, wide);
 }

@@ -34,6 +34,11 @@ struct network {
 
 struct dropout network_dropout(const struct network *net, uint32_t site, double rate);
 
+static inline enum activation network_gelu(const struct network *net)
+{
+    return net->config.hidden_act == BERT_GELU_TANH ? ACTIVATION_TANH_GELU : ACTIVATION_GELU;
+}
+
 /* The loss of a head, and with a `total` to divide by, its gradient in place of the logits. */
 void network_score(const struct network *net, struct cross_entropy_op op, uint64_t total);
 

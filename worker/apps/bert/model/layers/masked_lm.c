@@ -10,7 +10,8 @@ void masked_lm_declare(struct network *net, struct masked_lm *head,
     int words = net->config.vocab_size;
     int padded = embeddings_padded_vocabulary(&net->config);
     head->picked = store_take_matrix(&net->store, net->max_masked, hidden);
-    head->transform = dense_declare(net, prefix, "dense", ACTIVATION_GELU, hidden, net->max_masked);
+    head->transform =
+        dense_declare(net, prefix, "dense", network_gelu(net), hidden, net->max_masked);
     head->norm = norm_declare(net, prefix, net->max_masked);
     head->decoder = (struct linear){
         .weight = embeddings->tables[TABLE_WORDS],

@@ -69,6 +69,7 @@ struct norm_gradients {
 
 enum activation {
     ACTIVATION_GELU,
+    ACTIVATION_TANH_GELU,
     ACTIVATION_TANH,
 };
 

@@ -58,6 +58,26 @@ PORTABLE float gelu_slope(float x)
     return normal_below(x, bell) + x * bell * 0.398942280F;
 }
 
+/* GELU's tanh form is x (1 + tanh u) / 2, where u = sqrt(2 / pi) (x + 0.044715 x^3). It is computed
+ * from this, e^(-2 |u|), which cannot overflow. */
+PORTABLE float tanh_gelu_odds(float x)
+{
+    return scalar_exp(-fabsf(x) * (1.59576912F + 0.0713548163F * x * x));
+}
+
+PORTABLE float tanh_gelu(float x)
+{
+    float odds = tanh_gelu_odds(x);
+    return x * (x < 0 ? odds : 1) * scalar_reciprocal(1 + odds);
+}
+
+PORTABLE float tanh_gelu_slope(float x)
+{
+    float odds = tanh_gelu_odds(x);
+    float share = scalar_reciprocal(1 + odds);
+    return share * ((x < 0 ? odds : 1) + x * odds * share * (1.59576912F + 0.214064449F * x * x));
+}
+
 PORTABLE float tanh_slope(float x)
 {
     float y = tanhf(x);
