@@ -17,14 +17,26 @@ def probe(case, **variables):
 
 
 @pytest.mark.parametrize(
-    "case", ["barrier", "vector-store", "stream-wait", "matrix-product", "same-order"]
+    "case",
+    [
+        "barrier",
+        "vector-store",
+        "stream-wait",
+        "matrix-product",
+        "gelu",
+        "same-order",
+        "graph",
+        "allocation-beside-a-capture",
+    ],
 )
 def test_right_program_passes(case):
     result = probe(case)
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("case", ["no-barrier", "no-stream-wait", "short-columns"])
+@pytest.mark.parametrize(
+    "case", ["no-barrier", "no-stream-wait", "short-columns", "odd-auxiliary-columns"]
+)
 def test_mistake_gives_wrong_data(case):
     assert probe(case).returncode == 1
 
@@ -36,6 +48,10 @@ def test_mistake_gives_wrong_data(case):
         ("host-reads-device", ""),
         ("past-the-end", "wrote outside an allocation of 28 bytes"),
         ("row-major", "cublasLtMatmul's A: 32 bytes"),
+        ("misaligned-auxiliary", "auxiliary matrix is not aligned"),
+        ("allocation-in-a-capture", "cudaMalloc was called while a stream was being captured"),
+        ("wait-in-a-capture", "cudaStreamSynchronize was called while"),
+        ("wait-for-captured-work", "waits for work that was captured"),
         ("different-orders", "ranks issued NCCL calls in different orders"),
     ],
 )

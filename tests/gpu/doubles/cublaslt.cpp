@@ -1,7 +1,9 @@
-/* cuBLASLt's matrix product: column-major, strided batches, f32 sums, and the bias epilogues. */
+/* cuBLASLt's matrix product: column-major, strided batches, f32 sums, and the epilogues for
+ * biases and GELU. */
 #include <cublasLt.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <new>
 
@@ -31,12 +33,18 @@ struct Description {
     cublasLtEpilogue_t epilogue;
     void *bias;
     int32_t bias_type; /* -1 for the output's */
+    void *auxiliary;   /* GELU's input, in the output's type */
+    int64_t auxiliary_leading;
 };
 
 /* Also the content of an algorithm, which is good for what it was asked for and no less. */
 struct Preference {
     uint64_t workspace;
     uint32_t alignments[4]; /* of A, B, C and D */
+
+    /* These come from the description that the heuristic was given. */
+    cublasLtEpilogue_t epilogue;
+    uint32_t bias_alignment, auxiliary_alignment;
 };
 
 struct Matrix {
@@ -131,6 +139,36 @@ void store_bias_gradient(const Product &product, const std::vector<float> &dense
     }
 }
 
+bool has_gelu(const Description &description)
+{
+    return description.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS ||
+           description.epilogue == CUBLASLT_EPILOGUE_DGELU_BGRAD;
+}
+
+/* cuBLASLt's GELU is x (1 + this) / 2. */
+double gelu_tanh(double x)
+{
+    return std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x));
+}
+
+float apply_epilogue(const Product &product, float value, size_t i, size_t j)
+{
+    const Description &description = product.description;
+    cudaDataType type = product.d.layout.type;
+    size_t index = j * description.auxiliary_leading + i;
+    if (description.epilogue & CUBLASLT_EPILOGUE_BIAS)
+        value += load(description.bias, bias_type(product), i);
+    if (description.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS) {
+        store(description.auxiliary, type, index, value);
+        return float(value * (1 + gelu_tanh(value)) / 2);
+    }
+    if (description.epilogue != CUBLASLT_EPILOGUE_DGELU_BGRAD)
+        return value;
+    double x = load(description.auxiliary, type, index), t = gelu_tanh(x);
+    double inner_slope = std::sqrt(2 / M_PI) * (1 + 3 * 0.044715 * x * x);
+    return float(value * (1 + t + x * (1 - t * t) * inner_slope) / 2);
+}
+
 void multiply(const Product &product, size_t batch)
 {
     const Description &description = product.description;
@@ -138,6 +176,7 @@ void multiply(const Product &product, size_t batch)
     size_t m = d.rows, n = d.columns, k = inner_size(product);
     std::vector<float> a = unpack(product.a, description.transpose_a, batch);
     std::vector<float> b = unpack(product.b, description.transpose_b, batch);
+    std::vector<float> row_sums(m);
     for (size_t j = 0; j < n; j++) {
         std::vector<float> sums(m);
         for (size_t l = 0; l < k; l++) {
@@ -149,11 +188,14 @@ void multiply(const Product &product, size_t batch)
             float value = product.alpha * sums[i];
             if (product.beta != 0)
                 value += product.beta * load(product.c.data, c.type, index_of(c, batch, i, j));
-            if (description.epilogue == CUBLASLT_EPILOGUE_BIAS)
-                value += load(description.bias, bias_type(product), i);
+            value = apply_epilogue(product, value, i, j);
+            row_sums[i] += value;
             store(product.d.data, d.type, index_of(d, batch, i, j), value);
         }
     }
+    if (description.epilogue == CUBLASLT_EPILOGUE_DGELU_BGRAD)
+        for (size_t i = 0; i < m; i++)
+            store(description.bias, bias_type(product), i, row_sums[i]);
     if (description.epilogue == CUBLASLT_EPILOGUE_BGRADA)
         store_bias_gradient(product, a, m, 1, m);
     if (description.epilogue == CUBLASLT_EPILOGUE_BGRADB)
@@ -191,15 +233,36 @@ bool types_supported(const Product &product)
            (output == input || output == CUDA_R_32F) && bias_type(product) == output;
 }
 
+cublasStatus_t check_gelu(const Product &product)
+{
+    const Layout &d = product.d.layout;
+    int64_t leading = product.description.auxiliary_leading;
+    if (d.batches != 1)
+        misuse("cuBLASLt's GELU epilogues are not simulated for batches");
+    if (leading % 8 != 0 || leading < int64_t(d.rows))
+        return CUBLAS_STATUS_INVALID_VALUE;
+    return setting("GPU_DOUBLE_NO_GELU", 0) ? CUBLAS_STATUS_NOT_SUPPORTED : CUBLAS_STATUS_SUCCESS;
+}
+
 cublasStatus_t check(const Product &product)
 {
     cublasLtEpilogue_t epilogue = product.description.epilogue;
     if (epilogue != CUBLASLT_EPILOGUE_DEFAULT && epilogue != CUBLASLT_EPILOGUE_BIAS &&
-        epilogue != CUBLASLT_EPILOGUE_BGRADA && epilogue != CUBLASLT_EPILOGUE_BGRADB)
+        epilogue != CUBLASLT_EPILOGUE_BGRADA && epilogue != CUBLASLT_EPILOGUE_BGRADB &&
+        !has_gelu(product.description))
         misuse("cuBLASLt epilogue %d is not simulated", epilogue);
     if (!shapes_agree(product))
         return CUBLAS_STATUS_INVALID_VALUE;
-    return types_supported(product) ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+    if (!types_supported(product))
+        return CUBLAS_STATUS_NOT_SUPPORTED;
+    return has_gelu(product.description) ? check_gelu(product) : CUBLAS_STATUS_SUCCESS;
+}
+
+/* No kernel needs more than 16 bytes, whatever was promised. */
+uint32_t alignment_of(const void *pointer)
+{
+    auto address = reinterpret_cast<uintptr_t>(pointer) | 16;
+    return uint32_t(address & -address);
 }
 
 void check_memory(const Matrix &matrix, uint32_t alignment, const char *name)
@@ -209,9 +272,8 @@ void check_memory(const Matrix &matrix, uint32_t alignment, const char *name)
         return;
     size_t last = index_of(layout, layout.batches - 1, layout.rows - 1, layout.columns - 1);
     require_reachable(matrix.data, (last + 1) * size_of(layout.type), name);
-    /* No kernel needs more than 16 bytes, whatever was promised. */
-    if (reinterpret_cast<uintptr_t>(matrix.data) % std::min(alignment, 16U) != 0)
-        misuse("%s is not aligned as the algorithm's preference promised", name);
+    if (alignment_of(matrix.data) < std::min(alignment, 16U))
+        misuse("%s is not aligned as the heuristic was promised", name);
 }
 
 void check_memory(const Product &product, const Preference &promised)
@@ -225,8 +287,12 @@ void check_memory(const Product &product, const Preference &promised)
     const Layout &d = product.d.layout;
     size_t count = description.epilogue == CUBLASLT_EPILOGUE_BGRADB ? d.columns : d.rows;
     if (description.epilogue != CUBLASLT_EPILOGUE_DEFAULT)
-        require_reachable(description.bias, count * size_of(bias_type(product)),
-                          "cublasLtMatmul's bias");
+        check_memory({{bias_type(product), count, 1, 0, 1, 0}, description.bias},
+                     promised.bias_alignment, "cublasLtMatmul's bias");
+    if (has_gelu(description))
+        check_memory({{d.type, d.rows, d.columns, description.auxiliary_leading, 1, 0},
+                      description.auxiliary},
+                     promised.auxiliary_alignment, "cublasLtMatmul's auxiliary matrix");
 }
 
 Product describe(cublasLtMatmulDesc_t description, cublasLtMatrixLayout_t a,
@@ -306,7 +372,8 @@ cublasStatus_t cublasLtMatmulDescInit_internal(cublasLtMatmulDesc_t matmulDesc, 
                                                cudaDataType_t scaleType)
 {
     inside<Description>(matmulDesc) = {
-        computeType, scaleType, CUBLAS_OP_N, CUBLAS_OP_N, CUBLASLT_EPILOGUE_DEFAULT, nullptr, -1};
+        computeType, scaleType, CUBLAS_OP_N, CUBLAS_OP_N, CUBLASLT_EPILOGUE_DEFAULT, nullptr, -1,
+        nullptr,     0};
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -338,6 +405,10 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc,
         return assign(description.bias, buf, sizeInBytes);
     case CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE:
         return assign(description.bias_type, buf, sizeInBytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER:
+        return assign(description.auxiliary, buf, sizeInBytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD:
+        return assign(description.auxiliary_leading, buf, sizeInBytes);
     default:
         misuse("cuBLASLt matmul attribute %d is not simulated", attr);
     }
@@ -346,7 +417,7 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc,
 cublasStatus_t cublasLtMatmulPreferenceInit_internal(cublasLtMatmulPreference_t pref,
                                                      size_t /*size*/)
 {
-    inside<Preference>(pref) = {0, {256, 256, 256, 256}};
+    inside<Preference>(pref) = {0, {256, 256, 256, 256}, CUBLASLT_EPILOGUE_DEFAULT, 1, 1};
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -394,6 +465,10 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtMatmulHeuristicResult_t &result = heuristicResultsArray[0] = {};
     Preference &needs = inside<Preference>(&result.algo) = inside<Preference>(preference);
     result.workspaceSize = needs.workspace = std::min<uint64_t>(needs.workspace, 4096);
+    const auto &description = inside<Description>(operationDesc);
+    needs.epilogue = description.epilogue;
+    needs.bias_alignment = alignment_of(description.bias);
+    needs.auxiliary_alignment = alignment_of(description.auxiliary);
     *returnAlgoCount = 1;
     return CUBLAS_STATUS_SUCCESS;
 }
@@ -412,7 +487,11 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     cublasStatus_t status = check(product);
     if (status != CUBLAS_STATUS_SUCCESS)
         return status;
-    Preference needs = algo ? inside<Preference>(algo) : Preference{0, {1, 1, 1, 1}};
+    cublasLtEpilogue_t epilogue = product.description.epilogue;
+    Preference needs =
+        algo ? inside<Preference>(algo) : Preference{0, {1, 1, 1, 1}, epilogue, 1, 1};
+    if (needs.epilogue != epilogue)
+        return CUBLAS_STATUS_NOT_SUPPORTED;
     if (workspaceSizeInBytes < needs.workspace || reinterpret_cast<uintptr_t>(workspace) % 256 != 0)
         return CUBLAS_STATUS_INVALID_VALUE;
 

@@ -12,6 +12,8 @@
 #include <cstdio>
 #include <cstring>
 #include <list>
+#include <map>
+#include <set>
 #include <string>
 #include <thread>
 #include <utility>
@@ -33,10 +35,17 @@ namespace
 constexpr double PATIENCE = 0.25;
 constexpr double POLL_PERIOD = 300e-6;
 
+struct Capture {
+    cudaStreamCaptureMode mode;
+    std::thread::id thread;
+    Captured work;
+};
+
 struct State {
     std::mutex mutex;
     std::condition_variable_any work_wanted, work_done;
     std::list<CUstream_st> streams;
+    std::map<const CUstream_st *, Capture> captures;
     uint64_t enqueued = 0;
     bool started = false, faulted = false;
     bool locked = false;       /* by a call that waits, and lets no other in meanwhile */
@@ -194,6 +203,40 @@ void join_the_one_queue(const WorkRef &work)
     queue.pop_front();
 }
 
+/* Calls that a graph could not repeat are forbidden to the threads that the capture's mode names.
+ */
+void check_against_captures(const std::string &name)
+{
+    static const auto *unsafe = new std::set<std::string>{
+        "cudaMalloc",           "cudaFree",           "cudaHostAlloc",        "cudaFreeHost",
+        "cudaHostRegister",     "cudaHostUnregister", "cudaMemcpy",           "cudaEventQuery",
+        "cudaEventSynchronize", "cudaStreamQuery",    "cudaStreamSynchronize"};
+    for (const auto &[stream, capture] : state().captures) {
+        bool is_bound = capture.mode == cudaStreamCaptureModeGlobal ||
+                        (capture.mode == cudaStreamCaptureModeThreadLocal &&
+                         capture.thread == std::this_thread::get_id());
+        if (name == "cudaDeviceSynchronize" || (is_bound && unsafe->count(name)))
+            misuse("%s was called while a stream was being captured", name.c_str());
+    }
+}
+
+WorkRef capture(Capture &into, Work work)
+{
+    if (work.on_host || work.possible || work.wanted_by_peer || !work.after.empty())
+        misuse("only kernels, products, copies and fills can be captured here");
+    if (work.run)
+        into.work.push_back(std::move(work.run));
+    auto stand_in = std::make_shared<Work>();
+    stand_in->captured = true;
+    return stand_in;
+}
+
+void refuse_captured(const WorkRef &work)
+{
+    if (work && work->captured)
+        misuse("something waits for work that was captured into a graph");
+}
+
 bool thread_is(const char *expected)
 {
     char name[16] = "";
@@ -249,6 +292,8 @@ Call::Call(size_t bytes, const char *name)
     lock = std::unique_lock(state().mutex);
     while (state().locked)
         state().work_done.wait(state().mutex);
+    if (!state().captures.empty())
+        check_against_captures(name);
     static const int trace = open_trace();
     if (trace >= 0)
         dprintf(trace, "%s %zu\n", name, bytes);
@@ -304,9 +349,14 @@ WorkRef enqueue(cudaStream_t handle, Work work)
     if (!std::exchange(state().started, true))
         start_thread(device_main);
     CUstream_st &stream = resolve(handle);
+    if (is_capturing(handle))
+        return capture(state().captures.at(&stream), std::move(work));
+    std::for_each(work.after.begin(), work.after.end(), refuse_captured);
     for (const CUstream_st &other : state().streams) {
         bool take_turns = other.device == stream.device && other.blocking && stream.blocking &&
                           (other.legacy || stream.legacy);
+        if (take_turns && state().captures.count(&other))
+            misuse("the default stream was used while a blocking stream was being captured");
         if ((&other == &stream || take_turns) && !other.queue.empty())
             work.after.push_back(other.queue.back());
     }
@@ -321,12 +371,15 @@ WorkRef enqueue(cudaStream_t handle, Work work)
 
 WorkRef last_work(cudaStream_t handle)
 {
+    if (is_capturing(handle))
+        misuse("something waits for a stream that is being captured");
     const CUstream_st &stream = resolve(handle);
     return stream.queue.empty() ? nullptr : stream.queue.back();
 }
 
 bool poll(const WorkRef &work)
 {
+    refuse_captured(work);
     if (work && !work->wanted) {
         want(work);
         state().work_wanted.notify_one();
@@ -361,6 +414,30 @@ void wait_for_device()
 void wait_for_device_alone()
 {
     wait_alone(wait_for_device);
+}
+
+void begin_capture(cudaStream_t handle, cudaStreamCaptureMode mode)
+{
+    const CUstream_st &stream = resolve(handle);
+    if (stream.legacy || is_capturing(handle))
+        misuse("the default stream, or one that is being captured, cannot begin a capture");
+    state().captures[&stream] = {mode, std::this_thread::get_id(), {}};
+}
+
+Captured end_capture(cudaStream_t handle)
+{
+    auto entry = state().captures.extract(&resolve(handle));
+    if (!entry)
+        misuse("a capture was ended that had not begun");
+    Capture &ended = entry.mapped();
+    if (ended.mode != cudaStreamCaptureModeRelaxed && ended.thread != std::this_thread::get_id())
+        misuse("a capture was ended by another thread than began it");
+    return std::move(ended.work);
+}
+
+bool is_capturing(cudaStream_t handle)
+{
+    return state().captures.count(&resolve(handle)) > 0;
 }
 
 void fault()

@@ -60,6 +60,7 @@ struct Work {
 
     std::vector<std::shared_ptr<Work>> after;
     bool wanted = false, done = false;
+    bool captured = false; /* it went into a graph, and nothing may wait for it */
     uint64_t number = 0;
     double enqueued_at = 0, done_at = 0;
 };
@@ -92,6 +93,16 @@ cudaError_t health();
 
 /* This one is called without a Call. */
 void wake_device();
+
+/* ---- Graphs ---- */
+
+/* Work in order, with its arguments as they were when it was captured. */
+using Captured = std::vector<std::function<void()>>;
+
+/* Between these two, the stream's work is kept and does not run. */
+void begin_capture(cudaStream_t stream, cudaStreamCaptureMode mode);
+Captured end_capture(cudaStream_t stream);
+bool is_capturing(cudaStream_t stream);
 
 /* ---- Memory ---- */
 

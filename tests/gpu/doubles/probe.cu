@@ -87,25 +87,102 @@ bool two_streams(bool wait)
     return holds(values, {1, 2, 3, 4}, consumer);
 }
 
-/* (2 x 3) times (3 x 1), plus a bias. */
-bool matrix_product(int leading)
+__global__ void add(float *value, float addend)
+{
+    *value += addend;
+}
+
+/* Adds 1 at the capture, which must not run, and again at each of two launches. */
+bool graph_repeats(const std::function<void(cudaStream_t)> &while_capturing)
+{
+    float *value = upload({0});
+    cudaDeviceSynchronize();
+    cudaStream_t stream;
+    cudaStreamCreate(&stream);
+    cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal);
+    launch(add, 1, 1, 0, stream, value, 1.0F);
+    while_capturing(stream);
+    cudaGraph_t graph;
+    cudaGraphExec_t ready;
+    cudaStreamEndCapture(stream, &graph);
+    cudaGraphInstantiateWithFlags(&ready, graph, 0);
+    cudaGraphDestroy(graph);
+    cudaGraphLaunch(ready, stream);
+    cudaGraphLaunch(ready, stream);
+    cudaGraphExecDestroy(ready);
+    return holds(value, {2}, stream);
+}
+
+void allocate(cudaStream_t /*stream*/)
+{
+    void *memory;
+    cudaMalloc(&memory, 1);
+}
+
+void wait_in_another_stream(cudaStream_t stream)
+{
+    cudaEvent_t event;
+    cudaStream_t other;
+    cudaEventCreate(&event);
+    cudaStreamCreate(&other);
+    cudaEventRecord(event, stream);
+    cudaStreamWaitEvent(other, event);
+}
+
+struct Epilogue {
+    cublasLtEpilogue_t kind;
+    Values bias;
+    int64_t auxiliary_leading = 8;
+    int auxiliary_shift = 0; /* after the heuristic has seen the pointer */
+};
+
+/* (2 x 3) times (3 x 1) is (11, 14), which the epilogue takes from there. */
+bool matrix_product(int leading, const Epilogue &after, const Values &expected)
 {
     cublasLtHandle_t handle;
     cublasLtCreate(&handle);
     cublasLtMatmulDescOpaque_t product;
     cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F);
-    float *bias = upload({100, 200}), *output = upload({0, 0}), one = 1, zero = 0;
-    cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_BIAS;
+    float *bias = upload(after.bias), *output = upload({0, 0}), one = 1, zero = 0;
+    float *auxiliary = upload(Values(8));
+    cublasLtEpilogue_t epilogue = after.kind;
+    cublasLtMatmulDescSetAttribute(&product, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, &auxiliary,
+                                   8);
+    cublasLtMatmulDescSetAttribute(&product, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD,
+                                   &after.auxiliary_leading, 8);
     cublasLtMatmulDescSetAttribute(&product, CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue, 4);
     cublasLtMatmulDescSetAttribute(&product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &bias, 8);
     cublasLtMatrixLayoutOpaque_t a, b, d;
     cublasLtMatrixLayoutInit(&a, CUDA_R_32F, 2, 3, leading);
     cublasLtMatrixLayoutInit(&b, CUDA_R_32F, 3, 1, 3);
     cublasLtMatrixLayoutInit(&d, CUDA_R_32F, 2, 1, 2);
+    cublasLtMatmulPreferenceOpaque_t preference;
+    cublasLtMatmulPreferenceInit(&preference);
+    cublasLtMatmulHeuristicResult_t best;
+    int found;
+    if (cublasLtMatmulAlgoGetHeuristic(handle, &product, &a, &b, &d, &d, &preference, 1, &best,
+                                       &found))
+        return false;
+    auxiliary += after.auxiliary_shift;
+    cublasLtMatmulDescSetAttribute(&product, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, &auxiliary,
+                                   8);
     cublasLtMatmul(handle, &product, &one, upload({1, 2, 3, 4, 5, 6}), &a, upload({1, 0, 2}), &b,
-                   &zero, output, &d, output, &d, nullptr, nullptr, 0, nullptr);
+                   &zero, output, &d, output, &d, &best.algo, nullptr, 0, nullptr);
     cublasLtDestroy(handle);
-    return holds(output, {111, 214});
+    return holds(output, expected);
+}
+
+bool biased_product(int leading)
+{
+    return matrix_product(leading, {CUBLASLT_EPILOGUE_BIAS, {100, 200}}, {111, 214});
+}
+
+/* PyTorch's gelu(approximate="tanh") of 1 and -2. The exact GELU gives 0.8413447 and -0.0455003. */
+bool gelu_product(int64_t auxiliary_leading, int auxiliary_shift)
+{
+    return matrix_product(
+        2, {CUBLASLT_EPILOGUE_GELU_AUX_BIAS, {-10, -16}, auxiliary_leading, auxiliary_shift},
+        {0.841191990608F, -0.0454023059122F});
 }
 
 bool two_ranks(bool same_order)
@@ -197,9 +274,18 @@ int main(int argc, char **argv)
         {"stream-wait", [] { return two_streams(true); }},
         {"no-stream-wait", [] { return two_streams(false); }},
         {"host-reads-device", [] { return *upload({1}) == 1; }},
-        {"matrix-product", [] { return matrix_product(2); }},
-        {"short-columns", [] { return matrix_product(1); }},
-        {"row-major", [] { return matrix_product(3); }},
+        {"matrix-product", [] { return biased_product(2); }},
+        {"short-columns", [] { return biased_product(1); }},
+        {"row-major", [] { return biased_product(3); }},
+        {"gelu", [] { return gelu_product(8, 0); }},
+        {"odd-auxiliary-columns", [] { return gelu_product(4, 0); }},
+        {"misaligned-auxiliary", [] { return gelu_product(8, 1); }},
+        {"graph", [] { return graph_repeats([](cudaStream_t) {}); }},
+        {"allocation-beside-a-capture",
+         [] { return graph_repeats([](cudaStream_t) { std::thread(allocate, nullptr).join(); }); }},
+        {"allocation-in-a-capture", [] { return graph_repeats(allocate); }},
+        {"wait-in-a-capture", [] { return graph_repeats(cudaStreamSynchronize); }},
+        {"wait-for-captured-work", [] { return graph_repeats(wait_in_another_stream); }},
         {"same-order", [] { return two_ranks(true); }},
         {"different-orders", [] { return two_ranks(false); }},
         {"work-behind-a-gate", work_passes_a_gate},

@@ -1,4 +1,4 @@
-/* The runtime's calls for devices, streams, events and kernels. */
+/* The runtime's calls for devices, streams, events, kernels and graphs. */
 #include <cuda.h>
 
 #include <atomic>
@@ -17,6 +17,14 @@ struct CUevent_st {
     int device;
     bool timed;
     WorkRef work; /* null until recorded */
+};
+
+struct CUgraph_st {
+    Captured work;
+};
+
+struct CUgraphExec_st {
+    Captured work;
 };
 
 namespace
@@ -251,9 +259,8 @@ cudaError_t cudaStreamQuery(cudaStream_t stream)
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *pCaptureStatus)
 {
     Call call;
-    stream_device(stream); /* it must exist */
-    *pCaptureStatus = setting("GPU_DOUBLE_CAPTURES", 0) ? cudaStreamCaptureStatusActive
-                                                        : cudaStreamCaptureStatusNone;
+    bool active = is_capturing(stream) || setting("GPU_DOUBLE_CAPTURES", 0);
+    *pCaptureStatus = active ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
     return cudaSuccess;
 }
 
@@ -327,6 +334,57 @@ cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end)
     if (!start->work->done || !end->work->done)
         return cudaErrorNotReady;
     *ms = float(1e3 * (end->work->done_at - start->work->done_at));
+    return cudaSuccess;
+}
+
+/* ---- Graphs ---- */
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode)
+{
+    Call call;
+    begin_capture(stream, mode);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *pGraph)
+{
+    Call call;
+    *pGraph = new CUgraph_st{end_capture(stream)};
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *pGraphExec, cudaGraph_t graph,
+                                          unsigned long long /*flags*/)
+{
+    Call call;
+    if (setting("GPU_DOUBLE_NO_GRAPHS", 0))
+        return fail(cudaErrorMemoryAllocation);
+    *pGraphExec = new CUgraphExec_st{graph->work};
+    return cudaSuccess;
+}
+
+/* The stream gets a copy, since a graph may be destroyed while it runs. */
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream)
+{
+    Call call;
+    if (is_capturing(stream))
+        misuse("a graph was launched on a stream that is being captured");
+    for (const auto &run : graphExec->work)
+        enqueue(stream, simple_work(run));
+    return health();
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph)
+{
+    Call call;
+    delete graph;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graphExec)
+{
+    Call call;
+    delete graphExec;
     return cudaSuccess;
 }
 
