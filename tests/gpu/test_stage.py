@@ -189,6 +189,15 @@ def test_program_may_call_nccl_itself_once_it_has_waited(layout):
     layout.succeed("gpu-scenario", "beside-nccl")
 
 
+def test_a_thread_without_a_context_makes_none_on_another_gpu(tmp_path):
+    Layout(1, 2).succeed("gpu-scenario", "new-thread", GPU_DOUBLE_TRACE=tmp_path)
+    traces = [trace.read_text() for trace in tmp_path.glob("*.trace")]
+    assert sorted(sorted(set(re.findall(r"cudaSetDevice (\d)", text))) for text in traces) == [
+        ["0"],
+        ["1"],
+    ]
+
+
 def test_gpu_memory_passed_as_host_memory_is_refused_and_the_job_goes_on():
     Layout(2, 1).succeed("gpu-scenario", "wrong-memory")
 
@@ -218,6 +227,11 @@ def test_wrong_buffers_are_refused_and_the_job_goes_on():
             (*BENCH, "--device", "cuda"),
             {"GPU_DOUBLE_MEMORY": 1 << 20},
             "cannot get 64.0 MiB of GPU memory for staging",
+        ),
+        (
+            (*BENCH, "--device", "cuda"),
+            {"GPU_DOUBLE_NCCL_VERSION": 21403},
+            "has loaded NCCL 2.14, but gradsum needs 2.18",
         ),
         (
             ("gpu-scenario", "digest"),

@@ -15,14 +15,28 @@ static enum status translate(ncclComm_t nccl, ncclResult_t result, struct error 
                 *detail ? ": " : "", detail);
 }
 
+/* The library that is loaded may be a framework's, and older than our headers. */
+static enum status check_version(struct error *error)
+{
+    int version;
+    TRY(translate(NULL, ncclGetVersion(&version), error));
+    if (version < NCCL_VERSION(2, 18, 0))
+        return FAIL(error, STATUS_DEVICE,
+                    "this process has loaded NCCL %d.%d, but gradsum needs 2.18 or later",
+                    version / 10000, version / 100 % 100);
+    return STATUS_OK;
+}
+
 enum status communicator_make_id(ncclUniqueId *id, struct error *error)
 {
+    TRY(check_version(error));
     return translate(NULL, ncclGetUniqueId(id), error);
 }
 
 enum status communicator_join(struct communicator *communicator, const ncclUniqueId *id, int rank,
                               int size, struct error *error)
 {
+    TRY(check_version(error));
     TRY_GPU(cudaGetDevice(&communicator->device), error);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;

@@ -1,6 +1,9 @@
 /* An NCCL communicator that cannot hang its user. No call blocks: after joining, and after each
  * collective, nothing else may be called or put on the stream until communicator_poll() has
- * succeeded. One thread at a time uses it, with the communicator's GPU as its current device. */
+ * succeeded. One thread at a time uses it, with the communicator's GPU as its current device.
+ *
+ * NCCL starts a thread for each call that does not block, so calls should be large. A blocking
+ * communicator would save that, but NCCL cannot safely abort one while a call is in progress. */
 #pragma once
 
 #include <nccl.h>

@@ -382,6 +382,12 @@ Seat *map_seats(const ncclUniqueId &id, int size)
 
 } // namespace
 
+ncclResult_t ncclGetVersion(int *version)
+{
+    *version = int(setting("GPU_DOUBLE_NCCL_VERSION", NCCL_VERSION_CODE));
+    return ncclSuccess;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
 {
     Call call;

@@ -34,6 +34,7 @@ constexpr size_t DEFAULT_SHARED = 48 << 10;
 constexpr int MULTIPROCESSORS = 4;
 
 thread_local cudaError_t last_error;
+thread_local bool has_context;
 
 size_t most_shared()
 {
@@ -99,6 +100,20 @@ CUresult wait_value(CUstream stream, CUdeviceptr address, cuuint32_t value, unsi
     return CUresult(health());
 }
 
+/* A device's context is its number plus one. */
+CUresult get_context(uintptr_t *context)
+{
+    *context = has_context ? current_device() + 1 : 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult set_context(uintptr_t context)
+{
+    has_context = context != 0;
+    current_device() = has_context ? int(context - 1) : 0;
+    return CUDA_SUCCESS;
+}
+
 } // namespace
 
 cudaError_t doubles::fail(cudaError_t error)
@@ -142,11 +157,14 @@ cudaError_t cudaGetDriverEntryPoint(const char *symbol, void **funcPtr,
                                              unsigned long long /*flags*/,
                                              cudaDriverEntryPointQueryResult * /*driverStatus*/)
 {
-    const std::map<std::string, decltype(&wait_value)> calls = {
-        {"cuStreamWriteValue32", write_value}, {"cuStreamWaitValue32", wait_value}};
+    const std::map<std::string, void *> calls = {
+        {"cuStreamWriteValue32", reinterpret_cast<void *>(write_value)},
+        {"cuStreamWaitValue32", reinterpret_cast<void *>(wait_value)},
+        {"cuCtxGetCurrent", reinterpret_cast<void *>(get_context)},
+        {"cuCtxSetCurrent", reinterpret_cast<void *>(set_context)}};
     if (!calls.count(symbol))
         misuse("%s is not simulated", symbol);
-    *funcPtr = reinterpret_cast<void *>(calls.at(symbol));
+    *funcPtr = calls.at(symbol);
     return cudaSuccess;
 }
 
@@ -160,10 +178,10 @@ cudaError_t cudaGetDeviceCount(int *count)
 
 cudaError_t cudaSetDevice(int device)
 {
-    Call call;
+    Call call(device);
     cudaError_t error = check_device(device);
     if (error == cudaSuccess)
-        current_device() = device;
+        set_context(device + 1);
     return error;
 }
 

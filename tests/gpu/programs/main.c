@@ -106,6 +106,7 @@ static const struct scenario {
     {"first-use", run_first_use},
     {"wire", run_wire},
     {"wrong-memory", run_wrong_memory},
+    {"new-thread", run_new_thread},
     {"beside-nccl", run_beside_nccl},
     {"early-abort", run_early_abort},
     {"late-mismatch", run_late_mismatch},

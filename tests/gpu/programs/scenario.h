@@ -42,6 +42,7 @@ void run_digest(struct rank *self);
 void run_wire(struct rank *self);
 void run_refusals(struct rank *self);
 void run_wrong_memory(struct rank *self);
+void run_new_thread(struct rank *self);
 void run_beside_nccl(struct rank *self);
 void run_death(struct rank *self);
 void run_death_in_group(struct rank *self);

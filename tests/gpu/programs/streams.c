@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <threads.h>
 #include <unistd.h>
 
 #include "tests/gpu/programs/scenario.h"
@@ -281,6 +282,27 @@ void run_refusals(struct rank *self)
     order_after(self, start_sum(self, NULL, own, GRADSUM_F32), self->consumer);
     expect_refusal(self, other, own, "but this process uses GPU");
     copy(self, &host, other, sizeof host, stream);
+}
+
+static int sum_on_thread(void *argument)
+{
+    const struct rank *self = ((void **)argument)[0];
+    order_after(self, start_sum(self, NULL, ((void **)argument)[1], GRADSUM_I32), self->producer);
+    return 0;
+}
+
+/* From a thread that has never called CUDA. */
+void run_new_thread(struct rank *self)
+{
+    uint32_t values[COUNT];
+    for (uint32_t i = 0; i < COUNT; i++)
+        values[i] = i;
+    void *arguments[] = {self, upload(self, values)};
+    thrd_t thread;
+    expect(thrd_create(&thread, sum_on_thread, arguments) == thrd_success &&
+               thrd_join(thread, NULL) == thrd_success,
+           "no thread");
+    expect_multiples(self, arguments[1], self->size);
 }
 
 /* Before any operation on the GPU, and after one. */

@@ -1,3 +1,4 @@
+#include "worker/cuda/stage/device/driver.h"
 #include "worker/cuda/stage/device/trap.h"
 #include "worker/cuda/stage/gpu_stage.h"
 
@@ -11,19 +12,6 @@ enum status gpu_holding(const void *pointer, int *device, struct error *error)
                     pointer);
     *device = attributes.device;
     return STATUS_OK;
-}
-
-enum status gpu_visit(int device, int *before, struct error *error)
-{
-    TRY_GPU(cudaGetDevice(before), error);
-    /* Even if it is current: the driver's own calls need its context to be bound to the thread. */
-    return GPU_CHECK(cudaSetDevice(device), error);
-}
-
-void gpu_return(int device, int before)
-{
-    if (before != device)
-        cudaSetDevice(before);
 }
 
 static enum status check_buffer(const struct gpu_stage *gpu, const void *buffer,
@@ -98,6 +86,8 @@ static enum status issue_ticket(struct gpu_stage *gpu, struct submission *submis
                                 struct ticket **issued, struct error *error)
 {
     struct ticket *ticket;
+    TRY(check_buffer(gpu, submission->input, error));
+    TRY(check_buffer(gpu, submission->output, error));
     TRY(refuse_graph(submission->stream, error));
     TRY(tickets_take(&gpu->device->tickets, &ticket, error));
     enum status status = mark_input(gpu, submission, ticket, error);
@@ -115,12 +105,12 @@ enum status gpu_stage_capture(struct stage *stage, struct submission *submission
                               struct ticket **ticket, struct error *error)
 {
     struct gpu_stage *gpu = gpu_stage_of(stage);
-    TRY(check_buffer(gpu, submission->input, error));
-    TRY(check_buffer(gpu, submission->output, error));
-    int device = gpu->device->number, before;
-    TRY(gpu_visit(device, &before, error));
-    enum status status = issue_ticket(gpu, submission, ticket, error);
-    gpu_return(device, before);
+    int device = gpu->device->number;
+    CUcontext before;
+    enum status status = driver_visit(device, &before, error);
+    if (status == STATUS_OK)
+        status = issue_ticket(gpu, submission, ticket, error);
+    driver_return(before);
     if (status == STATUS_DEVICE)
         error_prefix(error, "cannot use the options' stream on GPU %d: ", device);
     return status;
@@ -145,11 +135,11 @@ static enum status enqueue_wait(struct ticket *ticket, cudaStream_t stream, stru
 enum status gpu_stage_stream_wait(struct ticket *ticket, void *stream, struct error *error)
 {
     struct gpu_device *device = ticket->now.device;
-    int before = device->number;
-    enum status status = gpu_visit(device->number, &before, error);
+    CUcontext before;
+    enum status status = driver_visit(device->number, &before, error);
     if (status == STATUS_OK)
         status = enqueue_wait(ticket, stream, error);
-    gpu_return(device->number, before);
+    driver_return(before);
     if (status == STATUS_DEVICE && device->is_aborted)
         status = STATUS_PENDING;
     tickets_return(&device->tickets, ticket);

@@ -145,7 +145,3 @@ enum status gpu_launch_check(const struct launch *launch, struct error *error);
 
 /* The GPU that holds `pointer`; STATUS_ARGUMENT if none does. */
 enum status gpu_holding(const void *pointer, int *device, struct error *error);
-
-/* Makes `device` current, until gpu_return() is given what was before. */
-enum status gpu_visit(int device, int *before, struct error *error);
-void gpu_return(int device, int before);

@@ -3,6 +3,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/module.h"
+#include "worker/cuda/stage/device/driver.h"
 #include "worker/cuda/stage/gpu_stage.h"
 #include "worker/cuda/stage/hop.h"
 #include "worker/cuda/stage/slices.h"
@@ -221,17 +222,20 @@ static enum status add_stage(const struct stage_params *params, int number, stru
 static enum status open_stage(const struct stage_params *params, const void *pointer,
                               struct stage **stage, struct error *error)
 {
-    int count, number, before;
+    int count, number;
     TRY(gpu_count(&count, error));
+    TRY(driver_load(error));
     const struct gpu_device *device = *params->device_state;
     if (device)
         number = device->number;
     else
         TRY(pointer ? gpu_holding(pointer, &number, error)
                     : GPU_CHECK(cudaGetDevice(&number), error));
-    TRY(gpu_visit(number, &before, error));
-    enum status status = add_stage(params, number, stage, error);
-    gpu_return(number, before);
+    CUcontext before;
+    enum status status = driver_visit(number, &before, error);
+    if (status == STATUS_OK)
+        status = add_stage(params, number, stage, error);
+    driver_return(before);
     return status;
 }
 

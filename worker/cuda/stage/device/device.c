@@ -36,7 +36,6 @@ static enum status equip(struct gpu_device *device, struct error *error)
     for (int i = 0; i < STREAM_COUNT; i++)
         TRY(gpu_create_urgent_stream(&device->streams[i], error));
     TRY(gpu_create_event(&device->handover, error));
-    TRY(flags_load(error));
     TRY_GPU(trap_load(device->streams[STREAM_HOPS]), error);
     return launcher_start(&device->launcher, device->number, error);
 }

@@ -9,9 +9,6 @@
 
 #include "common/base/status.h"
 
-/* Comes before the others. */
-enum status flags_load(struct error *error);
-
 /* Zeroed memory for flags, which cudaFreeHost() frees. */
 enum status flags_allocate(size_t bytes, void **memory, struct error *error);
 

@@ -1,2 +1,2 @@
 gpu_device_kernels = files('trap.cu')
-gpu_device_sources = files('device.c', 'flags.c', 'launcher.c', 'mirrors.c', 'tickets.c')
+gpu_device_sources = files('device.c', 'driver.c', 'flags.c', 'launcher.c', 'mirrors.c', 'tickets.c')
