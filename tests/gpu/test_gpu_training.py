@@ -1,17 +1,25 @@
-"""A tiny BERT on simulated GPUs trains as it does on the CPU, however its gradients are summed."""
+"""A tiny BERT on simulated GPUs trains as it does on the CPU, however its gradients are summed.
+The bundle also runs these tests on a real GPU."""
 
+import json
 import math
+import os
 import shutil
+import signal
+import subprocess
 
 import pytest
 
 from bert.driver import column, made_up_text, prepare, read_weights, succeed, train_command
+from bert.train.trials import Trial
 from gpu.jobs import Layout
 
 pytestmark = pytest.mark.usefixtures("gpu_doubles")
 
 SMALL = ("--seq-len", 16, "--global-batch", 17, "--steps", 3, "--warmup-steps", 1)
 ON_GPU = (*SMALL, "--device", "cuda", "--precision", "fp32")
+GRAPHS_AND_GELU = ("--cuda-graphs", "--gelu", "tanh", "--fused-gelu")
+ON_HARDWARE = os.environ.get("GRADSUM_TEST_DEVICE") == "cuda"
 
 
 @pytest.fixture(scope="module")
@@ -49,11 +57,88 @@ def test_overlap_and_a_16_bit_wire_stay_near_the_cpus_loss(tmp_path, corpus, com
     options = ("--global-batch", 2, "--clip-norm", 0)
     succeed(*train_command(corpus, tmp_path / "cpu", *SMALL, *options))
     lossy = (*ON_GPU, *options, "--comm", comm, "--overlap", "--wire", "bf16")
-    Layout(2, 1).calls(tmp_path / "traces", *train_command(corpus, tmp_path / "gpu", *lossy))
+    Layout(2, 1).succeed(*train_command(corpus, tmp_path / "gpu", *lossy))
     for name in ("loss", "gradient_norm"):
         expected = column(tmp_path / "cpu", name)
         assert column(tmp_path / "gpu", name) == pytest.approx(expected, rel=2e-3), name
     assert math.dist(read_weights(tmp_path / "gpu"), read_weights(tmp_path / "cpu")) > 1e-3
+
+
+@pytest.fixture
+def narrow(tmp_path):
+    """Options for a model that is quick to simulate."""
+    shape = {"hidden_size": 16, "num_attention_heads": 1, "intermediate_size": 32}
+    (tmp_path / "narrow.json").write_text(json.dumps(shape | {"num_hidden_layers": 2}))
+    return "--model-config", tmp_path / "narrow.json"
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        (Layout(2, 1), ("--overlap", "--precision", "fp16")),
+        pytest.param(Layout(1, 1), ("--optimizer", "lamb"), marks=pytest.mark.slow),
+        pytest.param(Layout(2, 2, servers=1), ("--overlap",), marks=pytest.mark.slow),
+        pytest.param(Layout(2, 1), ("--comm", "nccl"), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_graphs_freeze_nothing_that_changes(tmp_path, corpus, narrow, layout, options):
+    """The rate, dropout, batches and their lengths all change, and held-out passes come between."""
+    recipe = (*ON_GPU, *narrow, "--steps", 5, "--global-batch", 5, "--micro-batch", 2, *options)
+    recipe += ("--long-seq-len", 32, "--long-steps", 2, "--long-global-batch", 4)
+    recipe += ("--held-out", corpus, "--held-out-every", 2, "--held-out-samples", 2)
+    plain, graphs = tmp_path / "plain", tmp_path / "graphs"
+    layout.succeed(*train_command(corpus, plain, *recipe))
+    layout.succeed(*train_command(corpus, graphs, *recipe, "--cuda-graphs"))
+    # The real cuBLASLt may add in another order when the padding changes a product's shape.
+    slack = (5e-3 if "fp16" in options else 1e-4) if ON_HARDWARE else 0
+    for name in ("loss", "held_out_loss"):
+        assert column(graphs, name) == pytest.approx(column(plain, name), rel=slack, abs=0), name
+    size = math.hypot(*read_weights(plain))
+    assert math.dist(read_weights(graphs), read_weights(plain)) <= slack * size
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        GRAPHS_AND_GELU,
+        pytest.param(("--wire", "fp16", *GRAPHS_AND_GELU), marks=pytest.mark.slow),
+        pytest.param(("--wire", "int8"), marks=pytest.mark.slow),
+        pytest.param(("--overlap", "--long-seq-len", 32), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_two_gpus_follow_two_cpus_and_leave_a_trace(tmp_path, corpus, narrow, options):
+    recipe = (*SMALL, *narrow, "--global-batch", 4)
+    shared = [word for word in options if word not in ("--cuda-graphs", "--fused-gelu")]
+    cpu, gpu, layout = tmp_path / "cpu", tmp_path / "gpu", Layout(2, 1, servers=1)
+    layout.succeed(*train_command(corpus, cpu, *recipe, *shared))
+    tracing = {"BYTEPS_TRACE_ON": 1, "BYTEPS_TRACE_DIR": tmp_path, "BYTEPS_TRACE_START_STEP": 1}
+    layout.succeed(*train_command(corpus, gpu, *ON_GPU, *recipe, *options), **tracing)
+    slack = 1e-3 if "--wire" in options else 1e-5
+    for name in ("loss", "gradient_norm"):
+        assert column(gpu, name) == pytest.approx(column(cpu, name), rel=slack), name
+    assert "layer.1" in (tmp_path / "1/comm.json").read_text()
+    subprocess.run(["gradsum", "trace", "."], cwd=tmp_path, check=True, timeout=60)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("alone", ("--precision", "fp16")),
+        ("run", ("--overlap", "--wire", "bf16")),
+        ("run", ("--overlap", *GRAPHS_AND_GELU)),
+    ],
+    ids=str,
+)
+def test_ctrl_c_saves_a_checkpoint_that_resumes_to_the_same_bits(tmp_path, corpus, layout, options):
+    trial = Trial(tmp_path / "trial", corpus, corpus, layout, ("--device", "cuda", *options), None)
+    with trial.started(on_terminal=True) as run:
+        run.reach(3)
+        os.write(run.terminal, b"\x03")
+        assert run.finish() in (128 + signal.SIGINT, -signal.SIGINT), run.log
+    trial.assert_resumes_exactly()
 
 
 @pytest.mark.parametrize("comm", ["gradsum", "nccl"])
@@ -67,3 +152,17 @@ def test_nccl_without_a_gpu_is_refused(tmp_path, corpus):
     result = Layout(1, 2).attempt(*train_command(corpus, tmp_path, "--comm", "nccl"))
     assert result.returncode == 1
     assert "--comm nccl needs a GPU, but the model is on the CPU" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("option", "variables", "message"),
+    [
+        ("--fused-gelu", {}, "this model has the exact one"),
+        ("--cuda-graphs", {"GPU_DOUBLE_NO_GRAPHS": 1}, "a graph for --cuda-graphs failed"),
+    ],
+)
+def test_option_that_cannot_work_is_named(tmp_path, corpus, narrow, option, variables, message):
+    command = train_command(corpus, tmp_path / "model", *ON_GPU, *narrow, "--global-batch", 1)
+    result = Layout(1, 1).attempt(*command, option, **variables)
+    assert result.returncode == 1
+    assert message in result.stderr

@@ -14,7 +14,7 @@ static const struct bert_limits limits = {6, 21, 6, 1};
 static void open_small(struct trial *trial)
 {
     struct bert_config config = trial_config(16);
-    trial_open(trial, BERT_DEVICE_CPU, BERT_PRECISION_AUTO, &config, &limits);
+    trial_open(trial, (struct bert_backend_options){.device = BERT_DEVICE_CPU}, &config, &limits);
 }
 
 static int set_up(void **state)
@@ -178,7 +178,7 @@ static void test_dropout_changes_with_step_and_sample_and_is_off_in_evaluation(v
     struct bert_config config = trial->config;
     struct bert_report report;
     config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0;
-    trial_open(&plain, BERT_DEVICE_CPU, BERT_PRECISION_AUTO, &config, &limits);
+    trial_open(&plain, (struct bert_backend_options){.device = BERT_DEVICE_CPU}, &config, &limits);
     ASSERT_OK(bert_model_evaluate(trial->model, &trial->batch, &error));
     ASSERT_OK(bert_model_report(trial->model, &report, &error));
     assert_true(report.masked.count == trial->batch.masked_count && report.next.count == 4);

@@ -32,10 +32,13 @@ int main(int argc, char **argv)
     int device = BERT_DEVICE_AUTO;
     int precision = BERT_PRECISION_AUTO;
     bool paced = false;
+    struct bert_backend_options where = {0};
     const struct cli_option options[] = {
         {"case", CLI_TEXT, &path, "FILE", "as written by cases.py", .required = true},
         {"device", CLI_CHOICE, &device, "NAME", "where to compute", .choices = bert_device_names},
         {"precision", CLI_CHOICE, &precision, "NAME", "in what", .choices = bert_precision_names},
+        {"cuda-graphs", CLI_FLAG, &where.uses_graphs, .help = "as in gradsum-bert train"},
+        {"fused-gelu", CLI_FLAG, &where.fuses_gelu, .help = "likewise"},
         {"paced", CLI_FLAG, &paced, .help = "start each step when a byte comes on stdin"},
         {0},
     };
@@ -48,7 +51,8 @@ int main(int argc, char **argv)
     };
     cli_parse(&command, argc, argv);
 
-    struct bert_backend_options where = {.device = device, .precision = precision};
+    where.device = device;
+    where.precision = precision;
     struct test_case test_case;
     struct bert_backend *backend;
     struct bert_model *model;

@@ -33,6 +33,40 @@ static void play_matmul(struct bench *bench, const int *shape)
         bench->ops->matmul(bench->backend, &products[i]);
 }
 
+/* Likewise, with both GELU epilogues. The CPU has none, and takes their steps one at a time. */
+void play_fused_gelu(struct bench *bench, const int *shape)
+{
+    int rows = shape[0], in = shape[1], out = shape[2];
+    struct matmul_op forward = {rows, out, in, .transpose_b = true, .epilogue = EPILOGUE_GELU};
+    struct matmul_op backward = {rows, out, in, .epilogue = EPILOGUE_GELU_SLOPE};
+    forward.a = bench_matrix(bench, "x", rows * in, 1);
+    forward.b = bench_matrix(bench, "w", out * in, 0.25F);
+    forward.bias = bench_matrix(bench, "bias", out, 2);
+    forward.gelu_input = bench_matrix(bench, "GELU's input", rows * out, UNSET);
+    forward.c = bench_matrix(bench, "GELU's output", rows * out, UNSET);
+    backward.a = bench_matrix(bench, "the next layer's gradient", rows * in, 1);
+    backward.b = bench_matrix(bench, "the next layer's w", in * out, 0.25F);
+    backward.gelu_input = forward.gelu_input;
+    backward.c = bench_matrix(bench, "gradient", rows * out, UNSET);
+    backward.column_sums = bench_matrix(bench, "bias gradient", out, UNSET);
+    float *zeros = bench_floats(bench, "zeros", out, UNSET);
+    bench->ops->zero(bench->backend, zeros, out * sizeof *zeros);
+    if (bench->backend->device == BERT_DEVICE_CUDA) {
+        bench->ops->matmul(bench->backend, &forward);
+        bench->ops->matmul(bench->backend, &backward);
+        return;
+    }
+    struct activation_op gelu = {ACTIVATION_TANH_GELU, rows,  out,
+                                 forward.gelu_input,   zeros, forward.c};
+    forward.c = forward.gelu_input;
+    forward.epilogue = backward.epilogue = EPILOGUE_NONE;
+    bench->ops->matmul(bench->backend, &forward);
+    bench->ops->activation(bench->backend, &gelu);
+    bench->ops->matmul(bench->backend, &backward);
+    bench->ops->zero(bench->backend, backward.column_sums, out * sizeof(float));
+    bench->ops->activation_backward(bench->backend, &gelu, backward.c, backward.column_sums);
+}
+
 /* This and most that follow take rows and width. */
 static void play_narrow_and_zero(struct bench *bench, const int *shape)
 {
@@ -228,6 +262,7 @@ static void play_update(struct bench *bench, const int *shape)
 
 const struct operation operations[] = {
     {"matmul", play_matmul, {{1, 8, 8}, {37, 24, 72}, {130, 128, 8}}, {2999, 768, 1032}},
+    {"fused_gelu", play_fused_gelu, {{1, 8, 8}, {37, 24, 72}, {130, 128, 8}}, {2999, 768, 3072}},
     {"narrow_and_zero", play_narrow_and_zero, {{1, 8}, {33, 136}}, {3001, 1032}},
     {"column_sums", play_column_sums, {{1, 8}, {333, 24}, {45, 776}}, {1001, 30528}},
     {"pick_rows", play_pick_rows, {{1, 8}, {19, 264}}, {2001, 1024}},

@@ -12,5 +12,8 @@ struct operation {
     int large_shape[SHAPE_SIZE]; /* enough to fill a real GPU */
 };
 
+/* A GPU's cuBLASLt may lack what this one needs. */
+scenario play_fused_gelu;
+
 extern const struct operation operations[];
 extern const int operation_count;

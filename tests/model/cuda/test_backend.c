@@ -12,6 +12,7 @@
 struct subject {
     struct bert_backend *cpu, *gpu;
     bool large;
+    bool uses_graphs, fuses_gelu; /* the GPU's models do */
     const struct operation *operation;
 };
 
@@ -37,7 +38,14 @@ static void open_trial(struct trial *trial, const struct subject *subject,
     struct bert_limits limits = {3, 40, 10, 1};
     if (subject->large)
         limits = (struct bert_limits){24, 150, 30, 1};
-    trial_open(trial, like->device, like->precision, &config, &limits);
+    config.hidden_act = subject->fuses_gelu ? BERT_GELU_TANH : BERT_GELU_ERF;
+    struct bert_backend_options options = {
+        .device = like->device,
+        .precision = like->precision,
+        .uses_graphs = like == subject->gpu && subject->uses_graphs,
+        .fuses_gelu = like == subject->gpu && subject->fuses_gelu,
+    };
+    trial_open(trial, options, &config, &limits);
 }
 
 /* Some gradients are sums whose terms cancel, so each parameter is allowed a little of the whole.
@@ -113,6 +121,49 @@ static void test_two_runs_give_the_same_bits(void **state)
     free(weights[1]);
 }
 
+static int graphs_refused;
+
+static void start_no_graph(struct bert_backend *backend)
+{
+    (void)backend;
+}
+
+static void *finish_no_graph(struct bert_backend *backend)
+{
+    (void)backend;
+    graphs_refused++;
+    return NULL;
+}
+
+/* Each step has other samples, dropout and weights, and takes turns at the optimizers. The second
+ * run pads its batches alike, but its operations run as they are called. */
+static void test_graphs_give_the_bits_of_their_operations(void **state)
+{
+    const struct subject *subject = *state;
+    struct trial trial;
+    float *weights[2];
+    graphs_refused = 0;
+    for (int run = 0; run < 2; run++) {
+        open_trial(&trial, subject, subject->gpu);
+        struct bert_ops direct = *trial.backend->ops;
+        direct.start_graph = start_no_graph;
+        direct.finish_graph = finish_no_graph;
+        if (run == 1)
+            trial.backend->ops = &direct;
+        for (int step = 0; step < (subject->large ? 40 : 3); step++) {
+            trial_fill(&trial, step + 1, subject->large ? trial.limits.sequences : 1);
+            trial_accumulate(&trial, step, true);
+            assert_false(trial_update(&trial, step % 2 ? BERT_LAMB : BERT_ADAMW).skipped);
+        }
+        weights[run] = trial_read(&trial, BERT_WEIGHTS);
+        trial_close(&trial);
+    }
+    assert_true(graphs_refused >= 2 * 2 * trial.config.num_hidden_layers);
+    assert_memory_equal(weights[0], weights[1], trial.value_count * sizeof(float));
+    free(weights[0]);
+    free(weights[1]);
+}
+
 static void test_a_step_that_is_rolled_back_repeats_with_the_same_bits(void **state)
 {
     const struct subject *subject = *state;
@@ -178,11 +229,15 @@ static int test_precision(struct subject common)
                                   &common),
     };
     int count = 4;
-    for (int i = 0; i < operation_count; i++, count++) {
+    if (common.uses_graphs)
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test_prestate(
+            test_graphs_give_the_bits_of_their_operations, &common);
+    for (int i = 0; i < operation_count; i++) {
         subjects[i] = common;
         subjects[i].operation = &operations[i];
-        tests[count] = (struct CMUnitTest){operations[i].name, test_operation_matches_the_cpu,
-                                           .initial_state = &subjects[i]};
+        if (common.fuses_gelu || operations[i].play != play_fused_gelu)
+            tests[count++] = (struct CMUnitTest){operations[i].name, test_operation_matches_the_cpu,
+                                                 .initial_state = &subjects[i]};
     }
     print_message("%s\n", common.gpu->description);
     return _cmocka_run_group_tests(common.gpu->description, tests, count, NULL, NULL);
@@ -197,6 +252,8 @@ int main(int argc, char **argv)
         {"precision", CLI_CHOICE, &only, "NAME", "test only this one; auto tests all",
          .choices = bert_precision_names},
         {"large", CLI_FLAG, &subject.large, .help = "add sizes that fill a real GPU"},
+        {"cuda-graphs", CLI_FLAG, &subject.uses_graphs, .help = "as in gradsum-bert train"},
+        {"fused-gelu", CLI_FLAG, &subject.fuses_gelu, .help = "likewise, with GELU's tanh form"},
         {"only", CLI_TEXT, &pattern, "PATTERN", .help = "run only the tests so named"},
         {0},
     };

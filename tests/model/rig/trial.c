@@ -16,11 +16,10 @@ struct bert_config trial_config(int hidden_size)
     return config;
 }
 
-void trial_open(struct trial *trial, enum bert_device device, enum bert_precision precision,
+void trial_open(struct trial *trial, struct bert_backend_options options,
                 const struct bert_config *config, const struct bert_limits *limits)
 {
-    struct bert_backend_options options = {
-        .device = device, .precision = precision, .keeps_backup = true};
+    options.keeps_backup = true;
     *trial = (struct trial){.config = *config, .limits = *limits};
     ASSERT_OK(bert_backend_open(&options, &trial->backend, &error));
     ASSERT_OK(bert_model_create(trial->backend, config, limits, &trial->model, &error));

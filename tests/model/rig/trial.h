@@ -39,7 +39,7 @@ struct trial {
 /* Two layers of two heads each, with dropout, and weights large enough for attention to matter. */
 struct bert_config trial_config(int hidden_size);
 
-void trial_open(struct trial *trial, enum bert_device device, enum bert_precision precision,
+void trial_open(struct trial *trial, struct bert_backend_options options,
                 const struct bert_config *config, const struct bert_limits *limits);
 void trial_close(struct trial *trial);
 

@@ -160,6 +160,9 @@ enum status cpu_backend_open(const struct bert_backend_options *options,
     if (options->precision != BERT_PRECISION_AUTO && options->precision != BERT_PRECISION_FP32)
         return FAIL(error, STATUS_UNSUPPORTED, "%s needs a GPU; the CPU computes in fp32",
                     bert_precision_names[options->precision]);
+    if (options->uses_graphs || options->fuses_gelu)
+        return FAIL(error, STATUS_UNSUPPORTED, "%s needs a GPU",
+                    options->uses_graphs ? "--cuda-graphs" : "--fused-gelu");
     struct cpu_backend *cpu = calloc(1, sizeof *cpu);
     if (!cpu)
         return FAIL_MEMORY(error, "the CPU back end");

@@ -57,6 +57,8 @@ static void cuda_close(struct bert_backend *backend)
         cudaStreamSynchronize(cuda->stream);
         cudaStreamDestroy(cuda->stream);
     }
+    if (cuda->capture_stream)
+        cudaStreamDestroy(cuda->capture_stream);
     for (int i = 0; i < UPLOAD_SLOTS; i++) {
         if (cuda->slots[i].copied)
             cudaEventDestroy(cuda->slots[i].copied);
@@ -148,6 +150,7 @@ static void install(struct cuda_backend *cuda)
     cuda->ops.stamp = cuda_stamp;
     cuda->ops.between_stamps = cuda_between_stamps;
     cuda_install_memory(cuda);
+    cuda_install_graphs(cuda);
     cuda_install_matmul(cuda);
     cuda_install_rows(cuda);
     cuda_install_columns(cuda);

@@ -32,8 +32,9 @@ struct cuda_backend {
     struct error failure; /* the first one */
 
     int multiprocessors;
-    int sharers; /* ranks on this GPU */
-    cudaStream_t stream;
+    int sharers;                 /* ranks on this GPU */
+    cudaStream_t stream;         /* base.stream, or while a graph is made, the next */
+    cudaStream_t capture_stream; /* NULL until then */
     cudaEvent_t stamps[2];
     void *workspace; /* any operation may use all of it */
     uint64_t workspace_bytes;
@@ -56,6 +57,7 @@ PRINTF_LIKE(2) void cuda_fail(struct cuda_backend *cuda, const char *format, ...
 
 /* Each fills in its entries of the table, for the back end's precision. */
 void cuda_install_memory(struct cuda_backend *cuda);
+void cuda_install_graphs(struct cuda_backend *cuda);
 void cuda_install_matmul(struct cuda_backend *cuda);
 void cuda_install_rows(struct cuda_backend *cuda);
 void cuda_install_columns(struct cuda_backend *cuda);

@@ -37,6 +37,33 @@ static cublasStatus_t set(struct problem *problem, cublasLtMatmulDescAttributes_
     return cublasLtMatmulDescSetAttribute(&problem->description, name, &value, sizeof value);
 }
 
+static cublasStatus_t point(struct problem *problem, cublasLtMatmulDescAttributes_t name,
+                            const void *pointer)
+{
+    return cublasLtMatmulDescSetAttribute(&problem->description, name, &pointer, sizeof pointer);
+}
+
+/* An algorithm is chosen for these pointers' alignment and then serves others, but all have 16. */
+static cublasStatus_t describe_epilogue(struct problem *problem, const struct matmul_op *op)
+{
+    static const cublasLtEpilogue_t kinds[] = {
+        [EPILOGUE_NONE] = CUBLASLT_EPILOGUE_BIAS,
+        [EPILOGUE_GELU] = CUBLASLT_EPILOGUE_GELU_AUX_BIAS,
+        [EPILOGUE_GELU_SLOPE] = CUBLASLT_EPILOGUE_DGELU_BGRAD,
+    };
+    const void *row = op->epilogue == EPILOGUE_GELU_SLOPE ? op->column_sums : op->bias;
+    if (!row)
+        return CUBLAS_STATUS_SUCCESS;
+    TRY_BLAS(set(problem, CUBLASLT_MATMUL_DESC_EPILOGUE, kinds[op->epilogue]));
+    TRY_BLAS(point(problem, CUBLASLT_MATMUL_DESC_BIAS_POINTER, row));
+    if (op->epilogue == EPILOGUE_NONE)
+        return CUBLAS_STATUS_SUCCESS;
+    const int64_t width = op->n;
+    TRY_BLAS(point(problem, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, op->gelu_input));
+    return cublasLtMatmulDescSetAttribute(
+        &problem->description, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, &width, sizeof width);
+}
+
 static cublasStatus_t describe(struct problem *problem, const struct matmul_op *op,
                                cudaDataType type)
 {
@@ -45,11 +72,7 @@ static cublasStatus_t describe(struct problem *problem, const struct matmul_op *
         set(problem, CUBLASLT_MATMUL_DESC_TRANSA, op->transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N));
     TRY_BLAS(
         set(problem, CUBLASLT_MATMUL_DESC_TRANSB, op->transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N));
-    if (op->bias) {
-        TRY_BLAS(set(problem, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
-        TRY_BLAS(cublasLtMatmulDescSetAttribute(
-            &problem->description, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &op->bias, sizeof op->bias));
-    }
+    TRY_BLAS(describe_epilogue(problem, op));
     TRY_BLAS(lay_out(&problem->a, type, op->m, op->k, op->transpose_a));
     TRY_BLAS(lay_out(&problem->b, type, op->k, op->n, op->transpose_b));
     return lay_out(&problem->c, op->c_is_fp32 ? CUDA_R_32F : type, op->m, op->n, false);
@@ -99,7 +122,8 @@ static cublasStatus_t multiply(struct cuda_backend *cuda, const struct matmul_op
     TRY_BLAS(describe(&problem, op, type_of(cuda->base.precision)));
 
     /* Each batch brings a new number of rows, but all its layers have the same shapes. */
-    int flags = op->transpose_a | op->transpose_b << 1 | op->c_is_fp32 << 2 | (op->bias ? 8 : 0);
+    int flags = op->transpose_a | op->transpose_b << 1 | op->c_is_fp32 << 2 | (op->bias ? 8 : 0) |
+                (int)op->epilogue << 4;
     const int shape[] = {op->m, op->n, op->k, flags};
     uint64_t hash = 0;
     for (size_t i = 0; i < COUNT_OF(shape); i++)
@@ -120,7 +144,12 @@ static cublasStatus_t multiply(struct cuda_backend *cuda, const struct matmul_op
 static void matmul(struct bert_backend *backend, const struct matmul_op *op)
 {
     cublasStatus_t status = multiply(cuda_of(backend), op);
-    if (status != CUBLAS_STATUS_SUCCESS)
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED && op->epilogue != EPILOGUE_NONE)
+        cuda_fail(cuda_of(backend),
+                  "cuBLASLt cannot fuse GELU into a product of %d x %d by %d x %d "
+                  "here; leave out --fused-gelu",
+                  op->m, op->k, op->k, op->n);
+    else if (status != CUBLAS_STATUS_SUCCESS)
         cuda_fail(cuda_of(backend), "multiplying %d x %d by %d x %d failed: %s", op->m, op->k,
                   op->k, op->n, cublasLtGetStatusString(status));
 }

@@ -47,6 +47,8 @@ enum status bert_backend_open(const struct bert_backend_options *options,
     bool on_cpu = (*backend)->device == BERT_DEVICE_CPU;
     (*backend)->gradient_allocator =
         on_cpu ? options->gradient_allocator : (struct bert_allocator){0};
+    (*backend)->uses_graphs = options->uses_graphs;
+    (*backend)->fuses_gelu = options->fuses_gelu;
     (*backend)->keeps_backup = options->keeps_backup;
     char *description = (*backend)->description;
     size_t length = strlen(description);

@@ -20,6 +20,7 @@ static void take_shared_buffers(struct bert_model *model)
     net->branch_gradient = store_take_matrix(store, net->max_tokens, hidden);
     net->inner_gradient = store_take_matrix(store, net->max_tokens, hidden);
     net->wide_gradient = store_take_matrix(store, net->max_tokens, widest);
+    net->column_sums = store_take_matrix(store, 1, net->config.intermediate_size);
     net->scratch = store_take_floats(store, max_u64(for_attention, 2 * net->max_tokens));
     net->step_state = store_take(store, sizeof(struct step_state));
     model->input_buffers.device = store_take(store, input_words(&model->limits) * sizeof(int32_t));
@@ -158,6 +159,7 @@ static enum status allocate(struct bert_model *model, struct error *error)
     if (!model->buckets || !model->layers || !model->net.store.parameters ||
         !model->input_buffers.host || !model->input_buffers.id_counts)
         return FAIL_MEMORY(error, "the model");
+    TRY(graphs_init(&model->graphs, model->net.backend, 2 * config->num_hidden_layers, error));
     return allocate_on_backend(model, error);
 }
 
@@ -190,6 +192,11 @@ enum status bert_model_create(struct bert_backend *backend, const struct bert_co
     *model = NULL;
     TRY(bert_config_check(config, error));
     TRY(check_limits(limits, config, error));
+    if (backend->fuses_gelu && config->hidden_act != BERT_GELU_TANH)
+        return FAIL(
+            error, STATUS_ARGUMENT,
+            "--fused-gelu computes GELU's tanh form, but this model has the exact one; leave it "
+            "out, or change the model with --gelu tanh");
     struct bert_model *made = calloc(1, sizeof *made);
     if (!made)
         return FAIL_MEMORY(error, "the model");
@@ -207,6 +214,7 @@ void bert_model_destroy(struct bert_model *model)
 {
     if (!model)
         return;
+    graphs_free(&model->graphs);
     if (model->net.store.memory)
         model->net.ops->release(model->net.backend, model->net.store.memory);
     free(model->net.store.parameters);

@@ -38,6 +38,10 @@ struct bert_backend_options {
     int cores;
     uint64_t memory_bytes;
 
+    /* These need a GPU. Each changes the results by rounding. */
+    bool uses_graphs; /* in training, the encoder's layers are replayed from CUDA graphs */
+    bool fuses_gelu;  /* the encoder's GELU, of the tanh form, is part of its matrix products */
+
     bool keeps_backup;                        /* models have room for bert_model_back_up() */
     struct bert_allocator gradient_allocator; /* if given, it holds the CPU's gradients */
 };
@@ -49,6 +53,6 @@ struct bert_backend {
     enum bert_precision precision; /* never AUTO */
     void *stream;                  /* the cudaStream_t of all its work; NULL on the CPU */
     char description[320];         /* such as "GPU 0 (NVIDIA H100 80GB HBM3) in bf16" */
-    bool keeps_backup;
+    bool uses_graphs, fuses_gelu, keeps_backup;
     struct bert_allocator gradient_allocator; /* never set on a GPU */
 };

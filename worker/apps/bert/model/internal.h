@@ -1,6 +1,7 @@
 /* What a model consists of, for the files that implement model.h. */
 #pragma once
 
+#include "worker/apps/bert/model/graphs.h"
 #include "worker/apps/bert/model/layers/layers.h"
 
 struct encoder_layer {
@@ -12,6 +13,7 @@ struct bert_model {
     struct network net;
     struct bert_limits limits;
     struct input_buffers input_buffers;
+    struct graphs graphs; /* two for each encoder layer: forward and backward */
 
     struct embeddings embeddings;
     struct encoder_layer *layers;

@@ -8,8 +8,8 @@
  * To overlap the sums with the next forward pass, call bert_model_update_bucket() from that pass's
  * `bucket_needed` in place of bert_model_update().
  *
- * On a GPU the other calls only enqueue work on the back end's stream. All memory is allocated by
- * bert_model_create(). The same calls give the same bits in every run. */
+ * On a GPU the other calls only enqueue work on the back end's stream. All memory, other than
+ * graphs, is allocated by bert_model_create(). The same calls give the same bits in every run. */
 #pragma once
 
 #include <stdbool.h>

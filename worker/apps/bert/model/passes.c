@@ -17,28 +17,49 @@ static enum status load(struct bert_model *model, const struct bert_batch *batch
 {
     struct network *net = &model->net;
     TRY(bert_batch_check(batch, &net->config, &model->limits, error));
-    net->inputs = inputs_load(net->backend, &model->input_buffers, &net->config, batch, pass);
+    net->inputs =
+        inputs_load(net->backend, &model->input_buffers, &net->config, &model->limits, batch, pass);
     net->training = pass != NULL;
+    graphs_select(&model->graphs, pass ? &net->inputs : NULL);
     return STATUS_OK;
 }
 
+/* A layer's pass is one graph, so that the caller can update weights and start sums in between. */
+static const void *layer_forward(struct bert_model *model, int index, const void *hidden)
+{
+    struct encoder_layer *layer = &model->layers[index];
+    if (graphs_enter(&model->graphs, 2 * index)) {
+        hidden = attention_forward(&model->net, &layer->attention, hidden);
+        feed_forward_forward(&model->net, &layer->feed_forward, hidden);
+    }
+    graphs_leave(&model->graphs, 2 * index);
+    return layer->feed_forward.merge.norm.output;
+}
+
+static void layer_backward(struct bert_model *model, int index)
+{
+    if (graphs_enter(&model->graphs, 2 * index + 1)) {
+        feed_forward_backward(&model->net, &model->layers[index].feed_forward);
+        attention_backward(&model->net, &model->layers[index].attention);
+    }
+    graphs_leave(&model->graphs, 2 * index + 1);
+}
+
 /* The forward pass of the layers in one bucket. Returns the hidden states after them. */
-static const void *forward(const struct bert_model *model, int bucket, const void *hidden,
+static const void *forward(struct bert_model *model, int bucket, const void *hidden,
                            const struct bert_pass *pass)
 {
     const struct network *net = &model->net;
     if (bucket == 0)
         return embeddings_forward(net, &model->embeddings);
-    if (bucket < model->bucket_count - 1) {
-        hidden = attention_forward(net, &model->layers[bucket - 1].attention, hidden);
-        return feed_forward_forward(net, &model->layers[bucket - 1].feed_forward, hidden);
-    }
+    if (bucket < model->bucket_count - 1)
+        return layer_forward(model, bucket - 1, hidden);
     masked_lm_forward(net, &model->masked_lm, hidden, pass->masked_total);
     next_sentence_forward(net, &model->next_sentence, hidden, pass->next_total);
     return hidden;
 }
 
-static enum status forward_pass(const struct bert_model *model, const struct bert_pass *pass,
+static enum status forward_pass(struct bert_model *model, const struct bert_pass *pass,
                                 struct error *error)
 {
     const void *hidden = NULL;
@@ -53,7 +74,7 @@ static enum status forward_pass(const struct bert_model *model, const struct ber
 
 /* The backward pass of the layers in one bucket. The decoder's gradient goes to the word table, and
  * so is handed out last, with the embeddings. */
-static void backward(const struct bert_model *model, int bucket)
+static void backward(struct bert_model *model, int bucket)
 {
     const struct network *net = &model->net;
     if (bucket == model->bucket_count - 1) {
@@ -62,8 +83,7 @@ static void backward(const struct bert_model *model, int bucket)
         next_sentence_backward(net, &model->next_sentence);
         masked_lm_backward(net, &model->masked_lm);
     } else if (bucket > 0) {
-        feed_forward_backward(net, &model->layers[bucket - 1].feed_forward);
-        attention_backward(net, &model->layers[bucket - 1].attention);
+        layer_backward(model, bucket - 1);
     } else {
         embeddings_backward(net, &model->embeddings);
     }

@@ -31,6 +31,8 @@ static enum status open_backend(struct trainer *trainer, struct error *error)
         .local_size = trainer->job.local_size,
         .cores = resources.cores,
         .memory_bytes = resources.memory_bytes,
+        .uses_graphs = trainer->options.cuda_graphs,
+        .fuses_gelu = trainer->options.fused_gelu,
         .keeps_backup = trainer_overlaps(trainer),
     };
     if (trainer->job.size > 1)

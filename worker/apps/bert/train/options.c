@@ -161,6 +161,10 @@ void options_parse(struct train_options *options, int argc, char **argv)
         {"precision", CLI_CHOICE, &o->precision,
          .help = "Of activations (auto: the best that the device has)",
          .choices = bert_precision_names},
+        {"cuda-graphs", CLI_FLAG, &o->cuda_graphs,
+         .help = "Replay the layers from CUDA graphs, padding batches a little"},
+        {"fused-gelu", CLI_FLAG, &o->fused_gelu,
+         .help = "Compute GELU inside cuBLASLt's products; needs the tanh form"},
         {"micro-batch", CLI_INTEGER, &o->micro_batch, "N",
          "The most sequences that a rank takes at once (auto)", .min = 1, .max = 1 << 16},
         {"comm", CLI_CHOICE, &o->comm, .help = "How gradients are summed (gradsum)",
@@ -245,9 +249,10 @@ void options_describe(const struct train_options *options, char *text, size_t si
              "--resume %s\n--model %s\n--held-out-every %" PRId64 "\n--held-out-samples %" PRId64
              "\n"
              "--checkpoint-every %" PRId64 "\n--stop-after %" PRId64 "\n--comm %s\n--order %s\n"
-             "--gelu %s\n",
+             "--gelu %s\n--cuda-graphs %s\n--fused-gelu %s\n",
              on_or_off(o->resume), o->model == OPTION_UNSET ? "unset" : bert_size_names[o->model],
              o->held_out_every, o->held_out_samples, o->checkpoint_every, o->stop_after,
-             comm_names[o->comm], order_names[o->order], bert_gelu_names[o->gelu]);
+             comm_names[o->comm], order_names[o->order], bert_gelu_names[o->gelu],
+             on_or_off(o->cuda_graphs), on_or_off(o->fused_gelu));
     options_describe_recipe(options, text + strlen(text), size - strlen(text));
 }

@@ -46,9 +46,10 @@ struct train_options {
     int64_t held_out_every, held_out_samples;
 
     int device, precision; /* an enum bert_device and an enum bert_precision */
-    int64_t micro_batch;   /* 0 to choose one */
-    int comm;              /* enum comm_kind */
-    int wire, order;       /* a gradsum_wire and an enum order */
+    bool cuda_graphs, fused_gelu;
+    int64_t micro_batch; /* 0 to choose one */
+    int comm;            /* enum comm_kind */
+    int wire, order;     /* a gradsum_wire and an enum order */
     bool overlap;
 };
 

@@ -36,7 +36,7 @@ void attention_declare(struct network *net, struct attention *layer, int index)
 static struct attention_op attention_op(const struct network *net, const struct attention *layer)
 {
     return (struct attention_op){
-        .sequences = net->inputs.sequences,
+        .sequences = net->inputs.segments,
         .tokens = net->inputs.tokens,
         .longest = net->inputs.longest,
         .heads = net->config.num_attention_heads,

@@ -36,10 +36,10 @@ struct linear linear_declare(struct network *net, const char *prefix, const char
     return linear;
 }
 
-static void multiply(const struct network *net, const struct linear *linear, const void *input,
-                     const void *bias, void *output, int rows)
+static struct matmul_op to_output(const struct network *net, const struct linear *linear,
+                                  const void *input, void *output, int rows)
 {
-    struct matmul_op op = {
+    return (struct matmul_op){
         .m = rows,
         .n = linear->outputs,
         .k = linear->inputs,
@@ -47,23 +47,13 @@ static void multiply(const struct network *net, const struct linear *linear, con
         .b = store_working(&net->store, linear->weight),
         .transpose_b = true,
         .c = output,
-        .bias = bias,
     };
-    net->ops->matmul(net->backend, &op);
 }
 
-/* These two leave the bias to the operation that follows, which adds it at no cost. */
-static void linear_forward(const struct network *net, const struct linear *linear,
-                           const void *input, void *output, int rows)
+static void add_weight_gradient(const struct network *net, const struct linear *linear,
+                                const void *input, const void *output_gradient, int rows)
 {
-    multiply(net, linear, input, NULL, output, rows);
-}
-
-static void linear_backward(const struct network *net, const struct linear *linear,
-                            const void *input, const void *output_gradient, void *input_gradient,
-                            bool accumulate, int rows)
-{
-    struct matmul_op to_weight = {
+    struct matmul_op op = {
         .m = linear->outputs,
         .n = linear->inputs,
         .k = rows,
@@ -74,23 +64,47 @@ static void linear_backward(const struct network *net, const struct linear *line
         .c_is_fp32 = true,
         .accumulate = true,
     };
-    struct matmul_op to_input = {
+    net->ops->matmul(net->backend, &op);
+}
+
+static struct matmul_op to_input_gradient(const struct network *net, const struct linear *linear,
+                                          const void *output_gradient, void *input_gradient,
+                                          int rows)
+{
+    return (struct matmul_op){
         .m = rows,
         .n = linear->inputs,
         .k = linear->outputs,
         .a = output_gradient,
         .b = store_working(&net->store, linear->weight),
         .c = input_gradient,
-        .accumulate = accumulate,
     };
-    net->ops->matmul(net->backend, &to_weight);
-    net->ops->matmul(net->backend, &to_input);
+}
+
+/* These two leave the bias to the operation that follows, which adds it at no cost. */
+static void linear_forward(const struct network *net, const struct linear *linear,
+                           const void *input, void *output, int rows)
+{
+    struct matmul_op op = to_output(net, linear, input, output, rows);
+    net->ops->matmul(net->backend, &op);
+}
+
+static void linear_backward(const struct network *net, const struct linear *linear,
+                            const void *input, const void *output_gradient, void *input_gradient,
+                            bool accumulate, int rows)
+{
+    struct matmul_op op = to_input_gradient(net, linear, output_gradient, input_gradient, rows);
+    op.accumulate = accumulate;
+    add_weight_gradient(net, linear, input, output_gradient, rows);
+    net->ops->matmul(net->backend, &op);
 }
 
 void affine_forward(const struct network *net, const struct linear *linear, const void *input,
                     void *output, int rows)
 {
-    multiply(net, linear, input, store_working(&net->store, linear->bias), output, rows);
+    struct matmul_op op = to_output(net, linear, input, output, rows);
+    op.bias = store_working(&net->store, linear->bias);
+    net->ops->matmul(net->backend, &op);
 }
 
 void affine_backward(const struct network *net, const struct linear *linear, const void *input,
@@ -223,13 +237,51 @@ void merge_forward(const struct network *net, const struct merge *merge, const v
     net->ops->norm(net->backend, &op);
 }
 
-void merge_backward(const struct network *net, const struct merge *merge, const void *inner,
-                    const void *residual, void *inner_gradient)
+/* Leaves the gradient of the linear layer's output in the network's branch gradient. */
+static void merge_norm_backward(const struct network *net, const struct merge *merge,
+                                const void *residual)
 {
     struct norm_op op = merge_op(net, merge, residual);
     struct norm_gradients gradients = norm_gradients(net, &merge->norm, net->hidden_gradient);
     gradients.input = net->branch_gradient;
     gradients.input_bias = store_gradients(&net->store, merge->linear.bias);
     net->ops->norm_backward(net->backend, &op, &gradients);
-    linear_backward(net, &merge->linear, inner, gradients.input, inner_gradient, false, op.rows);
+}
+
+void merge_backward(const struct network *net, const struct merge *merge, const void *inner,
+                    const void *residual, void *inner_gradient)
+{
+    merge_norm_backward(net, merge, residual);
+    linear_backward(net, &merge->linear, inner, net->branch_gradient, inner_gradient, false,
+                    net->inputs.tokens);
+}
+
+/* ---- Dense and merge, with GELU inside their products ---- */
+
+void fused_forward(const struct network *net, const struct dense *dense, const void *input,
+                   int rows)
+{
+    struct matmul_op op = to_output(net, &dense->linear, input, dense->output, rows);
+    op.bias = store_working(&net->store, dense->linear.bias);
+    op.epilogue = EPILOGUE_GELU;
+    op.gelu_input = dense->product;
+    net->ops->matmul(net->backend, &op);
+}
+
+void fused_backward(const struct network *net, const struct dense *dense, const struct merge *merge,
+                    const void *input)
+{
+    int rows = net->inputs.tokens;
+    struct matmul_op op =
+        to_input_gradient(net, &merge->linear, net->branch_gradient, net->wide_gradient, rows);
+    op.epilogue = EPILOGUE_GELU_SLOPE;
+    op.gelu_input = dense->product;
+    op.column_sums = net->column_sums;
+    merge_norm_backward(net, merge, input);
+    add_weight_gradient(net, &merge->linear, dense->output, net->branch_gradient, rows);
+    net->ops->matmul(net->backend, &op);
+    net->ops->add_column_sums(net->backend, store_gradients(&net->store, dense->linear.bias),
+                              net->column_sums, 1, dense->linear.outputs);
+    linear_backward(net, &dense->linear, input, net->wide_gradient, net->hidden_gradient, true,
+                    rows);
 }

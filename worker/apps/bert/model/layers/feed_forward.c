@@ -13,17 +13,22 @@ void feed_forward_declare(struct network *net, struct feed_forward *layer, int i
     layer->merge = merge_declare(net, prefix, wide);
 }
 
-const void *feed_forward_forward(const struct network *net, struct feed_forward *layer,
-                                 const void *input)
+void feed_forward_forward(const struct network *net, struct feed_forward *layer, const void *input)
 {
     layer->input = input;
-    dense_forward(net, &layer->expand, input, net->inputs.tokens);
+    if (net->backend->fuses_gelu)
+        fused_forward(net, &layer->expand, input, net->inputs.tokens);
+    else
+        dense_forward(net, &layer->expand, input, net->inputs.tokens);
     merge_forward(net, &layer->merge, layer->expand.output, input);
-    return layer->merge.norm.output;
 }
 
 void feed_forward_backward(const struct network *net, const struct feed_forward *layer)
 {
+    if (net->backend->fuses_gelu) {
+        fused_backward(net, &layer->expand, &layer->merge, layer->input);
+        return;
+    }
     merge_backward(net, &layer->merge, layer->expand.output, layer->input, net->wide_gradient);
     dense_backward(net, &layer->expand, layer->input, net->wide_gradient, net->hidden_gradient,
                    true, net->inputs.tokens);

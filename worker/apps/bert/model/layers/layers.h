@@ -23,6 +23,7 @@ struct network {
 
     /* For use within one layer's pass. The first two are as wide as the hidden states. */
     void *branch_gradient, *inner_gradient, *wide_gradient;
+    void *column_sums; /* one row of the feed-forward layer's width */
     float *scratch;
 
     /* Of the pass in progress. */
@@ -100,6 +101,13 @@ void merge_forward(const struct network *net, const struct merge *merge, const v
 void merge_backward(const struct network *net, const struct merge *merge, const void *inner,
                     const void *residual, void *inner_gradient);
 
+/* For a back end that fuses GELU into products. The first is in place of dense_forward(). The
+ * second takes the network's hidden gradient through a merge and the dense layer before it. */
+void fused_forward(const struct network *net, const struct dense *dense, const void *input,
+                   int rows);
+void fused_backward(const struct network *net, const struct dense *dense, const struct merge *merge,
+                    const void *input);
+
 /* ---- Layers. Forward passes return their output. ---- */
 
 struct embeddings {
@@ -138,8 +146,8 @@ struct feed_forward {
 };
 
 void feed_forward_declare(struct network *net, struct feed_forward *layer, int index);
-const void *feed_forward_forward(const struct network *net, struct feed_forward *layer,
-                                 const void *input);
+/* Its output is that of the merge's norm. */
+void feed_forward_forward(const struct network *net, struct feed_forward *layer, const void *input);
 void feed_forward_backward(const struct network *net, const struct feed_forward *layer);
 
 /* The heads add to the hidden gradient. `total` divides the loss, and is 0 in evaluation. */

@@ -12,6 +12,13 @@
 #include "worker/apps/bert/model/ops/dropout.h"
 #include "worker/apps/bert/model/ops/update.h"
 
+/* What a product does with GELU's tanh form. Only a back end that fuses GELU is asked to. */
+enum gelu_epilogue {
+    EPILOGUE_NONE,
+    EPILOGUE_GELU,       /* gelu_input = a b + bias, and c = gelu(gelu_input) */
+    EPILOGUE_GELU_SLOPE, /* c = a b times gelu'(gelu_input), and column_sums = those of c */
+};
+
 /* c[m, n] = a[m, k] b[k, n], where a transposed operand is stored the other way round. */
 struct matmul_op {
     int m, n, k;
@@ -21,6 +28,10 @@ struct matmul_op {
     bool c_is_fp32;
     bool accumulate;
     const void *bias; /* NULL, or a row to add to each of c's; not with the two flags above */
+
+    /* Not with those flags either. Both arrays are in the back end's precision. */
+    enum gelu_epilogue epilogue;
+    void *gelu_input, *column_sums;
 };
 
 enum embedding_table {
@@ -82,7 +93,8 @@ struct activation_op {
     void *output;
 };
 
-/* Self-attention within each of the packed sequences. */
+/* Self-attention within each of the packed sequences. With graphs, some may be empty, and
+ * `longest` may be more than any has. */
 struct attention_op {
     int sequences, tokens, longest;
     int heads, head_size;
@@ -118,6 +130,14 @@ struct bert_ops {
     /* Sets stamp 0 or 1 to the time at which everything before it is done. */
     void (*stamp)(struct bert_backend *backend, int which);
     double (*between_stamps)(struct bert_backend *backend);
+
+    /* Only for a back end that uses graphs. Between the first two, operations do not run but make a
+     * graph, which is NULL after a failure. Those on memory, other than zero() and copy(), are not
+     * allowed there. Replaying it runs them with the same arguments. */
+    void (*start_graph)(struct bert_backend *backend);
+    void *(*finish_graph)(struct bert_backend *backend);
+    void (*replay_graph)(struct bert_backend *backend, void *graph);
+    void (*release_graph)(struct bert_backend *backend, void *graph);
 
     uint64_t (*available_bytes)(struct bert_backend *backend);
     /* Aligned to 256 bytes; NULL when there is too little. */
