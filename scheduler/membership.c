@@ -15,12 +15,14 @@
 static const struct {
     const char *name;
     size_t offset;
+    const char *const *choices; /* for the values from 1 on, if they are not numbers */
 } wish_fields[] = {
-    {"GRADSUM_WINDOW_BYTES", offsetof(Gs__Geometry, window_bytes)},
-    {"GRADSUM_CHUNK_BYTES", offsetof(Gs__Geometry, chunk_bytes)},
-    {"BYTEPS_PARTITION_BYTES", offsetof(Gs__Geometry, partition_bytes)},
-    {"BYTEPS_SCHEDULING_CREDIT", offsetof(Gs__Geometry, credit)},
-    {"GRADSUM_LANES", offsetof(Gs__Geometry, lanes_per_order)},
+    {"GRADSUM_WINDOW_BYTES", offsetof(Gs__Geometry, window_bytes), NULL},
+    {"GRADSUM_CHUNK_BYTES", offsetof(Gs__Geometry, chunk_bytes), NULL},
+    {"BYTEPS_PARTITION_BYTES", offsetof(Gs__Geometry, partition_bytes), NULL},
+    {"BYTEPS_SCHEDULING_CREDIT", offsetof(Gs__Geometry, credit), NULL},
+    {"GRADSUM_LANES", offsetof(Gs__Geometry, lanes_per_order), NULL},
+    {"GRADSUM_WORKER_SHARE", offsetof(Gs__Geometry, worker_share), worker_share_names},
 };
 
 void membership_init(struct membership *membership, const struct settings *settings,
@@ -77,6 +79,10 @@ static enum status merge_wishes(Gs__Geometry *merged, const Gs__Geometry *wishes
     for (size_t i = 0; i < COUNT_OF(wish_fields); i++) {
         uint64_t *agreed = (uint64_t *)((char *)merged + wish_fields[i].offset);
         uint64_t wished = *(const uint64_t *)((const char *)wishes + wish_fields[i].offset);
+        const char *const *choices = wish_fields[i].choices;
+        if (wished && *agreed && wished != *agreed && choices)
+            return FAIL(error, STATUS_SETTING, "%s has %s=%s, but another node has %s", who,
+                        wish_fields[i].name, choices[wished - 1], choices[*agreed - 1]);
         if (wished && *agreed)
             TRY(check_equal(who, wish_fields[i].name, wished, "another node", *agreed, error));
         *agreed = max_u64(*agreed, wished);

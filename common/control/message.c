@@ -68,6 +68,7 @@ Gs__Geometry message_wishes(const struct settings *settings)
     wishes.partition_bytes = settings->partition_bytes;
     wishes.credit = (uint64_t)settings->credit;
     wishes.lanes_per_order = (uint64_t)settings->lanes;
+    wishes.worker_share = (uint64_t)(settings->worker_share - SETTING_UNSET);
     return wishes;
 }
 

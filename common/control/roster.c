@@ -51,7 +51,20 @@ bool geometry_is_within_limits(const Gs__Geometry *geometry)
            is_unset_or_within(geometry->chunk_bytes, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES) &&
            is_unset_or_within(geometry->partition_bytes, FRAME_ALIGNMENT, GIB) &&
            geometry->device_partition_bytes <= GIB && geometry->credit <= MAX_CREDIT &&
-           geometry->lanes_per_order <= MAX_LANES;
+           geometry->lanes_per_order <= MAX_LANES && geometry->worker_share <= WORKER_SHARE_COUNT;
+}
+
+bool geometry_asks_for_nccl(const Gs__Geometry *geometry)
+{
+    return geometry->worker_share == 1 + WORKER_SHARE_NCCL;
+}
+
+/* NCCL needs about 32 MiB in a call to fill the NVLink of eight GPUs, and more to fill their NICs.
+ */
+uint64_t geometry_device_partition(uint32_t local_size, bool has_lanes, bool shares_with_nccl)
+{
+    const uint64_t most_gpus = 8, of_each = has_lanes && shares_with_nccl ? 16 * MIB : 4 * MIB;
+    return (has_lanes ? min_u64(local_size, most_gpus) : most_gpus) * of_each;
 }
 
 static bool geometry_is_sound(const Gs__Geometry *geometry)
@@ -163,6 +176,7 @@ static enum status share_out(struct roster *roster, struct error *error)
     for (uint32_t i = machines; i < cluster_size(&cluster); i++) {
         if (weights[i] > 0)
             add_reducer(roster, workers + i - machines, weights[i]);
+        roster->spare_weight += weights[i];
     }
     for (uint32_t i = 0; i < machines; i++)
         hand_over(roster, i);
@@ -207,6 +221,8 @@ enum status roster_read(const Gs__Roster *message, uint64_t id, struct roster **
     roster->machine_count = message->machine_count;
     roster->local_size = message->local_size;
     roster->geometry = read_geometry(message->geometry);
+    roster->geometry.shares_with_nccl =
+        geometry_asks_for_nccl(message->geometry) && message->machine_count > 1;
     roster->measures = message->measures;
     roster->outage = message->outage;
     snprintf(roster->news, sizeof roster->news, "%s", message->news);
@@ -281,6 +297,7 @@ enum status roster_of_group(const struct roster *job, const uint32_t *ranks, uin
     group->local_size = local_size;
     group->geometry = job->geometry;
     group->geometry.lanes_per_order = 1;
+    group->geometry.shares_with_nccl = 0; /* machines agree on no order between groups */
     group->geometry.window_bytes = job->geometry.window_bytes / job->local_size * local_size;
     group->window_bytes = job->window_bytes / job->local_size * local_size;
     for (uint32_t i = 0; i < count; i++) {
@@ -291,6 +308,11 @@ enum status roster_of_group(const struct roster *job, const uint32_t *ranks, uin
     for (uint32_t i = 0; i < server_count; i++)
         group->nodes[count + i] = server_in_group(job->nodes[worker_count + i], group, job);
     bool has_lanes = roster_has_lanes(job) && (group->machine_count > 1 || count == worker_count);
+    if (job->geometry.device_partition_bytes ==
+        geometry_device_partition(job->local_size, roster_has_lanes(job),
+                                  job->geometry.shares_with_nccl))
+        group->geometry.device_partition_bytes =
+            geometry_device_partition(local_size, has_lanes, false);
     return hand_out(group, has_lanes ? share_out(group, error) : STATUS_OK, created);
 }
 

@@ -27,7 +27,8 @@ struct geometry {
     uint64_t partition_bytes;
     uint64_t device_partition_bytes;
     uint64_t credit;
-    uint64_t lanes_per_order; /* for each process */
+    uint64_t lanes_per_order;  /* for each process */
+    uint64_t shares_with_nccl; /* 1 if the workers' share of a GPU tensor goes through NCCL */
 };
 
 struct node {
@@ -69,12 +70,18 @@ struct roster {
     uint32_t reducer_count;   /* 0 without lanes */
     struct reducer *reducers; /* every machine, and then servers */
     uint64_t total_weight;
+    uint64_t spare_weight;     /* of the servers that have links of their own */
     uint64_t least_relay_rate; /* of all machines together but the fastest */
     struct paired_parts paired;
 };
 
 /* For a roster's geometry, or a node's wishes: whether all that it sets could be used. */
 bool geometry_is_within_limits(const Gs__Geometry *geometry);
+
+bool geometry_asks_for_nccl(const Gs__Geometry *geometry);
+
+/* Unless the user sets it. NCCL orders its sums by size, so this must follow no measurement. */
+uint64_t geometry_device_partition(uint32_t local_size, bool has_lanes, bool shares_with_nccl);
 
 /* Checks the scheduler's message, and finds this node in it by its id. */
 enum status roster_read(const Gs__Roster *message, uint64_t id, struct roster **created,

@@ -15,6 +15,7 @@ enum {
     MAX_SECONDS = 30 * 24 * 3600,
 };
 
+const char *const worker_share_names[] = {"cpu", "nccl", NULL};
 static const char *const roles[] = {"worker", "server", "scheduler", NULL};
 static const char *const levels[] = {"trace", "debug", "info", "warning", "error", "fatal", NULL};
 static const char *const off[] = {"0", NULL};
@@ -176,6 +177,10 @@ const struct setting settings_table[] = {
      FIELD(SETTING_INTEGER, credit), RANGE(0, 64), .fallback = "0"},
     {"GRADSUM_LANES", "Parallel streams of each process; 0 to follow the link's measured rate.",
      FIELD(SETTING_INTEGER, lanes), RANGE(0, MAX_LANES), .fallback = "0"},
+    {"GRADSUM_WORKER_SHARE",
+     "What sums the workers' own share of a GPU tensor: their CPUs, as by default, or "
+     "[NCCL](../guides/gpu.md#sharing-the-work-with-nccl).",
+     FIELD(SETTING_CHOICE, worker_share), .choices = worker_share_names, .may_be_unset = true},
     {"GRADSUM_TCP_CONGESTION",
      "TCP's congestion control for data. By default the system's, but CUBIC or Reno in place of "
      "BBR.",

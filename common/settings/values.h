@@ -13,6 +13,15 @@ enum role {
     ROLE_SCHEDULER,
 };
 
+/* What sums the workers' own share of a GPU tensor. */
+enum worker_share {
+    WORKER_SHARE_CPU,
+    WORKER_SHARE_NCCL,
+    WORKER_SHARE_COUNT,
+};
+
+extern const char *const worker_share_names[]; /* ends with NULL */
+
 enum {
     SETTING_UNSET = -1,
     SETTING_TEXT_SIZE = 256,
@@ -75,6 +84,7 @@ struct settings {
     uint64_t partition_bytes;           /* BYTEPS_PARTITION_BYTES */
     int credit;                         /* BYTEPS_SCHEDULING_CREDIT */
     int lanes;                          /* GRADSUM_LANES */
+    int worker_share;                   /* GRADSUM_WORKER_SHARE, or SETTING_UNSET */
     int engine_threads;                 /* BYTEPS_SERVER_ENGINE_THREAD */
     char congestion[SETTING_TEXT_SIZE]; /* GRADSUM_TCP_CONGESTION */
 

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "common/base/log.h"
+#include "common/control/roster.h"
 #include "proto/frame.h"
 
 #define ROOMY_WINDOW (768 * KIB)
@@ -14,7 +15,6 @@
 #define FAST_CHUNK (64 * KIB)
 #define MAX_CHUNK (256 * KIB)
 #define MAX_PARTITION (4 * MIB)
-#define LOCAL_DEVICE_PARTITION (32 * MIB)
 
 enum {
     CHUNKS_PER_REDUCER = 4,
@@ -104,10 +104,11 @@ static void size_from_window(const struct layout *layout, const Gs__Geometry *wi
     geometry->credit = wished_or(wishes->credit, clamp_u64(WINDOWS_PER_CREDIT * window / partition,
                                                            WINDOWS_PER_CREDIT, MAX_CREDIT));
 
-    /* NCCL orders its sums by size, so a GPU tensor's cuts must not follow a measurement. */
-    uint64_t fixed = layout->reducer_count ? MAX_PARTITION : LOCAL_DEVICE_PARTITION;
+    geometry->worker_share = wishes->worker_share;
+    uint64_t on_gpus = geometry_device_partition(layout->local_size, layout->reducer_count > 0,
+                                                 geometry_asks_for_nccl(wishes));
     geometry->device_partition_bytes =
-        round_down(wished_or(wishes->partition_bytes, fixed), FRAME_ALIGNMENT);
+        round_down(wished_or(wishes->partition_bytes, on_gpus), FRAME_ALIGNMENT);
 }
 
 void geometry_choose(const struct layout *layout, const Gs__Geometry *wishes,

@@ -23,6 +23,10 @@ struct machine {
     struct grant grants[MOST_GRANTS];
     size_t granted;
     size_t finished;
+
+    struct nccl_terms offer;
+    size_t collectives;
+    size_t grants_before[MOST_GRANTS]; /* each collective */
 };
 
 struct election {
@@ -44,6 +48,10 @@ static struct election *election_create(uint64_t seed)
     };
     for (int i = 0; i < MACHINES; i++)
         assert_int_equal(voter_create(&election->roster, &election->machines[i].voter, &error), 0);
+    static const struct nccl_id id = {"the first machine's"};
+    election->machines[0].offer = (struct nccl_terms){.lane_part = 64, &id};
+    election->machines[1].offer.lane_part = 20;
+    election->machines[2].offer.lane_part = 33;
     return election;
 }
 
@@ -87,13 +95,18 @@ static bool vote_or_count(struct election *election, struct machine *machine)
 {
     struct error error;
     if (machine->state == ANSWERED) {
-        assert_int_equal(voter_count(machine->voter, &error), 0);
+        struct nccl_terms terms;
+        assert_int_equal(voter_count(machine->voter, &terms, &error), 0);
+        assert_int_equal(terms.lane_part, 20);
+        assert_string_equal(terms.id->bytes, "the first machine's");
+        while (terms.collectives-- > 0)
+            machine->grants_before[machine->collectives++] = machine->granted;
         while (voter_next_grant(machine->voter, &machine->grants[machine->granted]))
             assert_true(++machine->granted < MOST_GRANTS);
         machine->state = IDLE;
         return true;
     }
-    if (!voter_cast(machine->voter, &machine->vote))
+    if (!voter_cast(machine->voter, machine->offer, &machine->vote))
         return false;
     machine->state = VOTED;
     serve(election, &machine->vote);
@@ -149,6 +162,8 @@ static void test_machines_grant_the_same_partitions_whatever_their_order(void **
             uint64_t bytes = tensor * tensor * 7 % (6 * PARTITION);
             submit(&election->machines[who], tensor * spacing, bytes, (int32_t)(tensor % 5));
             partitions += who == 0 ? max_u64(divide_up(bytes, PARTITION), 1) : 0;
+            for (int i = 0; i < (tensor == 7 ? 150 : 1); i++) /* more than one vote holds */
+                voter_note_collective(election->machines[who].voter);
             left--;
         }
         settle(election);
@@ -156,6 +171,10 @@ static void test_machines_grant_the_same_partitions_whatever_their_order(void **
             assert_int_equal(election->machines[i].finished, partitions);
             assert_memory_equal(election->machines[i].grants, election->machines[0].grants,
                                 partitions * sizeof(struct grant));
+            assert_int_equal(election->machines[i].collectives, TENSORS + 149);
+            assert_memory_equal(election->machines[i].grants_before,
+                                election->machines[0].grants_before,
+                                sizeof election->machines->grants_before);
         }
         election_destroy(election);
     }

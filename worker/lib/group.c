@@ -109,6 +109,8 @@ enum status group_connect(struct group *group, struct error *error)
     struct roster *roster = NULL;
     TRY(make_roster(group, &roster, error));
     enum status status = lanes_connect(&group->lanes, &group->info, roster, error);
+    group->info.spare_part =
+        (uint32_t)(roster->spare_weight * WHOLE_PART / max_u64(roster->total_weight, 1));
     roster_free(roster);
     if (group->is_leaving)
         timer_arm(&group->goodbye, 0);

@@ -38,7 +38,7 @@ static uint64_t slice_start(const struct roster *roster, const struct step *step
 }
 
 void partition_state_plan(struct partition_state *state, const struct roster *roster,
-                          struct request *request, uint64_t staging_offset)
+                          struct request *request, const struct local_message *command)
 {
     const struct description *description = &request->description;
     struct partition partition = cut_partition(roster, description, request->next_partition++);
@@ -50,7 +50,10 @@ void partition_state_plan(struct partition_state *state, const struct roster *ro
         partition.count && (partition.target == ALL_RANKS || partition.target == roster->self);
 
     state->request = request;
-    state->partition = partition;
+    state->partition = partition = cut_split(roster, partition, command->lane_part);
+    state->is_paired = command->is_paired;
+    state->pairing = command->pairing & FRAME_PAIRING;
+    state->lane_part = command->lane_part;
     struct step *step = &state->step;
     *step = (struct step){
         .count = partition.count,
@@ -63,10 +66,12 @@ void partition_state_plan(struct partition_state *state, const struct roster *ro
         .reduction = reduction_for(description, divisor),
         .divisor = divisor,
         .slice_capacity = cut_slice_capacity(roster, partition.count),
+        .nccl_count = partition.nccl_count,
+        .is_mean = description->reduction == REDUCE_MEAN,
         .wire = description->wire,
         .seed = frame_seed(&(struct frame){.key = request->key}, roster_own_machine(roster)),
         .ring = request_order(request),
-        .staging_offset = staging_offset,
+        .staging_offset = command->staging_offset,
         .ticket = request->ticket,
         .is_first = partition.is_first,
         .is_last = partition.is_last,
@@ -110,11 +115,13 @@ static struct deal deal_for(const struct partition_state *state, const struct ro
     uint16_t target = machine_of(roster, state->partition.target);
     uint64_t small = roster->geometry.chunk_bytes / (state->request->name ? 4 : 1);
     uint64_t bytes = operation_bytes(state, roster);
+    if (state->lane_part < WHOLE_PART)
+        return (struct deal){DEAL_SPARES, .part = state->lane_part};
     if (bytes <= small)
         return (struct deal){.kind = DEAL_LEAD};
     switch (roster->machine_count > 1 ? description->collective : COLLECTIVE_ALLREDUCE) {
     case COLLECTIVE_REDUCE:
-        return (struct deal){DEAL_RELAY, target, halvings_for(bytes, roster)};
+        return (struct deal){DEAL_RELAY, target, .halvings = halvings_for(bytes, roster)};
     case COLLECTIVE_BROADCAST:
         return (struct deal){DEAL_RELAY, .reducer = source};
     case COLLECTIVE_REDUCE_SCATTER:

@@ -10,8 +10,8 @@ struct partition_state {
     struct request *request;
     struct partition partition;
     struct step step;
-    bool is_paired; /* these two as in the command to enter */
-    uint8_t pairing;
+    bool is_paired; /* these three as in the command to enter */
+    uint8_t pairing, lane_part;
     struct partition_times times; /* if its request is being traced */
 
     struct segment *segments; /* room for one on each lane */
@@ -22,7 +22,7 @@ struct partition_state {
 
 /* Fills in the partition and the step for the request's next partition. */
 void partition_state_plan(struct partition_state *state, const struct roster *roster,
-                          struct request *request, uint64_t staging_offset);
+                          struct request *request, const struct local_message *command);
 
 /* Appends this rank's slice to the lanes. `number` counts the steps of the request's order. */
 void partition_state_send(struct partition_state *state, const struct roster *roster,

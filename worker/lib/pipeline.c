@@ -253,14 +253,13 @@ static enum status plan_step(struct pipeline *pipeline, struct partition_state *
     struct request *request = next_request(pipeline, command);
     if (!request || memcmp(&request->description, description, sizeof *description) != 0)
         return refuse_command(error);
-    if (command->staging_offset >= cut_staging_bytes(roster, description->memory))
+    if (command->staging_offset >= cut_staging_bytes(roster, description->memory) ||
+        (command->lane_part != WHOLE_PART && !cut_is_shared(roster, description)))
         return refuse_command(error);
-    partition_state_plan(state, roster, request, command->staging_offset);
+    partition_state_plan(state, roster, request, command);
     if (command->staging_offset + cut_footprint(roster, description, state->step.count) >
         cut_staging_bytes(roster, description->memory))
         return refuse_command(error);
-    state->is_paired = command->is_paired;
-    state->pairing = command->pairing & FRAME_PAIRING;
     if (!state->partition.is_last)
         return STATUS_OK;
     if (command->order == ORDER_CALL && request != pipeline->collectives.first)
@@ -366,7 +365,8 @@ static enum status end_phase(struct partition_state *state, enum phase phase, st
 static void finish_step(struct pipeline *pipeline, struct partition_state *state)
 {
     counters_note_partition(&pipeline->group->runtime->counters,
-                            state->step.count * dtype_size(state->step.dtype),
+                            (state->step.count + state->step.nccl_count) *
+                                dtype_size(state->step.dtype),
                             state->partition.is_last);
     if (state->request->traced_step)
         trace_note_partition(pipeline->trace, state);
@@ -503,7 +503,7 @@ enum status pipeline_open(struct pipeline *pipeline, struct error *error)
         TRY(open_flow(pipeline, &pipeline->flows[order], error));
     TRY(stages_open(&pipeline->stages, group, error));
     if (roster_own_local_rank(group->roster) == 0)
-        TRY(sequencer_create(group, lanes_vote(pipeline->lanes),
+        TRY(sequencer_create(group, lanes_vote(pipeline->lanes), pipeline->stages.board,
                              (struct local_sink){hear_sequencer, pipeline}, &pipeline->sequencer,
                              error));
     return group->runtime->member->settings->trace ? trace_open(group, &pipeline->trace, error)

@@ -37,6 +37,7 @@ struct group_info {
     struct roster *roster; /* what it says of the ranks and the geometry holds in every epoch */
     struct loop *loop;     /* the progress thread's */
     struct fault_sink faults;
+    uint32_t spare_part; /* of WHOLE_PART, that the spare servers sum in the latest epoch */
 };
 
 static inline bool group_is_job(const struct group_info *group)

@@ -37,6 +37,7 @@ static struct machine {
     struct watch *watches[MOST_RANKS - 1];
     size_t watch_count;
     struct sequencer *sequencer;
+    struct stage_board board;
     struct segment *vote;
     void (*summoned)(void *owner, uint64_t round);
     uint64_t reports[MOST_RANKS][ORDER_COUNT][PHASE_COUNT], commands[ORDER_COUNT][PHASE_COUNT];
@@ -247,7 +248,7 @@ bool fuzz(struct input input)
     bool has_met = accepted(local_open(&params, &local, &error), &error) &&
                    accepted(local_attach(local, &error), &error);
     if (has_met && !(mode & IS_FOLLOWER))
-        REQUIRE(sequencer_create(&group, (struct lane *)&machine,
+        REQUIRE(sequencer_create(&group, (struct lane *)&machine, &machine.board,
                                  (struct local_sink){hear_sequencer, local}, &machine.sequencer,
                                  &error) == STATUS_OK);
     if (has_met)

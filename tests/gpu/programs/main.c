@@ -107,11 +107,13 @@ static const struct scenario {
     {"wire", run_wire},
     {"wrong-memory", run_wrong_memory},
     {"new-thread", run_new_thread},
+    {"shared", run_shared},
     {"beside-nccl", run_beside_nccl},
     {"early-abort", run_early_abort},
     {"late-mismatch", run_late_mismatch},
     {"ahead", run_ahead},
     {"crossed", run_crossed},
+    {"opposed", run_opposed},
     {"messages", run_messages},
 };
 

@@ -33,6 +33,7 @@ struct rig {
     struct stage *stage;
     struct step *steps;
     struct ticket *ticket;
+    struct stage_board board;
     void *device_state;
 };
 
@@ -170,6 +171,7 @@ static enum status set_up(struct rig *rig, struct error *error)
         .ring_count = 1,
         .staging_bytes = rig->credit * rig->partition_bytes,
         .max_step_bytes = rig->partition_bytes,
+        .board = &rig->board,
         .device_state = &rig->device_state,
     };
     TRY(device_stage_open(&params, rig->input, &rig->stage, error));

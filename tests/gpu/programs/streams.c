@@ -194,6 +194,25 @@ void run_crossed(struct rank *self)
     }
 }
 
+/* The last machine starts the job's sum well before a group's. The others wait for the group's on
+ * their streams, and only then start the job's. */
+void run_opposed(struct rank *self)
+{
+    uint32_t values[COUNT];
+    for (uint32_t i = 0; i < COUNT; i++)
+        values[i] = i;
+    struct rank other = join_group(self, SHAPE_ALL);
+    for (int round = 0; round < 2; round++) {
+        void *one = upload(self, values), *two = upload(self, values);
+        gradsum_handle *early = is_late(self) ? start_sum(self, NULL, one, GRADSUM_I32) : NULL;
+        usleep(early ? 200000 : 0);
+        order_after(self, start_sum(&other, NULL, two, GRADSUM_I32), self->producer);
+        order_after(self, early ? early : start_sum(self, NULL, one, GRADSUM_I32), self->producer);
+        expect_multiples(self, one, self->size);
+        expect_multiples(self, two, self->size);
+    }
+}
+
 /* Prints a digest of sums whose bits depend on the order of their terms. */
 static void fill_with_fractions(const struct rank *self, float values[COUNT])
 {

@@ -4,7 +4,8 @@
  *   enter   HOPS: reduce-scatter   then  TO_HOST: copy the slice out
  *   leave   TO_DEVICE: copy it in  then  HOPS: all-gather
  *
- * A machine's only GPU has no hops, and a machine that is the whole job has no copies.
+ * A machine's only GPU has no hops, and a machine that is the whole job has no copies. Where
+ * the job shares its work with NCCL, `enter` starts with an allreduce across all machines.
  *
  * So that a stream can wait for an operation and the host need not, the rest of the operation is
  * enqueued at once, with a gate before each copy back. A gate may hold up all that is enqueued
@@ -15,23 +16,20 @@
  * - Steps leave early only while every local rank waits for them, and has no unsealed operation in
  *   another ring, which some peer might need first.
  * - Until they have left, an operation of another ring starts only if all its local ranks wait too.
+ *   One that may be shared with NCCL does not start at all, since another machine's GPU would wait
+ * in that allreduce, ahead of what this one's gates wait for.
  */
 #pragma once
 
 #include "worker/cuda/communicator.h"
 #include "worker/cuda/stage/device/device.h"
 
-/* What the local ranks share. */
-struct gpu_board {
-    ncclUniqueId id;
-
-    /* A kernel that NCCL aborts skips its work but still signals its peers, whose kernels then end
-     * with wrong results and no error. So a rank sets this before it aborts, or forces its gates.
-     */
-    atomic_bool has_aborted;
+/* A stage's communicators. */
+enum span {
+    SPAN_MACHINE,
+    SPAN_JOB,
+    SPAN_COUNT,
 };
-
-_Static_assert(sizeof(struct gpu_board) <= STAGE_BOARD_BYTES, "the board has room");
 
 struct ring_flags {
     atomic_uint entered, left; /* by the GPU */
@@ -61,9 +59,9 @@ struct gpu_stage {
     struct stage stage;
     struct stage_params params;
     struct gpu_device *device;
-    struct gpu_stage *next;           /* of the device's */
-    struct communicator communicator; /* the launcher's */
-    atomic_bool is_checking;          /* gpu_launch_check() is due to run */
+    struct gpu_stage *next;                        /* of the device's */
+    struct communicator communicators[SPAN_COUNT]; /* the launcher's */
+    atomic_bool is_checking;                       /* gpu_launch_check() is due to run */
     double checked_at;
 
     /* Each is NULL where the job's shape needs none. The first three hold this rank's slices. */
@@ -80,12 +78,6 @@ struct gpu_stage {
 static inline struct gpu_stage *gpu_stage_of(struct stage *stage)
 {
     return CONTAINER_OF(stage, struct gpu_stage, stage);
-}
-
-/* NULL for a machine's only GPU. */
-static inline struct gpu_board *gpu_stage_board(const struct gpu_stage *gpu)
-{
-    return gpu->params.board;
 }
 
 /* What one rank's slices take of one ring. */
@@ -140,7 +132,7 @@ enum status gpu_launch_enter(const struct launch *launch, struct error *error);
 enum status gpu_launch_leave(const struct launch *launch, struct error *error);
 enum status gpu_launch_delivery(const struct launch *launch, struct error *error);
 
-/* Asks CUDA and NCCL for errors, which no flag would show. */
+/* In nccl_calls.c: asks CUDA and NCCL for errors, which no flag would show. */
 enum status gpu_launch_check(const struct launch *launch, struct error *error);
 
 /* The GPU that holds `pointer`; STATUS_ARGUMENT if none does. */

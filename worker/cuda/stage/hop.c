@@ -110,6 +110,28 @@ struct hop hop_from_slices(const struct hop_site *site, const struct step *step)
     return hop;
 }
 
+/* Widening would double the bytes on the links, so here NCCL adds 16-bit floats in 16 bits. Their
+ * mean is divided first, so that it cannot overflow. */
+struct hop hop_across(const struct hop_site *site, const struct step *step, uint32_t job_size)
+{
+    uint64_t skipped = step->count * dtype_size(step->dtype), count = step->nccl_count;
+    const char *input = (const char *)step->input + skipped;
+    char *output = (char *)step->output + skipped;
+    enum dtype summed = wire_dtype(step->wire, step->dtype);
+    bool is_cast = summed != step->dtype, divides_first = step->is_mean && dtype_size(summed) == 2;
+
+    struct hop hop = {
+        .call = {CALL_ALLREDUCE, input, is_cast ? site->scratch : output, count, .dtype = summed}};
+    if (is_cast || divides_first) {
+        hop.before = conversion_of(site->scratch, summed, input, step->dtype, count);
+        hop.call.input = site->scratch;
+    }
+    if (is_cast || (step->is_mean && !divides_first))
+        hop.after = conversion_of(output, step->dtype, hop.call.output, summed, count);
+    (divides_first ? &hop.before : &hop.after)->divisor = step->is_mean ? job_size : 0;
+    return hop;
+}
+
 struct hop hop_to_outputs(const struct hop_site *site, const struct step *step)
 {
     if (step->source != STEP_ALL)

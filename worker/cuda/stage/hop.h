@@ -1,11 +1,11 @@
-/* Plans a partition's hops between the GPUs of a machine. Nothing here calls CUDA. */
+/* Plans a partition's hops between GPUs. Nothing here calls CUDA. */
 #pragma once
 
 #include "worker/cuda/communicator.h"
 #include "worker/cuda/convert.h"
 #include "worker/lib/stage/stage.h"
 
-/* One NCCL call, which is the same on all local ranks, between two conversions that may be empty.
+/* One NCCL call, which is the same on all of its ranks, between two conversions that may be empty.
  */
 struct hop {
     struct conversion before;
@@ -32,6 +32,9 @@ struct hop hop_to_slices(const struct hop_site *site, const struct step *step);
 
 /* From every rank's slice to the outputs. */
 struct hop hop_from_slices(const struct hop_site *site, const struct step *step);
+
+/* For the step's `nccl_count` elements, among all `job_size` ranks. */
+struct hop hop_across(const struct hop_site *site, const struct step *step, uint32_t job_size);
 
 /* From the inputs straight to the outputs, when the machine is the whole job. */
 struct hop hop_to_outputs(const struct hop_site *site, const struct step *step);

@@ -1,7 +1,5 @@
 /* The work that the launcher enqueues for each phase of a step. */
-#include "common/base/clock.h"
-#include "worker/cuda/stage/gpu_stage.h"
-#include "worker/cuda/stage/hop.h"
+#include "worker/cuda/stage/nccl_calls.h"
 #include "worker/cuda/stage/slices.h"
 
 static bool has_siblings(const struct gpu_stage *gpu)
@@ -18,7 +16,8 @@ static cudaStream_t stream_of(const struct gpu_stage *gpu, enum stream_job job)
  * within a machine keeps off the copies' streams, where the gates of other groups stand. */
 static enum stream_job last_job(const struct gpu_stage *gpu)
 {
-    return has_siblings(gpu) || !gpu->params.has_lanes ? STREAM_HOPS : STREAM_TO_DEVICE;
+    return has_siblings(gpu) || gpu->params.job_size || !gpu->params.has_lanes ? STREAM_HOPS
+                                                                               : STREAM_TO_DEVICE;
 }
 
 static struct hop_site site_of(const struct gpu_stage *gpu, const struct step *step)
@@ -61,78 +60,6 @@ static enum status copy(const struct gpu_stage *gpu, void *to, const void *from,
     return GPU_CHECK(cudaMemcpyAsync(to, from, bytes, kinds[job], stream_of(gpu, job)), error);
 }
 
-/* ---- NCCL ---- */
-
-typedef enum status nccl_action(struct gpu_stage *gpu, const struct collective_call *call,
-                                struct error *error);
-
-static enum status issue(struct gpu_stage *gpu, const struct collective_call *call,
-                         struct error *error)
-{
-    (void)error;
-    communicator_call(&gpu->communicator, call, stream_of(gpu, STREAM_HOPS));
-    return STATUS_OK;
-}
-
-static enum status poll(struct gpu_stage *gpu, const struct collective_call *call,
-                        struct error *error)
-{
-    (void)call;
-    return gpu->communicator.nccl ? communicator_poll(&gpu->communicator, error) : STATUS_OK;
-}
-
-/* Not before the first step: only then have all local ranks opened their stages. */
-static enum status join(struct gpu_stage *gpu, const struct collective_call *call,
-                        struct error *error)
-{
-    if (!gpu->communicator.nccl)
-        TRY(communicator_join(&gpu->communicator, &gpu_stage_board(gpu)->id,
-                              (int)gpu->params.local_rank, (int)gpu->params.local_size, error));
-    return gpu->communicator.joined ? STATUS_OK : poll(gpu, call, error);
-}
-
-/* Repeats the action while it is pending. */
-static enum status use_nccl(struct gpu_stage *gpu, nccl_action *action,
-                            const struct collective_call *call, struct error *error)
-{
-    struct gpu_device *device = gpu->device;
-    for (double since = clock_now(); !device->is_aborted; gpu_pause(since)) {
-        pthread_mutex_lock(&device->nccl_use);
-        enum status status = device->is_aborted ? STATUS_PENDING : action(gpu, call, error);
-        pthread_mutex_unlock(&device->nccl_use);
-        if (status != STATUS_PENDING)
-            return status;
-    }
-    return FAIL(error, STATUS_ABORTED, "the job has failed");
-}
-
-static enum status run_hop(struct gpu_stage *gpu, struct hop hop, struct error *error)
-{
-    cudaStream_t stream = stream_of(gpu, STREAM_HOPS);
-    TRY(use_nccl(gpu, join, NULL, error));
-    TRY_GPU(convert(&hop.before, stream), error);
-    for (uint32_t turn = 0; turn < max_u64(hop.turns, 1); turn++) {
-        struct conversion fold = hop.fold;
-        fold.fold = turn > 0 ? fold.fold : 0;
-        hop.call.root = hop.turns ? (int)turn : hop.call.root;
-        TRY(use_nccl(gpu, issue, &hop.call, error));
-        TRY(use_nccl(gpu, poll, NULL, error));
-        TRY_GPU(convert(&fold, stream), error);
-    }
-    return GPU_CHECK(convert(&hop.after, stream), error);
-}
-
-enum status gpu_launch_check(const struct launch *launch, struct error *error)
-{
-    struct gpu_stage *gpu = launch->gpu;
-    gpu->is_checking = false;
-    TRY(use_nccl(gpu, poll, NULL, error));
-    enum status status = GPU_CHECK(cudaEventQuery(gpu->device->handover), error);
-    return status == STATUS_PENDING ? STATUS_OK : status;
-}
-
-/* ---- Phases ---- */
-
 static enum status copy_out(struct gpu_stage *gpu, const struct step *step, struct error *error)
 {
     const struct mirror *mirror = step->ticket->now.input;
@@ -158,8 +85,10 @@ enum status gpu_launch_enter(const struct launch *launch, struct error *error)
         TRY(await(ring->early_leave, stream_of(gpu, first), error));
 
     struct hop_site site = site_of(gpu, step);
+    if (step->nccl_count > 0)
+        TRY(run_hop(gpu, SPAN_JOB, hop_across(&site, step, gpu->params.job_size), error));
     if (has_siblings(gpu) && step->count > 0 && step->source != STEP_NONE)
-        TRY(run_hop(gpu, hop_to_slices(&site, step), error));
+        TRY(run_hop(gpu, SPAN_MACHINE, hop_to_slices(&site, step), error));
     TRY(hand_over(gpu, first, STREAM_TO_HOST, error));
     TRY(copy_out(gpu, step, error));
     cudaStream_t stream = stream_of(gpu, STREAM_TO_HOST);
@@ -189,8 +118,9 @@ static enum status leave_from_host(struct gpu_stage *gpu, const struct step *ste
     if (has_slices)
         TRY(slice_from_host(gpu, step, has_siblings(gpu) ? site.slice : step->output, error));
     TRY(hand_over(gpu, STREAM_TO_DEVICE, last_job(gpu), error));
-    return has_slices && has_siblings(gpu) ? run_hop(gpu, hop_from_slices(&site, step), error)
-                                           : STATUS_OK;
+    return has_slices && has_siblings(gpu)
+               ? run_hop(gpu, SPAN_MACHINE, hop_from_slices(&site, step), error)
+               : STATUS_OK;
 }
 
 /* A machine that is the whole job does all its work in this phase. */
@@ -199,7 +129,7 @@ static enum status leave_from_inputs(struct gpu_stage *gpu, const struct step *s
 {
     struct hop_site site = site_of(gpu, step);
     if (has_siblings(gpu) && step->count > 0)
-        return run_hop(gpu, hop_to_outputs(&site, step), error);
+        return run_hop(gpu, SPAN_MACHINE, hop_to_outputs(&site, step), error);
     return copy(gpu, step->output, step->input, step->count * dtype_size(step->dtype), STREAM_HOPS,
                 error);
 }

@@ -23,10 +23,13 @@ static void abort_communicators(struct gpu_device *device)
     for (double since = clock_now();
          !(is_locked = pthread_mutex_trylock(&device->nccl_use) == 0) && clock_now() < since + 1;)
         gpu_pause(since);
-    for (struct gpu_stage *gpu = device->stages; gpu; gpu = gpu->next)
-        communicator_begin_leaving(&gpu->communicator, false);
-    for (struct gpu_stage *gpu = device->stages; gpu; gpu = gpu->next)
-        communicator_leave(&gpu->communicator, false);
+    for (int pass = 0; pass < 2; pass++) {
+        for (struct gpu_stage *gpu = device->stages; gpu; gpu = gpu->next) {
+            for (int span = 0; span < SPAN_COUNT; span++)
+                (pass ? communicator_leave : communicator_begin_leaving)(&gpu->communicators[span],
+                                                                         false);
+        }
+    }
     if (is_locked)
         pthread_mutex_unlock(&device->nccl_use);
 }
@@ -53,10 +56,8 @@ static void abort_stage(struct stage *stage, const char *cause)
         return;
     device->launcher.is_cancelled = true;
     pthread_mutex_lock(&device->mutex);
-    for (struct gpu_stage *gpu = device->stages; gpu; gpu = gpu->next) {
-        if (gpu_stage_board(gpu))
-            gpu_stage_board(gpu)->has_aborted = true;
-    }
+    for (struct gpu_stage *gpu = device->stages; gpu; gpu = gpu->next)
+        gpu->params.board->has_aborted = true;
     tickets_fail(&device->tickets, cause);
     for (struct gpu_stage *gpu = device->stages; gpu; gpu = gpu->next)
         force_gates(gpu);
@@ -80,7 +81,8 @@ static void *free_stage(void *argument)
 {
     struct gpu_stage *gpu = argument;
     struct gpu_device *device = gpu->device;
-    communicator_leave(&gpu->communicator, gpu->communicator.joined);
+    for (int span = 0; span < SPAN_COUNT; span++)
+        communicator_leave(&gpu->communicators[span], gpu->communicators[span].joined);
     cudaSetDevice(device->number);
     cudaFree(gpu->scratch);
     cudaFree(gpu->device_slices);
@@ -159,6 +161,12 @@ static enum status allocate(char **memory, uint64_t bytes, bool on_host, struct 
     return status;
 }
 
+static enum status make_id(struct nccl_id *id, struct error *error)
+{
+    _Static_assert(sizeof *id == sizeof(ncclUniqueId), "the board has room for an id");
+    return communicator_make_id((ncclUniqueId *)id, error);
+}
+
 static enum status equip(struct gpu_stage *gpu, struct error *error)
 {
     const struct stage_params *params = &gpu->params;
@@ -183,13 +191,14 @@ static enum status equip(struct gpu_stage *gpu, struct error *error)
         gpu->stage.inbound_bytes = slice_bytes;
     }
     TRY(slices_load_kernels(gpu->device->streams[STREAM_HOPS], error));
-    if (params->local_size == 1)
-        return STATUS_OK;
-    if (params->has_lanes)
+    if (params->local_size > 1 && params->has_lanes)
         TRY(allocate(&gpu->device_slices, slice_bytes, false, error));
-    TRY(allocate(&gpu->scratch, hop_scratch_bytes(params), false, error));
-    return params->local_rank == 0 ? communicator_make_id(&gpu_stage_board(gpu)->id, error)
-                                   : STATUS_OK;
+    if (params->local_size > 1 || params->job_size > 0)
+        TRY(allocate(&gpu->scratch, hop_scratch_bytes(params), false, error));
+    if (params->local_size > 1 && params->local_rank == 0)
+        TRY(make_id(&params->board->machine_id, error));
+    return params->job_size > 0 && params->job_rank == 0 ? make_id(&params->board->job_id, error)
+                                                         : STATUS_OK;
 }
 
 static enum status add_stage(const struct stage_params *params, int number, struct stage **stage,

@@ -26,8 +26,7 @@ static enum status keep_waiting(struct gpu_stage *gpu, struct error *error)
 static enum status test(struct gpu_stage *gpu, const atomic_uint *flag, uint32_t value,
                         struct error *error)
 {
-    if (!flag_has_reached(flag, value) ||
-        (gpu_stage_board(gpu) && gpu_stage_board(gpu)->has_aborted))
+    if (!flag_has_reached(flag, value) || gpu->params.board->has_aborted)
         return keep_waiting(gpu, error);
     return launcher_check(&gpu->device->launcher, error);
 }
@@ -42,8 +41,9 @@ enum status gpu_stage_test_input(struct stage *stage, struct ticket *ticket, str
     struct gpu_stage *gpu = gpu_stage_of(stage);
     const struct ring *ring = ticket->now.unsealed_in;
     bool is_held = ring && ring->early_leaves < gpu->device->early_leaves;
-    return ticket->now.runs_ahead || (is_ready(ticket) && !is_held) ? STATUS_OK
-                                                                    : keep_waiting(gpu, error);
+    bool may_start =
+        ticket->now.runs_ahead ? !(is_held && gpu->params.job_size) : is_ready(ticket) && !is_held;
+    return may_start ? STATUS_OK : keep_waiting(gpu, error);
 }
 
 bool gpu_stage_may_run_ahead(struct stage *stage, uint32_t ring)
@@ -63,7 +63,8 @@ enum status gpu_stage_enter(struct stage *stage, struct step *step, struct error
     struct gpu_stage *gpu = gpu_stage_of(stage);
     struct ring *ring = &gpu->rings[step->ring];
     bool uses_host = gpu_stage_uses_host(gpu, step);
-    bool copies = step->ticket->now.input || (step->count > 0 && step->source != STEP_NONE);
+    bool copies = step->ticket->now.input || step->nccl_count > 0 ||
+                  (step->count > 0 && step->source != STEP_NONE);
     bool awaits_input = step->is_first && !is_ready(step->ticket);
     bool awaits_leaves = ring->early_leaves > 0;
     bool launches = awaits_input || (uses_host && (copies || awaits_leaves));

@@ -9,11 +9,13 @@ enum {
 static uint64_t weight_in(const struct roster *roster, uint32_t reducer, enum pool pool)
 {
     const struct reducer *each = &roster->reducers[reducer];
-    if (pool == POOL_SHARES)
+    uint64_t rate = roster->nodes[each->node].rate;
+    bool is_machine = reducer < roster->machine_count;
+    if (pool == POOL_SPARES && roster->spare_weight > 0)
+        return !is_machine && rate > 0 ? each->weight : 0;
+    if (pool <= POOL_SPARES)
         return each->weight;
-    return (reducer < roster->machine_count) == (pool <= POOL_RELAYS)
-               ? roster->nodes[each->node].rate
-               : 0;
+    return is_machine == (pool <= POOL_RELAYS) ? rate : 0;
 }
 
 /* All turns are equal at first, so servers in the order of a round form a heap. */
@@ -72,11 +74,9 @@ void balancer_close(struct balancer *balancer)
 
 /* None for DEAL_DIRECT. */
 static const enum pool pools[] = {
-    [DEAL_SHARES] = POOL_SHARES,
-    [DEAL_OPENING] = POOL_LEADS,
-    [DEAL_LEAD] = POOL_LEADS,
-    [DEAL_RELAY] = POOL_RELAYS,
-    [DEAL_PAIRED_GATHER] = POOL_PAIRED_GATHER,
+    [DEAL_SHARES] = POOL_SHARES,         [DEAL_SPARES] = POOL_SPARES,
+    [DEAL_OPENING] = POOL_LEADS,         [DEAL_LEAD] = POOL_LEADS,
+    [DEAL_RELAY] = POOL_RELAYS,          [DEAL_PAIRED_GATHER] = POOL_PAIRED_GATHER,
     [DEAL_PAIRED_SUM] = POOL_PAIRED_SUM,
 };
 
@@ -131,7 +131,7 @@ struct server *balancer_pick(const struct balancer *balancer, struct deal deal)
     struct server *named = &balancer->servers[deal.reducer % balancer->count], *next = NULL;
     if (deal.kind == DEAL_LEAD)
         return balancer->lead;
-    if (deal.kind == DEAL_SHARES || deal.kind == DEAL_OPENING || deal.kind == DEAL_RELAY ||
+    if (deal.kind <= DEAL_OPENING || deal.kind == DEAL_RELAY ||
         (deal.kind != DEAL_DIRECT && named->owed_to_spares[deal.kind - DEAL_PAIRED_GATHER] > 0))
         next = next_in_turn(balancer, deal);
     return next ? next : named;

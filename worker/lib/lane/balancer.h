@@ -10,6 +10,7 @@
 /* The round robins. */
 enum pool {
     POOL_SHARES,
+    POOL_SPARES,
     POOL_LEADS, /* these two of machines */
     POOL_RELAYS,
     POOL_PAIRED_GATHER, /* these two of spare servers */

@@ -139,14 +139,20 @@ static void fill_window(struct lane *lane)
         loop_post(lane->loop, &lane->task);
 }
 
+/* The pace is the tensor's, so a chunk also stands for what NCCL has carried beside it. */
 static void slide_window(struct lane *lane)
 {
-    uint64_t were_open = lane->open_bytes;
-    while (lane->first_awaited < lane->next &&
-           !replay_log_at(&lane->log, lane->first_awaited)->awaited)
-        lane->open_bytes -=
-            frame_span(replay_log_at(&lane->log, lane->first_awaited++)->frame.bytes);
-    note_pace(lane, were_open - lane->open_bytes);
+    uint64_t summed_bytes = 0;
+    for (; lane->first_awaited < lane->next; lane->first_awaited++) {
+        const struct chunk *chunk = replay_log_at(&lane->log, lane->first_awaited);
+        uint64_t span = frame_span(chunk->frame.bytes);
+        uint32_t part = chunk->deal.kind == DEAL_SPARES ? chunk->deal.part : WHOLE_PART;
+        if (chunk->awaited)
+            break;
+        lane->open_bytes -= span;
+        summed_bytes += part ? span * WHOLE_PART / part : 0;
+    }
+    note_pace(lane, summed_bytes);
 }
 
 static void ask_for_start(struct lane *lane)

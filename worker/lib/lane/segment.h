@@ -7,6 +7,7 @@
 /* How a chunk finds its server. */
 enum deal_kind {
     DEAL_SHARES,
+    DEAL_SPARES,  /* by the shares of the spare servers alone, if the epoch has any */
     DEAL_OPENING, /* an operation's first chunk: the machines in turn, whatever the operation is */
     DEAL_LEAD,    /* the machine that had the last opening */
     DEAL_DIRECT,  /* `reducer` */
@@ -17,10 +18,15 @@ enum deal_kind {
     DEAL_PAIRED_SUM,
 };
 
+enum {
+    WHOLE_PART = 64
+};
+
 struct deal {
     enum deal_kind kind;
     uint32_t reducer;  /* a machine's number is its reducer's too */
     uint32_t halvings; /* of the chunks and the window */
+    uint32_t part;     /* for DEAL_SPARES: how much of the tensor the lanes carry, of WHOLE_PART */
 };
 
 /* The appender owns it, and leaves it and its buffers alone until `done`. */

@@ -1,6 +1,7 @@
 #include "worker/lib/order/cut.h"
 
 #include "common/control/describe.h"
+#include "worker/lib/lane/segment.h"
 #include "worker/lib/order/local_message.h"
 
 #define LEAST_DEVICE_TURN (128 * KIB)
@@ -105,13 +106,29 @@ uint64_t cut_partition_capacity(const struct roster *roster, const struct descri
     return round_down(capacity, wire_codec(description->wire)->unit_count);
 }
 
+/* NCCL has no exact mean of integers, and no wire format but the element types. For one chunk, the
+ * lanes are quicker than the agreement that NCCL needs. */
+bool cut_is_shared(const struct roster *roster, const struct description *description)
+{
+    bool is_sum = description->reduction == REDUCE_SUM ||
+                  (description->reduction == REDUCE_MEAN && !dtype_is_integer(description->dtype));
+    return roster->geometry.shares_with_nccl && description->memory == MEMORY_DEVICE && is_sum &&
+           (description->collective == COLLECTIVE_ALLREDUCE ||
+            description->collective == COLLECTIVE_PUSH_PULL) &&
+           wire_codec(description->wire)->unit_count == 1 &&
+           description->count * dtype_size(description->dtype) > roster->geometry.chunk_bytes;
+}
+
 struct partition cut_partition(const struct roster *roster, const struct description *description,
                                uint64_t index)
 {
-    if (description->count == 0)
+    bool opens_empty =
+        description->collective == COLLECTIVE_ALLREDUCE && cut_is_shared(roster, description);
+    if (description->count == 0 || (opens_empty && index == 0))
         return (struct partition){
-            .source = ALL_RANKS, .target = ALL_RANKS, .is_first = true, .is_last = true};
+            .source = ALL_RANKS, .target = ALL_RANKS, .is_first = true, .is_last = !opens_empty};
 
+    index -= opens_empty;
     const struct route *route = &routes[description->collective];
     struct extent extent = cut_extent(roster, description);
     uint64_t capacity = cut_partition_capacity(roster, description);
@@ -124,9 +141,21 @@ struct partition cut_partition(const struct roster *roster, const struct descrip
         .input_at = at + each % extent.input_blocks * description->count,
         .output_at = at + each % extent.output_blocks * description->count,
         .count = min_u64(capacity, description->count - at),
-        .is_first = index == 0,
+        .is_first = index == 0 && !opens_empty,
         .is_last = index + 1 == divide_up(description->count, capacity) * blocks,
     };
+}
+
+struct partition cut_split(const struct roster *roster, struct partition partition,
+                           uint32_t lane_part)
+{
+    if (lane_part >= WHOLE_PART)
+        return partition;
+    uint64_t kept =
+        round_down(partition.count * lane_part / WHOLE_PART, SLICE_GRAIN * roster->local_size);
+    partition.nccl_count = partition.count - kept;
+    partition.count = kept;
+    return partition;
 }
 
 uint64_t cut_pairing_lag(const struct roster *roster, const struct description *description)
@@ -154,6 +183,15 @@ uint64_t cut_footprint(const struct roster *roster, const struct description *de
            dtype_size(cut_carried_type(roster, description));
 }
 
+/* A GPU's larger partitions get the same bytes, but enough of them to keep every stage busy. */
+uint64_t cut_credit(const struct roster *roster, enum memory memory)
+{
+    const uint64_t fewest = 4, credit = roster->geometry.credit;
+    uint64_t as_many_bytes =
+        credit * roster->geometry.partition_bytes / partition_bytes(roster, memory);
+    return min_u64(max_u64(as_many_bytes, fewest), credit);
+}
+
 uint64_t cut_largest_footprint(const struct roster *roster, enum memory memory)
 {
     uint64_t padding = (uint64_t)roster->local_size * SLICE_GRAIN * dtype_size(DTYPE_SPLIT_I64);
@@ -166,6 +204,6 @@ uint64_t cut_staging_bytes(const struct roster *roster, enum memory memory)
     const struct geometry *geometry = &roster->geometry;
     uint64_t bytes = partition_bytes(roster, memory);
     uint64_t partitions =
-        max_u64(geometry->credit, 1 + divide_up(2 * geometry->window_bytes, bytes));
+        max_u64(cut_credit(roster, memory), 1 + divide_up(2 * geometry->window_bytes, bytes));
     return (partitions + 1) * cut_largest_footprint(roster, memory);
 }

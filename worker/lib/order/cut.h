@@ -17,6 +17,7 @@ struct partition {
     uint64_t input_at;
     uint64_t output_at;
     uint64_t count;
+    uint64_t nccl_count; /* further elements, which NCCL sums across the machines */
     bool is_first, is_last;
 };
 
@@ -32,9 +33,17 @@ struct extent cut_extent(const struct roster *roster, const struct description *
 
 uint64_t cut_block_count(const struct roster *roster, const struct description *description);
 
-/* An empty operation has one partition too. */
+/* Whether NCCL may take part of each of its partitions. */
+bool cut_is_shared(const struct roster *roster, const struct description *description);
+
+/* An empty operation has one partition too. A shared collective's first is empty, so that its
+ * header leaves before the machines wait for each other. */
 struct partition cut_partition(const struct roster *roster, const struct description *description,
                                uint64_t index);
+
+/* Leaves the lanes so many of WHOLE_PART, and gives NCCL the rest. */
+struct partition cut_split(const struct roster *roster, struct partition partition,
+                           uint32_t lane_part);
 
 /* The type in which a partition is staged and sent. */
 enum dtype cut_carried_type(const struct roster *roster, const struct description *description);
@@ -48,6 +57,9 @@ uint64_t cut_pairing_lag(const struct roster *roster, const struct description *
 
 /* The local stage gives each local rank a slice of this many elements; the last may be short. */
 uint64_t cut_slice_capacity(const struct roster *roster, uint64_t count);
+
+/* How many full partitions of named tensors may be in flight. */
+uint64_t cut_credit(const struct roster *roster, enum memory memory);
 
 /* The most that a partition takes of a staging ring. */
 uint64_t cut_largest_footprint(const struct roster *roster, enum memory memory);

@@ -51,7 +51,8 @@ struct local_message {
 
     /* With the command to enter, this machine's flags of FRAME_PAIRING. With local rank 0's report
      * that a step has combined, those of all machines. */
-    uint16_t pairing;
+    uint8_t pairing;
+    uint8_t lane_part; /* with the command to enter, as cut_split() takes it */
     uint8_t is_paired; /* with that command: the step takes turns with another collective's */
     uint8_t is_early;  /* with the command to leave: the step may not have combined */
 

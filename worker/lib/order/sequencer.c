@@ -13,6 +13,11 @@ struct upcoming {
     struct grant next;
     uint32_t ready_ranks;
     uint32_t first_ready; /* the local rank whose description this is */
+
+    /* If it is shared with NCCL: its place among all that are, from 1, once a vote has given one.
+     */
+    uint64_t turn;
+    uint32_t lane_part;
 };
 
 struct open_step {
@@ -59,6 +64,11 @@ struct sequencer {
     struct voter *voter;
     struct lane *vote_lane;
     struct segment vote;
+
+    struct stage_board *board;
+    bool has_nccl_id; /* on the board */
+    uint64_t turns_given, turns_taken;
+    uint64_t first_without_turn; /* no collective before this one waits for a vote */
 };
 
 static void wake(struct sequencer *sequencer)
@@ -92,8 +102,9 @@ static enum status collective_ready(struct sequencer *sequencer,
     uint64_t sequence = sequencer->collectives_ready[message->from]++;
     uint64_t index = sequence - queue->upcoming_dropped;
     if (index == queue->upcoming.count)
-        return add_upcoming(queue, (struct upcoming){{message->description, 0}, 1, message->from},
-                            error);
+        TRY(add_upcoming(queue,
+                         (struct upcoming){{message->description, 0}, .first_ready = message->from},
+                         error));
 
     struct upcoming *upcoming = fifo_at(&queue->upcoming, index);
     if (memcmp(&upcoming->next.description, &message->description, sizeof message->description) !=
@@ -103,7 +114,9 @@ static enum status collective_ready(struct sequencer *sequencer,
                           local[upcoming->first_ready].label, &upcoming->next.description);
         return error->status;
     }
-    upcoming->ready_ranks++;
+    if (++upcoming->ready_ranks == sequencer->roster->local_size &&
+        cut_is_shared(sequencer->roster, &message->description))
+        voter_note_collective(sequencer->voter);
     return STATUS_OK;
 }
 
@@ -139,6 +152,11 @@ void sequencer_receive(struct sequencer *sequencer, const struct local_message *
     else if (message->type == LOCAL_READY)
         status =
             voter_note_ready(sequencer->voter, &message->description, message->priority, &error);
+
+    /* The job's first rank makes NCCL's id when it opens its GPU. */
+    sequencer->has_nccl_id |= message->type == LOCAL_READY &&
+                              sequencer->roster->self + message->from == 0 &&
+                              message->description.memory == MEMORY_DEVICE;
     halt_on(sequencer, status, &error);
     wake(sequencer);
 }
@@ -241,25 +259,33 @@ static enum start start_step(struct sequencer *sequencer, enum order order)
 
     size_t index = is_paired ? take_turn(sequencer, &is_paired) : 0;
     upcoming = fifo_at(&queue->upcoming, index);
-    struct local_message message = {.pairing =
-                                        order == ORDER_CALL ? own_pairing(sequencer, index) : 0,
-                                    .is_paired = is_paired,
-                                    .description = upcoming->next.description};
-    struct staging_ring *ring = &queue->rings[message.description.memory];
-    struct partition partition =
-        cut_partition(roster, &message.description, upcoming->next.partition);
-    if (!ring_take(ring, cut_footprint(roster, &message.description, partition.count),
+    const struct description *description = &upcoming->next.description;
+    struct partition partition = cut_partition(roster, description, upcoming->next.partition);
+    bool is_shared = partition.count > 0 && cut_is_shared(roster, description);
+    if (is_shared && upcoming->turn != sequencer->turns_taken + 1)
+        return START_NOT_DUE;
+
+    struct local_message message = {
+        .pairing = order == ORDER_CALL ? own_pairing(sequencer, index) : 0,
+        .lane_part = is_shared ? upcoming->lane_part : WHOLE_PART,
+        .is_paired = is_paired,
+        .description = *description,
+    };
+    struct staging_ring *ring = &queue->rings[description->memory];
+    partition = cut_split(roster, partition, message.lane_part);
+    if (!ring_take(ring, cut_footprint(roster, description, partition.count),
                    &message.staging_offset))
         return START_LACKS_ROOM;
 
     queue->steps[queue->started[PHASE_ENTER] % MAX_OPEN_STEPS] =
         (struct open_step){upcoming->next, ring->taken, .sequence = queue->upcoming_dropped + index,
-                           .pairing = (uint8_t)message.pairing};
+                           .pairing = message.pairing};
     sequencer->is_nexts_turn ^= is_paired;
     upcoming->next.partition++;
     if (order == ORDER_PRIORITY || partition.is_last) {
         fifo_pop(&queue->upcoming);
         queue->upcoming_dropped++;
+        sequencer->turns_taken += is_shared;
     }
     command(sequencer, order, PHASE_ENTER, message);
     return START_MADE;
@@ -343,22 +369,58 @@ static void advance(struct sequencer *sequencer, enum order order)
         continue;
 }
 
+static void give_turn(struct sequencer *sequencer, struct upcoming *upcoming,
+                      const struct nccl_terms *terms)
+{
+    if (!cut_is_shared(sequencer->roster, &upcoming->next.description))
+        return;
+    if (!sequencer->has_nccl_id)
+        sequencer->board->job_id = *terms->id;
+    sequencer->has_nccl_id = true;
+    upcoming->turn = ++sequencer->turns_given;
+    upcoming->lane_part = terms->lane_part;
+}
+
+static void give_collectives_turns(struct sequencer *sequencer, const struct nccl_terms *terms)
+{
+    const struct queue *queue = &sequencer->queues[ORDER_CALL];
+    uint64_t *next = &sequencer->first_without_turn;
+    *next = max_u64(*next, queue->upcoming_dropped);
+    for (uint64_t last = sequencer->turns_given + terms->collectives;
+         sequencer->turns_given < last;)
+        give_turn(sequencer, fifo_at(&queue->upcoming, (*next)++ - queue->upcoming_dropped), terms);
+}
+
+static enum status follow_vote(struct sequencer *sequencer, struct error *error)
+{
+    struct nccl_terms terms;
+    TRY(voter_count(sequencer->voter, &terms, error));
+    give_collectives_turns(sequencer, &terms);
+    struct upcoming granted = {.ready_ranks = sequencer->roster->local_size};
+    while (voter_next_grant(sequencer->voter, &granted.next)) {
+        give_turn(sequencer, &granted, &terms);
+        TRY(add_upcoming(&sequencer->queues[ORDER_PRIORITY], granted, error));
+    }
+    return STATUS_OK;
+}
+
 static void count_vote(struct segment *vote)
 {
     struct sequencer *sequencer = vote->owner;
     struct error error;
-    enum status status = voter_count(sequencer->voter, &error);
-    struct upcoming granted = {.ready_ranks = sequencer->roster->local_size};
-    while (status == STATUS_OK && voter_next_grant(sequencer->voter, &granted.next))
-        status = add_upcoming(&sequencer->queues[ORDER_PRIORITY], granted, &error);
-    halt_on(sequencer, status, &error);
+    halt_on(sequencer, follow_vote(sequencer, &error), &error);
     wake(sequencer);
 }
 
 static void cast_vote(struct sequencer *sequencer)
 {
     struct vote vote;
-    if (!voter_cast(sequencer->voter, &vote))
+    struct nccl_terms offer = {
+        .lane_part = sequencer->group->spare_part,
+        .id = sequencer->has_nccl_id && sequencer->roster->self == 0 ? &sequencer->board->job_id
+                                                                     : NULL,
+    };
+    if (!voter_cast(sequencer->voter, offer, &vote))
         return;
     sequencer->vote = (struct segment){
         .description = {.collective = COLLECTIVE_VOTE, .count = vote.size, .dtype = DTYPE_U8},
@@ -395,14 +457,18 @@ static void progress(struct task *task)
     if (sequencer->halted)
         return;
     consider_waits(sequencer);
-    advance(sequencer, ORDER_CALL);
-    advance(sequencer, ORDER_PRIORITY);
+    uint64_t turns_taken; /* one order's turn may let the other's follow */
+    do {
+        turns_taken = sequencer->turns_taken;
+        advance(sequencer, ORDER_CALL);
+        advance(sequencer, ORDER_PRIORITY);
+    } while (turns_taken != sequencer->turns_taken);
     cast_vote(sequencer);
 }
 
 enum status sequencer_create(const struct group_info *group, struct lane *vote_lane,
-                             struct local_sink commands, struct sequencer **created,
-                             struct error *error)
+                             struct stage_board *board, struct local_sink commands,
+                             struct sequencer **created, struct error *error)
 {
     struct sequencer *sequencer = calloc(1, sizeof *sequencer);
     if (!sequencer)
@@ -412,6 +478,7 @@ enum status sequencer_create(const struct group_info *group, struct lane *vote_l
     sequencer->roster = group->roster;
     sequencer->commands = commands;
     sequencer->vote_lane = vote_lane;
+    sequencer->board = board;
     for (int order = 0; order < ORDER_COUNT; order++) {
         sequencer->queues[order].upcoming = FIFO_OF(struct upcoming);
         for (int memory = 0; memory < MEMORY_COUNT; memory++)

@@ -5,14 +5,15 @@
 #pragma once
 
 #include "worker/lib/runtime.h"
+#include "worker/lib/stage/stage.h"
 
 struct sequencer;
 
 /* `vote_lane` is NULL in a job that has no lanes. Commands go to `commands`, for all local ranks.
  */
 enum status sequencer_create(const struct group_info *group, struct lane *vote_lane,
-                             struct local_sink commands, struct sequencer **created,
-                             struct error *error);
+                             struct stage_board *board, struct local_sink commands,
+                             struct sequencer **created, struct error *error);
 void sequencer_destroy(struct sequencer *sequencer);
 
 /* The first takes LOCAL_READY and LOCAL_REPORT, and the second LOCAL_WAIT. */

@@ -11,8 +11,10 @@ enum {
 
 /* As it crosses the wire. Every field is made so that AND combines it. */
 struct vote_data {
-    uint64_t room;    /* one bit for each 64th of the credit that is free, from the lowest */
-    uint64_t fits;    /* 0 if a ready tensor lies beyond the bitmap; everyone then doubles it */
+    uint64_t room; /* one bit for each 64th of the credit that is free, from the lowest */
+    uint64_t fits; /* 0 if a ready tensor lies beyond the bitmap; everyone then doubles it */
+    uint64_t collectives, lane_part; /* as many bits, from the lowest */
+    struct nccl_id id;
     uint64_t ready[]; /* by tensor id */
 };
 
@@ -38,6 +40,7 @@ struct voter {
     uint32_t *agreed;  /* a heap of those with partitions to grant, best first */
     size_t waiting_count;
     size_t agreed_count;
+    uint64_t waiting_collectives;
 
     uint64_t round; /* of the vote that is out, or else of the next */
     bool vote_is_out;
@@ -45,11 +48,18 @@ struct voter {
     uint64_t summoned_until; /* someone waits for every round before this one */
     struct vote_data *vote_data;
     size_t word_count;
+    struct nccl_id agreed_id;
 };
 
 static size_t vote_data_size(size_t word_count)
 {
     return sizeof(struct vote_data) + word_count * sizeof(uint64_t);
+}
+
+/* The AND of two of these is that of the lesser count. */
+static uint64_t low_bits(uint64_t count)
+{
+    return count >= 64 ? UINT64_MAX : ((uint64_t)1 << count) - 1;
 }
 
 static bool resize(void *array, size_t old_bytes, size_t new_bytes)
@@ -112,7 +122,8 @@ static uint64_t cost_of(const struct voter *voter, const struct grant *grant)
 {
     uint64_t count = cut_partition(voter->roster, &grant->description, grant->partition).count;
     uint64_t capacity = cut_partition_capacity(voter->roster, &grant->description);
-    return max_u64(divide_up(count * UNITS_PER_PARTITION, capacity), 1);
+    uint64_t of_full = voter->credit / cut_credit(voter->roster, grant->description.memory);
+    return max_u64(divide_up(count * of_full, capacity), 1);
 }
 
 static struct grant best_partition(const struct voter *voter)
@@ -141,17 +152,23 @@ static bool should_vote(const struct voter *voter)
         return false;
     if (voter->agreed_count > 0)
         return best_fits(voter, room_level(voter) * voter->credit / ROOM_LEVELS);
-    return voter->waiting_count > 0 && (voter->has_news || voter->summoned_until > voter->round);
+    return voter->waiting_count + voter->waiting_collectives > 0 &&
+           (voter->has_news || voter->summoned_until > voter->round);
 }
 
-bool voter_cast(struct voter *voter, struct vote *vote)
+bool voter_cast(struct voter *voter, struct nccl_terms offer, struct vote *vote)
 {
     if (!should_vote(voter))
         return false;
 
     struct vote_data *vote_data = voter->vote_data;
-    uint64_t level = room_level(voter);
-    vote_data->room = level == ROOM_LEVELS ? UINT64_MAX : ((uint64_t)1 << level) - 1;
+    vote_data->room = low_bits(room_level(voter));
+    vote_data->collectives = low_bits(voter->waiting_collectives);
+    vote_data->lane_part = low_bits(offer.lane_part);
+    if (offer.id)
+        vote_data->id = *offer.id;
+    else
+        memset(&vote_data->id, 0xff, sizeof vote_data->id);
     vote_data->fits = 1;
     memset(vote_data->ready, 0, voter->word_count * sizeof(uint64_t));
     for (size_t word = 0; word < voter->tensor_capacity / 64; word++) {
@@ -167,15 +184,20 @@ bool voter_cast(struct voter *voter, struct vote *vote)
         .size = vote_data_size(voter->word_count),
     };
     voter->vote_is_out = true;
-    voter->has_news = false;
+    voter->has_news = voter->waiting_collectives > 64;
     return true;
 }
 
-enum status voter_count(struct voter *voter, struct error *error)
+enum status voter_count(struct voter *voter, struct nccl_terms *terms, struct error *error)
 {
     const struct vote_data *vote_data = voter->vote_data;
     uint64_t level = (uint64_t)__builtin_popcountll(vote_data->room);
-    if (level > room_level(voter) || (!vote_data->fits && voter->word_count * 64 >= MAX_TENSORS))
+    voter->agreed_id = vote_data->id;
+    *terms = (struct nccl_terms){(uint32_t)__builtin_popcountll(vote_data->collectives),
+                                 (uint32_t)__builtin_popcountll(vote_data->lane_part),
+                                 &voter->agreed_id};
+    if (level > room_level(voter) || terms->collectives > voter->waiting_collectives ||
+        (!vote_data->fits && voter->word_count * 64 >= MAX_TENSORS))
         return FAIL(error, STATUS_PEER, "%s got a result that no vote could have",
                     roster_own_label(voter->roster));
     for (size_t word = 0; word < min_u64(voter->word_count, voter->tensor_capacity / 64); word++) {
@@ -188,6 +210,7 @@ enum status voter_count(struct voter *voter, struct error *error)
             heap_push(voter, id);
         }
     }
+    voter->waiting_collectives -= terms->collectives;
     voter->grantable = level * voter->credit / ROOM_LEVELS;
     voter->vote_is_out = false;
     voter->round++;
@@ -237,6 +260,12 @@ enum status voter_note_ready(struct voter *voter, const struct description *desc
     voter->waiting_count++;
     voter->has_news = true;
     return STATUS_OK;
+}
+
+void voter_note_collective(struct voter *voter)
+{
+    voter->waiting_collectives++;
+    voter->has_news = true;
 }
 
 void voter_note_summons(struct voter *voter, uint64_t round)

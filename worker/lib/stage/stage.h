@@ -13,6 +13,7 @@
  * The calls come from the progress thread, except where noted, and must not block. */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdbool.h>
 
 #include "common/base/status.h"
@@ -21,7 +22,22 @@
 enum {
     STEP_ALL = -1,  /* as a step's source or target: every local rank */
     STEP_NONE = -2, /* a rank of another machine */
-    STAGE_BOARD_BYTES = 4096,
+};
+
+struct nccl_id {
+    char bytes[128];
+};
+
+/* What a group's local ranks share, at first zeroed. What a rank writes while opening its stage,
+ * all can read from their first `enter` on. */
+struct stage_board {
+    struct nccl_id machine_id;
+    struct nccl_id job_id; /* the sequencers pass it on from the job's first rank */
+
+    /* A kernel that NCCL aborts skips its work but still signals its peers, whose kernels then end
+     * with wrong results and no error. So a rank sets this before it aborts, or forces its gates.
+     */
+    atomic_bool has_aborted;
 };
 
 /* Stands for one operation of the caller's on its stream. */
@@ -49,6 +65,11 @@ struct step {
 
     uint64_t slice_count; /* this rank's; short or 0 at the end of a partition */
 
+    /* So many elements after those are summed over the whole job by NCCL, within `enter`. The
+     * lanes' answer then proves that no machine had aborted by the end of that. */
+    uint64_t nccl_count;
+    bool is_mean;
+
     /* How the slice crosses the network. The last two are as in a struct sum_task. */
     enum wire_format wire;
     uint64_t seed, slice_offset;
@@ -68,15 +89,14 @@ struct step {
 struct stage_params {
     uint32_t local_rank;
     uint32_t local_size;
-    bool has_lanes;      /* false when the machine is the whole job */
-    bool takes_landings; /* servers may write results into its memory by RDMA */
+    uint32_t job_rank, job_size; /* the size is 0 unless steps may have an `nccl_count` */
+    bool has_lanes;              /* false when the machine is the whole job */
+    bool takes_landings;         /* servers may write results into its memory by RDMA */
     uint32_t ring_count;
     uint64_t staging_bytes;  /* of each ring */
     uint64_t max_step_bytes; /* the most that one step takes of a ring */
 
-    /* STAGE_BOARD_BYTES of zeroed memory that the local ranks share; NULL for one rank. What a rank
-     * writes there while opening its stage, all can read from their first `enter` on. */
-    void *board;
+    struct stage_board *board;
 
     /* For a struct device_state. It is NULL until the process's first GPU stage is opened. */
     void **device_state;

@@ -3,6 +3,8 @@
 #include "common/net/verbs/fabric.h"
 #include "worker/lib/order/cut.h"
 
+#define BOARD_BYTES (4 * KIB)
+
 static struct fabric *fabric_of(const struct stages *stages)
 {
     return stages->group->runtime->member->mesh.fabric;
@@ -14,12 +16,14 @@ static struct stage_params params_for(const struct stages *stages, enum memory m
     return (struct stage_params){
         .local_rank = roster_own_local_rank(roster),
         .local_size = roster->local_size,
+        .job_rank = roster->self,
+        .job_size = roster->geometry.shares_with_nccl ? roster_worker_count(roster) : 0,
         .has_lanes = roster_has_lanes(roster),
         .takes_landings = fabric_of(stages) && group_is_job(stages->group),
         .ring_count = ORDER_COUNT,
         .staging_bytes = cut_staging_bytes(roster, memory),
         .max_step_bytes = cut_largest_footprint(roster, memory),
-        .board = stages->shared,
+        .board = stages->board,
         .device_state = &stages->group->runtime->device_state,
     };
 }
@@ -48,8 +52,8 @@ static enum status open_stage(struct stages *stages, enum memory memory, const v
     if (memory == MEMORY_DEVICE)
         TRY(device_stage_open(&params, pointer, &stage, error));
     else
-        TRY(host_stage_open(&params, stages->shared ? stages->shared + STAGE_BOARD_BYTES : NULL,
-                            &stage, error));
+        TRY(host_stage_open(&params, stages->shared ? stages->shared + BOARD_BYTES : NULL, &stage,
+                            error));
     enum status status = register_stage(stages, stage, error);
     if (status == STATUS_OK)
         stages->opened[memory] = stage;
@@ -77,7 +81,7 @@ static enum status map_shared(struct stages *stages, struct error *error)
 {
     struct runtime *runtime = stages->group->runtime;
     struct stage_params params = params_for(stages, MEMORY_HOST);
-    stages->shared_bytes = STAGE_BOARD_BYTES + host_stage_shared_bytes(&params);
+    stages->shared_bytes = BOARD_BYTES + host_stage_shared_bytes(&params);
     if (group_is_job(stages->group))
         runtime->shared_stride = round_up(stages->shared_bytes, 2 * MIB);
     if (stages->group->id >= INT64_MAX / runtime->shared_stride)
@@ -92,6 +96,7 @@ enum status stages_open(struct stages *stages, const struct group_info *group, s
     stages->group = group;
     if (group->roster->local_size > 1)
         TRY(map_shared(stages, error));
+    stages->board = stages->shared ? (struct stage_board *)stages->shared : &stages->lone_board;
     return group_is_job(group) ? open_stage(stages, MEMORY_HOST, NULL, error) : STATUS_OK;
 }
 

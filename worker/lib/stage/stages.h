@@ -10,6 +10,7 @@ struct stages {
     const struct group_info *group;
     char *shared; /* the board, and then the host stage's areas; NULL for one local rank */
     size_t shared_bytes;
+    struct stage_board *board, lone_board;
     _Atomic(struct stage *) opened[MEMORY_COUNT];
 };
 
