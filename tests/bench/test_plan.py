@@ -192,7 +192,8 @@ def test_spare_servers_whose_memory_cannot_fill_their_links_are_not_worth_having
         ("", "links", 12.5, "cpu"),
         ("--memory-gb-per-s 40", "worker_memory", 40 / 4, "cpu"),  # no share is the workers'
         ("--transport tcp --memory-gb-per-s 40", "worker_memory", 40 / 8, "cpu"),
-        ("--wire bf16 --memory-gb-per-s 60", "worker_memory", 60 / 6, "cpu"),
+        ("--wire bf16 --memory-gb-per-s 40", "worker_memory", 40 / 2, "cpu"),
+        ("--wire bf16 --memory-gb-per-s 40 --gpus 0", "worker_memory", 40 / 4, "cpu"),
         ("--server-memory-gb-per-s 13", "server_memory", 13 / 3.25, "cpu"),
         ("--transport tcp --cores 2 --server-cores 64", "worker_cores", 2 * 2, "cpu"),
         ("--server-cores 1 --sum-gb-per-s 5", "server_cores", 1 / (1 / 5 + 1 / 110), "cpu"),

@@ -1,12 +1,10 @@
 """gradsum compare, on emulated links and through sshd."""
 
-import json
 import os
 import shlex
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,37 +13,8 @@ from deploy.cli.compare.cluster import Shape
 from deploy.cli.compare.comparison import choose_shapes, judge
 from deploy.cli.compare.options import parse
 
+from compare.comparisons import QUICK, compare, methods_of
 from launch.launchers import run, started
-
-QUICK = ["--model", "tiny", "--seq-len", "16", "--steps", "1", "--warmup", "1"]
-PNG = b"\x89PNG"
-
-
-@pytest.fixture(autouse=True)
-def this_python_and_a_trainer(build, monkeypatch, tmp_path):
-    if not (build / "worker/apps/bert/gradsum-bert").exists():
-        pytest.skip("the build left gradsum-bert out; configure it with -Dbert=enabled")
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def baselines(build):
-    if len(list((build / "worker/apps/baselines/modules").glob("*.so"))) < 2:
-        pytest.skip("the build lacks the module of Open MPI or of Gloo")
-
-
-def compare(*words):
-    done = subprocess.run(words, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr
-    for name in ("throughput.png", "scaling.png"):
-        assert Path("comparison", name).read_bytes().startswith(PNG)
-    assert Path("comparison/table.md").read_text() == done.stdout
-    return done.stdout, json.loads(Path("comparison/results.json").read_text())
-
-
-def methods_of(results):
-    return [(run["comm"], run["wire"], run["workers"], run["servers"]) for run in results["runs"]]
 
 
 def test_one_command_compares_on_an_emulated_cluster(netlab, baselines):
@@ -129,7 +98,11 @@ def test_the_installed_command_compares_through_sshd(sshd_lab, baselines, build,
         for comm, wire, servers in [("mpi", "bf16", 0), ("gloo", "bf16", 0), ("gradsum", "int8", 1)]
     ]
     assert [host["name"] for host in results["cluster"]["hosts"]] == [f"host{i}" for i in range(4)]
-    assert "Give --rate for the bound" in text and "share one computer" in " ".join(text.split())
+    assert [run["comm"] for run in results["benches"]] == ["mpi", "gloo", "gradsum", "gradsum"]
+    assert all(0 < host["measured_bits_per_s"] < 1.2e9 for host in results["fabric"]["hosts"])
+    assert "gradsum uses TCP, and measured" in text and "share one computer" in " ".join(
+        text.split()
+    )
 
 
 @pytest.mark.slow
@@ -191,6 +164,7 @@ def test_without_root_it_says_why_it_cannot_emulate():
             ["--worker-hostfile=hosts", "--procs=1", "--worker-rates=3x1gbit"],
             "--worker-rates lists 3, but --worker-hostfile has 2",
         ),
+        (["--bench-bytes", "6"], "takes a multiple of 4 such as 256M"),
         (["--", "--comm=mpi"], "--comm cannot follow '--'"),
         (["--worker-hostfile", "hosts"], "the slots in hosts differ; give --procs"),
         (["--redraw", "--output", "."], "results.json has version 2, but this gradsum reads 1"),
@@ -229,15 +203,3 @@ def test_runs_are_judged_by_the_bound_and_against_the_fastest_library():
     assert [table.against(results, run, 4) for run in runs[3:]] == ["1.50x", "3.00x"]
     assert [table.against(results, run, 2) for run in runs[3:]] == ["", "1.50x"]
     assert methods.bound_seconds([8] * 4, [8] * 9, 1) == 1
-
-
-@pytest.mark.slow
-def test_on_gpus_nccl_is_the_baseline(gpu_doubles):
-    Path("workers").write_text("127.0.0.1\n127.0.0.2\n")
-    here = ["--worker-hostfile", "workers", "--ssh", """sh -c 'NCCL_HOSTID=$1 sh -c "$2"' ssh"""]
-    options = ["--device", "cuda", "--global-batch", "2", "--wires", "exact", "bf16"]
-    text, results = compare("gradsum", "compare", *QUICK, *here, *options)
-    assert methods_of(results) == [
-        (comm, wire, 2, 0) for wire in ("exact", "bf16") for comm in ("nccl", "gradsum")
-    ]
-    assert "Not run: Gloo (exact, bf16): it sums host memory" in text

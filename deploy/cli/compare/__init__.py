@@ -1,6 +1,9 @@
 """gradsum compare: one training over allreduce libraries and over gradsum, side by side."""
 
 import sys
+from typing import Any
+
+Record = dict[str, Any]  # a part of results.json
 
 
 class Failure(Exception):

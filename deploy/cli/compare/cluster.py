@@ -111,9 +111,17 @@ class Cluster:
                     for host in self.workers:
                         pool.submit(self.shell, host, f"rm -rf {self.scratch}")
 
+    def gradsum_run_on(self, number: int) -> list[str]:
+        """For one process on one host. They are numbered from the workers on."""
+        path = self.folder / f"host-{number}"
+        path.write_text((self.workers + self.servers)[number] + "\n")
+        return [*self._gradsum_run(path), "--procs", "1", "--"]
+
+    def _gradsum_run(self, workers: Path) -> list[str]:
+        return ["gradsum", "run", "--ssh", shlex.join(self.ssh), "--worker-hostfile", str(workers)]
+
     def gradsum_run(self, workers: int, servers: int, procs: int | None) -> list[str]:
-        words = ["gradsum", "run", "--ssh", shlex.join(self.ssh)]
-        words += ["--worker-hostfile", str(self.folder / "workers"), "--workers", str(workers)]
+        words = [*self._gradsum_run(self.folder / "workers"), "--workers", str(workers)]
         words += ["--server-hostfile", str(self.folder / "servers"), "--servers", str(servers)]
         words += ["--procs", str(procs)] if procs else []
         words += ["--scheduler-address", self.scheduler_address] if self.scheduler_address else []

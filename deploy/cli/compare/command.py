@@ -11,12 +11,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from . import Failure, say, table
+from . import Failure, Record, say, slurm, table
 from .cluster import SSH, Cluster, Rates, Shape, emulated, read_hosts
 from .comparison import RESULTS_VERSION, compare
 from .emulation import NetlabError
 from .options import parse
-from .training import Record
 
 # Exact sums in another order change a loss by 1e-6 in fp32, and by more with 16-bit activations.
 MOST_LOSS_GAP = 0.01
@@ -24,7 +23,10 @@ MOST_LOSS_GAP = 0.01
 
 def find_programs(gradsum: Path) -> None:
     """Those that were installed or built with this gradsum come first."""
-    folders = [gradsum.parent, gradsum.parent / "../../worker/apps/bert"]
+    folders = [
+        gradsum.parent,
+        *(gradsum.parent / "../../worker/apps" / app for app in ("bert", "bench")),
+    ]
     found = [str(folder) for folder in folders if folder.is_dir()]
     os.environ["PATH"] = os.pathsep.join([*found, os.environ.get("PATH", os.defpath)])
     if not shutil.which("gradsum-bert"):
@@ -43,37 +45,47 @@ def rates_of(options: argparse.Namespace, workers: int, servers: int) -> Rates:
     for role, count in (("worker", workers), ("server", servers)):
         listed = getattr(options, f"{role}_rates") or [options.rate] * count
         if len(listed) != count:
-            raise Failure(f"--{role}-rates lists {len(listed)}, but --{role}-hostfile has {count}")
+            source = f"--{role}-hostfile" if options.worker_hostfile else "the Slurm job"
+            raise Failure(f"--{role}-rates lists {len(listed)}, but {source} has {count}")
         lists.append(listed)
     return Rates(*lists)
+
+
+def read_host_files(options: argparse.Namespace) -> Cluster:
+    workers = take_hosts(options.worker_hostfile, options.workers, "--workers")
+    servers = take_hosts(options.server_hostfile, options.servers, "--servers")
+    if len(workers) < 2:
+        raise Failure(f"{options.worker_hostfile} must list at least 2 workers")
+    slots = {count for _, count in workers}
+    if len(slots) > 1 and not options.procs:
+        raise Failure(f"the slots in {options.worker_hostfile} differ; give --procs")
+    options.procs = options.procs or slots.pop()
+    logins = [login for login, _ in workers], [login for login, _ in servers]
+    return Cluster(*logins, options.ssh or SSH, options.scheduler_address)
 
 
 @contextlib.contextmanager
 def open_cluster(options: argparse.Namespace) -> Iterator[Cluster]:
     with contextlib.ExitStack() as stack:
         if options.worker_hostfile:
-            workers = take_hosts(options.worker_hostfile, options.workers, "--workers")
-            servers = take_hosts(options.server_hostfile, options.servers, "--servers")
-            if len(workers) < 2:
-                raise Failure(f"{options.worker_hostfile} must list at least 2 workers")
-            slots = {count for _, count in workers}
-            if len(slots) > 1 and not options.procs:
-                raise Failure(f"the slots in {options.worker_hostfile} differ; give --procs")
-            options.procs = options.procs or slots.pop()
-            logins = [login for login, _ in workers], [login for login, _ in servers]
-            cluster = Cluster(*logins, options.ssh or SSH, options.scheduler_address)
-            cluster.rates = rates_of(options, len(workers), len(servers)) if options.rate else None
+            cluster = read_host_files(options)
+        elif options.is_real:
+            nodes = slurm.machines(options.workers, options.servers)
+            ssh = options.ssh or stack.enter_context(slurm.shell())
+            cluster = Cluster(*nodes, ssh, options.scheduler_address)
         else:
             shape = Shape(options.workers, options.servers, options.procs)
             rates = rates_of(options, shape.workers, shape.servers)
             cluster = stack.enter_context(emulated(shape, rates))
+        if options.is_real and options.rate:
+            cluster.rates = rates_of(options, len(cluster.workers), len(cluster.servers))
         stack.enter_context(cluster.opened())
         yield cluster
 
 
 def save(results: Record, path: Path) -> None:
     """An earlier comparison's files go only now, so a command with a mistake costs nothing."""
-    for name in ("table.md", "throughput.png", "scaling.png"):
+    for name in ("table.md", "throughput.png", "scaling.png", "allreduce.png"):
         path.with_name(name).unlink(missing_ok=True)
     unfinished = path.with_suffix(".new")
     unfinished.write_text(json.dumps(results, indent=1) + "\n")
@@ -98,17 +110,27 @@ def load(path: Path) -> Record:
 def measure(options: argparse.Namespace, version: str, path: Path) -> Record:
     if path.exists() and not options.overwrite:
         raise Failure(f"{path} exists; choose another --output, or give --overwrite to replace it")
+    saved: Record = {}
+
+    def keep(results: Record) -> None:
+        save(results, path)
+        saved.update(results)
+
     with open_cluster(options) as cluster:
         (options.output / "logs").mkdir(parents=True, exist_ok=True)
-        return compare(cluster, options, version, lambda results: save(results, path))
+        try:
+            return compare(cluster, options, version, keep)
+        except (SystemExit, KeyboardInterrupt):  # as at a Slurm job's time limit
+            if saved:
+                say("it was stopped; these are the results so far")
+                present(saved, options.output)
+            raise
 
 
 def present(results: Record, folder: Path) -> None:
     text = table.render(results)
     print(text, end="", flush=True)
     (folder / "table.md").write_text(text)
-    if not results["runs"]:
-        raise Failure("no method could run")
     if not importlib.util.find_spec("matplotlib"):
         say(
             f"wrote no plots, since {sys.executable} lacks matplotlib; install it (on Debian, "
@@ -117,16 +139,18 @@ def present(results: Record, folder: Path) -> None:
         return
     from . import plots
 
-    plots.draw(results, folder)
-    say(f"wrote table.md, results.json, throughput.png and scaling.png in {folder}")
+    names = [*plots.draw(results, folder), "table.md"]
+    say(f"wrote {', '.join(names)} and results.json in {folder}")
 
 
 def check(results: Record) -> None:
+    if not results["runs"]:
+        raise Failure("no method could train")
     for each in results["not_run"]:
         if each["comm"] == "gradsum":
             raise Failure(f"gradsum itself failed: {each['reason']}")
     for run in results["runs"]:
-        if run["wire"] == "exact" and run["loss_gap"] > MOST_LOSS_GAP:
+        if run["wire"] == "exact" and not run["loss_gap"] <= MOST_LOSS_GAP:
             raise Failure(
                 f"--comm {run['comm']} on {table.shape_of(run)} did not train as one process does: "
                 f"its loss differs by {run['loss_gap']:.3g}"

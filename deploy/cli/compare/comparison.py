@@ -3,18 +3,27 @@
 import argparse
 import dataclasses
 import datetime
+import functools
 import os
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
 
-from . import Failure, corpus, methods, say
+from . import Failure, Record, bench, corpus, fabric, methods, say
 from .cluster import JOB_PREFIXES, THREADS, Cluster, Shape
+from .launch import Launcher, execute
 from .methods import Method
-from .training import Record, Runner, Training, execute
+from .training import Trainer, Training
 
 RESULTS_VERSION = 1
 RECORDED_PREFIXES = (*JOB_PREFIXES, *THREADS, "OMPI_MCA_", "NCCL_", "GLOO_", "UCX_")
+
+# On GPUs, a small model's step would time little but the launches of its kernels.
+USUAL_TRAINING: dict[str, Record] = {
+    "cpu": {"model": "mini", "seq_len": 64, "warmup": 2, "steps": 5},
+    "cuda": {"model": "large", "seq_len": 128, "warmup": 3, "steps": 10},
+}
+USUAL_BATCH_OF_PROCESS = {"cpu": 4, "cuda": 32}
 
 
 def count_procs(cluster: Cluster, options: argparse.Namespace) -> int:
@@ -38,16 +47,16 @@ def choose_shapes(largest: Shape, scaling: list[int] | None) -> list[Shape]:
 
 
 def choose_training(cluster: Cluster, largest: Shape, options: argparse.Namespace) -> Training:
+    usual = USUAL_TRAINING[options.device]
+    given = {name: value for name in usual if (value := getattr(options, name)) is not None}
     return Training(
         data=str(options.data.absolute()) if options.data else corpus.provide(cluster),
-        model=options.model,
-        seq_len=options.seq_len,
-        global_batch=options.global_batch or 4 * largest.processes,
-        warmup=options.warmup,
-        steps=options.steps,
+        global_batch=options.global_batch
+        or USUAL_BATCH_OF_PROCESS[options.device] * largest.processes,
         seed=options.seed,
-        device=options.device or "auto",
+        device=options.device,
         options=options.options,
+        **usual | given,
     )
 
 
@@ -58,8 +67,9 @@ def mpi_version() -> str | None:
     return done.stdout.partition("\n")[0]
 
 
-def describe(runner: Runner, largest: Shape, options: argparse.Namespace, version: str) -> Record:
-    cluster, rates = runner.cluster, runner.cluster.rates
+def describe(trainer: Trainer, largest: Shape, options: argparse.Namespace, version: str) -> Record:
+    cluster = trainer.launcher.cluster
+    rates = cluster.rates
     distinct = {*rates.workers, *rates.servers} if rates else set()
     return {
         "version": RESULTS_VERSION,
@@ -74,19 +84,20 @@ def describe(runner: Runner, largest: Shape, options: argparse.Namespace, versio
             "bits_per_s": dataclasses.asdict(rates) if rates else None,
             "hosts": cluster.describe(),
         },
-        "training": dataclasses.asdict(runner.training) | {"made_up_text": not options.data},
+        "training": dataclasses.asdict(trainer.training) | {"made_up_text": not options.data},
         "environment": {
             name: "(hidden)" if "SECRET" in name else value
             for name, value in os.environ.items()
             if name.startswith(RECORDED_PREFIXES)
         },
+        "benches": [],
         "runs": [],
         "not_run": [],
     }
 
 
 def why_unsuited(method: Method, device: str) -> str | None:
-    on_gpu = device.startswith("GPU")
+    on_gpu = device == "cuda"
     if method.comm == "nccl" and not on_gpu:
         return "it needs GPUs, and this training ran on the CPU"
     if method.comm in ("mpi", "gloo") and on_gpu:
@@ -127,50 +138,98 @@ def plan_uneven(results: Record, largest: Shape) -> Iterator[tuple[Method, Shape
     for ours in (False, True):
         if run := next((run for run in runs if (run["comm"] == "gradsum") == ours), None):
             shape = Shape(run["workers"], run["servers"], run["procs"], uneven=True)
-            yield Method(run["comm"], run["wire"], run["spares"]), shape
+            yield Method.of(run), shape
 
 
-def attempt(runner: Runner, method: Method, shape: Shape, results: Record, title: str) -> bool:
-    """Adds to the results, and returns whether the method ran."""
+def attempt(
+    results: Record, method: Method, shape: Shape, title: str, run: Callable[[], Record]
+) -> Record | None:
+    """A method that fails costs only its own figures, and is listed with the cause."""
     try:
-        if reason := why_unsuited(method, results["one_process"]["device"]):
+        if reason := why_unsuited(method, results["training"]["device"]):
             raise Failure(reason)
-        tunes = method.comm == "mpi" and all(run["comm"] != "mpi" for run in results["runs"])
-        run = (runner.tune_mpi if tunes else runner.run)(method, shape)
+        return run()
     except Failure as failure:
         place = dataclasses.asdict(method) | dataclasses.asdict(shape)
         results["not_run"].append(place | {"reason": str(failure)})
         say(f"{title}{shape}, {method}: not run: {failure}")
-        return False
-    results["runs"].append(judge(run, results))
-    say(f"{title}{shape}, {method}: {run['step_s']:.3f} s a step")
-    return True
+        return None
+
+
+def train(trainer: Trainer, method: Method, shape: Shape, results: Record, title: str) -> bool:
+    """Adds to the results, and returns whether the method ran."""
+    start = functools.partial(trainer.run, method, shape)
+    if method.comm == "mpi" and all(run["comm"] != "mpi" for run in results["runs"]):
+        start = functools.partial(trainer.launcher.tune_mpi, start, "step_s")
+    if run := attempt(results, method, shape, title, start):
+        results["runs"].append(judge(run, results))
+        say(f"{title}{shape}, {method}: {run['step_s']:.3f} s a step")
+    return run is not None
+
+
+def time_sums(launcher: Launcher, method: Method, shape: Shape, most: int, results: Record) -> None:
+    device = results["training"]["device"]
+
+    def start() -> Record:
+        sweep = functools.partial(bench.sweep, launcher, method, shape, device, most)
+        try:
+            return launcher.tune_mpi(sweep, "largest_s") if method.comm == "mpi" else sweep()
+        except Failure as failure:
+            raise Failure(f"in the bench, {failure}") from None
+
+    if not why_unsuited(method, device) and (run := attempt(results, method, shape, "", start)):
+        results["benches"].append(run)
+        say(f"{shape}, {method}: an allreduce at {most / run['largest_s'] / 1e9:.3g} GB/s")
+
+
+def survey(cluster: Cluster, options: argparse.Namespace) -> tuple[Shape, Record | None]:
+    """Checks real machines, and settles the options that follow from them."""
+    logs = options.output / "logs"
+    hosts = fabric.check_hosts(cluster, options, logs) if options.is_real else []
+    if hosts:
+        options.device = fabric.choose_device(hosts[: len(cluster.workers)], options)
+    elif options.device == "auto":
+        options.device = "cpu"
+    largest = Shape(len(cluster.workers), len(cluster.servers), count_procs(cluster, options))
+    if not hosts:
+        return largest, None
+    found = fabric.check_links(cluster, largest, hosts, logs, options.timeout)
+    cluster.rates = cluster.rates or fabric.rates_of(found, largest.workers)
+    if options.bench_bytes is None:
+        options.bench_bytes = bench.choose_bytes(cluster.rates)
+    return largest, found | {"gives_rates": not options.rate}
 
 
 def compare(
     cluster: Cluster, options: argparse.Namespace, version: str, save: Callable[[Record], None]
 ) -> Record:
     """`save` gets the results after every run, so that an interruption loses none."""
-    largest = Shape(len(cluster.workers), len(cluster.servers), count_procs(cluster, options))
+    largest, checked = survey(cluster, options)
     shapes = choose_shapes(largest, options.scaling)
-    training = choose_training(cluster, largest, options)
-    runner = Runner(cluster, training, options.output / "logs", options.timeout)
-    results = describe(runner, largest, options, version)
+    launcher = Launcher(cluster, options.output / "logs", options.timeout)
+    trainer = Trainer(launcher, choose_training(cluster, largest, options))
+    results = describe(trainer, largest, options, version) | {"fabric": checked}
 
     try:
-        alone = results["one_process"] = runner.run(Method("gradsum"), Shape(1, 0, 1))
+        alone = results["one_process"] = trainer.run(Method("gradsum"), Shape(1, 0, 1))
     except Failure as failure:
         raise Failure(f"the training fails in one process: {failure}") from None
-    results["training"]["parameters"] = runner.count_parameters()
+    results["training"]["parameters"] = trainer.count_parameters()
     say(f"one process: {alone['step_s']:.3f} s a step")
 
-    chosen = methods.choose(options.comms, options.wires, has_spares=largest.servers > 0)
-    runs = list(plan(shapes, chosen))
+    shares = options.worker_shares if options.device == "cuda" else ["cpu"]
+    choose = functools.partial(methods.choose, has_spares=largest.servers > 0, shares=shares)
+    for method, shape in plan([largest], choose(options.comms, ["exact"])):
+        if options.bench_bytes:
+            time_sums(launcher, method, shape, options.bench_bytes, results)
+            save(results)
+
+    runs = list(plan(shapes, choose(options.comms, options.wires)))
     given_up = set()
     for number, (method, shape) in enumerate(runs, 1):
         if method in given_up:
             continue
-        if not attempt(runner, method, shape, results, f"[{number}/{len(runs)}] "):
+        if not train(trainer, method, shape, results, f"[{number}/{len(runs)}] "):
             given_up.add(method)
         save(results)
 
@@ -179,6 +238,6 @@ def compare(
         cluster.network.set_rates(uneven.workers + uneven.servers)
         results["cluster"]["uneven_bits_per_s"] = dataclasses.asdict(uneven)
         for method, shape in plan_uneven(results, largest):
-            attempt(runner, method, shape, results, "then ")
+            train(trainer, method, shape, results, "then ")
             save(results)
     return results

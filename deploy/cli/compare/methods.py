@@ -1,9 +1,13 @@
 """The ways of summing gradients that are compared, and the least time that links allow each."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from . import Record
 
 LIBRARIES = {"nccl": "NCCL", "mpi": "Open MPI", "gloo": "Gloo", "gradsum": "gradsum"}
+WORKER_SHARES = ["cpu", "nccl"]
 WIRE_BYTES = {"exact": 4, "bf16": 2, "fp16": 2, "int8": 66 / 64}
 
 
@@ -12,20 +16,40 @@ class Method:
     comm: str
     wire: str = "exact"
     spares: bool = False  # it uses the spare machines
+    worker_share: str = "cpu"
+
+    @staticmethod
+    def of(run: Record) -> "Method":
+        return Method(run["comm"], run["wire"], run["spares"], run.get("worker_share", "cpu"))
+
+    @property
+    def name(self) -> str:
+        return LIBRARIES[self.comm] + " + NCCL" * (self.worker_share == "nccl")
+
+    def words(self) -> list[str]:
+        """For a file's name."""
+        return [self.comm, *["nccl"] * (self.worker_share == "nccl"), self.wire]
+
+    def variables(self) -> dict[str, str]:
+        name = "GRADSUM_WORKER_SHARE"
+        return {name: self.worker_share} if os.environ.get(name, "cpu") != self.worker_share else {}
 
     def __str__(self) -> str:
-        return f"{LIBRARIES[self.comm]}, {self.wire}"
+        return f"{self.name}, {self.wire}"
 
 
-def choose(comms: Sequence[str], wires: Sequence[str], has_spares: bool) -> list[Method]:
+def choose(
+    comms: Sequence[str], wires: Sequence[str], has_spares: bool, shares: Sequence[str]
+) -> list[Method]:
     """Lossy formats bring the libraries' own 16-bit runs with them."""
     has_smaller = any(WIRE_BYTES[wire] < 2 for wire in wires)
     halves = [wire for wire in wires if WIRE_BYTES[wire] == 2] or ["bf16"] * has_smaller
     theirs = ["exact"] * ("exact" in wires) + halves
     methods = [Method(comm, wire) for wire in theirs for comm in comms if comm != "gradsum"]
     if "gradsum" in comms:
-        methods += [Method("gradsum")] * (has_spares and "exact" in wires)
-        methods += [Method("gradsum", wire, has_spares) for wire in wires]
+        ours = [Method("gradsum")] * (has_spares and "exact" in wires)
+        ours += [Method("gradsum", wire, has_spares) for wire in wires]
+        methods += [replace(each, worker_share=share) for share in shares for each in ours]
     return sorted(methods, key=lambda method: list(WIRE_BYTES).index(method.wire))
 
 

@@ -26,6 +26,8 @@ def variables(
 ) -> dict[str, str]:
     """mpirun hands these to its processes."""
     launch = {
+        "plm": "rsh",  # even in a Slurm job, which the agent knows its way in
+        "ras": "^slurm",
         "plm_rsh_agent": " ".join(ssh),
         "plm_rsh_no_tree_spawn": "1",
         "orte_leave_session_attached": "1",

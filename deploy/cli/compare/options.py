@@ -6,17 +6,21 @@ import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from .methods import LIBRARIES, WIRE_BYTES
+from . import slurm
+from .methods import LIBRARIES, WIRE_BYTES, WORKER_SHARES
 
 SUMMARY = """\
 Trains BERT with the same data and seed in one process, over allreduce libraries and over gradsum.
-It prints a table, and writes it with results.json and two plots into a folder. Without host files
-it emulates a cluster on this machine, which needs root. Defaults are in ()."""
+On real machines it first checks the hosts and the links, uses their GPUs, and also times plain
+allreduces. It prints tables, and writes them with results.json and plots into a folder. The
+machines are those of the host files, or else of the Slurm job that it runs in. Without either it
+emulates a cluster on this machine, which needs root. Defaults are in ()."""
 
 EXAMPLE = """\
 examples:
   sudo gradsum compare --workers 4 --servers 4 --rate 200mbit
   sudo gradsum compare --worker-rates 3x200mbit,150mbit --server-rates 400mbit,2x50mbit
+  sbatch --nodes=8 --gpus-per-node=8 --exclusive : --nodes=4 --exclusive --wrap 'gradsum compare'
   gradsum compare --worker-hostfile gpus --server-hostfile spares --rate 25gbit \\
       --data corpus --model large --seq-len 128 --global-batch 2048 -- --optimizer lamb"""
 
@@ -34,6 +38,14 @@ def at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return read
+
+
+def tensor_bytes(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,12})([kmg]?)", text, re.I)
+    size = int(found[1]) << 10 * ["", "k", "m", "g"].index(found[2].lower()) if found else 1
+    if size % 4:
+        raise argparse.ArgumentTypeError(f"takes a multiple of 4 such as 256M or 1G, not '{text}'")
+    return size
 
 
 def bits_per_second(text: str) -> float:
@@ -63,9 +75,9 @@ def rate_list(text: str) -> list[float]:
 def add_cluster_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the cluster").add_argument
     add("--workers", type=at_least(2), metavar="N", help="worker machines (4, or every host)")
-    add("--servers", type=at_least(0), metavar="K", help="spare machines (N, or every host)")
+    add("--servers", type=at_least(0), metavar="K", help="spare machines (N; or those listed)")
     add("--procs", type=at_least(1), metavar="L", help="a worker's processes (one a GPU, or 1)")
-    add("--rate", type=bits_per_second, help="of each link (emulated: 100mbit); gives the bound")
+    add("--rate", type=bits_per_second, help="of each link, for the bound (found; or 100mbit)")
     add("--worker-rates", type=rate_list, metavar="LIST", help="each one's, as 3x400mbit,100mbit")
     add("--server-rates", type=rate_list, metavar="LIST", help="(--rate, or the slowest worker's)")
     add("--worker-hostfile", type=Path, metavar="FILE", help="real machines, as for gradsum run")
@@ -77,13 +89,13 @@ def add_cluster_options(parser: argparse.ArgumentParser) -> None:
 def add_training_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the training").add_argument
     add("--data", type=Path, metavar="DIR", help="a corpus that every worker has (made-up text)")
-    add("--model", default="mini", metavar="SIZE", help="tiny, mini, base or large (mini)")
-    add("--seq-len", type=at_least(1), default=64, metavar="N", help="(64)")
-    add("--global-batch", type=at_least(1), metavar="N", help="(4 for each process)")
-    add("--steps", type=at_least(1), default=5, metavar="N", help="timed steps (5)")
-    add("--warmup", type=at_least(0), default=2, metavar="N", help="steps before those (2)")
+    add("--model", metavar="SIZE", help="tiny, mini, base or large (mini; on GPUs, large)")
+    add("--seq-len", type=at_least(1), metavar="N", help="(64; 128)")
+    add("--global-batch", type=at_least(1), metavar="N", help="(4 for each process; 32)")
+    add("--steps", type=at_least(1), metavar="N", help="timed steps (5; 10)")
+    add("--warmup", type=at_least(0), metavar="N", help="steps before those (2; 3)")
     add("--seed", type=at_least(0), default=0, metavar="N", help="(0)")
-    add("--device", choices=["auto", "cpu", "cuda"], help="(auto; emulated: cpu)")
+    add("--device", choices=["auto", "cpu", "cuda"], help="(GPUs if real hosts have them)")
     add("options", nargs="*", metavar="-- OPTION", help="more options for gradsum-bert train")
 
 
@@ -94,6 +106,10 @@ def add_comparison_options(parser: argparse.ArgumentParser) -> None:
         help=f"of {', '.join(comms)} (all)")  # fmt: skip
     add("--wires", nargs="+", choices=wires, default=["exact", "bf16", "int8"], metavar="NAME",
         help=f"of {', '.join(wires)} (all but fp16)")  # fmt: skip
+    add("--worker-shares", nargs="+", choices=WORKER_SHARES, default=WORKER_SHARES, metavar="NAME",
+        help="gradsum's GRADSUM_WORKER_SHARE on GPUs: cpu, nccl (both)")  # fmt: skip
+    add("--bench-bytes", type=tensor_bytes, metavar="SIZE",
+        help="the largest allreduce to time, or 0 (up to 1G; emulated: 0)")  # fmt: skip
     add("--scaling", nargs="*", type=at_least(2), metavar="N",
         help="fewer workers to run too; give no N for none (2, 3, 4, 6, 8, 12...)")  # fmt: skip
     add("--uneven", action=argparse.BooleanOptionalAction,
@@ -113,23 +129,28 @@ def check_rates(parser: argparse.ArgumentParser, options: argparse.Namespace) ->
         parser.error("--worker-rates must list at least 2 machines, as 2x400mbit does")
     if options.worker_rates:
         options.rate = options.rate or min(options.worker_rates)
-    if options.server_rates and options.worker_hostfile and not options.rate:
+    if options.server_rates and options.is_real and not options.rate:
         parser.error("--server-rates needs --rate or --worker-rates")
-    if options.uneven and (options.worker_hostfile or options.worker_rates or options.server_rates):
+    if options.uneven and (options.is_real or options.worker_rates or options.server_rates):
         parser.error("--uneven is for an emulated cluster with one --rate")
     if options.uneven is None:
-        cluster = ["workers", "servers", "rate", "worker_rates", "server_rates", "worker_hostfile"]
-        options.uneven = all(getattr(options, name) is None for name in cluster)
+        cluster = ["workers", "servers", "rate", "worker_rates", "server_rates"]
+        options.uneven = not options.is_real and all(
+            getattr(options, name) is None for name in cluster
+        )
 
 
 def check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     for word in options.options:
         if word.startswith("--") and (name := word[2:].partition("=")[0]) in OURS:
             parser.error(f"--{name} cannot follow '--': the comparison decides it")
+    options.is_real = bool(options.worker_hostfile) or slurm.is_allocated()
     check_rates(parser, options)
-    if options.worker_hostfile:
+    if options.server_hostfile and not options.worker_hostfile:
+        parser.error("--server-hostfile needs --worker-hostfile")
+    if options.is_real:
         return
-    if options.server_hostfile or options.ssh or options.scheduler_address:
+    if options.ssh or options.scheduler_address:
         parser.error("the options for other hosts need --worker-hostfile")
     options.workers = options.workers or len(options.worker_rates or []) or 4
     if options.servers is None:
@@ -137,6 +158,7 @@ def check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     options.procs = options.procs or 1
     options.rate = options.rate or 100e6
     options.device = options.device or "cpu"
+    options.bench_bytes = options.bench_bytes or 0
     if options.workers + options.servers > MOST_EMULATED_HOSTS:
         parser.error(f"at most {MOST_EMULATED_HOSTS} machines can be emulated")
 
@@ -155,6 +177,7 @@ def parse(words: Sequence[str], version: str) -> argparse.Namespace:
     add_training_options(parser)
     add_comparison_options(parser)
     options = parser.parse_args(words)
-    options.comms, options.wires = [*dict.fromkeys(options.comms)], [*dict.fromkeys(options.wires)]
+    for name in ("comms", "wires", "worker_shares"):
+        setattr(options, name, [*dict.fromkeys(getattr(options, name))])
     check(parser, options)
     return options

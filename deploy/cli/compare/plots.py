@@ -1,4 +1,4 @@
-"""The two plots. Only this module needs matplotlib."""
+"""The plots. Only this module needs matplotlib."""
 
 from pathlib import Path
 
@@ -7,28 +7,31 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
-from .methods import LIBRARIES, WIRE_BYTES
-from .table import describe_links, describe_sharing, describe_training, is_uneven
-from .training import Record
+from . import Record
+from .methods import WIRE_BYTES, Method
+from .table import (
+    bound_rate,
+    describe_bytes,
+    describe_links,
+    describe_sharing,
+    describe_training,
+    is_uneven,
+    lacks_spares,
+    name_of,
+)
 
 # From Okabe and Ito's palette, which the colour-blind can tell apart.
-COLOURS = {"nccl": "#009e73", "mpi": "#e69f00", "gloo": "#cc79a7", "gradsum": "#0072b2"}
-WITHOUT_SPARES = "#56b4e9"
+COLOURS = {"nccl": "#009e73", "mpi": "#e69f00", "gloo": "#cc79a7"}
+OUR_COLOURS = {"cpu": ("#0072b2", "#56b4e9"), "nccl": ("#d55e00", "#e69f00")}  # and no spares
 MARKERS = {"nccl": "D", "mpi": "s", "gloo": "^", "gradsum": "o"}
 INK, FAINT = "#222222", "#666666"
 WIRE_TITLES = {wire: wire for wire in WIRE_BYTES} | {"exact": "fp32, exact"}
 
 
-def lacks_spares(results: Record, run: Record) -> bool:
-    return run["comm"] == "gradsum" and not run["spares"] and results["cluster"]["servers"] > 0
-
-
-def name_of(results: Record, run: Record) -> str:
-    return LIBRARIES[run["comm"]] + ", no spares" * lacks_spares(results, run)
-
-
 def colour_of(results: Record, run: Record) -> str:
-    return WITHOUT_SPARES if lacks_spares(results, run) else COLOURS[run["comm"]]
+    if run["comm"] != "gradsum":
+        return COLOURS[run["comm"]]
+    return OUR_COLOURS[Method.of(run).worker_share][lacks_spares(results, run)]
 
 
 def by_wire(runs: list[Record]) -> dict[str, list[Record]]:
@@ -36,12 +39,12 @@ def by_wire(runs: list[Record]) -> dict[str, list[Record]]:
     return {wire: group for wire, group in groups.items() if group}
 
 
-def new_figure(results: Record, title: str, width: float, height: float) -> Figure:
+def new_figure(results: Record, title: str, width: float, height: float, what: str = "") -> Figure:
     """The heading takes the top 0.85 inches."""
     figure = Figure(figsize=(width, height), dpi=110, layout="constrained")
     figure.set_layout_engine("constrained", rect=(0, 0, 1, 1 - 0.85 / height))
     where = "; ".join(filter(None, [describe_links(results), describe_sharing(results)]))
-    details = f"{describe_training(results)}\n{where[0].upper()}{where[1:]}"
+    details = f"{what or describe_training(results)}\n{where[0].upper()}{where[1:]}"
     figure.text(0.012, 1 - 0.1 / height, title, va="top", size=12, weight="bold", color=INK)
     figure.text(0.012, 1 - 0.38 / height, details, va="top", size=9, color=FAINT, linespacing=1.4)
     return figure
@@ -149,6 +152,39 @@ def scaling(results: Record) -> Figure:
     return figure
 
 
-def draw(results: Record, folder: Path) -> None:
-    throughput(results).savefig(folder / "throughput.png")
-    scaling(results).savefig(folder / "scaling.png")
+def allreduce(results: Record) -> Figure:
+    """A curve for each method, with its rate against the tensor's size."""
+    cluster, benches = results["cluster"], results["benches"]
+    title = f"Allreduce on {cluster['workers']} workers and {cluster['servers']} spare machines"
+    what = (
+        "A sum of f32 in "
+        + ("GPU" if results["training"]["device"] == "cuda" else "host")
+        + " memory"
+    )
+    figure = new_figure(results, title, 7.2, 4.5, what)
+    axes = figure.subplots()
+    sizes = [size["bytes"] for size in benches[0]["sizes"]]
+    for run in benches:
+        rates = [size["bytes"] / size["median_s"] / 1e9 for size in run["sizes"]]
+        style, colour = MARKERS[run["comm"]] + "-", colour_of(results, run)
+        axes.plot(sizes, rates, style, color=colour, label=name_of(results, run), ms=5)
+    for servers in sorted({run["servers"] for run in benches}):
+        label, dashes = ("Bound with spares", "--") if servers else ("Bound of a ring", ":")
+        axes.axhline(bound_rate(results, servers) / 1e9, color=INK, ls=dashes, lw=1, label=label)
+    tidy(axes, "y")
+    axes.set_xscale("log")
+    axes.set_xticks(sizes, map(describe_bytes, sizes))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.03)
+    axes.set_ylabel("GB/s of the tensor", size=9)
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=3, frameon=False, fontsize=9)
+    return figure
+
+
+def draw(results: Record, folder: Path) -> list[str]:
+    """Returns the files' names."""
+    plots = {"throughput.png": throughput, "scaling.png": scaling} if results["runs"] else {}
+    plots |= {"allreduce.png": allreduce} if results.get("benches") else {}
+    for name, plot in plots.items():
+        plot(results).savefig(folder / name)
+    return list(plots)

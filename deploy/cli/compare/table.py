@@ -1,12 +1,13 @@
 """The results as Markdown that also reads well in a terminal."""
 
 import itertools
+import re
 import textwrap
 from collections.abc import Callable, Iterator
 
+from . import Record
 from .cluster import Shape
-from .methods import LIBRARIES, WIRE_BYTES
-from .training import Record
+from .methods import WIRE_BYTES, Method, bound_seconds
 
 
 def describe_rate(rate: float) -> str:
@@ -35,6 +36,35 @@ def describe_links(results: Record) -> str:
         every = rates["workers"] + rates["servers"]
         return f"{links} of {describe_rate(min(every))} to {describe_rate(max(every))}"
     return "links of unknown rate"
+
+
+def describe_fabric(fabric: Record) -> Iterator[str]:
+    hosts = [host for host in fabric["hosts"] if host["transport"]]
+    transports = " and ".join(sorted({host["transport"] for host in hosts}))
+    rates = sorted(host["measured_bits_per_s"] for host in hosts)
+    span = " to ".join(dict.fromkeys(map(describe_rate, (rates[0], rates[-1]))))
+    yield f"gradsum uses {transports}, and measured the links at {span}."
+    for host in fabric["hosts"]:
+        if not host["transport"]:
+            yield f"{host['host']} gets no share: its link is too slow, or is a worker's."
+        elif host["host"] in fabric["slow"]:
+            rate = describe_rate(host["measured_bits_per_s"])
+            yield f"{host['host']} has a slow link, of {rate}."
+    if any(host["gpus"] for host in hosts) and fabric["advised_worker_share"]:
+        yield f"gradsum doctor advises GRADSUM_WORKER_SHARE={fabric['advised_worker_share']}."
+
+
+def describe_bytes(size: int) -> str:
+    power = max(power for power in range(4) if size % 1024**power == 0)
+    return f"{size // 1024**power} {['B', 'KiB', 'MiB', 'GiB'][power]}"
+
+
+def name_of(results: Record, run: Record) -> str:
+    return Method.of(run).name + ", no spares" * lacks_spares(results, run)
+
+
+def lacks_spares(results: Record, run: Record) -> bool:
+    return run["comm"] == "gradsum" and not run["spares"] and results["cluster"]["servers"] > 0
 
 
 def is_uneven(run: Record) -> bool:
@@ -78,7 +108,7 @@ def shape_of(run: Record) -> str:
 def rows(results: Record) -> Iterator[list[str]]:
     columns: dict[str, Callable[[Record], str]] = {
         "Machines": shape_of,
-        "Method": lambda run: LIBRARIES[run["comm"]],
+        "Method": lambda run: Method.of(run).name,
         "Wire": lambda run: run["wire"],
         "Step": lambda run: f"{run['step_s']:.3f} s",
         "Sequences/s": lambda run: f"{run['sequences_per_s']:.1f}",
@@ -95,6 +125,38 @@ def rows(results: Record) -> Iterator[list[str]]:
         yield [cell(run) for cell in columns.values()]
 
 
+def bound_rate(results: Record, servers: int) -> float:
+    """The bytes a second that the whole cluster's links could sum."""
+    rates = results["cluster"]["bits_per_s"]
+    return 1 / bound_seconds(rates["workers"], rates["servers"][:servers], 1)
+
+
+def bench_rows(results: Record) -> Iterator[list[str]]:
+    """Of the sizes, the largest and every second one below it."""
+    benches = results["benches"]
+    rivals = [run["largest_s"] for run in benches if run["comm"] != "gradsum"]
+    sizes = [describe_bytes(size["bytes"]) for size in benches[0]["sizes"][::-2][::-1]]
+    yield ["Machines", "Method", *sizes, "Of bound", "vs library"]
+    for run in benches:
+        rates = [size["bytes"] / size["median_s"] for size in run["sizes"][::-2][::-1]]
+        yield [
+            shape_of(run),
+            Method.of(run).name,
+            *(f"{rate / 1e9:.3g}" for rate in rates),
+            f"{rates[-1] / bound_rate(results, run['servers']):.0%}",
+            f"{min(rivals) / run['largest_s']:.2f}x" if rivals else "",
+        ]
+
+
+def render_benches(results: Record) -> list[str]:
+    if not results.get("benches"):
+        return []
+    heading = (
+        "An allreduce of f32, in GB/s of the tensor. The last two columns are for the largest."
+    )
+    return [heading, "", *aligned(list(bench_rows(results)), left=2), ""]
+
+
 def aligned(table: list[list[str]], left: int) -> list[str]:
     """The first `left` columns are words, and the rest numbers."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -105,6 +167,25 @@ def aligned(table: list[list[str]], left: int) -> list[str]:
         + " |"
         for row in [table[0], rule, *table[1:]]
     ]
+
+
+def hardware_notes(results: Record) -> Iterator[str]:
+    runs = results.get("benches", []) + results["runs"]
+    if any(Method.of(run).worker_share == "nccl" for run in runs):
+        yield '"gradsum + NCCL" is gradsum with GRADSUM_WORKER_SHARE=nccl.'
+    if fabric := results.get("fabric"):
+        yield from describe_fabric(fabric)
+        if fabric["gives_rates"]:
+            yield "Without --rate, bounds are for the measured rates, or RDMA ports' nominal ones."
+    for network in filter(None, (run.get("nccl_network") for run in runs)):
+        direct = "with" if network["gpudirect"] else "without"
+        yield f"NCCL uses its network {' and '.join(network['names'])}, {direct} GPUDirect RDMA."
+    warned: dict[str, str] = {}
+    for run in runs:
+        for warning in run.get("warnings", []):
+            note = f"A warning, first in {shape_of(run)}, {Method.of(run)}: {warning}."
+            warned.setdefault(re.sub(r"[0-9.]+ \S*bit/s", "", warning), note)
+    yield from warned.values()
 
 
 def notes(results: Record) -> Iterator[str]:
@@ -122,11 +203,12 @@ def notes(results: Record) -> Iterator[str]:
     if not cluster["link_bits_per_s"]:
         rates = cluster.get("bits_per_s")
         yield f"Links: {describe_rates(rates)}." if rates else "Give --rate for the bound."
+    yield from hardware_notes(results)
     wires: dict[tuple[str, str], list[str]] = {}
     for each in results["not_run"]:
-        wires.setdefault((LIBRARIES[each["comm"]], each["reason"]), []).append(each["wire"])
+        wires.setdefault((Method.of(each).name, each["reason"]), []).append(each["wire"])
     for (library, reason), names in wires.items():
-        yield f"Not run: {library} ({', '.join(names)}): {reason}."
+        yield f"Not run: {library} ({', '.join(dict.fromkeys(names))}): {reason}."
 
 
 def render(results: Record) -> str:
@@ -138,5 +220,6 @@ def render(results: Record) -> str:
         f"A step's time is the median of {training['steps']}."
     )
     table = aligned(list(rows(results)), left=3)
-    lines = [textwrap.fill(heading, 100), "", *table, "", *(f"- {each}" for each in notes(results))]
+    lines = [textwrap.fill(heading, 100), "", *table, "", *render_benches(results)]
+    lines += [f"- {each}" for each in notes(results)]
     return "\n".join(lines) + "\n"

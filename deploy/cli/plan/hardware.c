@@ -62,6 +62,7 @@ static void add_staging(const struct job *job, double part, struct work *work)
         work->core_seconds += 2 * part / job->hardware->sum_rate;
 }
 
+/* A GPU does this for its own tensors. */
 static void add_coding(const struct job *job, double part, struct work *work)
 {
     work->crossings += 2 * part * (1 + job->width);
@@ -72,9 +73,10 @@ static void add_coding(const struct job *job, double part, struct work *work)
 static struct work work_of_worker(const struct job *job, double ring, double share)
 {
     struct work work = {0};
-    add_staging(job, 1 - ring, &work);
-    if (job->path.wire != WIRE_EXACT)
+    if (job->path.wire != WIRE_EXACT && job->hardware->gpus == 0)
         add_coding(job, 1 - ring, &work);
+    else
+        add_staging(job, (1 - ring) * job->width, &work);
     add_exchange(job, 1 - ring - share, &work);
     add_summing(job, share, job->machines - 1, &work);
 
