@@ -230,3 +230,21 @@ def test_each_group_has_traces_of_its_own(tmp_path):
         for file in tmp_path.rglob("comm.json")
     }
     assert sizes == {"0": 3, "1": 3, "2": 3, "group-1/0": 2, "group-1/1": 2}
+
+
+def make_a_hook_beside_nccl(avoids):
+    """This PyTorch may lack NCCL, so only its name is given."""
+    rank, _ = ranks.join("gloo")
+    if rank == 0:
+        del os.environ["GRADSUM_WORKER_SHARE"]
+    with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
+        assert bps.HookState()._avoids_nccl == avoids
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("machines", "share", "avoids"),
+    [((0, 1), "cpu", False), ((0, 0), "cpu", True), ((0, 1), "NCCL", True)],
+)
+def test_beside_nccl_the_hook_keeps_gradsum_from_calling_it(machines, share, avoids):
+    ranks.succeed(make_a_hook_beside_nccl, avoids, machines=machines, GRADSUM_WORKER_SHARE=share)

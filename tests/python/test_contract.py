@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
+from torch.distributed import _coalescing_manager as imported_early
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
@@ -191,6 +192,31 @@ def check_a_refusal_ends_a_batch(rank):
     with pytest.raises(gradsum.Error, match="ends its batch"):  # noqa: SIM117
         with c10d._coalescing_manager(device=host), pytest.raises(gradsum.Error, match="peer is 9"):
             dist.isend(own(rank), 9)
+
+
+def check_a_scripts_own_exception_ends_a_batch(rank):
+    for device in None, torch.device("cpu"):
+        with pytest.raises(KeyError), imported_early(device=device):
+            dist.all_reduce(dropped := own(rank))
+            raise KeyError
+        dist.all_reduce(tensor := own(rank))
+        assert (tensor.item(), dropped.item()) == (6, rank + 1)
+        work = dist.irecv(own(rank), rank)
+        with pytest.raises(gradsum.Error, match="timed out"):
+            work.wait(timedelta(seconds=0.01))
+        dist.isend(own(rank), rank).wait()
+
+
+def check_pending_receives_share_a_thread(rank):
+    letters, before = torch.zeros(2, 40), threading.active_count()
+    for tag in range(40):
+        dist.irecv(letters[:, tag], rank, tag=tag)
+    assert threading.active_count() <= before + 1
+    for tag in reversed(range(1, 40)):  # nobody waits for the receives, and the oldest stays
+        dist.isend(own(tag, 2), rank, tag=tag).wait()
+    wait_until(lambda: letters[1].tolist() == [0, *range(2, 41)])
+    dist.isend(own(0, 2), rank).wait()
+    wait_until(lambda: letters[1, 0] == 1)
 
 
 def check_monitored_barrier(rank):

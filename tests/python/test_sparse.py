@@ -154,3 +154,15 @@ def use_sparse_tensors(device):
 
 def test_sparse_tensors_sum_and_train_as_in_one_process():
     ranks.succeed(use_sparse_tensors, "cpu", machines=(0, 1, 2))
+
+
+def meet_a_barrier():
+    rank, _ = ranks.join()
+    with pytest.raises(
+        gradsum.Error, match=r"worker 0 \S+ \S+ issued allreduce \(sum\) of f32\[0\]"
+    ):
+        dist.barrier() if rank else dist.all_reduce(torch.ones(2).to_sparse())
+
+
+def test_a_sparse_sum_is_not_taken_for_a_barrier():
+    ranks.succeed(meet_a_barrier)

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
@@ -31,6 +33,39 @@ def _only(items: Sequence[_Item]) -> _Item:
     return items[0]
 
 
+def _settle(transfer: Pending, seconds: float = math.inf) -> bool:
+    """Whether it has ended."""
+    with unheard(), contextlib.suppress(Error):  # the work reports it, as does every later call
+        return transfer.wait(seconds)
+    return True
+
+
+class _Receives:
+    """Those whose results must be copied into place. They end in any order, and the library waits
+    for one operation at a time, so one thread waits for the oldest and looks in on the others."""
+
+    SECONDS_BETWEEN_LOOKS = 0.02
+
+    def __init__(self) -> None:
+        self._pending: list[Pending] = []
+        self._lock = threading.Lock()
+
+    def add(self, transfer: Pending) -> None:
+        with self._lock:
+            self._pending.append(transfer)
+            if len(self._pending) == 1:
+                threads.run(self._watch)
+
+    def _watch(self) -> None:
+        while True:
+            _settle(self._pending[0], self.SECONDS_BETWEEN_LOOKS)
+            ended = {each for each in self._pending.copy() if _settle(each, 0)}
+            with self._lock:
+                self._pending = [each for each in self._pending if each not in ended]
+                if not self._pending:
+                    return
+
+
 class Collectives:
     """One group's. A method that is named after an operator takes that operator's arguments."""
 
@@ -41,6 +76,7 @@ class Collectives:
         self.count = 0
         self._queue = _callbacks.Queue(group.tasks, name)
         self._unsettled: dict[Pending, None] = {}
+        self._receives = _Receives()
         self._batch: list[Work] | None = None
 
     def _started(self, transfers: Sequence[Pending], outputs: Sequence[Tensor]) -> Started:
@@ -146,11 +182,10 @@ class Collectives:
                 self._unsettled[transfer] = None
                 self.group.tasks.put(functools.partial(self._settle, transfer))
             elif transfer.needs_wait:
-                threads.run(functools.partial(self._settle, transfer))
+                self._receives.add(transfer)
 
     def _settle(self, transfer: Pending) -> None:
-        with unheard(), contextlib.suppress(Error):  # the work reports it, as does every later call
-            transfer.wait()
+        _settle(transfer)
         self._unsettled.pop(transfer, None)
 
     def open_batch(self) -> None:

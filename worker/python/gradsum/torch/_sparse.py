@@ -21,7 +21,8 @@ def allreduce(
     operation = submit(negotiator(group, "sparse tensors"), tensor, tensor, op, name)
     if name is None:
         # It takes a place in call order too, so that a rank that does something else is found out.
-        operation.earlier.append(_transfer.barrier(group))
+        nothing = torch.empty(0, dtype=torch.float32, device="cpu")
+        operation.earlier.append(_transfer.allreduce(group, nothing, nothing, Op.SUM))
     return operation
 
 

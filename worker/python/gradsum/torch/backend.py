@@ -19,6 +19,7 @@ from gradsum._group import Group
 from gradsum._registration import NAME as NAME
 from gradsum.torch import (
     _backward,
+    _batches,
     _eager,
     _operators,
     _other_backends,
@@ -107,6 +108,9 @@ class ProcessGroup(dist.ProcessGroup):
         if device and device.type in self._others:
             return self._plain._end_coalescing(device)
         return self._collectives.close_batch()
+
+    def abandon_batch(self) -> None:
+        self._collectives.stop_batching()
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout.total_seconds()
@@ -291,6 +295,7 @@ def create(options: Any, pg_options: object) -> ProcessGroup:
     """PyTorch calls this for each new group."""
     _backward.listen_for_interrupts()
     _work.keep_reducers_works()
+    _batches.end_on_exceptions()
     ranks, seconds = list(options.global_ranks_in_group), options.timeout.total_seconds()
     position = options.store, options.group_rank, options.group_size
     backends, device = _requested()

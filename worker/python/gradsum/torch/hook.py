@@ -5,6 +5,7 @@
 import collections
 import gc
 import itertools
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -37,12 +38,20 @@ class HookState:
         self.group = _group_like(process_group or dist.group.WORLD, timeout, wire_of(compression))
         self.compression = compression
         # Two of NCCL's communicators can deadlock unless all GPUs run their collectives in one
-        # order, and DDP, join() and SyncBatchNorm start theirs whenever they like. gradsum calls
-        # NCCL only to sum CUDA tensors within a machine, so there it is given host memory.
+        # order, and DDP, join() and SyncBatchNorm start theirs whenever they like. So wherever
+        # gradsum would call NCCL for CUDA tensors, it is given host memory.
         backends = dist.get_backend_config(process_group) + dist.get_backend_config()
-        self._avoids_nccl = "nccl" in backends and self.group.library_group.local_size > 1
+        self._avoids_nccl = "nccl" in backends and _calls_nccl(self.group)
         self._schedules: dict[int, agreement.WeightSchedule]  # for each bucket
         self._schedules = collections.defaultdict(agreement.WeightSchedule)
+
+
+def _calls_nccl(group: backend.ProcessGroup) -> bool:
+    """It does within a machine, and between machines if any rank has asked for that."""
+    share = os.environ.get("GRADSUM_WORKER_SHARE", "").strip().lower()
+    calls = torch.tensor(int(share == "nccl" or group.library_group.local_size > 1), device="cpu")
+    dist.all_reduce(calls, dist.ReduceOp.MAX, group)
+    return bool(calls)
 
 
 def _group_like(parent: Any, timeout: timedelta | None, wire: Wire) -> backend.ProcessGroup:
