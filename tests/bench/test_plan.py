@@ -199,6 +199,7 @@ def test_spare_servers_whose_memory_cannot_fill_their_links_are_not_worth_having
         ("--server-cores 1 --sum-gb-per-s 5", "server_cores", 1 / (1 / 5 + 1 / 110), "cpu"),
         ("--gpus 1 --copy-gb-per-s 10", "gpu_copies", 10, "cpu"),
         ("--servers 0 --memory-gb-per-s 25", "worker_memory", 25 / 6.25, "nccl"),
+        ("--servers 0 --memory-gb-per-s 25 --wire int8", "worker_memory", 4 * 256 / 66, "cpu"),
         ("--servers 0 --memory-gb-per-s 25 --gpus 0", "worker_memory", 25 / 6.25, "cpu"),
         ("--servers 0 --memory-gb-per-s 25 --transport tcp", "worker_memory", 25 / 10.75, "cpu"),
     ],

@@ -180,6 +180,11 @@ def test_mistakes_are_named(words, message):
     assert done.returncode != 0 and message in done.stderr
 
 
+def test_nccl_shares_the_work_in_the_formats_that_it_can_sum():
+    chosen = methods.choose(["gradsum"], ["bf16", "int8"], True, ["cpu", "nccl"])
+    assert list(map(str, chosen)) == ["gradsum, bf16", "gradsum + NCCL, bf16", "gradsum, int8"]
+
+
 def test_smaller_jobs_keep_the_share_of_spare_machines():
     shapes = choose_shapes(Shape(8, 4, 2), scaling=None)
     assert list(map(str, shapes)) == ["8+4x2", "6+3x2", "4+2x2", "3+2x2", "2+1x2"]

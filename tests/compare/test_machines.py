@@ -14,7 +14,7 @@ from deploy.cli.compare import Failure, bench, fabric, launch, table
 from deploy.cli.compare.cluster import Rates
 
 from compare.comparisons import QUICK, compare, methods_of, written
-from launch.launchers import run, started, wait_until
+from launch.launchers import run, started
 
 SHORT = [*QUICK, "--wires", "exact", "--scaling", "--bench-bytes", "64K"]
 
@@ -170,6 +170,7 @@ def test_gpus_are_found_and_nccl_is_compared_with_both_worker_shares(gpu_doubles
 def test_a_method_that_fails_on_gpus_costs_only_its_own_figures(gpu_doubles):
     words = [*hosts(2, quirks="*.2) export GPU_DOUBLE_DIES_IN_CALL=1;;"), *SHORT]
     words = ["gradsum", "compare", *words, "--device", "cuda", "--global-batch", "2"]
+    words += ["--bench-bytes", "1M"]  # NCCL shares only what is larger than a chunk
     done = subprocess.run(words, capture_output=True, text=True, timeout=900)
     text, results = written()
     assert done.returncode == 1 and "gradsum itself failed: in the bench, " in done.stderr
@@ -181,10 +182,10 @@ def test_a_method_that_fails_on_gpus_costs_only_its_own_figures(gpu_doubles):
 
 @pytest.mark.slow
 def test_at_a_time_limit_the_results_so_far_are_presented():
-    stalls = "*.2) case $2 in *tether) [ ! -e comparison/results.json ] || exec sleep 50;; esac;;"
+    stalls = "*.2) case $2 in *tether) [ ! -e comparison/results.json ] || exec sleep 600;; esac;;"
     words = [*hosts(2, quirks=stalls), *SHORT, "--comms", "gradsum"]
     with started("gradsum", "compare", *words) as job:
-        wait_until(Path("comparison/logs/2+0-gradsum-exact.log").exists)
+        job.wait_for("sleep", 1)
         os.kill(job.pid, signal.SIGTERM)
         assert job.finish().returncode == 128 + signal.SIGTERM
     text, results = written()

@@ -49,7 +49,9 @@ def choose(
     if "gradsum" in comms:
         ours = [Method("gradsum")] * (has_spares and "exact" in wires)
         ours += [Method("gradsum", wire, has_spares) for wire in wires]
-        methods += [replace(each, worker_share=share) for share in shares for each in ours]
+        methods += ours * ("cpu" in shares)
+        shareable = [each for each in ours if WIRE_BYTES[each.wire] >= 2]  # NCCL cannot sum int8
+        methods += [replace(each, worker_share="nccl") for each in shareable] * ("nccl" in shares)
     return sorted(methods, key=lambda method: list(WIRE_BYTES).index(method.wire))
 
 

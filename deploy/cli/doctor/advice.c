@@ -51,14 +51,14 @@ static void print_advice(struct visit *visit)
     plan_offer_servers(&plan);
     print_command(visit, &plan);
     plan_work_out(&plan);
-    for (enum mode mode = MODE_CPU; mode <= (plan_has_choice(&plan) ? MODE_NCCL : MODE_CPU);
-         mode++) {
+    for (enum worker_share mode = WORKER_SHARE_CPU;
+         mode <= (plan_has_choice(&plan) ? WORKER_SHARE_NCCL : WORKER_SHARE_CPU); mode++) {
         char text[PLAN_TEXT_SIZE];
         plan_describe_mode(&plan, mode, text, sizeof text);
-        doctor_report(visit, NOTE, "on %u such workers, %s %s", plan.workers, mode_names[mode],
-                      text);
+        doctor_report(visit, NOTE, "on %u such workers, %s %s", plan.workers,
+                      worker_share_names[mode], text);
     }
-    doctor_report(visit, plan.advised == MODE_CPU ? FINE : NOTE, "%s", plan_advice(&plan));
+    doctor_report(visit, plan.advised == WORKER_SHARE_CPU ? FINE : NOTE, "%s", plan_advice(&plan));
 }
 
 void doctor_advise(struct visit *visit)

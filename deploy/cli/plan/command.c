@@ -71,8 +71,7 @@ struct hosts_given {
     int transport;
 };
 
-static void settle_hosts(const struct cli_command *command, const struct hosts_given *given,
-                         struct plan *plan)
+static void settle_hosts(const struct hosts_given *given, struct plan *plan)
 {
     struct host_limits worker = {given->memory_rate * 1e9, (uint32_t)given->cores}, server = worker;
     if (given->server_memory_rate > 0)
@@ -85,8 +84,6 @@ static void settle_hosts(const struct cli_command *command, const struct hosts_g
         uses_rdma};
     plan->scenario.round_trip =
         given->round_trip_us < 0 ? usual_round_trip(uses_rdma) : given->round_trip_us / 1e6;
-    if (plan->mode == MODE_NCCL && given->gpus == 0)
-        cli_refuse(command, "--worker-share nccl is for GPUs, but --gpus is 0");
 }
 
 static void settle_count(const struct cli_command *command, struct scenario *scenario,
@@ -150,7 +147,7 @@ static bool read_command_line(int argc, char **argv, struct plan *plan, struct m
          .min = 1, .max = 1e6},
         {"server-memory-gb-per-s", CLI_NUMBER, &hosts.server_memory_rate, "R", "Likewise",
          .min = 1e-3, .max = 1e6},
-        {"worker-share", CLI_CHOICE, &mode, .choices = mode_names,
+        {"worker-share", CLI_CHOICE, &mode, .choices = worker_share_names,
          .help = "GRADSUM_WORKER_SHARE (default: the one that it advises)"},
         {"bytes", CLI_SIZE, &bytes, "SIZE", .help = "One allreduce of this size: bytes, K, M or G"},
         MODEL_OPTIONS(choice),
@@ -180,7 +177,9 @@ static bool read_command_line(int argc, char **argv, struct plan *plan, struct m
         .path = {(enum dtype)dtype, (enum wire_format)wire},
     };
     plan->mode = mode < 0 ? PLAN_UNSET : (uint32_t)mode;
-    settle_hosts(&command, &hosts, plan);
+    settle_hosts(&hosts, plan);
+    if (plan->mode == WORKER_SHARE_NCCL && !plan_suits_nccl(plan))
+        cli_refuse(&command, "--worker-share nccl is for GPUs, and not for --wire int8");
     settle_count(&command, &plan->scenario, bytes);
     return json;
 }

@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-const char *const mode_names[] = {"cpu", "nccl", NULL};
-
 void plan_offer_servers(struct plan *plan)
 {
     plan->offered = max_u64(plan->workers, plan->servers == PLAN_UNSET ? 0 : plan->servers);
@@ -13,9 +11,16 @@ void plan_offer_servers(struct plan *plan)
         plan->rates[plan->workers + i] = plan->rate;
 }
 
+/* NCCL adds plain elements, and no blocks of them. */
+bool plan_suits_nccl(const struct plan *plan)
+{
+    return plan->scenario.hardware.gpus > 0 &&
+           wire_codec(plan->scenario.path.wire)->unit_count == 1;
+}
+
 bool plan_has_choice(const struct plan *plan)
 {
-    return plan->scenario.hardware.gpus > 0 && plan->scenario.hardware.uses_rdma;
+    return plan_suits_nccl(plan) && plan->scenario.hardware.uses_rdma;
 }
 
 static int compare_descending(const void *a, const void *b)
@@ -24,12 +29,12 @@ static int compare_descending(const void *a, const void *b)
     return (first < second) - (first > second);
 }
 
-static void work_out_mode(struct plan *plan, enum mode mode, const uint64_t *sorted_rates)
+static void work_out_mode(struct plan *plan, enum worker_share mode, const uint64_t *sorted_rates)
 {
     struct scenario scenario = plan->scenario;
     struct outcome *outcome = &plan->outcomes[mode];
     struct cluster cluster = {plan->workers, 0, sorted_rates};
-    scenario.path.by_nccl = mode == MODE_NCCL;
+    scenario.path.by_nccl = mode == WORKER_SHARE_NCCL;
     double best = INFINITY;
     for (; cluster.server_count <= plan->offered; cluster.server_count++) {
         outcome->seconds[cluster.server_count] = predict_gradsum(&scenario, &cluster);
@@ -43,13 +48,14 @@ static void work_out_mode(struct plan *plan, enum mode mode, const uint64_t *sor
 }
 
 /* NCCL has to earn its place, since a sum's bits then follow the shares. */
-static enum mode advise(const struct plan *plan)
+static enum worker_share advise(const struct plan *plan)
 {
-    const struct outcome *cpu = &plan->outcomes[MODE_CPU], *nccl = &plan->outcomes[MODE_NCCL];
+    const struct outcome *cpu = &plan->outcomes[WORKER_SHARE_CPU],
+                         *nccl = &plan->outcomes[WORKER_SHARE_NCCL];
     double enough = 1 - WORTHWHILE_GAIN;
     bool gains = demand_seconds(&nccl->demand) < demand_seconds(&cpu->demand) * enough &&
                  nccl->seconds[nccl->servers] < cpu->seconds[cpu->servers] * enough;
-    return plan_has_choice(plan) && gains ? MODE_NCCL : MODE_CPU;
+    return plan_has_choice(plan) && gains ? WORKER_SHARE_NCCL : WORKER_SHARE_CPU;
 }
 
 static void work_out_parts(struct plan *plan)
@@ -79,12 +85,12 @@ void plan_work_out(struct plan *plan)
     qsort(rates + plan->workers, plan->offered, sizeof *rates, compare_descending);
     plan->ring_seconds =
         predict_ring(&plan->scenario, &(struct cluster){plan->workers, 0, rates}, WIRE_EXACT);
-    work_out_mode(plan, MODE_CPU, rates);
-    if (plan_has_choice(plan) || plan->mode == MODE_NCCL)
-        work_out_mode(plan, MODE_NCCL, rates);
+    work_out_mode(plan, WORKER_SHARE_CPU, rates);
+    if (plan_has_choice(plan) || plan->mode == WORKER_SHARE_NCCL)
+        work_out_mode(plan, WORKER_SHARE_NCCL, rates);
     plan->advised = advise(plan);
     plan->mode = plan->mode == PLAN_UNSET ? plan->advised : plan->mode;
     plan->servers = plan->outcomes[plan->mode].servers;
-    plan->scenario.path.by_nccl = plan->mode == MODE_NCCL;
+    plan->scenario.path.by_nccl = plan->mode == WORKER_SHARE_NCCL;
     work_out_parts(plan);
 }

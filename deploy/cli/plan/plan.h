@@ -13,15 +13,6 @@ enum {
     PLAN_TEXT_SIZE = 128
 };
 
-/* The values of GRADSUM_WORKER_SHARE. */
-enum mode {
-    MODE_CPU,
-    MODE_NCCL,
-    MODE_COUNT,
-};
-
-extern const char *const mode_names[];
-
 /* What one machine does. */
 struct part {
     double share;
@@ -48,8 +39,8 @@ struct plan {
     uint64_t rates[MOST_LINKS]; /* the workers' and then the offered servers', as they were given */
 
     /* The answers. */
-    struct outcome outcomes[MODE_COUNT];
-    enum mode advised;
+    struct outcome outcomes[WORKER_SHARE_COUNT];
+    enum worker_share advised;
     struct part parts[MOST_LINKS]; /* with `servers` and `mode` */
     double ring_seconds;
 };
@@ -64,11 +55,12 @@ void plan_offer_servers(struct plan *plan);
 
 void plan_work_out(struct plan *plan);
 
-/* Whether NCCL can keep a share out of the hosts. */
+/* Whether NCCL can take the workers' share, and whether that also keeps it out of the hosts. */
+bool plan_suits_nccl(const struct plan *plan);
 bool plan_has_choice(const struct plan *plan);
 
 /* As in "sums 206 GB/s with 4 spare servers, limited by the links". */
-void plan_describe_mode(const struct plan *plan, enum mode mode, char *text, size_t size);
+void plan_describe_mode(const struct plan *plan, enum worker_share mode, char *text, size_t size);
 
 /* Which mode to use, and why. */
 const char *plan_advice(const struct plan *plan);

@@ -55,7 +55,7 @@ static void print_scenario(const struct plan *plan)
            hardware->uses_rdma ? "RDMA" : "TCP");
 }
 
-static bool shows_mode(const struct plan *plan, enum mode mode)
+static bool shows_mode(const struct plan *plan, enum worker_share mode)
 {
     return plan_has_choice(plan) || mode == plan->mode;
 }
@@ -77,7 +77,7 @@ static void print_servers(const struct plan *plan, uint32_t servers)
     char label[64];
     snprintf(label, sizeof label, "gradsum, %u spare server%s", servers, plural(servers));
     printf("  %-30s", label);
-    for (enum mode mode = MODE_CPU; mode < MODE_COUNT; mode++) {
+    for (enum worker_share mode = WORKER_SHARE_CPU; mode < WORKER_SHARE_COUNT; mode++) {
         if (shows_mode(plan, mode))
             print_time(plan, plan->outcomes[mode].seconds[servers]);
     }
@@ -105,7 +105,7 @@ static void print_times(const struct plan *plan)
     const uint64_t *spares = plan->rates + plan->workers;
     bool are_equal = memcmp(spares, spares + 1, (plan->offered - 1) * sizeof *spares) == 0;
     printf("\nSpare servers worth having%s: %u%s. More would save under %g%% of the time.\n",
-           plan->mode == MODE_NCCL ? " with nccl" : "", worth,
+           plan->mode == WORKER_SHARE_NCCL ? " with nccl" : "", worth,
            are_equal || worth == 0 ? "" : ", the fastest", 100 * WORTHWHILE_GAIN);
 }
 
@@ -145,7 +145,7 @@ static void print_parts(const struct plan *plan)
         puts("\nNo one machine limits the job: the links do so together.");
 }
 
-void plan_describe_mode(const struct plan *plan, enum mode mode, char *text, size_t size)
+void plan_describe_mode(const struct plan *plan, enum worker_share mode, char *text, size_t size)
 {
     const struct outcome *outcome = &plan->outcomes[mode];
     snprintf(text, size, "sums %.3g GB/s with %u spare server%s, limited by %s",
@@ -155,23 +155,25 @@ void plan_describe_mode(const struct plan *plan, enum mode mode, char *text, siz
 
 const char *plan_advice(const struct plan *plan)
 {
-    if (plan->advised == MODE_NCCL)
+    if (plan->advised == WORKER_SHARE_NCCL)
         return "Use GRADSUM_WORKER_SHARE=nccl, which keeps the workers' share out of their hosts";
     if (plan->scenario.hardware.gpus == 0)
         return "Use GRADSUM_WORKER_SHARE=cpu, the default, since nccl is for GPUs";
+    if (!plan_suits_nccl(plan))
+        return "Use GRADSUM_WORKER_SHARE=cpu, the default, since NCCL cannot sum this format";
     if (!plan_has_choice(plan))
         return "Use GRADSUM_WORKER_SHARE=cpu, the default, since NCCL's sockets go through the "
                "hosts too";
     return "Use GRADSUM_WORKER_SHARE=cpu, the default, since nccl would gain little";
 }
 
-static void print_mode(const struct plan *plan, enum mode mode)
+static void print_mode(const struct plan *plan, enum worker_share mode)
 {
     const struct outcome *outcome = &plan->outcomes[mode];
     char text[PLAN_TEXT_SIZE];
     plan_describe_mode(plan, mode, text, sizeof text);
-    printf("  %-5s %s.\n        A byte crosses a worker's memory %.2g times", mode_names[mode],
-           text, outcome->demand.worker_crossings);
+    printf("  %-5s %s.\n        A byte crosses a worker's memory %.2g times",
+           worker_share_names[mode], text, outcome->demand.worker_crossings);
     if (outcome->servers > 0)
         printf(", and a spare machine's %.2g times", outcome->demand.server_crossings);
     puts(".");
@@ -183,7 +185,7 @@ void plan_print_text(const struct plan *plan)
     print_times(plan);
     print_parts(plan);
     printf("\n%s.\n", plan_advice(plan));
-    for (enum mode mode = MODE_CPU; mode < MODE_COUNT; mode++) {
+    for (enum worker_share mode = WORKER_SHARE_CPU; mode < WORKER_SHARE_COUNT; mode++) {
         if (shows_mode(plan, mode))
             print_mode(plan, mode);
     }
@@ -249,12 +251,13 @@ static json_t *outcome_as_json(const struct outcome *outcome)
 static json_t *modes_as_json(const struct plan *plan)
 {
     json_t *modes = json_object();
-    for (enum mode mode = MODE_CPU; mode < MODE_COUNT; mode++) {
+    for (enum worker_share mode = WORKER_SHARE_CPU; mode < WORKER_SHARE_COUNT; mode++) {
         if (shows_mode(plan, mode))
-            json_object_set_new(modes, mode_names[mode], outcome_as_json(&plan->outcomes[mode]));
+            json_object_set_new(modes, worker_share_names[mode],
+                                outcome_as_json(&plan->outcomes[mode]));
     }
-    return json_pack("{ss ss so}", "worker_share", mode_names[plan->mode], "advised_worker_share",
-                     mode_names[plan->advised], "modes", modes);
+    return json_pack("{ss ss so}", "worker_share", worker_share_names[plan->mode],
+                     "advised_worker_share", worker_share_names[plan->advised], "modes", modes);
 }
 
 void plan_print_json(const struct plan *plan)
