@@ -185,13 +185,12 @@ def time_sums(launcher: Launcher, method: Method, shape: Shape, most: int, resul
 def survey(cluster: Cluster, options: argparse.Namespace) -> tuple[Shape, Record | None]:
     """Checks real machines, and settles the options that follow from them."""
     logs = options.output / "logs"
-    hosts = fabric.check_hosts(cluster, options, logs) if options.is_real else []
-    if hosts:
+    hosts = []
+    if options.is_real or options.device == "auto":
+        hosts = fabric.check_hosts(cluster, options, logs)
         options.device = fabric.choose_device(hosts[: len(cluster.workers)], options)
-    elif options.device == "auto":
-        options.device = "cpu"
     largest = Shape(len(cluster.workers), len(cluster.servers), count_procs(cluster, options))
-    if not hosts:
+    if not options.is_real:
         return largest, None
     found = fabric.check_links(cluster, largest, hosts, logs, options.timeout)
     cluster.rates = cluster.rates or fabric.rates_of(found, largest.workers)
