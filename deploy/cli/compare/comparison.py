@@ -207,7 +207,8 @@ def compare(
     shapes = choose_shapes(largest, options.scaling)
     launcher = Launcher(cluster, options.output / "logs", options.timeout)
     trainer = Trainer(launcher, choose_training(cluster, largest, options))
-    results = describe(trainer, largest, options, version) | {"fabric": checked}
+    results = describe(trainer, largest, options, version)
+    results["fabric"] = checked
 
     try:
         alone = results["one_process"] = trainer.run(Method("gradsum"), Shape(1, 0, 1))

@@ -21,8 +21,9 @@ from .table import (
 )
 
 # From Okabe and Ito's palette, which the colour-blind can tell apart.
-COLOURS = {"nccl": "#009e73", "mpi": "#e69f00", "gloo": "#cc79a7"}
-OUR_COLOURS = {"cpu": ("#0072b2", "#56b4e9"), "nccl": ("#d55e00", "#e69f00")}  # and no spares
+COLOURS = {"nccl": "#009e73", "mpi": "#e69f00", "gloo": "#cc79a7", "gradsum": "#0072b2"}
+WITHOUT_SPARES = "#56b4e9"
+OUR_COLOURS = {"cpu": (COLOURS["gradsum"], WITHOUT_SPARES), "nccl": ("#d55e00", "#e69f00")}
 MARKERS = {"nccl": "D", "mpi": "s", "gloo": "^", "gradsum": "o"}
 INK, FAINT = "#222222", "#666666"
 WIRE_TITLES = {wire: wire for wire in WIRE_BYTES} | {"exact": "fp32, exact"}

@@ -40,7 +40,7 @@ static void print_advice(struct visit *visit)
     bool has_job = settings->machine_count > 1;
     struct plan plan = {
         .scenario = {usual_round_trip(visit->hardware.uses_rdma), .count = GIB / sizeof(float),
-                     .path = {DTYPE_F32, WIRE_EXACT}, .hardware = visit->hardware},
+                     .path = {DTYPE_F32, .wire = WIRE_EXACT}, .hardware = visit->hardware},
         .rate = visit->rate,
         .workers = has_job ? (uint32_t)settings->machine_count : WORKERS_WITHOUT_JOB,
         .servers = has_job ? (uint32_t)settings->server_count : PLAN_UNSET,

@@ -174,7 +174,7 @@ static bool read_command_line(int argc, char **argv, struct plan *plan, struct m
     settle_machines(&command, &machines, plan);
     plan->scenario = (struct scenario){
         .model = model_build(&command, &choice, model) ? model : NULL,
-        .path = {(enum dtype)dtype, (enum wire_format)wire},
+        .path = {(enum dtype)dtype, .wire = (enum wire_format)wire},
     };
     plan->mode = mode < 0 ? PLAN_UNSET : (uint32_t)mode;
     settle_hosts(&hosts, plan);
