@@ -28,6 +28,7 @@ void host_add(bool is_server)
     struct error error;
     host->index = job.host_count++;
     host->is_server = is_server;
+    host->turns = FIFO_OF(void *);
     host->actor.pace = job.shape.is_plain ? job.shape.pace : 1e-6 * any_magnitude(2, 256);
     host->rate = job.shape.is_plain || one_in(2) ? 1e7 : any_rate();
     snprintf(host->name, sizeof host->name, "host-%u.", host->index);

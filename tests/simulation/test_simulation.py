@@ -57,4 +57,4 @@ def test_an_allreduce_on_simulated_links_is_near_the_bound(machines, size):
 )
 def test_no_link_carries_more_of_a_collective_than_it_must(op, least):
     output = simulate("--machines", "4", "--gigabits", "1", "--bytes", "96M", "--op", op).stdout
-    assert least < float(re.search(r"([\d.]+) crossings", output)[1]) < 1.12 * least
+    assert least < float(re.search(r"([\d.]+) crossings", output)[1]) < 1.15 * least

@@ -16,10 +16,12 @@ struct host {
     char name[HOST_NAME_SIZE];
     uint32_t index; /* among the job's hosts; a worker's is its rank */
     bool is_server;
-    bool is_struck;                        /* by a mishap that the job may give it up for */
-    double rate, flooded_until;            /* of its link, as far as measuring goes */
-    double sending_until, receiving_until; /* on timed links */
-    double busy_until[MAX_LANES];          /* each thread there */
+    bool is_struck;             /* by a mishap that the job may give it up for */
+    double rate, flooded_until; /* of its link, as far as measuring goes */
+    struct fifo turns;          /* on timed links, the connections that have packets for its NIC */
+    bool is_sending;
+    double receiving_until;
+    double busy_until[MAX_LANES]; /* each thread there */
     double cut_until, cut_from_servers_until;
 
     struct settings settings;

@@ -11,7 +11,7 @@ enum {
 
 static const double switch_seconds = 5e-6;
 
-struct packet {
+struct parcel {
     struct frame frame;
     char payload[FRAME_ALIGNMENT];
 };
@@ -23,10 +23,10 @@ struct end {
     struct end *other;
     bool is_closed;
 
-    /* That are sent to this end: handled by its thread, received, past the switch, and before it.
-     */
-    struct fifo packets;
-    size_t arrived, received, switched;
+    /* That are sent to this end: handled by its thread, received, sent, and waiting for the NIC. */
+    struct fifo parcels;
+    size_t arrived, received, sent;
+    uint64_t sent_bytes; /* of the first that waits */
 };
 
 static struct end *end_of(struct conn *conn)
@@ -34,22 +34,13 @@ static struct end *end_of(struct conn *conn)
     return CONTAINER_OF(conn, struct end, conn);
 }
 
-/* The seconds until the frame has crossed a link that is otherwise busy until `*free_at`. */
-static double cross(double *free_at, const struct frame *frame)
-{
-    uint64_t bytes = frame_wire_bytes(frame);
-    bytes += divide_up(bytes, MTU) * PACKET_HEADER_BYTES;
-    *free_at = fmax(*free_at, now()) + (double)bytes / job.shape.link_rate;
-    return *free_at - now();
-}
-
 static void arrive(void *subject)
 {
     struct end *end = subject;
-    const struct packet *packet = fifo_at(&end->packets, end->arrived++);
+    const struct parcel *parcel = fifo_at(&end->parcels, end->arrived++);
     if (end->is_closed)
         return;
-    conn_count_received(&end->params, frame_wire_bytes(&packet->frame));
+    conn_count_received(&end->params, frame_wire_bytes(&parcel->frame));
     conn_wake_reader(&end->conn, end->params.loop);
 }
 
@@ -57,7 +48,7 @@ static void arrive(void *subject)
 static void receive(void *subject)
 {
     struct end *end = subject;
-    const struct frame *frame = &((struct packet *)fifo_at(&end->packets, end->received++))->frame;
+    const struct frame *frame = &((struct parcel *)fifo_at(&end->parcels, end->received++))->frame;
     if (frame->description.collective == COLLECTIVE_PROBE) {
         arrive(end);
         return;
@@ -69,24 +60,51 @@ static void receive(void *subject)
     after(*busy_until - now(), &job.world, arrive, end);
 }
 
-static void reach_switch(void *subject)
+static void await_turn(struct host *sender, struct end *end)
 {
-    struct end *end = subject;
-    const struct packet *packet = fifo_at(&end->packets, end->switched++);
-    after(cross(&end->host->receiving_until, &packet->frame), &job.world, receive, end);
+    struct end **place = fifo_push(&sender->turns);
+    if (!place)
+        fail("out of memory");
+    *place = end;
+}
+
+/* A NIC sends one packet of each connection in turn. The switch queues packets for a link in the
+ * order in which they come, and has room for all. */
+static void send_packet(void *subject)
+{
+    struct host *sender = subject;
+    if (!(sender->is_sending = sender->turns.count > 0))
+        return;
+    struct end *end = *(struct end **)fifo_front(&sender->turns);
+    const struct parcel *parcel = fifo_at(&end->parcels, end->sent);
+    uint64_t bytes = min_u64(frame_wire_bytes(&parcel->frame) - end->sent_bytes, MTU);
+    double seconds = (double)(bytes + PACKET_HEADER_BYTES) / job.shape.link_rate;
+    double *until = &end->host->receiving_until;
+    *until = fmax(*until, now() + seconds + switch_seconds) + seconds;
+    if ((end->sent_bytes += bytes) == frame_wire_bytes(&parcel->frame)) {
+        end->sent++;
+        end->sent_bytes = 0;
+        after(*until - now(), &job.world, receive, end);
+    }
+    fifo_pop(&sender->turns);
+    if (end->sent < end->parcels.count)
+        await_turn(sender, end);
+    after(seconds, &job.world, send_packet, sender);
 }
 
 static void send_frame(struct conn *conn, const struct frame *frame, const void *payload)
 {
     struct end *sender = end_of(conn);
-    struct packet *packet = fifo_push(&sender->other->packets);
-    if (!packet)
+    struct parcel *parcel = fifo_push(&sender->other->parcels);
+    if (!parcel)
         fail("out of memory");
-    packet->frame = *frame;
-    if (frame_payload_bytes(frame) > 0 && frame->bytes <= sizeof packet->payload)
-        memcpy(packet->payload, payload, frame->bytes);
-    after(cross(&sender->host->sending_until, frame) + switch_seconds, &job.world, reach_switch,
-          sender->other);
+    parcel->frame = *frame;
+    if (frame_payload_bytes(frame) > 0 && frame->bytes <= sizeof parcel->payload)
+        memcpy(parcel->payload, payload, frame->bytes);
+    if (sender->other->sent + 1 == sender->other->parcels.count)
+        await_turn(sender->host, sender->other);
+    if (!sender->host->is_sending)
+        send_packet(sender->host);
 }
 
 static const struct frame *peek(struct conn *conn, const void **payload)
@@ -95,18 +113,18 @@ static const struct frame *peek(struct conn *conn, const void **payload)
     struct end *end = end_of(conn);
     if (end->arrived == 0)
         return NULL;
-    const struct packet *packet = fifo_front(&end->packets);
-    *payload = packet->frame.bytes <= sizeof packet->payload ? packet->payload : zeros;
-    return &packet->frame;
+    const struct parcel *parcel = fifo_front(&end->parcels);
+    *payload = parcel->frame.bytes <= sizeof parcel->payload ? parcel->payload : zeros;
+    return &parcel->frame;
 }
 
 static void consume(struct conn *conn)
 {
     struct end *end = end_of(conn);
-    fifo_pop(&end->packets);
+    fifo_pop(&end->parcels);
     end->arrived--;
     end->received--;
-    end->switched--;
+    end->sent--;
 }
 
 static void close_end(struct conn *conn)
@@ -125,7 +143,7 @@ void timed_links_join(struct host *const hosts[2], const struct route *const rou
                                hosts[i],
                                routes[i]->params,
                                &ends[1 - i],
-                               .packets = FIFO_OF(struct packet)};
+                               .parcels = FIFO_OF(struct parcel)};
         conns[i] = &ends[i].conn;
     }
 }
