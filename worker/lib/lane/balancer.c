@@ -18,6 +18,18 @@ static uint64_t weight_in(const struct roster *roster, uint32_t reducer, enum po
     return is_machine == (pool <= POOL_RELAYS) ? rate : 0;
 }
 
+/* An operation's last round is seldom whole. A machine's lanes start evenly spread over the shares,
+ * so that their last rounds fall to different servers. */
+static uint32_t first_of_shares(const struct roster *roster, uint32_t turn)
+{
+    uint64_t lanes = roster->local_size * roster->geometry.lanes_per_order;
+    uint64_t skipped = roster->total_weight / lanes * (turn % lanes);
+    uint32_t first = 0;
+    while (first + 1 < roster->reducer_count && skipped >= roster->reducers[first].weight)
+        skipped -= roster->reducers[first++].weight;
+    return first + (uint32_t)(turn / lanes);
+}
+
 /* All turns are equal at first, so servers in the order of a round form a heap. */
 static void fill_pool(struct balancer *balancer, const struct roster *roster, enum pool pool)
 {
@@ -26,7 +38,7 @@ static void fill_pool(struct balancer *balancer, const struct roster *roster, en
     for (uint32_t i = 0; i < roster->reducer_count; i++)
         heaviest = max_u64(heaviest, weight_in(roster, i, pool));
     for (uint32_t turn = 0; turn < roster->reducer_count; turn++) {
-        uint32_t i = (balancer->first + turn) % roster->reducer_count;
+        uint32_t i = (heap->first + turn) % roster->reducer_count;
         struct server *server = &balancer->servers[i];
         uint64_t weight = weight_in(roster, i, pool);
         if (weight == 0)
@@ -56,10 +68,12 @@ enum status balancer_open(struct balancer *balancer, const struct roster *roster
             .ring_bytes = roster_ring_bytes(roster, lane, i),
         };
     }
-    *balancer = (struct balancer){servers, roster->reducer_count, turn % roster->reducer_count,
+    *balancer = (struct balancer){servers, roster->reducer_count,
                                   &servers[roster_lead(roster, turn)], .paired = roster->paired};
     for (int pool = 0; pool < POOL_COUNT; pool++) {
         balancer->heaps[pool].items = items + (size_t)pool * roster->reducer_count;
+        balancer->heaps[pool].first =
+            (pool == POOL_SHARES ? first_of_shares(roster, turn) : turn) % roster->reducer_count;
         fill_pool(balancer, roster, pool);
     }
     return STATUS_OK;
@@ -89,7 +103,7 @@ static int64_t turn_after(const struct server *one, const struct server *other, 
 static bool goes_before(const struct balancer *balancer, const struct server *one,
                         const struct server *other, enum pool pool)
 {
-    const struct server *first = &balancer->servers[balancer->first];
+    const struct server *first = &balancer->servers[balancer->heaps[pool].first];
     if (turn_after(one, other, pool) != 0)
         return turn_after(one, other, pool) < 0;
     return (one < first) == (other < first) ? one < other : other < first;

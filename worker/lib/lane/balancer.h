@@ -40,12 +40,12 @@ struct server {
 struct heap {
     struct server **items;
     uint32_t count;
+    uint32_t first; /* where each round starts, so that lanes do not all load the same server */
 };
 
 struct balancer {
     struct server *servers; /* as the roster's reducers */
     uint32_t count;
-    uint32_t first; /* where each round starts, so that lanes do not all load the same server */
     struct server *lead;
     struct paired_parts paired;
     struct heap heaps[POOL_COUNT];
