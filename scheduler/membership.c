@@ -392,6 +392,7 @@ static void seat_peer(struct membership *membership, struct peer *peer, uint32_t
     link_in(&membership->newest, peer);
     membership->nodes[seat] = peer;
     membership->peer_count++;
+    membership->requiring_rdma_count += peer->join->rdma == GS__RDMA__RDMA_REQUIRED;
 }
 
 /* Before the job has assembled, a server beyond those that are awaited just adds to them. */
@@ -489,6 +490,7 @@ void membership_set_aside(struct membership *membership, struct peer *server)
     link_out(&membership->newest, server);
     membership->server_count--;
     membership->peer_count--;
+    membership->requiring_rdma_count -= server->join->rdma == GS__RDMA__RDMA_REQUIRED;
     stand_by(membership, server);
 }
 
@@ -512,6 +514,14 @@ void membership_forget(struct membership *membership, struct peer *server)
     membership->standby_count--;
     tdelete(server, &membership->by_token, compare_tokens);
     free_peer(server);
+}
+
+bool membership_is_one_host(const struct membership *membership)
+{
+    const struct peer *peer = membership->newest;
+    while (peer && strcmp(peer->join->network, membership->newest->join->network) == 0)
+        peer = peer->older;
+    return !peer;
 }
 
 void membership_send_to_all(const struct membership *membership, const Gs__Envelope *envelope)

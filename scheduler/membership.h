@@ -77,6 +77,7 @@ struct membership {
     struct peer *first_worker;
     void *by_token; /* a tsearch() tree */
     uint32_t peer_count;
+    uint32_t requiring_rdma_count; /* of those */
 
     Gs__Geometry wishes; /* what any node has set */
 };
@@ -99,6 +100,8 @@ static inline bool membership_is_complete(const struct membership *membership)
 {
     return membership->peer_count == membership_size(membership);
 }
+
+bool membership_is_one_host(const struct membership *membership);
 
 static inline bool join_offers_rdma(const Gs__Join *join)
 {

@@ -1,7 +1,5 @@
 #include "scheduler/transport.h"
 
-#include <string.h>
-
 static const char *problem_of(const Gs__Join *join)
 {
     return join->rdma == GS__RDMA__RDMA_FORBIDDEN ? "is set to use TCP" : join->rdma_problem;
@@ -26,14 +24,12 @@ static void set_all(const struct membership *membership, bool uses_rdma)
 void transport_choose(const struct membership *membership)
 {
     const struct peer *first = membership->nodes[0], *obstacle = NULL;
-    bool is_one_host = true;
+    bool is_one_host = membership_is_one_host(membership);
     for (const struct peer *peer = membership->newest; peer; peer = peer->older) {
-        is_one_host &= strcmp(peer->join->network, first->join->network) == 0;
         if (!join_offers_rdma(peer->join))
             obstacle = peer;
     }
-    set_all(membership,
-            any_has(membership, GS__RDMA__RDMA_REQUIRED) || (!obstacle && !is_one_host));
+    set_all(membership, membership->requiring_rdma_count > 0 || (!obstacle && !is_one_host));
 
     bool has_ports = any_has(membership, GS__RDMA__RDMA_AVAILABLE) ||
                      any_has(membership, GS__RDMA__RDMA_UNUSABLE);
@@ -55,7 +51,7 @@ void transport_follow(const struct membership *membership, const struct peer *se
 bool transport_may_fall_back(const struct membership *membership, const struct peer *peer)
 {
     return peer->join->node->uses_rdma && peer->join->rdma != GS__RDMA__RDMA_REQUIRED &&
-           !any_has(membership, GS__RDMA__RDMA_REQUIRED);
+           membership->requiring_rdma_count == 0;
 }
 
 void transport_fall_back(const struct membership *membership, const struct peer *server,

@@ -76,7 +76,7 @@ enum status links_seat(struct links *links, const struct membership *membership,
     for (struct link *link = links->newest; link; link = link->older)
         link->node_count = link->server_count = 0;
     links->machine_count = membership->machine_count;
-    links->is_one_host = true;
+    links->is_one_host = membership_is_one_host(membership);
     for (uint32_t seat = 0; seat < membership_size(membership); seat++) {
         struct peer *peer = membership->nodes[seat];
         TRY(links_attach(links, membership, peer, error));
@@ -85,7 +85,6 @@ enum status links_seat(struct links *links, const struct membership *membership,
             links->seated[peer->link->index = links->count++] = peer->link;
         }
         peer->link->server_count += peer->join->is_server;
-        links->is_one_host &= strcmp(peer->join->network, membership->nodes[0]->join->network) == 0;
     }
     links_even_out(links);
     return STATUS_OK;
