@@ -212,9 +212,11 @@ enum status engine_create(const struct engine_params *params, struct engine **cr
         .task.run = progress,
         .frames = calloc(params->member_count, sizeof *engine->frames),
         .payloads = calloc(params->member_count, sizeof *engine->payloads),
-        .results = pages_map(result_bytes),
+        .results = pages_map_dense(result_bytes),
         .result_bytes = result_bytes,
     };
+    if (params->port && engine->results)
+        pages_prefer_node(engine->results, result_bytes, params->port->numa_node);
     enum status status = engine->frames && engine->payloads && engine->results
                              ? fabric_register(params->fabric, engine->results, result_bytes, error)
                              : FAIL_MEMORY(error, "a summing engine");

@@ -6,6 +6,7 @@
 #include "common/net/conn.h"
 
 struct engine;
+struct port;
 
 struct engine_params {
     struct loop *loop;
@@ -17,7 +18,8 @@ struct engine_params {
     uint64_t ring_bytes;
     uint64_t chunk_bytes;
     struct fault_sink faults;
-    struct fabric *fabric; /* results are registered with it */
+    struct fabric *fabric;   /* results are registered with it */
+    const struct port *port; /* if not NULL, results lie on its NUMA node */
 };
 
 enum status engine_create(const struct engine_params *params, struct engine **created,

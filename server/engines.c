@@ -3,6 +3,7 @@
 #include <search.h>
 #include <stdlib.h>
 
+#include "common/net/verbs/fabric.h"
 #include "server/engine.h"
 
 struct group_lane {
@@ -145,6 +146,7 @@ enum status engines_attach(struct engines *engines, struct error *error)
             continue;
         struct engine_params params =
             params_on(mesh, mesh_loop(mesh, roster_lane_thread(roster, id)), lane->to_members);
+        params.port = fabric_port(mesh->fabric, roster_lane_thread(roster, id));
         params.member_count = roster->machine_count;
         params.ring_bytes = roster_ring_bytes(roster, id, lane->reducer);
         params.chunk_bytes = roster_lane_chunk(roster, id);

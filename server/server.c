@@ -1,6 +1,9 @@
 #include "server/server.h"
 
+#include <unistd.h>
+
 #include "common/base/clock.h"
+#include "common/net/verbs/fabric.h"
 
 enum {
     USUAL_THREADS = 4,
@@ -12,19 +15,41 @@ static struct server_node *server_of(struct member *member)
     return CONTAINER_OF(member, struct server_node, member);
 }
 
+static uint32_t count_lanes(const struct roster *roster)
+{
+    return roster->local_size * (uint32_t)roster->geometry.lanes_per_order;
+}
+
 static uint32_t count_loops(const struct member *member)
 {
     const struct roster *roster = member->roster;
-    uint64_t useful = roster->local_size * roster->geometry.lanes_per_order;
     uint64_t by_rate = min_u64(roster->nodes[roster->self].rate / BYTES_PER_SECOND_OF_THREAD,
                                member->joiner.place.cpu_count);
     uint64_t most = member->settings->engine_threads ? (uint64_t)member->settings->engine_threads
                                                      : max_u64(by_rate, USUAL_THREADS);
-    return (uint32_t)clamp_u64(useful, 1, most);
+    return (uint32_t)clamp_u64(count_lanes(roster), 1, most);
+}
+
+/* The main thread keeps the cores that the process was given. */
+static void place_threads(struct server_node *server)
+{
+    const struct mesh *mesh = &server->member.mesh;
+    const struct roster *roster = mesh->roster;
+    const struct ports *ports =
+        roster->nodes[roster->self].uses_rdma ? fabric_ports(mesh->fabric) : NULL;
+    server->has_placed_threads |= ports != NULL;
+    for (uint32_t i = 0; server->has_placed_threads && i < mesh->loop_count; i++) {
+        cpu_set_t cores;
+        if ((ports &&
+             ports_place_thread(ports, count_lanes(roster), mesh->loop_count, i, &cores)) ||
+            sched_getaffinity(getpid(), sizeof cores, &cores) == 0)
+            loop_bind(mesh->loops[i], &cores);
+    }
 }
 
 static enum status attach(struct member *member, struct error *error)
 {
+    place_threads(server_of(member));
     TRY(engines_attach(&server_of(member)->engines, error));
     member_report_ready(member, 0);
     if (!member->roster->measures)
@@ -57,6 +82,7 @@ enum status server_start(struct server_node *server, const struct settings *sett
 {
     static const struct member_role role = {ROLE_SERVER, count_loops, attach, detach, end, hear};
     struct member *member = &server->member;
+    server->has_placed_threads = false;
     TRY(member_open(member, settings, &role, engines_init(&server->engines, &member->mesh), error));
     return member_join(member, error);
 }

@@ -7,6 +7,7 @@
 struct server_node {
     struct member member;
     struct engines engines;
+    bool has_placed_threads;
 };
 
 /* Starts to join the job. The settings are borrowed. On failure too, the caller closes it. */

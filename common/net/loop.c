@@ -32,6 +32,7 @@ struct loop {
     bool joinable;
     atomic_bool stopping;
     struct splicer splicer;
+    cpu_set_t cores; /* none, unless it is bound */
 
     int timer_fd;
     struct watch timer_watch;
@@ -267,12 +268,25 @@ static void take_turn(struct loop *loop)
     pthread_mutex_unlock(&loop->gate);
 }
 
+static void move_to_cores(const struct loop *loop)
+{
+    if (current_loop == loop && CPU_COUNT(&loop->cores) > 0)
+        sched_setaffinity(0, sizeof loop->cores, &loop->cores);
+}
+
+void loop_bind(struct loop *loop, const cpu_set_t *cores)
+{
+    loop->cores = *cores;
+    move_to_cores(loop);
+}
+
 static void *run(void *argument)
 {
     struct loop *loop = argument;
     current_loop = loop;
     prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NS);
     take_turn(loop);
+    move_to_cores(loop);
     while (!loop->stopping) {
         run_watches(loop, run_tasks(loop) && !linger(loop));
         if (loop->turn_is_wanted) {

@@ -3,6 +3,7 @@
  * for the loop's thread, or for one that has locked it, or for any one while it is not running. */
 #pragma once
 
+#include <sched.h>
 #include <stdbool.h>
 
 #include "common/base/status.h"
@@ -35,6 +36,9 @@ void loop_destroy(struct loop *loop);
 
 /* Starts a new or stopped loop, and leaves a running one alone. */
 enum status loop_start(struct loop *loop, struct error *error);
+
+/* From now on its thread runs on those cores, which are copied. */
+void loop_bind(struct loop *loop, const cpu_set_t *cores);
 
 /* More news is due at any moment. For a short while the loop polls instead of sleeping, since to
  * wake a CPU takes longer than a small sum does. It gives way to any thread that wants the CPU. */

@@ -13,3 +13,6 @@ test('choice', executable('test-choice', 'test_choice.c',
   dependencies: [common_dep, cmocka_dep, dependency('hwloc')]), args: files('dgx.xml'))
 
 test('tcp', executable('test-tcp', 'test_tcp.c', dependencies: [common_dep, cmocka_dep]))
+
+test('placement', executable('test-placement', 'test_placement.c',
+  dependencies: [common_dep, cmocka_dep]))

@@ -147,18 +147,25 @@ static int tear_down(void **state)
     return nftw(host.sysfs, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
 }
 
+static void write_to_sysfs(const struct ibv_device *device, const char *name, int number,
+                           const char *rest)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", device->ibdev_path, name);
+    FILE *file = fopen(path, "we");
+    assert_true(file && fprintf(file, "%d%s\n", number, rest) > 0 && fclose(file) == 0);
+}
+
 static void add_to_sysfs(struct ibv_device *device, int gigabits)
 {
-    static const char *const folders[] = {"", "/ports", "/ports/1"};
+    static const char *const folders[] = {"", "/ports", "/ports/1", "/device"};
     char path[PATH_MAX];
     snprintf(device->ibdev_path, sizeof device->ibdev_path, "%s/%zu", host.sysfs, host.count);
     for (size_t i = 0; i < COUNT_OF(folders); i++) {
         snprintf(path, sizeof path, "%s%s", device->ibdev_path, folders[i]);
         assert_int_equal(mkdir(path, 0700), 0);
     }
-    snprintf(path, sizeof path, "%s/ports/1/rate", device->ibdev_path);
-    FILE *file = fopen(path, "we");
-    assert_true(file && fprintf(file, "%d Gb/sec (4X)\n", gigabits) > 0 && fclose(file) == 0);
+    write_to_sysfs(device, "ports/1/rate", gigabits, " Gb/sec (4X)");
 }
 
 static struct device *add_device(const char *name, uint8_t link_layer, int gigabits)
@@ -345,6 +352,23 @@ static void test_what_stops_a_port_comes_with_its_remedy(void **state)
     assert_string_equal(choose(""), "mlx5_1:1");
 }
 
+static void test_a_port_has_the_cores_of_its_node_that_the_process_may_use(void **state)
+{
+    (void)state;
+    cpu_set_t allowed;
+    int core = sched_getcpu();
+    assert_int_equal(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+    add_device("mlx5_0", IBV_LINK_LAYER_INFINIBAND, EDR);
+    struct device *device = add_device("mlx5_1", IBV_LINK_LAYER_INFINIBAND, EDR);
+    write_to_sysfs(&device->verbs, "device/numa_node", 3, "");
+    write_to_sysfs(&device->verbs, "device/local_cpulist", core, ",1020-1030");
+    assert_string_equal(choose(""), "mlx5_0:1 mlx5_1:1");
+    const struct port *ports = host.chosen.items;
+    assert_true(ports[0].numa_node < 0 && CPU_EQUAL(&ports[0].cores, &allowed));
+    assert_int_equal(ports[1].numa_node, 3);
+    assert_true(CPU_COUNT(&ports[1].cores) == 1 && CPU_ISSET(core, &ports[1].cores));
+}
+
 int main(void)
 {
 #define CASE(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
@@ -357,6 +381,7 @@ int main(void)
         CASE(test_infiniband_takes_the_partition_key_and_ignores_nccls_gid),
         CASE(test_roce_takes_nccls_gid_where_it_has_one),
         CASE(test_what_stops_a_port_comes_with_its_remedy),
+        CASE(test_a_port_has_the_cores_of_its_node_that_the_process_may_use),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -10,6 +10,7 @@
 
 enum {
     PORTS = 12,
+    CORES_PER_SOCKET = 56,
     GPU_CLASS = 0x0302,
     STORAGE_MANAGER = 9,
 };
@@ -34,6 +35,13 @@ static void write_path(hwloc_obj_t device, char path[PCI_PATH_SIZE])
              device->attr->bridge.downstream.pci.secondary_bus, below);
 }
 
+static void allow_cores(struct port *port, int count)
+{
+    CPU_ZERO(&port->cores);
+    for (int i = 0; i < count; i++)
+        CPU_SET(port->numa_node * CORES_PER_SOCKET + i, &port->cores);
+}
+
 /* The process runs on the first socket. Only the storage NICs have a subnet manager of their own.
  */
 static void add_port(hwloc_topology_t topology, hwloc_obj_t device)
@@ -41,7 +49,9 @@ static void add_port(hwloc_topology_t topology, hwloc_obj_t device)
     long number = strtol(strchr(device->name, '_') + 1, NULL, 10);
     struct port *port = &host.all.items[number];
     *port = (struct port){.number = 1, .is_infiniband = true, .gigabits = 400};
-    port->is_near = hwloc_get_non_io_ancestor_obj(topology, device)->os_index == 0;
+    port->numa_node = hwloc_bitmap_first(hwloc_get_non_io_ancestor_obj(topology, device)->nodeset);
+    if (port->numa_node == 0)
+        allow_cores(port, 1);
     port->manager_lid = number % 6 == 1 || number % 6 == 2 ? STORAGE_MANAGER : 1;
     snprintf(port->device, sizeof port->device, "%s", device->name);
     snprintf(port->name, sizeof port->name, "%s:1", device->name);
@@ -128,6 +138,42 @@ static void test_nccls_list_narrows_the_choice_unless_it_takes_no_port(void **st
     assert_string_equal(choose(8, 0), COMPUTE_PORTS);
 }
 
+/* The socket of each of a server's threads, or '-' for one that runs anywhere. */
+static const char *place(int cores_per_socket, uint32_t lanes, uint32_t threads)
+{
+    static char sockets[64];
+    struct ports chosen;
+    struct error error;
+    host.gpus.count = 0;
+    for (int i = 0; i < PORTS; i++)
+        allow_cores(&host.all.items[i], cores_per_socket);
+    assert_int_equal(ports_choose(&host.all, &host.settings, &host.gpus, &chosen, &error),
+                     STATUS_OK);
+    memset(sockets, 0, sizeof sockets);
+    for (uint32_t i = 0; i < threads; i++) {
+        cpu_set_t cores;
+        bool is_placed = ports_place_thread(&chosen, lanes, threads, i, &cores);
+        assert_true(!is_placed || CPU_COUNT(&cores) == cores_per_socket);
+        sockets[i] = *(!is_placed ? "-" : CPU_ISSET(0, &cores) ? "0" : "1");
+    }
+    return sockets;
+}
+
+static void test_a_servers_threads_run_on_their_ports_socket(void **state)
+{
+    (void)state;
+    assert_string_equal(place(CORES_PER_SOCKET, 32, 32), "00001111000011110000111100001111");
+    assert_string_equal(place(4, 32, 8), "00001111");
+}
+
+static void
+test_a_thread_is_left_free_if_it_has_ports_on_both_sockets_or_would_crowd_one(void **state)
+{
+    (void)state;
+    assert_string_equal(place(CORES_PER_SOCKET, 8, 6), "--0011");
+    assert_string_equal(place(3, 6, 6), "----11");
+}
+
 int main(int argc, char **argv)
 {
 #define CASE(test) cmocka_unit_test_prestate_setup_teardown(test, set_up, NULL, argv[argc - 1])
@@ -137,6 +183,8 @@ int main(int argc, char **argv)
         CASE(test_without_gpus_the_largest_subnet_is_taken_and_far_ports_are_left_to_siblings),
         CASE(test_a_rank_whose_port_is_down_takes_those_of_its_socket),
         CASE(test_nccls_list_narrows_the_choice_unless_it_takes_no_port),
+        CASE(test_a_servers_threads_run_on_their_ports_socket),
+        CASE(test_a_thread_is_left_free_if_it_has_ports_on_both_sockets_or_would_crowd_one),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,7 +1,6 @@
 /* Takes the place of the verbs transport in a build without libibverbs's header. No fabric can be
  * opened, so nothing is ever registered or connected. */
 #include "common/net/verbs/fabric.h"
-#include "common/net/verbs/ports.h"
 
 static enum status refuse(struct error *error)
 {
@@ -21,6 +20,12 @@ enum status fabric_open(const struct settings *settings, const char *address, st
 {
     (void)settings, (void)address, (void)owner, (void)created;
     return refuse(error);
+}
+
+const struct ports *fabric_ports(const struct fabric *fabric)
+{
+    (void)fabric;
+    return NULL;
 }
 
 void fabric_close(struct fabric *fabric)

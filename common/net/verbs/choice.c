@@ -151,7 +151,7 @@ static double nearness(const struct host *host, const struct port *port)
 {
     const struct gpu_paths *gpus = host->gpus;
     int closeness = gpus->count > 0 ? pci_closeness(port->pci_path, gpus->items[gpus->own]) : 0;
-    return closeness > 0 ? 1 + closeness : port->is_near;
+    return closeness > 0 ? 1 + closeness : CPU_COUNT(&port->cores) > 0;
 }
 
 bool ports_have(const struct ports *ports, const struct port *port)
@@ -180,4 +180,31 @@ enum status ports_choose(const struct ports *all, const struct settings *setting
             chosen->items[chosen->count++] = fit.items[i];
     }
     return STATUS_OK;
+}
+
+/* NULL unless they are all beside the same cores. */
+static const cpu_set_t *cores_of_lanes(const struct ports *chosen, uint32_t first, uint32_t end,
+                                       uint32_t step)
+{
+    const cpu_set_t *cores = &chosen->items[first % chosen->count].cores;
+    for (uint32_t lane = first; lane < end; lane += step) {
+        if (!CPU_EQUAL(cores, &chosen->items[lane % chosen->count].cores))
+            return NULL;
+    }
+    return cores;
+}
+
+bool ports_place_thread(const struct ports *chosen, uint32_t lane_count, uint32_t thread_count,
+                        uint32_t thread, cpu_set_t *cores)
+{
+    const cpu_set_t *own = cores_of_lanes(chosen, thread, lane_count, thread_count);
+    int sharers = 0;
+    for (uint32_t i = 0; own && i < thread_count; i++) {
+        const cpu_set_t *others = cores_of_lanes(chosen, i, lane_count, thread_count);
+        sharers += others && CPU_EQUAL(own, others);
+    }
+    if (!own || sharers > CPU_COUNT(own))
+        return false;
+    *cores = *own;
+    return true;
 }

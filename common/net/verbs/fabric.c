@@ -182,6 +182,11 @@ enum status fabric_open(const struct settings *settings, const char *address, st
     return STATUS_OK;
 }
 
+const struct ports *fabric_ports(const struct fabric *fabric)
+{
+    return fabric ? &fabric->ports : NULL;
+}
+
 void fabric_close(struct fabric *fabric)
 {
     if (!fabric)

@@ -35,25 +35,25 @@ static bool read_line(const struct ibv_device *device, const char *name, char *l
     return is_read;
 }
 
-/* Sysfs lists the cores as in "0-15,32-47". A device that has no list is as near as any. */
-static bool is_near(const struct ibv_device *device)
+/* Sysfs lists the cores as in "0-15,32-47". A device that has no list is beside them all. */
+static void locate_port(const struct ibv_device *device, struct port *port)
 {
     char list[1024];
-    cpu_set_t cores;
-    if (!read_line(device, "device/local_cpulist", list, sizeof list) ||
-        sched_getaffinity(0, sizeof cores, &cores) != 0)
-        return true;
+    bool has_node = read_line(device, "device/numa_node", list, sizeof list);
+    port->numa_node = has_node ? (int)strtol(list, NULL, 10) : -1;
+    sched_getaffinity(0, sizeof port->cores, &port->cores);
+    if (!read_line(device, "device/local_cpulist", list, sizeof list))
+        return;
 
+    cpu_set_t listed = {0};
     char *at = list;
     do {
         long first = strtol(at, &at, 10);
         long last = *at == '-' ? strtol(at + 1, &at, 10) : first;
-        for (long core = first; core <= last && core < CPU_SETSIZE; core++) {
-            if (CPU_ISSET(core, &cores))
-                return true;
-        }
+        for (long core = first; core <= last && core < CPU_SETSIZE; core++)
+            CPU_SET(core, &listed);
     } while (*at++ == ',');
-    return false;
+    CPU_AND(&port->cores, &port->cores, &listed);
 }
 
 /* From words such as "800 Gb/sec (4X XDR)". ibv_query_port() knows no speed beyond NDR. */
@@ -141,9 +141,8 @@ static void examine_device(const struct search *search, struct ibv_device *devic
     snprintf(link, sizeof link, "%s/device", device->ibdev_path);
     for (int number = 1; number <= attributes.phys_port_cnt && ports->count < MAX_PORTS; number++) {
         struct port *port = &ports->items[ports->count++];
-        *port = (struct port){.number = (uint8_t)number,
-                              .is_near = is_near(device),
-                              .gigabits = gigabits(device, number)};
+        *port = (struct port){.number = (uint8_t)number, .gigabits = gigabits(device, number)};
+        locate_port(device, port);
         pci_path_of(link, port->pci_path);
         snprintf(port->device, sizeof port->device, "%s", device->name);
         snprintf(port->name, sizeof port->name, "%s:%u", device->name, port->number);

@@ -1,6 +1,8 @@
 /* A host's RDMA ports, and the choice among them. Any thread may call. */
 #pragma once
 
+#include <sched.h>
+
 #include "common/net/verbs/pci.h"
 #include "common/settings/settings.h"
 
@@ -16,7 +18,6 @@ struct port {
     char problem[256]; /* why it cannot be used, and the remedy; empty if it can */
     bool is_infiniband;
     bool needs_grh;       /* a global route header, even within its subnet */
-    bool is_near;         /* to the cores that this process may run on */
     bool has_own_address; /* the one that this node advertises */
     double gigabits;
     uint8_t mtu; /* enum ibv_mtu */
@@ -26,6 +27,8 @@ struct port {
     int gid_index;
     uint8_t gid[16];
     char pci_path[PCI_PATH_SIZE];
+    int numa_node;   /* negative if that is unknown */
+    cpu_set_t cores; /* those of that node that this process may run on */
 };
 
 struct ports {
@@ -41,6 +44,12 @@ enum status ports_find(struct ports *ports, const struct settings *settings, con
 /* The ports over which a process spreads its lanes, in the order in which lanes take them. */
 enum status ports_choose(const struct ports *all, const struct settings *settings,
                          const struct gpu_paths *gpus, struct ports *chosen, struct error *error);
+
+/* Thread i of `thread_count` serves lanes i, i + thread_count and so on, and lane j takes port j,
+ * round and round. Gives the cores beside a thread's ports. False if those are not all on one node,
+ * or if that has too few cores for its threads. */
+bool ports_place_thread(const struct ports *chosen, uint32_t lane_count, uint32_t thread_count,
+                        uint32_t thread, cpu_set_t *cores);
 
 bool ports_have(const struct ports *ports, const struct port *port);
 

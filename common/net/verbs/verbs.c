@@ -351,8 +351,9 @@ static enum status equip(struct verbs *verbs, struct verbs_offer *own, struct er
         return FAIL(error, STATUS_SETTING,
                     "cannot send more than %u bytes at once on %s; lower GRADSUM_CHUNK_BYTES",
                     nic->port->max_message_bytes, nic->port->name);
-    if (!(channel->ring.bytes = pages_map(arena_bytes(verbs))))
+    if (!(channel->ring.bytes = pages_map_dense(arena_bytes(verbs))))
         return FAIL_MEMORY(error, "a connection's ring");
+    pages_prefer_node(channel->ring.bytes, arena_bytes(verbs), nic->port->numa_node);
     verbs->mirror = channel->ring.bytes + channel_ring_room(channel);
     verbs->inbounds = (struct inbounds *)(verbs->mirror + channel_ring_room(channel));
     TRY(nic_register(nic, channel->ring.bytes, arena_bytes(verbs),

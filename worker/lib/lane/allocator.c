@@ -44,7 +44,7 @@ enum status allocator_take(struct allocator *allocator, struct fabric *fabric, s
     if (!block)
         return FAIL_MEMORY(error, "an allocation");
     bytes = max_u64(bytes, 1);
-    *block = (struct block){pages_map(bytes), bytes, fabric};
+    *block = (struct block){pages_map_dense(bytes), bytes, fabric};
     enum status status = add_block(allocator, block, error);
     if (status == STATUS_OK)
         *memory = block->memory;
