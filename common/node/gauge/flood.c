@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "common/base/clock.h"
+#include "common/net/verbs/fabric.h"
 
 #define FIRST_WINDOW_BYTES (2 * KIB)
 #define FAR_WINDOW_BYTES (32 * KIB)
@@ -25,6 +26,10 @@ static const double doubling_seconds = 0.005;
 /* Where round trips are long, as behind a job's queues, a window starts with what this fills. */
 static const double first_bytes_per_second = 1e6;
 
+/* Over RDMA it starts with no less than the port's nominal rate carries in a fabric's round trip.
+ */
+static const double fabric_round_trip = 10e-6;
+
 /* One connection. Once it is made, all but the first three belong to its loop. */
 struct flow {
     struct flow *next;
@@ -38,7 +43,7 @@ struct flow {
     double began;
     uint64_t echo_count;
     double round_trip, least_round_trip;
-    uint64_t window_bytes, open_bytes;
+    uint64_t first_window_bytes, window_bytes, open_bytes;
 };
 
 /* An echo repeats the header, so that carries the microseconds at which the frame was sent. It also
@@ -69,8 +74,9 @@ static void take_echo(struct flow *flow, const struct frame *echo)
         flow->window_bytes =
             min_u64(flow->window_bytes + (uint64_t)(growth * echo->bytes), GAUGE_RING_BYTES);
     if (++flow->echo_count == PINGS)
-        flow->window_bytes = clamp_u64((uint64_t)(flow->round_trip * first_bytes_per_second),
-                                       FIRST_WINDOW_BYTES, FAR_WINDOW_BYTES);
+        flow->window_bytes = max_u64(
+            min_u64((uint64_t)(flow->round_trip * first_bytes_per_second), FAR_WINDOW_BYTES),
+            flow->first_window_bytes);
 }
 
 static void progress(struct task *task)
@@ -119,6 +125,14 @@ static double least_round_trip(const struct roster *roster)
     return roster->measures ? 0 : (double)roster->window_bytes / fmax(rate, 1) / 2;
 }
 
+/* While the job runs, a link's rate is in doubt, and tensors need their part of it. */
+static uint64_t first_window(const struct route *route, const struct roster *roster)
+{
+    const struct port *port = fabric_port(route->params.fabric, route->params.rail);
+    double rate = route->transport && roster->measures ? port->gigabits * 1e9 / 8 : 0;
+    return clamp_u64((uint64_t)(rate * fabric_round_trip), FIRST_WINDOW_BYTES, GAUGE_RING_BYTES);
+}
+
 static enum status add_flow(struct floods *floods, uint32_t number, const struct node *target,
                             uint32_t thread, struct error *error)
 {
@@ -143,6 +157,7 @@ static enum status add_flow(struct floods *floods, uint32_t number, const struct
                           .reader.run = progress,
                           .round_trip = INFINITY,
                           .least_round_trip = least_round_trip(mesh->roster),
+                          .first_window_bytes = first_window(&route, mesh->roster),
                           .window_bytes = FIRST_WINDOW_BYTES};
     floods->flows = flow;
     return connector_dial(mesh->connector, &route, error);
