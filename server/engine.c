@@ -61,19 +61,24 @@ static uint64_t element_count(const struct frame *frame)
     return wire_capacity(frame->description.wire, frame->dtype, frame->bytes);
 }
 
+/* The part of a header in which members' copies may differ. */
+static bool suits_member(const struct frame *frame, uint32_t member)
+{
+    bool has_payload = frame->flags & FRAME_HAS_PAYLOAD;
+    return frame->type == FRAME_CHUNK && has_payload == (frame->flags & FRAME_IS_SETTLED ||
+                                                         party_includes(frame->source, member));
+}
+
 static bool is_well_formed(const struct engine *engine, const struct frame *frame, uint32_t member)
 {
     uint32_t count = engine->params.member_count;
-    bool has_payload = frame->flags & FRAME_HAS_PAYLOAD;
-    return frame->type == FRAME_CHUNK && frame->epoch == (uint8_t)engine->params.epoch &&
+    return suits_member(frame, member) && frame->epoch == (uint8_t)engine->params.epoch &&
            frame->dtype < DTYPE_COUNT && reduction_suits(frame->reduction, frame->dtype) &&
            frame->divisor > 0 && frame->bytes <= engine->params.chunk_bytes &&
            wire_suits(frame->description.wire, frame->dtype, frame->reduction) &&
            frame->bytes ==
                wire_bytes(frame->description.wire, frame->dtype, element_count(frame)) &&
-           (frame->source == EVERYONE || frame->source < count) &&
-           has_payload ==
-               (frame->flags & FRAME_IS_SETTLED || party_includes(frame->source, member));
+           (frame->source == EVERYONE || frame->source < count);
 }
 
 static bool copies_agree(const struct frame *one, const struct frame *other)
@@ -110,12 +115,15 @@ static bool check_copies(const struct engine *engine)
     bool agree = true;
     for (uint32_t i = 0; i < engine->params.member_count; i++) {
         struct error error;
+        bool is_same = copies_agree(engine->frames[i], engine->frames[0]);
+        if (i > 0 && is_same && suits_member(engine->frames[i], i))
+            continue;
         if (check_copy(engine, i, &error) != STATUS_OK) {
             error.group = engine->params.group;
             fault_report(engine->params.faults, &error);
             return false;
         }
-        agree = agree && copies_agree(engine->frames[i], engine->frames[0]);
+        agree = agree && is_same;
     }
     return agree;
 }

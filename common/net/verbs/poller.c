@@ -25,8 +25,8 @@ struct poller {
     int taken_entries;
     struct watch watch;
     struct task task;
-    bool armed; /* the next completion will interrupt */
-    double last_active;
+    bool armed;        /* the next completion will interrupt */
+    double idle_since; /* 0 while it is busy, when it has no time to read the clock */
 };
 
 static struct completer *completer_of(const struct ibv_wc *completion)
@@ -60,8 +60,10 @@ static void poll_queue(struct task *task)
         return;
     }
     if (count > 0) {
-        poller->last_active = clock_now();
-    } else if (clock_now() > poller->last_active + polling_seconds) {
+        poller->idle_since = 0;
+    } else if (poller->idle_since == 0) {
+        poller->idle_since = clock_now();
+    } else if (clock_now() > poller->idle_since + polling_seconds) {
         if (poller->armed)
             return;
         poller->armed = ibv_req_notify_cq(poller->queue, 0) == 0;
@@ -71,7 +73,7 @@ static void poll_queue(struct task *task)
 
 void poller_expect(struct poller *poller)
 {
-    poller->last_active = clock_now();
+    poller->idle_since = 0;
     loop_post(poller->loop, &poller->task);
 }
 

@@ -27,6 +27,7 @@ enum {
      * without a frame only when it owes so many that the peer is bound to be able to answer. */
     KEPT_CREDITS = 1,
     MOST_OWED = VERBS_RECEIVES / 2,
+    RECEIVES_PER_POST = VERBS_RECEIVES / 8, /* at least */
 };
 
 /* What each end has exposed. It lies behind the mirror. */
@@ -48,7 +49,7 @@ struct verbs {
     struct ibv_mr *arena;
     char *mirror;
     struct inbounds *inbounds;
-    bool told_of_inbound;
+    bool owes_inbound; /* the peer has yet to be told of this end's */
     struct verbs_offer peers;
     size_t next; /* the next frame's offset */
 
@@ -99,7 +100,7 @@ static int post_receives(struct verbs *verbs)
                                            .next = i + 1 < count ? &requests[i + 1] : NULL};
     verbs->owed += count;
     verbs->used = 0;
-    return count ? ibv_post_recv(verbs->pair.qp, requests, &refused) : 0;
+    return ibv_post_recv(verbs->pair.qp, requests, &refused);
 }
 
 /* Takes a slot for a write that is empty so far. */
@@ -119,9 +120,10 @@ static struct ibv_send_wr *add_write(struct verbs *verbs, struct batch *batch, u
     return request;
 }
 
-static struct ibv_send_wr *add_ring_write(struct verbs *verbs, struct batch *batch)
+static struct ibv_send_wr *add_ring_write(struct verbs *verbs, struct batch *batch, size_t skipped)
 {
-    return add_write(verbs, batch, verbs->peers.ring_address + verbs->next, verbs->peers.ring_key);
+    return add_write(verbs, batch, verbs->peers.ring_address + verbs->next + skipped,
+                     verbs->peers.ring_key);
 }
 
 /* The peer is to hear of the write. That takes a credit, and gives back those that are owed. */
@@ -170,7 +172,7 @@ static void add_own_inbound(struct verbs *verbs, struct batch *batch)
     uint64_t offset = (char *)&verbs->inbounds->peers - verbs->channel.ring.bytes;
     add_part(add_write(verbs, batch, verbs->peers.ring_address + offset, verbs->peers.ring_key),
              &verbs->inbounds->own, sizeof verbs->inbounds->own, verbs->arena->lkey);
-    verbs->told_of_inbound = true;
+    verbs->owes_inbound = false;
 }
 
 static bool lands_elsewhere(const struct frame *frame)
@@ -178,27 +180,30 @@ static bool lands_elsewhere(const struct frame *frame)
     return frame->type == FRAME_RESULT && frame->landing && frame_payload_bytes(frame) > 0;
 }
 
-/* A queue pair keeps its order, so a header's arrival vouches for the write before it. */
+/* A queue pair keeps its order, so a header's arrival vouches for the write before it. A header
+ * that goes alone goes inline, since its place in the mirror is in no cache. */
 static void add_frame(struct verbs *verbs, struct batch *batch, const struct outgoing *out)
 {
     const struct frame *frame = &out->frame;
     const struct verbs_inbound *inbound = &verbs->inbounds->peers;
-    char *header = memcpy(verbs->mirror + verbs->next, frame, sizeof *frame);
+    char *header = verbs->mirror + verbs->next, *spare = header + sizeof *frame;
+    bool is_split = lands_elsewhere(frame) || frame_payload_bytes(frame) > LARGE_PAYLOAD_BYTES;
+    if (verbs->owes_inbound)
+        add_own_inbound(verbs, batch);
     if (lands_elsewhere(frame)) {
         uint64_t address = inbound->address + frame->landing - 1;
-        add_payload(verbs, add_write(verbs, batch, address, inbound->key), out,
-                    header + sizeof *frame);
-    } else if (verbs->inbounds->own.address && !verbs->told_of_inbound) {
-        add_own_inbound(verbs, batch);
+        add_payload(verbs, add_write(verbs, batch, address, inbound->key), out, spare);
+    } else if (is_split) {
+        add_payload(verbs, add_ring_write(verbs, batch, sizeof *frame), out, spare);
     }
 
-    struct ibv_send_wr *request = add_ring_write(verbs, batch);
-    add_part(request, header, sizeof *frame, verbs->arena->lkey);
-    if (!lands_elsewhere(frame)) {
-        add_payload(verbs, request, out, header + sizeof *frame);
-        if (frame_payload_bytes(frame) > LARGE_PAYLOAD_BYTES)
-            request = add_ring_write(verbs, batch);
-    }
+    struct ibv_send_wr *request = add_ring_write(verbs, batch, 0);
+    bool is_inline = is_split && sizeof *frame <= verbs->pair.inline_bytes;
+    request->send_flags |= is_inline ? IBV_SEND_INLINE : 0;
+    add_part(request, is_inline ? frame : memcpy(header, frame, sizeof *frame), sizeof *frame,
+             verbs->arena->lkey);
+    if (!is_split)
+        add_payload(verbs, request, out, spare);
     make_notice(verbs, request, VERBS_HAS_FRAME);
     verbs->next = ring_after(&verbs->channel.ring, verbs->next, frame);
     verbs->queued_bytes -= frame_wire_bytes(frame);
@@ -224,7 +229,7 @@ static int post_sends(struct verbs *verbs)
         fifo_pop(&verbs->outbox);
     }
     if (verbs->owed >= MOST_OWED && may_post(verbs, 0))
-        make_notice(verbs, add_ring_write(verbs, &batch), 0);
+        make_notice(verbs, add_ring_write(verbs, &batch, 0), 0);
     if (batch.count == 0)
         return 0;
     batch.requests[batch.count - 1].next = NULL;
@@ -237,7 +242,7 @@ static void flush(struct task *task)
     struct verbs *verbs = CONTAINER_OF(task, struct verbs, flush);
     if (verbs->channel.conn.is_broken)
         return;
-    int failure = post_receives(verbs);
+    int failure = verbs->used >= RECEIVES_PER_POST ? post_receives(verbs) : 0;
     if (!failure)
         failure = post_sends(verbs);
     if (failure)
@@ -255,15 +260,18 @@ static void verbs_send(struct conn *conn, const struct frame *frame, const void 
         loop_post(verbs->channel.params.loop, &verbs->flush);
 }
 
-static uint32_t verbs_locate(struct conn *conn, void *output, size_t bytes)
+static uint32_t verbs_locate(struct conn *conn, void *output, size_t bytes, bool lasts)
 {
+    (void)lasts;
     struct verbs *verbs = verbs_of(conn);
     const struct region *region =
         region_find(verbs->channel.params.fabric, &verbs->recent_outputs, output, bytes);
     uint64_t landing = region && region->exposed ? (char *)output - region->start + 1 : 0;
-    if (landing && !verbs->inbounds->own.address)
+    if (landing && !verbs->inbounds->own.address) {
         verbs->inbounds->own =
             (struct verbs_inbound){(uintptr_t)region->start, key_of(verbs, region)->rkey};
+        verbs->owes_inbound = true;
+    }
     return landing <= UINT32_MAX ? (uint32_t)landing : 0;
 }
 
@@ -301,7 +309,8 @@ static void completed(struct completer *completer, const struct ibv_wc *completi
     } else {
         retire_sends(verbs, SENDS_PER_SIGNAL);
     }
-    loop_post(verbs->channel.params.loop, &verbs->flush);
+    if (verbs->outbox.count > 0 || verbs->used >= RECEIVES_PER_POST || verbs->owed >= MOST_OWED)
+        loop_post(verbs->channel.params.loop, &verbs->flush);
 }
 
 static void verbs_halt(struct conn *conn)

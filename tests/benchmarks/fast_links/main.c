@@ -18,6 +18,7 @@ enum {
     NODES = MACHINES * RANKS + MACHINES,
     CPUS_PER_RANK = 28,
     TURNS = 7,
+    RUNS_PER_READING = 64, /* of the thread's clock, which takes a system call */
 };
 
 static const struct measurement links = {RANKS * 400e9 / 8, .round_trip = 10e-6};
@@ -94,8 +95,10 @@ static void run_loop(void)
 static double time_turn(void (*run)(void))
 {
     double start = thread_seconds(), seconds = 0;
-    for (job.bytes = job.chunks = 0; (seconds = thread_seconds() - start) < turn_seconds;)
-        run();
+    for (job.bytes = job.chunks = 0; (seconds = thread_seconds() - start) < turn_seconds;) {
+        for (int i = 0; i < RUNS_PER_READING; i++)
+            run();
+    }
     if (job.bytes == 0)
         errx(1, "nothing was sent");
     return (double)job.bytes / seconds;
