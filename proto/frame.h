@@ -141,6 +141,10 @@ enum frame_flag {
     FRAME_PAIRING = FRAME_NEXT_PAIRS | FRAME_NEXT_TWO_PAIR,
 
     FRAME_OF_COLLECTIVE = 32, /* the message is a block of an all-to-all */
+
+    /* For the sender's own transport: the chunk's payload may be read until its result has arrived,
+     * even if the connection has been halted or destroyed by then. */
+    FRAME_MAY_LEND = 64,
 };
 
 struct frame {

@@ -45,8 +45,10 @@ struct conn_ops {
     void (*send)(struct conn *conn, const struct frame *frame, const void *payload);
 
     /* A chunk's `landing`, so that its result is put straight into `output`; 0 if that cannot be.
-     * NULL in a transport that never can. */
-    uint32_t (*locate)(struct conn *conn, void *output, size_t bytes);
+     * NULL in a transport that never can. Exposed memory may be written at any time. Other memory
+     * may be if it `lasts`, but only by the peek() that returns the result, since it may hold the
+     * chunk's input. The chunk must be the next one sent. */
+    uint32_t (*locate)(struct conn *conn, void *output, size_t bytes, bool lasts);
 
     /* The oldest whole frame, or NULL. */
     const struct frame *(*peek)(struct conn *conn, const void **payload);

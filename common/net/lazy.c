@@ -50,10 +50,10 @@ static void send_frame(struct conn *conn, const struct frame *frame, const void 
         FAULT(params->faults, STATUS_MEMORY, "%s ran out of memory", params->self);
 }
 
-static uint32_t locate(struct conn *conn, void *output, size_t bytes)
+static uint32_t locate(struct conn *conn, void *output, size_t bytes, bool lasts)
 {
     struct conn *made = lazy_of(conn)->made;
-    return made && made->ops->locate ? made->ops->locate(made, output, bytes) : 0;
+    return made && made->ops->locate ? made->ops->locate(made, output, bytes, lasts) : 0;
 }
 
 static const struct frame *peek(struct conn *conn, const void **payload)

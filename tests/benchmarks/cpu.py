@@ -2,7 +2,7 @@
 """Measures gradsum where the CPU is the limit: 4 workers and no spare machine, on netlab's links
 left unshaped. It prints Markdown, and exits 1 if it misses a target.
 
-large    an allreduce of 64 MiB, against Gloo and Open MPI
+large    an allreduce of 64 MiB against Gloo and Open MPI, and again on a PyTorch tensor
 small    an allreduce of 4 KiB, against Open MPI
 many     a thousand named tensors of 16 KiB, against one of their total size
 kernels  the rate at which a sum reads its inputs, against memcpy()
@@ -37,7 +37,8 @@ from benchmarks.links import (
 from benchmarks.pytorch_links import time_task
 from rigs.lab import Lab
 
-LEAST_GAIN = 1.0
+LEAST_GAIN = 1.6
+LEAST_GAIN_IN_PYTORCH = 1.0
 MOST_LATENCY = 1.5
 MOST_COST_OF_MANY = 1.5
 LEAST_SHARE_OF_MEMCPY = 0.8
@@ -75,6 +76,8 @@ def measure_large(turns: int) -> Iterator[bool]:
     with shape.lab() as lab:
         gloo = {"Gloo": partial(time_task, lab, "gloo", "allreduce", 0, 7)}
         yield race("64 MiB", allreduces(lab, shape, 7) | gloo, turns, 1 / LEAST_GAIN)
+        ours = {"gradsum": partial(time_task, lab, "gradsum", "allreduce", 0, 7)}
+        yield race("64 MiB from PyTorch", ours | gloo, turns, 1 / LEAST_GAIN_IN_PYTORCH)
 
 
 def measure_small(turns: int) -> Iterator[bool]:
@@ -111,7 +114,7 @@ def main() -> int:
     )
     names = ["large", "small", "many", "kernels"]
     parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--turns", type=int, default=3, help="runs of each contender (default 3)")
+    parser.add_argument("--turns", type=int, default=7, help="runs of each contender (default 7)")
     arguments = parser.parse_args()
     parts = {
         "large": measure_large(arguments.turns),

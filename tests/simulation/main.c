@@ -137,6 +137,7 @@ static bool random_jobs_pass(const struct run *run)
         {tally->remeasured, "for a link that was measured again"},
         {tally->paired_chunks, "chunks that a spare server took from a pair of collectives"},
         {tally->settled_chunks, "chunks served from a replay log"},
+        {tally->landed_results, "results that landed in a tensor"},
         {tally->resumed_sessions, "new connections to the scheduler"},
         {tally->lost_jobs, "jobs ended by a lost worker"},
     };

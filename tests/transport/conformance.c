@@ -239,19 +239,20 @@ static void test_results_land_in_exposed_memory_and_nowhere_else(void **state)
     struct rig *rig = *state;
     struct conn *member = rig->ends[MEMBER].conn, *server = rig->ends[SERVER].conn;
     if (rig->transport != &verbs_transport) {
-        assert_null(member->ops->locate);
+        assert_true(!member->ops->locate ||
+                    !member->ops->locate(member, rig->sources[0], 1 << 15, false));
         return;
     }
     struct error error;
     char *output = pages_map(SOURCE_BYTES);
     must(fabric_expose(rig->fabric, output, SOURCE_BYTES, &error), &error);
-    assert_int_equal(member->ops->locate(member, rig->sources[0], CHUNK), 0);
-    assert_int_equal(member->ops->locate(member, output + SOURCE_BYTES - 1, 2), 0);
+    assert_int_equal(member->ops->locate(member, rig->sources[0], CHUNK, false), 0);
+    assert_int_equal(member->ops->locate(member, output + SOURCE_BYTES - 1, 2, false), 0);
 
     uint64_t filled = 0, open = 0;
     for (uint32_t bytes = 1; filled + bytes < SOURCE_BYTES; filled += bytes++, open++) {
         struct frame chunk = {.type = FRAME_CHUNK, .offset = filled, .bytes = bytes};
-        chunk.landing = member->ops->locate(member, output + filled, bytes);
+        chunk.landing = member->ops->locate(member, output + filled, bytes, false);
         member->ops->send(member, &chunk, NULL);
     }
     for (const void *payload = NULL; open > 0; step(rig)) {

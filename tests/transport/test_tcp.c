@@ -6,6 +6,7 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -111,6 +112,135 @@ static void test_large_results_arrive_whole_through_a_full_socket(void **state)
     pass_results();
 }
 
+enum {
+    LANDED = 32 << 10, /* a socket takes it at once */
+    INPUT = 0x55,
+};
+
+/* A member that awaits two results, each on its input. The test is its server. */
+struct member {
+    struct loop *loop;
+    struct conn *conn;
+    int fds[2];
+    struct error fault;
+    char tensor[2][LANDED], input[LANDED];
+    struct frame result;
+};
+
+static void keep_fault(void *owner, const struct error *error)
+{
+    ((struct member *)owner)->fault = *error;
+}
+
+static int open_member(void **state)
+{
+    struct member *member = *state = test_calloc(1, sizeof *member);
+    struct error error;
+    connect_pair(member->fds);
+    assert_int_equal(loop_create(&member->loop, &error), STATUS_OK);
+    struct conn_params params = {member->loop, {keep_fault, member}, "self", "peer",
+                                 CHUNK,        .chunk_bytes = LANDED};
+    assert_int_equal(tcp_create(&params, member->fds[0], &member->conn, &error), STATUS_OK);
+    member->result = (struct frame){FRAME_RESULT, FRAME_HAS_PAYLOAD, .bytes = LANDED};
+    memset(member->input, INPUT, LANDED);
+    for (int i = 0; i < 2; i++) {
+        memcpy(member->tensor[i], member->input, LANDED);
+        member->result.landing =
+            member->conn->ops->locate(member->conn, member->tensor[i], LANDED, true);
+    }
+    return !member->result.landing;
+}
+
+static int close_member(void **state)
+{
+    struct member *member = *state;
+    member->conn->ops->destroy(member->conn);
+    loop_destroy(member->loop);
+    close(member->fds[1]);
+    test_free(member);
+    return 0;
+}
+
+static int count_waiting(const struct member *member)
+{
+    int bytes = 0;
+    assert_int_equal(ioctl(member->fds[0], FIONREAD, &bytes), 0);
+    return bytes;
+}
+
+/* Returns when they wait in the member's socket. */
+static void serve(const struct member *member, const void *bytes, int count)
+{
+    int expected = count_waiting(member) + count;
+    assert_int_equal(send(member->fds[1], bytes, count, 0), count);
+    for (double deadline = clock_now() + PATIENCE; count_waiting(member) < expected;)
+        assert_true(clock_now() < deadline);
+}
+
+static const struct frame *peek(struct member *member)
+{
+    const void *payload = NULL;
+    loop_step(member->loop);
+    return member->conn->ops->peek(member->conn, &payload);
+}
+
+static void test_a_result_lands_only_when_it_is_taken(void **state)
+{
+    struct member *member = *state;
+    serve(member, &member->result, sizeof member->result);
+    serve(member, source, LANDED);
+    loop_step(member->loop);
+    assert_int_equal(count_waiting(member), LANDED); /* so it takes no copy */
+    assert_memory_equal(member->tensor[0], member->input, LANDED);
+    assert_non_null(peek(member));
+    member->conn->ops->consume(member->conn);
+    assert_memory_equal(member->tensor[0], source, LANDED);
+
+    serve(member, &member->result, sizeof member->result);
+    serve(member, source + 1, 100);
+    assert_null(peek(member));
+    serve(member, source + 101, LANDED - 100);
+    assert_non_null(peek(member));
+    assert_memory_equal(member->tensor[1], source + 1, LANDED);
+}
+
+static void test_a_server_that_dies_halfway_leaves_the_input_intact(void **state)
+{
+    struct member *member = *state;
+    serve(member, &member->result, sizeof member->result);
+    serve(member, source, LANDED - 1);
+    shutdown(member->fds[1], SHUT_WR);
+    for (double deadline = clock_now() + PATIENCE; !member->fault.status;)
+        assert_true(!peek(member) && clock_now() < deadline);
+    assert_int_equal(member->fault.link_fault.kind, LINK_FAULT_CLOSED);
+    assert_memory_equal(member->tensor[0], member->input, LANDED);
+}
+
+static void test_a_result_that_came_before_a_reset_lands_whole(void **state)
+{
+    struct member *member = *state;
+    serve(member, &member->result, sizeof member->result);
+    serve(member, source, LANDED);
+    loop_step(member->loop);
+    assert_int_equal(
+        connect(member->fds[1], &(struct sockaddr){AF_UNSPEC}, sizeof(struct sockaddr)), 0);
+    assert_int_equal(poll(&(struct pollfd){member->fds[0], POLLRDHUP, 0}, 1, 1000 * PATIENCE), 1);
+    assert_non_null(peek(member));
+    assert_memory_equal(member->tensor[0], source, LANDED);
+    assert_int_equal(member->fault.link_fault.kind, LINK_FAULT_CLOSED);
+}
+
+static void test_a_result_of_another_size_does_not_land(void **state)
+{
+    struct member *member = *state;
+    member->result.bytes = LANDED / 2;
+    serve(member, &member->result, sizeof member->result);
+    serve(member, source, LANDED / 2);
+    assert_null(peek(member));
+    assert_non_null(strstr(member->fault.message, "that nobody asked for"));
+    assert_memory_equal(member->tensor[0], member->input, LANDED);
+}
+
 /* The filter lasts, so this test comes last. */
 static void test_results_are_copied_where_vmsplice_is_forbidden(void **state)
 {
@@ -134,9 +264,14 @@ int main(void)
     uint64_t seed = 1;
     for (size_t i = 0; i < sizeof source; i++)
         source[i] = (char)draw(&seed, 256);
+#define LANDING(test) cmocka_unit_test_setup_teardown(test, open_member, close_member)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_connections_do_not_begin_with_bbr),
         cmocka_unit_test(test_large_results_arrive_whole_through_a_full_socket),
+        LANDING(test_a_result_lands_only_when_it_is_taken),
+        LANDING(test_a_server_that_dies_halfway_leaves_the_input_intact),
+        LANDING(test_a_result_that_came_before_a_reset_lands_whole),
+        LANDING(test_a_result_of_another_size_does_not_land),
         cmocka_unit_test(test_results_are_copied_where_vmsplice_is_forbidden),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

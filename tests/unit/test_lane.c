@@ -225,12 +225,10 @@ static void test_one_window_covers_all_servers(void **state)
         assert_int_equal(rig->nodes[1].values[i], MEMBERS * (i + 1));
 }
 
-/* The test answers in the servers' place. */
-static void test_each_server_is_dealt_its_exact_share(void **state)
+/* The test answers member 0 in the servers' place. It keeps the headers by their positions. */
+static void answer_all(struct rig *rig, uint64_t dealt[SERVERS], struct frame chunks[CHUNKS])
 {
-    struct rig *rig = *state;
     static const char zeros[CHUNK];
-    uint64_t dealt[SERVERS] = {0};
     start_lanes(rig);
     append(&rig->nodes[0], COUNT);
     for (int i = 0; !rig->nodes[0].done; i = (i + 1) % SERVERS) {
@@ -240,15 +238,32 @@ static void test_each_server_is_dealt_its_exact_share(void **state)
         loop_step(rig->nodes[0].loop);
         loop_step(server->loop);
         for (const struct frame *frame; (frame = conn->ops->peek(conn, &payload)); dealt[i]++) {
-            struct frame result = *frame;
+            struct frame result = chunks[frame->offset * sizeof(int32_t) / CHUNK] = *frame;
             result.type = FRAME_RESULT;
             conn->ops->consume(conn);
             conn->ops->send(conn, &result, zeros);
         }
         assert_int_equal(rig->fault.status, STATUS_OK);
     }
+}
+
+static void test_each_server_is_dealt_its_exact_share(void **state)
+{
+    struct rig *rig = *state;
+    uint64_t dealt[SERVERS] = {0};
+    answer_all(rig, dealt, (struct frame[CHUNKS]){0});
     for (int i = 0; i < SERVERS; i++)
         assert_int_equal(dealt[i], CHUNKS * rig->reducers[i].weight / 6);
+}
+
+/* Those may travel beside the last chunk, so another member could finish with what a failed one had
+ * since written into its tensor. */
+static void test_the_chunks_of_an_operations_last_window_are_not_lent(void **state)
+{
+    struct frame chunks[CHUNKS];
+    answer_all(*state, (uint64_t[SERVERS]){0}, chunks);
+    for (uint64_t i = 0; i < CHUNKS; i++)
+        assert_int_equal(!(chunks[i].flags & FRAME_MAY_LEND), (CHUNKS - 1 - i) * CHUNK < WINDOW);
 }
 
 static int32_t contribution(uint32_t member, uint64_t index)
@@ -413,6 +428,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         RIGGED(test_one_window_covers_all_servers),
         RIGGED(test_each_server_is_dealt_its_exact_share),
+        RIGGED(test_the_chunks_of_an_operations_last_window_are_not_lent),
         cmocka_unit_test(test_every_answer_is_right_however_often_servers_and_chunks_change),
         RIGGED(test_members_that_disagree_get_no_result),
         RIGGED(test_frame_of_another_epoch_is_refused),

@@ -138,6 +138,19 @@ static struct deal deal_for(const struct partition_state *state, const struct ro
     }
 }
 
+static bool uses_callers_buffers(const struct partition_state *state, const struct roster *roster)
+{
+    return roster->local_size == 1 && state->request->description.memory == MEMORY_HOST;
+}
+
+/* Those of the same block that are as large as this one. */
+static uint64_t later_partitions(const struct partition_state *state)
+{
+    const struct partition *partition = &state->partition;
+    uint64_t block = state->request->description.count;
+    return block ? (block - partition->input_at % block) / partition->count - 1 : 0;
+}
+
 /* `count` elements of this rank's slice, from `at`. */
 static struct segment segment_of(struct partition_state *state, const struct roster *roster,
                                  uint64_t at, uint64_t count)
@@ -164,6 +177,7 @@ static struct segment segment_of(struct partition_state *state, const struct ros
         .buffer_wire = step->lane_wire,
         .input = step->lane_input ? (const char *)step->lane_input + skipped : NULL,
         .output = step->lane_output ? (char *)step->lane_output + skipped : NULL,
+        .output_lasts = uses_callers_buffers(state, roster),
         .done = segment_done,
         .owner = state,
     };
@@ -174,9 +188,8 @@ static struct segment segment_of(struct partition_state *state, const struct ros
 static bool stays_on_rank(const struct partition_state *state, const struct roster *roster)
 {
     const struct partition *partition = &state->partition;
-    return roster->local_size == 1 && state->request->description.memory == MEMORY_HOST &&
-           !partition->is_first && partition->source != ALL_RANKS &&
-           partition->source == partition->target;
+    return uses_callers_buffers(state, roster) && !partition->is_first &&
+           partition->source != ALL_RANKS && partition->source == partition->target;
 }
 
 /* Even an empty collective sends a header, and always on local rank 0's first lane, so that ranks
@@ -203,12 +216,15 @@ void partition_state_send(struct partition_state *state, const struct roster *ro
         round_up(max_u64(divide_up(step->slice_count, geometry->lanes_per_order), 1), chunk_count);
     uint64_t parts = max_u64(divide_up(step->slice_count, part_count), 1);
     uint64_t first_lane_index = order == ORDER_PRIORITY ? number : 0;
+    uint64_t least_part = step->slice_count -
+                          min_u64(step->slice_count, (geometry->lanes_per_order - 1) * part_count);
 
     state->open_segments = (unsigned)parts;
     for (uint64_t i = 0; i < parts; i++) {
         uint64_t at = i * part_count;
         struct segment *segment = &state->segments[i];
         *segment = segment_of(state, roster, at, min_u64(part_count, step->slice_count - at));
+        segment->later_count = later_partitions(state) * least_part;
         segment->sequence = order == ORDER_PRIORITY ? number : state->request->sequence;
         lane_append(lanes_data(lanes, (first_lane_index + i) % geometry->lanes_per_order, order),
                     segment);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -14,15 +15,24 @@
 /* Below this, a copy costs less than lending the pages. */
 #define LEAST_LENT_BYTES (12 * KIB)
 
+/* Below this, a copy costs less than the calls that read one frame by itself. */
+#define LEAST_LANDED_BYTES (32 * KIB)
+
 enum {
     VECTORS_PER_FRAME = 3,
     MAX_VECTORS = 64 * VECTORS_PER_FRAME,
 };
 
-/* The ring holds the stream as it came off the socket, so one read takes many frames. */
+/* The ring holds the stream as it came off the socket, so one read takes many frames. A payload
+ * that lands elsewhere leaves a gap. */
 struct tcp {
     struct channel channel;
     size_t fill; /* where the ring's next byte goes */
+    bool is_closing;
+
+    struct fifo landings; /* a struct iovec for each result that is to land, in their order */
+    bool is_held;         /* the partial frame's payload waits, whole, in the socket */
+    bool has_landed;      /* the oldest frame's */
 
     struct task flush;
     struct fifo outbox;
@@ -72,12 +82,41 @@ static bool ring_parse(struct tcp *tcp)
     return true;
 }
 
+static bool is_landing(const struct frame *frame)
+{
+    return frame->type == FRAME_RESULT && frame->landing;
+}
+
+/* While results are to land, a read ends with the next header. */
+static size_t read_bytes(const struct tcp *tcp)
+{
+    const struct ring *ring = &tcp->channel.ring;
+    if (tcp->landings.count == 0)
+        return ring_room(tcp);
+    size_t next = ring->partial;
+    if (has_partial_header(tcp))
+        next += frame_wire_bytes(ring_frame(ring, next));
+    return min_u64(ring_room(tcp), next + sizeof(struct frame) - tcp->fill);
+}
+
+/* An output may hold the chunk's input, so only a payload that has all arrived is read into it.
+ * They do that when the CPU is behind the link, which is when the copy matters. */
+static bool can_land(const struct tcp *tcp)
+{
+    const struct ring *ring = &tcp->channel.ring;
+    const struct frame *frame = ring_frame(ring, ring->partial);
+    int waiting = 0;
+    return tcp->fill == ring->partial + sizeof *frame && is_landing(frame) &&
+           ring_has_room(ring, frame) && ioctl(tcp->channel.fd, FIONREAD, &waiting) == 0 &&
+           (size_t)waiting >= frame->bytes;
+}
+
 /* A short read has emptied the socket, but only a further one sees the end of the stream. */
-static void receive(struct tcp *tcp, bool closing)
+static void receive(struct tcp *tcp)
 {
     struct ring *ring = &tcp->channel.ring;
-    while (!tcp->channel.conn.is_broken) {
-        size_t room = ring_room(tcp);
+    while (!tcp->channel.conn.is_broken && !tcp->is_held) {
+        size_t room = read_bytes(tcp);
         if (room == 0) {
             channel_break(&tcp->channel, "overrun the window");
             break;
@@ -94,18 +133,67 @@ static void receive(struct tcp *tcp, bool closing)
         conn_count_received(&tcp->channel.params, (size_t)got);
         if (!ring_parse(tcp))
             channel_break(&tcp->channel, "carry an oversized frame");
-        if ((size_t)got < room && !closing)
+        tcp->is_held = can_land(tcp);
+        if ((size_t)got < room && !tcp->is_closing)
             break;
     }
-    if (ring->whole_count > 0)
-        conn_wake_reader(&tcp->channel.conn, tcp->channel.params.loop);
 }
 
-/* A chunk may lie in the caller's tensor, and a failed job hands that back while its pages could
- * still be on their way. A server's results never change before they have arrived. */
+static uint32_t tcp_locate(struct conn *conn, void *output, size_t bytes, bool lasts)
+{
+    bool suits = lasts && bytes >= LEAST_LANDED_BYTES && bytes % FRAME_ALIGNMENT == 0;
+    struct iovec *landing = suits ? fifo_push(&tcp_of(conn)->landings) : NULL;
+    if (landing)
+        *landing = (struct iovec){output, bytes};
+    return landing != NULL;
+}
+
+/* A short read would have spoilt the input, so no new epoch could make up for it. */
+static bool read_held(struct tcp *tcp, const struct iovec *landing)
+{
+    const struct conn_params *params = &tcp->channel.params;
+    if (recv(tcp->channel.fd, landing->iov_base, landing->iov_len, 0) !=
+        (ssize_t)landing->iov_len) {
+        FAULT(params->faults, STATUS_SYSTEM, "%s cannot read a result from %s into its tensor",
+              params->self, params->peer);
+        tcp->channel.conn.is_broken = true;
+        return false;
+    }
+    conn_count_received(params, landing->iov_len);
+    tcp->fill += landing->iov_len;
+    tcp->is_held = false;
+    ring_parse(tcp);
+    receive(tcp);
+    return true;
+}
+
+/* Puts the payload of the oldest frame, which is whole or held, where it was asked for. */
+static bool land(struct tcp *tcp, const struct frame *frame)
+{
+    const struct iovec *landing = fifo_front(&tcp->landings);
+    if (!landing || landing->iov_len != frame_payload_bytes(frame))
+        channel_break(&tcp->channel, "carry a result that nobody asked for");
+    else if (tcp->channel.ring.whole_count > 0)
+        tcp->has_landed = memcpy(landing->iov_base, frame + 1, landing->iov_len);
+    else if (!tcp->channel.conn.is_broken)
+        tcp->has_landed = read_held(tcp, landing);
+    return tcp->has_landed;
+}
+
+static const struct frame *tcp_peek(struct conn *conn, const void **payload)
+{
+    struct tcp *tcp = tcp_of(conn);
+    const struct ring *ring = &tcp->channel.ring;
+    const struct frame *oldest = ring_frame(ring, ring->oldest);
+    bool is_due = (ring->whole_count > 0 || tcp->is_held) && is_landing(oldest) && !tcp->has_landed;
+    return is_due && !land(tcp, oldest) ? NULL : ring_peek(ring, payload);
+}
+
+/* A server's results never change before they have arrived. */
 static bool is_lent(const struct frame *frame)
 {
-    return frame->type == FRAME_RESULT && frame_payload_bytes(frame) >= LEAST_LENT_BYTES;
+    return (frame->type == FRAME_RESULT || frame->flags & FRAME_MAY_LEND) &&
+           frame_payload_bytes(frame) >= LEAST_LENT_BYTES;
 }
 
 /* More than a window has room for, so a header has arrived by the time its place comes round. */
@@ -206,6 +294,9 @@ static void tcp_consume(struct conn *conn)
     struct tcp *tcp = tcp_of(conn);
     struct ring *ring = &tcp->channel.ring;
     ring_pop(ring);
+    if (tcp->has_landed)
+        fifo_pop(&tcp->landings);
+    tcp->has_landed = false;
     if (tcp->channel.params.forgets_payloads && ring->whole_count == 0 &&
         tcp->fill == ring->partial)
         tcp->fill = ring->partial = ring->oldest = 0;
@@ -214,9 +305,12 @@ static void tcp_consume(struct conn *conn)
 static void socket_ready(struct watch *watch, uint32_t events)
 {
     struct tcp *tcp = CONTAINER_OF(watch, struct tcp, channel.watch);
-    bool closing = events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR);
-    if (closing || events & EPOLLIN)
-        receive(tcp, closing);
+    tcp->is_closing |= (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
+    if (tcp->is_closing || events & EPOLLIN) {
+        receive(tcp);
+        if (tcp->channel.ring.whole_count > 0 || tcp->is_held)
+            conn_wake_reader(&tcp->channel.conn, tcp->channel.params.loop);
+    }
     if (events & EPOLLOUT && tcp->socket_full) {
         tcp->socket_full = false;
         flush(&tcp->flush);
@@ -228,14 +322,16 @@ static void tcp_destroy(struct conn *conn)
     struct tcp *tcp = tcp_of(conn);
     channel_release(&tcp->channel, &tcp->flush);
     fifo_free(&tcp->outbox);
+    fifo_free(&tcp->landings);
     pages_unmap(tcp->lent_headers, lent_header_count(tcp) * sizeof(struct frame));
-    free(tcp->channel.ring.bytes);
+    pages_unmap(tcp->channel.ring.bytes, channel_ring_room(&tcp->channel));
     free(tcp);
 }
 
 static const struct conn_ops tcp_ops = {
     .send = tcp_send,
-    .peek = channel_peek,
+    .locate = tcp_locate,
+    .peek = tcp_peek,
     .consume = tcp_consume,
     .destroy = tcp_destroy,
 };
@@ -251,12 +347,13 @@ enum status tcp_create(const struct conn_params *params, int fd, struct conn **c
     *tcp = (struct tcp){
         .channel = channel_make(&tcp_ops, params, fd),
         .flush.run = flush,
+        .landings = FIFO_OF(struct iovec),
         .outbox = FIFO_OF(struct outgoing),
     };
     struct channel *channel = &tcp->channel;
     channel->conn.route = "TCP";
     channel->watch.ready = socket_ready;
-    channel->ring.bytes = aligned_alloc(FRAME_ALIGNMENT, channel_ring_room(channel));
+    channel->ring.bytes = pages_map_dense(channel_ring_room(channel));
     tcp->lent_headers = pages_map(lent_header_count(tcp) * sizeof(struct frame));
     enum status status = channel->ring.bytes && tcp->lent_headers
                              ? loop_watch(params->loop, fd, &channel->watch, error)

@@ -51,7 +51,7 @@ struct shape {
 struct tally {
     uint64_t results, group_results, closed_groups;
     uint64_t epochs, settled_chunks, healings, returned_servers, resumed_sessions, lost_jobs;
-    uint64_t new_shares, remeasured, paired_chunks;
+    uint64_t new_shares, remeasured, paired_chunks, landed_results;
     uint64_t scheduler_messages;          /* in and out */
     double last_submitted, last_finished; /* these two for a run of one job */
 };

@@ -26,6 +26,7 @@ struct end {
     struct fifo parcels;
     size_t consumed, arrived;
     uint64_t arrived_bytes; /* of all up to `arrived` */
+    struct fifo landings;   /* the outputs of the results that are to land */
 };
 
 static struct end *last_used;
@@ -171,19 +172,41 @@ static void send_frame(struct conn *conn, const struct frame *frame, const void 
     soon_in_order(&end->sequence, flood_delay(end, frame), &job.world, arrive, end);
 }
 
+static uint32_t locate(struct conn *conn, void *output, size_t bytes, bool lasts)
+{
+    (void)bytes;
+    void **landing = lasts ? fifo_push(&end_of(conn)->landings) : NULL;
+    if (landing)
+        *landing = output;
+    return landing != NULL;
+}
+
+static bool is_landing(const struct frame *frame)
+{
+    return frame->type == FRAME_RESULT && frame->landing;
+}
+
 static const struct frame *peek(struct conn *conn, const void **payload)
 {
     struct end *end = end_of(conn);
     if (end->consumed == end->arrived)
         return NULL;
-    *payload = parcel_at(end, end->consumed)->copy;
-    return &parcel_at(end, end->consumed)->frame;
+    const struct parcel *parcel = parcel_at(end, end->consumed);
+    *payload = parcel->copy;
+    if (is_landing(&parcel->frame))
+        memcpy(*(void **)fifo_front(&end->landings), parcel->copy, parcel->frame.bytes);
+    return &parcel->frame;
 }
 
 static void consume(struct conn *conn)
 {
     struct end *end = end_of(conn);
-    if (!is_kept(end, &parcel_at(end, end->consumed++)->frame))
+    const struct frame *frame = &parcel_at(end, end->consumed++)->frame;
+    if (is_landing(frame)) {
+        fifo_pop(&end->landings);
+        job.tally->landed_results++;
+    }
+    if (!is_kept(end, frame))
         drop_oldest(end);
 }
 
@@ -196,7 +219,7 @@ static void close_end(struct conn *conn)
 }
 
 static const struct conn_ops ops = {
-    .send = send_frame, .peek = peek, .consume = consume, .destroy = close_end};
+    .send = send_frame, .locate = locate, .peek = peek, .consume = consume, .destroy = close_end};
 
 void network_join(struct host *const hosts[2], const struct route *const routes[2],
                   struct conn *conns[2])
@@ -211,6 +234,7 @@ void network_join(struct host *const hosts[2], const struct route *const routes[
             .other = &ends[1 - i],
             .is_trunk = routes[i]->purpose == PURPOSE_TRUNK,
             .parcels = FIFO_OF(struct parcel),
+            .landings = FIFO_OF(void *),
         };
         conns[i] = &ends[i].conn;
     }

@@ -77,12 +77,18 @@ static void note_pace(const struct lane *lane, uint64_t answered_bytes)
         loop_post(lane->loop, share->measured);
 }
 
+/* A failed job hands its tensors back at once, and the caller may then change a payload that was
+ * lent and is still on its way. If that chunk is early, no rank can take the false sum for a
+ * result. */
 static void send_chunk(struct lane *lane, struct chunk *chunk)
 {
     struct conn *conn = chunk->server->conn;
+    bool is_early = chunk->is_early && !chunk->answered;
     bool may_land = conn->ops->locate && chunk->output && !chunk->answered && !chunk->is_recoded;
+    bool lasts = is_early && chunk->segment->output_lasts;
     chunk->frame.landing =
-        may_land ? conn->ops->locate(conn, chunk->output, chunk->frame.bytes) : 0;
+        may_land ? conn->ops->locate(conn, chunk->output, chunk->frame.bytes, lasts) : 0;
+    chunk->frame.flags = (chunk->frame.flags & ~FRAME_MAY_LEND) | (is_early ? FRAME_MAY_LEND : 0);
     chunk->frame.epoch = lane->epoch;
     conn->ops->send(conn, &chunk->frame, chunk->payload);
     if (description_is_brief(&chunk->frame.description))
@@ -234,6 +240,7 @@ static void take_frames(struct task *task)
     struct lane *lane = server->lane;
     struct conn *conn = server->conn;
     const void *payload = NULL;
+    bool has_news = false;
     for (const struct frame *frame;
          lane->state != LANE_HALTED && (frame = conn->ops->peek(conn, &payload));) {
         if (!take_frame(lane, server, frame, payload)) {
@@ -241,8 +248,10 @@ static void take_frames(struct task *task)
             FAULT(lane->faults, STATUS_PEER, "%s sent a result that nobody asked for", conn->peer);
         }
         conn->ops->consume(conn);
+        has_news = true;
     }
-    loop_post(lane->loop, &lane->task);
+    if (has_news)
+        loop_post(lane->loop, &lane->task);
 }
 
 static void progress(struct task *task)

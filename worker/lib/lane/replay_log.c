@@ -21,6 +21,7 @@ enum status replay_log_open(struct replay_log *log, uint32_t member, uint64_t wi
 {
     *log = (struct replay_log){
         .member = member,
+        .window_bytes = window_bytes,
         .chunk_bytes = chunk_bytes,
         .uncut_end = &log->uncut,
         .capacity = 2 * max_u64(2 * window_bytes / chunk_bytes, MIN_OPEN_CHUNKS),
@@ -133,6 +134,7 @@ void replay_log_cut(struct replay_log *log, uint64_t most_bytes)
     struct frame frame = next_frame(log, count);
     bool receives = frame.bytes > 0 && party_includes(frame.target, log->member);
     uint64_t skipped = wire_bytes(segment->buffer_wire, segment->dtype, segment->cut_count);
+    uint64_t later = segment->count - segment->cut_count - count + segment->later_count;
     struct chunk *chunk = replay_log_at(log, log->next);
     *chunk = (struct chunk){
         .frame = frame,
@@ -144,6 +146,7 @@ void replay_log_cut(struct replay_log *log, uint64_t most_bytes)
         .keep = log->keep + log->keep_next,
         .count = count,
         .is_recoded = segment->buffer_wire != segment->description.wire,
+        .is_early = wire_bytes(frame.description.wire, frame.dtype, later) >= log->window_bytes,
     };
     if (receives && !frame_returns_to(&frame, log->member)) {
         chunk->own_output = chunk->output;
@@ -214,11 +217,11 @@ void replay_log_settle(struct replay_log *log)
 
 void replay_log_secure(struct replay_log *log)
 {
-    uint64_t first = log->next;
+    uint64_t first = log->answered_end;
     for (uint64_t span = 0; first > log->first_kept && log->next - first < log->capacity; first--) {
         struct chunk *chunk = replay_log_at(log, first - 1);
         span += frame_span(chunk->frame.bytes);
-        if (span > log->keep_bytes)
+        if (span > log->window_bytes && first < log->answered_end)
             break;
         if (chunk->answered)
             keep_payload(chunk);

@@ -3,8 +3,8 @@
  * A member that has a chunk's answer may have lost its input, or handed the tensor back, while
  * another still waits. So the replay log holds on to what it would take to answer that one: the
  * result, or the input where this member gets no result. An answer proves that every member has
- * sent the chunk, and so has all that lie more than a window before it. Two windows thus cover
- * everything.
+ * sent the chunk, and so has all that lie more than a window before it. That window, and the one
+ * that may be open, thus cover everything.
  *
  * Unless a GPU has done so, chunks are put into their wire format as they are cut, and results are
  * taken out of it as they arrive. All that the replay log holds, and sends again, is in that
@@ -26,6 +26,10 @@ struct chunk {
     bool is_recoded; /* the segment's buffers are not in its wire format */
     bool answered;   /* in any epoch */
 
+    /* A whole window of its operation follows it. So the operation ends on no rank until this
+     * member has the chunk's answer, and ends here only when every member has. */
+    bool is_early;
+
     /* For the epoch in which it was last sent. */
     bool awaited;
     const struct server *server;
@@ -34,7 +38,7 @@ struct chunk {
 
 struct replay_log {
     uint32_t member;
-    uint64_t chunk_bytes; /* the most */
+    uint64_t window_bytes, chunk_bytes; /* the most */
     struct segment *uncut;
     struct segment **uncut_end;
 
@@ -88,5 +92,5 @@ void replay_log_answer(struct replay_log *log, uint64_t position, uint8_t flags,
 /* Hands back the segments that have all their answers. */
 void replay_log_settle(struct replay_log *log);
 
-/* Copies the borrowed results. */
+/* Copies the borrowed results that another member may still lack. */
 void replay_log_secure(struct replay_log *log);

@@ -49,6 +49,11 @@ struct segment {
     char *output;      /* written only if it receives; may be `input` */
     enum wire_format buffer_wire; /* of those two: exact, or the description's */
 
+    /* At least so many elements follow on this lane before the operation can end for any rank that
+     * gets these. */
+    uint64_t later_count;
+    bool output_lasts; /* nothing else writes to it until the operation has ended */
+
     void (*done)(struct segment *segment); /* on the lane's loop, in stream order */
     void *owner;
 
