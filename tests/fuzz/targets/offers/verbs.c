@@ -14,6 +14,7 @@ static struct {
     size_t receives;         /* that are posted */
     size_t sends, signalled; /* that have yet to complete */
     size_t last_signalled;   /* its number among those sends */
+    uint32_t inline_bytes;
 } nic;
 
 static int post_receives(struct ibv_qp *pair, struct ibv_recv_wr *request,
@@ -27,17 +28,20 @@ static int post_receives(struct ibv_qp *pair, struct ibv_recv_wr *request,
     return 0;
 }
 
-/* Only registered memory leaves, and a frame goes nowhere but into the ring that was offered. */
+/* Only registered memory leaves, unless it goes inline, and a frame goes nowhere but into the ring
+ * that was offered. */
 static void check_send(const struct ibv_send_wr *request)
 {
     uint64_t bytes = 0;
+    bool is_inline = request->send_flags & IBV_SEND_INLINE;
     REQUIRE(request->num_sge <= PARTS_PER_SEND);
     for (int i = 0; i < request->num_sge; i++) {
         uint64_t offset = request->sg_list[i].addr - (uintptr_t)nic.arena.addr;
-        REQUIRE(offset < nic.arena.length &&
-                request->sg_list[i].length <= nic.arena.length - offset);
+        REQUIRE(is_inline || (offset < nic.arena.length &&
+                              request->sg_list[i].length <= nic.arena.length - offset));
         bytes += request->sg_list[i].length;
     }
+    REQUIRE(!is_inline || bytes <= nic.inline_bytes);
     uint64_t offset = request->wr.rdma.remote_addr - nic.peers.ring_address;
     if (request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
         REQUIRE(request->wr.rdma.rkey == nic.peers.ring_key && offset < nic.arena.length &&
@@ -75,7 +79,8 @@ static int withdraw_memory(struct ibv_mr *key)
 
 static struct ibv_qp *create_pair(struct ibv_pd *domain, struct ibv_qp_init_attr *attributes)
 {
-    (void)domain, (void)attributes;
+    (void)domain;
+    nic.inline_bytes = attributes->cap.max_inline_data;
     static struct ibv_context context = {
         .ops = {.post_recv = post_receives, .post_send = post_sends}};
     static struct ibv_qp pair = {.context = &context};
