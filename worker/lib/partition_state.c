@@ -143,12 +143,15 @@ static bool uses_callers_buffers(const struct partition_state *state, const stru
     return roster->local_size == 1 && state->request->description.memory == MEMORY_HOST;
 }
 
-/* Those of the same block that are as large as this one. */
-static uint64_t later_partitions(const struct partition_state *state)
+/* Those of the same block that are sure to give the lanes as much as this one. NCCL may take all.
+ */
+static uint64_t later_partitions(const struct partition_state *state, const struct roster *roster)
 {
+    const struct description *description = &state->request->description;
     const struct partition *partition = &state->partition;
-    uint64_t block = state->request->description.count;
-    return block ? (block - partition->input_at % block) / partition->count - 1 : 0;
+    if (partition->count == 0 || cut_is_shared(roster, description))
+        return 0;
+    return (description->count - partition->input_at % description->count) / partition->count - 1;
 }
 
 /* `count` elements of this rank's slice, from `at`. */
@@ -224,7 +227,7 @@ void partition_state_send(struct partition_state *state, const struct roster *ro
         uint64_t at = i * part_count;
         struct segment *segment = &state->segments[i];
         *segment = segment_of(state, roster, at, min_u64(part_count, step->slice_count - at));
-        segment->later_count = later_partitions(state) * least_part;
+        segment->later_count = later_partitions(state, roster) * least_part;
         segment->sequence = order == ORDER_PRIORITY ? number : state->request->sequence;
         lane_append(lanes_data(lanes, (first_lane_index + i) % geometry->lanes_per_order, order),
                     segment);
