@@ -100,7 +100,7 @@ def attend(qkv: Tensor, batch: Packed, ops: Operations) -> Tensor:
 
     if not batch.ragged:
         return dense(qkv.view(-1, batch.longest, *qkv.shape[1:]))
-    if not qkv.is_cuda:
+    if qkv.is_cpu:
         return torch.cat([dense(sequence[None]) for sequence in torch.split(qkv, batch.lengths)])
     # The kernel that SDPA picks for nested tensors, without their cost on the host.
     bounds = (batch.offsets, batch.offsets, batch.longest, batch.longest)
@@ -151,10 +151,27 @@ class Bert(nn.Module):
                 nn.init.normal_(parameter, std=0.02)
 
     def forward(self, batch: Packed) -> Tensor:
-        x = self.words(batch.tokens) + self.positions(batch.positions) + self.types(batch.types)
-        x = self.ops.drop(self.norm(x))
+        x = self.embed(batch)
         for layer in self.layers:
             x = layer(x, batch)
+        return self.score(x, batch)
+
+    def compile_parts(self, whole: bool, backend: Any = "inductor") -> None:
+        """The layers share one compiled program, which saves minutes over compiling them as one.
+        With `whole`, the rest is compiled too, and a fall back to eager code is an error."""
+        for layer in self.layers:
+            layer.compile(fullgraph=whole, backend=backend)
+        if whole:
+            for name in "embed", "score":
+                setattr(
+                    self, name, torch.compile(getattr(self, name), fullgraph=True, backend=backend)
+                )
+
+    def embed(self, batch: Packed) -> Tensor:
+        x = self.words(batch.tokens) + self.positions(batch.positions) + self.types(batch.types)
+        return self.ops.drop(self.norm(x))
+
+    def score(self, x: Tensor, batch: Packed) -> Tensor:
         words = self.ops.linear(self.transform(x[batch.masked]), self.words.weight, self.word_bias)
         next_loss = functional.cross_entropy(self.next(x[batch.offsets[:-1]]), batch.next_labels)
         return functional.cross_entropy(words, batch.labels) + next_loss
@@ -175,8 +192,7 @@ def train(
         model = Bert(config, tuning=tuning)
     if compiled:
         torch.compiler.reset()
-        for layer in model.layers:
-            layer.compile()
+        model.compile_parts(whole=device == "cuda")
     parameters = list(model.parameters())
     groups = [
         {"params": [p for p in parameters if p.dim() == 2], "weight_decay": 0.01},

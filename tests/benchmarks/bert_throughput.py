@@ -5,9 +5,12 @@ A step is the forward and backward pass with dropout, clipping and AdamW, until 
 host. "full" batches have sequences of the whole length. In "ragged" ones lengths are uniform from a
 quarter of it, and both sides pack them.
 
-On a GPU this fails below 1.1 times eager PyTorch. On the CPU both sides get the same one core and
-take turns step by step, and PyTorch gets whichever operations a trial finds fastest. There it fails
-below 1.3 times for tiny and mini, and below 1 for the larger models.
+On a GPU this fails below 1.1 times eager PyTorch, and with --compile if BERT-large is below 1.15
+times torch.compile. Both are judged with gradsum-bert's defaults.
+
+On the CPU both sides get the same one core and take turns step by step, and PyTorch gets whichever
+operations a trial finds fastest. There it fails below 1.3 times for tiny and mini, and below 1 for
+the larger models.
 
 model-throughput is taken from PATH, or else from the build in GRADSUM_BUILD or build/.
 """
@@ -58,6 +61,8 @@ DEFAULTS = {
     "cuda": {"models": ["base", "large"], "lengths": [128, 512]},
     "cpu": {"models": ["tiny", "mini", "base"], "lengths": [128]},
 }
+LARGE_OVER_COMPILED = 1.15
+VARIANTS = {"graphs": ["--cuda-graphs"], "graphs_and_fused_gelu": ["--cuda-graphs", "--fused-gelu"]}
 WARM_UP = {"cuda": 5, "cpu": 2}
 MOST_TRIAL_STEPS = 7
 DEADLINE = ["timeout", "3600"]
@@ -124,8 +129,9 @@ def read_report(process: Popen[bytes]) -> Any:
 class Ours:
     """model-throughput, a step at a time."""
 
-    def __init__(self, shape: Shape, batches: list[Batch], device: str) -> None:
-        self.shape, self.batches, self.device = shape, batches, device
+    def __init__(self, shape: Shape, batches: list[Batch], device: str, *options: str) -> None:
+        self.shape, self.batches = shape, batches
+        self.options = ["--device", device, "--paced", *options]
         self.backend = ""
         self.flop_rates: list[float] = []
 
@@ -133,7 +139,7 @@ class Ours:
         program = shutil.which("model-throughput") or str(BUILD / "tests/model/model-throughput")
         with tempfile.NamedTemporaryFile() as case:
             write_case(Path(case.name), self.shape, self.batches)
-            command = [program, "--case", case.name, "--device", self.device, "--paced"]
+            command = [program, "--case", case.name, *self.options]
             with Popen([*DEADLINE, *command], stdin=PIPE, stdout=PIPE, bufsize=0) as process:
                 assert process.stdin
                 self.backend = read_report(process)["backend"]
@@ -142,6 +148,15 @@ class Ours:
                     report = read_report(process)
                     self.flop_rates.append(report["flops"] / report["seconds"])
                     yield Step(report["seconds"], report["loss"])
+
+
+def train_variant(shape: Shape, batches: list[Batch], options: list[str]) -> Iterator[Step]:
+    """The times are from a third round, by which a long run would have its graphs too."""
+    if "--fused-gelu" in options:
+        shape = dataclasses.replace(shape, hidden_act="gelu_new")
+    steps = list(Ours(shape, 3 * batches, "cuda", *options).train())
+    for first, third in zip(steps, steps[-len(batches) :], strict=False):
+        yield Step(third.seconds, first.loss)
 
 
 def measure(options: argparse.Namespace, size: str, length: int, layout: str) -> dict[str, Any]:
@@ -156,9 +171,13 @@ def measure(options: argparse.Namespace, size: str, length: int, layout: str) ->
         tuning = tune(small, make_batches(small, tokens, length, layout, trials))
 
     ours = Ours(shape, batches, device)
-    runs = {"gradsum": ours.train(), "eager": train(shape, batches, device, tuning)}
+    runs = {"gradsum": ours.train()}
+    if options.variants:
+        runs |= {name: train_variant(shape, batches, words) for name, words in VARIANTS.items()}
+    peer_device = options.pytorch_device or device
+    runs["eager"] = train(shape, batches, peer_device, tuning)
     if options.compile:
-        runs["compiled"] = train(shape, batches, device, USUAL, compiled=True)
+        runs["compiled"] = train(shape, batches, peer_device, USUAL, compiled=True)
     # A GPU may not hold two models at once.
     results = in_turns([*runs.values()]) if device == "cpu" else map(list, runs.values())
     timed = {name: steps[warm_up:] for name, steps in zip(runs, results, strict=True)}
@@ -182,7 +201,25 @@ def describe(row: dict[str, Any]) -> str:
     for name in ("eager", "compiled"):
         if name in row:
             line += f"; {row[f'{name}_ratio']:.2f} x {name} ({row[name]:.1f})"
+    for name in VARIANTS:
+        if name in row:
+            line += f"; {1 / row[f'{name}_ratio']:.2f} x as fast with {name.replace('_', ' ')}"
     return line + (f"; eager with {', '.join(row['tuning'])}" if row["tuning"] else "")
+
+
+def judge(rows: list[dict[str, Any]], device: str) -> None:
+    for row in rows:
+        target = PLANS[device][row["model"]].target
+        if row["eager_ratio"] < target:
+            sys.exit(f"{row['model']} misses its target of {target} times eager PyTorch")
+    ratios = [
+        row["compiled_ratio"] for row in rows if row["model"] == "large" and "compiled" in row
+    ]
+    if ratios and device == "cuda":
+        said = f"large is at least {min(ratios):.3f} times torch.compile"
+        if min(ratios) < LARGE_OVER_COMPILED:
+            sys.exit(f"{said}, and misses its target of {LARGE_OVER_COMPILED}")
+        print(f"{said}, and meets its target of {LARGE_OVER_COMPILED}")
 
 
 def parse() -> argparse.Namespace:
@@ -200,7 +237,13 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--untuned", action="store_true", help="on the CPU, keep PyTorch's usual operations"
     )
-    parser.add_argument("--compile", action="store_true", help="also time torch.compile'd layers")
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
+    parser.add_argument(
+        "--variants",
+        action="store_true",
+        help="on a GPU, also time --cuda-graphs, and that with --fused-gelu",
+    )
+    parser.add_argument("--pytorch-device", choices=["cpu"], help="to rehearse on simulated GPUs")
     parser.add_argument("--no-targets", action="store_true", help="do not fail for being slow")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     parser.set_defaults(**DEFAULTS[parser.parse_args().device])
@@ -220,12 +263,11 @@ def main() -> None:
         if options.json:
             options.json.write_text(json.dumps(rows, indent=1) + "\n")
     # The first weights differ, but a side that skipped work would not learn like the other.
-    if not all(abs(row["gradsum_loss"] / row["eager_loss"] - 1) < 0.1 for row in rows):
-        sys.exit("gradsum and PyTorch ended with losses more than 10% apart")
-    for row in rows:
-        target = PLANS[options.device][row["model"]].target
-        if row["eager_ratio"] < target and not options.no_targets:
-            sys.exit(f"{row['model']} misses its target of {target} times eager PyTorch")
+    for row, name in itertools.product(rows, ["gradsum", "compiled", *VARIANTS]):
+        if name in row and not abs(row[f"{name}_loss"] / row["eager_loss"] - 1) < 0.1:
+            sys.exit(f"{name} and eager PyTorch ended with losses more than 10% apart")
+    if not options.no_targets:
+        judge(rows, options.device)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,12 @@ import sys
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import BertConfig, BertForPreTraining
 
 from benchmarks import bert_throughput
 from benchmarks.bert_pytorch import TUNED, USUAL, Bert, Operations, Packed
-from model.cases import random_batch
+from model.cases import Shape, random_batch
 
 
 def hugging_face_twin(baseline, config):
@@ -81,3 +82,26 @@ def test_the_benchmark_runs_without_a_gpu(tmp_path):
     rows = json.loads((tmp_path / "out.json").read_text())
     assert [row["layout"] for row in rows] == ["full", "ragged"]
     assert all(row["gradsum"] > 0 and row["eager"] > 0 for row in rows)
+
+
+def test_large_is_judged_by_its_worst_ratio_to_torch_compile(capsys):
+    def rows(*ratios):
+        base = {"model": "base", "eager_ratio": 2, "compiled": 1, "compiled_ratio": 1}
+        return [base, *(base | {"model": "large", "compiled_ratio": ratio} for ratio in ratios)]
+
+    bert_throughput.judge(rows(1.3, 1.15), "cuda")
+    assert "1.150 times torch.compile, and meets" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="1.140 times torch.compile, and misses .* 1.15"):
+        bert_throughput.judge(rows(1.3, 1.14), "cuda")
+
+
+@pytest.mark.slow
+def test_the_baseline_compiles_whole_and_only_twice_for_ragged_batches():
+    """With the GPU's attention, on tensors that have only shapes."""
+    backend = CompileCounterWithBackend("aot_eager")
+    with torch.device("meta"):
+        model = Bert(Shape(64, 64, 3, 1, 64)).bfloat16()
+    model.compile_parts(whole=True, backend=backend)
+    for seed, lengths in enumerate([[32, 9, 20], [32, 30, 20], [32, 8, 8], [32, 32, 31]]):
+        model(Packed(random_batch(lengths, 64, seed), "meta")).backward()
+    assert backend.frame_count == 2 * 3
