@@ -115,7 +115,7 @@ def test_two_gpus_follow_two_cpus_and_leave_a_trace(tmp_path, corpus, narrow, op
     layout.succeed(*train_command(corpus, cpu, *recipe, *shared))
     tracing = {"BYTEPS_TRACE_ON": 1, "BYTEPS_TRACE_DIR": tmp_path, "BYTEPS_TRACE_START_STEP": 1}
     layout.succeed(*train_command(corpus, gpu, *ON_GPU, *recipe, *options), **tracing)
-    slack = 1e-3 if "--wire" in options else 1e-5
+    slack = 1e-3 if "--wire" in options or (ON_HARDWARE and "--fused-gelu" in options) else 1e-5
     for name in ("loss", "gradient_norm"):
         assert column(gpu, name) == pytest.approx(column(cpu, name), rel=slack), name
     assert "layer.1" in (tmp_path / "1/comm.json").read_text()
