@@ -142,7 +142,7 @@ struct inputs inputs_load(struct bert_backend *backend, const struct input_buffe
 {
     struct inputs inputs = measure(batch);
     int rows = inputs.tokens;
-    if (pass && backend->uses_graphs && rows > 0)
+    if (pass && backend->uses_graphs && inputs.longest > 0)
         pad(&inputs, limits);
     struct packer packer = {buffers, 0};
     int32_t *positions = reserve_tokens(&packer, &inputs, rows);
