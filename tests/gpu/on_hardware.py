@@ -26,6 +26,11 @@ def build() -> None:
 
 
 @pytest.fixture
+def netlab() -> None:
+    pytest.skip("it needs network namespaces")
+
+
+@pytest.fixture
 def gpu_doubles(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
     """Leaves the bundle's modules in place, and puts every rank on its one GPU."""
     if request.function.__name__ in NEED_TWO_GPUS:

@@ -39,7 +39,7 @@ def test_programs_need_only_the_c_and_cpp_libraries_of_the_host(bundle):
 
 @pytest.mark.parametrize(
     ("sections", "checks"),
-    [(["workers", "staging", "throughput"], 12), pytest.param([], 31, marks=pytest.mark.slow)],
+    [(["workers", "staging", "throughput"], 12), pytest.param([], 32, marks=pytest.mark.slow)],
 )
 def test_rehearsal_passes(bundle, sections, checks):
     result = run(bundle, "--rehearse", *sections)
@@ -50,7 +50,7 @@ def test_rehearsal_passes(bundle, sections, checks):
 def test_every_packed_test_can_be_imported(bundle):
     result = run(bundle, "--rehearse", "stage", "training", PYTEST_ADDOPTS="--collect-only")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count(" tests collected") == 2
+    assert result.stdout.count(" tests collected") == 3
 
 
 def test_run_goes_on_after_a_failure_and_reports_it(bundle):
