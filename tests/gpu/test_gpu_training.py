@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("gpu_doubles")
 SMALL = ("--seq-len", 16, "--global-batch", 17, "--steps", 3, "--warmup-steps", 1)
 ON_GPU = (*SMALL, "--device", "cuda", "--precision", "fp32")
 GRAPHS_AND_GELU = ("--cuda-graphs", "--gelu", "tanh", "--fused-gelu")
+IN_BUNDLE = "GRADSUM_TEST_DEVICE" in os.environ
 ON_HARDWARE = os.environ.get("GRADSUM_TEST_DEVICE") == "cuda"
 
 
@@ -120,6 +121,36 @@ def test_two_gpus_follow_two_cpus_and_leave_a_trace(tmp_path, corpus, narrow, op
         assert column(gpu, name) == pytest.approx(column(cpu, name), rel=slack), name
     assert "layer.1" in (tmp_path / "1/comm.json").read_text()
     subprocess.run(["gradsum", "trace", "."], cwd=tmp_path, check=True, timeout=60)
+
+
+@pytest.mark.parametrize(
+    ("share", "options"),
+    [
+        pytest.param("cpu", (), marks=pytest.mark.slow),
+        ("nccl", ()),
+        pytest.param("nccl", ("--overlap", "--cuda-graphs"), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_either_worker_share_trains_with_a_spare(tmp_path, corpus, narrow, share, options):
+    recipe = (*SMALL, *narrow, "--global-batch", 7, "--clip-norm", 0)
+    cpu, gpu = tmp_path / "cpu", tmp_path / "gpu"
+    succeed(*train_command(corpus, cpu, *recipe))
+    # With larger chunks, so small a model would not be shared with NCCL.
+    sizes = {
+        "BYTEPS_PARTITION_BYTES": "16K",
+        "GRADSUM_CHUNK_BYTES": "1K",
+        "GRADSUM_WINDOW_BYTES": "16K",
+    }
+    command = train_command(corpus, gpu, *ON_GPU, *recipe, *options)
+    tracing = {} if IN_BUNDLE else {"GPU_DOUBLE_TRACE": tmp_path}
+    Layout(3, 2, servers=1).succeed(*command, GRADSUM_WORKER_SHARE=share, **sizes, **tracing)
+    for name in ("loss", "gradient_norm"):
+        assert column(gpu, name) == pytest.approx(column(cpu, name), rel=1e-5), name
+    if tracing:
+        calls = "".join(trace.read_text() for trace in tmp_path.glob("*.trace"))
+        assert ("ncclAllReduce" in calls) == (share == "nccl")
+        assert "ncclReduceScatter" in calls
 
 
 @pytest.mark.slow
