@@ -97,6 +97,20 @@ static void clear_leftovers(struct scheduler *scheduler, const Gs__Join *join, d
     life_cycle_end(scheduler, &verdict, now);
 }
 
+/* If all workers die at once, no node may be left that has a connection to report. */
+static void end_if_deserted(struct scheduler *scheduler, double now)
+{
+    const struct membership *membership = &scheduler->membership;
+    for (uint32_t rank = 0; rank < membership_worker_count(membership); rank++) {
+        if (ping(membership->nodes[rank]))
+            return;
+    }
+    struct error verdict;
+    error_set(&verdict, STATUS_PEER,
+              "every worker's connection has closed, and another worker has come");
+    life_cycle_end(scheduler, &verdict, now);
+}
+
 const char *attempts_make_way(struct scheduler *scheduler, const Gs__Join *join, double now)
 {
     const struct membership *membership = &scheduler->membership;
@@ -106,6 +120,8 @@ const char *attempts_make_way(struct scheduler *scheduler, const Gs__Join *join,
         return join->is_server ? "the first worker of the next attempt" : NULL;
     if (scheduler->phase == PHASE_ASSEMBLING && !membership_has_seat_for(membership, join))
         clear_leftovers(scheduler, join, now);
+    if (scheduler->phase == PHASE_RUNNING && !join->is_server)
+        end_if_deserted(scheduler, now);
     if (scheduler->phase == PHASE_ENDED)
         return "the scheduler to end the previous attempt";
 
@@ -115,8 +131,9 @@ const char *attempts_make_way(struct scheduler *scheduler, const Gs__Join *join,
         return NULL;
     if (origin != ORIGIN_THIS_ATTEMPT)
         return "the end of another job or attempt, which the scheduler is serving";
-    bool is_open =
-        scheduler->phase == PHASE_RUNNING ? join->is_server : !membership_is_complete(membership);
+    bool is_open = scheduler->phase == PHASE_RUNNING
+                       ? join->is_server || membership_is_elastic(membership)
+                       : !membership_is_complete(membership);
     if (is_open && membership_screen(membership, join, &ignored) == STATUS_OK)
         return NULL;
     return "the end of the present attempt, which has no place for this node";

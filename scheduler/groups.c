@@ -40,7 +40,7 @@ static struct group *find_for(struct groups *groups, const struct peer *worker, 
 
 void groups_name_in(const struct groups *groups, uint32_t id, struct error *error)
 {
-    const struct group *group = id ? groups_find(groups, id) : NULL;
+    const struct group *group = id > groups->job.id ? groups_find(groups, id) : NULL;
     if (group && group->name[0])
         error_prefix(error, "in the group \"%s\", ", group->name);
     else if (group)
@@ -137,6 +137,8 @@ enum status groups_join(struct groups *groups, struct peer *worker, const Gs__Gr
                         struct error *error)
 {
     uint32_t rank = rank_of(worker);
+    if (join->generation != groups->job.id)
+        return STATUS_OK;
     if (join->members.len != divide_up(membership_worker_count(groups->membership), 8) ||
         !has_bit(join->members.data, rank) || strlen(join->name) > MAX_NAME_BYTES)
         return FAIL(error, STATUS_PEER, "%s sent a malformed request for a group", worker->label);
@@ -227,4 +229,12 @@ void groups_free(struct groups *groups)
         free_group(group);
     }
     tensors_free(&groups->job.tensors);
+}
+
+uint32_t groups_start_over(struct groups *groups)
+{
+    groups_free(groups);
+    *groups = (struct groups){groups->membership, .job.id = groups->last_id + 1,
+                              .last_id = groups->last_id + 1};
+    return groups->job.id;
 }

@@ -32,6 +32,9 @@ struct groups {
 
 void groups_free(struct groups *groups);
 
+/* Forgets all, and gives the job's new id. Messages about the old ones are ignored from then on. */
+uint32_t groups_start_over(struct groups *groups);
+
 /* NULL unless it is live. */
 const struct group *groups_find(const struct groups *groups, uint32_t id);
 bool group_has(const struct group *group, uint32_t rank);

@@ -20,6 +20,7 @@ enum status life_cycle_start(struct scheduler *scheduler, struct error *error)
 {
     TRY(membership_check_addresses(&scheduler->membership, error));
     transport_choose(&scheduler->membership);
+    quorum_take(&scheduler->regrouping.quorum, &scheduler->membership);
     return scheduler_begin_epoch(scheduler, "", 0, error);
 }
 
@@ -45,6 +46,8 @@ void life_cycle_end(struct scheduler *scheduler, const struct error *verdict, do
         scheduler_send_end(scheduler, peer->token, verdict);
     for (struct peer *peer = scheduler->membership.standing_by; peer; peer = peer->older)
         scheduler_send_end(scheduler, peer->token, verdict);
+    for (struct peer *peer = scheduler->membership.outside; peer; peer = peer->older)
+        scheduler_send_end(scheduler, peer->token, peer->farewell ? peer->farewell : verdict);
 }
 
 bool life_cycle_awaits_latecomers(const struct scheduler *scheduler)

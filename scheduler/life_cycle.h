@@ -2,6 +2,7 @@
  * For the files that implement scheduler.h. */
 #pragma once
 
+#include "scheduler/elastic/quorum.h"
 #include "scheduler/epoch/epochs.h"
 #include "scheduler/groups.h"
 #include "scheduler/reports/stall_query.h"
@@ -33,6 +34,17 @@ struct watch_state {
     double surveyed_at;
 };
 
+/* Where an elastic job stands between one set of workers and the next. */
+struct regrouping {
+    bool is_agreed;         /* the present generation */
+    uint64_t commits;       /* the most that any worker has told of */
+    bool has_state;         /* some worker of this generation has */
+    bool follows_departure; /* and not a loss */
+    bool has_invited;
+    double at_commit_since; /* INFINITY unless the workers wait there */
+    struct quorum quorum;
+};
+
 struct scheduler {
     const struct settings *settings;
     struct outbox outbox;
@@ -51,6 +63,7 @@ struct scheduler {
     struct epochs epochs;
     struct healing healing;
     struct watch_state watch;
+    struct regrouping regrouping;
     bool servers_have_changed;
     uint32_t trial_count;
     struct stall_query stall_query;

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "common/control/timing.h"
+#include "scheduler/elastic/regrouping.h"
 #include "scheduler/standby.h"
 #include "scheduler/transport.h"
 
@@ -38,6 +39,9 @@ static void set_aside(struct scheduler *scheduler, struct peer *server, const st
 static enum status settle(struct scheduler *scheduler, struct peer *lost, double now,
                           struct error *error)
 {
+    if (!lost->join->is_server && regrouping_is_possible(scheduler))
+        return regrouping_expel(scheduler, lost, error->link_fault.kind == LINK_FAULT_REFUSED, now,
+                                error);
     if (!lost->join->is_server || scheduler->phase != PHASE_RUNNING)
         return error->status;
     set_aside(scheduler, lost, error, now);
@@ -58,10 +62,16 @@ enum status loss_dismiss(struct scheduler *scheduler, struct peer *server, struc
 }
 
 enum status loss_hear_fault(struct scheduler *scheduler, struct peer *peer, const Gs__Fault *fault,
-                            struct error *error)
+                            double now, struct error *error)
 {
     error_set(error, message_status(fault->status), "%s", fault->message);
     groups_name_in(&scheduler->groups, fault->group, error);
+
+    /* What ranks do wrong together, they would do again. */
+    bool is_of_machine = error->status == STATUS_MEMORY || error->status == STATUS_SYSTEM ||
+                         error->status == STATUS_PEER || error->status == STATUS_DEVICE;
+    if (!peer->join->is_server && is_of_machine && regrouping_is_possible(scheduler))
+        return regrouping_expel(scheduler, peer, true, now, error);
 
     /* What a server of the first line-up cannot do, the user would want to put right. */
     bool is_own = error->status == STATUS_ABORTED || peer->stands_by ||
@@ -126,7 +136,7 @@ static enum status pursue_inquiry(struct scheduler *scheduler, struct peer *peer
                                   struct error *error)
 {
     const struct inquiry *inquiry = &peer->inquiry;
-    if (!inquiry->is_open)
+    if (!inquiry->is_open || peer->farewell)
         return STATUS_OK;
     bool may_answer =
         ping(peer) && now - fmax(inquiry->asked_at, scheduler->awake_since) <= ping_seconds;
@@ -136,14 +146,17 @@ static enum status pursue_inquiry(struct scheduler *scheduler, struct peer *peer
     return settle(scheduler, peer, now, error);
 }
 
-enum status loss_hear_ping(struct peer *peer, struct error *error)
+enum status loss_hear_ping(struct scheduler *scheduler, struct peer *peer, double now,
+                           struct error *error)
 {
     bool ends_job = peer->inquiry.is_open && peer->inquiry.ends_job_if_alive;
     peer->inquiry.is_open = false;
     if (!ends_job)
         return STATUS_OK;
     *error = peer->inquiry.cause;
-    return error->status;
+    return !peer->join->is_server && regrouping_is_possible(scheduler)
+               ? regrouping_expel(scheduler, peer, false, now, error)
+               : error->status;
 }
 
 /* A node that has never been reachable is a mistake in the set-up, and not a loss. If the node
@@ -155,6 +168,21 @@ static void inquire(const struct scheduler *scheduler, const struct peer *report
     bool ends_job = is_misplaced || cause->link_fault.kind != LINK_FAULT_REFUSED;
     if (!peer->inquiry.is_open || ends_job > peer->inquiry.ends_job_if_alive)
         peer->inquiry = (struct inquiry){true, ends_job, now, *cause};
+}
+
+/* Either end may be why two workers cannot reach each other. An elastic job gives up a newcomer, or
+ * else the one that has had such trouble more often. */
+static struct peer *likelier_culprit(const struct scheduler *scheduler, struct peer *reporter,
+                                     struct peer *peer, const struct error *cause)
+{
+    if (!regrouping_is_possible(scheduler) || reporter->join->is_server || peer->join->is_server ||
+        cause->link_fault.kind == LINK_FAULT_REFUSED)
+        return peer;
+    reporter->strikes++;
+    peer->strikes++;
+    if (reporter->is_proven != peer->is_proven)
+        return peer->is_proven ? reporter : peer;
+    return reporter->strikes > peer->strikes ? reporter : peer;
 }
 
 /* All the servers that a node names go at once, which makes one pause. Each pause that a useless
@@ -172,7 +200,8 @@ static enum status blame(struct scheduler *scheduler, struct peer *reporter, str
         if (peer->stands_by)
             continue;
         if (!peer->join->is_server || !scheduler->epochs.has_worked) {
-            inquire(scheduler, reporter, peer, &own, now);
+            peers[i] = likelier_culprit(scheduler, reporter, peer, cause);
+            inquire(scheduler, reporter, peers[i], &own, now);
             continue;
         }
         bool was_futile = cause->link_fault.kind < LINK_FAULT_REFUSED;
@@ -256,10 +285,12 @@ static enum status check_silence(struct scheduler *scheduler, struct peer *peer,
 
 enum status loss_tick(struct scheduler *scheduler, double now, struct error *error)
 {
-    for (struct peer *peer = scheduler->membership.newest, *older; peer; peer = older) {
+    uint32_t generation = scheduler->epochs.generation; /* a new one has another list */
+    for (struct peer *peer = scheduler->membership.newest, *older;
+         peer && generation == scheduler->epochs.generation; peer = older) {
         older = peer->older;
         TRY(pursue_inquiry(scheduler, peer, now, error));
-        if (!peer->stands_by)
+        if (!peer->stands_by && !peer->farewell)
             TRY(check_silence(scheduler, peer, now, error));
     }
     return heal_if_due(scheduler, now, error);

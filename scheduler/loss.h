@@ -1,6 +1,6 @@
 /* Decides what follows from a fault or a silence. A connection that breaks is made anew. A server
- * that stays out of reach is dropped, and stands by. A worker that does ends the job. Each function
- * returns STATUS_OK if the job goes on, and otherwise its verdict. */
+ * that stays out of reach is dropped, and stands by. A worker that does ends the job, unless that
+ * is elastic. Each function returns STATUS_OK if the job goes on, and otherwise its verdict. */
 #pragma once
 
 #include "scheduler/life_cycle.h"
@@ -10,10 +10,11 @@ enum status loss_dismiss(struct scheduler *scheduler, struct peer *server, struc
                          struct error *error);
 
 enum status loss_hear_fault(struct scheduler *scheduler, struct peer *peer, const Gs__Fault *fault,
-                            struct error *error);
+                            double now, struct error *error);
 enum status loss_hear_link_fault(struct scheduler *scheduler, struct peer *reporter,
                                  const Gs__LinkFault *fault, double now, struct error *error);
-enum status loss_hear_ping(struct peer *peer, struct error *error);
+enum status loss_hear_ping(struct scheduler *scheduler, struct peer *peer, double now,
+                           struct error *error);
 void loss_hear_ready(struct scheduler *scheduler, struct peer *peer, const Gs__Ready *ready);
 
 enum status loss_tick(struct scheduler *scheduler, double now, struct error *error);

@@ -23,6 +23,7 @@ static const struct {
     {"BYTEPS_SCHEDULING_CREDIT", offsetof(Gs__Geometry, credit), NULL},
     {"GRADSUM_LANES", offsetof(Gs__Geometry, lanes_per_order), NULL},
     {"GRADSUM_WORKER_SHARE", offsetof(Gs__Geometry, worker_share), worker_share_names},
+    {"GRADSUM_MIN_WORKERS", offsetof(Gs__Geometry, min_machines), NULL},
 };
 
 void membership_init(struct membership *membership, const struct settings *settings,
@@ -44,6 +45,7 @@ static void free_peer(void *item)
     struct peer *peer = item;
     session_free(&peer->session);
     message_free(peer->envelope);
+    free(peer->farewell);
     free(peer);
 }
 
@@ -191,6 +193,12 @@ static enum status check_wanted(const struct membership *membership, const Gs__J
                                 const char *who, struct error *error)
 {
     const struct settings *settings = membership->settings;
+    if (!join->is_server && settings->secret.size == 0 && membership_is_elastic(membership) &&
+        membership_is_complete(membership))
+        return FAIL(error, STATUS_SETTING,
+                    "%s comes after the job has begun; replacements can join only a job that has "
+                    "GRADSUM_SECRET or GRADSUM_SECRET_FILE set for every role",
+                    who);
     if (!join->is_server || settings->secret.size > 0 ||
         membership->servers_ever < (uint32_t)settings->server_count)
         return STATUS_OK;
@@ -244,8 +252,8 @@ static enum status check_join(const struct membership *membership, const Gs__Joi
 {
     const char *self = "the scheduler";
     TRY(check_equal(who, "protocol version", join->protocol, self, PROTOCOL_VERSION, error));
-    TRY(check_equal(who, "DMLC_NUM_WORKER", join->machine_count, self, membership->machine_count,
-                    error));
+    TRY(check_equal(who, "DMLC_NUM_WORKER", join->machine_count, self,
+                    (uint64_t)membership->settings->machine_count, error));
     if (!membership_is_complete(membership) && settings_distributed(membership->settings))
         TRY(check_equal(who, "DMLC_NUM_SERVER", join->server_count, self,
                         (uint64_t)membership->settings->server_count, error));
@@ -280,9 +288,10 @@ static enum status make_seats(struct membership *membership, uint32_t local_size
     return STATUS_OK;
 }
 
-static bool share_machine(const Gs__Join *one, const Gs__Join *other)
+bool joins_share_machine(const Gs__Join *one, const Gs__Join *other)
 {
-    return one->local_size > 1 && strcmp(one->machine_key, other->machine_key) == 0 &&
+    return one->local_size > 1 && one->machine == other->machine &&
+           strcmp(one->machine_key, other->machine_key) == 0 &&
            strcmp(one->network, other->network) == 0;
 }
 
@@ -292,7 +301,7 @@ static uint32_t assign_machine(const struct membership *membership, const Gs__Jo
     uint32_t taken = 0;
     for (uint32_t rank = 0; rank < membership_worker_count(membership); rank++) {
         const struct peer *peer = membership->nodes[rank];
-        if (peer && share_machine(peer->join, join))
+        if (peer && joins_share_machine(peer->join, join))
             return rank / membership->local_size;
         if (peer)
             taken = rank / membership->local_size + 1;
@@ -354,10 +363,13 @@ static enum status check_reach(const Gs__Join *join, const char *who, const Gs__
 static enum status check_latecomer(const struct membership *membership, const Gs__Join *join,
                                    const char *who, struct error *error)
 {
-    if (membership->machine_count == 1 && membership->servers_ever == 0)
+    if (membership->outside_count == MAX_MACHINES && !join->is_server)
+        return FAIL(error, STATUS_SETTING, "%s is one more than the %d that can wait for a place",
+                    who, MAX_MACHINES);
+    if (membership->settings->machine_count == 1 && membership->servers_ever == 0)
         return FAIL(error, STATUS_SETTING, "%s is of no use to a job that began on one machine",
                     who);
-    if (membership->server_count + membership->standby_count == MAX_SERVERS)
+    if (membership->server_count + membership->standby_count == MAX_SERVERS && join->is_server)
         return FAIL(error, STATUS_SETTING, "%s is one more than the %d that a job can have", who,
                     MAX_SERVERS);
     for (const struct peer *other = membership->newest; other; other = other->older) {
@@ -385,6 +397,12 @@ static void stand_by(struct membership *membership, struct peer *server)
     link_in(&membership->standing_by, server);
     membership->standby_count++;
     server->stands_by = true;
+}
+
+static void put_outside(struct membership *membership, struct peer *worker)
+{
+    link_in(&membership->outside, worker);
+    membership->outside_count++;
 }
 
 static void seat_peer(struct membership *membership, struct peer *peer, uint32_t seat)
@@ -422,8 +440,9 @@ enum status membership_admit(struct membership *membership, uint64_t token, Gs__
         TRY(make_seats(membership, is_first_worker ? join->local_size : 1, error));
     bool is_extra = join->is_server && membership->servers_ever >= membership->server_count;
     bool is_late = membership_is_complete(membership);
-    TRY(is_extra ? check_latecomer(membership, join, who, error)
-                 : find_seat(membership, join, who, &seat, error));
+    bool waits = is_late && !join->is_server && membership_is_elastic(membership);
+    TRY(is_extra || waits ? check_latecomer(membership, join, who, error)
+                          : find_seat(membership, join, who, &seat, error));
     if (is_extra && !is_late)
         TRY(add_seat(membership, &seat, error));
 
@@ -442,9 +461,12 @@ enum status membership_admit(struct membership *membership, uint64_t token, Gs__
     peer->session.received = envelope->sequence;
     join->node->number = join->is_server ? membership->servers_ever++ : seat;
     node_label(peer->label, join->is_server, join->node->number, join->node->host);
+    join->node->is_newcomer = peer->is_waiting = waits;
+    if (waits)
+        memcpy(peer->label, who, LABEL_SIZE);
     log_info("%s joined from %s", peer->label, join->node->address);
     if (is_late) {
-        stand_by(membership, peer);
+        (waits ? put_outside : stand_by)(membership, peer);
         return STATUS_OK;
     }
     seat_peer(membership, peer, seat);
@@ -508,12 +530,42 @@ enum status membership_enlist(struct membership *membership, struct peer *server
     return STATUS_OK;
 }
 
-void membership_forget(struct membership *membership, struct peer *server)
+enum status membership_reseat(struct membership *membership, struct peer *const *workers,
+                              uint32_t machine_count, struct error *error)
 {
-    link_out(&membership->standing_by, server);
-    membership->standby_count--;
-    tdelete(server, &membership->by_token, compare_tokens);
-    free_peer(server);
+    uint32_t before = membership_worker_count(membership),
+             count = machine_count * membership->local_size;
+    struct peer **nodes = calloc(count + membership->server_count, sizeof *nodes);
+    if (!nodes)
+        return FAIL_MEMORY(error, "the scheduler's list of nodes");
+    for (uint32_t rank = 0; rank < before; rank++)
+        put_outside(membership, membership->nodes[rank]);
+    memcpy(nodes, workers, count * sizeof *nodes);
+    memcpy(nodes + count, membership->nodes + before, membership->server_count * sizeof *nodes);
+    free(membership->nodes);
+    membership->nodes = nodes;
+    membership->machine_count = machine_count;
+    membership->outside_count -= count;
+    membership->first_worker = nodes[0];
+    membership->newest = NULL;
+    membership->peer_count = 0;
+    for (uint32_t rank = count; rank-- > 0;) {
+        link_out(&membership->outside, nodes[rank]);
+        nodes[rank]->is_waiting = false;
+        nodes[rank]->join->node->number = rank;
+        node_label(nodes[rank]->label, false, rank, nodes[rank]->join->node->host);
+    }
+    for (uint32_t seat = 0; seat < membership_size(membership); seat++)
+        seat_peer(membership, nodes[seat], seat);
+    return STATUS_OK;
+}
+
+void membership_forget(struct membership *membership, struct peer *peer)
+{
+    link_out(peer->stands_by ? &membership->standing_by : &membership->outside, peer);
+    --*(peer->stands_by ? &membership->standby_count : &membership->outside_count);
+    tdelete(peer, &membership->by_token, compare_tokens);
+    free_peer(peer);
 }
 
 bool membership_is_one_host(const struct membership *membership)

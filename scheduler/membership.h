@@ -45,6 +45,12 @@ struct peer {
     bool has_left, said_goodbye, heard_end, is_unseated;
     struct inquiry inquiry;
 
+    bool is_waiting; /* these are for a worker of an elastic job; this one, for a seat */
+    bool departs;
+    bool is_proven;         /* it has been in a generation that was agreed */
+    uint32_t strikes;       /* the broken paths that it has had a part in since then */
+    struct error *farewell; /* its own verdict, once the job has gone on without it */
+
     bool stands_by; /* these are for a server */
     bool has_served;
     uint32_t futile_drops;
@@ -74,6 +80,8 @@ struct membership {
     struct peer *newest;      /* of those */
     struct peer *standing_by; /* the newest of the servers that are not among them */
     uint32_t standby_count;
+    struct peer *outside; /* the newest of the workers that wait for a seat, or have lost theirs */
+    uint32_t outside_count;
     struct peer *first_worker;
     void *by_token; /* a tsearch() tree */
     uint32_t peer_count;
@@ -102,6 +110,14 @@ static inline bool membership_is_complete(const struct membership *membership)
 }
 
 bool membership_is_one_host(const struct membership *membership);
+
+static inline bool membership_is_elastic(const struct membership *membership)
+{
+    return membership->wishes.min_machines > 0;
+}
+
+/* For two workers. */
+bool joins_share_machine(const Gs__Join *one, const Gs__Join *other);
 
 static inline bool join_offers_rdma(const Gs__Join *join)
 {
@@ -135,8 +151,9 @@ struct peer *membership_find_rival(const struct membership *membership, const Gs
 bool membership_is_of_job(const struct membership *membership, const char *job_name,
                           uint32_t attempt);
 
-/* Takes over the envelope, a screened Join, if it succeeds. A complete membership admits only
- * servers, and those only if the job has a secret. They stand by. */
+/* Takes over the envelope, a screened Join, if it succeeds. A complete membership admits nodes
+ * only if the job has a secret. Servers then stand by, and an elastic job's workers wait outside.
+ */
 enum status membership_admit(struct membership *membership, uint64_t token, Gs__Envelope *envelope,
                              double now, struct error *error);
 
@@ -156,8 +173,12 @@ void membership_set_aside(struct membership *membership, struct peer *server);
 enum status membership_enlist(struct membership *membership, struct peer *server,
                               struct error *error);
 
-/* Frees a server that stands by. */
-void membership_forget(struct membership *membership, struct peer *server);
+/* Gives these workers the seats, in this order, and puts the others outside. */
+enum status membership_reseat(struct membership *membership, struct peer *const *workers,
+                              uint32_t machine_count, struct error *error);
+
+/* Frees a server that stands by, or a worker that is outside. */
+void membership_forget(struct membership *membership, struct peer *peer);
 
 /* To all nodes, but not to servers that stand by. */
 void membership_send_to_all(const struct membership *membership, const Gs__Envelope *envelope);

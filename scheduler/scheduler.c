@@ -6,6 +6,8 @@
 
 #include "common/base/clock.h"
 #include "scheduler/attempts.h"
+#include "scheduler/elastic/outside.h"
+#include "scheduler/elastic/regrouping.h"
 #include "scheduler/loss.h"
 #include "scheduler/rates/rates.h"
 #include "scheduler/standby.h"
@@ -19,7 +21,8 @@ static void send_heartbeat(const struct scheduler *scheduler, struct peer *peer)
     if (scheduler->phase == PHASE_ASSEMBLING)
         membership_describe_missing(&scheduler->membership, missing);
     Gs__Heartbeat heartbeat = GS__HEARTBEAT__INIT;
-    heartbeat.waiting_for = missing;
+    heartbeat.waiting_for =
+        peer->is_waiting ? (char *)outside_describe_wait(&scheduler->membership) : missing;
     session_send(&peer->session, ENVELOPE(HEARTBEAT, heartbeat, &heartbeat));
 }
 
@@ -29,8 +32,11 @@ static enum status welcome(struct scheduler *scheduler, struct peer *peer, doubl
     const struct membership *membership = &scheduler->membership;
     scheduler->seated_at = now;
     send_heartbeat(scheduler, peer);
-    if (peer->stands_by) {
+    if (peer->stands_by || peer->is_waiting)
         transport_follow(membership, peer);
+    if (peer->is_waiting)
+        return regrouping_tick(scheduler, now, error);
+    if (peer->stands_by) {
         standby_begin(peer, "", now);
         standby_tick(scheduler, now);
         return STATUS_OK;
@@ -108,6 +114,8 @@ static enum status receive_goodbye(struct scheduler *scheduler, struct peer *pee
         error_set(error, STATUS_OK, "%s was told to stop", peer->label);
         return loss_dismiss(scheduler, peer, *error, error);
     }
+    if (goodbye->departs && regrouping_is_possible(scheduler))
+        return regrouping_hear_departure(scheduler, peer, goodbye, now, error);
     if (goodbye->group != scheduler->groups.job.id) {
         if (goodbye->epoch == scheduler->epochs.number)
             groups_say_goodbye(&scheduler->groups, peer, goodbye);
@@ -124,10 +132,13 @@ static enum status receive_ready(struct scheduler *scheduler, struct peer *peer,
                                  const Gs__Ready *ready, double now, struct error *error)
 {
     loss_hear_ready(scheduler, peer, ready);
+    regrouping_hear_ready(scheduler, ready);
     if (peer->stands_by ||
         !epochs_note_ready(&scheduler->epochs, &scheduler->membership, peer, ready))
         return STATUS_OK;
-    return rates_hear_all_ready(scheduler, now, error);
+    status_query_note_resumed(&scheduler->status_query, now);
+    return scheduler->epochs.has_geometry ? regrouping_hear_all_ready(scheduler, now, error)
+                                          : rates_hear_all_ready(scheduler, now, error);
 }
 
 static void return_clock_check(struct peer *peer, Gs__ClockCheck check, double now)
@@ -150,6 +161,8 @@ static enum status dispatch_from_worker(struct scheduler *scheduler, struct peer
         return groups_leave(&scheduler->groups, worker, envelope->leaving, error);
     case GS__ENVELOPE__BODY_TRIAL:
         return standby_hear_trial(scheduler, worker, envelope->trial, now, error);
+    case GS__ENVELOPE__BODY_AT_COMMIT:
+        return regrouping_hear_at_commit(scheduler, envelope->at_commit, now, error);
     case GS__ENVELOPE__BODY_PACE:
         rates_hear_pace(scheduler, worker, envelope->pace, now);
         return STATUS_OK;
@@ -176,7 +189,7 @@ static enum status dispatch_while_running(struct scheduler *scheduler, struct pe
     case GS__ENVELOPE__BODY_GOODBYE:
         return receive_goodbye(scheduler, peer, envelope->goodbye, now, error);
     case GS__ENVELOPE__BODY_PING:
-        return loss_hear_ping(peer, error);
+        return loss_hear_ping(scheduler, peer, now, error);
     case GS__ENVELOPE__BODY_LINK_FAULT:
         return loss_hear_link_fault(scheduler, peer, envelope->link_fault, now, error);
     case GS__ENVELOPE__BODY_ACTIVITY:
@@ -202,11 +215,15 @@ static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
         send_heartbeat(scheduler, peer);
     if (!is_news)
         return STATUS_OK;
+    if (envelope->body_case == GS__ENVELOPE__BODY_FAULT && peer->is_waiting) {
+        error_set(error, message_status(envelope->fault->status), "%s", envelope->fault->message);
+        return outside_dismiss(scheduler, peer, error, error);
+    }
     if (envelope->body_case == GS__ENVELOPE__BODY_FAULT)
-        return loss_hear_fault(scheduler, peer, envelope->fault, error);
+        return loss_hear_fault(scheduler, peer, envelope->fault, now, error);
     if (envelope->body_case == GS__ENVELOPE__BODY_CLOCK_CHECK)
         return_clock_check(peer, *envelope->clock_check, now);
-    return scheduler->phase == PHASE_RUNNING
+    return scheduler->phase == PHASE_RUNNING && !peer->is_waiting
                ? dispatch_while_running(scheduler, peer, envelope, now, error)
                : STATUS_OK;
 }
@@ -252,7 +269,9 @@ void scheduler_receive(struct scheduler *scheduler, uint64_t token, Gs__Envelope
         return;
     }
     struct error error;
-    if (peer && scheduler->phase == PHASE_ENDED)
+    if (peer && peer->farewell)
+        outside_hear_dismissed(scheduler, peer, envelope);
+    else if (peer && scheduler->phase == PHASE_ENDED)
         dispatch_after_end(scheduler, peer, envelope);
     else if ((peer ? dispatch(scheduler, peer, envelope, now, &error)
                    : dispatch_from_stranger(scheduler, token, envelope, now, &error)) != STATUS_OK)
@@ -291,10 +310,12 @@ void scheduler_tick(struct scheduler *scheduler, double now)
     if (!scheduler->has_begun)
         return;
     standby_tick(scheduler, now);
+    outside_tick(scheduler, now);
     bool keeps_seats_open = scheduler->persists && scheduler->phase == PHASE_ASSEMBLING;
     if ((keeps_seats_open ? attempts_tick : loss_tick)(scheduler, now, &error) != STATUS_OK ||
         check_assembly(scheduler, now, &error) != STATUS_OK ||
         rates_tick(scheduler, now, &error) != STATUS_OK ||
+        regrouping_tick(scheduler, now, &error) != STATUS_OK ||
         stall_query_close_if_due(&scheduler->stall_query, now, &error) != STATUS_OK)
         scheduler_end(scheduler, &error, now);
 }
@@ -314,7 +335,8 @@ bool scheduler_finished(const struct scheduler *scheduler, double now, struct er
 
 uint32_t scheduler_expected_nodes(const struct scheduler *scheduler)
 {
-    return membership_size(&scheduler->membership) + scheduler->membership.standby_count;
+    return membership_size(&scheduler->membership) + scheduler->membership.standby_count +
+           scheduler->membership.outside_count;
 }
 
 const char *scheduler_address_of(const struct scheduler *scheduler, uint64_t token)
@@ -338,6 +360,7 @@ enum status scheduler_create(const struct settings *settings, struct outbox outb
         .groups.membership = &scheduler->membership,
         .epochs.survey = {&scheduler->membership, .links = &scheduler->epochs.links},
         .healing.last_epoch_at = -INFINITY,
+        .regrouping.at_commit_since = INFINITY,
         .stall_query.groups = &scheduler->groups,
         .status_query = {&scheduler->membership, &scheduler->epochs, outbox, .job_started_at = now},
     };

@@ -19,7 +19,7 @@ static enum status await_end(struct member *member, struct interrupt stop, struc
     loop_unlock(member->mesh.loops[0]);
     if (state == MEMBER_JOINING)
         return member_fail(member, error);
-    member_leave(member);
+    member_leave(member, (Gs__Goodbye)GS__GOODBYE__INIT);
     return member_await_end(member, (struct interrupt){0}, error);
 }
 

@@ -51,7 +51,7 @@ static enum status attach(struct member *member, struct error *error)
 {
     place_threads(server_of(member));
     TRY(engines_attach(&server_of(member)->engines, error));
-    member_report_ready(member, 0);
+    member_report_ready(member, (Gs__Ready)GS__READY__INIT);
     if (!member->roster->measures)
         log_info("%s is serving", roster_own_label(member->roster));
     return STATUS_OK;
@@ -80,7 +80,8 @@ static void hear(struct member *member, const Gs__Envelope *envelope)
 enum status server_start(struct server_node *server, const struct settings *settings,
                          struct error *error)
 {
-    static const struct member_role role = {ROLE_SERVER, count_loops, attach, detach, end, hear};
+    static const struct member_role role = {ROLE_SERVER, count_loops, NULL, attach,
+                                            detach,      end,         hear};
     struct member *member = &server->member;
     server->has_placed_threads = false;
     TRY(member_open(member, settings, &role, engines_init(&server->engines, &member->mesh), error));

@@ -18,6 +18,7 @@ enum status {
     STATUS_UNSUPPORTED,
     STATUS_ABORTED,
     STATUS_DEVICE,
+    STATUS_REGROUPED, /* never a verdict */
 };
 
 /* The values cross the wire. */

@@ -69,6 +69,8 @@ Gs__Geometry message_wishes(const struct settings *settings)
     wishes.credit = (uint64_t)settings->credit;
     wishes.lanes_per_order = (uint64_t)settings->lanes;
     wishes.worker_share = (uint64_t)(settings->worker_share - SETTING_UNSET);
+    if (settings->machine_count > 1 && settings->min_machines != SETTING_UNSET)
+        wishes.min_machines = (uint64_t)settings->min_machines;
     return wishes;
 }
 

@@ -51,7 +51,8 @@ bool geometry_is_within_limits(const Gs__Geometry *geometry)
            is_unset_or_within(geometry->chunk_bytes, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES) &&
            is_unset_or_within(geometry->partition_bytes, FRAME_ALIGNMENT, GIB) &&
            geometry->device_partition_bytes <= GIB && geometry->credit <= MAX_CREDIT &&
-           geometry->lanes_per_order <= MAX_LANES && geometry->worker_share <= WORKER_SHARE_COUNT;
+           geometry->lanes_per_order <= MAX_LANES && geometry->worker_share <= WORKER_SHARE_COUNT &&
+           geometry->min_machines <= MAX_MACHINES;
 }
 
 bool geometry_asks_for_nccl(const Gs__Geometry *geometry)
@@ -108,6 +109,7 @@ static struct geometry read_geometry(const Gs__Geometry *geometry)
         .device_partition_bytes = geometry->device_partition_bytes,
         .credit = geometry->credit,
         .lanes_per_order = geometry->lanes_per_order,
+        .min_machines = geometry->min_machines,
     };
 }
 
@@ -121,6 +123,7 @@ struct node node_read(const Gs__Node *message, bool is_server)
         .rate = message->rate,
         .chunk_bytes = message->chunk_bytes,
         .uses_rdma = message->uses_rdma,
+        .is_newcomer = message->is_newcomer,
     };
     node_label(node.label, is_server, message->number, message->host);
     snprintf(node.address, sizeof node.address, "%s", message->address);
@@ -218,6 +221,7 @@ enum status roster_read(const Gs__Roster *message, uint64_t id, struct roster **
 
     roster->job = message->job;
     roster->epoch = message->epoch;
+    roster->generation = message->generation;
     roster->machine_count = message->machine_count;
     roster->local_size = message->local_size;
     roster->geometry = read_geometry(message->geometry);
@@ -293,6 +297,7 @@ enum status roster_of_group(const struct roster *job, const uint32_t *ranks, uin
     TRY(roster_allocate(count + server_count, &group, error));
     group->job = job->job;
     group->epoch = job->epoch;
+    group->generation = job->generation;
     group->machine_count = count / local_size;
     group->local_size = local_size;
     group->geometry = job->geometry;

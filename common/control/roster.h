@@ -11,7 +11,8 @@
 #include "proto/quotas.h"
 
 enum {
-    LABEL_SIZE = 128
+    LABEL_SIZE = 128,
+    NEWS_SIZE = 512,
 };
 
 /* The two ways in which ranks agree on what travels next. Each has lanes of its own. */
@@ -29,6 +30,7 @@ struct geometry {
     uint64_t credit;
     uint64_t lanes_per_order;  /* for each process */
     uint64_t shares_with_nccl; /* 1 if the workers' share of a GPU tensor goes through NCCL */
+    uint64_t min_machines;     /* 0 unless the job is elastic */
 };
 
 struct node {
@@ -43,7 +45,7 @@ struct node {
     uint32_t colocated;
     uint64_t rate;
     uint32_t chunk_bytes;
-    bool uses_rdma;
+    bool uses_rdma, is_newcomer;
 };
 
 /* A machine's embedded engines, or a server daemon that has a share. */
@@ -54,13 +56,13 @@ struct reducer {
 
 struct roster {
     uint64_t job;
-    uint32_t epoch;
+    uint32_t epoch, generation;
     uint32_t machine_count;
     uint32_t local_size;
     struct geometry geometry;
     uint64_t window_bytes; /* these four as in the scheduler's message */
     bool measures;
-    char news[512];
+    char news[NEWS_SIZE];
     double outage;
 
     uint32_t self;

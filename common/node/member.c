@@ -114,6 +114,8 @@ static enum status begin_epoch(struct member *member, struct roster *roster, str
     for (uint32_t i = 0; i < roster->node_count; i++)
         TRY(complete_address(member, roster->nodes[i].address, error));
     TRY(mesh_add_loops(&member->mesh, member->role->loop_count(member), error));
+    if (member->role->follow)
+        TRY(member->role->follow(member, error));
     double outage = fmin(fmax(roster->outage, 0), member->settings->timeout);
     return mesh_connect(&member->mesh, roster, member_patience(member) - outage, error);
 }
@@ -365,18 +367,16 @@ void member_send(struct member *member, const Gs__Envelope *envelope)
         control_send(member->control, envelope);
 }
 
-void member_report_ready(struct member *member, uint64_t progress)
+void member_report_ready(struct member *member, Gs__Ready ready)
 {
-    Gs__Ready ready = GS__READY__INIT;
     ready.epoch = member->roster->epoch;
-    ready.progress = progress;
     member_send(member, ENVELOPE(READY, ready, &ready));
 }
 
-void member_leave(struct member *member)
+void member_leave(struct member *member, Gs__Goodbye goodbye)
 {
     member_signal(member, &member->is_leaving);
-    member_send(member, ENVELOPE(GOODBYE, goodbye, &(Gs__Goodbye)GS__GOODBYE__INIT));
+    member_send(member, ENVELOPE(GOODBYE, goodbye, &goodbye));
     if (!member->control)
         conclude(member, &(struct error){.status = STATUS_OK});
 }
@@ -386,6 +386,13 @@ void member_signal(struct member *member, bool *flag)
     pthread_mutex_lock(&member->mutex);
     *flag = true;
     pthread_cond_broadcast(&member->changed);
+    pthread_mutex_unlock(&member->mutex);
+}
+
+void member_clear_signal(struct member *member, bool *flag)
+{
+    pthread_mutex_lock(&member->mutex);
+    *flag = false;
     pthread_mutex_unlock(&member->mutex);
 }
 

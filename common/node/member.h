@@ -28,11 +28,14 @@ enum member_state {
 
 struct member;
 
-/* What a worker or a server adds. All are called on loop 0, and the first four while no other loop
+/* What a worker or a server adds. All are called on loop 0, and the first five while no other loop
  * runs. */
 struct member_role {
     enum role role;
     uint32_t (*loop_count)(const struct member *member);
+
+    /* A roster has come, and its loops exist. May be NULL. */
+    enum status (*follow)(struct member *member, struct error *error);
 
     /* The epoch's first connections are made: use them, and call member_report_ready(). */
     enum status (*connect)(struct member *member, struct error *error);
@@ -90,16 +93,17 @@ void member_close(struct member *member);
 /* The rest is for any thread. Without a scheduler, messages go nowhere. */
 
 void member_send(struct member *member, const Gs__Envelope *envelope);
-void member_report_ready(struct member *member, uint64_t progress); /* on loop 0 */
+void member_report_ready(struct member *member, Gs__Ready ready); /* on loop 0 */
 
 /* The scheduler lets a server go at once, and the workers when all have called this. */
-void member_leave(struct member *member);
+void member_leave(struct member *member, Gs__Goodbye goodbye);
 
 /* Reports this node's own failure, worded to follow its label. */
 void member_report_failure(struct member *member, const struct error *error);
 
-/* Sets a flag that member_await() may be waiting for. */
+/* These set and clear a flag that member_await() may be waiting for. */
 void member_signal(struct member *member, bool *flag);
+void member_clear_signal(struct member *member, bool *flag);
 
 /* These two are not for loop 0. The first fails if the job ends before the flag is set. The second
  * gives the verdict. Both give up with the interrupt's error. */

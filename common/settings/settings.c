@@ -271,6 +271,9 @@ static void check_ranks(struct reader *reader)
     const struct settings *settings = reader->settings;
     check_index(reader, "DMLC_WORKER_ID", settings->machine, "DMLC_NUM_WORKER",
                 settings->machine_count);
+    if (settings->machine_count > 0 && settings->min_machines > settings->machine_count)
+        mistake(reader, "GRADSUM_MIN_WORKERS (%d) must not exceed DMLC_NUM_WORKER (%d)",
+                settings->min_machines, settings->machine_count);
     if (reader->role == ROLE_WORKER && settings->hosting == HOSTING_WORKER_0 &&
         settings->machine_count > 1 && settings->global_rank == SETTING_UNSET)
         require(reader, "DMLC_WORKER_ID", "GRADSUM_HOST_SCHEDULER needs it to tell worker 0");

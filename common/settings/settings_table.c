@@ -30,6 +30,11 @@ const struct setting settings_table[] = {
     {"DMLC_NUM_WORKER",
      "Worker machines, not GPUs. Every role of a job that has a scheduler needs it.",
      FIELD(SETTING_INTEGER, machine_count), RANGE(1, MAX_MACHINES), .fallback = "1"},
+    {"GRADSUM_MIN_WORKERS",
+     "Makes the job [elastic](../guides/elastic.md): it goes on while so many worker machines "
+     "remain, "
+     "and takes replacements.",
+     FIELD(SETTING_INTEGER, min_machines), RANGE(1, MAX_MACHINES), .may_be_unset = true},
     {"DMLC_NUM_SERVER",
      "Server processes to wait for, those on workers' machines included. With a secret, more may "
      "join.",

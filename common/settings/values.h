@@ -47,6 +47,7 @@ enum hosting {
 struct settings {
     int role;               /* DMLC_ROLE: an enum role, or SETTING_UNSET */
     int machine_count;      /* DMLC_NUM_WORKER */
+    int min_machines;       /* GRADSUM_MIN_WORKERS, or SETTING_UNSET */
     int server_count;       /* DMLC_NUM_SERVER */
     int machine;            /* DMLC_WORKER_ID, or SETTING_UNSET for the scheduler to assign one */
     int local_rank;         /* BYTEPS_LOCAL_RANK */

@@ -11,10 +11,10 @@ void epochs_free(struct epochs *epochs)
     roster_free(epochs->roster);
 }
 
-/* A lone machine that has lost its last server keeps its lanes, and serves them itself. */
+/* A machine that has lost its last server or peer keeps its lanes, and serves them itself. */
 static bool has_lanes(const struct membership *membership)
 {
-    return membership->machine_count > 1 || membership->servers_ever > 0;
+    return membership->settings->machine_count > 1 || membership->servers_ever > 0;
 }
 
 static struct layout layout_of(const struct links *links, const struct membership *membership)
@@ -128,6 +128,7 @@ enum status epochs_begin(struct epochs *epochs, const struct membership *members
 {
     Gs__Roster roster = GS__ROSTER__INIT;
     roster.job = membership->nodes[0]->join->node->id;
+    roster.generation = epochs->generation;
     roster.machine_count = membership->machine_count;
     roster.local_size = membership->local_size;
     roster.geometry = &epochs->geometry;

@@ -1,12 +1,13 @@
 /* The job's rosters. The first only measures the links; the next fixes the geometry for good; and
- * another follows whenever a server comes or goes, a connection breaks, or the shares change. */
+ * another follows whenever a node comes or goes, a connection breaks, or the shares change. */
 #pragma once
 
 #include "scheduler/rates/survey.h"
 
 /* Set the survey's first two, and zero the rest. */
 struct epochs {
-    uint32_t number;   /* of the latest; 0 until the job has assembled */
+    uint32_t number; /* of the latest; 0 until the job has assembled */
+    uint32_t generation;
     bool has_geometry; /* the one that carries tensors; until then `geometry` is for measuring */
     Gs__Geometry geometry;
     struct roster *roster; /* the latest, as worker 0 has it */

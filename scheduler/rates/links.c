@@ -47,11 +47,32 @@ enum status links_attach(struct links *links, const struct membership *membershi
         machine = membership->machine_count > 1 ? membership_colocated(membership, peer->join) : 0;
     if (machine)
         peer->link = membership->nodes[(machine - 1) * membership->local_size]->link;
-    for (struct link *link = links->newest; !machine && link; link = link->older) {
+    for (struct link *link = links->newest; !peer->link && link; link = link->older) {
         if (!link->machine && strcmp(link->name, peer->join->link) == 0)
-            peer->link = link;
+            (peer->link = link)->machine = machine;
     }
     return peer->link ? STATUS_OK : add_link(links, peer, machine, error);
+}
+
+enum status links_renumber(struct links *links, const struct membership *membership,
+                           struct error *error)
+{
+    for (struct link *link = links->newest; link; link = link->older)
+        link->machine = 0;
+    for (uint32_t seat = 0; seat < membership_size(membership); seat++) {
+        struct peer *peer = membership->nodes[seat];
+        if (peer->join->is_server)
+            peer->link = NULL;
+        else if (peer->link)
+            peer->link->machine = 1 + seat / membership->local_size;
+    }
+    for (uint32_t rank = 0; rank < membership_worker_count(membership); rank++)
+        TRY(links_attach(links, membership, membership->nodes[rank], error));
+    for (struct peer *server = membership->standing_by; server; server = server->older) {
+        server->link = NULL;
+        server->standby.awaits_gauge = false;
+    }
+    return STATUS_OK;
 }
 
 static enum status make_room(struct links *links, size_t most, struct error *error)

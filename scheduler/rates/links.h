@@ -59,6 +59,10 @@ void links_free(struct links *links);
 enum status links_attach(struct links *links, const struct membership *membership,
                          struct peer *peer, struct error *error);
 
+/* For workers that have been seated anew. A newcomer takes over what is known of its link. */
+enum status links_renumber(struct links *links, const struct membership *membership,
+                           struct error *error);
+
 /* For a membership that has changed. It evens the rates out. */
 enum status links_seat(struct links *links, const struct membership *membership,
                        struct error *error);

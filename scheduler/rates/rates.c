@@ -323,8 +323,6 @@ enum status rates_hear_all_ready(struct scheduler *scheduler, double now, struct
 {
     struct epochs *epochs = &scheduler->epochs;
     const struct links *links = &epochs->links;
-    if (epochs->has_geometry)
-        return STATUS_OK;
     if (!links->is_one_host)
         add_all(&epochs->survey);
     else if (links->count > 1)

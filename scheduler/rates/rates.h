@@ -5,7 +5,7 @@
 
 #include "scheduler/life_cycle.h"
 
-/* Every node has made this epoch's first connections. */
+/* Every node has made the first connections of an epoch that only measures. */
 enum status rates_hear_all_ready(struct scheduler *scheduler, double now, struct error *error);
 
 enum status rates_hear_reading(struct scheduler *scheduler, struct peer *peer,

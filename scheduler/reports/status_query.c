@@ -75,6 +75,17 @@ static void close_status_query(struct status_query *query, double now)
     overview.server_count = membership->server_count;
     overview.age = now - query->job_started_at;
     overview.waiting_for = missing;
+    Gs__Change changes[KEPT_CHANGES], *pointers[KEPT_CHANGES];
+    overview.changes = pointers;
+    overview.n_changes = min_u64(query->change_count, KEPT_CHANGES);
+    for (size_t i = 0; i < overview.n_changes; i++) {
+        struct change *change =
+            &query->changes[(query->change_count - overview.n_changes + i) % KEPT_CHANGES];
+        gs__change__init(pointers[i] = &changes[i]);
+        changes[i].news = change->news;
+        changes[i].age = change->since - query->job_started_at;
+        changes[i].pause = change->pause;
+    }
     if (query->epochs->has_geometry)
         tell_with_nodes(query, &overview);
     else
@@ -119,4 +130,19 @@ void status_query_note(struct status_query *query, struct peer *peer, const Gs__
     peer->activity.awaits = peer->awaits;
     query->answer_count++;
     status_query_tick(query, now);
+}
+
+void status_query_note_change(struct status_query *query, const char *news, double since)
+{
+    struct change *change = &query->changes[query->change_count++ % KEPT_CHANGES];
+    *change = (struct change){.since = since};
+    snprintf(change->news, sizeof change->news, "%s", news);
+}
+
+void status_query_note_resumed(struct status_query *query, double now)
+{
+    for (size_t i = 0; i < min_u64(query->change_count, KEPT_CHANGES); i++) {
+        if (query->changes[i].pause == 0)
+            query->changes[i].pause = now - query->changes[i].since;
+    }
 }

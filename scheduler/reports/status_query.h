@@ -5,6 +5,10 @@
 
 #include "scheduler/epoch/epochs.h"
 
+enum {
+    KEPT_CHANGES = 8
+};
+
 /* Set the first four, and zero the rest. */
 struct status_query {
     const struct membership *membership;
@@ -18,7 +22,17 @@ struct status_query {
     bool is_open;
     double opened_at;
     uint32_t answer_count;
+
+    struct change {
+        char news[NEWS_SIZE];
+        double since, pause;
+    } changes[KEPT_CHANGES]; /* a ring */
+    uint64_t change_count;
 };
+
+/* The job has stood still `since` then, and does until it has resumed. */
+void status_query_note_change(struct status_query *query, const char *news, double since);
+void status_query_note_resumed(struct status_query *query, double now);
 
 void status_query_add_observer(struct status_query *query, uint64_t token, double now);
 void status_query_note(struct status_query *query, struct peer *peer, const Gs__Activity *answer,

@@ -9,3 +9,6 @@ scenario = executable('scenario', scenario_sources, dependencies: [libgradsum_de
 executable('scenario-with-wrong-commands', 'wrong_commands.c',
   objects: scenario.extract_objects(scenario_sources), link_args: '-Wl,--wrap=local_send',
   dependencies: [libgradsum_static_dep, common_dep, math_dep])
+
+executable('elastic-scenario', 'elastic_scenario.c', dependencies: [libgradsum_dep, base_dep])
+executable('elastic-example', '../../examples/elastic.c', dependencies: libgradsum_dep)

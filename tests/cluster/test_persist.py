@@ -67,14 +67,14 @@ def test_a_killed_attempt_and_two_good_ones_share_the_daemons(new_job, numbered)
         assert re.findall(r"an attempt has (\w+)", log) == ["failed", "finished", "finished"]
 
 
-def test_workers_wait_for_a_killed_attempt_to_be_noticed(new_job):
-    """Without a server, only their silence tells."""
-    job = new_job(2, **BRISK)
+def test_the_next_attempts_workers_show_that_all_of_the_last_were_killed(new_job):
+    """Without a server, nobody is left to report them."""
+    job = new_job(2, GRADSUM_TIMEOUT=600)
     scheduler = persist(job, "scheduler")
     for each in running_attempt(job, "endless"):
         each.kill()
     succeed(attempt(job))
-    assert "silent for 2 s" in stop(scheduler)
+    assert "an attempt has failed" in stop(scheduler)
 
 
 @pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

@@ -48,7 +48,7 @@ static void drain_server(struct host *server)
 {
     server->is_struck = true;
     if (server->member.state != MEMBER_JOINING)
-        member_leave(&server->member);
+        member_leave(&server->member, (Gs__Goodbye)GS__GOODBYE__INIT);
 }
 
 static void add_server(struct host *unused)

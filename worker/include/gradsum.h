@@ -39,7 +39,8 @@ typedef enum gradsum_status {
     GRADSUM_ERROR_PEER = 8,        /* a node or a link was lost */
     GRADSUM_ERROR_UNSUPPORTED = 9, /* this version or build cannot do what was asked */
     GRADSUM_ERROR_ABORTED = 10,    /* a rank called gradsum_abort(), or a node was told to stop */
-    GRADSUM_ERROR_DEVICE = 11      /* there is no GPU, or CUDA or NCCL failed */
+    GRADSUM_ERROR_DEVICE = 11,     /* there is no GPU, or CUDA or NCCL failed */
+    GRADSUM_REGROUPED = 12         /* an elastic job has other ranks now: call gradsum_regroup() */
 } gradsum_status;
 
 /* The library's version, such as "0.1.0". */
@@ -85,8 +86,8 @@ GRADSUM_API gradsum_status gradsum_finalize(gradsum_context *context);
  * gradsum_finalize() afterwards all the same. */
 GRADSUM_API void gradsum_abort(gradsum_context *context, const char *cause);
 
-/* GRADSUM_OK, or the error that has ended the job. For a program that is waiting for something
- * else, and should stop if a rank is lost. */
+/* GRADSUM_OK, GRADSUM_REGROUPED, or the error that has ended the job. For a program that is waiting
+ * for something else, and should stop if a rank is lost. */
 GRADSUM_API gradsum_status gradsum_check(gradsum_context *context);
 
 /* Ranks count processes: rank = machine * local size + local rank. */
@@ -94,6 +95,37 @@ GRADSUM_API int gradsum_rank(const gradsum_context *context);
 GRADSUM_API int gradsum_size(const gradsum_context *context);
 GRADSUM_API int gradsum_local_rank(const gradsum_context *context);
 GRADSUM_API int gradsum_local_size(const gradsum_context *context);
+
+/* ---- Elastic jobs ----
+ *
+ * With GRADSUM_MIN_WORKERS set, the job *regroups* when a machine is lost, leaves or joins. From
+ * then on all unfinished and later operations of a context and of its groups give
+ * GRADSUM_REGROUPED, and their outputs are undefined. The program then calls gradsum_regroup(), and
+ * goes on from its last commit.
+ *
+ * Survivors keep their order, and newcomers follow them. So rank 0 has the state of the last
+ * commit, and should broadcast it after gradsum_init() and after each gradsum_regroup(). */
+
+/* The ranks that an elastic job needs to go on; 0 if the job is not elastic. With fewer, operations
+ * still work, so that the program can save its state before it commits. */
+GRADSUM_API int gradsum_min_size(const gradsum_context *context);
+
+/* A collective that ends a step, for a rank that has the step's results. It gives GRADSUM_OK on
+ * every rank that stays in the job, or GRADSUM_REGROUPED on every one: apply the step only after
+ * the first.
+ *
+ * Newcomers join here, so the job may have regrouped after GRADSUM_OK too. A job with too few ranks
+ * waits here for them, and fails after GRADSUM_JOIN_TIMEOUT. */
+GRADSUM_API gradsum_status gradsum_commit(gradsum_context *context);
+
+/* If the job has regrouped, frees `*context` and its groups, and puts the new job there. It has new
+ * ranks, and no tensor names yet. Local ranks, and memory from gradsum_alloc(), stay as they were.
+ * No other thread may be using the old context. After an error, that is still to be finalized. */
+GRADSUM_API gradsum_status gradsum_regroup(gradsum_context **context);
+
+/* In place of gradsum_finalize(), right after a commit: the job goes on without this machine. All
+ * of its ranks call it. It frees the context, unless it gives GRADSUM_ERROR_ARGUMENT. */
+GRADSUM_API gradsum_status gradsum_leave(gradsum_context *context);
 
 /* ---- Groups ----
  *
@@ -338,7 +370,8 @@ GRADSUM_API gradsum_status gradsum_wait_for(gradsum_handle *handle, double secon
  *
  * For a collective it blocks only until the group's other ranks on this machine have called it too,
  * and the rest of the operation is enqueued. docs/guides/gpu.md lists the cases in which it blocks
- * for longer, such as a push_pull or a receive. For host memory it is gradsum_wait(). */
+ * for longer, such as a push_pull or a receive. For host memory, and in an elastic job, it is
+ * gradsum_wait(). */
 GRADSUM_API gradsum_status gradsum_stream_wait(gradsum_handle *handle, void *stream);
 
 /* Frees the handle, which may be NULL. An unfinished operation goes on, and keeps its buffers. */

@@ -14,6 +14,7 @@
 SAME(GRADSUM_PENDING, STATUS_PENDING);
 SAME(GRADSUM_ERROR_MISMATCH, STATUS_MISMATCH);
 SAME(GRADSUM_ERROR_DEVICE, STATUS_DEVICE);
+SAME(GRADSUM_REGROUPED, STATUS_REGROUPED);
 SAME(GRADSUM_BF16, DTYPE_BF16);
 SAME(GRADSUM_U8, DTYPE_U8);
 SAME(GRADSUM_PRODUCT, REDUCE_PRODUCT);
@@ -69,6 +70,7 @@ const char *gradsum_status_name(gradsum_status status)
         [GRADSUM_ERROR_UNSUPPORTED] = "unsupported",
         [GRADSUM_ERROR_ABORTED] = "aborted",
         [GRADSUM_ERROR_DEVICE] = "device error",
+        [GRADSUM_REGROUPED] = "regrouped",
     };
     return (size_t)status < COUNT_OF(names) ? names[status] : "unknown status";
 }
@@ -134,7 +136,7 @@ static enum status init(const gradsum_init_options *given, gradsum_context **con
     struct group *job = NULL;
     enum status status =
         context_open(environment, (struct interrupt){check_interrupted, &options}, &job, error);
-    *context = (gradsum_context *)job;
+    *context = status == STATUS_OK ? (gradsum_context *)job : NULL;
     free(environment);
     return status;
 }
@@ -206,9 +208,41 @@ gradsum_status gradsum_check(gradsum_context *context)
 {
     struct error error;
     enum status status = check_context(context, &error);
-    return publish(status == STATUS_OK
-                       ? member_check(group_of(context)->info.runtime->member, &error)
-                       : status,
+    return publish(status == STATUS_OK ? context_check(group_of(context), &error) : status, &error);
+}
+
+int gradsum_min_size(const gradsum_context *context)
+{
+    const struct roster *job =
+        instance_of(group_of(context))->worker.generations.callers_job->info.roster;
+    return (int)(job->geometry.min_machines * job->local_size);
+}
+
+gradsum_status gradsum_commit(gradsum_context *context)
+{
+    struct error error;
+    enum status status = check_context(context, &error);
+    return publish(status == STATUS_OK ? context_commit(group_of(context), &error) : status,
+                   &error);
+}
+
+gradsum_status gradsum_regroup(gradsum_context **context)
+{
+    struct error error;
+    enum status status = check_context(context ? *context : NULL, &error);
+    if (status != STATUS_OK)
+        return publish(status, &error);
+    struct group *job = group_of(*context);
+    status = context_regroup(&job, &error);
+    *context = (gradsum_context *)job;
+    return publish(status, &error);
+}
+
+gradsum_status gradsum_leave(gradsum_context *context)
+{
+    struct error error;
+    enum status status = check_context(context, &error);
+    return publish(status == STATUS_OK ? context_depart(group_of(context), &error) : status,
                    &error);
 }
 

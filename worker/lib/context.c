@@ -1,11 +1,13 @@
 #include "worker/lib/context.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "common/node/notice.h"
 #include "common/node/torch_store.h"
 #include "common/settings/placement.h"
+#include "worker/lib/generations.h"
 
 static void lock(const struct worker *worker)
 {
@@ -29,25 +31,54 @@ static enum status check_joining(void *owner, struct error *error)
     return interrupt_check(joining->interrupt, error);
 }
 
+/* It may wait for the GPU, so it is not done under the lock. */
+static void close_device(struct device_state *state)
+{
+    if (state)
+        state->close(state);
+}
+
+static enum status take_latest_job(struct worker *worker, struct interrupt interrupt,
+                                   struct group **job, struct error *error)
+{
+    for (bool is_agreed = false; !is_agreed;) {
+        struct device_state *spent = NULL;
+        TRY(member_await(&worker->member, &worker->generations.is_agreed, interrupt, error));
+        lock(worker);
+        if ((is_agreed = worker->generations.is_agreed) && *job != worker->job) {
+            *job = generations_hand_over(worker);
+            spent = worker->runtime.device_state;
+            worker->runtime.device_state = NULL;
+        }
+        unlock(worker);
+        close_device(spent);
+    }
+    return STATUS_OK;
+}
+
 static enum status await_assembly(struct instance *instance, struct interrupt interrupt,
-                                  struct error *error)
+                                  struct group **job, struct error *error)
 {
     struct worker *worker = &instance->worker;
     TRY(member_await(&worker->member, &worker->has_geometry, interrupt, error));
     hosted_scheduler_note_assembly(&instance->scheduler);
     struct joining joining = {&worker->member, interrupt};
-    struct local_params meeting =
-        worker_local_params(worker, (struct interrupt){check_joining, &joining});
-    if (meeting.roster->local_size > 1)
-        TRY(local_open(&meeting, &worker->runtime.local, error));
     lock(worker);
-    enum status status = worker_open_job(worker, error);
+    enum status status =
+        worker_make_local(worker, (struct interrupt){check_joining, &joining}, error);
     unlock(worker);
-    return status;
+    TRY(status);
+    if (worker->runtime.local)
+        TRY(local_meet(worker->runtime.local, error));
+    lock(worker);
+    status = worker_open_job(worker, error);
+    unlock(worker);
+    TRY(status);
+    return take_latest_job(worker, interrupt, job, error);
 }
 
 static enum status start(struct instance *instance, char *const *environment,
-                         struct interrupt interrupt, struct error *error)
+                         struct interrupt interrupt, struct group **job, struct error *error)
 {
     struct settings *settings = &instance->settings;
     if (settings_read(settings, ROLE_WORKER, environment, error) != STATUS_OK) {
@@ -60,7 +91,7 @@ static enum status start(struct instance *instance, char *const *environment,
         TRY(hosted_scheduler_start(&instance->scheduler, settings, error));
     }
     TRY(worker_start(&instance->worker, settings, error));
-    if (await_assembly(instance, interrupt, error) != STATUS_OK)
+    if (await_assembly(instance, interrupt, job, error) != STATUS_OK)
         return member_fail(&instance->worker.member, error);
     return STATUS_OK;
 }
@@ -68,6 +99,7 @@ static enum status start(struct instance *instance, char *const *environment,
 static void destroy(struct instance *instance)
 {
     worker_stop(&instance->worker);
+    close_device(instance->worker.runtime.device_state);
     allocator_close(&instance->allocator);
     member_close(&instance->worker.member);
     hosted_scheduler_stop(&instance->scheduler);
@@ -81,10 +113,9 @@ enum status context_open(char *const *environment, struct interrupt interrupt, s
     if (!instance)
         return FAIL_MEMORY(error, "the context");
     instance->allocator = ALLOCATOR_INIT;
-    enum status status = start(instance, environment, interrupt, error);
-    if (status == STATUS_OK)
-        *job = instance->worker.job;
-    else
+    *job = NULL;
+    enum status status = start(instance, environment, interrupt, job, error);
+    if (status != STATUS_OK)
         destroy(instance);
     return status;
 }
@@ -114,7 +145,7 @@ enum status context_open_group(struct group *parent, const int *ranks, int count
 {
     struct worker *worker = &instance_of(parent)->worker;
     uint32_t size = roster_worker_count(parent->info.roster);
-    if (roster_worker_count(worker->job->info.roster) > MAX_GROUPED_RANKS)
+    if (roster_worker_count(worker->generations.callers_job->info.roster) > MAX_GROUPED_RANKS)
         return FAIL(error, STATUS_UNSUPPORTED, "only a job of up to %d ranks can have groups",
                     MAX_GROUPED_RANKS);
     uint32_t *seen = calloc(2 * (size_t)size, sizeof *seen);
@@ -136,10 +167,17 @@ enum status context_open_group(struct group *parent, const int *ranks, int count
     return STATUS_OK;
 }
 
+/* A regrouping is no reason not to leave. */
+static enum status drain(struct group *group, struct error *error)
+{
+    enum status status = intake_drain(&group->pipeline.intake, error);
+    return status == STATUS_REGROUPED ? STATUS_OK : status;
+}
+
 static enum status close_group(struct worker *worker, struct group *group, struct error *error)
 {
     intake_announce_leaving(&group->pipeline.intake);
-    enum status status = intake_drain(&group->pipeline.intake, error);
+    enum status status = drain(group, error);
     lock(worker);
     worker_leave_group(worker, group);
     unlock(worker);
@@ -150,7 +188,7 @@ static enum status close_group(struct worker *worker, struct group *group, struc
 static struct group *first_group_in_use(const struct worker *worker)
 {
     lock(worker);
-    struct group *group = worker->job->newer;
+    struct group *group = worker->generations.callers_job->newer;
     while (group && (group->is_leaving || !group->is_open))
         group = group->newer;
     unlock(worker);
@@ -161,27 +199,89 @@ static struct group *first_group_in_use(const struct worker *worker)
  * It tells every group before it waits for any, so that a rank which has gone on hears of it. */
 static enum status leave_job(struct worker *worker, struct error *error)
 {
+    struct group *job = worker->generations.callers_job;
     lock(worker);
-    for (struct group *group = worker->job; group; group = group->newer) {
+    for (struct group *group = job; group; group = group->newer) {
         if (group->is_open)
             intake_announce_leaving(&group->pipeline.intake);
     }
     unlock(worker);
     for (struct group *group; (group = first_group_in_use(worker));)
         TRY(close_group(worker, group, error));
-    TRY(intake_drain(&worker->job->pipeline.intake, error));
-    member_leave(&worker->member);
+    TRY(drain(job, error));
+    lock(worker);
+    generations_finish(worker);
+    unlock(worker);
     return member_await_end(&worker->member, (struct interrupt){0}, error);
 }
 
 enum status context_close(struct group *group, struct error *error)
 {
     struct instance *instance = instance_of(group);
-    if (group != instance->worker.job)
+    if (!group_is_job(&group->info))
         return close_group(&instance->worker, group, error);
     enum status status = leave_job(&instance->worker, error);
     destroy(instance);
     return status;
+}
+
+static enum status check_is_job(const struct group *group, struct error *error)
+{
+    if (!group_is_job(&group->info))
+        return FAIL(error, STATUS_ARGUMENT, "this call takes the job's context, and not a group's");
+    return STATUS_OK;
+}
+
+enum status context_commit(struct group *job, struct error *error)
+{
+    struct worker *worker = &instance_of(job)->worker;
+    TRY(check_is_job(job, error));
+    lock(worker);
+    enum status status = generations_begin_commit(worker, error);
+    unlock(worker);
+    TRY(status);
+    request_wait(worker->generations.commit.request, INFINITY, error);
+    for (;; member_await(&worker->member, &worker->generations.is_agreed, (struct interrupt){0},
+                         error)) {
+        lock(worker);
+        status = generations_test_commit(worker, error);
+        unlock(worker);
+        if (status != STATUS_PENDING)
+            return status;
+    }
+}
+
+enum status context_regroup(struct group **job, struct error *error)
+{
+    struct worker *worker = &instance_of(*job)->worker;
+    TRY(check_is_job(*job, error));
+    TRY(member_check(&worker->member, error));
+    return take_latest_job(worker, (struct interrupt){0}, job, error);
+}
+
+enum status context_depart(struct group *job, struct error *error)
+{
+    struct instance *instance = instance_of(job);
+    struct worker *worker = &instance->worker;
+    TRY(check_is_job(job, error));
+    if (job->info.roster->geometry.min_machines == 0)
+        return FAIL(error, STATUS_ARGUMENT,
+                    "only a job with GRADSUM_MIN_WORKERS can go on without a machine");
+    lock(worker);
+    generations_depart(worker);
+    unlock(worker);
+    enum status status = member_await_end(&worker->member, (struct interrupt){0}, error);
+    if (status == STATUS_OK)
+        generations_fail(worker,
+                         &(struct error){STATUS_ABORTED, .message = "this rank has left the job"});
+    destroy(instance);
+    return status;
+}
+
+enum status context_check(struct group *group, struct error *error)
+{
+    TRY(member_check(group->info.runtime->member, error));
+    return intake_check(&group->pipeline.intake, error);
 }
 
 void context_abort(struct group *group, const char *cause)

@@ -30,6 +30,12 @@ enum status context_open_group(struct group *parent, const int *ranks, int count
  * frees the instance. */
 enum status context_close(struct group *group, struct error *error);
 
+/* As gradsum_commit(), gradsum_regroup(), gradsum_leave() and gradsum_check(). */
+enum status context_commit(struct group *job, struct error *error);
+enum status context_regroup(struct group **job, struct error *error);
+enum status context_depart(struct group *job, struct error *error);
+enum status context_check(struct group *group, struct error *error);
+
 void context_abort(struct group *group, const char *cause);
 
 /* STATUS_ARGUMENT if an unfinished operation of any group uses the memory. */

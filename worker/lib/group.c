@@ -44,8 +44,8 @@ struct group *group_create(struct runtime *runtime, const uint32_t *ranks, uint3
     if (!group)
         return NULL;
     struct loop *loop = runtime->member->mesh.loops[0];
-    group->info = (struct group_info){runtime, .stall_timeout = stall_timeout, .loop = loop,
-                                      .faults = {report, group}};
+    group->info = (struct group_info){runtime, .is_job = !ranks, .stall_timeout = stall_timeout,
+                                      .loop = loop, .faults = {report, group}};
     snprintf(group->info.name, sizeof group->info.name, "%s", name);
     group->ranks = ranks ? memcpy(group + 1, ranks, size * sizeof *ranks) : NULL;
     group->size = size;
@@ -77,6 +77,7 @@ enum status group_join(struct group *group, uint32_t request, struct error *erro
     TRY(make_roster(group, &group->info.roster, error));
     Gs__GroupJoin join = GS__GROUP_JOIN__INIT;
     join.request = group->request = request;
+    join.generation = group->info.roster->generation;
     join.name = group->info.name;
     join.members =
         (ProtobufCBinaryData){divide_up(roster_worker_count(member_of(group)->roster), 8), members};
@@ -117,8 +118,16 @@ enum status group_connect(struct group *group, struct error *error)
     return status;
 }
 
+void group_retire(struct group *group)
+{
+    pipeline_retire(&group->pipeline);
+    lanes_close(&group->lanes);
+    member_signal(member_of(group), &group->is_open);
+}
+
 void group_leave(struct group *group)
 {
     group->is_leaving = true;
-    timer_arm(&group->goodbye, 0);
+    if (!group->pipeline.is_retired)
+        timer_arm(&group->goodbye, 0);
 }

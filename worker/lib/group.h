@@ -37,6 +37,9 @@ enum status group_open(struct group *group, struct error *error);
 
 enum status group_connect(struct group *group, struct error *error);
 
+/* For a disconnected group whose generation is over. */
+void group_retire(struct group *group);
+
 /* For a group other than the job, whose operations have finished. Its lanes may still have to serve
  * the other ranks, so it lasts until the scheduler closes it. */
 void group_leave(struct group *group);

@@ -1,5 +1,5 @@
 libgradsum_sources = files(
-  'api.c', 'context.c', 'group.c', 'operation.c', 'departure.c', 'partition_state.c', 'pipeline.c', 'worker.c',
+  'api.c', 'context.c', 'generations.c', 'group.c', 'operation.c', 'departure.c', 'partition_state.c', 'pipeline.c', 'worker.c',
   'intake/claims.c', 'intake/host_buffer.c', 'intake/intake.c',
   'intake/request.c', 'intake/watchdog.c',
   'lane/allocator.c', 'lane/balancer.c', 'lane/lane.c', 'lane/lanes.c', 'lane/replay_log.c',

@@ -206,6 +206,7 @@ static enum status capture(struct pipeline *pipeline, struct submission *submiss
                            struct request *request, struct error *error)
 {
     request->stream = submission->stream;
+    request->is_awaited_on_host = pipeline->group->roster->geometry.min_machines > 0;
     request->waits = submission->ring == ORDER_CALL ? &pipeline->waits : NULL;
     request->sealed = request->description.collective == COLLECTIVE_SEND;
     return request->stage->ops->capture(request->stage, submission, &request->ticket, error);
@@ -247,6 +248,7 @@ enum status operation_start(struct pipeline *pipeline, const struct operation *o
     TRY(check_fields(pipeline->group->roster, operation, error));
     TRY(check_wire(operation, error));
     TRY(check_shape(operation, error));
+    TRY(intake_check(&pipeline->intake, error));
     struct request *request = request_create();
     if (!request)
         return FAIL_MEMORY(error, "an operation");

@@ -441,6 +441,8 @@ static void progress(struct task *task)
     struct pipeline *pipeline = CONTAINER_OF(task, struct pipeline, task);
     const struct runtime *runtime = pipeline->group->runtime;
     struct error error;
+    if (pipeline->is_retired)
+        return;
     watchdog_wake(&pipeline->watchdog);
     if (!runtime->halted)
         act_on(pipeline, announce_ready(pipeline, &error), &error);
@@ -508,6 +510,21 @@ enum status pipeline_open(struct pipeline *pipeline, struct error *error)
                              error));
     return group->runtime->member->settings->trace ? trace_open(group, &pipeline->trace, error)
                                                    : STATUS_OK;
+}
+
+void pipeline_retire(struct pipeline *pipeline)
+{
+    pipeline->is_retired = true;
+    watchdog_close(&pipeline->watchdog);
+    sequencer_destroy(pipeline->sequencer);
+    pipeline->sequencer = NULL;
+    for (struct flow *flow = pipeline->flows; flow < pipeline->flows + ORDER_COUNT; flow++) {
+        for (uint64_t step = flow->reported[PHASE_COMBINE]; step < flow->started[PHASE_COMBINE];
+             step++) {
+            for (uint64_t i = 0; i < pipeline->group->roster->geometry.lanes_per_order; i++)
+                lane_withdraw(&flow->states[step % MAX_OPEN_STEPS].segments[i]);
+        }
+    }
 }
 
 void pipeline_close(struct pipeline *pipeline, bool is_spent)

@@ -34,6 +34,7 @@ struct pipeline {
     struct stream_waits waits;
     uint64_t answered_count; /* the sequencer need not hear of a wait for so many collectives */
 
+    bool is_retired;
     struct flow flows[ORDER_COUNT];
     struct timer poll;
     double waiting_since; /* for a GPU; 0 after any progress */
@@ -54,6 +55,10 @@ void pipeline_init(struct pipeline *pipeline, const struct group_info *group,
 /* On failure too, the caller closes it. `is_spent` if every rank has finished with the group. */
 enum status pipeline_open(struct pipeline *pipeline, struct error *error);
 void pipeline_close(struct pipeline *pipeline, bool is_spent);
+
+/* Stops it for good, and withdraws its segments. No other loop may be running. Callers may still
+ * use its intake and stages. */
+void pipeline_retire(struct pipeline *pipeline);
 
 /* A message from this machine for this group. */
 void pipeline_hear(struct pipeline *pipeline, const struct local_message *message);

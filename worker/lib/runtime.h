@@ -28,10 +28,11 @@ struct runtime {
     void *device_state;          /* as in struct stage_params */
 };
 
-/* The job itself is the group with id 0. Fixed once the group is open. */
+/* Fixed once the group is open. */
 struct group_info {
     struct runtime *runtime;
     uint32_t id;
+    bool is_job; /* or rather one generation of it */
     char name[MAX_NAME_BYTES + 1];
     _Atomic double stall_timeout; /* alone may change, on any thread */
     struct roster *roster; /* what it says of the ranks and the geometry holds in every epoch */
@@ -42,5 +43,5 @@ struct group_info {
 
 static inline bool group_is_job(const struct group_info *group)
 {
-    return group->id == 0;
+    return group->is_job;
 }

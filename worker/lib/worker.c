@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "scheduler/epoch/geometry.h"
+#include "worker/lib/generations.h"
 
 static struct worker *worker_of(struct member *member)
 {
@@ -28,6 +29,8 @@ static void hear_sibling(void *owner, const struct local_message *message)
     struct worker *worker = owner;
     struct group *group = find_group(worker, message->group);
     struct local_message *kept = NULL;
+    if (message->group < worker->job->info.id)
+        return;
     if (group && group->is_open)
         pipeline_hear(&group->pipeline, message);
     else if (message->type == LOCAL_READY && (kept = fifo_push(&worker->early)))
@@ -37,13 +40,8 @@ static void hear_sibling(void *owner, const struct local_message *message)
                               &(struct error){STATUS_MEMORY, .message = "ran out of memory"});
 }
 
-static enum status open_group(struct worker *worker, struct group *group, uint32_t id,
-                              struct error *error)
+static enum status open_pipeline(struct worker *worker, struct group *group, struct error *error)
 {
-    group->info.id = id;
-    TRY(group_open_lanes(group, error));
-    if (worker->member.state == MEMBER_RUNNING)
-        TRY(group_connect(group, error));
     TRY(group_open(group, error));
     for (size_t count = worker->early.count; count > 0; count--) {
         struct local_message message = *(struct local_message *)fifo_front(&worker->early);
@@ -51,6 +49,16 @@ static enum status open_group(struct worker *worker, struct group *group, uint32
         hear_sibling(worker, &message);
     }
     return STATUS_OK;
+}
+
+static enum status open_group(struct worker *worker, struct group *group, uint32_t id,
+                              struct error *error)
+{
+    group->info.id = id;
+    TRY(group_open_lanes(group, error));
+    if (worker->member.state == MEMBER_RUNNING)
+        TRY(group_connect(group, error));
+    return open_pipeline(worker, group, error);
 }
 
 static void remove_group(struct worker *worker, struct group *group)
@@ -68,6 +76,7 @@ enum status worker_add_group(struct worker *worker, const uint32_t *ranks, uint3
                              struct error *error)
 {
     TRY(member_check(&worker->member, error));
+    TRY(intake_check(&worker->generations.callers_job->pipeline.intake, error));
     struct group *group = group_create(&worker->runtime, ranks, size, name, stall_timeout);
     if (!group)
         return FAIL_MEMORY(error, "a group");
@@ -178,6 +187,12 @@ static void hear(struct member *member, const Gs__Envelope *envelope)
         if ((group = find_group(worker, envelope->group_closed->id)) && group->is_leaving)
             remove_group(worker, group);
         break;
+    case GS__ENVELOPE__BODY_INVITATION:
+        worker->generations.is_invited |= envelope->invitation->id == worker->job->info.id;
+        break;
+    case GS__ENVELOPE__BODY_AGREEMENT:
+        generations_hear_agreement(worker, envelope->agreement);
+        break;
     case GS__ENVELOPE__BODY_RESUMED:
         log_pause(worker);
         break;
@@ -216,40 +231,58 @@ static void report_pace(struct task *task)
     share->seconds = 0;
 }
 
-/* Lanes and pipelines are made for the job's first geometry, and outlast epochs. */
+/* Lanes and pipelines are made for their generation's first roster, and outlast epochs. A machine's
+ * shared memory is laid out for the first of all. */
 static enum status check_roster(const struct worker *worker, struct error *error)
 {
     const struct roster *roster = worker->member.roster, *first = worker->job->info.roster;
     bool is_sound = roster->self < roster_worker_count(roster);
-    if (is_sound && first)
-        is_sound = !roster->measures && roster->self == first->self &&
-                   roster->machine_count == first->machine_count &&
-                   roster->local_size == first->local_size &&
+    if (is_sound && first) {
+        struct geometry geometry = roster->geometry;
+        geometry.shares_with_nccl = first->geometry.shares_with_nccl;
+        bool has_same_ranks =
+            roster->self == first->self && roster->machine_count == first->machine_count;
+        is_sound = !roster->measures && roster->local_size == first->local_size &&
+                   roster_own_local_rank(roster) == roster_own_local_rank(first) &&
                    roster_has_lanes(roster) == roster_has_lanes(first) &&
-                   memcmp(&roster->geometry, &first->geometry, sizeof first->geometry) == 0;
+                   memcmp(&geometry, &first->geometry, sizeof geometry) == 0 &&
+                   (roster->generation == first->generation
+                        ? has_same_ranks
+                        : roster->generation > first->generation && geometry.min_machines > 0);
+    }
     return is_sound ? STATUS_OK
                     : FAIL(error, STATUS_PEER, "got a malformed roster from the scheduler");
+}
+
+static enum status follow_roster(struct member *member, struct error *error)
+{
+    struct worker *worker = worker_of(member);
+    TRY(check_roster(worker, error));
+    if (member->roster->measures)
+        return STATUS_OK;
+    TRY(generations_follow(worker, error));
+    if (!worker->job->has_lanes)
+        TRY(group_open_lanes(worker->job, error));
+    return worker->is_open && !worker->job->is_open ? open_pipeline(worker, worker->job, error)
+                                                    : STATUS_OK;
 }
 
 static enum status connect_groups(struct member *member, struct error *error)
 {
     struct worker *worker = worker_of(member);
-    TRY(check_roster(worker, error));
     TRY(engines_attach(&worker->engines, error));
     if (member->roster->measures) {
-        member_report_ready(member, 0);
+        generations_report_ready(worker);
         return STATUS_OK;
     }
     worker->runtime.windows[0] = (struct window_share){
         .measured = roster_own_local_rank(member->roster) == 0 ? &worker->pace_report : NULL};
-    if (!worker->job->has_lanes)
-        TRY(group_open_lanes(worker->job, error));
     for (struct group *group = worker->job; group; group = group->newer) {
         if (group->has_lanes)
             TRY(group_connect(group, error));
     }
     mailbox_connect(&worker->runtime.mailbox);
-    member_report_ready(member, worker->runtime.counters.finished);
+    generations_report_ready(worker);
     member_signal(member, &worker->has_geometry);
     return STATUS_OK;
 }
@@ -270,17 +303,12 @@ static void disconnect_groups(struct member *member)
     engines_detach(&worker->engines);
 }
 
-/* Callers get their buffers back only when neither a thread nor a GPU can touch them. */
 static void fail_groups(struct member *member, const struct error *verdict)
 {
     struct worker *worker = worker_of(member);
     mailbox_close(&worker->runtime.mailbox);
-    if (verdict->status == STATUS_OK)
-        return;
-    for (struct group *group = worker->job; group; group = group->newer)
-        stages_abort(&group->pipeline.stages);
-    for (struct group *group = worker->job; group; group = group->newer)
-        intake_fail(&group->pipeline.intake, verdict);
+    if (verdict->status != STATUS_OK)
+        generations_fail(worker, verdict);
 }
 
 static enum status stand_alone(struct member *member, struct error *error)
@@ -296,8 +324,9 @@ static enum status stand_alone(struct member *member, struct error *error)
 enum status worker_start(struct worker *worker, const struct settings *settings,
                          struct error *error)
 {
-    static const struct member_role role = {ROLE_WORKER,       count_loops, connect_groups,
-                                            disconnect_groups, fail_groups, hear};
+    static const struct member_role role = {
+        ROLE_WORKER,       count_loops, follow_roster, connect_groups,
+        disconnect_groups, fail_groups, hear};
     struct member *member = &worker->member;
     *worker = (struct worker){
         .runtime = {getpid(), member, .commands = FIFO_OF(struct command),
@@ -313,10 +342,11 @@ enum status worker_start(struct worker *worker, const struct settings *settings,
     return is_alone ? stand_alone(member, error) : member_join(member, error);
 }
 
-struct local_params worker_local_params(struct worker *worker, struct interrupt interrupt)
+enum status worker_make_local(struct worker *worker, struct interrupt interrupt,
+                              struct error *error)
 {
-    return (struct local_params){
-        .roster = worker->job->info.roster,
+    const struct roster *roster = worker->member.roster;
+    struct local_params params = {
         .loop = worker->job->info.loop,
         .faults = worker->member.mesh.faults,
         /* The others may spend their whole patience on connecting first. */
@@ -324,11 +354,14 @@ struct local_params worker_local_params(struct worker *worker, struct interrupt 
         .interrupt = interrupt,
         .arrivals = {hear_sibling, worker},
     };
+    return roster->local_size > 1 ? local_create(&params, roster, &worker->runtime.local, error)
+                                  : STATUS_OK;
 }
 
 enum status worker_open_job(struct worker *worker, struct error *error)
 {
     TRY(member_check(&worker->member, error));
+    worker->is_open = true;
     TRY(group_open(worker->job, error));
     return worker->runtime.local ? local_attach(worker->runtime.local, error) : STATUS_OK;
 }
@@ -337,11 +370,8 @@ void worker_stop(struct worker *worker)
 {
     member_stop(&worker->member);
     mailbox_close(&worker->runtime.mailbox);
-    local_close(worker->runtime.local); /* which borrows the job's roster */
-    for (struct group *group = worker->job, *newer; group; group = newer) {
-        newer = group->newer;
-        group_destroy(group, false);
-    }
+    local_close(worker->runtime.local);
+    generations_close(worker);
     fifo_free(&worker->runtime.commands);
     fifo_free(&worker->early);
 }

@@ -5,16 +5,37 @@
 #include "server/engines.h"
 #include "worker/lib/group.h"
 
+/* See generations.h. */
+struct generations {
+    struct group *callers_job; /* NULL at first. If it is not the worker's job, it is retired */
+    bool is_agreed; /* the latest, and it is not about to end; set with member_signal() */
+    bool is_invited;
+    bool is_finishing;
+
+    uint64_t commits;           /* that are known to count */
+    uint64_t stateless_commits; /* a newcomer has the job's state once there are more */
+
+    struct {
+        struct request *request; /* NULL but in a commit */
+        uint64_t number;
+        uint8_t regroups; /* whether any rank wants the job to, after this commit */
+        uint32_t generation;
+    } commit;
+};
+
 struct worker {
     struct member member;
     struct runtime runtime;
     struct engines engines;
     struct task pace_report;
 
-    struct group *job; /* the first of the groups */
+    struct group *job; /* the first of the latest generation's groups */
     uint32_t request_count;
     struct fifo early; /* local messages for groups that are not open here yet */
 
+    struct generations generations;
+
+    bool is_open;      /* the machine's processes have met */
     bool has_geometry; /* set with member_signal(); the job has its roster from then on */
     bool is_paused;
     double paused_at;
@@ -26,14 +47,15 @@ enum status worker_start(struct worker *worker, const struct settings *settings,
                          struct error *error);
 void worker_stop(struct worker *worker);
 
-/* For local_open(). */
-struct local_params worker_local_params(struct worker *worker, struct interrupt interrupt);
+/* Makes the runtime's `local`, if the machine has several processes. */
+enum status worker_make_local(struct worker *worker, struct interrupt interrupt,
+                              struct error *error);
 
 /* Opens the job's own group, once it has its geometry and the machine's processes have met. */
 enum status worker_open_job(struct worker *worker, struct error *error);
 
-/* `ranks` are the job's. The group is open once the scheduler has answered, and the worker's to
- * free. */
+/* `ranks` are those of the callers' job. The group is open once the scheduler has answered, and the
+ * worker's to free. */
 enum status worker_add_group(struct worker *worker, const uint32_t *ranks, uint32_t size,
                              const char *name, double stall_timeout, struct group **added,
                              struct error *error);

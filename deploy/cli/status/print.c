@@ -42,6 +42,15 @@ static void print_node(const struct node_report *node, int label_width)
     printf("%s\n", activity ? "" : "  does not answer");
 }
 
+static void print_change(const Gs__Change *change, double age)
+{
+    printf("%.0f s ago, %s; ", age - change->age, change->news);
+    if (change->pause > 0)
+        printf("the job paused for %.2f s.\n", change->pause);
+    else
+        printf("the job has yet to resume.\n");
+}
+
 void report_print(const struct report *report)
 {
     size_t count = report->overview->n_nodes, width = 0;
@@ -56,6 +65,8 @@ void report_print(const struct report *report)
     printf("\n%s\n", report->finding);
     if (report->overview->limit[0])
         printf("Links: %s.\n", report->overview->limit);
+    for (size_t i = 0; i < report->overview->n_changes; i++)
+        print_change(report->overview->changes[i], report->overview->age);
 }
 
 static json_t *node_as_json(const struct node_report *node)
@@ -105,12 +116,19 @@ void report_print_json(const struct report *report)
     json_t *nodes = json_array();
     for (size_t i = 0; i < overview->n_nodes; i++)
         json_array_append_new(nodes, node_as_json(&report->nodes[i]));
-    json_t *line =
-        json_pack("{si ss ss si si si si sf so so}", "format", 1, "condition",
-                  conditions[report->condition], "finding", report->finding, "machines",
-                  (int)overview->machine_count, "local_size", (int)overview->local_size, "servers",
-                  (int)overview->server_count, "epoch", (int)overview->epoch, "age_s",
-                  overview->age, "geometry", geometry_as_json(overview->geometry), "nodes", nodes);
+    json_t *changes = json_array();
+    for (Gs__Change **each = overview->changes; each < overview->changes + overview->n_changes;
+         each++)
+        json_array_append_new(
+            changes,
+            json_pack("{ss sf so}", "news", (*each)->news, "age_s", (*each)->age, "pause_s",
+                      (*each)->pause > 0 ? json_real((*each)->pause) : json_null()));
+    json_t *line = json_pack(
+        "{si ss ss si si si si sf so so so}", "format", 1, "condition",
+        conditions[report->condition], "finding", report->finding, "machines",
+        (int)overview->machine_count, "local_size", (int)overview->local_size, "servers",
+        (int)overview->server_count, "epoch", (int)overview->epoch, "age_s", overview->age,
+        "geometry", geometry_as_json(overview->geometry), "nodes", nodes, "changes", changes);
     json_dumpf(line, stdout, JSON_REAL_PRECISION(6));
     putchar('\n');
     json_decref(line);

@@ -242,10 +242,10 @@ bool fuzz(struct input input)
     const struct group_info group = {
         .roster = &machine.roster, .loop = loop, .faults.report = note_fault};
     const struct local_params params = {
-        &machine.roster,          loop, group.faults, 60, {.check = check_callers},
-        {.deliver = hear_sibling}};
+        loop, group.faults, 60, {.check = check_callers}, {.deliver = hear_sibling}};
     struct local *local;
-    bool has_met = accepted(local_open(&params, &local, &error), &error) &&
+    bool has_met = accepted(local_create(&params, &machine.roster, &local, &error), &error) &&
+                   accepted(local_meet(local, &error), &error) &&
                    accepted(local_attach(local, &error), &error);
     if (has_met && !(mode & IS_FOLLOWER))
         REQUIRE(sequencer_create(&group, (struct lane *)&machine, &machine.board,

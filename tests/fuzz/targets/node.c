@@ -6,6 +6,7 @@
 
 #include "common/node/scheduler_connection.h"
 #include "tests/fuzz/rig/fuzz.h"
+#include "worker/lib/generations.h"
 #include "worker/lib/operation.h"
 #include "worker/lib/worker.h"
 
@@ -139,9 +140,10 @@ static void settle(struct worker *worker)
     struct error error;
     for (int i = 0; i < MOST_STEPS; i++)
         loop_step(worker->member.mesh.loops[0]);
-    if (worker->has_geometry && !worker->job->pipeline.local_bits &&
-        worker->job->info.roster->local_size == 1)
+    if (worker->has_geometry && !worker->is_open && worker->member.roster->local_size == 1)
         accepted(worker_open_job(worker, &error), &error);
+    if (worker->is_open && worker->job->is_open)
+        generations_hand_over(worker);
 }
 
 /* Whoever asks a worker something is waiting for the answer. */

@@ -6,6 +6,7 @@
 
 #include "common/control/describe.h"
 #include "tests/simulation/program/oracle.h"
+#include "worker/lib/generations.h"
 
 enum {
     MOST_CALLS = 48,
@@ -308,7 +309,7 @@ static void start(struct host *worker)
 {
     struct error error;
     MUST(worker_open_job(&worker->worker, &error));
-    memberships[worker->index][0].group = worker->worker.job;
+    memberships[worker->index][0].group = generations_hand_over(&worker->worker);
     job.has_worked = true;
     for (int number = 0; number < call_count; number++) {
         struct attempt *attempt = &attempts[worker->index][number];
@@ -332,7 +333,7 @@ static void leave(struct host *worker, struct membership_state *own)
     own->has_left = true;
     intake_announce_leaving(&own->group->pipeline.intake);
     if (own->group == worker->worker.job)
-        member_leave(&worker->member);
+        generations_finish(&worker->worker);
     else
         worker_leave_group(&worker->worker, own->group);
 }

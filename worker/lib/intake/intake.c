@@ -399,6 +399,16 @@ enum status intake_check_unused(struct intake *intake, const void *memory, size_
     return STATUS_OK;
 }
 
+enum status intake_check(struct intake *intake, struct error *error)
+{
+    pthread_mutex_lock(&intake->mutex);
+    enum status status = intake->failure.status;
+    if (status != STATUS_OK)
+        *error = intake->failure;
+    pthread_mutex_unlock(&intake->mutex);
+    return status;
+}
+
 /* Once the failure is set, it does not change and no request is added. */
 void intake_fail(struct intake *intake, const struct error *failure)
 {

@@ -77,6 +77,9 @@ void intake_finish(struct intake *intake, struct request *request, const struct 
 enum status intake_check_unused(struct intake *intake, const void *memory, size_t bytes,
                                 struct error *error);
 
+/* The failure that was given to the next, or STATUS_OK. */
+enum status intake_check(struct intake *intake, struct error *error);
+
 /* Refuses further requests, and ends all others. Nothing may be using their buffers any more. */
 void intake_fail(struct intake *intake, const struct error *failure);
 

@@ -119,6 +119,8 @@ static void ask_to_run_ahead(const struct request *request, void *stream)
 
 enum status request_stream_wait(struct request *request, void *stream, struct error *error)
 {
+    if (request->is_awaited_on_host)
+        return request_wait(request, INFINITY, error);
     pthread_mutex_lock(&request->mutex);
     if (request->status == STATUS_PENDING && !request->sealed && request->waits)
         ask_to_run_ahead(request, stream);

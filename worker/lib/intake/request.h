@@ -35,6 +35,7 @@ struct request {
     struct ticket *ticket;
     void *stream;               /* that produces the input */
     struct stream_waits *waits; /* NULL but for a collective in GPU memory */
+    bool is_awaited_on_host;    /* as a failure must not stop the GPU */
     struct name *name;          /* NULL for a collective */
     uint64_t sequence;          /* among this rank's operations of its order */
     uint32_t use_count;         /* as the caller gave it */

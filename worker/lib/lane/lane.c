@@ -281,6 +281,12 @@ void lane_append(struct lane *lane, struct segment *segment)
     loop_post(lane->loop, &segment->arrival);
 }
 
+void lane_withdraw(struct segment *segment)
+{
+    if (segment->lane)
+        loop_cancel(segment->lane->loop, &segment->arrival);
+}
+
 bool lane_is_quiet(const struct lane *lane)
 {
     return lane->state == LANE_UNUSED ||

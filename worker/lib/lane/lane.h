@@ -57,5 +57,8 @@ bool lane_is_quiet(const struct lane *lane);
 void lane_on_summons(struct lane *lane, void (*summoned)(void *owner, uint64_t sequence),
                      void *owner);
 
+/* For a segment that may have been appended to a lane which is about to be destroyed. */
+void lane_withdraw(struct segment *segment);
+
 /* From any one thread. */
 void lane_append(struct lane *lane, struct segment *segment);

@@ -34,6 +34,7 @@ void lanes_close(struct lanes *lanes)
 {
     for (size_t i = 0; i < COUNT_OF(lanes->places); i++)
         lane_destroy(lanes->places[i].lane);
+    *lanes = (struct lanes){0};
 }
 
 /* Servers spread a group's lanes over their threads as they do the job's own. */

@@ -27,7 +27,7 @@ enum {
 struct sibling {
     struct local *local;
     int fd;
-    const char *label;
+    char label[LABEL_SIZE];
     bool lost;
     struct watch watch;
     struct task flush;
@@ -36,18 +36,25 @@ struct sibling {
 
 struct local {
     struct local_params params;
-    const struct roster *roster;
+    uint32_t rank, size;
+    uint64_t first_id;            /* of local rank 0's node */
+    char first_label[LABEL_SIZE]; /* for the meeting, which is not on the loop */
     double deadline;
     int memory_fd;
     struct sibling siblings[MAX_LOCAL_SIZE]; /* by local rank; fd is -1 where there is no socket */
 };
+
+static const char *own_label(const struct local *local)
+{
+    return local->siblings[local->rank].label;
+}
 
 static void lose(struct sibling *sibling)
 {
     if (!sibling->lost)
         FAULT(sibling->local->params.faults, STATUS_PEER,
               "%s was lost: %s saw its local connection close", sibling->label,
-              roster_own_label(sibling->local->roster));
+              own_label(sibling->local));
     sibling->lost = true;
 }
 
@@ -100,8 +107,7 @@ static void enqueue(struct sibling *sibling, const struct local_message *message
     if (queued)
         *queued = *message;
     else
-        FAULT(params->faults, STATUS_MEMORY, "%s ran out of memory",
-              roster_own_label(params->roster));
+        FAULT(params->faults, STATUS_MEMORY, "%s ran out of memory", own_label(sibling->local));
     loop_post(params->loop, &sibling->flush);
 }
 
@@ -112,11 +118,11 @@ static void deliver(const struct local *local, const struct local_message *messa
 
 void local_send(struct local *local, const struct local_message *message)
 {
-    if (roster_own_local_rank(local->roster) > 0) {
+    if (local->rank > 0) {
         enqueue(&local->siblings[0], message);
         return;
     }
-    for (uint32_t rank = 1; rank < local->roster->local_size; rank++) {
+    for (uint32_t rank = 1; rank < local->size; rank++) {
         if (message->to >> rank & 1)
             enqueue(&local->siblings[rank], message);
     }
@@ -131,8 +137,8 @@ static void hear(struct sibling *sibling, const struct local_message *message)
     if (sibling->lost)
         FAULT(local->params.faults, STATUS_PEER,
               "%s sent a malformed message to %s; do both run the same release?", sibling->label,
-              roster_own_label(local->roster));
-    else if (roster_own_local_rank(local->roster) == 0)
+              own_label(local));
+    else if (local->rank == 0)
         local_send(local, message);
     else
         deliver(local, message);
@@ -154,11 +160,11 @@ static void socket_ready(struct watch *watch, uint32_t events)
     flush(&sibling->flush);
 }
 
-static struct sockaddr_un meeting_place(const struct roster *roster)
+static struct sockaddr_un meeting_place(const struct local *local)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "gradsum-%016" PRIx64 "-%u",
-             roster->job, roster_own_machine(roster));
+    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "gradsum-%016" PRIx64,
+             local->first_id);
     return address;
 }
 
@@ -176,10 +182,11 @@ static enum status await(const struct local *local, int fd, struct error *error)
     do {
         TRY(interrupt_check(local->params.interrupt, error));
         if (clock_now() > local->deadline)
-            return FAIL(error, STATUS_SETTING,
-                        "did not meet the other processes of machine %u within %g s; they must run "
-                        "on one host, as one user and in one network namespace",
-                        roster_own_machine(local->roster), local->params.timeout);
+            return FAIL(
+                error, STATUS_SETTING,
+                "did not meet the other processes of its machine within %g s; they must run "
+                "on one host, as one user and in one network namespace",
+                local->params.timeout);
     } while (poll(&polled, 1, fd < 0 ? RETRY_MS : (int)(INTERRUPT_PERIOD * 1e3)) <= 0 && fd >= 0);
     return STATUS_OK;
 }
@@ -217,7 +224,7 @@ static enum status greet(struct local *local, int fd, int memory_fd, uint32_t *m
     bool trusted = is_same_user(fd);
     enum status status = trusted ? await(local, fd, error) : STATUS_OK;
     if (status == STATUS_OK && trusted && recv(fd, &rank, 1, 0) == 1 && rank > 0 &&
-        rank < local->roster->local_size && local->siblings[rank].fd < 0 &&
+        rank < local->size && local->siblings[rank].fd < 0 &&
         sendmsg(fd, &parcel.message, MSG_NOSIGNAL) == 1) {
         local->siblings[rank].fd = fd;
         ++*met;
@@ -229,7 +236,7 @@ static enum status greet(struct local *local, int fd, int memory_fd, uint32_t *m
 
 static enum status host(struct local *local, int listener, int *memory_fd, struct error *error)
 {
-    struct sockaddr_un address = meeting_place(local->roster);
+    struct sockaddr_un address = meeting_place(local);
     *memory_fd = memfd_create("gradsum", MFD_CLOEXEC);
     if (*memory_fd < 0)
         return FAIL_ERRNO(error, "cannot make shared memory");
@@ -237,7 +244,7 @@ static enum status host(struct local *local, int listener, int *memory_fd, struc
         listen(listener, MAX_LOCAL_SIZE) != 0)
         return FAIL_ERRNO(error, "cannot listen for its machine's other processes");
 
-    for (uint32_t met = 1; met < local->roster->local_size;) {
+    for (uint32_t met = 1; met < local->size;) {
         TRY(await(local, listener, error));
         int fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (fd >= 0)
@@ -248,11 +255,11 @@ static enum status host(struct local *local, int listener, int *memory_fd, struc
 
 static enum status visit(struct local *local, int fd, int *memory_fd, struct error *error)
 {
-    struct sockaddr_un address = meeting_place(local->roster);
+    struct sockaddr_un address = meeting_place(local);
     while (connect(fd, (struct sockaddr *)&address, sizeof address) != 0)
         TRY(await(local, -1, error));
 
-    uint8_t rank = (uint8_t)roster_own_local_rank(local->roster);
+    uint8_t rank = (uint8_t)local->rank;
     struct parcel parcel;
     struct cmsghdr *header = parcel_init(&parcel);
     if (is_same_user(fd) && send(fd, &rank, 1, MSG_NOSIGNAL) == 1) {
@@ -265,16 +272,17 @@ static enum status visit(struct local *local, int fd, int *memory_fd, struct err
     }
     return FAIL(error, STATUS_PEER,
                 "got no shared memory from %s, which has ended or is another user's",
-                local->siblings[0].label);
+                local->first_label);
 }
 
-static enum status meet(struct local *local, int *memory_fd, struct error *error)
+enum status local_meet(struct local *local, struct error *error)
 {
-    TRY(descriptors_reserve(local->roster->local_size, error));
+    int *memory_fd = &local->memory_fd;
+    TRY(descriptors_reserve(local->size, error));
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0)
         return FAIL_ERRNO(error, "cannot make a local socket");
-    if (roster_own_local_rank(local->roster) > 0) {
+    if (local->rank > 0) {
         local->siblings[0].fd = fd;
         return visit(local, fd, memory_fd, error);
     }
@@ -285,7 +293,7 @@ static enum status meet(struct local *local, int *memory_fd, struct error *error
 
 enum status local_attach(struct local *local, struct error *error)
 {
-    for (uint32_t rank = 0; rank < local->roster->local_size; rank++) {
+    for (uint32_t rank = 0; rank < local->size; rank++) {
         struct sibling *sibling = &local->siblings[rank];
         if (sibling->fd >= 0)
             TRY(loop_watch(local->params.loop, sibling->fd, &sibling->watch, error));
@@ -293,30 +301,38 @@ enum status local_attach(struct local *local, struct error *error)
     return STATUS_OK;
 }
 
-enum status local_open(const struct local_params *params, struct local **created,
-                       struct error *error)
+void local_relabel(struct local *local, const struct roster *roster)
 {
-    const struct roster *roster = params->roster;
+    for (uint32_t rank = 0; rank < local->size; rank++)
+        memcpy(local->siblings[rank].label, roster->nodes[roster->self - local->rank + rank].label,
+               LABEL_SIZE);
+}
+
+enum status local_create(const struct local_params *params, const struct roster *roster,
+                         struct local **created, struct error *error)
+{
     struct local *local = *created = calloc(1, sizeof *local);
     if (!local)
         return FAIL_MEMORY(error, "the local stage");
     assert(roster->local_size > 1);
     local->params = *params;
-    local->roster = roster;
+    local->rank = roster_own_local_rank(roster);
+    local->size = roster->local_size;
+    local->first_id = roster->nodes[roster->self - local->rank].id;
     local->memory_fd = -1;
     local->deadline = clock_now() + params->timeout;
-    for (uint32_t rank = 0; rank < roster->local_size; rank++) {
+    for (uint32_t rank = 0; rank < local->size; rank++) {
         local->siblings[rank] = (struct sibling){
             .local = local,
             .fd = -1,
-            .label = roster->nodes[roster_own_machine(roster) * roster->local_size + rank].label,
             .watch.ready = socket_ready,
             .flush.run = flush,
             .outbox = FIFO_OF(struct local_message),
         };
     }
-
-    return meet(local, &local->memory_fd, error);
+    local_relabel(local, roster);
+    memcpy(local->first_label, local->siblings[0].label, LABEL_SIZE);
+    return STATUS_OK;
 }
 
 /* Unlike ftruncate(), fallocate() never shrinks the file, so processes need not take turns. */
@@ -346,7 +362,7 @@ void local_close(struct local *local)
 {
     if (!local)
         return;
-    for (uint32_t rank = 0; rank < local->roster->local_size; rank++) {
+    for (uint32_t rank = 0; rank < local->size; rank++) {
         if (local->siblings[rank].fd >= 0)
             close(local->siblings[rank].fd);
         fifo_free(&local->siblings[rank].outbox);

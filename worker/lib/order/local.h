@@ -11,7 +11,6 @@
 struct local;
 
 struct local_params {
-    const struct roster *roster; /* the job's; borrowed */
     struct loop *loop;
     struct fault_sink faults;
     double timeout;
@@ -19,11 +18,17 @@ struct local_params {
     struct local_sink arrivals; /* gets only messages whose fields are within their ranges */
 };
 
-/* Waits for all local ranks. On failure too, the caller closes `*created`. */
-enum status local_open(const struct local_params *params, struct local **created,
-                       struct error *error);
+/* `roster` is the job's. On failure too, the caller closes `*created`. */
+enum status local_create(const struct local_params *params, const struct roster *roster,
+                         struct local **created, struct error *error);
+
+/* Waits for all local ranks. */
+enum status local_meet(struct local *local, struct error *error);
 enum status local_attach(struct local *local, struct error *error);
 void local_close(struct local *local);
+
+/* For when the machine has new ranks. */
+void local_relabel(struct local *local, const struct roster *roster);
 
 /* Maps a part of the memory, which is zeroed at first. `offset` is a multiple of the page size. */
 enum status local_map(const struct local *local, uint64_t offset, size_t bytes, char **memory,

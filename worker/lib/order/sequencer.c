@@ -502,6 +502,7 @@ void sequencer_destroy(struct sequencer *sequencer)
     if (!sequencer)
         return;
     loop_cancel(sequencer->group->loop, &sequencer->task);
+    lane_withdraw(&sequencer->vote);
     for (int order = 0; order < ORDER_COUNT; order++)
         fifo_free(&sequencer->queues[order].upcoming);
     voter_destroy(sequencer->voter);

@@ -104,7 +104,8 @@ struct stage_params {
 
 /* What the GPU stages of a process's groups share. */
 struct device_state {
-    /* Once, after the progress thread has stopped. Stages may be destroyed before or after it. */
+    /* Once, when the progress thread has done with its stages. Stages may be destroyed before or
+     * after it. */
     void (*close)(struct device_state *state);
 };
 

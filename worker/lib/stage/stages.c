@@ -108,10 +108,6 @@ void stages_close(struct stages *stages, bool is_spent)
         return;
     close_stage(stages, stages->opened[MEMORY_DEVICE]);
     close_stage(stages, stages->opened[MEMORY_HOST]);
-    struct device_state *state =
-        group_is_job(stages->group) ? stages->group->runtime->device_state : NULL;
-    if (state)
-        state->close(state);
     local_unmap(stages->shared, stages->shared_bytes, is_spent);
 }
 
