@@ -35,7 +35,9 @@ class Hosts:
         return [int(n) for n in re.findall(r"going on with (\d+)", self.job.scheduler.errors)]
 
     def pauses(self):
-        return re.findall(r"paused for .*", self.job.workers[0].errors)
+        """On a busy machine, links that are not shaped change their rates at any time."""
+        pauses = re.findall(r"paused for .*", self.job.workers[0].errors)
+        return [pause for pause in pauses if "now carries" not in pause]
 
     def finish(self):
         self.stop.touch()
