@@ -548,7 +548,7 @@ enum status membership_reseat(struct membership *membership, struct peer *const 
     membership->outside_count -= count;
     membership->first_worker = nodes[0];
     membership->newest = NULL;
-    membership->peer_count = 0;
+    membership->peer_count = membership->requiring_rdma_count = 0;
     for (uint32_t rank = count; rank-- > 0;) {
         link_out(&membership->outside, nodes[rank]);
         nodes[rank]->is_waiting = false;
