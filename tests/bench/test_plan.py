@@ -227,6 +227,13 @@ def test_doctor_advises_as_the_plan_for_the_host_that_it_measured():
     assert all(each in " ".join(run(options).stdout.split()) for each in findings)
 
 
+def test_doctor_says_when_spare_servers_like_this_host_slow_the_job_down():
+    job = {"DMLC_NUM_WORKER": 32, "DMLC_PS_ROOT_URI": "127.0.0.1", "DMLC_PS_ROOT_PORT": 9000}
+    words = ["doctor", "--host-only", "--rate", "1000tbit", "--transport", "rdma"]
+    done = launchers.run("gradsum", *words, GRADSUM_TEST_GPUS=4, DMLC_NUM_SERVER=8, **job)
+    assert re.search(r"with DMLC_NUM_SERVER=0 it would be \S+ times as fast", done.stdout)
+
+
 def test_a_plan_needs_a_rate_for_every_worker():
     for options in ("--workers 4", "--rate 1gbit", "--workers 4 --server-rates 1gbit"):
         done = run(f"--bytes 4 {options}")

@@ -58,6 +58,11 @@ static void print_advice(struct visit *visit)
         doctor_report(visit, NOTE, "on %u such workers, %s %s", plan.workers,
                       worker_share_names[mode], text);
     }
+    const struct outcome *outcome = &plan.outcomes[plan.mode];
+    double loss = outcome->seconds[plan.servers] / outcome->seconds[outcome->servers_worth_having];
+    if (loss > 1 + WORTHWHILE_GAIN)
+        doctor_report(visit, NOTE, "with DMLC_NUM_SERVER=%u it would be %.2g times as fast",
+                      outcome->servers_worth_having, loss);
     doctor_report(visit, plan.advised == WORKER_SHARE_CPU ? FINE : NOTE, "%s", plan_advice(&plan));
 }
 
