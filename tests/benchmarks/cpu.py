@@ -77,7 +77,7 @@ def measure_large(turns: int) -> Iterator[bool]:
         gloo = {"Gloo": partial(time_task, lab, "gloo", "allreduce", 0, 7)}
         yield race("64 MiB", allreduces(lab, shape, 7) | gloo, turns, 1 / LEAST_GAIN)
         ours = {"gradsum": partial(time_task, lab, "gradsum", "allreduce", 0, 7)}
-        yield race("64 MiB from PyTorch", ours | gloo, turns, 1 / LEAST_GAIN_IN_PYTORCH)
+        yield race("64 MiB from PyTorch", {**ours, **gloo}, turns, 1 / LEAST_GAIN_IN_PYTORCH)
 
 
 def measure_small(turns: int) -> Iterator[bool]:

@@ -260,7 +260,7 @@ static void test_each_server_is_dealt_its_exact_share(void **state)
  * since written into its tensor. */
 static void test_the_chunks_of_an_operations_last_window_are_not_lent(void **state)
 {
-    struct frame chunks[CHUNKS];
+    struct frame chunks[CHUNKS] = {0};
     answer_all(*state, (uint64_t[SERVERS]){0}, chunks);
     for (uint64_t i = 0; i < CHUNKS; i++)
         assert_int_equal(!(chunks[i].flags & FRAME_MAY_LEND), (CHUNKS - 1 - i) * CHUNK < WINDOW);
