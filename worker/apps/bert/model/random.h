@@ -9,11 +9,7 @@
 
 #include <stdint.h>
 
-#ifdef __CUDACC__
-#define PORTABLE static inline __host__ __device__
-#else
-#define PORTABLE static inline
-#endif
+#include "common/base/portable.h"
 
 /* Each use of a seed has a stream of its own. Append only. */
 enum random_purpose {
