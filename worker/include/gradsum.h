@@ -127,6 +127,10 @@ GRADSUM_API gradsum_status gradsum_regroup(gradsum_context **context);
  * of its ranks call it. It frees the context, unless it gives GRADSUM_ERROR_ARGUMENT. */
 GRADSUM_API gradsum_status gradsum_leave(gradsum_context *context);
 
+/* As gradsum_abort(), for a cause that lies with this machine alone: an elastic job goes on without
+ * it, as after a loss. The machine's operations fail with GRADSUM_ERROR_PEER. */
+GRADSUM_API void gradsum_abort_machine(gradsum_context *context, const char *cause);
+
 /* ---- Groups ----
  *
  * A group is a context for some of the job's ranks. It shares the job's threads, connections and

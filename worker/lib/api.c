@@ -246,6 +246,15 @@ gradsum_status gradsum_leave(gradsum_context *context)
                    &error);
 }
 
+void gradsum_abort_machine(gradsum_context *context, const char *cause)
+{
+    struct error error;
+    if (check_context(context, &error) != STATUS_OK)
+        return;
+    error_set(&error, STATUS_PEER, "gave up: %s", cause ? cause : "no cause was given");
+    member_fail(group_of(context)->info.runtime->member, &error);
+}
+
 static enum status set_stall_timeout(gradsum_context *context, double seconds, struct error *error)
 {
     TRY(check_context(context, error));
