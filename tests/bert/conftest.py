@@ -6,7 +6,7 @@ import pytest
 
 from bert.driver import made_up_text, prepare
 
-pytest.register_assert_rewrite("bert.train.trials")
+pytest.register_assert_rewrite("bert.train.elastic", "bert.train.trials")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -90,6 +90,11 @@ enum status baseline_open(const struct baseline_setup *setup, struct baseline **
     if (wire_codec(setup->wire)->unit_count > 1)
         return FAIL(error, STATUS_ARGUMENT, "--comm %s has no --wire %s; try bf16 or fp16", name,
                     wire_name(setup->wire));
+    if (setup->job && gradsum_min_size(setup->job) > 0)
+        return FAIL(error, STATUS_ARGUMENT,
+                    "--comm %s cannot go on without a lost worker; use --comm gradsum, or unset "
+                    "GRADSUM_MIN_WORKERS",
+                    name);
     const void *module;
     TRY(module_load(name, sizeof(struct baseline_module), &module, error));
     struct baseline *self = *baseline = malloc(sizeof *self);

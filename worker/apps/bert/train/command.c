@@ -2,28 +2,32 @@
  * before anything else can fail, so that the others learn why it did. */
 #include <inttypes.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/base/log.h"
 #include "worker/apps/bert/commands.h"
 #include "worker/apps/bert/hub/export.h"
 #include "worker/apps/bert/model/backend.h"
+#include "worker/apps/bert/train/checkpoint/run_id.h"
 #include "worker/apps/bert/train/ranks/resources.h"
 #include "worker/apps/bert/train/recovery/detach.h"
+#include "worker/apps/bert/train/recovery/regroup.h"
 #include "worker/apps/bert/train/recovery/rescue.h"
 #include "worker/apps/bert/train/recovery/signals.h"
 #include "worker/apps/bert/train/trainer.h"
 
 /* The library sends its own memory without a copy, and frees it when the rank leaves the job. */
-static enum status allocate_gradients(void *context, uint64_t bytes, void **memory,
-                                      struct error *error)
+static enum status allocate_gradients(void *job, uint64_t bytes, void **memory, struct error *error)
 {
-    return job_check(gradsum_alloc(context, bytes, memory), error);
+    return job_check(gradsum_alloc(((struct job *)job)->context, bytes, memory), error);
 }
 
 static enum status open_backend(struct trainer *trainer, struct error *error)
 {
     struct rank_resources resources;
     TRY(rank_resources_find(&trainer->job, &resources, error));
+    if (trainer->backend)
+        return STATUS_OK;
     struct bert_backend_options options = {
         .device = trainer->options.device,
         .precision = trainer->options.precision,
@@ -33,15 +37,14 @@ static enum status open_backend(struct trainer *trainer, struct error *error)
         .memory_bytes = resources.memory_bytes,
         .uses_graphs = trainer->options.cuda_graphs,
         .fuses_gelu = trainer->options.fused_gelu,
-        .keeps_backup = trainer_overlaps(trainer),
+        .keeps_backup = trainer->options.overlap && job_communicates(&trainer->job),
     };
-    if (trainer->job.size > 1)
-        options.gradient_allocator =
-            (struct bert_allocator){allocate_gradients, trainer->job.context};
+    if (job_communicates(&trainer->job))
+        options.gradient_allocator = (struct bert_allocator){allocate_gradients, &trainer->job};
     return bert_backend_open(&options, &trainer->backend, error);
 }
 
-static enum status agree(struct trainer *trainer, struct error *error)
+static enum status agree(struct trainer *trainer, bool is_running, struct error *error)
 {
     const struct corpus *corpus = &trainer->feed.training, *held_out = &trainer->feed.held_out;
     char terms[JOB_TERMS_SIZE] = "";
@@ -56,7 +59,7 @@ static enum status agree(struct trainer *trainer, struct error *error)
              held_out->digest, bert_device_names[trainer->backend->device],
              bert_precision_names[trainer->backend->precision]);
     options_describe(&trainer->options, terms + strlen(terms), sizeof terms - strlen(terms));
-    return job_agree(&trainer->job, terms, error);
+    return job_agree(&trainer->job, terms, is_running, error);
 }
 
 /* One model serves both phases, so that a second phase that does not fit fails at the start. */
@@ -146,31 +149,94 @@ static enum status conclude(struct trainer *trainer, struct error *error)
     return STATUS_OK;
 }
 
-static enum status train(struct trainer *trainer, struct error *error)
+static enum status begin(struct trainer *trainer, struct error *error)
 {
-    bool leads = trainer->job.rank == 0;
-    TRY(feed_open(&trainer->feed, &trainer->options, trainer->job.rank, trainer->job.size, error));
+    TRY(rescue_hand_over(&trainer->job, &trainer->options, error));
+    TRY(origin_start(trainer, error));
+    TRY(signals_watch(&trainer->job, error));
+    TRY(rescue_prepare(trainer, error));
+    if (trainer->job.rank == 0)
+        announce(trainer);
+    return trainer_begin(trainer, error);
+}
+
+static enum status admit_newcomers(struct trainer *trainer, struct error *error)
+{
+    TRY(origin_share(trainer, error));
+    TRY(signals_watch(&trainer->job, error));
+    if (trainer->is_newcomer)
+        fprintf(stderr, "step %" PRId64 "  joined as rank %d of %d, with rank 0's state\n",
+                trainer->position.step, trainer->job.rank, trainer->job.size);
+    return STATUS_OK;
+}
+
+/* All ranks go through it whenever some rank has no state, and keep what they have already. */
+static enum status set_up(struct trainer *trainer, bool is_running, struct error *error)
+{
+    struct job *job = &trainer->job;
+    if (trainer->feed.phase_count == 0)
+        TRY(feed_open(&trainer->feed, &trainer->options, job->rank, job->size, error));
     TRY(open_backend(trainer, error));
     TRY(origin_configure(trainer, error));
-    TRY(agree(trainer, error));
-    TRY(create_model(trainer, error));
-    TRY(feed_start(&trainer->feed, error));
+    TRY(agree(trainer, is_running, error));
+    if (!trainer->model) {
+        TRY(create_model(trainer, error));
+        TRY(feed_start(&trainer->feed, error));
+    }
     TRY(open_exchange(trainer, error));
-    TRY(rescue_hand_over(&trainer->job, trainer->options.output, error));
-    TRY(origin_start(trainer, error));
-    TRY(signals_watch(trainer->job.context, error));
-    TRY(rescue_prepare(trainer, error));
-    if (leads)
-        announce(trainer);
+    TRY(is_running ? admit_newcomers(trainer, error) : begin(trainer, error));
+    trainer->has_state = true;
+    trainer->is_newcomer = false;
+    return STATUS_OK;
+}
+
+/* Until the end, or until the job regroups. */
+static enum status train_with_these_ranks(struct trainer *trainer, struct error *error)
+{
+    struct job *job = &trainer->job;
+    struct census census;
+    TRY(regroup_take_census(trainer, &census, error));
+    TRY(census.has_newcomers ? set_up(trainer, census.is_running, error)
+                             : open_exchange(trainer, error));
+    if (census.is_running)
+        trainer->sees_output = run_id_read(trainer->options.output) == trainer->run_id;
+    trainer->output.metrics.has_successor = job_is_elastic(job);
     TRY(trainer_run(trainer, error));
-    return leads ? conclude(trainer, error) : STATUS_OK;
+    if (trainer->leaves) {
+        printf("left the job after step %" PRId64 "\n", trainer->position.step);
+        return STATUS_OK;
+    }
+    if (job->rank == 0)
+        TRY(conclude(trainer, error));
+    /* If rank 0 is lost before it has saved, another must. */
+    return job_is_elastic(job) ? job_barrier(job, error) : STATUS_OK;
+}
+
+static enum status train(struct trainer *trainer, struct error *error)
+{
+    /* Ranks change in an elastic job, and one that was left behind may still use its own. */
+    trainer->draft = (uint32_t)trainer->job.rank;
+    if (job_is_elastic(&trainer->job) && getentropy(&trainer->draft, sizeof trainer->draft) != 0)
+        return FAIL_ERRNO(error, "cannot get random bytes");
+    trainer->is_first_leader = trainer->job.rank == 0;
+    enum status status;
+    while ((status = train_with_these_ranks(trainer, error)) == STATUS_REGROUPED)
+        TRY(regroup_recover(trainer, error));
+    return status;
+}
+
+/* Other failures would happen again on the machines that are left. */
+static enum job_exit way_out(const struct trainer *trainer, enum status status)
+{
+    bool is_own =
+        trainer->leaves || trainer->is_newcomer || status == STATUS_DEVICE || status == STATUS_PEER;
+    return is_own && job_is_elastic(&trainer->job) ? JOB_EXIT_ALONE : JOB_EXIT_TOGETHER;
 }
 
 static void take_down(struct trainer *trainer)
 {
     output_close(&trainer->output);
-    if (trainer->exchange)
-        trainer->exchange->ops->close(trainer->exchange);
+    trainer_close_exchange(trainer);
     bert_model_destroy(trainer->model);
     bert_backend_close(trainer->backend);
     bert_batch_free(&trainer->held_out_batch);
@@ -183,7 +249,7 @@ static int stopping_signal(const struct trainer *trainer, enum status status,
                            const struct error *error)
 {
     if (!status)
-        return is_finished(trainer) ? 0 : trainer_stop_signal(trainer);
+        return is_finished(trainer) ? 0 : trainer->stop_signal;
     return status == STATUS_PEER ? signals_first() : signals_behind(error);
 }
 
@@ -198,7 +264,7 @@ enum status train_command(int argc, char **argv, struct error *error)
     TRY(job_join(&trainer.job, error));
     enum status status = train(&trainer, error);
     signals_release_job();
-    status = job_leave(&trainer.job, status, error);
+    status = job_leave(&trainer.job, way_out(&trainer, status), status, error);
     int number = stopping_signal(&trainer, status, error);
     if (status)
         rescue_save(&trainer);

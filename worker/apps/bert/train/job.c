@@ -4,27 +4,52 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum status job_join(struct job *job, struct error *error)
+static void read_ranks(struct job *job)
 {
-    *job = (struct job){0};
-    TRY(job_check(gradsum_init(NULL, &job->context), error));
     job->rank = gradsum_rank(job->context);
     job->size = gradsum_size(job->context);
     job->local_rank = gradsum_local_rank(job->context);
     job->local_size = gradsum_local_size(job->context);
+    job->min_size = gradsum_min_size(job->context);
+}
+
+static void forget_sums(struct job *job)
+{
+    while (job->sum_count > 0)
+        gradsum_release(job->sums[--job->sum_count].handle);
+}
+
+enum status job_join(struct job *job, struct error *error)
+{
+    *job = (struct job){0};
+    TRY(job_check(gradsum_init(NULL, &job->context), error));
+    read_ranks(job);
     return STATUS_OK;
 }
 
-enum status job_leave(struct job *job, enum status status, struct error *error)
+enum status job_leave(struct job *job, enum job_exit how, enum status status, struct error *error)
 {
+    bool alone = how == JOB_EXIT_ALONE;
     if (status)
-        gradsum_abort(job->context, error->message);
-    gradsum_status left = gradsum_finalize(job->context);
+        (alone ? gradsum_abort_machine : gradsum_abort)(job->context, error->message);
+    gradsum_status left = (alone && !status ? gradsum_leave : gradsum_finalize)(job->context);
     if (!status)
         status = job_check(left, error);
-    while (job->sum_count > 0)
-        gradsum_release(job->sums[--job->sum_count]);
+    forget_sums(job);
     return status;
+}
+
+enum status job_commit(struct job *job, struct error *error)
+{
+    return job_is_elastic(job) ? job_check(gradsum_commit(job->context), error) : STATUS_OK;
+}
+
+enum status job_regroup(struct job *job, struct error *error)
+{
+    TRY(job_check(gradsum_regroup(&job->context), error));
+    forget_sums(job);
+    read_ranks(job);
+    return STATUS_OK;
 }
 
 enum status job_check_going(struct job *job, struct error *error)
@@ -69,15 +94,18 @@ static enum status compare_terms(const char *first, const char *other, int rank,
     return STATUS_OK;
 }
 
-enum status job_agree(struct job *job, const char terms[JOB_TERMS_SIZE], struct error *error)
+enum status job_agree(struct job *job, const char terms[JOB_TERMS_SIZE], bool is_running,
+                      struct error *error)
 {
     if (job->size == 1)
         return STATUS_OK;
     void *all;
     TRY(job_gather(job, terms, JOB_TERMS_SIZE, &all, error));
     enum status status = STATUS_OK;
-    for (int rank = 1; rank < job->size && !status; rank++)
-        status = compare_terms(all, (char *)all + (size_t)rank * JOB_TERMS_SIZE, rank, error);
+    for (int rank = 1; rank < job->size && !status; rank++) {
+        if (!is_running || rank == job->rank)
+            status = compare_terms(all, (char *)all + (size_t)rank * JOB_TERMS_SIZE, rank, error);
+    }
     free(all);
     return status;
 }
@@ -100,9 +128,12 @@ enum status job_start_sum(struct job *job, void *doubles, size_t size, struct er
 {
     if (job->size == 1)
         return STATUS_OK;
-    assert(job->sum_count < JOB_MOST_SUMS);
-    TRY(job_check(gradsum_allreduce(job->context, doubles, doubles, size / sizeof(double),
-                                    GRADSUM_F64, GRADSUM_SUM, NULL, &job->sums[job->sum_count]),
+    assert(job->sum_count < JOB_MOST_SUMS && size <= sizeof job->sums->values);
+    struct job_sum *sum = &job->sums[job->sum_count];
+    *sum = (struct job_sum){.result = doubles, .size = size};
+    memcpy(sum->values, doubles, size);
+    TRY(job_check(gradsum_allreduce(job->context, sum->values, sum->values, size / sizeof(double),
+                                    GRADSUM_F64, GRADSUM_SUM, NULL, &sum->handle),
                   error));
     job->sum_count++;
     return STATUS_OK;
@@ -111,8 +142,10 @@ enum status job_start_sum(struct job *job, void *doubles, size_t size, struct er
 enum status job_finish_sums(struct job *job, struct error *error)
 {
     for (; job->sum_count > 0; job->sum_count--) {
-        TRY(job_check(gradsum_wait(job->sums[job->sum_count - 1]), error));
-        gradsum_release(job->sums[job->sum_count - 1]);
+        struct job_sum *sum = &job->sums[job->sum_count - 1];
+        TRY(job_check(gradsum_wait(sum->handle), error));
+        gradsum_release(sum->handle);
+        memcpy(sum->result, sum->values, sum->size);
     }
     return STATUS_OK;
 }

@@ -6,6 +6,7 @@
 #include "common/base/clock.h"
 #include "worker/apps/bert/train/checkpoint/storage.h"
 #include "worker/apps/bert/train/ranks/drift.h"
+#include "worker/apps/bert/train/recovery/regroup.h"
 #include "worker/apps/bert/train/recovery/signals.h"
 #include "worker/apps/bert/train/schedule.h"
 #include "worker/apps/bert/train/trainer.h"
@@ -85,10 +86,11 @@ static enum status measure_held_out(struct trainer *trainer, struct error *error
     }
     struct bert_report report;
     TRY(bert_model_report(trainer->model, &report, error));
-    struct scores *scores = &trainer_record(trainer, trainer->position.step)->held_out;
-    *scores = (struct scores){report.masked, report.next};
-    TRY(job_start_sum(&trainer->job, scores, sizeof *scores, error));
-    return job_finish_sums(&trainer->job, error);
+    struct scores scores = {report.masked, report.next};
+    TRY(job_start_sum(&trainer->job, &scores, sizeof scores, error));
+    TRY(job_finish_sums(&trainer->job, error));
+    trainer_record(trainer, trainer->position.step)->held_out = scores;
+    return STATUS_OK;
 }
 
 static enum status check_drift(struct trainer *trainer, struct error *error)
@@ -108,12 +110,15 @@ enum status trainer_save(struct trainer *trainer, const struct checkpoint_order 
                          struct error *error)
 {
     const struct checkpoint_run run = {&trainer->options, &trainer->config, &trainer->feed.training,
-                                       trainer->model};
+                                       trainer->model, trainer->draft};
     return checkpoint_save(&run, order, error);
 }
 
 static enum status save_checkpoint(struct trainer *trainer, struct error *error)
 {
+    bool is_futile = trainer->skips > 0 && !trainer->has_learnt;
+    if (trainer->job.rank != 0 || is_futile)
+        return STATUS_OK;
     TRY(output_flush(&trainer->output, error));
     trainer->saved_step = trainer->position.step;
     TRY(output_follow(&trainer->output, error));
@@ -122,6 +127,17 @@ static enum status save_checkpoint(struct trainer *trainer, struct error *error)
                                            .run_id = trainer->run_id,
                                            .position = &trainer->position};
     return trainer_save(trainer, &order, error);
+}
+
+/* A signal that some rank had had by the last whole step, or 0. It is the same on every rank. */
+static int reported_signal(const struct trainer *trainer)
+{
+    const struct record *record = &trainer->records[trainer->position.step % RECORDS_KEPT];
+    for (int number = 1; number < SIGNAL_LIMIT; number++) {
+        if (record->sums.signals[number] > 0)
+            return number;
+    }
+    return 0;
 }
 
 /* What a step ends with. Each needs the step to be whole. */
@@ -133,7 +149,7 @@ static struct step_end step_end_of(const struct trainer *trainer, int64_t step)
 {
     const struct train_options *o = &trainer->options;
     bool last = step == o->steps;
-    bool stops = !last && (step == trainer->last_step || trainer_stop_signal(trainer));
+    bool stops = !last && (step == trainer->last_step || trainer->stop_signal);
     bool saves = stops || (o->checkpoint_every > 0 && (last || step % o->checkpoint_every == 0));
     return (struct step_end){
         .measures = options_measure_after(o, step),
@@ -143,9 +159,10 @@ static struct step_end step_end_of(const struct trainer *trainer, int64_t step)
     };
 }
 
-static bool has_work(struct step_end due)
+static bool has_work_after(const struct trainer *trainer, int64_t step)
 {
-    return due.measures || due.compares;
+    struct step_end due = step_end_of(trainer, step);
+    return due.measures || due.compares || reported_signal(trainer);
 }
 
 static enum status end_step(struct trainer *trainer, struct step_end due, struct error *error)
@@ -157,9 +174,7 @@ static enum status end_step(struct trainer *trainer, struct step_end due, struct
         TRY(check_drift(trainer, error));
     if (due.ends)
         signals_release_job();
-    bool is_futile = trainer->skips > 0 && !trainer->has_learnt;
-    return due.saves && !is_futile && trainer->job.rank == 0 ? save_checkpoint(trainer, error)
-                                                             : STATUS_OK;
+    return due.saves ? save_checkpoint(trainer, error) : STATUS_OK;
 }
 
 /* Runs the planned step, which is then whole unless its update is put off. On the way it plans the
@@ -181,7 +196,7 @@ static enum status run_step(struct trainer *trainer, struct plan *plan, struct e
     TRY(job_start_sum(&trainer->job, &record->sums, sizeof record->sums, error));
 
     /* The copy is made while the embeddings' gradients travel, which the next pass must await. */
-    if (trainer_overlaps(trainer) && !has_work(step_end_of(trainer, record->position.step)))
+    if (trainer_overlaps(trainer) && !has_work_after(trainer, record->position.step))
         TRY(bert_model_back_up(trainer->model, error));
     else
         TRY(step_settle(trainer, record, error));
@@ -206,31 +221,62 @@ static enum status complete_metrics(struct trainer *trainer, struct error *error
     return leads ? metrics_restore(metrics, checkpoint, step, held_out, error) : STATUS_OK;
 }
 
-int trainer_stop_signal(const struct trainer *trainer)
-{
-    const struct record *record = &trainer->records[trainer->position.step % RECORDS_KEPT];
-    for (int number = 1; number < SIGNAL_LIMIT; number++) {
-        if (record->sums.signals[number] > 0)
-            return number;
-    }
-    return 0;
-}
-
-enum status trainer_run(struct trainer *trainer, struct error *error)
+enum status trainer_begin(struct trainer *trainer, struct error *error)
 {
     const struct train_options *options = &trainer->options;
     int64_t first = trainer->published_step = trainer->position.step;
     trainer->last_step = options->stop_after ? first + options->stop_after : options->steps;
-    if (first > 0)
-        TRY(complete_metrics(trainer, error));
-    struct plan plan = feed_plan(&trainer->feed, &trainer->position);
-    for (bool ends = first == options->steps; !ends;) {
-        TRY(run_step(trainer, &plan, error));
-        struct step_end due = step_end_of(trainer, plan.step);
-        if (trainer->position.step < plan.step || !has_work(due))
-            continue;
+    return first > 0 ? complete_metrics(trainer, error) : STATUS_OK;
+}
+
+/* A signal stops the run, unless the job is elastic and some machine has had none. Those that have
+ * then leave, after a commit by which all of a machine's ranks do so or none. */
+static enum status end_signalled_step(struct trainer *trainer, struct error *error)
+{
+    struct signalled_machines signalled = {.all = true, .own = true};
+    if (job_is_elastic(&trainer->job))
+        TRY(regroup_find_signalled(&trainer->job, &signalled, error));
+    if (signalled.all)
+        trainer->stop_signal = reported_signal(trainer);
+    struct step_end due = step_end_of(trainer, trainer->position.step);
+    TRY(end_step(trainer, due, error));
+    if (due.ends)
+        return STATUS_OK;
+    TRY(job_commit(&trainer->job, error));
+    trainer->leaves = signalled.own;
+    return STATUS_OK;
+}
+
+/* The commit ends when the job regroups, with enough machines or with fewer still. */
+static enum status await_replacements(struct trainer *trainer, struct error *error)
+{
+    if (trainer_last_record(trainer))
+        TRY(save_checkpoint(trainer, error));
+    return job_commit(&trainer->job, error);
+}
+
+static bool is_over(const struct trainer *trainer)
+{
+    return trainer->leaves || step_end_of(trainer, trainer->position.step).ends;
+}
+
+enum status trainer_run(struct trainer *trainer, struct error *error)
+{
+    const struct record *last = trainer_last_record(trainer);
+    if (last) { /* a regrouping may have cut its end short */
+        struct step_end due = step_end_of(trainer, trainer->position.step);
+        due.measures &= !record_has_held_out(last);
         TRY(end_step(trainer, due, error));
-        ends = due.ends;
+    }
+    while (!is_over(trainer) && trainer->job.size < trainer->job.min_size)
+        TRY(await_replacements(trainer, error));
+    struct plan plan = feed_plan(&trainer->feed, &trainer->position);
+    while (!is_over(trainer)) {
+        TRY(run_step(trainer, &plan, error));
+        if (trainer->position.step < plan.step || !has_work_after(trainer, plan.step))
+            continue;
+        TRY(reported_signal(trainer) ? end_signalled_step(trainer, error)
+                                     : end_step(trainer, step_end_of(trainer, plan.step), error));
     }
     return STATUS_OK;
 }

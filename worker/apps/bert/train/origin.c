@@ -10,6 +10,7 @@
 #include "worker/apps/bert/hub/import.h"
 #include "worker/apps/bert/train/checkpoint/checkpoint.h"
 #include "worker/apps/bert/train/checkpoint/storage.h"
+#include "worker/apps/bert/train/ranks/vocabulary.h"
 #include "worker/apps/bert/train/trainer.h"
 
 struct origin {
@@ -78,18 +79,22 @@ static enum status choose_architecture(const struct train_options *options,
 
 enum status origin_configure(struct trainer *trainer, struct error *error)
 {
-    struct bert_config *config = &trainer->config;
-    if (trainer->job.rank == 0)
-        TRY(choose_architecture(&trainer->options, &trainer->feed.training, config, error));
-    TRY(job_broadcast(&trainer->job, config, sizeof *config, error));
-    options_fit(&trainer->options, config);
+    struct bert_config config = trainer->config;
+    bool is_known = config.hidden_size > 0;
+    if (trainer->job.rank == 0 && !is_known)
+        TRY(choose_architecture(&trainer->options, &trainer->feed.training, &config, error));
+    TRY(job_broadcast(&trainer->job, &config, sizeof config, error));
+    if (is_known)
+        return STATUS_OK;
+    trainer->config = config;
+    options_fit(&trainer->options, &trainer->config);
     return STATUS_OK;
 }
 
 static enum status try_resuming(struct trainer *trainer, struct origin *origin, struct error *error)
 {
     const struct checkpoint_run run = {&trainer->options, &trainer->config, &trainer->feed.training,
-                                       trainer->model};
+                                       trainer->model, trainer->draft};
     TRY(checkpoint_resume(&run, &origin->position, &origin->optimizer, error));
     if (origin->position.step == 0)
         return STATUS_OK;
@@ -164,13 +169,13 @@ static enum status start_afresh(struct trainer *trainer, struct origin *origin, 
 
 static enum status lead(struct trainer *trainer, struct origin *origin, struct error *error)
 {
+    output_close(&trainer->output); /* the job may have regrouped before it began */
     TRY(output_claim(&trainer->output, trainer->options.output, error));
     if (trainer->options.resume)
         TRY(try_resuming(trainer, origin, error));
     if (origin->kind != FROM_CHECKPOINT)
         TRY(start_afresh(trainer, origin, error));
-    const struct progress_setup setup = {trainer->options.steps, trainer->job.size,
-                                         trainer->backend->device == BERT_DEVICE_CUDA};
+    const struct progress_setup setup = trainer_progress_setup(trainer);
     return output_open(&trainer->output, origin->position.step, &setup, error);
 }
 
@@ -191,7 +196,7 @@ static enum status share_parameter(struct trainer *trainer, const struct bert_pa
         TRY(bert_model_read(trainer->model, parameter->name, plane, values, parameter->count,
                             error));
     TRY(job_broadcast(&trainer->job, values, parameter->count * sizeof *values, error));
-    if (leads)
+    if (leads || trainer->has_state)
         return STATUS_OK;
     return bert_model_write(trainer->model, parameter->name, plane, values, parameter->count,
                             error);
@@ -210,6 +215,14 @@ static enum status share_plane(struct trainer *trainer, enum bert_plane plane, s
     return status;
 }
 
+static enum status share_optimizer(struct trainer *trainer,
+                                   const struct bert_optimizer_state *state, struct error *error)
+{
+    TRY(share_plane(trainer, BERT_FIRST_MOMENTS, error));
+    TRY(share_plane(trainer, BERT_SECOND_MOMENTS, error));
+    return trainer->has_state ? STATUS_OK : bert_model_restore(trainer->model, state, error);
+}
+
 enum status origin_start(struct trainer *trainer, struct error *error)
 {
     struct origin origin = {0};
@@ -221,9 +234,47 @@ enum status origin_start(struct trainer *trainer, struct error *error)
     if (origin.kind == FROM_SEED)
         return bert_model_initialize(trainer->model, (uint64_t)trainer->options.seed, error);
     TRY(share_plane(trainer, BERT_WEIGHTS, error));
-    if (origin.kind == FROM_WEIGHTS)
+    return origin.kind == FROM_WEIGHTS ? STATUS_OK
+                                       : share_optimizer(trainer, &origin.optimizer, error);
+}
+
+/* What a newcomer needs besides the tensors and the census. */
+struct live_state {
+    struct position position;
+    struct bert_optimizer_state optimizer;
+    struct record record;
+    int64_t published_step, saved_step;
+    uint64_t run_id;
+    int skips;
+    bool has_learnt;
+};
+
+enum status origin_share(struct trainer *trainer, struct error *error)
+{
+    struct bert_report report;
+    TRY(bert_model_report(trainer->model, &report, error));
+    struct live_state state = {
+        .position = trainer->position,
+        .optimizer = report.optimizer,
+        .record = *trainer_record(trainer, trainer->position.step),
+        .published_step = trainer->published_step,
+        .saved_step = trainer->saved_step,
+        .run_id = trainer->run_id,
+        .skips = trainer->skips,
+        .has_learnt = trainer->has_learnt,
+    };
+    TRY(job_broadcast(&trainer->job, &state, sizeof state, error));
+    TRY(vocabulary_broadcast(&trainer->job, &trainer->feed.training.inherited, error));
+    TRY(share_plane(trainer, BERT_WEIGHTS, error));
+    TRY(share_optimizer(trainer, &state.optimizer, error));
+    if (trainer->has_state)
         return STATUS_OK;
-    TRY(share_plane(trainer, BERT_FIRST_MOMENTS, error));
-    TRY(share_plane(trainer, BERT_SECOND_MOMENTS, error));
-    return bert_model_restore(trainer->model, &origin.optimizer, error);
+    trainer->position = state.position;
+    *trainer_record(trainer, state.position.step) = state.record;
+    trainer->published_step = state.published_step;
+    trainer->saved_step = state.saved_step;
+    trainer->run_id = state.run_id;
+    trainer->skips = state.skips;
+    trainer->has_learnt = state.has_learnt;
+    return STATUS_OK;
 }

@@ -3,7 +3,8 @@
  *
  * A step is whole once its update has been made from sums that all arrived, and its loss is known.
  * Only then does the position move on. A job may fail at any moment, so the model is either that of
- * the position, or can be rolled back to it. */
+ * the position, or can be rolled back to it. In an elastic job the ranks commit first, so that a
+ * step is whole on all of them or on none. */
 #include "worker/apps/bert/model/backend.h"
 #include "worker/apps/bert/train/schedule.h"
 #include "worker/apps/bert/train/trainer.h"
@@ -66,6 +67,7 @@ static enum status update_up_to(struct stepper *stepper, int end, struct error *
     if (end < bert_model_bucket_count(trainer->model))
         return STATUS_OK;
     TRY(job_finish_sums(&trainer->job, error));
+    TRY(job_commit(&trainer->job, error));
     return advance(trainer, error);
 }
 
@@ -124,8 +126,10 @@ enum status step_compute(struct trainer *trainer, const struct plan *plan, struc
 {
     struct stepper stepper = {.trainer = trainer, .record = record};
     enum status status = run_passes(&stepper, plan, error);
-    /* This step is lost, but the sums of the one before may all have arrived. */
-    if (status && trainer->position.step < plan->step && !stepper.update_failed)
+    /* This step is lost, but the sums of the one before may all have arrived. An elastic job
+     * could no longer commit them. */
+    if (status && trainer->position.step < plan->step && !stepper.update_failed &&
+        !job_is_elastic(&trainer->job))
         update_up_to(&stepper, bert_model_bucket_count(trainer->model), &(struct error){0});
     return status;
 }
@@ -154,6 +158,7 @@ enum status step_settle(struct trainer *trainer, struct record *record, struct e
 {
     TRY(await_buckets(trainer, record, 0, bert_model_bucket_count(trainer->model), error));
     TRY(job_finish_sums(&trainer->job, error));
+    TRY(job_commit(&trainer->job, error));
     trainer->model_state = MODEL_UNUSABLE; /* only the device can fail from here on */
     TRY(update_all(trainer, error));
     read_lap(trainer, record);

@@ -1,5 +1,7 @@
 /* One rank of a training run. command.c sets it up and takes it down, origin.c gives it a model to
- * start from, and loop.c runs the steps of step.c. */
+ * start from, and loop.c runs the steps of step.c. When an elastic job regroups, any of these ends
+ * with STATUS_REGROUPED; recovery/regroup.c then goes back to the last whole step, and they run
+ * again. */
 #pragma once
 
 #include "worker/apps/bert/train/checkpoint/checkpoint.h"
@@ -35,12 +37,19 @@ struct trainer {
     int skips;       /* in a row, that no loss scale can cure */
     bool lap_unread; /* on the back end's stopwatch */
 
-    struct record records[RECORDS_KEPT]; /* sums may be writing to them */
+    struct record records[RECORDS_KEPT];
     int64_t published_step;
     int64_t last_step;  /* unless a signal or --steps ends the run before it */
     int64_t saved_step; /* the one that this rank started from, or last set out to save */
+    int stop_signal;    /* that all ranks have agreed to stop for, or 0 */
+
+    bool is_first_leader; /* it was rank 0 when the job began */
+    bool has_state;       /* the model and the position are the job's */
+    bool is_newcomer;     /* the job is running, and this rank has yet to get its state */
+    bool leaves;          /* its machine was told to stop, and the others go on */
 
     uint64_t run_id;      /* 0 in a job of one */
+    uint32_t draft;       /* tells its unfinished checkpoint from those of other ranks */
     bool sees_output;     /* its --output is the folder that rank 0 writes to */
     struct output output; /* rank 0's */
 };
@@ -50,10 +59,31 @@ static inline struct record *trainer_record(struct trainer *trainer, int64_t ste
     return &trainer->records[step % RECORDS_KEPT];
 }
 
+/* The record of the last whole step, or NULL if that was made before the job began. */
+static inline struct record *trainer_last_record(struct trainer *trainer)
+{
+    int64_t step = trainer->position.step;
+    struct record *record = trainer_record(trainer, step);
+    return step > 0 && record->position.step == step ? record : NULL;
+}
+
 /* Whether updates are put off. A job of one has no sums to hide. */
 static inline bool trainer_overlaps(const struct trainer *trainer)
 {
     return trainer->options.overlap && trainer->job.size > 1;
+}
+
+static inline void trainer_close_exchange(struct trainer *trainer)
+{
+    if (trainer->exchange)
+        trainer->exchange->ops->close(trainer->exchange);
+    trainer->exchange = NULL;
+}
+
+static inline struct progress_setup trainer_progress_setup(const struct trainer *trainer)
+{
+    return (struct progress_setup){trainer->options.steps, trainer->job.size,
+                                   trainer->backend->device == BERT_DEVICE_CUDA};
 }
 
 /* ---- origin.c ---- */
@@ -64,6 +94,10 @@ enum status origin_configure(struct trainer *trainer, struct error *error);
 /* Gives every rank the model and position to start from: those of rank 0's latest checkpoint, the
  * weights of --init-from, or fresh ones. Rank 0 also opens the output. */
 enum status origin_start(struct trainer *trainer, struct error *error);
+
+/* In place of that in a running job: gives rank 0's state to the newcomers. Every rank calls it,
+ * but the others keep their own. */
+enum status origin_share(struct trainer *trainer, struct error *error);
 
 /* ---- step.c ---- */
 
@@ -80,11 +114,11 @@ enum status step_settle(struct trainer *trainer, struct record *record, struct e
 
 /* ---- loop.c ---- */
 
+/* Called once, when the job has a model to start from. */
+enum status trainer_begin(struct trainer *trainer, struct error *error);
+
 /* Runs until the last step, --stop-after or a signal. */
 enum status trainer_run(struct trainer *trainer, struct error *error);
-
-/* A signal that some rank had had by the last whole step, or 0. It is the same on every rank. */
-int trainer_stop_signal(const struct trainer *trainer);
 
 enum status trainer_save(struct trainer *trainer, const struct checkpoint_order *order,
                          struct error *error);

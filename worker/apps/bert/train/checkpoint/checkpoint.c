@@ -55,7 +55,7 @@ static enum status save_unless_there(const struct checkpoint_run *run,
     if (latest >= step)
         return STATUS_OK;
     char draft[PATH_MAX] = "", path[PATH_MAX];
-    enum status status = storage_begin(draft, order->folder, order->rank, error);
+    enum status status = storage_begin(draft, order->folder, run->draft, error);
     if (!status)
         status = write_files(run, order, draft, error);
     if (storage_finish(order->folder, draft, step, status, error) != STATUS_OK) {

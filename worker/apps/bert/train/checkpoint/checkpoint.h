@@ -11,6 +11,7 @@ struct checkpoint_run {
     const struct bert_config *config;
     const struct corpus *corpus;
     struct bert_model *model;
+    uint32_t draft; /* as for storage_begin() */
 };
 
 struct checkpoint_order {

@@ -142,11 +142,18 @@ static enum status move(const char *from, const char *to, struct error *error)
                                  : FAIL_ERRNO(error, "cannot rename %s to %s", from, to);
 }
 
-enum status storage_begin(char draft[PATH_MAX], const char *folder, int rank, struct error *error)
+void storage_evict(const char *folder)
+{
+    folder_visit(folder, LOCK, path_remove, &(struct error){0});
+    discard_drafts(folder);
+}
+
+enum status storage_begin(char draft[PATH_MAX], const char *folder, uint32_t number,
+                          struct error *error)
 {
     char name[NAME_SIZE] = DRAFT;
-    if (rank > 0)
-        snprintf(name, sizeof name, DRAFT "-%d", rank);
+    if (number > 0)
+        snprintf(name, sizeof name, DRAFT "-%" PRIu32, number);
     TRY(path_join(draft, folder, name, error));
     TRY(path_remove(draft, error));
     return folder_make(draft, error);

@@ -27,8 +27,13 @@ int storage_lock(const char *folder, double seconds);
 /* Also takes -1. */
 void storage_unlock(const char *folder, int lock);
 
-/* Makes an empty draft. */
-enum status storage_begin(char draft[PATH_MAX], const char *folder, int rank, struct error *error);
+/* Takes the turn and the draft from a rank that is no longer in the job, but may be frozen in the
+ * middle of a save. If it wakes, that save fails. */
+void storage_evict(const char *folder);
+
+/* Makes an empty draft. No other process that may be saving has the same `number`. */
+enum status storage_begin(char draft[PATH_MAX], const char *folder, uint32_t number,
+                          struct error *error);
 
 /* If `status` is STATUS_OK, the draft becomes the checkpoint of `step`, unless another rank's has.
  * Otherwise it is removed. Returns the first failure. */

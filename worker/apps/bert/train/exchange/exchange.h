@@ -34,7 +34,7 @@ struct exchange_ops {
     /* Later work on the back end sees this bucket's sum. Called once all buckets have started. */
     enum status (*wait)(struct exchange *exchange, int bucket, struct error *error);
 
-    /* Called after job_leave(), and before the model is destroyed. */
+    /* Called after job_leave() or job_regroup(), and before the model is destroyed. */
     void (*close)(struct exchange *exchange);
 };
 

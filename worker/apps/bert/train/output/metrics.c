@@ -5,6 +5,8 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/sendfile.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "worker/apps/bert/data/json_file.h"
@@ -12,7 +14,8 @@
 #define KEPT_LINE_FILE "metrics.json"
 
 enum {
-    METRICS_VERSION = 1
+    METRICS_VERSION = 1,
+    TAIL_BYTES = 64 * KIB, /* many lines */
 };
 
 static int64_t step_of(const json_t *line)
@@ -20,10 +23,11 @@ static int64_t step_of(const json_t *line)
     return json_integer_value(json_object_get(line, "step"));
 }
 
-/* The bytes of the lines up to that of `step`. A killed run may have left half a line. */
+/* Where the lines up to that of `step` end, reading on from the stream's place. A killed run may
+ * have left half a line. */
 static off_t measure_through(struct metrics *metrics, int64_t step)
 {
-    off_t kept = 0;
+    off_t kept = ftello(metrics->stream);
     char *text = NULL;
     size_t room = 0;
     for (ssize_t length; (length = getline(&text, &room, metrics->stream)) > 0; kept += length) {
@@ -39,6 +43,27 @@ static off_t measure_through(struct metrics *metrics, int64_t step)
     return kept;
 }
 
+/* For a `step` near the end, without parsing a long run's whole file. */
+static off_t measure_tail_through(struct metrics *metrics, int64_t step)
+{
+    if (fseeko(metrics->stream, -TAIL_BYTES, SEEK_END) == 0) {
+        for (int letter = 0; letter != '\n' && letter != EOF;)
+            letter = fgetc(metrics->stream);
+        off_t kept = measure_through(metrics, step);
+        if (metrics->resumed_step > 0)
+            return kept;
+    }
+    return fseeko(metrics->stream, 0, SEEK_SET) == 0 ? measure_through(metrics, step) : 0;
+}
+
+static enum status open_events(struct metrics *metrics, const char *folder, int64_t step,
+                               struct error *error)
+{
+    char board[PATH_MAX];
+    TRY(path_join(board, folder, "tensorboard", error));
+    return events_open(&metrics->events, board, step + 1, error);
+}
+
 enum status metrics_open(struct metrics *metrics, const char *folder, int64_t step,
                          struct error *error)
 {
@@ -47,9 +72,56 @@ enum status metrics_open(struct metrics *metrics, const char *folder, int64_t st
     if (!stream || (step > 0 && (ftruncate(fileno(stream), measure_through(metrics, step)) != 0 ||
                                  fseeko(stream, 0, SEEK_END) != 0)))
         return FAIL_ERRNO(error, "cannot write %s", metrics->path);
-    char board[PATH_MAX];
-    TRY(path_join(board, folder, "tensorboard", error));
-    return events_open(&metrics->events, board, step + 1, error);
+    return open_events(metrics, folder, step, error);
+}
+
+static enum status copy_through(struct metrics *metrics, int64_t step, struct new_file *copy,
+                                struct error *error)
+{
+    metrics->stream = fopen(metrics->path, "re");
+    if (!metrics->stream)
+        return errno == ENOENT ? STATUS_OK : FAIL_ERRNO(error, "cannot read %s", metrics->path);
+    off_t end = measure_tail_through(metrics, step), done = 0;
+    while (done < end) {
+        if (sendfile(fileno(copy->stream), fileno(metrics->stream), &done, end - done) <= 0)
+            return FAIL_ERRNO(error, "cannot copy %s", metrics->path);
+    }
+    return STATUS_OK;
+}
+
+enum status metrics_take_over(struct metrics *metrics, const char *folder, int64_t step,
+                              struct error *error)
+{
+    struct new_file copy;
+    TRY(path_join(metrics->path, folder, METRICS_FILE, error));
+    TRY(new_file_open(&copy, folder, METRICS_FILE, error));
+    enum status status = copy_through(metrics, step, &copy, error);
+    metrics_close(metrics);
+    TRY(new_file_close(&copy, status, error));
+    if (!(metrics->stream = fopen(metrics->path, "ae")))
+        return FAIL_ERRNO(error, "cannot write %s", metrics->path);
+    return open_events(metrics, folder, step, error);
+}
+
+/* On NFS, a file that another machine has replaced no longer answers. */
+bool metrics_were_taken_over(const struct metrics *metrics, const char *folder)
+{
+    char path[PATH_MAX];
+    struct stat named, own;
+    if (path_join(path, folder, METRICS_FILE, &(struct error){0}) || stat(path, &named) != 0)
+        return false;
+    return fstat(fileno(metrics->stream), &own) != 0 || own.st_ino != named.st_ino;
+}
+
+int64_t metrics_last_step(const char *folder)
+{
+    struct metrics metrics = {0};
+    if (path_join(metrics.path, folder, METRICS_FILE, &(struct error){0}) == STATUS_OK)
+        metrics.stream = fopen(metrics.path, "re");
+    if (metrics.stream)
+        measure_tail_through(&metrics, INT64_MAX);
+    metrics_close(&metrics);
+    return metrics.resumed_step;
 }
 
 enum status metrics_sync(struct metrics *metrics, struct error *error)
@@ -63,6 +135,7 @@ void metrics_close(struct metrics *metrics)
 {
     if (metrics->stream)
         fclose(metrics->stream);
+    metrics->stream = NULL;
     events_close(&metrics->events);
 }
 
@@ -136,7 +209,14 @@ static enum status write_line(struct metrics *metrics, json_t *line, const struc
 
 enum status metrics_write(struct metrics *metrics, const struct record *record, struct error *error)
 {
-    return write_line(metrics, describe_step(record), &record->held_out, error);
+    if (record->position.step <= metrics->resumed_step)
+        return STATUS_OK;
+    TRY(write_line(metrics, describe_step(record), &record->held_out, error));
+    /* NFS keeps lines on this machine until a descriptor is closed, and they would die with it. */
+    int copy = metrics->has_successor ? dup(fileno(metrics->stream)) : -1;
+    if (copy >= 0)
+        close(copy);
+    return STATUS_OK;
 }
 
 enum status metrics_keep(const char *checkpoint, const struct record *record, struct error *error)

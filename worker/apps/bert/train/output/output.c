@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include "common/base/log.h"
@@ -60,7 +61,41 @@ enum status output_open(struct output *output, int64_t step, const struct progre
     return metrics_open(&output->metrics, output->folder, step, error);
 }
 
-enum status output_follow(struct output *output, struct error *error)
+/* Makes the folder this run's, unless it holds another's work or another is writing to it. */
+static enum status adopt(struct output *output, const struct takeover *takeover,
+                         struct error *error)
+{
+    enum status status = take_folder(output, error);
+    if (output->lock >= 0 && run_id_read(output->folder) == takeover->run_id) {
+        output->lacks_lock = status != STATUS_OK;
+        storage_evict(output->folder);
+        return STATUS_OK;
+    }
+    TRY(status);
+    if (!takeover->overwrites)
+        TRY(output_check_free(output->folder, takeover->corpus, error));
+    TRY(output_clear(output->folder, takeover->corpus, error));
+    TRY(folder_visit(output->folder, METRICS_FILE, path_remove, error));
+    return run_id_write(output->folder, takeover->run_id, error);
+}
+
+enum status output_take_over(struct output *output, const struct takeover *takeover,
+                             const struct progress_setup *setup, struct error *error)
+{
+    output->folder = takeover->folder;
+    if (adopt(output, takeover, error) != STATUS_OK) {
+        output_close(output);
+        TRY(path_join(output->moved, takeover->folder, RESCUE_FOLDER, error));
+        output->folder = output->moved;
+        TRY(adopt(output, takeover, error));
+        log_warning("%s is another run's, so this one goes on in %s", takeover->folder,
+                    output->folder);
+    }
+    progress_init(&output->progress, setup);
+    return metrics_take_over(&output->metrics, output->folder, takeover->step, error);
+}
+
+static enum status follow_folder(struct output *output, struct error *error)
 {
     char link[64], path[PATH_MAX];
     snprintf(link, sizeof link, "/proc/self/fd/%d", output->lock);
@@ -80,8 +115,19 @@ enum status output_follow(struct output *output, struct error *error)
     return take_folder(output, error);
 }
 
+enum status output_follow(struct output *output, struct error *error)
+{
+    TRY(follow_folder(output, error));
+    if (output->metrics.has_successor && metrics_were_taken_over(&output->metrics, output->folder))
+        return FAIL(error, STATUS_PEER, "the job goes on in %s without this machine",
+                    output->folder);
+    return STATUS_OK;
+}
+
 enum status output_publish(struct output *output, const struct record *record, struct error *error)
 {
+    if (output->lacks_lock)
+        output->lacks_lock = flock(output->lock, LOCK_EX | LOCK_NB) != 0;
     TRY(metrics_write(&output->metrics, record, error));
     progress_add(&output->progress, record);
     return STATUS_OK;
@@ -99,4 +145,5 @@ void output_close(struct output *output)
     metrics_close(&output->metrics);
     if (output->lock >= 0)
         close(output->lock);
+    *output = OUTPUT_CLOSED;
 }

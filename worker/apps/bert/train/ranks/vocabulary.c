@@ -59,7 +59,11 @@ enum status vocabulary_broadcast(struct job *job, struct vocabulary *vocabulary,
     char *text = malloc(header.piece_bytes + header.added_bytes);
     if (!text)
         return FAIL_MEMORY(error, NAME);
-    enum status status = receive_parts(job, &header, text, vocabulary, error);
+    struct vocabulary received = {0};
+    enum status status = receive_parts(job, &header, text, &received, error);
+    vocabulary_free(status ? &received : vocabulary);
+    if (!status)
+        *vocabulary = received;
     free(text);
     return status;
 }

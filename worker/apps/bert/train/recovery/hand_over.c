@@ -30,6 +30,7 @@ struct transfer {
     struct job *job;
     int sender;
     struct latest latest;
+    bool is_rescued;     /* or else it is in the sender's output folder itself */
     char from[PATH_MAX]; /* the sender's checkpoint */
     char to[PATH_MAX];   /* rank 0's draft */
     char *piece;
@@ -134,7 +135,8 @@ static enum status receive_alone(struct transfer *transfer, const char *output, 
 static enum status move_to_rank_0(struct transfer *transfer, const char *output, const char *apart,
                                   struct error *error)
 {
-    TRY(storage_path(transfer->from, apart, transfer->latest.step, error));
+    TRY(storage_path(transfer->from, transfer->is_rescued ? apart : output, transfer->latest.step,
+                     error));
     if (!(transfer->piece = malloc(PIECE_BYTES)))
         return FAIL_MEMORY(error, "a rescued checkpoint");
     enum status status = transfer->job->rank == 0 ? receive_alone(transfer, output, error)
@@ -143,22 +145,33 @@ static enum status move_to_rank_0(struct transfer *transfer, const char *output,
     return status ? status : job_barrier(transfer->job, error);
 }
 
-/* The sender is -1 if rank 0's output has the latest step of the run that is in it. */
+static void consider(struct transfer *transfer, int rank, struct latest found, bool is_rescued)
+{
+    if (found.step <= transfer->latest.step)
+        return;
+    transfer->sender = rank;
+    transfer->latest = found;
+    transfer->is_rescued = is_rescued;
+}
+
+/* The sender is -1 if rank 0's output has the latest step of the run that is in it. Only an elastic
+ * job leaves checkpoints in other ranks' output folders, and its first rank 0 may be gone. */
 static enum status choose_sender(struct transfer *transfer, const struct output_state *own,
-                                 struct error *error)
+                                 bool resumes, struct error *error)
 {
     void *all;
     TRY(job_gather(transfer->job, own, sizeof *own, &all, error));
     const struct output_state *ranks = all;
+    uint64_t run_id = ranks[0].in_output.run_id;
+    bool takes_any = ranks[0].output_is_unused && resumes && job_is_elastic(transfer->job);
     transfer->sender = -1;
     transfer->latest = ranks[0].in_output;
     for (int rank = 0; rank < transfer->job->size; rank++) {
-        struct latest rescued = ranks[rank].rescued;
-        bool belongs = ranks[0].output_is_unused || rescued.run_id == ranks[0].in_output.run_id;
-        if (belongs && rescued.step > transfer->latest.step) {
-            transfer->sender = rank;
-            transfer->latest = rescued;
-        }
+        struct latest rescued = ranks[rank].rescued, in_output = ranks[rank].in_output;
+        if (in_output.run_id && (takes_any || in_output.run_id == run_id))
+            consider(transfer, rank, in_output, false);
+        if (ranks[0].output_is_unused || rescued.run_id == run_id)
+            consider(transfer, rank, rescued, true);
     }
     free(all);
     return STATUS_OK;
@@ -197,15 +210,17 @@ static struct latest find_latest(const char *folder)
     return latest;
 }
 
-enum status rescue_hand_over(struct job *job, const char *output, struct error *error)
+enum status rescue_hand_over(struct job *job, const struct train_options *options,
+                             struct error *error)
 {
+    const char *output = options->output;
     char apart[PATH_MAX];
     TRY(path_join(apart, output, RESCUE_FOLDER, error));
     const struct output_state own = {find_latest(output), find_latest(apart),
                                      run_folder_is_unused(output)};
 
     struct transfer transfer = {.job = job};
-    TRY(choose_sender(&transfer, &own, error));
+    TRY(choose_sender(&transfer, &own, options->resume, error));
     if (transfer.sender >= 0)
         TRY(move_to_rank_0(&transfer, output, apart, error));
     if (own.rescued.step == 0)

@@ -39,7 +39,7 @@ static enum status find_output(struct trainer *trainer, struct error *error)
 
 enum status rescue_prepare(struct trainer *trainer, struct error *error)
 {
-    if (trainer->job.size == 1)
+    if (!job_communicates(&trainer->job))
         return STATUS_OK;
     if (trainer->job.rank == 0)
         TRY(run_id_ensure(trainer->options.output, &trainer->run_id, error));
@@ -63,14 +63,15 @@ static enum status save(struct trainer *trainer, const struct record *record, st
     const struct train_options *options = &trainer->options;
     struct checkpoint_order order = {.folder = options->output,
                                      .kept = options->keep_checkpoints,
-                                     .rank = trainer->job.rank,
+                                     .rank = (int)max_u64(trainer->job.rank, 1),
                                      .run_id = trainer->run_id,
                                      .position = &record->position,
                                      .record = record};
     char apart[PATH_MAX];
-    if (trainer->job.rank == 0) {
+    if (output_is_open(&trainer->output)) {
         TRY(output_follow(&trainer->output, error));
         order.folder = trainer->output.folder;
+        order.rank = 0;
     } else if (!trainer->sees_output) {
         TRY(path_join(apart, options->output, RESCUE_FOLDER, error));
         TRY(folder_make(apart, error));
@@ -82,12 +83,25 @@ static enum status save(struct trainer *trainer, const struct record *record, st
     return trainer_save(trainer, &order, error);
 }
 
+/* Whether an elastic job goes on in the folder that this rank would save to. Had the whole job
+ * failed, rank 0 could be only one step ahead. */
+static bool was_left_behind(const struct trainer *trainer)
+{
+    const struct output *output = &trainer->output;
+    if (!job_is_elastic(&trainer->job))
+        return false;
+    if (output_is_open(output))
+        return metrics_were_taken_over(&output->metrics, output->folder);
+    return trainer->sees_output &&
+           metrics_last_step(trainer->options.output) > trainer->position.step + 1;
+}
+
 void rescue_save(struct trainer *trainer)
 {
     const struct record *record = trainer_record(trainer, trainer->position.step);
-    if (trainer->position.step == trainer->saved_step)
+    if (trainer->position.step == trainer->saved_step || was_left_behind(trainer))
         return;
-    if (trainer->job.rank == 0)
+    if (output_is_open(&trainer->output))
         report_last_step(trainer, record);
     if (trainer->model_state == MODEL_UNUSABLE || !trainer->has_learnt ||
         !isfinite(scores_loss(&record->sums.scores)))

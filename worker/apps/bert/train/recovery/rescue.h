@@ -4,14 +4,12 @@
 
 #include "worker/apps/bert/train/trainer.h"
 
-/* Within --output, for a rank that does not see rank 0's folder. It keeps that rank's checkpoint
- * apart from whatever else its machine has at the path. */
-#define RESCUE_FOLDER "rescued"
-
 /* Every rank calls it before origin_start(). If any has a checkpoint in RESCUE_FOLDER that is later
  * than rank 0's, that is moved to rank 0's output folder. The others there are removed, but those
- * of another run are only renamed. */
-enum status rescue_hand_over(struct job *job, const char *output, struct error *error);
+ * of another run are only renamed. A later one in the output folder of a rank that once became
+ * rank 0 is fetched too, and stays there. */
+enum status rescue_hand_over(struct job *job, const struct train_options *options,
+                             struct error *error);
 
 /* Every rank calls it after origin_start(). It learns whether it sees rank 0's output folder, and
  * gets what a checkpoint needs and only rank 0 has read. */

@@ -32,10 +32,11 @@ static struct {
     atomic_bool typed;             /* a SIGINT has come from the terminal */
     double echo_seconds, patience_seconds;
 
-    gradsum_context *_Atomic job;
+    struct job *_Atomic job;
+    pthread_mutex_t context_mutex; /* held while the job's context is replaced, or aborted */
     pthread_t thread;
     int wake; /* an eventfd, written at the first signal, and when the job is released */
-} watch;
+} watch = {.context_mutex = PTHREAD_MUTEX_INITIALIZER};
 
 /* One Ctrl-C may come again from each launcher that passes it on, but only once from a terminal. */
 static bool is_second_interrupt(const siginfo_t *info)
@@ -75,8 +76,9 @@ static void note_signal(int number, siginfo_t *info, void *context)
     errno = errno_before;
 }
 
-static void *end_job_when_late(void *job)
+static void *end_job_when_late(void *argument)
 {
+    const struct job *job = argument;
     eventfd_read(watch.wake, &(eventfd_t){0});
     const double deadline = clock_now() + watch.patience_seconds;
     struct pollfd released = {.fd = watch.wake, .events = POLLIN};
@@ -87,14 +89,18 @@ static void *end_job_when_late(void *job)
         snprintf(cause, sizeof cause,
                  "it " TOLD_TO_STOP ", and the step was still unfinished after %g s",
                  stop_signal_name(watch.first), watch.patience_seconds);
-        gradsum_abort(job, cause);
+        pthread_mutex_lock(&watch.context_mutex);
+        (job_is_elastic(job) ? gradsum_abort_machine : gradsum_abort)(job->context, cause);
+        pthread_mutex_unlock(&watch.context_mutex);
         break;
     }
     return NULL;
 }
 
-enum status signals_watch(gradsum_context *job, struct error *error)
+enum status signals_watch(struct job *job, struct error *error)
 {
+    if (watch.patience_seconds > 0)
+        return STATUS_OK;
     /* gradsum's launchers pass a signal on through several processes. */
     watch.echo_seconds = getenv("GRADSUM_MACHINE_KEY") ? 1 : 0.1;
     watch.patience_seconds = detach_is_needed() ? DETACHED_PATIENCE_SECONDS : PATIENCE_SECONDS;
@@ -113,6 +119,14 @@ enum status signals_watch(gradsum_context *job, struct error *error)
             sigaction(stop_signals[i], &noting, NULL);
     }
     return STATUS_OK;
+}
+
+enum status signals_regroup(struct job *job, struct error *error)
+{
+    pthread_mutex_lock(&watch.context_mutex);
+    enum status status = job_regroup(job, error);
+    pthread_mutex_unlock(&watch.context_mutex);
+    return status;
 }
 
 void signals_release_job(void)

@@ -1,15 +1,18 @@
 /* The signals that ask a run to stop, such as SIGTERM, Ctrl-C and a hang-up. One is only noted, so
  * that all ranks can stop together at the end of a step. If that takes too long, a thread ends the
- * job, which fails every rank's waits. There is one watch in a process. */
+ * job, or this machine's part in an elastic one, which fails every wait. There is one watch in a
+ * process. */
 #pragma once
 
-#include <gradsum.h>
-
-#include "common/base/status.h"
+#include "worker/apps/bert/train/job.h"
 
 /* A signal that is ignored stays so, and SIGPIPE is ignored from now on. If nobody is reading
- * stdout or stderr when a signal comes, the rest of that output is dropped. */
-enum status signals_watch(gradsum_context *job, struct error *error);
+ * stdout or stderr when a signal comes, the rest of that output is dropped. Later calls do nothing.
+ */
+enum status signals_watch(struct job *job, struct error *error);
+
+/* As job_regroup(), for a job that may be watched. */
+enum status signals_regroup(struct job *job, struct error *error);
 
 /* The job is left alone from now on. Signals are still noted, so that none interrupts a save. It
  * may be called any number of times. */
