@@ -1,6 +1,7 @@
 """A tiny BERT on simulated GPUs trains as it does on the CPU, however its gradients are summed.
 The bundle also runs these tests on a real GPU."""
 
+import contextlib
 import json
 import math
 import os
@@ -11,6 +12,7 @@ import subprocess
 import pytest
 
 from bert.driver import column, made_up_text, prepare, read_weights, succeed, train_command
+from bert.train.elastic import Training
 from bert.train.trials import Trial
 from gpu.jobs import Layout
 
@@ -197,3 +199,28 @@ def test_option_that_cannot_work_is_named(tmp_path, corpus, narrow, option, vari
     result = Layout(1, 1).attempt(*command, option, **variables)
     assert result.returncode == 1
     assert message in result.stderr
+
+
+@pytest.mark.skipif(IN_BUNDLE, reason="it starts its machines as the tests of a checkout do")
+@pytest.mark.parametrize(
+    ("options", "procs"),
+    [
+        (("--overlap", "--precision", "fp16"), 1),
+        pytest.param(("--precision", "fp32"), 2, marks=pytest.mark.slow),
+        pytest.param(("--overlap", *GRAPHS_AND_GELU), 1, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_elastic_job_has_the_bits_of_an_undisturbed_one(tmp_path, corpus, narrow, options, procs):
+    """In the end, only the replacement has the weights, the moments and the loss scale."""
+    recipe = (*narrow, "--device", "cuda", "--seq-len", 16, "--global-batch", 1, *options)
+    variables = {"GRADSUM_MIN_WORKERS": 1, "GPU_DOUBLE_DEVICES": procs}
+    with contextlib.ExitStack() as cleanup:
+        run = Training(cleanup, tmp_path, corpus, 2, *recipe, procs=procs, **variables)
+        run.goes_on()
+        run.lose(0)
+        run.replace()
+        run.goes_on()
+        run.lose(1)
+        run.goes_on()
+        run.assert_exact()

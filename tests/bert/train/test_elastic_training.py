@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from bert.driver import column, contents, job, refusal, succeed, train_command
+from bert.driver import column, contents, job, read_weights, refusal, succeed, train_command
 from bert.train.elastic import Training, last_step
 from launch.clusters.sightings import checkpoints
 
@@ -35,7 +35,7 @@ def test_every_loss_is_that_of_an_undisturbed_run(training):
     run.goes_on()
     calm = run.undisturbed(run.stop())
     assert column(run.output(), "step") == column(calm, "step")
-    assert column(run.output(), "loss") == pytest.approx(column(calm, "loss"), rel=1e-5)
+    assert column(run.output(), "loss") == pytest.approx(column(calm, "loss"), rel=1e-6)
 
 
 @pytest.mark.sanitize
@@ -124,6 +124,16 @@ def test_new_rank_0_leaves_another_runs_model_alone(training, corpus, tmp_path):
     assert contents(run.output(1)) == before
 
 
+def test_rank_0_that_is_lost_while_it_saves_the_model_leaves_that_to_the_next(training, tmp_path):
+    (tmp_path / "out-0").mkdir()
+    os.mkfifo(tmp_path / "out-0/model.safetensors.partial")  # nobody reads it
+    run = training(2, "--steps", 2, shared=False)
+    run.wait_until(lambda: last_step(run.output(0)) == 2)
+    run.lose(0)
+    assert run.machines[1].finish().returncode == 0, run.log(1)
+    assert "saved the model" in run.log(1) and read_weights(run.output(1))
+
+
 def test_replacement_with_other_options_fails_alone(training):
     run = training(3, *ONE_SEQUENCE)
     run.goes_on()
@@ -171,11 +181,11 @@ def test_signalled_machine_whose_step_cannot_end_saves_and_fails_alone(training)
 def test_ctrl_c_on_the_launcher_saves_the_last_step(trial, monkeypatch):
     monkeypatch.setenv("GRADSUM_MIN_WORKERS", "1")
     attempt = trial("run", "overlap")
-    with attempt.started(on_terminal=True) as run:
+    with attempt.started(*ONE_SEQUENCE, on_terminal=True) as run:
         run.reach(3)
         os.write(run.terminal, b"\x03")
         assert run.finish() in (128 + signal.SIGINT, -signal.SIGINT), run.log
-    attempt.assert_resumes_exactly()
+    attempt.assert_resumes_exactly(*ONE_SEQUENCE)
 
 
 def test_baseline_cannot_be_elastic(corpus, tmp_path):
