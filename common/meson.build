@@ -19,6 +19,7 @@ common_lib = static_library('common',
   'net/verbs/choice.c', 'net/verbs/pci.c', verbs_sources,
   'node/clock_offset.c', 'node/control.c', 'node/daemon.c', 'node/join.c', 'node/link_reports.c',
   'node/member.c', 'node/notice.c', 'node/place.c', 'node/scheduler_connection.c',
+  'node/search.c',
   'node/torch_store.c', 'node/gauge/flood.c', 'node/gauge/meter.c',
   dependencies: [settings_dep, proto_dep, zmq_dep, sodium_dep])
 common_dep = declare_dependency(link_with: common_lib,

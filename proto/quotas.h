@@ -8,6 +8,7 @@ enum {
     ADDRESS_SIZE = 64,            /* for a numeric address and its zero */
     MAX_TENSORS = 1 << 20,
     MAX_LINK_FAULT_PEERS = 2048,
+    MAX_CLOSED_GROUPS = 1024,   /* that a worker restates */
     MAX_GROUPS = 1 << 16,       /* that are live at once */
     MAX_GROUPED_RANKS = 120000, /* in a job that has groups; a request has a bit for each */
 

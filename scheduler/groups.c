@@ -114,7 +114,8 @@ static enum status add_group(struct groups *groups, const struct peer *worker,
     }
     memcpy(group->members, join->members.data, join->members.len);
     group->joined = group->members + join->members.len;
-    group->id = ++groups->last_id;
+    group->id = join->known_id ? join->known_id : groups->last_id + 1;
+    groups->last_id = (uint32_t)max_u64(groups->last_id, group->id);
     group->digest = join->digest;
     snprintf(group->name, sizeof group->name, "%s", join->name);
     for (uint32_t rank = 0; rank < membership_worker_count(membership); rank++) {
@@ -122,6 +123,7 @@ static enum status add_group(struct groups *groups, const struct peer *worker,
         check_absence(groups, group, membership->nodes[rank]);
     }
     groups->count++;
+    group->newer = *added;
     *added = group;
     return STATUS_OK;
 }
@@ -143,9 +145,9 @@ enum status groups_join(struct groups *groups, struct peer *worker, const Gs__Gr
         !has_bit(join->members.data, rank) || strlen(join->name) > MAX_NAME_BYTES)
         return FAIL(error, STATUS_PEER, "%s sent a malformed request for a group", worker->label);
     struct group **link = &groups->job.newer;
-    while (*link && !awaits(*link, worker, join))
+    while (*link && (join->known_id ? (*link)->id < join->known_id : !awaits(*link, worker, join)))
         link = &(*link)->newer;
-    if (!*link)
+    if (!*link || (join->known_id && (*link)->id != join->known_id))
         TRY(add_group(groups, worker, join, link, error));
 
     struct group *group = *link;
@@ -208,9 +210,15 @@ void groups_say_goodbye(struct groups *groups, const struct peer *worker,
     if (group->goodbye_epoch != goodbye->epoch)
         group->goodbye_count = 0;
     group->goodbye_epoch = goodbye->epoch;
-    if (++group->goodbye_count < group->size)
-        return;
+    if (++group->goodbye_count == group->size)
+        groups_close(groups, group->id);
+}
 
+void groups_close(struct groups *groups, uint32_t id)
+{
+    struct group *group = (struct group *)groups_find(groups, id);
+    if (!group || group == &groups->job)
+        return;
     Gs__GroupId closed = GS__GROUP_ID__INIT;
     closed.id = group->id;
     send_to_joined(groups, group, ENVELOPE(GROUP_CLOSED, group_closed, &closed));

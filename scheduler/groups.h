@@ -50,6 +50,9 @@ enum status groups_declare(struct groups *groups, struct peer *worker, const Gs_
 enum status groups_leave(struct groups *groups, struct peer *worker, const Gs__Leaving *leaving,
                          struct error *error);
 
+/* For a group that every member has said goodbye to. */
+void groups_close(struct groups *groups, uint32_t id);
+
 /* For a goodbye of the present epoch, to a group other than the job. */
 void groups_say_goodbye(struct groups *groups, const struct peer *worker,
                         const Gs__Goodbye *goodbye);

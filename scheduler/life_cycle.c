@@ -16,10 +16,21 @@ void scheduler_send_end(struct scheduler *scheduler, uint64_t token, const struc
     outbox_send(scheduler->outbox, token, ENVELOPE(END, end, &end));
 }
 
+void scheduler_disown(struct scheduler *scheduler, uint64_t token)
+{
+    Gs__End end = GS__END__INIT;
+    end.status = STATUS_PEER;
+    end.message = "the scheduler was lost: the one at its address now does not know this node";
+    end.is_unknown = true;
+    outbox_send(scheduler->outbox, token, ENVELOPE(END, end, &end));
+}
+
 enum status life_cycle_start(struct scheduler *scheduler, struct error *error)
 {
     TRY(membership_check_addresses(&scheduler->membership, error));
     transport_choose(&scheduler->membership);
+    scheduler->epochs.job = scheduler->epochs.ticket =
+        scheduler->membership.nodes[0]->join->node->id;
     quorum_take(&scheduler->regrouping.quorum, &scheduler->membership);
     return scheduler_begin_epoch(scheduler, "", 0, error);
 }
@@ -82,7 +93,14 @@ bool life_cycle_is_over(const struct scheduler *scheduler, double now)
 enum status scheduler_begin_epoch(struct scheduler *scheduler, const char *news, double outage,
                                   struct error *error)
 {
-    TRY(epochs_begin(&scheduler->epochs, &scheduler->membership, news, outage, error));
+    struct regrouping *regrouping = &scheduler->regrouping;
+    Gs__Roster roster = GS__ROSTER__INIT;
+    roster.news = (char *)news;
+    roster.outage = outage;
+    roster.quorum = regrouping->quorum.ids;
+    roster.n_quorum =
+        scheduler->epochs.generation > 0 && !regrouping->is_agreed ? regrouping->quorum.count : 0;
+    TRY(epochs_begin(&scheduler->epochs, &scheduler->membership, roster, error));
     scheduler->phase = PHASE_RUNNING;
     scheduler->healing.is_due = false;
     scheduler->watch.low_pace = 0;

@@ -5,10 +5,13 @@
 #include "scheduler/elastic/quorum.h"
 #include "scheduler/epoch/epochs.h"
 #include "scheduler/groups.h"
+#include "scheduler/own_worker.h"
 #include "scheduler/reports/stall_query.h"
 #include "scheduler/reports/status_query.h"
 
 enum phase {
+    PHASE_DEPUTY, /* these two take the place of the third in a deputy */
+    PHASE_RECOVERING,
     PHASE_ASSEMBLING,
     PHASE_RUNNING,
     PHASE_ENDED,
@@ -45,6 +48,29 @@ struct regrouping {
     struct quorum quorum;
 };
 
+/* A deputy's. */
+struct recovery {
+    struct own_worker own;
+    Gs__Envelope *recalled; /* its latest roster, */
+    struct roster *roster;  /* and the same when read */
+    bool was_agreed;
+    const Gs__Resumption *resumption; /* its own worker's */
+    double began_at;
+    struct returner {
+        struct peer *peer; /* NULL until it has come */
+        bool has_restated, has_exited;
+        bool had_no_say; /* it exited before any other scheduler could have gone on with it */
+        double next_trial;
+    } * ranks;
+    struct fifo backlog; /* of struct held_message */
+    bool has_taken_over;
+};
+
+struct held_message {
+    uint64_t token;
+    Gs__Envelope *envelope;
+};
+
 struct scheduler {
     const struct settings *settings;
     struct outbox outbox;
@@ -64,6 +90,7 @@ struct scheduler {
     struct healing healing;
     struct watch_state watch;
     struct regrouping regrouping;
+    struct recovery recovery;
     bool servers_have_changed;
     uint32_t trial_count;
     struct stall_query stall_query;
@@ -76,6 +103,9 @@ struct scheduler {
 };
 
 void scheduler_send_end(struct scheduler *scheduler, uint64_t token, const struct error *verdict);
+
+/* For a node whose job may have another scheduler. */
+void scheduler_disown(struct scheduler *scheduler, uint64_t token);
 
 /* For a membership that has become complete. */
 enum status life_cycle_start(struct scheduler *scheduler, struct error *error);

@@ -61,6 +61,24 @@ enum status loss_dismiss(struct scheduler *scheduler, struct peer *server, struc
     return has_share ? go_on_without(scheduler, 1, cause, error) : STATUS_OK;
 }
 
+enum status loss_hear_return(struct scheduler *scheduler, struct peer *before, struct peer *server,
+                             struct error *error)
+{
+    struct membership *membership = &scheduler->membership;
+    struct error cause;
+    bool had_share = !before->stands_by;
+    error_set(&cause, STATUS_PEER, "%s had lost touch with the scheduler", before->label);
+    peer_renumber(server, before->join->node->number);
+    membership->servers_ever--;
+    server->has_served = before->has_served;
+    server->futile_drops = before->futile_drops;
+    server->standby = before->standby;
+    if (had_share)
+        membership_set_aside(membership, before);
+    membership_forget(membership, before);
+    return had_share ? go_on_without(scheduler, 1, cause, error) : STATUS_OK;
+}
+
 enum status loss_hear_fault(struct scheduler *scheduler, struct peer *peer, const Gs__Fault *fault,
                             double now, struct error *error)
 {

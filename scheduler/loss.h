@@ -9,6 +9,10 @@
 enum status loss_dismiss(struct scheduler *scheduler, struct peer *server, struct error cause,
                          struct error *error);
 
+/* A server that could not hear the scheduler has joined it anew. It frees `before`. */
+enum status loss_hear_return(struct scheduler *scheduler, struct peer *before, struct peer *server,
+                             struct error *error);
+
 enum status loss_hear_fault(struct scheduler *scheduler, struct peer *peer, const Gs__Fault *fault,
                             double now, struct error *error);
 enum status loss_hear_link_fault(struct scheduler *scheduler, struct peer *reporter,

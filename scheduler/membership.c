@@ -60,6 +60,18 @@ static int compare_tokens(const void *one, const void *other)
     return memcmp(one, other, sizeof(uint64_t));
 }
 
+struct peer *membership_find_server(const struct membership *membership, uint64_t id)
+{
+    for (int list = 0; list < 2; list++) {
+        for (struct peer *peer = list ? membership->standing_by : membership->newest; peer;
+             peer = peer->older) {
+            if (peer->join->is_server && peer->join->node->id == id)
+                return peer;
+        }
+    }
+    return NULL;
+}
+
 struct peer *membership_find(const struct membership *membership, uint64_t token)
 {
     struct peer **found = tfind(&token, &membership->by_token, compare_tokens);
@@ -117,7 +129,7 @@ static bool is_duration(double seconds)
 
 static bool is_well_formed(const Gs__Join *join)
 {
-    return join->node && join->node->port <= UINT16_MAX &&
+    return join->node && join->node->port <= UINT16_MAX && join->node->deputy_port <= UINT16_MAX &&
            geometry_is_within_limits(join->wishes) && texts_are_sound(join) &&
            is_duration(join->timeout) && is_duration(join->heartbeat_interval) &&
            (join->is_server || worker_is_sound(join));
@@ -193,6 +205,8 @@ static enum status check_wanted(const struct membership *membership, const Gs__J
                                 const char *who, struct error *error)
 {
     const struct settings *settings = membership->settings;
+    if (join->resumption)
+        return STATUS_OK;
     if (!join->is_server && settings->secret.size == 0 && membership_is_elastic(membership) &&
         membership_is_complete(membership))
         return FAIL(error, STATUS_SETTING,
@@ -440,7 +454,8 @@ enum status membership_admit(struct membership *membership, uint64_t token, Gs__
         TRY(make_seats(membership, is_first_worker ? join->local_size : 1, error));
     bool is_extra = join->is_server && membership->servers_ever >= membership->server_count;
     bool is_late = membership_is_complete(membership);
-    bool waits = is_late && !join->is_server && membership_is_elastic(membership);
+    bool waits =
+        is_late && !join->is_server && (membership_is_elastic(membership) || join->resumption);
     TRY(is_extra || waits ? check_latecomer(membership, join, who, error)
                           : find_seat(membership, join, who, &seat, error));
     if (is_extra && !is_late)
@@ -459,8 +474,7 @@ enum status membership_admit(struct membership *membership, uint64_t token, Gs__
         return FAIL_MEMORY(error, "the scheduler's list of nodes");
     }
     peer->session.received = envelope->sequence;
-    join->node->number = join->is_server ? membership->servers_ever++ : seat;
-    node_label(peer->label, join->is_server, join->node->number, join->node->host);
+    peer_renumber(peer, join->is_server ? membership->servers_ever++ : seat);
     join->node->is_newcomer = peer->is_waiting = waits;
     if (waits)
         memcpy(peer->label, who, LABEL_SIZE);
@@ -552,12 +566,17 @@ enum status membership_reseat(struct membership *membership, struct peer *const 
     for (uint32_t rank = count; rank-- > 0;) {
         link_out(&membership->outside, nodes[rank]);
         nodes[rank]->is_waiting = false;
-        nodes[rank]->join->node->number = rank;
-        node_label(nodes[rank]->label, false, rank, nodes[rank]->join->node->host);
+        peer_renumber(nodes[rank], rank);
     }
     for (uint32_t seat = 0; seat < membership_size(membership); seat++)
         seat_peer(membership, nodes[seat], seat);
     return STATUS_OK;
+}
+
+void peer_renumber(struct peer *peer, uint32_t number)
+{
+    peer->join->node->number = number;
+    node_label(peer->label, peer->join->is_server, number, peer->join->node->host);
 }
 
 void membership_forget(struct membership *membership, struct peer *peer)

@@ -158,6 +158,9 @@ enum status membership_admit(struct membership *membership, uint64_t token, Gs__
                              double now, struct error *error);
 
 struct peer *membership_find(const struct membership *membership, uint64_t token);
+struct peer *membership_find_server(const struct membership *membership, uint64_t id);
+
+void peer_renumber(struct peer *peer, uint32_t number);
 
 /* Before the job runs: frees the peers that are marked `is_unseated`, and seats the others anew.
  * That moves them. */

@@ -5,107 +5,17 @@
 #include <stdlib.h>
 
 #include "common/base/clock.h"
+#include "common/net/socket.h"
+#include "scheduler/admission.h"
 #include "scheduler/attempts.h"
 #include "scheduler/elastic/outside.h"
 #include "scheduler/elastic/regrouping.h"
 #include "scheduler/loss.h"
 #include "scheduler/rates/rates.h"
+#include "scheduler/recovery.h"
 #include "scheduler/standby.h"
-#include "scheduler/transport.h"
 
 static const double notice_period = 30;
-
-static void send_heartbeat(const struct scheduler *scheduler, struct peer *peer)
-{
-    char missing[MISSING_SIZE] = "";
-    if (scheduler->phase == PHASE_ASSEMBLING)
-        membership_describe_missing(&scheduler->membership, missing);
-    Gs__Heartbeat heartbeat = GS__HEARTBEAT__INIT;
-    heartbeat.waiting_for =
-        peer->is_waiting ? (char *)outside_describe_wait(&scheduler->membership) : missing;
-    session_send(&peer->session, ENVELOPE(HEARTBEAT, heartbeat, &heartbeat));
-}
-
-static enum status welcome(struct scheduler *scheduler, struct peer *peer, double now,
-                           struct error *error)
-{
-    const struct membership *membership = &scheduler->membership;
-    scheduler->seated_at = now;
-    send_heartbeat(scheduler, peer);
-    if (peer->stands_by || peer->is_waiting)
-        transport_follow(membership, peer);
-    if (peer->is_waiting)
-        return regrouping_tick(scheduler, now, error);
-    if (peer->stands_by) {
-        standby_begin(peer, "", now);
-        standby_tick(scheduler, now);
-        return STATUS_OK;
-    }
-    if (scheduler->persists || !membership_is_complete(membership))
-        return STATUS_OK;
-    return life_cycle_start(scheduler, error);
-}
-
-/* False if the node need not wait. */
-static bool defer(struct scheduler *scheduler, uint64_t token, const Gs__Join *join, double now)
-{
-    Gs__Heartbeat heartbeat = GS__HEARTBEAT__INIT;
-    heartbeat.waiting_for = (char *)attempts_make_way(scheduler, join, now);
-    if (heartbeat.waiting_for)
-        outbox_send(scheduler->outbox, token, ENVELOPE(HEARTBEAT, heartbeat, &heartbeat));
-    return heartbeat.waiting_for != NULL;
-}
-
-static void begin(struct scheduler *scheduler, double now)
-{
-    scheduler->has_begun = true;
-    scheduler->started_at = scheduler->status_query.job_started_at = now;
-}
-
-/* A persistent server keeps trying. */
-static void log_refusal(struct scheduler *scheduler, const struct error *refusal)
-{
-    if (strcmp(refusal->message, scheduler->last_refusal.message) != 0)
-        log_warning("turned a node away: %s", refusal->message);
-    scheduler->last_refusal = *refusal;
-}
-
-/* Before the job has assembled nobody can tell which of two conflicting nodes is wrong, so a
- * conflict ends it. Afterwards it is the newcomer, and only that one is turned away. */
-static void receive_join(struct scheduler *scheduler, uint64_t token, Gs__Envelope *envelope,
-                         double now)
-{
-    struct error error;
-    if (scheduler->persists && defer(scheduler, token, envelope->join, now)) {
-        message_free(envelope);
-        return;
-    }
-    if (scheduler->phase == PHASE_ENDED) {
-        /* Unless it was awaited, the newcomer belongs to the next job, and will try again. */
-        if (life_cycle_awaits_latecomers(scheduler) &&
-            membership_is_of_job(&scheduler->membership, envelope->join->job_name,
-                                 envelope->join->attempt))
-            scheduler_send_end(scheduler, token, &scheduler->verdict);
-        message_free(envelope);
-        return;
-    }
-    bool belongs = membership_screen(&scheduler->membership, envelope->join, &error) == STATUS_OK;
-    if (belongs && !scheduler->has_begun)
-        begin(scheduler, now);
-    if (!belongs ||
-        membership_admit(&scheduler->membership, token, envelope, now, &error) != STATUS_OK) {
-        if (belongs && scheduler->phase == PHASE_ASSEMBLING)
-            scheduler_end(scheduler, &error, now);
-        else
-            log_refusal(scheduler, &error);
-        scheduler_send_end(scheduler, token, &error);
-        message_free(envelope);
-        return;
-    }
-    if (welcome(scheduler, membership_find(&scheduler->membership, token), now, &error) !=
-        STATUS_OK)
-        scheduler_end(scheduler, &error, now);
-}
 
 static enum status receive_goodbye(struct scheduler *scheduler, struct peer *peer,
                                    const Gs__Goodbye *goodbye, double now, struct error *error)
@@ -163,6 +73,10 @@ static enum status dispatch_from_worker(struct scheduler *scheduler, struct peer
         return standby_hear_trial(scheduler, worker, envelope->trial, now, error);
     case GS__ENVELOPE__BODY_AT_COMMIT:
         return regrouping_hear_at_commit(scheduler, envelope->at_commit, now, error);
+    case GS__ENVELOPE__BODY_RESTATED:
+        for (size_t i = 0; i < envelope->restated->n_closed_groups; i++)
+            groups_close(&scheduler->groups, envelope->restated->closed_groups[i]);
+        return STATUS_OK;
     case GS__ENVELOPE__BODY_PACE:
         rates_hear_pace(scheduler, worker, envelope->pace, now);
         return STATUS_OK;
@@ -201,20 +115,9 @@ static enum status dispatch_while_running(struct scheduler *scheduler, struct pe
     }
 }
 
-static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
-                            const Gs__Envelope *envelope, double now, struct error *error)
+static enum status act_on(struct scheduler *scheduler, struct peer *peer,
+                          const Gs__Envelope *envelope, double now, struct error *error)
 {
-    /* A Join comes again if the answer was lost with a connection. */
-    bool is_join = envelope->body_case == GS__ENVELOPE__BODY_JOIN;
-    bool is_heartbeat = envelope->body_case == GS__ENVELOPE__BODY_HEARTBEAT;
-    bool is_news = session_receive(&peer->session, envelope);
-    peer->last_heard = now;
-    if (is_join || (is_heartbeat && envelope->heartbeat->resumes))
-        session_resend(&peer->session);
-    if (is_join || is_heartbeat)
-        send_heartbeat(scheduler, peer);
-    if (!is_news)
-        return STATUS_OK;
     if (envelope->body_case == GS__ENVELOPE__BODY_FAULT && peer->is_waiting) {
         error_set(error, message_status(envelope->fault->status), "%s", envelope->fault->message);
         return outside_dismiss(scheduler, peer, error, error);
@@ -228,6 +131,53 @@ static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
                : STATUS_OK;
 }
 
+/* Ids that are known come before any that is given anew, and groups before what is said of them. */
+static int round_for(const Gs__Envelope *envelope)
+{
+    if (envelope->body_case == GS__ENVELOPE__BODY_GROUP_JOIN && envelope->group_join->known_id)
+        return 0;
+    if (envelope->body_case == GS__ENVELOPE__BODY_DECLARE && envelope->declare->known_id)
+        return 1;
+    return envelope->body_case == GS__ENVELOPE__BODY_RESTATED ? 1 : 2;
+}
+
+static enum status recover(struct scheduler *scheduler, double now, struct error *error)
+{
+    const struct fifo *backlog = &scheduler->recovery.backlog;
+    TRY(recovery_advance(scheduler, now, error));
+    for (int round = 0; round < 3; round++) {
+        for (size_t i = 0; i < backlog->count && scheduler->phase == PHASE_RUNNING; i++) {
+            const struct held_message *held = fifo_at(backlog, i);
+            struct peer *peer = membership_find(&scheduler->membership, held->token);
+            if (peer && !peer->farewell && round_for(held->envelope) == round)
+                TRY(act_on(scheduler, peer, held->envelope, now, error));
+        }
+    }
+    return STATUS_OK;
+}
+
+static enum status dispatch(struct scheduler *scheduler, struct peer *peer,
+                            const Gs__Envelope *envelope, double now, struct error *error)
+{
+    /* A Join comes again if the answer was lost with a connection. */
+    bool is_join = envelope->body_case == GS__ENVELOPE__BODY_JOIN;
+    bool is_heartbeat = envelope->body_case == GS__ENVELOPE__BODY_HEARTBEAT;
+    bool is_news = session_receive(&peer->session, envelope);
+    peer->last_heard = now;
+    if (is_join || (is_heartbeat && envelope->heartbeat->resumes))
+        session_resend(&peer->session);
+    if (is_join || is_heartbeat)
+        admission_send_heartbeat(scheduler, peer);
+    if (!is_news)
+        return STATUS_OK;
+    if (scheduler->phase != PHASE_RECOVERING)
+        return act_on(scheduler, peer, envelope, now, error);
+    TRY(recovery_hear(scheduler, peer, envelope, error));
+    bool may_be_last = envelope->body_case == GS__ENVELOPE__BODY_RESTATED ||
+                       envelope->body_case == GS__ENVELOPE__BODY_TRIAL;
+    return may_be_last ? recover(scheduler, now, error) : STATUS_OK;
+}
+
 /* From someone who has not joined. A fault is that of a node which never will. */
 static enum status dispatch_from_stranger(struct scheduler *scheduler, uint64_t token,
                                           const Gs__Envelope *envelope, double now,
@@ -236,10 +186,9 @@ static enum status dispatch_from_stranger(struct scheduler *scheduler, uint64_t 
     const Gs__Fault *fault =
         envelope->body_case == GS__ENVELOPE__BODY_FAULT ? envelope->fault : NULL;
     if (envelope->body_case == GS__ENVELOPE__BODY_HEARTBEAT) {
-        error_set(error, STATUS_PEER,
-                  "the scheduler was lost: the one at its address now does not know this node");
-        scheduler_send_end(scheduler, token, error);
-    } else if (envelope->body_case == GS__ENVELOPE__BODY_LOOK && scheduler->phase != PHASE_ENDED) {
+        scheduler_disown(scheduler, token);
+    } else if (envelope->body_case == GS__ENVELOPE__BODY_LOOK && scheduler->phase != PHASE_ENDED &&
+               scheduler->phase != PHASE_DEPUTY) {
         status_query_add_observer(&scheduler->status_query, token, now);
     } else if (fault && !fault->has_joined && !scheduler->has_begun) {
         log_warning("%s", fault->message);
@@ -265,7 +214,7 @@ void scheduler_receive(struct scheduler *scheduler, uint64_t token, Gs__Envelope
 {
     struct peer *peer = membership_find(&scheduler->membership, token);
     if (!peer && envelope->body_case == GS__ENVELOPE__BODY_JOIN) {
-        receive_join(scheduler, token, envelope, now);
+        admission_hear_join(scheduler, token, envelope, now);
         return;
     }
     struct error error;
@@ -304,7 +253,9 @@ void scheduler_tick(struct scheduler *scheduler, double now)
     scheduler->last_tick = now;
 
     struct error error;
-    if (scheduler->phase == PHASE_ENDED)
+    if (scheduler->phase == PHASE_RECOVERING && recover(scheduler, now, &error) != STATUS_OK)
+        scheduler_end(scheduler, &error, now);
+    if (scheduler->phase != PHASE_ASSEMBLING && scheduler->phase != PHASE_RUNNING)
         return;
     status_query_tick(&scheduler->status_query, now);
     if (!scheduler->has_begun)
@@ -354,6 +305,7 @@ enum status scheduler_create(const struct settings *settings, struct outbox outb
     *scheduler = (struct scheduler){
         .settings = settings,
         .outbox = outbox,
+        .phase = PHASE_ASSEMBLING,
         .has_begun = true,
         .started_at = now,
         .next_notice = notice_period,
@@ -375,6 +327,45 @@ void scheduler_persist(struct scheduler *scheduler)
     scheduler->has_begun = false;
 }
 
+void scheduler_deputize(struct scheduler *scheduler, struct own_worker own)
+{
+    scheduler->phase = PHASE_DEPUTY;
+    scheduler->recovery.own = own;
+}
+
+bool scheduler_may_be_succeeded(const struct scheduler *scheduler)
+{
+    return scheduler->phase <= PHASE_RECOVERING ||
+           (scheduler->phase == PHASE_RUNNING && scheduler->epochs.has_geometry);
+}
+
+bool scheduler_describe_move(const struct scheduler *scheduler, Gs__Moved *moved)
+{
+    const struct recovery *recovery = &scheduler->recovery;
+    if (!recovery->has_taken_over)
+        return false;
+    struct node *own = &recovery->roster->nodes[recovery->roster->self];
+    bool is_wildcard = strcmp(own->address, wildcard_like(own->address)) == 0;
+    gs__moved__init(moved);
+    moved->job_name = (char *)scheduler->settings->job_name;
+    moved->address = is_wildcard ? (char *)scheduler->settings->scheduler_host : own->address;
+    moved->port = (uint32_t)own->deputy_port;
+    moved->is_elastic = membership_is_elastic(&scheduler->membership);
+    return true;
+}
+
+bool scheduler_give_way(struct scheduler *scheduler, const Gs__Envelope *move)
+{
+    const struct membership *membership = &scheduler->membership;
+    if (scheduler->phase != PHASE_ASSEMBLING ||
+        !membership_is_of_job(membership, move->moved->job_name, 0) ||
+        (membership->first_worker && !move->moved->is_elastic))
+        return false;
+    for (const struct peer *peer = membership->newest; peer; peer = peer->older)
+        outbox_send(scheduler->outbox, peer->token, move);
+    return true;
+}
+
 bool scheduler_is_busy(const struct scheduler *scheduler)
 {
     return scheduler->has_begun && scheduler->phase != PHASE_ENDED;
@@ -387,5 +378,6 @@ void scheduler_destroy(struct scheduler *scheduler)
     membership_free(&scheduler->membership);
     groups_free(&scheduler->groups);
     epochs_free(&scheduler->epochs);
+    recovery_free(&scheduler->recovery);
     free(scheduler);
 }

@@ -6,6 +6,7 @@
 
 #include "common/control/session.h"
 #include "common/settings/settings.h"
+#include "scheduler/own_worker.h"
 
 struct scheduler;
 
@@ -16,6 +17,20 @@ void scheduler_destroy(struct scheduler *scheduler);
 /* Makes a new scheduler one of a series on one port. It then waits for its first worker without a
  * deadline, and has nodes wait that may be of the next attempt. See attempts.h. */
 void scheduler_persist(struct scheduler *scheduler);
+
+/* Makes a new scheduler a worker's deputy, which does nothing until it takes over. See recovery.h.
+ */
+void scheduler_deputize(struct scheduler *scheduler, struct own_worker own);
+
+/* Whether the job could go on if this scheduler were gone without a word. */
+bool scheduler_may_be_succeeded(const struct scheduler *scheduler);
+
+/* False unless it is a deputy that has taken over. `moved` borrows from it. */
+bool scheduler_describe_move(const struct scheduler *scheduler, Gs__Moved *moved);
+
+/* For a deputy's Moved. True if this scheduler was only waiting for that job, and has sent its
+ * nodes on. It is of no more use then. */
+bool scheduler_give_way(struct scheduler *scheduler, const Gs__Envelope *move);
 
 /* Whether its job has begun, and has not ended. */
 bool scheduler_is_busy(const struct scheduler *scheduler);

@@ -24,7 +24,7 @@ static int compare_names(const void *one, const void *other)
 static enum status add(struct tensors *tensors, const struct tensor *wanted, struct tensor **added,
                        struct error *error)
 {
-    if (tensors->count == MAX_TENSORS)
+    if (wanted->id >= MAX_TENSORS)
         return FAIL(error, STATUS_UNSUPPORTED,
                     "%s submitted \"%s\", but a job has at most %d names", wanted->declared_by,
                     wanted->name, MAX_TENSORS);
@@ -35,7 +35,7 @@ static enum status add(struct tensors *tensors, const struct tensor *wanted, str
         free(tensor);
         return FAIL_MEMORY(error, "the scheduler's tensor names");
     }
-    tensor->id = tensors->count++;
+    tensors->count = (uint32_t)max_u64(tensors->count, tensor->id + 1);
     tensor->older = tensors->newest;
     tensors->newest = *added = tensor;
     return STATUS_OK;
@@ -44,7 +44,9 @@ static enum status add(struct tensors *tensors, const struct tensor *wanted, str
 enum status tensors_declare(struct tensors *tensors, const char *who, const Gs__Declare *declare,
                             Gs__TensorId *answer, struct error *error)
 {
-    struct tensor wanted = {.priority = declare->priority, .declared_by = who};
+    struct tensor wanted = {.id = declare->known_id ? declare->known_id - 1 : tensors->count,
+                            .priority = declare->priority,
+                            .declared_by = who};
     if (strlen(declare->name) > MAX_NAME_BYTES ||
         declare->description.len != sizeof wanted.description)
         return FAIL(error, STATUS_PEER, "%s sent a malformed declaration", who);

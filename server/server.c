@@ -81,7 +81,7 @@ enum status server_start(struct server_node *server, const struct settings *sett
                          struct error *error)
 {
     static const struct member_role role = {ROLE_SERVER, count_loops, NULL, attach,
-                                            detach,      end,         hear};
+                                            detach,      end,         hear, NULL};
     struct member *member = &server->member;
     server->has_placed_threads = false;
     TRY(member_open(member, settings, &role, engines_init(&server->engines, &member->mesh), error));

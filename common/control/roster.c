@@ -117,6 +117,7 @@ struct node node_read(const Gs__Node *message, bool is_server)
 {
     struct node node = {
         .port = (int)message->port,
+        .deputy_port = (int)message->deputy_port,
         .id = message->id,
         .memory_group = message->memory_group,
         .colocated = message->colocated,
@@ -220,6 +221,7 @@ enum status roster_read(const Gs__Roster *message, uint64_t id, struct roster **
     TRY(roster_allocate(message->n_nodes, &roster, error));
 
     roster->job = message->job;
+    roster->ticket = message->ticket;
     roster->epoch = message->epoch;
     roster->generation = message->generation;
     roster->machine_count = message->machine_count;

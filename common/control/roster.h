@@ -36,7 +36,7 @@ struct geometry {
 struct node {
     char label[LABEL_SIZE]; /* as in "worker 2 (host gpu-03)" */
     char address[ADDRESS_SIZE];
-    int port;
+    int port, deputy_port;
     uint64_t id;
     uint32_t index; /* in the job's roster */
 
@@ -55,7 +55,7 @@ struct reducer {
 };
 
 struct roster {
-    uint64_t job;
+    uint64_t job, ticket;
     uint32_t epoch, generation;
     uint32_t machine_count;
     uint32_t local_size;

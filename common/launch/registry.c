@@ -17,7 +17,7 @@
 #define MEMORY_NAME "gradsum-card"
 
 enum {
-    RECORD_FORMAT = 1,
+    RECORD_FORMAT = 2,
     LINK_SIZE = 64,
 };
 
@@ -88,9 +88,8 @@ static struct job_record write_record(const struct settings *settings, char *con
     return record;
 }
 
-void registry_publish(const struct settings *settings, char *const *words, enum log_level level)
+static void publish(struct job_record record, enum log_level level)
 {
-    struct job_record record = write_record(settings, words);
     if (own_record >= 0 && pwrite(own_record, &record, sizeof record, 0) == sizeof record)
         return; /* in place, or the job would seem to have ended for a moment */
     registry_withdraw();
@@ -107,6 +106,20 @@ void registry_publish(const struct settings *settings, char *const *words, enum 
         symlinkat(target, dirfd(folder), name) != 0)
         log_line(level, "`gradsum status` will not find this job by itself: %s", strerror(errno));
     closedir(folder);
+}
+
+void registry_publish(const struct settings *settings, char *const *words, enum log_level level)
+{
+    publish(write_record(settings, words), level);
+}
+
+void registry_publish_deputy(const struct settings *settings, const char *address, int port)
+{
+    struct job_record record =
+        write_record(settings, (char *[]){program_invocation_short_name, NULL});
+    record.deputy_port = port;
+    snprintf(record.deputy_address, sizeof record.deputy_address, "%s", address);
+    publish(record, LOG_INFO);
 }
 
 void registry_withdraw(void)
@@ -127,6 +140,7 @@ static bool is_whole(const struct job_record *record)
     return record->format == RECORD_FORMAT &&
            memchr(record->endpoint, 0, sizeof record->endpoint) &&
            strstr(record->endpoint, "://") && memchr(record->command, 0, sizeof record->command) &&
+           memchr(record->deputy_address, 0, sizeof record->deputy_address) &&
            record->secret.size <= sizeof record->secret.bytes;
 }
 
@@ -142,6 +156,33 @@ static bool read_record(DIR *folder, const char *name, struct job_record *record
     return is_sound;
 }
 
+bool registry_find_deputy(const char *endpoint, struct job_record *found)
+{
+    DIR *folder = open_folder(LOG_DEBUG);
+    if (!folder)
+        return false;
+    const char *name = NULL;
+    while ((name = next_link(folder)) && !(read_record(folder, name, found) && found->deputy_port &&
+                                           strcmp(found->endpoint, endpoint) == 0))
+        continue;
+    closedir(folder);
+    return name;
+}
+
+/* A deputy's record adds nothing to its launcher's. */
+static int drop_duplicates(struct job_record *records, int count)
+{
+    for (int i = count; i-- > 0;) {
+        int other = 0;
+        while (other < count &&
+               (other == i || strcmp(records[other].endpoint, records[i].endpoint) != 0))
+            other++;
+        if (other < count && records[i].deputy_port)
+            records[i] = records[--count];
+    }
+    return count;
+}
+
 int registry_list(struct job_record records[MAX_JOB_RECORDS])
 {
     DIR *folder = open_folder(LOG_WARNING);
@@ -151,5 +192,5 @@ int registry_list(struct job_record records[MAX_JOB_RECORDS])
     for (const char *name; count < MAX_JOB_RECORDS && (name = next_link(folder));)
         count += read_record(folder, name, &records[count]);
     closedir(folder);
-    return count;
+    return drop_duplicates(records, count);
 }

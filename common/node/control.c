@@ -12,7 +12,7 @@
 #include "common/node/scheduler_connection.h"
 
 static const double notice_period = 30;
-static const double join_period = 0.5;
+static const double join_period = 0.5, join_period_after_move = 0.05;
 
 enum control_state {
     CONTROL_DIALLING,
@@ -26,12 +26,16 @@ struct control {
     const struct settings *settings;
     struct loop *loop;
     struct task *task;
-    char endpoint[ENDPOINT_SIZE], scheduler_label[ENDPOINT_SIZE], own_label[LABEL_SIZE];
+    char host[SETTING_TEXT_SIZE], endpoint[ENDPOINT_SIZE], scheduler_label[ENDPOINT_SIZE],
+        own_label[LABEL_SIZE];
     struct scheduler_connection *connection;
 
     pthread_mutex_t mutex; /* guards what follows */
     enum control_state state;
-    bool has_joined;
+    bool has_joined, has_moved, was_answered;
+    bool resumes;                 /* it has been in the job */
+    struct control_target target; /* without its texts; zeroed for the settings' scheduler */
+    double moved_at, woke_at;
     struct session session;
     struct fifo events;
     bool lacks_memory;
@@ -78,6 +82,9 @@ static bool transmit(void *owner, uint64_t token, struct packed packed)
 
 static void send_locked(struct control *control, const Gs__Envelope *envelope)
 {
+    if (control->has_moved && control->session.sent == 0 &&
+        envelope->body_case != GS__ENVELOPE__BODY_JOIN)
+        return;
     control->lacks_memory |= session_send(&control->session, envelope) == SENDING_LACKS_MEMORY;
     if (control->lacks_memory)
         loop_post(control->loop, control->task);
@@ -114,6 +121,27 @@ static void hear_clock(struct control *control, const Gs__ClockCheck *check)
         check_clock(control, check->repeats - 1);
 }
 
+static void add_move(struct control *control, const char *address, int port)
+{
+    struct control_event event = {CONTROL_MOVED, .port = port};
+    snprintf(event.address, sizeof event.address, "%s", address);
+    add_event(control, &event);
+    control->state = CONTROL_ENDED;
+}
+
+static void add_loss(struct control *control, enum control_event_kind kind,
+                     const struct error *cause)
+{
+    /* What is read after a suspension may be as old as that was long. */
+    double now = clock_now(), timeout = control->settings->timeout;
+    bool has_slept = now > control->next_tick + OVERSLEPT_SECONDS ||
+                     control->last_heard < control->woke_at + OVERSLEPT_SECONDS;
+    add_event(control, &(struct control_event){kind, .cause = *cause,
+                                               .lease_ends_at =
+                                                   has_slept ? 0 : control->last_heard + timeout});
+    control->state = CONTROL_ENDED;
+}
+
 /* False if the message is for the life cycle. */
 static bool handle(struct control *control, const Gs__Envelope *envelope)
 {
@@ -129,13 +157,23 @@ static bool handle(struct control *control, const Gs__Envelope *envelope)
     case GS__ENVELOPE__BODY_PING:
         send_locked(control, EMPTY_ENVELOPE(PING, ping));
         return true;
+    case GS__ENVELOPE__BODY_MOVED:
+        add_move(control, envelope->moved->address, (int)envelope->moved->port);
+        return true;
     case GS__ENVELOPE__BODY_END:
+        if (envelope->end->is_unknown) {
+            struct error cause;
+            error_set(&cause, STATUS_PEER, "%s", envelope->end->message);
+            add_loss(control, CONTROL_LOST, &cause);
+            return true;
+        }
         send_locked(control, EMPTY_ENVELOPE(HEARD_END, heard_end));
         control->state = CONTROL_ENDED;
         return false;
     case GS__ENVELOPE__BODY_ROSTER:
     case GS__ENVELOPE__BODY_STANDBY:
         control->state = CONTROL_JOINED;
+        control->resumes = true;
         return false;
     default:
         return false;
@@ -153,6 +191,7 @@ static void hear(void *owner, Gs__Envelope *envelope)
     struct control *control = owner;
     pthread_mutex_lock(&control->mutex);
     control->has_joined |= !is_deferral(envelope);
+    control->was_answered = true;
     control->last_heard = clock_now();
     if (control->has_joined && control->state < CONTROL_ASSEMBLING)
         control->state = CONTROL_ASSEMBLING;
@@ -162,6 +201,11 @@ static void hear(void *owner, Gs__Envelope *envelope)
     else
         message_free(envelope);
     pthread_mutex_unlock(&control->mutex);
+}
+
+static double period_of_joins(const struct control *control)
+{
+    return control->target.port ? join_period_after_move : join_period;
 }
 
 static void note_opened(void *owner, const char *address)
@@ -174,7 +218,7 @@ static void note_opened(void *owner, const char *address)
         control->last_heard = clock_now();
     if (control->state == CONTROL_DIALLING) {
         control->state = CONTROL_ASKING;
-        control->next_tick = control->next_heartbeat = clock_now() + join_period;
+        control->next_tick = control->next_heartbeat = clock_now() + period_of_joins(control);
         add_event(control, &event);
     } else if (control->state != CONTROL_ENDED) {
         if (control->has_joined)
@@ -189,9 +233,30 @@ static void note_lost(void *owner, const struct error *cause)
     struct control *control = owner;
     pthread_mutex_lock(&control->mutex);
     if (control->state != CONTROL_ENDED)
-        add_event(control, &(struct control_event){CONTROL_LOST, .cause = *cause});
-    control->state = CONTROL_ENDED;
+        add_loss(control, CONTROL_LOST, cause);
     pthread_mutex_unlock(&control->mutex);
+}
+
+static void note_moved(void *owner, const char *address, int port)
+{
+    struct control *control = owner;
+    pthread_mutex_lock(&control->mutex);
+    if (control->state == CONTROL_DIALLING)
+        add_move(control, address, port);
+    pthread_mutex_unlock(&control->mutex);
+}
+
+static void mind_target(struct control *control, double now)
+{
+    const struct control_target *target = &control->target;
+    double deadline =
+        control->moved_at + (control->was_answered ? target->accept_within : target->answer_within);
+    struct error cause;
+    error_set(&cause, STATUS_PEER, "%s does not %s", control->scheduler_label,
+              control->was_answered ? "take this node" : "answer");
+    if (now >= deadline)
+        add_loss(control, control->was_answered ? CONTROL_DECLINED : CONTROL_SILENT, &cause);
+    control->next_tick = fmin(control->next_tick, deadline);
 }
 
 static void mind_assembly(struct control *control, double now)
@@ -230,11 +295,10 @@ static void mind_silence(struct control *control, double now)
         control->next_tick = fmin(control->next_tick, deadline);
         return;
     }
-    bool is_deserted = now >= control->last_heard + settings->join_timeout;
-    struct control_event event = {.kind = is_deserted ? CONTROL_DESERTED : CONTROL_SILENT};
-    error_set(&event.cause, STATUS_PEER, "%s was lost: silent for %g s (GRADSUM_TIMEOUT)",
+    struct error cause;
+    error_set(&cause, STATUS_PEER, "%s was lost: silent for %g s (GRADSUM_TIMEOUT)",
               control->scheduler_label, settings->timeout);
-    add_event(control, &event);
+    add_loss(control, CONTROL_SILENT, &cause);
 }
 
 /* A scheduler may defer a Join, or ignore it while it ends its previous job. Copies pile up in the
@@ -245,7 +309,7 @@ static void repeat_join(struct control *control, double now)
     double patience = timing_longest_silence(settings->timeout, settings->heartbeat_interval);
     if (now < control->last_heard + patience) {
         session_resend(&control->session);
-        control->next_heartbeat = fmin(control->next_heartbeat, now + join_period);
+        control->next_heartbeat = fmin(control->next_heartbeat, now + period_of_joins(control));
     } else if (isinf(settings->join_timeout)) {
         struct control_event event = {.kind = CONTROL_LOST};
         error_set(&event.cause, STATUS_PEER, "%s does not answer", control->scheduler_label);
@@ -257,7 +321,8 @@ static void keep_time(struct control *control, double now)
 {
     if (now > control->next_tick + OVERSLEPT_SECONDS) {
         control->opened_at += now - control->next_tick;
-        control->last_heard = now;
+        control->moved_at += now - control->next_tick;
+        control->last_heard = control->woke_at = now;
     }
     if (now >= control->next_heartbeat) {
         control->next_heartbeat = now + control->settings->heartbeat_interval;
@@ -267,9 +332,11 @@ static void keep_time(struct control *control, double now)
             repeat_join(control, now);
     }
     control->next_tick = control->next_heartbeat;
-    if (control->state < CONTROL_JOINED)
+    if (control->target.port && !control->has_joined)
+        mind_target(control, now);
+    else if (control->state < CONTROL_JOINED && !control->resumes)
         mind_assembly(control, now);
-    if (control->has_joined)
+    if (control->has_joined && control->state != CONTROL_ENDED)
         mind_silence(control, now);
 }
 
@@ -287,27 +354,56 @@ static double tick(void *owner)
     return next_tick;
 }
 
-static void find_scheduler(struct control *control)
+static void name_scheduler(struct control *control, const struct control_target *target)
 {
     const struct settings *settings = control->settings;
+    snprintf(control->host, sizeof control->host, "%s",
+             target->host ? target->host : settings->scheduler_host);
+    int port = target->host ? target->port : settings->scheduler_port;
     if (!settings_distributed(settings)) {
         endpoint_for_machine(control->endpoint, settings);
         snprintf(control->scheduler_label, ENDPOINT_SIZE, "worker 0, which hosts the scheduler,");
         return;
     }
-    endpoint_for_tcp(control->endpoint, settings->scheduler_host, settings->scheduler_port);
-    snprintf(control->scheduler_label, ENDPOINT_SIZE, "%sthe scheduler at %s:%d",
-             settings->hosting == HOSTING_WORKER_0 ? "worker 0 with " : "",
-             settings->scheduler_host, settings->scheduler_port);
+    endpoint_for_tcp(control->endpoint, control->host, port);
+    const char *hosted =
+        settings->hosting == HOSTING_WORKER_0 && !target->host ? "worker 0" : target->label;
+    snprintf(control->scheduler_label, ENDPOINT_SIZE, "%.100s%sthe scheduler at %.180s:%d",
+             hosted ? hosted : "", hosted ? " with " : "", control->host, port);
 }
 
-enum status control_open(const struct control_params *params, struct control **created,
-                         struct error *error)
+/* There is no connection, and so no other thread but those that send. */
+static enum status connect_to(struct control *control, const struct control_target *target,
+                              struct error *error)
 {
     uint64_t token;
     if (getrandom(&token, sizeof token, 0) < 0)
         return FAIL_ERRNO(error, "cannot draw this node's token");
     token |= 1; /* ZeroMQ reserves ids whose first byte is 0 */
+    pthread_mutex_lock(&control->mutex);
+    name_scheduler(control, target);
+    control->state = CONTROL_DIALLING;
+    control->has_joined = control->was_answered = false;
+    control->target = target->host ? *target : (struct control_target){0};
+    control->moved_at = control->next_tick = clock_now();
+    pthread_mutex_unlock(&control->mutex);
+    struct scheduler_connection_params connection = {
+        .settings = control->settings,
+        .endpoint = control->endpoint,
+        .host = settings_distributed(control->settings) ? control->host : NULL,
+        .port = target->host ? target->port : control->settings->scheduler_port,
+        .was_listening = target->host != NULL,
+        .scheduler_label = control->scheduler_label,
+        .own_label = control->own_label,
+        .token = token,
+        .hooks = {note_opened, hear, note_lost, note_moved, tick, control},
+    };
+    return scheduler_connection_open(&connection, &control->connection, error);
+}
+
+enum status control_open(const struct control_params *params, struct control **created,
+                         struct error *error)
+{
     struct control *control = *created = malloc(sizeof *control);
     if (!control)
         return FAIL_MEMORY(error, "the control client");
@@ -316,32 +412,41 @@ enum status control_open(const struct control_params *params, struct control **c
         .loop = params->loop,
         .task = params->task,
         .mutex = PTHREAD_MUTEX_INITIALIZER,
-        .session = session_make((struct outbox){transmit, control}, token),
+        .session = session_make((struct outbox){transmit, control}, 0),
         .events = FIFO_OF(struct control_event),
+        .woke_at = -INFINITY,
         .opened_at = clock_now(),
         .next_notice = notice_period,
-        .next_tick = clock_now(),
     };
     snprintf(control->own_label, LABEL_SIZE, "%s", params->own_label);
-    find_scheduler(control);
-    struct scheduler_connection_params connection = {
-        .settings = params->settings,
-        .endpoint = control->endpoint,
-        .scheduler_label = control->scheduler_label,
-        .own_label = control->own_label,
-        .token = token,
-        .hooks = {note_opened, hear, note_lost, tick, control},
-    };
-    return scheduler_connection_open(&connection, &control->connection, error);
+    return connect_to(control, &(struct control_target){0}, error);
+}
+
+static void hang_up(struct control *control, bool lingers)
+{
+    scheduler_connection_close(control->connection, lingers);
+    control->connection = NULL;
+    for (struct control_event event; control_take_event(control, &event);)
+        message_free(event.envelope);
+}
+
+enum status control_move(struct control *control, const struct control_target *target,
+                         struct error *error)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->state = CONTROL_ENDED;
+    control->has_moved = true;
+    session_free(&control->session);
+    control->session = session_make(control->session.outbox, 0);
+    pthread_mutex_unlock(&control->mutex);
+    hang_up(control, false);
+    return connect_to(control, target, error);
 }
 
 void control_stop(struct control *control)
 {
-    if (!control)
-        return;
-    scheduler_connection_close(control->connection);
-    for (struct control_event event; control_take_event(control, &event);)
-        message_free(event.envelope);
+    if (control)
+        hang_up(control, true);
 }
 
 void control_close(struct control *control)

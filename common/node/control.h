@@ -10,21 +10,25 @@
 struct control;
 
 enum control_event_kind {
-    CONTROL_REACHED, /* for the first time, from `address` */
+    CONTROL_REACHED, /* a scheduler for the first time, from `address` */
     CONTROL_MESSAGE, /* `envelope`, which is the taker's to free */
+
+    CONTROL_MOVED, /* the job's scheduler is at `address` and `port` */
 
     /* These have a `cause`. */
     CONTROL_IMPATIENT, /* the job has not assembled in time; the words follow this node's label */
-    CONTROL_SILENT,    /* for longer than an outage may last; repeated while that goes on */
-    CONTROL_DESERTED,  /* silent for GRADSUM_JOIN_TIMEOUT too */
-    CONTROL_LOST,
+    CONTROL_SILENT,    /* for longer than an outage may last, or than a move allows */
+    CONTROL_LOST,      /* it has exited, or will not have this node */
+    CONTROL_DECLINED,  /* after a move: it answers, but has not taken this node in time */
 };
 
 struct control_event {
     enum control_event_kind kind;
     Gs__Envelope *envelope;
     char address[ADDRESS_SIZE];
+    int port;
     struct error cause;
+    double lease_ends_at; /* as in a Resumption */
 };
 
 struct control_params {
@@ -36,6 +40,20 @@ struct control_params {
 
 /* Sets `*created` before there is any event. On failure too, the caller closes it. */
 enum status control_open(const struct control_params *params, struct control **created,
+                         struct error *error);
+
+/* A scheduler that was listening a moment ago, and the seconds that it has to answer and to take
+ * this node. With no `host` it is the settings', which may yet have to start. */
+struct control_target {
+    const char *host;
+    int port;
+    const char *label;
+    double answer_within, accept_within;
+};
+
+/* Gives the present scheduler up, with all that was not yet said or heard. Nothing is sent until
+ * the next Join. For the thread that takes the events. */
+enum status control_move(struct control *control, const struct control_target *target,
                          struct error *error);
 
 /* Sends what is waiting. After this there is no event, and nothing may be sent. */

@@ -4,11 +4,12 @@
 #include <sys/random.h>
 
 #include "common/net/socket.h"
+#include "common/node/scheduler_connection.h"
 
 enum status joiner_init(struct joiner *joiner, const struct settings *settings, enum role role,
                         struct error *error)
 {
-    *joiner = (struct joiner){.settings = settings, .role = role};
+    *joiner = (struct joiner){.settings = settings, .role = role, .deputy_fd = -1};
     place_find(&joiner->place);
     if (getrandom(&joiner->id, sizeof joiner->id, 0) < 0)
         return FAIL_ERRNO(error, "cannot draw this node's id");
@@ -58,16 +59,22 @@ static Gs__Rdma open_fabric(const struct settings *settings, const char *label, 
                                                  : GS__RDMA__RDMA_UNUSABLE;
 }
 
-static void send_join(const struct joiner *joiner, struct control *control, Gs__Node *node,
-                      Gs__Rdma rdma, const char *rdma_problem)
+void joiner_join(struct joiner *joiner, struct control *control, Gs__Resumption *resumption)
 {
+    Gs__Node node = GS__NODE__INIT;
+    node.id = joiner->id;
+    node.host = joiner->place.host;
+    node.address = joiner->address;
+    node.port = (uint32_t)joiner->port;
+    node.deputy_port = (uint32_t)joiner->deputy_port;
+
     const struct settings *settings = joiner->settings;
     const struct place *place = &joiner->place;
     Gs__Geometry wishes = message_wishes(settings);
     Gs__Join join = GS__JOIN__INIT;
     join.protocol = PROTOCOL_VERSION;
     join.is_server = joiner->role == ROLE_SERVER;
-    join.node = node;
+    join.node = &node;
     join.machine_count = (uint32_t)settings->machine_count;
     join.server_count = settings_distributed(settings) ? (uint32_t)settings->server_count : 0;
     join.machine = settings_machine(settings);
@@ -81,29 +88,31 @@ static void send_join(const struct joiner *joiner, struct control *control, Gs__
     join.timeout = settings->timeout;
     join.heartbeat_interval = settings->heartbeat_interval;
     join.wishes = &wishes;
-    join.rdma = rdma;
-    join.rdma_problem = (char *)rdma_problem;
+    join.rdma = joiner->rdma;
+    join.rdma_problem = joiner->rdma_problem.message;
+    join.resumption = resumption;
     join.shares_memory = settings->ipc;
     join.attempt = settings_attempt(settings);
     join.job_name = (char *)settings->job_name;
     control_send(control, ENVELOPE(JOIN, join, &join));
 }
 
-enum status joiner_join(const struct joiner *joiner, const char *label, struct mesh *mesh,
-                        struct control *control, char address[ADDRESS_SIZE], struct error *error)
+enum status joiner_listen(struct joiner *joiner, const char *label, struct mesh *mesh,
+                          const char address[ADDRESS_SIZE], struct error *error)
 {
-    int port = 0;
-    TRY(open_port(joiner, mesh, address, &port, error));
-    struct error problem = {STATUS_OK, .message = ""};
-    Gs__Rdma rdma = open_fabric(joiner->settings, label, mesh, address, &problem);
-    if (problem.status != STATUS_OK && settings_require_rdma(joiner->settings))
-        return FAIL(error, problem.status, "has DMLC_ENABLE_RDMA set, but %s", problem.message);
-
-    Gs__Node node = GS__NODE__INIT;
-    node.id = joiner->id;
-    node.host = (char *)joiner->place.host;
-    node.address = address;
-    node.port = (uint32_t)port;
-    send_join(joiner, control, &node, rdma, problem.message);
-    return STATUS_OK;
+    const struct settings *settings = joiner->settings;
+    if (joiner->is_listening)
+        return STATUS_OK;
+    joiner->is_listening = true;
+    memcpy(joiner->address, address, ADDRESS_SIZE);
+    TRY(open_port(joiner, mesh, joiner->address, &joiner->port, error));
+    struct error *problem = &joiner->rdma_problem;
+    joiner->rdma = open_fabric(settings, label, mesh, joiner->address, problem);
+    if (problem->status != STATUS_OK && settings_require_rdma(settings))
+        return FAIL(error, problem->status, "has DMLC_ENABLE_RDMA set, but %s", problem->message);
+    if (joiner->role != ROLE_WORKER || settings->local_rank > 0 || !settings_distributed(settings))
+        return STATUS_OK;
+    joiner->deputy_port = settings->deputy_port;
+    return scheduler_connection_listen(joiner->address, &joiner->deputy_port, &joiner->deputy_fd,
+                                       error);
 }

@@ -12,6 +12,14 @@ struct joiner {
     struct place place;
     uint64_t id;
     struct keys keys;
+
+    /* From the first time that it joins. */
+    bool is_listening;
+    char address[ADDRESS_SIZE];
+    int port, deputy_port;
+    int deputy_fd; /* listens there until a deputy takes it over; or -1 */
+    Gs__Rdma rdma;
+    struct error rdma_problem;
 };
 
 enum status joiner_init(struct joiner *joiner, const struct settings *settings, enum role role,
@@ -22,5 +30,8 @@ void joiner_label(const struct joiner *joiner, char label[LABEL_SIZE]);
 
 /* `label` is borrowed, and `address` is the one that reached the scheduler. A node that cannot be
  * reached does not join, or a peer's failure to connect could become the verdict first. */
-enum status joiner_join(const struct joiner *joiner, const char *label, struct mesh *mesh,
-                        struct control *control, char address[ADDRESS_SIZE], struct error *error);
+enum status joiner_listen(struct joiner *joiner, const char *label, struct mesh *mesh,
+                          const char address[ADDRESS_SIZE], struct error *error);
+
+/* `resumption` may be NULL. */
+void joiner_join(struct joiner *joiner, struct control *control, Gs__Resumption *resumption);

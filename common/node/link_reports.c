@@ -103,11 +103,12 @@ void link_reports_clear(struct link_reports *reports)
         fifo_free(&reports->unsent[kind].peers);
 }
 
-static void answer_trial(const struct route *route, const char *failure)
+static void answer_trial(const struct route *route, const char *failure, bool was_refused)
 {
     const struct link_reports *reports = route->owner;
     Gs__Trial answer = GS__TRIAL__INIT;
     answer.number = route->lane;
+    answer.was_refused = was_refused;
     answer.failure = (char *)failure;
     control_send(reports->control, ENVELOPE(TRIAL, trial, &answer));
 }
@@ -115,12 +116,12 @@ static void answer_trial(const struct route *route, const char *failure)
 static void trial_passed(const struct route *route, struct conn *conn)
 {
     (void)conn;
-    answer_trial(route, "");
+    answer_trial(route, "", false);
 }
 
 static void trial_failed(const struct route *route, struct error *error)
 {
-    answer_trial(route, error->message);
+    answer_trial(route, error->message, error->link_fault.kind == LINK_FAULT_REFUSED);
 }
 
 enum status link_reports_try(struct link_reports *reports, uint32_t number,

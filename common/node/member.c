@@ -1,7 +1,9 @@
 #include "common/node/member.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/base/clock.h"
 #include "common/control/timing.h"
@@ -33,6 +35,8 @@ static void send_fault(struct member *member, const struct error *error)
 
     pthread_mutex_lock(&member->mutex);
     bool is_news = !member->has_reported_failure && !member->has_verdict;
+    if (is_news)
+        member->own_verdict = *error;
     member->has_reported_failure = member->is_leaving = true;
     pthread_mutex_unlock(&member->mutex);
     if (is_news)
@@ -135,6 +139,7 @@ static void stand_by(struct member *member, const Gs__Standby *standby)
 {
     if (standby->cause[0])
         log_warning("the job goes on without this server for now, as %s", standby->cause);
+    search_end(&member->search);
     if (member->state != MEMBER_STANDING_BY)
         disconnect(member);
     member->state = MEMBER_STANDING_BY;
@@ -152,11 +157,18 @@ static void end(struct member *member)
 
 /* ---- Events ---- */
 
-static enum status hear_roster(struct member *member, const Gs__Roster *message,
+static enum status hear_roster(struct member *member, const Gs__Envelope *envelope,
                                struct error *error)
 {
     struct roster *roster = NULL;
-    TRY(roster_read(message, member->joiner.id, &roster, error));
+    TRY(roster_read(envelope->roster, member->joiner.id, &roster, error));
+    search_end(&member->search);
+    pthread_mutex_lock(&member->mutex);
+    member->knows_agreement &= member->roster && member->roster->generation == roster->generation;
+    free(member->last_roster.bytes);
+    member->last_roster = member->joiner.deputy_port && !roster->measures ? message_pack(envelope)
+                                                                          : (struct packed){0};
+    pthread_mutex_unlock(&member->mutex);
     return begin_epoch(member, roster, error);
 }
 
@@ -207,7 +219,7 @@ static enum status hear(struct member *member, const Gs__Envelope *envelope, str
 {
     switch (envelope->body_case) {
     case GS__ENVELOPE__BODY_ROSTER:
-        return hear_roster(member, envelope->roster, error);
+        return hear_roster(member, envelope, error);
     case GS__ENVELOPE__BODY_TRIAL:
         return hear_trial(member, envelope->trial, error);
     case GS__ENVELOPE__BODY_GAUGE:
@@ -224,58 +236,63 @@ static enum status hear(struct member *member, const Gs__Envelope *envelope, str
     }
 }
 
-static void worker_answered(const struct route *route, struct conn *conn)
+static enum status join(struct member *member, const char address[ADDRESS_SIZE],
+                        struct error *error)
 {
-    (void)route, (void)conn;
-}
-
-static void worker_did_not_answer(const struct route *route, struct error *error)
-{
-    struct member *member = route->owner;
-    if (error->link_fault.kind == LINK_FAULT_REFUSED)
-        conclude(member, &member->silence);
-}
-
-/* The job can do without a server, so one that is cut off waits to be taken back. But if it is the
- * scheduler that is gone, the workers will exit, and their ports then refuse. */
-static enum status bear_silence(struct member *member, const struct error *silence,
-                                struct error *error)
-{
-    const struct roster *roster = member->roster;
-    pthread_mutex_lock(&member->mutex);
-    bool is_leaving = member->is_leaving;
-    pthread_mutex_unlock(&member->mutex);
-    if (member->role->role == ROLE_WORKER || !roster || is_leaving) {
-        conclude(member, silence);
+    TRY(joiner_listen(&member->joiner, member->label, &member->mesh, address, error));
+    if (!member->search.is_on) {
+        joiner_join(&member->joiner, member->control, NULL);
         return STATUS_OK;
     }
-    struct route route = {
-        .purpose = PURPOSE_TRIAL,
-        .peer = roster->nodes[member->probed_worker++ % roster->machine_count * roster->local_size],
-        .patience = timing_retry(member->settings->timeout),
-        .made = worker_answered,
-        .failed = worker_did_not_answer,
-        .owner = member,
-    };
-    member->silence = *silence;
-    return connector_dial(member->mesh.connector, &route, error);
+    Gs__Resumption resumption = GS__RESUMPTION__INIT;
+    resumption.ticket = member->roster->ticket;
+    resumption.epoch = member->roster->epoch;
+    resumption.generation = member->roster->generation;
+    resumption.cause = member->search.cause.message;
+    resumption.lease_ends_at = member->search.lease_ends_at;
+    joiner_join(&member->joiner, member->control, &resumption);
+    if (member->role->restate)
+        member->role->restate(member);
+    return STATUS_OK;
+}
+
+/* A newcomer that was sent on to a deputy in vain starts over. */
+static void bear_loss(struct member *member, const struct control_event *event)
+{
+    struct error verdict = event->cause;
+    pthread_mutex_lock(&member->mutex);
+    bool is_leaving = member->is_leaving;
+    if (is_leaving)
+        verdict = member->own_verdict;
+    pthread_mutex_unlock(&member->mutex);
+    bool may_go_on =
+        !is_leaving && event->cause.status == STATUS_PEER && settings_distributed(member->settings);
+    if (may_go_on && !member->roster && member->search.tried.deputy_port) {
+        member->search.tried = (struct node){0};
+        if (control_move(member->control, &(struct control_target){0}, &verdict) == STATUS_OK)
+            return;
+    } else if (may_go_on && member->roster && !member->roster->measures) {
+        if (search_go_on(&member->search, member->control, member->settings, member->roster, event,
+                         &verdict) == STATUS_OK)
+            return;
+    }
+    conclude(member, &verdict);
 }
 
 static enum status handle(struct member *member, struct control_event *event, struct error *error)
 {
     switch (event->kind) {
     case CONTROL_REACHED:
-        return joiner_join(&member->joiner, member->label, &member->mesh, member->control,
-                           event->address, error);
+        return join(member, event->address, error);
     case CONTROL_MESSAGE:
         return hear(member, event->envelope, error);
+    case CONTROL_MOVED:
+        return search_follow(&member->search, member->control, member->settings, event, error);
     case CONTROL_IMPATIENT:
         *error = event->cause;
         return error->status;
-    case CONTROL_SILENT:
-        return bear_silence(member, &event->cause, error);
     default:
-        conclude(member, &event->cause);
+        bear_loss(member, event);
         return STATUS_OK;
     }
 }
@@ -315,6 +332,7 @@ enum status member_open(struct member *member, const struct settings *settings,
                  streams,
                  .connected = &member->connected,
                  .echo_route = echo_route},
+        .joiner.deputy_fd = -1,
         .floods.mesh = &member->mesh,
         .task.run = take_events,
         .connected.run = run_epoch,
@@ -359,6 +377,9 @@ void member_close(struct member *member)
     control_close(member->control);
     mesh_close(&member->mesh);
     roster_free(member->roster);
+    free(member->last_roster.bytes);
+    if (member->joiner.deputy_fd >= 0)
+        close(member->joiner.deputy_fd);
 }
 
 void member_send(struct member *member, const Gs__Envelope *envelope)
@@ -375,10 +396,22 @@ void member_report_ready(struct member *member, Gs__Ready ready)
 
 void member_leave(struct member *member, Gs__Goodbye goodbye)
 {
-    member_signal(member, &member->is_leaving);
+    if (goodbye.departs || member->role->role == ROLE_SERVER)
+        member_signal(member, &member->is_leaving);
     member_send(member, ENVELOPE(GOODBYE, goodbye, &goodbye));
     if (!member->control)
         conclude(member, &(struct error){.status = STATUS_OK});
+}
+
+Gs__Envelope *member_recall(struct member *member, bool *is_agreed)
+{
+    pthread_mutex_lock(&member->mutex);
+    struct packed packed = member->last_roster;
+    Gs__Envelope *envelope =
+        packed.bytes ? gs__envelope__unpack(NULL, packed.size, packed.bytes) : NULL;
+    *is_agreed = member->knows_agreement;
+    pthread_mutex_unlock(&member->mutex);
+    return envelope;
 }
 
 void member_signal(struct member *member, bool *flag)

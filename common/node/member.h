@@ -8,7 +8,7 @@
  *
  * A node never decides alone why the job has failed. It reports what it saw and waits for the
  * scheduler's verdict, which is the first report to arrive; so all nodes name the same cause. Only
- * when the scheduler is lost, or was never reached, is the verdict the node's own. The answer to a
+ * when no scheduler can be found is the verdict the node's own. The answer to a
  * link fault is usually a new roster. */
 #pragma once
 
@@ -17,6 +17,7 @@
 #include "common/node/gauge/meter.h"
 #include "common/node/join.h"
 #include "common/node/link_reports.h"
+#include "common/node/search.h"
 
 enum member_state {
     MEMBER_JOINING,
@@ -47,6 +48,9 @@ struct member_role {
     void (*end)(struct member *member, const struct error *verdict);
 
     void (*hear)(struct member *member, const Gs__Envelope *envelope); /* all other messages */
+
+    /* A new scheduler knows nothing of what this node has asked or been told. May be NULL. */
+    void (*restate)(struct member *member);
 };
 
 struct member {
@@ -64,14 +68,16 @@ struct member {
     enum member_state state;
     struct roster *roster; /* the latest; NULL before the first */
     char scheduler_address[ADDRESS_SIZE];
-    struct error silence; /* these two for a server that no longer hears the scheduler */
-    uint32_t probed_worker;
+    struct search search;
 
     pthread_mutex_t mutex; /* guards what follows */
     pthread_cond_t changed;
     char label[LABEL_SIZE];
-    bool is_leaving; /* it has said goodbye, or reported a failure */
+    struct packed last_roster; /* as it came, for a deputy */
+    bool knows_agreement;      /* of the generation in it */
+    bool is_leaving;           /* before the job ends, or it has reported a failure */
     bool has_reported_failure;
+    struct error own_verdict; /* if it is leaving, and the scheduler is lost */
     bool has_verdict, has_ended;
     struct error verdict;
 };
@@ -97,6 +103,9 @@ void member_report_ready(struct member *member, Gs__Ready ready); /* on loop 0 *
 
 /* The scheduler lets a server go at once, and the workers when all have called this. */
 void member_leave(struct member *member, Gs__Goodbye goodbye);
+
+/* The latest roster that carries tensors, which the caller frees; or NULL. */
+Gs__Envelope *member_recall(struct member *member, bool *is_agreed);
 
 /* Reports this node's own failure, worded to follow its label. */
 void member_report_failure(struct member *member, const struct error *error);

@@ -12,10 +12,13 @@
 #include "common/base/fifo.h"
 #include "common/base/thread.h"
 #include "common/control/timing.h"
+#include "common/launch/registry.h"
 #include "common/net/socket.h"
 
 /* A message may still be on its way through ZeroMQ when the disconnection is announced. */
 static const double disconnect_grace = 0.2;
+
+static const double registry_period = 0.5;
 
 enum link_state {
     LINK_NEW, /* the scheduler has not answered yet, and may be one of an earlier attempt */
@@ -34,8 +37,9 @@ struct scheduler_connection {
     enum link_state state;
     char address[ADDRESS_SIZE];
     char scheduler_address[ADDRESS_SIZE];
-    double refused_since; /* these two are INFINITY for never */
+    double refused_since; /* these three are INFINITY for never */
     double probe_at;
+    double registry_at;
     int probe_fd;
 
     pthread_mutex_t mutex; /* guards what follows */
@@ -71,7 +75,7 @@ static void note_connected(struct scheduler_connection *connection, int fd)
 
 static void note_let_in(struct scheduler_connection *connection)
 {
-    connection->refused_since = connection->probe_at = INFINITY;
+    connection->refused_since = connection->probe_at = connection->registry_at = INFINITY;
     if (connection->state == LINK_DOWN)
         connection->state = LINK_UP;
     connection->params.hooks.opened(connection->params.hooks.owner, connection->address);
@@ -164,14 +168,25 @@ static void probe_port(struct scheduler_connection *connection, bool has_answere
     if (clock_now() >= connection->probe_at) {
         close_probe(connection);
         connection->probe_at = clock_now() + timing_retry(settings->timeout);
-        if (settings_distributed(settings))
+        if (connection->params.host)
             connection->probe_fd =
-                socket_connect(connection->scheduler_address, settings->scheduler_port);
+                socket_connect(connection->scheduler_address, connection->params.port);
         else
             is_refused = true; /* nothing resets a local socket */
     }
     if (is_refused && connection->state == LINK_DOWN)
         note_gone(connection, "nothing listens there any more");
+}
+
+static void consult_registry(struct scheduler_connection *connection)
+{
+    const struct scheduler_connection_params *params = &connection->params;
+    struct job_record record;
+    if (clock_now() < connection->registry_at)
+        return;
+    connection->registry_at = clock_now() + registry_period;
+    if (registry_find_deputy(params->endpoint, &record))
+        params->hooks.moved(params->hooks.owner, record.deputy_address, record.deputy_port);
 }
 
 /* False once the connection is closing. */
@@ -204,12 +219,14 @@ static void *run(void *argument)
         read_messages(connection);
         read_monitor(connection);
         probe_port(connection, connection->probe_fd >= 0 && probe->revents);
+        consult_registry(connection);
         double wake_at = connection->params.hooks.tick(connection->params.hooks.owner);
         if (!send_outbox(connection))
             return NULL;
         *probe = (zmq_pollitem_t){.fd = connection->probe_fd, .events = ZMQ_POLLOUT};
-        zmq_poll(items, (int)COUNT_OF(items) - (probe->fd < 0),
-                 clock_ms_until(fmin(wake_at, connection->probe_at)));
+        zmq_poll(
+            items, (int)COUNT_OF(items) - (probe->fd < 0),
+            clock_ms_until(fmin(wake_at, fmin(connection->probe_at, connection->registry_at))));
     }
 }
 
@@ -227,6 +244,14 @@ static enum status start(struct scheduler_connection *connection, struct error *
     connection->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (connection->wake_fd < 0)
         return FAIL_ERRNO(error, "cannot start the control thread");
+
+    if (params->was_listening) {
+        TRY(address_of_host(params->host, connection->scheduler_address, error));
+        connection->state = LINK_DOWN;
+        connection->probe_at = clock_now();
+    } else if (params->host) {
+        connection->registry_at = clock_now() + registry_period;
+    }
 
     struct channel *channel = &connection->channel;
     TRY(channel_open(channel, ZMQ_DEALER, params->endpoint, &params->settings->secret, error));
@@ -254,6 +279,7 @@ enum status scheduler_connection_open(const struct scheduler_connection_params *
         .params = *params,
         .refused_since = INFINITY,
         .probe_at = INFINITY,
+        .registry_at = INFINITY,
         .probe_fd = -1,
         .mutex = PTHREAD_MUTEX_INITIALIZER,
         .outbox = FIFO_OF(struct packed),
@@ -261,7 +287,7 @@ enum status scheduler_connection_open(const struct scheduler_connection_params *
     return start(connection, error);
 }
 
-void scheduler_connection_close(struct scheduler_connection *connection)
+void scheduler_connection_close(struct scheduler_connection *connection, bool lingers)
 {
     if (!connection)
         return;
@@ -272,6 +298,8 @@ void scheduler_connection_close(struct scheduler_connection *connection)
         eventfd_write(connection->wake_fd, 1);
         pthread_join(connection->thread, NULL);
     }
+    if (!lingers)
+        zmq_setsockopt(connection->channel.socket, ZMQ_LINGER, &(int){0}, sizeof(int));
     channel_close(&connection->channel);
     for (struct packed *packed; (packed = fifo_front(&connection->outbox));
          fifo_pop(&connection->outbox))
@@ -280,4 +308,10 @@ void scheduler_connection_close(struct scheduler_connection *connection)
     close_probe(connection);
     close(connection->wake_fd);
     free(connection);
+}
+
+enum status scheduler_connection_listen(const char *address, int *port, int *fd,
+                                        struct error *error)
+{
+    return socket_listen(address, port, fd, error);
 }

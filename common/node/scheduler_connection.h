@@ -16,6 +16,9 @@ struct scheduler_connection_hooks {
     /* There is no point in going on: the scheduler is gone, or will not have this node. */
     void (*lost)(void *owner, const struct error *cause);
 
+    /* Nothing has answered yet, and this host knows of a deputy that has taken over. */
+    void (*moved)(void *owner, const char *address, int port);
+
     double (*tick)(void *owner); /* gives the time by which it wants to be called again */
     void *owner;
 };
@@ -23,6 +26,10 @@ struct scheduler_connection_hooks {
 struct scheduler_connection_params {
     const struct settings *settings; /* borrowed, as are the texts */
     const char *endpoint;
+    const char *host; /* NULL for a local socket */
+    int port;
+    bool was_listening; /* so that a refusal means that it is gone, and not that it is yet to start
+                         */
     const char *scheduler_label;
     const char *own_label;
     uint64_t token; /* ZeroMQ's routing id */
@@ -33,8 +40,12 @@ struct scheduler_connection_params {
 enum status scheduler_connection_open(const struct scheduler_connection_params *params,
                                       struct scheduler_connection **created, struct error *error);
 
-/* First sends what is waiting. */
-void scheduler_connection_close(struct scheduler_connection *connection);
+/* First sends what is waiting, if it `lingers`. */
+void scheduler_connection_close(struct scheduler_connection *connection, bool lingers);
+
+/* Opens the port on which a deputy will take calls. A `port` of 0 is replaced by the one chosen. */
+enum status scheduler_connection_listen(const char *address, int *port, int *fd,
+                                        struct error *error);
 
 /* Borrows `packed`. False without memory. */
 bool scheduler_connection_send(struct scheduler_connection *connection, struct packed packed);

@@ -88,6 +88,12 @@ const struct setting settings_table[] = {
      FIELD(SETTING_TEXT, interface)},
     {"DMLC_PORT", "The port on which this node listens for data; 0 for a free one.",
      FIELD(SETTING_INTEGER, node_port), RANGE(0, MAX_PORT), .fallback = "0"},
+    {"GRADSUM_DEPUTY_PORT",
+     "The port on which a worker machine can [take over from the "
+     "scheduler](../guides/failures.md#the-scheduler-is-replaced); "
+     "0 for a free one.",
+     FIELD(SETTING_INTEGER, deputy_port), RANGE(0, MAX_PORT), .fallback = "0",
+     .workers_only = true},
     {"GRADSUM_LINK",
      "Names this node's network link: nodes with equal names share its bandwidth. By default, "
      "nodes with the same boot id and network namespace do.",
@@ -185,7 +191,8 @@ const struct setting settings_table[] = {
     {"GRADSUM_WORKER_SHARE",
      "What sums the workers' own share of a GPU tensor: their CPUs, as by default, or "
      "[NCCL](../guides/gpu.md#sharing-the-work-with-nccl).",
-     FIELD(SETTING_CHOICE, worker_share), .choices = worker_share_names, .may_be_unset = true},
+     FIELD(SETTING_CHOICE, worker_share), .choices = worker_share_names, .may_be_unset = true,
+     .workers_only = true},
     {"GRADSUM_TCP_CONGESTION",
      "TCP's congestion control for data. By default the system's, but CUBIC or Reno in place of "
      "BBR.",

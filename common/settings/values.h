@@ -63,6 +63,7 @@ struct settings {
     char node_host[SETTING_TEXT_SIZE];      /* DMLC_NODE_HOST */
     char interface[SETTING_TEXT_SIZE];      /* DMLC_INTERFACE */
     int node_port;                          /* DMLC_PORT; 0 for a free one */
+    int deputy_port;                        /* GRADSUM_DEPUTY_PORT; the same */
     char link[SETTING_TEXT_SIZE];           /* GRADSUM_LINK */
     char machine_key[SETTING_TEXT_SIZE];    /* GRADSUM_MACHINE_KEY */
     char job_name[SETTING_TEXT_SIZE];       /* GRADSUM_JOB_NAME */

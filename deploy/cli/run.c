@@ -67,15 +67,11 @@ static void export_job(const struct job *job)
 {
     /* These would describe some other job. */
     static const char *const stale[] = {
-        "DMLC_ROLE",
-        "DMLC_WORKER_ID",
-        "DMLC_PORT",
-        "DMLC_USE_KUBERNETES",
-        "BYTEPS_LOCAL_RANK",
-        "BYTEPS_GLOBAL_RANK",
-        "GRADSUM_HOST_SCHEDULER",
-        "GRADSUM_JOB_NAME",
-        "GRADSUM_SECRET_FROM_STORE",
+        "DMLC_ROLE",           "DMLC_WORKER_ID",
+        "DMLC_PORT",           "GRADSUM_DEPUTY_PORT",
+        "DMLC_USE_KUBERNETES", "BYTEPS_LOCAL_RANK",
+        "BYTEPS_GLOBAL_RANK",  "GRADSUM_HOST_SCHEDULER",
+        "GRADSUM_JOB_NAME",    "GRADSUM_SECRET_FROM_STORE",
     };
     for (size_t i = 0; i < COUNT_OF(stale); i++)
         unsetenv(stale[i]);

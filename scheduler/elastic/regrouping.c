@@ -127,6 +127,16 @@ static enum status go_on_without(struct scheduler *scheduler, const struct peer 
     return status;
 }
 
+enum status regrouping_begin(struct scheduler *scheduler, const char *cause, double since,
+                             struct error *error)
+{
+    struct line_up *next = line_up(scheduler);
+    enum status status = next ? begin_generation(scheduler, next, cause, since, error)
+                              : FAIL_MEMORY(error, "the scheduler's list of nodes");
+    free(next);
+    return status;
+}
+
 enum status regrouping_expel(struct scheduler *scheduler, const struct peer *worker, bool is_gone,
                              double now, struct error *error)
 {

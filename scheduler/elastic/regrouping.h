@@ -16,6 +16,10 @@ bool regrouping_is_possible(const struct scheduler *scheduler);
 enum status regrouping_expel(struct scheduler *scheduler, const struct peer *worker, bool is_gone,
                              double now, struct error *error);
 
+/* Starts a generation of the workers that have seats. The job has stood still `since` then. */
+enum status regrouping_begin(struct scheduler *scheduler, const char *cause, double since,
+                             struct error *error);
+
 /* The worker wants the job to go on without it. */
 enum status regrouping_hear_departure(struct scheduler *scheduler, struct peer *worker,
                                       const Gs__Goodbye *goodbye, double now, struct error *error);

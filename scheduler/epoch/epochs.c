@@ -68,6 +68,7 @@ static void fill_nodes(const struct epochs *epochs, const struct membership *mem
                          ? divide_up(links->planned_rates[link->index],
                                      link->machine ? 1 : link->server_count)
                          : 0;
+        node->link_rate = epochs->has_measured ? link->rate : 0;
         uint64_t part =
             (uint64_t)((double)chunk_bytes * shares_chunk_part(&cluster, bound, link->index));
         node->chunk_bytes = (uint32_t)max_u64(round_up(part, FRAME_ALIGNMENT), MIN_CHUNK_BYTES);
@@ -117,23 +118,22 @@ static enum status fill_roster(struct epochs *epochs, const struct membership *m
 
     roster_free(epochs->roster);
     epochs->roster = NULL;
-    TRY(roster_read(roster, roster->job, &epochs->roster, error));
+    TRY(roster_read(roster, roster->nodes[0]->id, &epochs->roster, error));
     if (is_news && roster_has_lanes(epochs->roster))
         log_shares(epochs);
     return STATUS_OK;
 }
 
 enum status epochs_begin(struct epochs *epochs, const struct membership *membership,
-                         const char *news, double outage, struct error *error)
+                         Gs__Roster roster, struct error *error)
 {
-    Gs__Roster roster = GS__ROSTER__INIT;
-    roster.job = membership->nodes[0]->join->node->id;
+    roster.job = epochs->job;
+    roster.ticket = epochs->ticket;
+    roster.round_trip = epochs->round_trip;
     roster.generation = epochs->generation;
     roster.machine_count = membership->machine_count;
     roster.local_size = membership->local_size;
     roster.geometry = &epochs->geometry;
-    roster.news = (char *)news;
-    roster.outage = outage;
     roster.n_nodes = membership_size(membership);
     roster.nodes = calloc(roster.n_nodes, sizeof *roster.nodes);
 

@@ -8,7 +8,8 @@
 struct epochs {
     uint32_t number; /* of the latest; 0 until the job has assembled */
     uint32_t generation;
-    bool has_geometry; /* the one that carries tensors; until then `geometry` is for measuring */
+    uint64_t job, ticket; /* as in a roster */
+    bool has_geometry;    /* the one that carries tensors; until then `geometry` is for measuring */
     Gs__Geometry geometry;
     struct roster *roster; /* the latest, as worker 0 has it */
     double pace;           /* the bytes a second that it was planned to sum */
@@ -24,9 +25,9 @@ struct epochs {
 
 void epochs_free(struct epochs *epochs);
 
-/* Starts an epoch, and sends its roster. `news` and `outage` are as in that. */
+/* Starts an epoch, and sends its roster. `roster` comes with its news, outage and quorum. */
 enum status epochs_begin(struct epochs *epochs, const struct membership *membership,
-                         const char *news, double outage, struct error *error);
+                         Gs__Roster roster, struct error *error);
 
 /* True when this was the last node to be ready. */
 bool epochs_note_ready(struct epochs *epochs, const struct membership *membership,

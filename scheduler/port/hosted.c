@@ -36,12 +36,11 @@ static void stand_by(struct hosted_scheduler *hosted)
 /* A launcher's job has an address and a secret that its user never saw. */
 static void serve(struct hosted_scheduler *hosted)
 {
-    struct error verdict; /* this process hears it as every other does */
     bool is_listed = hosted->settings->job_name[0];
     if (is_listed)
         registry_publish(hosted->settings, (char *[]){program_invocation_short_name, NULL},
                          LOG_INFO);
-    service_run(hosted->service, (struct interrupt){check_dismissed, hosted}, &verdict);
+    service_host(hosted->service, (struct interrupt){check_dismissed, hosted});
     if (is_listed)
         registry_withdraw();
 }
@@ -60,10 +59,17 @@ enum status hosted_scheduler_start(struct hosted_scheduler *hosted, const struct
                                    struct error *error)
 {
     hosted->settings = settings;
-    if (settings_hosts_scheduler(settings))
-        TRY(service_open(settings, true, &hosted->service, error));
-    else if (settings->hosting != HOSTING_AUTO || settings->local_rank != 0)
+    if (settings_hosts_scheduler(settings)) {
+        /* A replacement for worker 0 may be on another host, or find the address in use. */
+        enum status status = service_open(settings, true, &hosted->service, error);
+        if (status != STATUS_OK && settings->min_machines != SETTING_UNSET &&
+            settings->machine_count > 1)
+            log_warning("%s; looking for a job that is running already", error->message);
+        else
+            TRY(status);
+    } else if (settings->hosting != HOSTING_AUTO || settings->local_rank != 0) {
         return STATUS_OK;
+    }
     TRY(thread_start(&hosted->thread, "gradsum-sched", run, hosted, error));
     hosted->has_thread = true;
     return STATUS_OK;

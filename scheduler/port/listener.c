@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <poll.h>
 #include <string.h>
+#include <unistd.h>
 #include <zmq.h>
 
 #include "common/base/clock.h"
@@ -69,6 +70,19 @@ static enum status open_checker(struct listener *listener, const struct secret *
     return STATUS_OK;
 }
 
+static enum status make_socket(struct listener *listener, const struct settings *settings,
+                               const char *endpoint, struct error *error)
+{
+    TRY(channel_open(&listener->channel, ZMQ_ROUTER, endpoint, &settings->secret, error));
+    TRY(channel_monitor(&listener->channel,
+                        ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED | HANDSHAKE_FAILURES, error));
+    zmq_setsockopt(listener->channel.socket, ZMQ_ROUTER_HANDOVER, &(int){1}, sizeof(int));
+    zmq_setsockopt(listener->channel.socket, ZMQ_ROUTER_MANDATORY, &(int){1}, sizeof(int));
+    /* Or a persistent scheduler would keep the connections of hosts that have died. */
+    zmq_setsockopt(listener->channel.socket, ZMQ_TCP_KEEPALIVE, &(int){1}, sizeof(int));
+    return settings->secret.size > 0 ? open_checker(listener, &settings->secret, error) : STATUS_OK;
+}
+
 enum status listener_open(struct listener *listener, const struct settings *settings, bool waits,
                           struct error *error)
 {
@@ -79,15 +93,7 @@ enum status listener_open(struct listener *listener, const struct settings *sett
         endpoint_for_machine(endpoint, settings);
     *listener = (struct listener){.strangers.port = settings->scheduler_port};
 
-    TRY(channel_open(&listener->channel, ZMQ_ROUTER, endpoint, &settings->secret, error));
-    TRY(channel_monitor(&listener->channel,
-                        ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED | HANDSHAKE_FAILURES, error));
-    zmq_setsockopt(listener->channel.socket, ZMQ_ROUTER_HANDOVER, &(int){1}, sizeof(int));
-    zmq_setsockopt(listener->channel.socket, ZMQ_ROUTER_MANDATORY, &(int){1}, sizeof(int));
-    /* Or a persistent scheduler would keep the connections of hosts that have died. */
-    zmq_setsockopt(listener->channel.socket, ZMQ_TCP_KEEPALIVE, &(int){1}, sizeof(int));
-    if (settings->secret.size > 0)
-        TRY(open_checker(listener, &settings->secret, error));
+    TRY(make_socket(listener, settings, endpoint, error));
     enum status status =
         bind_patiently(listener->channel.socket, endpoint, waits ? HANDOVER_SECONDS : 0, error);
     if (status != STATUS_OK && !settings_distributed(settings))
@@ -97,6 +103,21 @@ enum status listener_open(struct listener *listener, const struct settings *sett
     if (settings_distributed(settings))
         warn_if_exposed(listener, host_to_bind(settings));
     return STATUS_OK;
+}
+
+/* ZeroMQ wants an address, but only to name the socket by. */
+enum status listener_adopt(struct listener *listener, const struct settings *settings, int fd,
+                           struct error *error)
+{
+    char endpoint[ENDPOINT_SIZE];
+    *listener = (struct listener){.strangers.port = socket_own_port(fd), .has_warned = true};
+    endpoint_for_tcp(endpoint, "*", listener->strangers.port);
+    if (make_socket(listener, settings, endpoint, error) != STATUS_OK) {
+        close(fd);
+        return error->status;
+    }
+    zmq_setsockopt(listener->channel.socket, ZMQ_USE_FD, &fd, sizeof fd);
+    return bind_patiently(listener->channel.socket, endpoint, 0, error);
 }
 
 void listener_close(struct listener *listener)

@@ -17,6 +17,10 @@ struct listener {
  * failure too, the caller closes it. */
 enum status listener_open(struct listener *listener, const struct settings *settings, bool waits,
                           struct error *error);
+
+/* The same on a socket that is listening, which it takes over. */
+enum status listener_adopt(struct listener *listener, const struct settings *settings, int fd,
+                           struct error *error);
 void listener_close(struct listener *listener);
 
 /* Attends to handshakes and new connections, after waiting until `deadline` for those or mail. */

@@ -4,6 +4,7 @@
 #include "common/base/thread.h"
 #include "common/control/message.h"
 #include "common/settings/settings.h"
+#include "scheduler/own_worker.h"
 
 struct service;
 
@@ -11,6 +12,13 @@ struct service;
  * attempt has a few seconds to give the address up. */
 enum status service_open(const struct settings *settings, bool waits, struct service **created,
                          struct error *error);
+
+/* Takes over `fd`, which is listening. */
+enum status service_open_deputy(const struct settings *settings, int fd, struct own_worker own,
+                                struct service **created, struct error *error);
+
+/* For one in a worker. Told to `stop`, it leaves a running job to the next deputy. */
+void service_host(struct service *service, struct interrupt stop);
 
 /* Returns the job's verdict, once the nodes have been told. */
 enum status service_run(struct service *service, struct interrupt stop, struct error *error);

@@ -115,7 +115,8 @@ void status_query_add_observer(struct status_query *query, uint64_t token, doubl
 {
     if (query->observer_count < COUNT_OF(query->observers))
         query->observers[query->observer_count++] = token;
-    status_query_tick(query, now);
+    if (query->epochs->roster || !query->epochs->has_geometry) /* or a deputy is yet to take over */
+        status_query_tick(query, now);
 }
 
 void status_query_note(struct status_query *query, struct peer *peer, const Gs__Activity *answer,

@@ -150,17 +150,15 @@ def test_exit_without_finalize_is_named(new_job):
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
-@pytest.mark.parametrize("victim", ["scheduler", "worker 2", "worker 3"])
-def test_lost_node_is_named_by_every_survivor(new_job, victim, sent):
+@pytest.mark.parametrize("victim", [2, 3])
+def test_lost_worker_is_named_by_every_survivor(new_job, victim, sent):
     # A kill is noticed at once: with this timeout, nothing else would end the job in time.
     job = new_job(2, 1, 2, GRADSUM_TIMEOUT=600 if sent == signal.SIGKILL else 3)
     pids = job.start_all("endless").running_ranks()
-    is_worker = victim.startswith("worker")
-    os.kill(pids[int(victim[-1])] if is_worker else job.nodes[victim].pid, sent)
-    job.fails_with(rf"{victim} (at \S+|{HOST}) was lost", but=["worker 1" if is_worker else victim])
-    if is_worker:
-        machine = job.nodes["worker 1"].finish()
-        assert machine.returncode != 0 and "was lost" in machine.stderr
+    os.kill(pids[victim], sent)
+    job.fails_with(rf"worker {victim} {HOST} was lost", but=["worker 1"])
+    machine = job.nodes["worker 1"].finish()
+    assert machine.returncode != 0 and "was lost" in machine.stderr
 
 
 @pytest.mark.parametrize("victim", [0, 1])

@@ -25,7 +25,7 @@ fuzz_targets = {
   'messages': [[libgradsum_static_dep, common_dep], ['mesh_trunk_to_worker', 'trunk_send']],
   'node': [[libgradsum_static_dep, common_dep],
     ['connector_begin_epoch', 'connector_cancel', 'connector_close', 'connector_dial',
-     'connector_end_epoch', 'connector_open', 'getrandom', 'loop_start', 'scheduler_connection_close',
+     'connector_end_epoch', 'connector_open', 'getrandom', 'loop_start', 'scheduler_connection_close', 'scheduler_connection_listen',
      'scheduler_connection_open', 'scheduler_connection_send']],
   'local': [[libgradsum_static_dep, common_dep],
     ['accept4', 'bind', 'connect', 'getsockopt', 'lane_append', 'lane_on_summons', 'listen',

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "tests/simulation/world/control.h"
 #include "tests/simulation/world/rates.h"
 
 /* Sizes are far below the limits of their variables, so they are set directly. */
@@ -11,7 +12,7 @@ static void choose_settings(struct host *host)
     const Gs__Geometry *geometry = &job.shape.geometry;
     bool shares_link = host->is_server && !job.shape.is_plain && one_in(6);
     *settings = job.settings;
-    settings->machine = host->is_server ? SETTING_UNSET : (int)host->index;
+    settings->machine = host->is_server ? SETTING_UNSET : (int)(host->index % job.shape.workers);
     settings->window_bytes = geometry->window_bytes;
     settings->chunk_bytes = geometry->chunk_bytes;
     settings->partition_bytes = geometry->partition_bytes;
@@ -28,6 +29,7 @@ void host_add(bool is_server)
     struct error error;
     host->index = job.host_count++;
     host->is_server = is_server;
+    host->is_split_off = job.split_until > now() && one_in(2);
     host->turns = FIFO_OF(void *);
     host->actor.pace = job.shape.is_plain ? job.shape.pace : 1e-6 * any_magnitude(2, 256);
     host->rate = job.shape.is_plain || one_in(2) ? 1e7 : any_rate();
@@ -40,5 +42,7 @@ void host_add(bool is_server)
 void host_exit(struct host *host)
 {
     host->actor.gone = true;
-    member_stop(&host->member);
+    if (host != &job.daemon)
+        member_stop(&host->member);
+    control_hang_up(host);
 }

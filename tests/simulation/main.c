@@ -7,6 +7,7 @@
 
 #include "common/base/cli.h"
 #include "common/base/descriptors.h"
+#include "tests/simulation/program/training.h"
 #include "tests/simulation/program/workload.h"
 #include "tests/simulation/run.h"
 
@@ -32,7 +33,7 @@ static const enum collective op_kinds[][2] = {
 
 struct run {
     int64_t first_seed, seeds, machines;
-    bool verbose;
+    bool verbose, is_elastic;
 
     uint64_t bytes; /* these are for a timed job */
     int op;
@@ -61,7 +62,15 @@ static void run_random_job(const struct run *run, uint32_t unused)
 {
     (void)unused;
     struct shape shape = draw_shape();
-    workload_draw(shape.workers, any_magnitude(1024, 32768));
+    if (run->is_elastic) {
+        shape.workers = 2 + below(6);
+        shape.servers = below(3);
+        shape.min_workers = 1 + below(shape.workers) / (1 + below(3));
+        shape.has_only_clear_losses = one_in(2);
+        training_draw();
+    } else {
+        workload_draw(shape.workers, any_magnitude(1024, 32768));
+    }
     run_job(shape, run->tally, run->verbose);
 }
 
@@ -116,6 +125,11 @@ static bool passes(const struct run *run, int64_t seed,
     return status == 0;
 }
 
+struct coverage {
+    uint64_t count;
+    const char *what;
+};
+
 static bool random_jobs_pass(const struct run *run)
 {
     const struct tally *tally = run->tally;
@@ -123,10 +137,7 @@ static bool random_jobs_pass(const struct run *run)
         if (!passes(run, seed, run_random_job, 0))
             return false;
     }
-    const struct {
-        uint64_t count;
-        const char *what;
-    } covered[] = {
+    const struct coverage of_plain[] = {
         {tally->results, "results checked"},
         {tally->group_results, "of them in groups"},
         {tally->closed_groups, "ranks saw a group closed"},
@@ -140,12 +151,24 @@ static bool random_jobs_pass(const struct run *run)
         {tally->landed_results, "results that landed in a tensor"},
         {tally->resumed_sessions, "new connections to the scheduler"},
         {tally->lost_jobs, "jobs ended by a lost worker"},
+        {tally->takeovers, "schedulers replaced"},
+        {0},
+    };
+    const struct coverage of_elastic[] = {
+        {tally->steps, "results checked"},
+        {tally->regroupings, "times a rank regrouped"},
+        {tally->newcomers, "newcomers took the state"},
+        {tally->settled_commits, "commits that a loss cut short, but that counted"},
+        {tally->takeovers, "schedulers replaced"},
+        {tally->quorums_lacked, "jobs in which a side stopped for want of a quorum"},
+        {0},
     };
     bool covers_all = true;
     printf("%" PRId64 " jobs:\n", run->seeds);
-    for (size_t i = 0; i < COUNT_OF(covered); i++) {
-        printf("%10" PRIu64 " %s\n", covered[i].count, covered[i].what);
-        covers_all &= covered[i].count > 0;
+    for (const struct coverage *each = run->is_elastic ? of_elastic : of_plain; each->what;
+         each++) {
+        printf("%10" PRIu64 " %s\n", each->count, each->what);
+        covers_all &= each->count > 0;
     }
     if (run->seeds >= SEEDS_THAT_COVER_ALL && !covers_all)
         fail("the mishaps no longer reach what they should");
@@ -195,6 +218,8 @@ int main(int argc, char **argv)
     const struct cli_option options[] = {
         {"seeds", CLI_INTEGER, &run.seeds, "N", "Random jobs to run (default 500)", .min = 1,
          .max = 1e9},
+        {"elastic", CLI_FLAG, &run.is_elastic,
+         .help = "Make them elastic, and have workers come and go"},
         {"first", CLI_INTEGER, &run.first_seed, "SEED", "The first one's (default 1)", .max = 1e15},
         {"machines", CLI_INTEGER, &run.machines, "N",
          "Instead, count the scheduler's messages with N workers and N servers", .min = 2,

@@ -23,6 +23,19 @@ def test_every_result_is_right_and_no_job_deadlocks(first, seeds):
     assert int(re.match(rf"{seeds} jobs:\s+(\d+) results checked", done.stdout)[1]) > 10 * seeds
 
 
+@pytest.mark.parametrize(
+    ("first", "seeds"),
+    [
+        (1001, 500),
+        pytest.param(1, 30, marks=pytest.mark.sanitize),
+        pytest.param(2001, 10_000, marks=pytest.mark.slow),
+    ],
+)
+def test_a_step_is_applied_everywhere_or_nowhere_and_there_is_never_a_second_job(first, seeds):
+    done = simulate("--elastic", "--first", str(first), "--seeds", str(seeds))
+    assert int(re.search(r"(\d+) times a rank regrouped", done.stdout)[1]) > seeds / 2
+
+
 def test_a_seed_repeats_its_job_exactly():
     one, other = (simulate("--seeds", "10", "--verbose") for _ in range(2))
     assert " is killed" in one.stderr

@@ -56,12 +56,28 @@ static enum status take_latest_job(struct worker *worker, struct interrupt inter
     return STATUS_OK;
 }
 
+static Gs__Envelope *recall(void *member, bool *is_agreed)
+{
+    return member_recall(member, is_agreed);
+}
+
+static enum status start_deputy(struct instance *instance, struct error *error)
+{
+    struct member *member = &instance->worker.member;
+    int fd = member->joiner.deputy_fd;
+    member->joiner.deputy_fd = -1;
+    struct own_worker own = {member->joiner.id, recall, member};
+    return fd < 0 ? STATUS_OK
+                  : deputy_start(&instance->deputy, &instance->settings, fd, own, error);
+}
+
 static enum status await_assembly(struct instance *instance, struct interrupt interrupt,
                                   struct group **job, struct error *error)
 {
     struct worker *worker = &instance->worker;
     TRY(member_await(&worker->member, &worker->has_geometry, interrupt, error));
     hosted_scheduler_note_assembly(&instance->scheduler);
+    TRY(start_deputy(instance, error));
     struct joining joining = {&worker->member, interrupt};
     lock(worker);
     enum status status =
@@ -101,6 +117,7 @@ static void destroy(struct instance *instance)
     worker_stop(&instance->worker);
     close_device(instance->worker.runtime.device_state);
     allocator_close(&instance->allocator);
+    deputy_stop(&instance->deputy);
     member_close(&instance->worker.member);
     hosted_scheduler_stop(&instance->scheduler);
     free(instance);

@@ -2,6 +2,7 @@
  * of the worker's groups. */
 #pragma once
 
+#include "scheduler/port/deputy.h"
 #include "scheduler/port/hosted.h"
 #include "worker/lib/lane/allocator.h"
 #include "worker/lib/worker.h"
@@ -12,6 +13,7 @@ struct instance {
     struct worker worker;
     struct allocator allocator;
     struct hosted_scheduler scheduler;
+    struct deputy deputy;
 };
 
 static inline struct instance *instance_of(const struct group *group)

@@ -92,10 +92,20 @@ static bool waits_at_commit(const struct worker *worker)
            generations->commit.regroups && generations->commit.generation == worker->job->info.id;
 }
 
+static void announce_commit(struct worker *worker)
+{
+    Gs__Generation generation = GS__GENERATION__INIT;
+    generation.id = worker->job->info.id;
+    member_send(&worker->member, ENVELOPE(AT_COMMIT, at_commit, &generation));
+}
+
 void generations_hear_agreement(struct worker *worker, const Gs__Generation *agreement)
 {
     struct generations *generations = &worker->generations;
-    if (agreement->id != worker->job->info.id || waits_at_commit(worker))
+    if (agreement->id != worker->job->info.id)
+        return;
+    member_signal(&worker->member, &worker->member.knows_agreement);
+    if (waits_at_commit(worker))
         return;
     generations->commits = max_u64(generations->commits, agreement->commits);
     generations->stateless_commits = min_u64(generations->stateless_commits, agreement->commits);
@@ -132,10 +142,8 @@ enum status generations_test_commit(struct worker *worker, struct error *error)
     enum status status = request_wait(generations->commit.request, 0, error);
     count_commit(generations);
     if (waits_at_commit(worker) && generations->is_agreed) {
-        Gs__Generation generation = GS__GENERATION__INIT;
-        generation.id = worker->job->info.id;
         member_clear_signal(&worker->member, &generations->is_agreed);
-        member_send(&worker->member, ENVELOPE(AT_COMMIT, at_commit, &generation));
+        announce_commit(worker);
     }
     bool has_ended = worker->member.state == MEMBER_ENDED;
     if (status == STATUS_PENDING || (!generations->is_agreed && !has_ended))
@@ -165,6 +173,14 @@ void generations_finish(struct worker *worker)
 void generations_depart(struct worker *worker)
 {
     say_goodbye(worker, true);
+}
+
+void generations_restate(struct worker *worker)
+{
+    if (waits_at_commit(worker))
+        announce_commit(worker);
+    if (worker->generations.is_finishing)
+        generations_finish(worker);
 }
 
 void generations_close(struct worker *worker)

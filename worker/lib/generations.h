@@ -30,4 +30,7 @@ enum status generations_test_commit(struct worker *worker, struct error *error);
 void generations_finish(struct worker *worker);
 void generations_depart(struct worker *worker);
 
+/* For a new scheduler. */
+void generations_restate(struct worker *worker);
+
 void generations_close(struct worker *worker);

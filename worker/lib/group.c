@@ -71,14 +71,14 @@ static enum status make_roster(const struct group *group, struct roster **roster
                         : roster_copy(job, roster, error);
 }
 
-enum status group_join(struct group *group, uint32_t request, struct error *error)
+static void send_join(const struct group *group)
 {
     uint8_t members[MAX_GROUPED_RANKS / 8] = {0};
-    TRY(make_roster(group, &group->info.roster, error));
     Gs__GroupJoin join = GS__GROUP_JOIN__INIT;
-    join.request = group->request = request;
+    join.request = group->request;
+    join.known_id = group->has_lanes ? group->info.id : 0;
     join.generation = group->info.roster->generation;
-    join.name = group->info.name;
+    join.name = (char *)group->info.name;
     join.members =
         (ProtobufCBinaryData){divide_up(roster_worker_count(member_of(group)->roster), 8), members};
     for (uint32_t i = 0; i < group->size; i++) {
@@ -86,7 +86,22 @@ enum status group_join(struct group *group, uint32_t request, struct error *erro
         join.digest = scramble(join.digest + group->ranks[i] + 1);
     }
     member_send(member_of(group), ENVELOPE(GROUP_JOIN, group_join, &join));
+}
+
+enum status group_join(struct group *group, uint32_t request, struct error *error)
+{
+    TRY(make_roster(group, &group->info.roster, error));
+    group->request = request;
+    send_join(group);
     return STATUS_OK;
+}
+
+void group_restate(struct group *group)
+{
+    if (!group_is_job(&group->info))
+        send_join(group);
+    if (group->has_lanes)
+        intake_restate(&group->pipeline.intake);
 }
 
 enum status group_open_lanes(struct group *group, struct error *error)

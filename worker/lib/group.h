@@ -31,6 +31,9 @@ void group_destroy(struct group *group, bool is_spent);
 /* Asks the scheduler for its id. */
 enum status group_join(struct group *group, uint32_t request, struct error *error);
 
+/* Tells a new scheduler all that it has asked and been told. */
+void group_restate(struct group *group);
+
 /* Once the job has its geometry, these give it a roster and lanes, and then all else. */
 enum status group_open_lanes(struct group *group, struct error *error);
 enum status group_open(struct group *group, struct error *error);

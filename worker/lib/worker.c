@@ -55,6 +55,7 @@ static enum status open_group(struct worker *worker, struct group *group, uint32
                               struct error *error)
 {
     group->info.id = id;
+    worker->last_group_id = (uint32_t)max_u64(worker->last_group_id, id);
     TRY(group_open_lanes(group, error));
     if (worker->member.state == MEMBER_RUNNING)
         TRY(group_connect(group, error));
@@ -184,6 +185,8 @@ static void hear(struct member *member, const Gs__Envelope *envelope)
         hear_group_id(worker, envelope->group_id);
         break;
     case GS__ENVELOPE__BODY_GROUP_CLOSED:
+        worker->closed_groups[worker->closed_count++ % MAX_CLOSED_GROUPS] =
+            envelope->group_closed->id;
         if ((group = find_group(worker, envelope->group_closed->id)) && group->is_leaving)
             remove_group(worker, group);
         break;
@@ -205,6 +208,19 @@ static void hear(struct member *member, const Gs__Envelope *envelope)
     default:
         break;
     }
+}
+
+static void restate(struct member *member)
+{
+    struct worker *worker = worker_of(member);
+    for (struct group *group = worker->job; group; group = group->newer)
+        group_restate(group);
+    generations_restate(worker);
+    Gs__Restated restated = GS__RESTATED__INIT;
+    restated.last_group = worker->last_group_id;
+    restated.closed_groups = worker->closed_groups;
+    restated.n_closed_groups = min_u64(worker->closed_count, MAX_CLOSED_GROUPS);
+    member_send(member, ENVELOPE(RESTATED, restated, &restated));
 }
 
 /* ---- Epochs ---- */
@@ -326,7 +342,7 @@ enum status worker_start(struct worker *worker, const struct settings *settings,
 {
     static const struct member_role role = {
         ROLE_WORKER,       count_loops, follow_roster, connect_groups,
-        disconnect_groups, fail_groups, hear};
+        disconnect_groups, fail_groups, hear,          restate};
     struct member *member = &worker->member;
     *worker = (struct worker){
         .runtime = {getpid(), member, .commands = FIFO_OF(struct command),

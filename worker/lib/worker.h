@@ -31,6 +31,8 @@ struct worker {
 
     struct group *job; /* the first of the latest generation's groups */
     uint32_t request_count;
+    uint32_t last_group_id;
+    uint32_t closed_groups[MAX_CLOSED_GROUPS], closed_count; /* a ring of the latest ids */
     struct fifo early; /* local messages for groups that are not open here yet */
 
     struct generations generations;

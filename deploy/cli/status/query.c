@@ -71,6 +71,8 @@ static bool accept_overview(const Gs__Envelope *envelope)
     if (!is_within(overview->age, 0, UINT32_MAX))
         return false;
     make_printable(overview->waiting_for);
+    for (size_t i = 0; i < overview->n_changes; i++)
+        make_printable(overview->changes[i]->news);
     for (size_t i = 0; i < overview->n_nodes; i++) {
         const Gs__NodeStatus *node_status = overview->nodes[i];
         if (!node_status->node || !is_within(node_status->share, 0, 1))
@@ -94,7 +96,7 @@ static void describe_other_answer(const Gs__Envelope *answer, const struct job_r
 }
 
 static enum status await_answer(struct channel *channel, const struct job_record *target,
-                                Gs__Envelope **answer, struct error *error)
+                                bool may_move, Gs__Envelope **answer, struct error *error)
 {
     const double timeout = STRANGER_SECONDS - 1;
     zmq_pollitem_t items[] = {{.socket = channel->socket, .events = ZMQ_POLLIN},
@@ -102,7 +104,8 @@ static enum status await_answer(struct channel *channel, const struct job_record
     for (double deadline = clock_now() + timeout; clock_now() < deadline;) {
         zmq_poll(items, COUNT_OF(items), clock_ms_until(deadline));
         if (message_receive(channel->socket, NULL, answer)) {
-            if (accept_overview(*answer))
+            if (accept_overview(*answer) ||
+                (may_move && *answer && (*answer)->body_case == GS__ENVELOPE__BODY_MOVED))
                 return STATUS_OK;
             describe_other_answer(*answer, target, error);
             message_free(*answer);
@@ -117,12 +120,32 @@ static enum status await_answer(struct channel *channel, const struct job_record
                 address_of(target), timeout);
 }
 
-enum status query_job(const struct job_record *target, Gs__Envelope **answer, struct error *error)
+static enum status query_at(const struct job_record *target, bool may_move, Gs__Envelope **answer,
+                            struct error *error)
 {
     struct channel channel = {0};
     enum status status = ask(&channel, target, error);
     if (status == STATUS_OK)
-        status = await_answer(&channel, target, answer, error);
+        status = await_answer(&channel, target, may_move, answer, error);
     channel_close(&channel);
     return status;
+}
+
+/* This host may know of a deputy that has taken over, and a scheduler that was started again does.
+ */
+enum status query_job(const struct job_record *target, Gs__Envelope **answer, struct error *error)
+{
+    struct job_record moved = *target, deputy;
+    if (registry_find_deputy(target->endpoint, &deputy)) {
+        endpoint_for_tcp(moved.endpoint, deputy.deputy_address, deputy.deputy_port);
+        if (query_at(&moved, false, answer, error) == STATUS_OK)
+            return STATUS_OK;
+    }
+    TRY(query_at(target, true, answer, error));
+    if ((*answer)->body_case != GS__ENVELOPE__BODY_MOVED)
+        return STATUS_OK;
+    endpoint_for_tcp(moved.endpoint, (*answer)->moved->address, (int)(*answer)->moved->port);
+    message_free(*answer);
+    *answer = NULL;
+    return query_at(&moved, false, answer, error);
 }

@@ -66,7 +66,6 @@ STOPS = {
     "sigterm-to-scheduler": ("daemons", to_daemon("gradsum-scheduler", SIGTERM), 143),
     "sigterm-to-server": ("run", stop_server_then_job, 143),
     "sigusr1-alone": ("alone", to_launcher(SIGUSR1), 128 + SIGUSR1),
-    "scheduler-lost": ("daemons", to_daemon("gradsum-scheduler", SIGKILL), 1),
     "rank-1-lost": ("run", to_rank(1, SIGKILL), 137),
     "rank-0-lost": ("machines", to_rank(0, SIGKILL), 137),
 }

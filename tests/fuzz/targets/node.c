@@ -46,9 +46,18 @@ WRAP(enum status, scheduler_connection_open)
     return STATUS_OK;
 }
 
-WRAP(void, scheduler_connection_close)(struct scheduler_connection *closed)
+WRAP(void, scheduler_connection_close)(struct scheduler_connection *closed, bool lingers)
 {
-    (void)closed;
+    (void)closed, (void)lingers;
+}
+
+WRAP(enum status, scheduler_connection_listen)
+(const char *address, int *port, int *fd, struct error *error)
+{
+    (void)address, (void)error;
+    *port = 2;
+    *fd = -1;
+    return STATUS_OK;
 }
 
 /* The scheduler would hang up on a longer one. */

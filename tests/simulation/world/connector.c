@@ -104,7 +104,8 @@ static bool is_admitted(struct dial *dial, struct host *callee)
                           .from = caller->roster->self};
     struct route route;
     if (hello.purpose != PURPOSE_GAUGE &&
-        (!listener->roster || listener->roster->epoch != caller->roster->epoch))
+        (!listener->roster || listener->roster->epoch != caller->roster->epoch ||
+         listener->roster->job != caller->roster->job))
         return false;
     if (!listener->params.admit(listener->params.owner, &hello, &route))
         fail("%s hung up on %s", callee->name, caller->host->name);

@@ -3,7 +3,10 @@
 
 #include "tests/simulation/world/job.h"
 
-void control_start_scheduler(void);
+void control_start_daemon(void);
+
+/* For a host whose scheduler has just gone. */
+void control_hang_up(const struct host *host);
 
 /* Whatever is on its way in either direction is lost, and the host soon connects again. */
 void control_reset(struct host *host);

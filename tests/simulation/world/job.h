@@ -1,4 +1,4 @@
-/* One simulated job: its hosts, the paths between them, and the scheduler that they write to. */
+/* One simulated job: its hosts, the paths between them, and the schedulers that they write to. */
 #pragma once
 
 #include "server/server.h"
@@ -10,11 +10,11 @@ enum {
     HOST_NAME_SIZE = 32,
 };
 
-/* A worker machine with one process, or a server daemon. */
+/* A worker machine with one process, a server daemon, or the scheduler daemon. */
 struct host {
     struct actor actor;
     char name[HOST_NAME_SIZE];
-    uint32_t index; /* among the job's hosts; a worker's is its rank */
+    uint32_t index; /* among the job's hosts; a first worker's is its first rank */
     bool is_server;
     bool is_struck;             /* by a mishap that the job may give it up for */
     double rate, flooded_until; /* of its link, as far as measuring goes */
@@ -23,6 +23,10 @@ struct host {
     double receiving_until;
     double busy_until[MAX_LANES]; /* each thread there */
     double cut_until, cut_from_servers_until;
+    bool is_split_off; /* on the other side of the job's split */
+
+    struct scheduler *scheduler; /* in a worker, NULL until somebody calls its deputy */
+    bool scheduler_has_exited;
 
     struct settings settings;
     union {
@@ -38,12 +42,15 @@ struct host {
 /* What a seed decides, besides the workload and the delays. */
 struct shape {
     uint32_t workers, servers;
-    Gs__Geometry geometry;                         /* where a size is 0, the scheduler chooses it */
-    uint32_t mishaps;                              /* at most */
-    bool has_tight_rings;                          /* that fill before the window does */
-    bool is_plain;                                 /* with one pace and no colocated server */
-    double pace;                                   /* that one */
-    double link_rate;                              /* in bytes a second, for timed links; else 0 */
+    Gs__Geometry geometry;      /* where a size is 0, the scheduler chooses it */
+    uint32_t min_workers;       /* 0 unless it is elastic */
+    bool has_only_clear_losses; /* nothing hangs or is cut off, so an elastic job can tell what
+                                   happened */
+    uint32_t mishaps;           /* at most */
+    bool has_tight_rings;       /* that fill before the window does */
+    bool is_plain;              /* with one pace and no colocated server */
+    double pace;                /* that one */
+    double link_rate;           /* in bytes a second, for timed links; else 0 */
     double chunk_seconds, seconds_per_summed_byte; /* that threads take there */
 };
 
@@ -52,6 +59,7 @@ struct tally {
     uint64_t results, group_results, closed_groups;
     uint64_t epochs, settled_chunks, healings, returned_servers, resumed_sessions, lost_jobs;
     uint64_t new_shares, remeasured, paired_chunks, landed_results;
+    uint64_t takeovers, regroupings, newcomers, settled_commits, quorums_lacked, steps;
     uint64_t scheduler_messages;          /* in and out */
     double last_submitted, last_finished; /* these two for a run of one job */
 };
@@ -60,9 +68,11 @@ struct job {
     struct shape shape;
     struct settings settings;
     struct tally *tally;
-    struct scheduler *scheduler;
-    bool scheduler_has_exited, may_drop_any_server;
-    struct actor world; /* for the scheduler and the network */
+    struct host daemon;
+    struct host *in_charge; /* whose scheduler has sent the latest roster */
+    bool may_drop_any_server;
+    struct actor world; /* for the network */
+    double split_until;
     struct host *hosts[MAX_HOSTS];
     uint32_t host_count;
     bool has_worked; /* a worker has been connected for tensors */

@@ -156,6 +156,8 @@ static enum status add_name(struct intake *intake, const struct request *request
         name->id = intake->name_count;
     }
     intake->name_count++;
+    name->older = intake->newest_name;
+    intake->newest_name = name;
     *added = name;
     return STATUS_OK;
 }
@@ -196,13 +198,15 @@ static enum status claim_name(struct intake *intake, struct request *request, co
     return STATUS_OK;
 }
 
+/* Under the lock. */
 static void declare(const struct intake *intake, struct name *name)
 {
     Gs__Declare message = GS__DECLARE__INIT;
     message.name = name->text;
     message.description =
         (ProtobufCBinaryData){sizeof name->description, (uint8_t *)&name->description};
-    message.priority = name->wished_priority;
+    message.priority = name->priority;
+    message.known_id = name->has_id ? name->id + 1 : 0;
     message.group = intake->group->id;
     member_send(member_of(intake), ENVELOPE(DECLARE, declare, &message));
 }
@@ -253,12 +257,12 @@ enum status intake_submit(struct intake *intake, struct request *request, const 
     }
     enlist(intake, request);
     bool stranded = check_departures(intake, request, error) != STATUS_OK;
+    if (is_new)
+        declare(intake, request->name);
     pthread_mutex_unlock(&intake->mutex);
 
     /* After the unlock, or the progress thread would wake only to wait for it. */
     wake(intake);
-    if (is_new)
-        declare(intake, request->name);
     if (stranded)
         fault_report(intake->group->faults, error);
     return STATUS_OK;
@@ -470,14 +474,29 @@ void intake_report_stall(struct intake *intake, const char *complaint, bool give
         FAULT(member_of(intake)->mesh.faults, STATUS_TIMEOUT, "%s", complaint);
 }
 
-void intake_announce_leaving(struct intake *intake)
+static void send_leaving(const struct intake *intake)
 {
     Gs__Leaving leaving = GS__LEAVING__INIT;
     leaving.group = intake->group->id;
     leaving.collectives = intake->submitted[ORDER_CALL];
     leaving.push_pulls = intake->submitted[ORDER_PRIORITY];
+    member_send(member_of(intake), ENVELOPE(LEAVING, leaving, &leaving));
+}
+
+void intake_announce_leaving(struct intake *intake)
+{
     if (!atomic_exchange(&intake->has_left, true))
-        member_send(member_of(intake), ENVELOPE(LEAVING, leaving, &leaving));
+        send_leaving(intake);
+}
+
+void intake_restate(struct intake *intake)
+{
+    pthread_mutex_lock(&intake->mutex);
+    for (struct name *name = intake->newest_name; name; name = name->older)
+        declare(intake, name);
+    if (intake->has_left)
+        send_leaving(intake);
+    pthread_mutex_unlock(&intake->mutex);
 }
 
 bool intake_is_closed(struct intake *intake)

@@ -17,6 +17,7 @@ struct intake {
     struct task *task; /* posted on the progress thread whenever there is news */
 
     void *names; /* a tsearch() tree */
+    struct name *newest_name;
     uint32_t name_count;
     struct request *oldest;
     struct request *newest;
@@ -44,6 +45,7 @@ struct name {
     bool warned;
     uint64_t uses;
     const struct request *in_flight;
+    struct name *older;
 
     bool has_id; /* the scheduler has answered with the two below, which no longer change */
     uint32_t id;
@@ -101,6 +103,9 @@ void intake_report_stall(struct intake *intake, const char *complaint, bool give
 
 /* Tells the group that this rank will submit no more, unless it has done so. */
 void intake_announce_leaving(struct intake *intake);
+
+/* Tells a new scheduler of the names, and of that. */
+void intake_restate(struct intake *intake);
 
 /* Whether it has done that, and all of its messages have been taken. */
 bool intake_is_closed(struct intake *intake);
