@@ -61,7 +61,7 @@ struct recovery {
         bool has_restated, has_exited;
         bool had_no_say; /* it exited before any other scheduler could have gone on with it */
         double next_trial;
-    } * ranks;
+    } * ranks;           /* and then the servers */
     struct fifo backlog; /* of struct held_message */
     bool has_taken_over;
 };

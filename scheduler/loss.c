@@ -301,12 +301,51 @@ static enum status check_silence(struct scheduler *scheduler, struct peer *peer,
     return settle(scheduler, peer, now, error);
 }
 
+/* A worker that dies before it has made an epoch's connections leaves none to break. So if its
+ * connection to the scheduler has closed too, another machine tries its port. */
+static void look_for(struct scheduler *scheduler, struct peer *worker, double now)
+{
+    const struct membership *membership = &scheduler->membership;
+    if (worker->join->is_server || scheduler->phase != PHASE_RUNNING ||
+        !scheduler->epochs.has_geometry || worker->ready_in == scheduler->epochs.number ||
+        now < worker->standby.next_trial || ping(worker))
+        return;
+    Gs__Trial trial = GS__TRIAL__INIT;
+    trial.number = worker->standby.trial = ++scheduler->trial_count;
+    trial.node = worker->join->node;
+    worker->standby.next_trial = now + timing_retry(scheduler->settings->timeout);
+    for (uint32_t rank = 0; rank < membership_worker_count(membership); rank++) {
+        if (ping(membership->nodes[rank])) {
+            session_send(&membership->nodes[rank]->session, ENVELOPE(TRIAL, trial, &trial));
+            return;
+        }
+    }
+}
+
+enum status loss_hear_trial(struct scheduler *scheduler, const struct peer *reporter,
+                            const Gs__Trial *trial, double now, struct error *error)
+{
+    for (struct peer *peer = scheduler->membership.newest; peer && trial->was_refused;
+         peer = peer->older) {
+        if (peer->join->is_server || peer->standby.trial != trial->number || ping(peer))
+            continue;
+        error_set(
+            error, STATUS_PEER,
+            "%s was lost: its connection closed, and %s finds that nothing listens there any more",
+            peer->label, reporter->label);
+        error->link_fault.kind = LINK_FAULT_REFUSED;
+        return settle(scheduler, peer, now, error);
+    }
+    return STATUS_OK;
+}
+
 enum status loss_tick(struct scheduler *scheduler, double now, struct error *error)
 {
     uint32_t generation = scheduler->epochs.generation; /* a new one has another list */
     for (struct peer *peer = scheduler->membership.newest, *older;
          peer && generation == scheduler->epochs.generation; peer = older) {
         older = peer->older;
+        look_for(scheduler, peer, now);
         TRY(pursue_inquiry(scheduler, peer, now, error));
         if (!peer->stands_by && !peer->farewell)
             TRY(check_silence(scheduler, peer, now, error));

@@ -19,6 +19,8 @@ enum status loss_hear_link_fault(struct scheduler *scheduler, struct peer *repor
                                  const Gs__LinkFault *fault, double now, struct error *error);
 enum status loss_hear_ping(struct scheduler *scheduler, struct peer *peer, double now,
                            struct error *error);
+enum status loss_hear_trial(struct scheduler *scheduler, const struct peer *reporter,
+                            const Gs__Trial *trial, double now, struct error *error);
 void loss_hear_ready(struct scheduler *scheduler, struct peer *peer, const Gs__Ready *ready);
 
 enum status loss_tick(struct scheduler *scheduler, double now, struct error *error);

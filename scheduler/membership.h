@@ -54,7 +54,7 @@ struct peer {
     bool stands_by; /* these are for a server */
     bool has_served;
     uint32_t futile_drops;
-    struct standby standby;
+    struct standby standby; /* its trial is for a missing worker too */
 
     uint32_t metered_in; /* the gauge that awaits its reading, or 0 */
     double pace_heard_at;

@@ -267,7 +267,9 @@ static enum status check_majority(const struct scheduler *scheduler,
     return FAIL(error, STATUS_PEER,
                 "%s, and only %u of %u worker machines are within reach; they stop, as the others "
                 "may be going on",
-                attendance->absence.message, present, quorum->count);
+                attendance->absence.status == STATUS_OK ? scheduler->recovery.resumption->cause
+                                                        : attendance->absence.message,
+                present, quorum->count);
 }
 
 /* ---- Taking over ---- */

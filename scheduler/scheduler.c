@@ -70,6 +70,7 @@ static enum status dispatch_from_worker(struct scheduler *scheduler, struct peer
     case GS__ENVELOPE__BODY_LEAVING:
         return groups_leave(&scheduler->groups, worker, envelope->leaving, error);
     case GS__ENVELOPE__BODY_TRIAL:
+        TRY(loss_hear_trial(scheduler, worker, envelope->trial, now, error));
         return standby_hear_trial(scheduler, worker, envelope->trial, now, error);
     case GS__ENVELOPE__BODY_AT_COMMIT:
         return regrouping_hear_at_commit(scheduler, envelope->at_commit, now, error);

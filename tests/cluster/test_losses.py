@@ -56,7 +56,7 @@ def test_job_outlives_the_loss_or_every_survivor_names_it(netlab, tmp_path, role
     if not is_outlived:
         wait_until(lambda: any(node.process.poll() is not None for node in survivors), seconds=20)
     elif role == "scheduler":
-        wait_until(lambda: "has taken over" in job.workers[0].errors, *survivors, seconds=30)
+        wait_until(lambda: "has taken over" in job.workers[0].errors, seconds=30)
     stop_file.touch()
     statuses = wait_for(survivors, timeout=30)
     logs = [node.errors for node in survivors]
