@@ -353,7 +353,9 @@ enum status tcp_create(const struct conn_params *params, int fd, struct conn **c
     struct channel *channel = &tcp->channel;
     channel->conn.route = "TCP";
     channel->watch.ready = socket_ready;
-    channel->ring.bytes = pages_map_dense(channel_ring_room(channel));
+    /* The kernel may take long to find a huge page, which a flood would time as a slow link. */
+    bool is_large = params->ring_bytes > GAUGE_RING_BYTES;
+    channel->ring.bytes = (is_large ? pages_map_dense : pages_map)(channel_ring_room(channel));
     tcp->lent_headers = pages_map(lent_header_count(tcp) * sizeof(struct frame));
     enum status status = channel->ring.bytes && tcp->lent_headers
                              ? loop_watch(params->loop, fd, &channel->watch, error)
