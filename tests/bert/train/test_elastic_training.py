@@ -31,6 +31,9 @@ def test_every_loss_is_that_of_an_undisturbed_run(training):
     run.goes_on()
     run.replace()
     run.goes_on()
+    os.killpg(run.job.nodes["scheduler"].pid, signal.SIGKILL)
+    run.wait_until(lambda: "has taken over" in run.log(0))
+    run.goes_on()
     run.lose(0)
     run.goes_on()
     calm = run.undisturbed(run.stop())
@@ -132,6 +135,17 @@ def test_rank_0_that_is_lost_while_it_saves_the_model_leaves_that_to_the_next(tr
     run.lose(0)
     assert run.machines[1].finish().returncode == 0, run.log(1)
     assert "saved the model" in run.log(1) and read_weights(run.output(1))
+
+
+def test_machine_that_hosts_the_scheduler_can_leave(training):
+    run = training(3, *ONE_SEQUENCE)
+    run.goes_on()
+    os.killpg(run.job.nodes["scheduler"].pid, signal.SIGKILL)
+    run.wait_until(lambda: "has taken over" in run.log(0))
+    run.lose(0, signal.SIGTERM)
+    assert run.machines[0].finish().returncode == 0, run.log(0)
+    run.goes_on()
+    run.assert_exact()
 
 
 def test_replacement_with_other_options_fails_alone(training):
