@@ -298,7 +298,7 @@ static enum status seat(struct scheduler *scheduler, const struct attendance *at
         struct peer *peer = membership->nodes[seat];
         TRY(links_attach(&scheduler->epochs.links, membership, peer, error));
         peer->link->rate = fmin(fmax(peer->join->node->link_rate, 0), MAX_RATE);
-        peer->last_heard = peer->link->changed_at = now;
+        peer->link->changed_at = now;
         peer->said_goodbye = false; /* the backlog says it again */
     }
     for (struct peer *worker = membership->outside; worker; worker = worker->older)

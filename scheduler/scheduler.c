@@ -309,6 +309,8 @@ enum status scheduler_create(const struct settings *settings, struct outbox outb
         .phase = PHASE_ASSEMBLING,
         .has_begun = true,
         .started_at = now,
+        .last_tick = now,
+        .awake_since = -INFINITY,
         .next_notice = notice_period,
         .groups.membership = &scheduler->membership,
         .epochs.survey = {&scheduler->membership, .links = &scheduler->epochs.links},

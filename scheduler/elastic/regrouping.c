@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "common/base/clock.h"
 #include "scheduler/elastic/outside.h"
 #include "scheduler/phrases.h"
 
@@ -103,13 +104,22 @@ static enum status check_quorum(const struct scheduler *scheduler, const struct 
     return STATUS_OK;
 }
 
-/* A machine that has long been silent may have followed another scheduler before it died. */
+/* A machine that has long been silent may have followed another scheduler before it died. What is
+ * read just after a suspension may be as old as that was long. */
+static bool was_surely_ours(const struct scheduler *scheduler, const struct peer *worker,
+                            double now)
+{
+    return now - worker->last_heard < scheduler->settings->timeout &&
+           now - scheduler->last_tick <= OVERSLEPT_SECONDS &&
+           worker->last_heard > scheduler->awake_since + OVERSLEPT_SECONDS;
+}
+
 static enum status go_on_without(struct scheduler *scheduler, const struct peer *worker,
                                  bool is_gone, struct error cause, double now, struct error *error)
 {
     const struct membership *membership = &scheduler->membership;
     struct peer **ranks = membership->nodes + worker->join->node->number - worker->join->local_rank;
-    if (is_gone && now - ranks[0]->last_heard < scheduler->settings->timeout)
+    if (is_gone && was_surely_ours(scheduler, ranks[0], now))
         quorum_remove(&scheduler->regrouping.quorum, ranks[0]->join->node->id);
     scheduler->regrouping.follows_departure = cause.status == STATUS_OK;
     struct error farewell = cause;
