@@ -1,6 +1,7 @@
 /* `elastic-scenario STOP [cuda]` is one rank of an elastic job that checks every kind of operation
- * in each step, until the file STOP exists. SIGUSR1 makes its machine leave. It exits with 1 after
- * an error from the library, and with 3 when a check fails. */
+ * in each step, until the file STOP exists. SIGUSR1 makes its machine leave, and each step takes
+ * GRADSUM_TEST_PAUSE_MS longer. It exits with 1 after an error from the library, and with 3 when a
+ * check fails. */
 #include <gradsum.h>
 #include <inttypes.h>
 #include <signal.h>
@@ -19,6 +20,7 @@ enum {
 struct rank {
     gradsum_context *job, *group;
     const char *stop;
+    useconds_t pause;
     int64_t step;
     bool has_state, is_done, leaves;
     int32_t *values;
@@ -99,6 +101,8 @@ static gradsum_status take_step(struct rank *self)
     bool is_done = false, leaves = false;
     snprintf(name, sizeof name, "%d", (int)(self->step % 50));
     STEP(check_sum(self, self->job, name));
+    if (self->pause)
+        usleep(self->pause);
     STEP(check_sum(self, self->job, NULL));
     STEP(check_sum(self, self->group, name));
     STEP(exchange_news(self, &is_done, &leaves));
@@ -168,6 +172,8 @@ static gradsum_status run(struct rank *self, bool uses_gpu)
 int main(int argc, char **argv)
 {
     struct rank self = {.stop = argc > 1 ? argv[1] : "", .options = GRADSUM_OPTIONS_INIT};
+    const char *pause_ms = getenv("GRADSUM_TEST_PAUSE_MS");
+    self.pause = pause_ms ? (useconds_t)strtoul(pause_ms, NULL, 10) * 1000 : 0;
     signal(SIGUSR1, note_signal);
     gradsum_status status = run(&self, argc > 2);
     if (status != GRADSUM_OK)
