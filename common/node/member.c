@@ -256,7 +256,8 @@ static enum status join(struct member *member, const char address[ADDRESS_SIZE],
     return STATUS_OK;
 }
 
-/* A newcomer that was sent on to a deputy in vain starts over. */
+/* A newcomer starts over if it was sent on to a deputy in vain, or if the scheduler that was to
+ * send it on has been started again. */
 static void bear_loss(struct member *member, const struct control_event *event)
 {
     struct error verdict = event->cause;
@@ -267,7 +268,10 @@ static void bear_loss(struct member *member, const struct control_event *event)
     pthread_mutex_unlock(&member->mutex);
     bool may_go_on =
         !is_leaving && event->cause.status == STATUS_PEER && settings_distributed(member->settings);
-    if (may_go_on && !member->roster && member->search.tried.deputy_port) {
+    bool may_start_over =
+        member->search.tried.deputy_port ||
+        (event->kind == CONTROL_LOST && member->settings->min_machines != SETTING_UNSET);
+    if (may_go_on && !member->roster && may_start_over) {
         member->search.tried = (struct node){0};
         if (control_move(member->control, &(struct control_target){0}, &verdict) == STATUS_OK)
             return;
