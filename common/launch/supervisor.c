@@ -17,6 +17,7 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/launch/descendants.h"
+#include "common/launch/replacement.h"
 
 static const double seconds_to_report = 5; /* from a failure to SIGTERM for the others */
 static const double seconds_to_linger = 2; /* for what outlasts the children that matter */
@@ -40,7 +41,7 @@ struct keeper {
     const struct family *family;
     enum phase phase;
     double deadline; /* of the phase */
-    int awaited;     /* children that are running and not auxiliary */
+    struct job_view job;
     int status;
     bool has_told_of_loss;
     pid_t messenger; /* the process that does so; 0 if there is none */
@@ -71,6 +72,7 @@ static bool start_child(const struct family *family, int index)
     pid_t pid = fork();
     if (pid != 0) {
         family->children[index].pid = pid;
+        family->children[index].serves_since = clock_now();
         return pid > 0;
     }
     if (family->children[index].auxiliary)
@@ -134,8 +136,8 @@ static struct ending describe_ending(const struct child *child, int wait_status)
 
 static void record_failure(struct keeper *keeper, const struct child *child, int wait_status)
 {
-    int status = exit_status(wait_status);
-    if (keeper->status > 1 || keeper->status == status)
+    int status = status_prefer(keeper->status, exit_status(wait_status));
+    if (status == keeper->status)
         return;
     keeper->status = status;
     if (keeper->phase != PHASE_RUNNING)
@@ -152,7 +154,7 @@ static void record_failure(struct keeper *keeper, const struct child *child, int
 static void tell_of_loss(struct keeper *keeper, const struct child *child, int wait_status)
 {
     const struct family *family = keeper->family;
-    if (!family->lost || keeper->has_told_of_loss)
+    if (!family->lost || keeper->has_told_of_loss || keeper->job.has_begun)
         return;
     keeper->has_told_of_loss = true;
     if ((keeper->messenger = fork()) != 0)
@@ -169,23 +171,91 @@ static bool is_bearable(const struct child *child, int wait_status)
     return child->expendable && (WIFSIGNALED(wait_status) || WEXITSTATUS(wait_status) == 1);
 }
 
-static void record_exit(struct keeper *keeper, struct child *child, int wait_status)
+/* Nothing has failed, and nobody has been told to stop. */
+static bool is_calm(const struct keeper *keeper)
 {
-    child->pid = 0;
-    if (wait_status != 0 && keeper->phase != PHASE_ENDING) {
-        bool bearable = is_bearable(child, wait_status);
-        if (!bearable)
-            record_failure(keeper, child, wait_status);
-        if (keeper->awaited > 0 && (bearable || keeper->phase == PHASE_INTERRUPTED))
-            tell_of_loss(keeper, child, wait_status);
+    return keeper->phase == PHASE_RUNNING && keeper->status == 0;
+}
+
+static bool runs_command(const struct child *child)
+{
+    return child->pid > 0 && !child->auxiliary && !replacement_is_waiting(child);
+}
+
+static bool awaits_children(const struct keeper *keeper, bool with_stragglers)
+{
+    for (int i = 0; i < keeper->family->count; i++) {
+        const struct child *child = &keeper->family->children[i];
+        if (runs_command(child) &&
+            (with_stragglers || !replacement_is_straggler(&keeper->job, child)))
+            return true;
     }
-    if (child->auxiliary || --keeper->awaited > 0)
+    return false;
+}
+
+static void hasten_if_done(struct keeper *keeper)
+{
+    if (awaits_children(keeper, false))
         return;
+    if (awaits_children(keeper, true)) {
+        hasten(keeper, keeper->family->seconds_of_silence);
+        return;
+    }
     if (keeper->messenger > 0)
         kill(keeper->messenger, SIGKILL);
     /* Children that forward signals have seen their own descendants out. */
     bool is_done = keeper->phase != PHASE_RUNNING && keeper->family->children_forward;
     hasten(keeper, is_done ? 0 : seconds_to_linger);
+}
+
+static void hear_news(struct keeper *keeper)
+{
+    for (struct news news; keeper->family->read_news(keeper->family->user, &news);) {
+        replacement_hear(&keeper->job, news);
+        if (is_calm(keeper))
+            keeper->deadline = INFINITY; /* the job may have seemed to be over */
+        hasten_if_done(keeper);
+    }
+}
+
+static bool is_excused(struct keeper *keeper, struct child *child, int wait_status)
+{
+    int status = exit_status(wait_status);
+    if (!is_calm(keeper) || interrupt_is_pending())
+        return replacement_is_waiting(child) || replacement_is_straggler(&keeper->job, child) ||
+               (child->vital && keeper->job.has_begun && (status > 1 || child->is_replacement));
+    if (!replacement_excuses(&keeper->job, child, status))
+        return false;
+    if (status != 0 && !keeper->job.has_ended_well)
+        log_warning("%s", describe_ending(child, wait_status).text);
+    return true;
+}
+
+static void record_exit(struct keeper *keeper, struct child *child, int wait_status)
+{
+    hear_news(keeper);
+    child->pid = 0;
+    if (!is_excused(keeper, child, wait_status) && wait_status != 0 &&
+        keeper->phase != PHASE_ENDING) {
+        bool bearable = is_bearable(child, wait_status);
+        if (!bearable)
+            record_failure(keeper, child, wait_status);
+        if (awaits_children(keeper, true) && (bearable || keeper->phase == PHASE_INTERRUPTED))
+            tell_of_loss(keeper, child, wait_status);
+    }
+    hasten_if_done(keeper);
+}
+
+static void start_again(struct keeper *keeper, struct child *child)
+{
+    log_warning("starting %s again", child->name);
+    child->is_replacement = true;
+    child->standing = STANDING_OUTSIDE;
+    child->due_at = 0;
+    if (start_child(keeper->family, (int)(child - keeper->family->children)))
+        return;
+    report_errno("start a process");
+    child->due_at = clock_now() + child->pause;
 }
 
 /* Adopted orphans are reaped too, and the work is over when there is nobody left. */
@@ -220,6 +290,8 @@ static void obey(struct keeper *keeper, int relay)
     } else {
         if (!signal.from_keyboard)
             signal_children(family, signal.number, !family->children_forward);
+        if (is_calm(keeper) && awaits_children(keeper, true))
+            keeper->job.loss = 0;
         if (keeper->phase == PHASE_RUNNING)
             enter(keeper, PHASE_INTERRUPTED, family->seconds_to_save);
     }
@@ -228,27 +300,35 @@ static void obey(struct keeper *keeper, int relay)
 static void pass_deadline(struct keeper *keeper)
 {
     const struct family *family = keeper->family;
-    if (keeper->phase != PHASE_RUNNING || (keeper->awaited == 0 && family->children_forward)) {
+    bool awaits = awaits_children(keeper, false);
+    if (keeper->phase != PHASE_RUNNING || (!awaits && family->children_forward)) {
         keeper->phase = PHASE_OVER;
         return;
     }
     signal_children(family, SIGTERM, !family->children_forward);
     signal_children(family, SIGCONT, true);
-    enter(keeper, PHASE_ENDING, keeper->awaited > 0 ? family->seconds_to_save : seconds_to_obey);
+    enter(keeper, PHASE_ENDING, awaits ? family->seconds_to_save : seconds_to_obey);
 }
 
 static void watch(struct keeper *keeper, int relay, int deaths)
 {
     while (keeper->phase != PHASE_OVER) {
         struct pollfd sources[] = {{.fd = relay, .events = POLLIN},
-                                   {.fd = deaths, .events = POLLIN}};
-        poll(sources, COUNT_OF(sources), clock_ms_until(keeper->deadline));
+                                   {.fd = deaths, .events = POLLIN},
+                                   {.fd = keeper->family->news_fd, .events = POLLIN}};
+        struct child *next = is_calm(keeper) ? replacement_next(&keeper->job) : NULL;
+        poll(sources, COUNT_OF(sources),
+             clock_ms_until(fmin(keeper->deadline, next ? next->due_at : INFINITY)));
         if (sources[0].revents)
             obey(keeper, relay);
         else if (sources[1].revents)
             reap(keeper, deaths);
+        else if (sources[2].revents)
+            hear_news(keeper);
         else if (clock_now() >= keeper->deadline)
             pass_deadline(keeper);
+        else if (next && clock_now() >= next->due_at)
+            start_again(keeper, next);
     }
 }
 
@@ -263,9 +343,8 @@ static int keep(const struct family *family, int relay)
     if (deaths < 0)
         return report_errno("watch child processes");
 
-    struct keeper keeper = {.family = family, .deadline = INFINITY};
+    struct keeper keeper = {.family = family, .deadline = INFINITY, .job.family = family};
     for (int i = 0; i < family->count && keeper.phase == PHASE_RUNNING; i++) {
-        keeper.awaited += !family->children[i].auxiliary;
         if (!start_child(family, i)) {
             keeper.status = report_errno("start a process");
             keeper.phase = PHASE_OVER;
@@ -273,7 +352,8 @@ static int keep(const struct family *family, int relay)
     }
     watch(&keeper, relay, deaths);
     descendants_kill();
-    return keeper.status == 0 && keeper.awaited > 0 ? 128 + SIGKILL : keeper.status;
+    int status = status_prefer(keeper.job.loss, keeper.status);
+    return status == 0 && awaits_children(&keeper, false) ? 128 + SIGKILL : status;
 }
 
 /* ---- The process that was started ---- */

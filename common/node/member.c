@@ -103,8 +103,8 @@ static enum status complete_address(struct member *member, char address[ADDRESS_
 static enum status begin_epoch(struct member *member, struct roster *roster, struct error *error)
 {
     disconnect(member);
-    if (!member->roster && member->settings->machine_key[0])
-        assembly_announce(member->settings->machine_key);
+    if (!member->roster && member->role->role == ROLE_WORKER)
+        standing_announce(member->settings->machine_key, STANDING_MEMBER);
     /* Memory is registered only for tensors. After that the fabric stays, even unused. */
     if ((!member->roster || member->roster->measures) && !roster->nodes[roster->self].uses_rdma)
         mesh_close_fabric(&member->mesh);

@@ -1,4 +1,5 @@
 /* gradsum run: a whole job, on this machine or through ssh. */
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -16,13 +17,15 @@
 /* Its children are the workers, then the servers, then the scheduler. */
 struct job {
     int64_t workers, servers;
-    int64_t procs; /* 0 until it is known */
+    int64_t procs;       /* 0 until it is known */
+    int64_t min_workers; /* 0 unless it is given */
     int64_t max_restarts;
     bool makes_secret;
     struct settings settings; /* of the present attempt */
     struct gpus gpus;
     struct remote remote;
     char **words;
+    int news[2]; /* a pipe from the workers, of the present attempt */
 };
 
 static void read_command_line(struct job *job, int argc, char **argv)
@@ -35,6 +38,9 @@ static void read_command_line(struct job *job, int argc, char **argv)
         {"procs", CLI_INTEGER, &job->procs, "L",
          "Processes of each worker (default: its share of the GPUs, or 1)", .min = 1,
          .max = MAX_LOCAL_SIZE},
+        {"min-workers", CLI_INTEGER, &job->min_workers, "M",
+         "Go on while so many workers remain, and replace lost ones", .min = 1,
+         .max = MAX_MACHINES},
         {"max-restarts", CLI_INTEGER, &job->max_restarts, "R",
          "How often to start the job again after a failure (default 0)", .max = MAX_RESTARTS},
         REMOTE_OPTIONS(&job->remote),
@@ -56,6 +62,9 @@ static void read_command_line(struct job *job, int argc, char **argv)
     struct error error;
     if (remote_read(&job->remote, &job->workers, &job->servers, &job->procs, &error) != STATUS_OK)
         cli_refuse(&command, "%s", error.message);
+    if (job->min_workers > job->workers)
+        cli_refuse(&command, "--min-workers is %d, but the job has only %d", (int)job->min_workers,
+                   (int)job->workers);
 }
 
 static bool needs_scheduler(const struct job *job)
@@ -80,6 +89,8 @@ static void export_job(const struct job *job)
     process_export("GRADSUM_IGNORE_LAUNCHER", "%s", outer_launchers);
     process_export("DMLC_NUM_WORKER", "%d", (int)job->workers);
     process_export("DMLC_NUM_SERVER", "%d", (int)job->servers);
+    if (job->min_workers > 0)
+        process_export("GRADSUM_MIN_WORKERS", "%d", (int)job->min_workers);
     if (job->procs > 0)
         process_export("BYTEPS_LOCAL_SIZE", "%d", (int)job->procs);
     process_export("BYTEPS_FORCE_DISTRIBUTED", "%d", job->workers == 1 && job->servers > 0);
@@ -126,8 +137,10 @@ static void become_node(const void *user, int index)
     }
     if (job->remote.worker_file) {
         int64_t before = role == ROLE_WORKER ? 0 : role == ROLE_SERVER ? job->workers : index;
-        become_remote_node(&job->remote, role, index - (int)before, job->words);
+        become_remote_node(&job->remote, role, index - (int)before, job->words, job->news[1]);
     }
+    if (role == ROLE_WORKER)
+        news_direct_to(job->news[1]);
     become_daemon(role, job->words);
 }
 
@@ -137,7 +150,9 @@ static struct child describe_node(const struct job *job, int index)
     struct child child = {.name = "the scheduler",
                           .auxiliary = role != ROLE_WORKER,
                           .vital = role == ROLE_SCHEDULER,
-                          .expendable = role == ROLE_SERVER};
+                          .expendable = role == ROLE_SERVER,
+                          .replaceable =
+                              role == ROLE_WORKER && job->settings.min_machines != SETTING_UNSET};
     if (role == ROLE_WORKER)
         snprintf(child.name, sizeof child.name, "worker %d", index);
     else if (role == ROLE_SERVER)
@@ -154,6 +169,11 @@ static void tell_job(const void *user, int index, const char *what_happened)
     notice_send_within(&job->settings, role_of(job, index), &cause, job->settings.join_timeout);
 }
 
+static bool read_news(const void *user, struct news *news)
+{
+    return news_read(((const struct job *)user)->news[0], news);
+}
+
 /* With a new secret and count, whatever is left of an earlier attempt cannot get in. The settings
  * are checked here, so that a mistake is reported once and not by every node. */
 static enum status prepare_attempt(struct job *job, int restart_count, struct error *error)
@@ -161,7 +181,10 @@ static enum status prepare_attempt(struct job *job, int restart_count, struct er
     process_export("GRADSUM_RESTART_COUNT", "%d", restart_count);
     if (job->makes_secret)
         process_export_random("GRADSUM_SECRET");
-    return settings_read_for_launcher(&job->settings, environ, error);
+    TRY(settings_read_for_launcher(&job->settings, environ, error));
+    if (pipe2(job->news, O_CLOEXEC) != 0 || fcntl(job->news[0], F_SETFL, O_NONBLOCK) != 0)
+        return FAIL_ERRNO(error, "cannot make a pipe");
+    return STATUS_OK;
 }
 
 static int run_attempts(struct job *job, struct child *children, int count)
@@ -175,14 +198,22 @@ static int run_attempts(struct job *job, struct child *children, int count)
         }
         if (needs_scheduler(job))
             registry_publish(&job->settings, job->words, LOG_WARNING);
+        for (int i = 0; i < count; i++)
+            children[i] = describe_node(job, i);
         int status = supervise(&(struct family){.children = children,
                                                 .count = count,
                                                 .become = become_node,
                                                 .lost = tell_job,
+                                                .read_news = read_news,
+                                                .news_fd = job->news[0],
                                                 .user = job,
                                                 .seconds_to_save = job->settings.stop_timeout,
+                                                .seconds_of_silence = job->settings.timeout,
+                                                .is_remote = job->remote.worker_file != NULL,
                                                 .was_told_to_stop = &was_told_to_stop,
                                                 .children_forward = true});
+        close(job->news[0]);
+        close(job->news[1]);
         if (status == 0 || was_told_to_stop || restarts == job->max_restarts)
             return status;
         log_warning("the job failed with status %d; starting it again (restart %d of %d)", status,
@@ -198,8 +229,6 @@ static int run_job(struct job *job)
         log_error("out of memory");
         return 1;
     }
-    for (int i = 0; i < count; i++)
-        children[i] = describe_node(job, i);
     int status = run_attempts(job, children, count);
     registry_withdraw();
     free(children);

@@ -12,9 +12,10 @@ offers_parts = declare_dependency(sources: files(
 
 # For each target: what it links, and the functions that it takes the place of.
 fuzz_targets = {
-  'commands': [[commands_parts, models_dep, scheduler_dep],
+  'commands': [[commands_parts, launcher_dep, models_dep, scheduler_dep],
     ['calloc', 'channel_monitor', 'channel_next_event', 'channel_open', 'chdir', 'dup', 'exit',
-     'free', 'getdelim', 'memfd_create', 'message_receive', 'predict_gradsum', 'putenv', 'writev',
+     'free', 'getdelim', 'memfd_create', 'message_receive', 'news_direct_to', 'news_write',
+     'predict_gradsum', 'putenv', 'writev',
      'zmq_close', 'zmq_connect', 'zmq_poll', 'zmq_recv', 'zmq_send', 'zmq_setsockopt',
      'zmq_socket']],
   'control': [scheduler_dep, []],

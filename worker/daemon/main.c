@@ -31,7 +31,9 @@ struct machine {
     struct placement placement;
     struct gpus gpus;
     char **words;
-    int assembly_watch;
+    int standing_watch;
+    enum standing *standing;
+    int news_outlet; /* to `gradsum run`, or -1 */
 };
 
 static enum status read_machine(struct machine *machine, struct error *error)
@@ -112,17 +114,35 @@ static void become_rank(const void *user, int local_rank)
 static void tell_job(const void *user, const char *what_happened)
 {
     const struct machine *machine = user;
-    if (!settings_distributed(&machine->settings) ||
-        assembly_was_announced(machine->assembly_watch))
+    if (!settings_distributed(&machine->settings) || *machine->standing != STANDING_OUTSIDE)
         return;
     struct error cause;
     error_set(&cause, STATUS_PEER, "%s", what_happened);
     notice_send(&machine->settings, ROLE_WORKER, &cause);
 }
 
+/* It is no news of any one rank, so the supervisor gets none. */
+static bool pass_news_on(const void *user, struct news *none)
+{
+    const struct machine *machine = user;
+    (void)none;
+    for (enum standing standing; standing_watch_read(machine->standing_watch, &standing);) {
+        if (standing == *machine->standing)
+            continue;
+        *machine->standing = standing;
+        if (machine->news_outlet >= 0)
+            news_write(machine->news_outlet, (struct news){machine->settings.machine, standing});
+        else if (settings_distributed(&machine->settings)) /* the key of an outer gradsum-worker */
+            standing_announce(machine->settings.machine_key, standing);
+    }
+    return false;
+}
+
 int main(int argc, char **argv)
 {
-    struct machine machine = {.words = argv + cli_parse(&command, argc, argv)};
+    struct machine machine = {.words = argv + cli_parse(&command, argc, argv),
+                              .standing = &(enum standing){STANDING_OUTSIDE},
+                              .news_outlet = news_take_outlet()};
     if (!machine.words[0])
         cli_refuse(&command, "give the command to run");
 
@@ -140,7 +160,7 @@ int main(int argc, char **argv)
     }
     export_tokens();
     publish_job(&machine);
-    machine.assembly_watch = assembly_watch_open(getenv("GRADSUM_MACHINE_KEY"));
+    machine.standing_watch = standing_watch_open(getenv("GRADSUM_MACHINE_KEY"));
 
     struct child children[MAX_LOCAL_SIZE] = {0};
     for (int i = 0; i < machine.settings.local_size; i++) {
@@ -155,6 +175,8 @@ int main(int argc, char **argv)
                                             .count = machine.settings.local_size,
                                             .become = become_rank,
                                             .failed = tell_job,
+                                            .read_news = pass_news_on,
+                                            .news_fd = machine.standing_watch,
                                             .user = &machine,
                                             .seconds_to_save = machine.settings.stop_timeout});
     registry_withdraw();

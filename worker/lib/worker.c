@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/node/notice.h"
 #include "scheduler/epoch/geometry.h"
 #include "worker/lib/generations.h"
 
@@ -325,6 +326,9 @@ static void fail_groups(struct member *member, const struct error *verdict)
     mailbox_close(&worker->runtime.mailbox);
     if (verdict->status != STATUS_OK)
         generations_fail(worker, verdict);
+    else
+        standing_announce(member->settings->machine_key,
+                          worker->generations.is_finishing ? STANDING_FINISHED : STANDING_LEFT);
 }
 
 static enum status stand_alone(struct member *member, struct error *error)

@@ -13,6 +13,7 @@
 
 #include "common/base/log.h"
 #include "common/base/parse.h"
+#include "common/launch/news.h"
 #include "deploy/cli/commands.h"
 
 static const char *const carried[] = {
@@ -102,15 +103,15 @@ static char **read_words(void)
 }
 
 /* The kernel sends the signal, also after exec, so no process has to stay behind and watch. */
-static bool end_with_stdin(void)
+static bool end_with_stdin(int signal)
 {
     int line = dup(STDIN_FILENO);
     struct pollfd closed = {.fd = line, .events = POLLIN};
-    if (line < 0 || fcntl(line, F_SETOWN, getpid()) != 0 || fcntl(line, F_SETSIG, SIGTERM) != 0 ||
+    if (line < 0 || fcntl(line, F_SETOWN, getpid()) != 0 || fcntl(line, F_SETSIG, signal) != 0 ||
         fcntl(line, F_SETFL, O_ASYNC) != 0 || !freopen("/dev/null", "r", stdin))
         return false;
     if (poll(&closed, 1, 0) > 0)
-        raise(SIGTERM);
+        raise(signal);
     return true;
 }
 
@@ -133,9 +134,12 @@ int bootstrap_main(int argc, char **argv)
         putenv(entry);
     free(entry);
 
-    if (!end_with_stdin())
+    /* SIGTERM to the scheduler would end the job, which can go on without it. */
+    if (!end_with_stdin(role == ROLE_SCHEDULER ? SIGKILL : SIGTERM))
         cli_refuse(&command, "cannot watch stdin: %s", strerror(errno));
     puts(BOOTSTRAP_GREETING);
     fflush(stdout);
+    if (role == ROLE_WORKER)
+        news_direct_to(STDOUT_FILENO);
     become_daemon(role, words);
 }

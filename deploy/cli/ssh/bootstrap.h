@@ -1,6 +1,6 @@
 /* How `gradsum run` starts a node on another host. ssh runs a hidden subcommand there, which reads
  * a request from stdin, so that no secret shows in a command line and no word needs quoting. It
- * then becomes the node's daemon, which gets SIGTERM when stdin closes. */
+ * then becomes the node's daemon, which is ended when stdin closes. */
 #pragma once
 
 #include <stdio.h>

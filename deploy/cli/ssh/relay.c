@@ -16,6 +16,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/log.h"
+#include "common/launch/news.h"
 #include "deploy/cli/ssh/bootstrap.h"
 
 enum {
@@ -35,6 +36,7 @@ struct output {
 };
 
 struct relay {
+    const struct relay_options *options;
     char label[384];
     pid_t ssh;
     FILE *input; /* NULL once the node has been told to stop */
@@ -158,11 +160,29 @@ static void print_line(struct relay *relay, int to, char *text, size_t length)
         raise(SIGTERM);
 }
 
+/* News may come in the middle of a command's line, which then goes on after it. Gives the new end.
+ */
+static char *take_news(const struct relay *relay, char *text, char *end)
+{
+    for (char *stop = NULL; (stop = memchr(text, '\n', (size_t)(end - text)));) {
+        struct news news;
+        if (++stop - text >= NEWS_LENGTH && news_parse(stop - NEWS_LENGTH, &news)) {
+            news_write(relay->options->news_fd, news);
+            memmove(stop - NEWS_LENGTH, stop, (size_t)(end - stop));
+            stop -= NEWS_LENGTH;
+            end -= NEWS_LENGTH;
+        }
+        text = stop;
+    }
+    return end;
+}
+
 static void pass_on(struct relay *relay, struct output *output)
 {
     ssize_t got =
         read(output->from, output->text + output->used, sizeof output->text - output->used);
-    char *line = output->text, *end = line + output->used + (got > 0 ? got : 0);
+    char *line = output->text,
+         *end = take_news(relay, line, line + output->used + (got > 0 ? got : 0));
     for (char *stop = NULL; (stop = memchr(line, '\n', (size_t)(end - line))); line = stop + 1)
         print_line(relay, output->to, line, (size_t)(stop - line));
     output->used = (size_t)(end - line);
@@ -197,7 +217,8 @@ static void follow(struct relay *relay)
 }
 
 /* ssh gives one status for a lost connection, a killed daemon and an exit with 255. Each is a
- * failure that the job hears of by itself, as status 1 tells the supervisor. */
+ * failure that the job hears of by itself, as status 1 tells the supervisor. From the scheduler,
+ * though, 1 is the job's verdict. */
 static int node_status(const struct relay *relay)
 {
     int wait_status = 0;
@@ -214,12 +235,13 @@ static int node_status(const struct relay *relay)
     if (status != SSH_FAILED)
         return status;
     log_error("%swas killed or exited with 255, or its ssh connection was lost", relay->label);
-    return 1;
+    return relay->options->role == ROLE_SCHEDULER ? 128 + SIGKILL : 1;
 }
 
 void become_relay(const struct relay_options *options)
 {
     static struct relay relay;
+    relay.options = options;
     snprintf(relay.label, sizeof relay.label, "[%s on %s] ", options->name, options->host->login);
     start_ssh(&relay, options);
     watch_signals(&relay);

@@ -14,6 +14,7 @@ struct relay_options {
     const char *name; /* such as "worker 3" */
     enum role role;
     char *const *words;
+    int news_fd; /* takes the news that a worker mixes into its output */
 };
 
 _Noreturn void become_relay(const struct relay_options *options);

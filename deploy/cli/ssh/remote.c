@@ -140,7 +140,8 @@ void remote_export(const struct remote *remote)
     unsetenv("MASTER_ADDR");
 }
 
-void become_remote_node(const struct remote *remote, enum role role, int index, char *const *words)
+void become_remote_node(const struct remote *remote, enum role role, int index, char *const *words,
+                        int news_fd)
 {
     char name[32] = "scheduler";
     if (role != ROLE_SCHEDULER)
@@ -150,5 +151,6 @@ void become_remote_node(const struct remote *remote, enum role role, int index, 
     relay.name = name;
     relay.role = role;
     relay.words = words;
+    relay.news_fd = news_fd;
     become_relay(&relay);
 }

@@ -40,4 +40,4 @@ void remote_export(const struct remote *remote);
 
 /* `index` counts the nodes of one role. */
 _Noreturn void become_remote_node(const struct remote *remote, enum role role, int index,
-                                  char *const *words);
+                                  char *const *words, int news_fd);

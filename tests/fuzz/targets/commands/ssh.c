@@ -68,6 +68,11 @@ WRAP(int, dup)(int fd)
     return bootstrap.is_running ? (bootstrap.line = eventfd(0, EFD_CLOEXEC)) : __real_dup(fd);
 }
 
+WRAP(void, news_direct_to)(int fd)
+{
+    REQUIRE(fd == STDOUT_FILENO);
+}
+
 void become_daemon(enum role role, char *const *words)
 {
     REQUIRE(role <= ROLE_SCHEDULER);
@@ -117,11 +122,19 @@ WRAP(ssize_t, writev)(int fd, const struct iovec *parts, int count)
     return 1;
 }
 
+WRAP(void, news_write)(int fd, struct news news)
+{
+    (void)fd;
+    REQUIRE(news.standing <= STANDING_FINISHED);
+    relayed_bytes += NEWS_LENGTH - 1;
+}
+
 /* A byte for how often, and what a node prints that often after its greeting. None of it is lost.
  */
 bool relay_output(struct input input)
 {
-    static struct relay relay;
+    static const struct relay_options options;
+    static struct relay relay = {.options = &options};
     int times = 1 + take_byte(&input) % 16;
     int fd = open(scratch_write("output", take_bytes(&input, 0)), O_RDWR | O_CLOEXEC);
     REQUIRE(dprintf(fd, "%s\n", BOOTSTRAP_GREETING) > 0);
