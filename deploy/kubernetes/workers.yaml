@@ -6,13 +6,17 @@ spec:
   completions: 4 # worker machines
   parallelism: 1 # follows completions
   completionMode: Indexed
-  # When one pod fails, all exit. Their replacements resume from the checkpoint.
+  # A failed pod's replacement joins the others. If all fail, they resume from the checkpoint.
   backoffLimitPerIndex: 6
-  maxFailedIndexes: 0
+  # A replacement that is still waiting when the others finish would wait in vain.
+  successPolicy:
+    rules: [{succeededCount: 1}]
   podReplacementPolicy: Failed
   podFailurePolicy:
     rules:
       - {action: Ignore, onExitCodes: {operator: In, values: [143]}} # this pod was evicted
+      - action: Ignore # or its node was lost
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
       - {action: FailJob, onExitCodes: {operator: In, values: [2]}} # a bad option or variable
   # The servers go with this Job, and so do its pods' logs.
   ttlSecondsAfterFinished: 3600
@@ -28,7 +32,8 @@ spec:
       containers:
         - name: worker
           image: gradsum-worker
-          # When another pod is evicted, the command saves, exits with 143 and starts again here.
+          # When another pod is evicted, a command that is not elastic saves, exits with 143 and
+          # starts again here.
           # Kubernetes would delay a new pod for longer each time, even if it ignored the status.
           command:
             - sh
@@ -44,6 +49,9 @@ spec:
             - worker
           args: [gradsum-bert, train, --data, /data/corpus, --output, /data/model, --resume,
                  --model, base, --steps, "100000"]
+          ports:
+            - {name: scheduler, containerPort: 9000}
+            - {name: deputy, containerPort: 9001}
           envFrom:
             - configMapRef: {name: gradsum}
           env:

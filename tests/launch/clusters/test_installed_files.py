@@ -5,12 +5,14 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 
 import pytest
 
 from cluster.jobs import make_job, read_until
-from launch.launchers import run, started
+from launch.launchers import started
+from rigs.lab import SECRET
 
 ROLES = ["scheduler", "secret", "server", "worker"]
 
@@ -57,24 +59,22 @@ def test_the_units_find_their_secret_with_the_specifiers_of_systemd_249(prefix):
         assert "Environment=GRADSUM_SECRET_FILE=/run/credentials/%n/secret\n" in unit
 
 
-def test_the_scheduler_s_unit_stops_only_once_no_attempt_runs(prefix, tmp_path):
+def test_a_job_outlives_a_stop_of_the_scheduler_s_unit_and_is_found_after_its_start(
+    prefix, tmp_path
+):
     unit = (prefix / "lib/systemd/system/gradsum-scheduler@.service").read_text()
-    start, stop = (
-        shlex.split(re.sub(r"/\S*/bin/", "", re.search(f"^{key}=-?(.*)", unit, re.M)[1]))
-        for key in ("ExecStart", "ExecStop")
-    )
+    settings = dict(re.findall(r"^(\w+)=(.*)", unit, re.M))
+    start = shlex.split(re.sub(r"/\S*/bin/", "", settings["ExecStart"]))
     with contextlib.ExitStack() as cleanup:
-        job = make_job(cleanup, 2)
-        scheduler = cleanup.enter_context(started(*start, **job.variables))
+        job = make_job(cleanup, 2, GRADSUM_SECRET=SECRET)
+        first = cleanup.enter_context(started(*start, **job.variables))
         for machine in range(2):
             job.start_worker(machine, "until", str(tmp_path / "stop"))
         job.running_ranks()
-        stopping = cleanup.enter_context(started(*stop, **job.variables))
-        with pytest.raises(subprocess.TimeoutExpired):
-            stopping.wait(2.5)
+        first.send_signal(signal.Signals[settings["KillSignal"]])
+        first.finish()
+        second = cleanup.enter_context(started(*start, **job.variables))
+        read_until(second.stderr, "the job is running already")
         (tmp_path / "stop").touch()
         job.succeeds()
-        read_until(scheduler.stderr, "an attempt has finished")
-        assert stopping.finish().returncode == 0
-        assert run(*stop, **job.variables).returncode == 0
-        assert scheduler.poll() is None
+        assert second.poll() is None

@@ -1,6 +1,7 @@
 """The manifests, on a real control plane. The test stands in for the kubelets."""
 
 import base64
+import json
 import re
 import shutil
 from pathlib import Path
@@ -15,7 +16,7 @@ from rigs.programs import ROOT
 
 pytestmark = pytest.mark.slow
 
-KINDS = "jobs,deployments,pods,secrets,services,configmaps"
+KINDS = "jobs,deployments,pods,secrets,services,configmaps,networkpolicies"
 
 
 def ours(plane, kinds=KINDS):
@@ -64,12 +65,46 @@ class Kubelet:
         return self.lab.start(pod["metadata"]["name"], host, words, variables)
 
 
+def wait_for_join(survivor, *nodes):
+    """Since the last departure."""
+    wait_until(
+        lambda: re.search(r"has joined.*2 worker", survivor.errors.split("has left")[-1]), *nodes
+    )
+
+
+def end_pod(plane, pod, status):
+    container = {"name": "worker", "state": {"terminated": {"exitCode": status}}}
+    news = {"phase": "Failed" if status else "Succeeded", "containerStatuses": [container]}
+    patch = ["--subresource=status", "--type=merge", "--patch", json.dumps({"status": news})]
+    done = plane.run("kubectl", "patch", "pod", pod["metadata"]["name"], *patch)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_failed_pod_is_replaced_and_the_job_does_not_wait_for_it(tools, netlab, tmp_path):
+    plane = ControlPlane(netlab(hosts=1), tools("kubernetes"), tmp_path)
+    folder = shutil.copytree(ROOT / "deploy/kubernetes", tmp_path / "job")
+    set_count(folder / "servers.yaml", 0)
+    assert plane.run(folder / "submit").returncode == 0
+    wait_until(lambda: len(ours(plane, "pods")) == 4)
+    pods = ours(plane, "pods")
+    end_pod(plane, pods[0], 137)
+    wait_until(lambda: len(ours(plane, "pods")) == 5)
+    end_pod(plane, pods[1], 0)
+    done = plane.run("kubectl", "wait", "--for=condition=Complete", "job/gradsum-worker")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("is_elastic", [True, False], ids=["elastic", "rigid"])
 def test_a_submitted_job_outlives_an_eviction_and_goes_when_deleted(
-    tools, netlab, training, tmp_path
+    tools, netlab, training, tmp_path, is_elastic
 ):
     lab, model = netlab(hosts=3), tmp_path / "model"
     plane = ControlPlane(lab, tools("kubernetes"), tmp_path)
     folder = shutil.copytree(ROOT / "deploy/kubernetes", tmp_path / "job")
+
+    if not is_elastic:
+        shared = folder / "job.yaml"
+        shared.write_text(re.sub(r".*GRADSUM_MIN_WORKERS.*\n", "", shared.read_text()))
 
     set_count(folder / "workers.yaml", -1)
     assert "must be greater than or equal to 0" in plane.run(folder / "submit").stderr
@@ -88,6 +123,11 @@ def test_a_submitted_job_outlives_an_eviction_and_goes_when_deleted(
     server_pod, *worker_pods = ours(plane, "pods")
     assert worker_pods[0]["spec"]["containers"][0]["resources"]["requests"]["nvidia.com/gpu"] == "8"
 
+    (policy,) = (each["spec"] for each in ours(plane, "networkpolicies"))
+    for selector in (policy["podSelector"], policy["ingress"][0]["from"][0]["podSelector"]):
+        for pod in (server_pod, *worker_pods):
+            assert selector["matchLabels"].items() <= pod["metadata"]["labels"].items()
+
     kubelet = Kubelet(plane)
     assert len(kubelet.secret) == 64
     assert kubelet.secret not in submitted.stdout
@@ -99,8 +139,12 @@ def test_a_submitted_job_outlives_an_eviction_and_goes_when_deleted(
     for evicted in (0, 1):
         workers[evicted].process.terminate()
         assert wait_for([workers[evicted]], timeout=120) == [143]
-        saved = checkpoints(model)[-1]
+        assert bool(checkpoints(model)) != is_elastic
+        saved = steps_done(model)
         workers[evicted] = kubelet.start(evicted, worker_pods[evicted], words)
+        if is_elastic:
+            wait_for_join(workers[1 - evicted], server, *workers)
+            saved = steps_done(model)
         wait_until(lambda: steps_done(model) > saved + 2, server, *workers)  # noqa: B023
         assert wait_for(workers, timeout=0) == [None, None]  # the other kept its pod
     for worker in workers:

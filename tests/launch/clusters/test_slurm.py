@@ -1,6 +1,8 @@
 """srun and the batch script, under Debian's Slurm: two nodes with GPUs, and two without."""
 
+import os
 import re
+import signal
 import sys
 import tempfile
 import time
@@ -25,6 +27,7 @@ from rigs.slurm import Slurm
 pytestmark = pytest.mark.slow
 
 SCRIPT = ROOT / "deploy/slurm/gradsum.sbatch"
+ELASTIC = "--export=ALL,GRADSUM_MIN_WORKERS=1"
 SRUN = ["srun", "--nodes=2", "--time=5"]
 
 
@@ -121,18 +124,49 @@ def test_a_failure_ends_the_job_with_its_status(slurm):
     assert (batch.finish(), batch.field("Restarts")) == ("7:0", "0")
 
 
-def test_a_cancelled_job_has_time_to_save(slurm):
+@pytest.mark.parametrize("options", [[], [ELASTIC]], ids=["rigid", "elastic"])
+def test_a_cancelled_job_has_time_to_save(slurm, options):
     command = "trap 'sleep 5; echo saved; exit' TERM; echo ready; while true; do sleep 1; done"
-    batch = Batch(slurm, ["sh", "-c", command])
+    batch = Batch(slurm, ["sh", "-c", command], ["--nodes=2", *options])
     slurm.wait_until(lambda: batch.log.count("ready") == 2)
     slurm.ask("scancel", batch.id)
     batch.finish()
     assert batch.log.count("saved") == 2, batch.log
 
 
-def test_near_the_time_limit_training_is_saved_and_requeued(slurm, training, tmp_path):
+@pytest.fixture
+def fail_node(slurm):
+    yield lambda: slurm.ask("scontrol", "update", "NodeName=host1", "State=DOWN", "Reason=test")
+    slurm.run("scontrol", "update", "NodeName=host1", "State=RESUME")
+
+
+def test_an_elastic_job_replaces_a_step_and_outlives_a_node(slurm, fail_node, tmp_path):
+    options = ["--nodes=2", ELASTIC, ":", "--nodes=1"]
+    batch = Batch(slurm, ["elastic-scenario", tmp_path / "stop"], options)
+    slurm.wait_until(lambda: batch.log.count("of 2 is running") == 2)
+    os.kill(int(re.search(r"rank 0 of 2 is running as (\d+)", batch.log)[1]), signal.SIGKILL)
+    slurm.wait_until(lambda: batch.log.count("of 2 is running") == 4)
+    alone = batch.log.count("of 1 is running")
+    fail_node()
+    slurm.wait_until(lambda: batch.log.count("of 1 is running") > alone)
+    (tmp_path / "stop").touch()
+    assert (batch.finish(), batch.field("Restarts")) == ("0:0", "0"), batch.log
+    assert batch.log.count("done at step") == 1
+
+
+def test_a_job_that_fails_with_a_node_is_requeued(slurm, fail_node):
+    batch = Batch(slurm, ["scenario", "endless"])
+    slurm.wait_until(lambda: batch.log.count("is running") == 2)
+    fail_node()
+    slurm.wait_until(lambda: batch.field("JobState") == "PENDING")
+    assert "queueing the job again" in batch.log
+
+
+@pytest.mark.parametrize("options", [[], [ELASTIC]], ids=["rigid", "elastic"])
+def test_near_the_time_limit_training_is_saved_and_requeued(slurm, training, tmp_path, options):
     model = tmp_path / "model"
-    batch = Batch(slurm, training("--steps", 10**6, "--resume", "--checkpoint-every", 10**6))
+    words = training("--steps", 10**6, "--resume", "--checkpoint-every", 10**6)
+    batch = Batch(slurm, words, ["--nodes=2", *options])
     slurm.wait_until(lambda: steps_done(model) > 2)
     first_secret = batch.secret()
     assert first_secret not in " ".join(from_proc(slurm.lab.pids(), "cmdline"))
