@@ -19,7 +19,7 @@ class Hosts:
     """A running job with each node on a host of its own: workers, servers, and the scheduler."""
 
     def __init__(self, netlab, tmp_path, workers, servers, scenario="until", spares=0, **variables):
-        self.lab = netlab(hosts=workers + servers + 1 + spares, rate="1gbit")
+        self.lab = netlab(hosts=workers + servers + 1 + spares, rate="100mbit")
         self.stop = tmp_path / "stop"
         variables = {"GRADSUM_TIMEOUT": TIMEOUT} | variables
         words = ["scenario", scenario, str(self.stop)]

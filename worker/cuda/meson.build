@@ -14,7 +14,6 @@ cpp = meson.get_compiler('cpp')
 nvcc_plan = run_command(nvcc, '--dryrun', '-E', '-x', 'cu', '/dev/null', check: true).stderr()
 cuda_root = run_command('realpath', nvcc_plan.split('#$ TOP=')[1].split('\n')[0],
   check: true).stdout().strip()
-cuda_major = nvcc_plan.split('__CUDACC_VER_MAJOR__=')[1].split()[0].to_int()
 
 fs = import('fs')
 cuda_include_args = []
@@ -48,7 +47,10 @@ cudart_dep = declare_dependency(dependencies: [cuda_headers_dep, cuda_libraries[
 
 cuda_architectures = get_option('gpu_architectures')
 if cuda_architectures.length() == 0
-  cuda_architectures = (cuda_major < 13 ? ['70'] : []) + ['75', '80', '86', '89', '90']
+  known = run_command(nvcc, '--list-gpu-code', check: true).stdout().split()
+  foreach architecture : ['70', '75', '80', '86', '89', '90', '100', '120']
+    cuda_architectures += 'sm_' + architecture in known ? [architecture] : []
+  endforeach
 endif
 nvcc_args = ['-std=c++17', '-O3', '--expt-relaxed-constexpr', '-Wno-deprecated-gpu-targets',
   '-ccbin', cpp.cmd_array()[-1], '-Xcompiler=-fPIC,-fvisibility=hidden,-ffp-contract=off,-Wall',

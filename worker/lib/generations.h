@@ -7,7 +7,7 @@
  * loop. */
 #pragma once
 
-#include "worker/lib/worker.h"
+#include "worker/lib/worker_state.h"
 
 /* Ends all operations of the latest generation. No other loop may be running. */
 void generations_fail(struct worker *worker, const struct error *failure);

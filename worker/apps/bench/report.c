@@ -12,7 +12,7 @@ static bool is_reported(const char *entry)
 {
     static const char *const prefixes[] = {"BYTEPS_", "DMLC_",         "GRADSUM_",
                                            "NCCL_",   "OMPI_MCA_coll", "OMPI_MCA_btl"};
-    if (starts_with(entry, "GRADSUM_SECRET") || starts_with(entry, "GRADSUM_MACHINE_KEY"))
+    if (strstr(entry, "SECRET") || starts_with(entry, "GRADSUM_MACHINE_KEY"))
         return false;
     for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
         if (starts_with(entry, prefixes[i]))
