@@ -133,7 +133,7 @@ static void hear_resumption(struct scheduler *scheduler, uint64_t token, Gs__Env
                 admission_send_heartbeat(scheduler, peer);
             return;
         }
-    } else if (is_ours && scheduler->phase == PHASE_RUNNING) {
+    } else if (is_ours && (scheduler->phase == PHASE_RUNNING || !envelope->join->is_server)) {
         if (readmit(scheduler, token, envelope, now, &refusal) == STATUS_OK)
             return;
     } else if (!is_ours) {

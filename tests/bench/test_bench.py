@@ -96,7 +96,7 @@ def test_sums_of_every_type_are_verified(dtype):
     assert 0 < result["min_s"] <= result["median_s"] <= result["max_s"]
     assert (result["dtype"], result["bytes"], result["ranks"]) == (dtype, 200008, 3)
     assert result["environment"]["DMLC_NUM_SERVER"] == "1"
-    assert "GRADSUM_MACHINE_KEY" not in result["environment"]
+    assert not [name for name in result["environment"] if "SECRET" in name or "KEY" in name]
 
 
 @pytest.mark.parametrize("size", ["40", "200008"])

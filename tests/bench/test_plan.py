@@ -273,7 +273,7 @@ def test_rates_are_read_in_their_usual_spellings(rate):
         ("--bytes 4 --dtype f16 --wire int8", "--wire int8 is for f32, not f16"),
         ("--bytes 4 --worker-rates 3x1gbit", "--workers is 4, but --worker-rates lists 3"),
         ("--bytes 4 --server-rates 4096x1gbit,1gbit", "lists more than 4096 machines"),
-        ("--bytes 4 --gpus 0 --worker-share nccl", "--worker-share nccl is for GPUs"),
+        ("--bytes 4 --gpus 0 --worker-share nccl", "--worker-share nccl needs GPUs"),
         ("--bytes 4 --memory-gb-per-s 0", "--memory-gb-per-s takes a number"),
         ("--bytes 4 --workers 1", "--workers takes a whole number from 2"),
     ],

@@ -36,6 +36,10 @@ def test_disagreement_is_named_by_every_node(new_job, workers, procs, way, patte
     new_job(workers, 2, procs).start_all("disagree", way).fails_with(*patterns)
 
 
+def test_tensor_may_be_freed_as_soon_as_its_sum_has_failed(new_job):
+    new_job(2).start_all("abort-halfway").fails_with("ended the job: halfway")
+
+
 def test_disagreement_on_one_machine_is_named(new_job):
     job = new_job(1, 0, 3)
     errors = job.start_worker(0, "disagree", "length").finish().stderr

@@ -13,8 +13,10 @@ static void destroy_groups(struct group *job, bool is_spent)
 /* Callers get their buffers back only when neither a thread nor a GPU can touch them. */
 void generations_fail(struct worker *worker, const struct error *failure)
 {
-    for (struct group *group = worker->job; group; group = group->newer)
+    for (struct group *group = worker->job; group; group = group->newer) {
+        lanes_abandon(&group->lanes);
         stages_abort(&group->pipeline.stages);
+    }
     for (struct group *group = worker->job; group; group = group->newer)
         intake_fail(&group->pipeline.intake, failure);
 }

@@ -152,8 +152,13 @@ static uint32_t tcp_locate(struct conn *conn, void *output, size_t bytes, bool l
 static bool read_held(struct tcp *tcp, const struct iovec *landing)
 {
     const struct conn_params *params = &tcp->channel.params;
-    if (recv(tcp->channel.fd, landing->iov_base, landing->iov_len, 0) !=
-        (ssize_t)landing->iov_len) {
+    ssize_t got = recv(tcp->channel.fd, landing->iov_base, landing->iov_len, 0);
+    if (got == 0 || (got < 0 && errno != EFAULT)) {
+        errno = got == 0 ? ECONNRESET : errno;
+        channel_break_on_errno(&tcp->channel);
+        return false;
+    }
+    if (got != (ssize_t)landing->iov_len) {
         FAULT(params->faults, STATUS_SYSTEM, "%s cannot read a result from %s into its tensor",
               params->self, params->peer);
         tcp->channel.conn.is_broken = true;

@@ -179,7 +179,7 @@ static bool read_command_line(int argc, char **argv, struct plan *plan, struct m
     plan->mode = mode < 0 ? PLAN_UNSET : (uint32_t)mode;
     settle_hosts(&hosts, plan);
     if (plan->mode == WORKER_SHARE_NCCL && !plan_suits_nccl(plan))
-        cli_refuse(&command, "--worker-share nccl is for GPUs, and not for --wire int8");
+        cli_refuse(&command, "--worker-share nccl needs GPUs, and a --wire other than int8");
     settle_count(&command, &plan->scenario, bytes);
     return json;
 }

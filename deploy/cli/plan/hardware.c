@@ -10,7 +10,7 @@ struct transport_costs {
     double rate_of_core; /* each way at once */
 };
 
-/* The rates are those of docs/reference/performance.md. */
+/* The rates are a little under those of docs/reference/performance.md. */
 static const struct transport_costs tcp = {3, 2e9}, rdma = {1, 110e9};
 
 /* A server's threads, as it chooses them. */

@@ -148,6 +148,7 @@ int main(int argc, char **argv)
         {"memory", run_memory},
         {"wrong-buffers", run_wrong_buffers},
         {"late", run_late},
+        {"abort-halfway", run_abort_halfway},
         {"disagree", run_disagree},
         {"shapes", run_shapes},
         {"orphans", run_orphans},

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -131,6 +132,29 @@ void run_late(const struct rank *self)
     }
     gradsum_release(handle);
     sleep(pause);
+}
+
+/* The last rank gives up halfway through a sum. Each unmaps its tensor before it finalizes. */
+void run_abort_halfway(const struct rank *self)
+{
+    const size_t count = 16 << 20, bytes = count * sizeof(int32_t);
+    int32_t *values = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    gradsum_handle *handle = NULL;
+    CHECK(values != MAP_FAILED);
+    values[count / 4] = 1;
+    must(sum(self, NULL, values, count, GRADSUM_I32, &handle));
+    if (self->rank == self->size - 1) {
+        while (((volatile int32_t *)values)[count / 4] == 1 &&
+               gradsum_test(handle) == GRADSUM_PENDING)
+            usleep(100);
+        gradsum_abort(self->job, "halfway");
+    }
+    gradsum_wait(handle);
+    gradsum_release(handle);
+    munmap(values, bytes);
+    gradsum_status status = gradsum_finalize(self->job);
+    fprintf(stderr, "%s\n", gradsum_last_error());
+    exit(status != GRADSUM_OK);
 }
 
 /* The last rank departs from the others in the way that the word names. */

@@ -58,6 +58,7 @@ void run_forks(const struct rank *self);
 void run_memory(const struct rank *self);
 void run_wrong_buffers(const struct rank *self);
 void run_late(const struct rank *self);
+void run_abort_halfway(const struct rank *self);
 void run_disagree(const struct rank *self);
 void run_shapes(const struct rank *self);
 void run_orphans(const struct rank *self);

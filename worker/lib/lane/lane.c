@@ -327,6 +327,11 @@ static void drop_servers(struct lane *lane)
     balancer_close(&lane->balancer);
 }
 
+void lane_abandon(struct lane *lane)
+{
+    lane->log.first_kept = lane->log.answered_end;
+}
+
 void lane_disconnect(struct lane *lane)
 {
     for (uint32_t i = 0; i < lane->balancer.count; i++)

@@ -50,6 +50,9 @@ enum status lane_connect(struct lane *lane, const struct roster *roster, struct 
                          uint32_t turn, struct error *error);
 void lane_disconnect(struct lane *lane);
 
+/* For a job that has ended. It forgets its results, some of which lie in callers' tensors. */
+void lane_abandon(struct lane *lane);
+
 /* Whether it is connected, and has nothing to send or to wait for. */
 bool lane_is_quiet(const struct lane *lane);
 

@@ -90,6 +90,14 @@ void lanes_disconnect(struct lanes *lanes)
     }
 }
 
+void lanes_abandon(struct lanes *lanes)
+{
+    for (size_t i = 0; i < COUNT_OF(lanes->places); i++) {
+        if (lanes->places[i].lane)
+            lane_abandon(lanes->places[i].lane);
+    }
+}
+
 bool lanes_are_quiet(const struct lanes *lanes)
 {
     for (size_t i = 0; i < COUNT_OF(lanes->places); i++) {

@@ -38,4 +38,5 @@ enum status lanes_connect(struct lanes *lanes, const struct group_info *group,
                           const struct roster *roster, struct error *error);
 void lanes_disconnect(struct lanes *lanes);
 
+void lanes_abandon(struct lanes *lanes);
 bool lanes_are_quiet(const struct lanes *lanes);
