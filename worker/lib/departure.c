@@ -11,7 +11,9 @@
 
 struct departure {
     struct departure *older;
-    gradsum_context *job;
+    gradsum_context *_Atomic job;
+    _Atomic enum departure_way way;
+    bool is_elastic;
     pid_t process;
     atomic_bool has_begun, is_aborted, is_reported;
     sem_t left; /* each waiter passes it on to the next */
@@ -26,16 +28,26 @@ struct departure *gradsum_departure_create(gradsum_context *job)
     if (!departure)
         return NULL;
     departure->job = job;
+    departure->is_elastic = gradsum_min_size(job) > 0;
     departure->process = getpid();
     sem_init(&departure->left, 0, 0);
     departure->older = atomic_exchange(&newest, departure);
     return departure;
 }
 
+void gradsum_departure_plan(struct departure *departure, gradsum_context *job,
+                            enum departure_way way)
+{
+    departure->job = job;
+    departure->way = way;
+}
+
 static void *finalize(void *argument)
 {
     struct departure *departure = argument;
-    if (gradsum_finalize(departure->job) != GRADSUM_OK && !departure->is_aborted)
+    gradsum_status status = departure->way == DEPARTURE_LEAVE ? gradsum_leave(departure->job)
+                                                              : gradsum_finalize(departure->job);
+    if (status != GRADSUM_OK && !departure->is_aborted)
         departure->failure = strdup(gradsum_last_error());
     sem_post(&departure->left);
     return NULL;
@@ -45,6 +57,10 @@ void gradsum_departure_begin(struct departure *departure, const char *cause)
 {
     if (atomic_exchange(&departure->has_begun, true))
         return;
+    if (departure->way == DEPARTURE_VANISH) {
+        sem_post(&departure->left);
+        return;
+    }
     departure->is_aborted = cause != NULL;
     if (cause)
         gradsum_abort(departure->job, cause);
@@ -88,8 +104,10 @@ int gradsum_depart_from_all(int status)
     /* All at once, since a peer may be waiting for this rank in any of them. A forked child's own
      * come before those that it has inherited. */
     pid_t self = getpid();
-    for (struct departure *each = newest; each && each->process == self; each = each->older)
-        gradsum_departure_begin(each, status ? cause : NULL);
+    for (struct departure *each = newest; each && each->process == self; each = each->older) {
+        if (status == 0 || !each->is_elastic)
+            gradsum_departure_begin(each, status ? cause : NULL);
+    }
 
     /* A failing process must not wait for its peers: they may be waiting for it in Gloo or NCCL. */
     bool well = true;
