@@ -67,6 +67,7 @@ class Group:
         self.id = uuid.uuid4().int  # unlike id(), it is never used again
         self.tasks = TaskQueue()
         self.is_open = True
+        self._is_retired = False
         self.rank: int = lib.gradsum_rank(context)
         self.size: int = lib.gradsum_size(context)
         self.local_size: int = lib.gradsum_local_size(context)
@@ -79,6 +80,8 @@ class Group:
         self.job.check_process()
         handle = ctypes.c_void_p()
         with self.job.lock:
+            if self._is_retired:
+                raise Error(f"cannot start a {name}: its group is from before the job regrouped")
             if not self.is_open:
                 raise Error(f"cannot start a {name}: this process has left the group")
             self._forget_some_finished()
@@ -107,6 +110,11 @@ class Group:
         with self.job.lock:
             self._buffers.pop(operation, None)
 
+    def retire(self) -> None:
+        """The job has regrouped, which has ended the operations and will free the context."""
+        self.is_open, self._is_retired = False, True
+        self.before_close.clear()
+
     def close(self) -> None:
         """Leaves the group once its operations have finished, and the job with its last group. It
         does not wait, since a peer may need this rank elsewhere before it can finish them."""
@@ -134,7 +142,9 @@ class Group:
                 if self.job.is_detached:
                     return
         with self.job.lock:
-            if self._context is not self.job.context and not self.job.is_leaving:
+            if self._context is not self.job.context and not (
+                self.job.is_leaving or self._is_retired
+            ):
                 lib.gradsum_finalize(self._context)  # a failure is the job's, which tells of it
             self._buffers.clear()
             self.job.groups.discard(self)

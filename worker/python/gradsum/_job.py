@@ -1,18 +1,29 @@
 """This process's place in a job, from joining it to leaving it.
 
 Python runs signal handlers only on the main thread, between calls into C. So the calls that cannot
-be cut short, joining and leaving, run on other threads, and waits come in slices.
+be cut short, such as joining and leaving, run on other threads, and waits come in slices.
 """
 
 import contextlib
 import contextvars
 import ctypes
 import os
+import queue
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from gradsum._library import OK, Error, InitOptions, Interrupted, last_error, lib
+from gradsum._library import (
+    OK,
+    REGROUPED,
+    Error,
+    InitOptions,
+    Interrupted,
+    Regrouped,
+    Way,
+    last_error,
+    lib,
+)
 from gradsum._tasks import threads
 
 if TYPE_CHECKING:
@@ -21,6 +32,8 @@ if TYPE_CHECKING:
 WAIT_SLICE = 0.1
 
 Settings = Mapping[str, object]
+
+_ADVICE = "Only a function under gradsum.torch.elastic.run goes on by itself after that"
 
 _is_unheard = contextvars.ContextVar("is_unheard", default=False)
 
@@ -48,9 +61,11 @@ class Job:
         self.is_leaving = False
         self.is_detached = False
         self._known_failure: str | None = None
+        self.has_vanished = False
         self._join()
         self.rank: int = lib.gradsum_rank(self.context)
         self.size: int = lib.gradsum_size(self.context)
+        self.min_size: int = lib.gradsum_min_size(self.context)  # 0 unless it is elastic
         self.local_rank: int = lib.gradsum_local_rank(self.context)
         self.local_size: int = lib.gradsum_local_size(self.context)
 
@@ -103,28 +118,111 @@ class Job:
     def error(self, message: str) -> Error:
         """For a cause that may or may not have ended the job."""
         with self.lock:
-            goes_on = not self.is_leaving and lib.gradsum_check(self.context) == OK
-        return Error(message) if goes_on or _is_unheard.get() else self.failure(message)
+            status = None if self.is_leaving else lib.gradsum_check(self.context)
+        if status == REGROUPED:
+            return Regrouped(message if _ADVICE in message else f"{message}. {_ADVICE}")
+        return Error(message) if status == OK or _is_unheard.get() else self.failure(message)
 
     def latest_error(self) -> Error:
         """That of this thread's last call."""
         return self.error(last_error())
 
     def abort(self, cause: str) -> None:
-        """Fails the job everywhere, of which the script has yet to hear."""
+        """Fails the job everywhere, of which the script has yet to hear. A regrouping puts the
+        ranks back in step, so then it does nothing."""
         with self.lock:
-            if not self.is_leaving:
+            if not self.is_leaving and not self.has_regrouped:
                 lib.gradsum_abort(self.context, cause.encode(errors="replace"))
 
     def call(self, name: str, *arguments: object) -> None:
         """Calls gradsum_NAME(), which needs a context of this job's."""
         self.check_process()
         with self.lock:
-            self.check_attached()
-            if self.is_leaving:
-                raise Error(self._known_failure or "this process has left the job")
+            self._check_usable()
             if getattr(lib, f"gradsum_{name}")(*arguments) != OK:
                 raise self.latest_error()
+
+    def _check_usable(self) -> None:
+        self.check_process()
+        self.check_attached()
+        if self.is_leaving:
+            raise Error(self._known_failure or "this process has left the job")
+
+    def check(self) -> None:
+        """Raises if the job has failed or regrouped."""
+        with self.lock:
+            self.call("check", self.context)
+
+    @property
+    def has_regrouped(self) -> bool:
+        with self.lock:
+            return not self.is_leaving and lib.gradsum_check(self.context) == REGROUPED
+
+    def setting(self, name: str) -> str:
+        return str(self.settings.get(name) or os.environ.get(name, "")).strip()
+
+    def commit(self) -> None:
+        """Returns on every rank that stays in the job, or raises on every one."""
+        self._call_slowly(lambda: lib.gradsum_commit(self.context))
+
+    def regroup(self) -> None:
+        """Takes the new ranks, after Regrouped was raised. All groups so far are then retired."""
+        with self.lock:
+            retired, self.groups = self.groups, set()
+            for group in retired:
+                group.retire()
+        for group in retired:
+            group.tasks.wait_until_empty()
+        with self.lock:
+            context = ctypes.c_void_p(self.context.value)
+
+            def regroup() -> int:
+                status: int = lib.gradsum_regroup(context)
+                self.context = context
+                return status
+
+            try:
+                self._call_slowly(regroup)
+            finally:
+                self.plan_departure(Way.FINALIZE)
+            self.rank, self.size = lib.gradsum_rank(context), lib.gradsum_size(context)
+
+    def _call_slowly(self, call: Callable[[], int]) -> None:
+        """For a call that waits for other ranks. If a signal's handler raises meanwhile, the
+        context stays in use for good."""
+        self._check_usable()
+        outcome: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        try:
+            threading.Thread(
+                target=lambda: outcome.put(None if call() == OK else last_error()), daemon=True
+            ).start()
+            failure = outcome.get()
+        except BaseException:
+            self._vanish()
+            raise
+        if failure is not None:
+            raise self.error(failure)
+
+    def plan_departure(self, way: Way) -> None:
+        with self.lock:
+            if not self.is_leaving:
+                lib.gradsum_departure_plan(self._departure, self.context, way)
+
+    def _vanish(self) -> None:
+        with self.lock:
+            self.has_vanished |= not self.is_leaving
+            self.plan_departure(Way.VANISH)
+            self.leave()
+
+    def leave_after_crash(self, cause: str) -> None:
+        """An elastic job goes on once this process has ended. Any other fails everywhere."""
+        if self.min_size and not self._known_failure:
+            self._vanish()
+        else:
+            self.leave(cause)
+
+    def ignore_failure_at_exit(self) -> None:
+        lib.gradsum_departure_take_failure(self._departure)
 
     def leave(self, cause: str | None = None) -> None:
         """Begins to leave. With a cause, the job fails everywhere."""

@@ -20,7 +20,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-OK, PENDING = 0, 1
+OK, PENDING, REGROUPED = 0, 1, 12
 MEMORY_HOST, MEMORY_CUDA = 0, 1
 ANY_SOURCE = -1
 MAX_NAME_BYTES = 255
@@ -31,6 +31,18 @@ class Error(RuntimeError):
     """A call was refused, or the job has failed. The message names the node and the cause."""
 
     __module__ = "gradsum"
+
+
+class Regrouped(Error):
+    """An elastic job has other ranks now, and its unfinished operations are void."""
+
+
+class Way(enum.IntEnum):
+    """Of a departure."""
+
+    FINALIZE = 0
+    LEAVE = 1
+    VANISH = 2
 
 
 class Dtype(enum.IntEnum):
@@ -110,6 +122,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "size": (c_int, c_void_p),
     "local_rank": (c_int, c_void_p),
     "local_size": (c_int, c_void_p),
+    "min_size": (c_int, c_void_p),
+    "commit": (c_int, c_void_p),
+    "regroup": (c_int, POINTER(c_void_p)),
     "push_pull": _operation(c_char_p, *_BUFFERS, c_int),
     "allreduce": _operation(*_BUFFERS, c_int),
     "reduce": _operation(*_BUFFERS, c_int, c_int),
@@ -126,6 +141,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "stream_wait": (c_int, c_void_p, c_void_p),
     "release": (None, c_void_p),
     "departure_create": (c_void_p, c_void_p),
+    "departure_plan": (None, c_void_p, c_void_p, c_int),
     "departure_begin": (None, c_void_p, c_char_p),
     "departure_wait": (c_bool, c_void_p, c_double),
     "departure_take_failure": (c_char_p, c_void_p),

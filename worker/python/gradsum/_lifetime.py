@@ -17,7 +17,7 @@ from collections.abc import Callable
 
 from gradsum._group import Group
 from gradsum._job import Job, Settings
-from gradsum._library import lib
+from gradsum._library import Error, lib
 from gradsum._tasks import threads
 
 WORLD = "world"  # the key of the job that the environment describes, which has the servers
@@ -30,6 +30,8 @@ _jobs: dict[str, Job] = {}  # by a key that all of a job's ranks know
 def join(settings: Settings, key: str = WORLD) -> Group:
     """Joins a job, and returns the group of all its ranks."""
     if earlier := _jobs.get(key):
+        if earlier.has_vanished and earlier.is_ours():
+            raise Error("a process that left an elastic job by an exception cannot join again")
         earlier.wait_until_left()  # its ports may be needed again
     job = Job(settings)
     if not any(each.is_ours() for each in _jobs.values()):
@@ -52,14 +54,14 @@ def latest_world() -> Job | None:
 
 
 def leave(group: Group) -> None:
-    """Begins to leave. From a `finally` clause, the exception on its way up ends the job. From an
-    exit handler this does nothing, since the script may have failed."""
+    """Begins to leave. From a `finally` clause, the exception on its way up counts as a crash.
+    From an exit handler this does nothing, since the script may have failed."""
     main = threading.main_thread()
     is_exiting = threading.current_thread() is main and not main.is_alive()
     if is_exiting or not group.job.is_ours():
         return
     if cause := _describe(sys.exc_info()[1]):
-        group.job.leave(cause)
+        group.job.leave_after_crash(cause)
     group.close()
 
 
@@ -88,7 +90,7 @@ def _prepare_exit(stale: BaseException | None) -> None:
     jobs = [job for job in _jobs.values() if job.is_ours()]
     if cause := _describe(_uncaught(stale)):
         for job in jobs:
-            job.leave(cause)
+            job.leave_after_crash(cause)
     try:
         threads.wait_until_idle(_SECONDS_FOR_CALLBACKS)
     finally:

@@ -7,7 +7,7 @@ Horovod's, so that `gradsum.torch` can replace `byteps.torch` or `horovod.torch`
 from gradsum import _registration
 from gradsum._library import Error as HorovodInternalError
 from gradsum.torch import _oldest as _oldest
-from gradsum.torch import _spare_servers, cross_barrier, ops, parallel
+from gradsum.torch import _spare_servers, cross_barrier, elastic, ops, parallel
 from gradsum.torch._averaging.agreement import allow_different_weights
 from gradsum.torch.broadcasts import (
     allgather_object,
@@ -131,6 +131,7 @@ __all__ = [
     "cuda_built",
     "ddl_built",
     "declare",
+    "elastic",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",

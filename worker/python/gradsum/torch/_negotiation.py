@@ -10,7 +10,6 @@ import collections
 import contextlib
 import json
 import math
-import os
 import sys
 import threading
 import time
@@ -274,8 +273,7 @@ def _refusal(label: str, offers: dict[int, Offer], size: int) -> str | None:
 
 
 def _stall_timeout(group: Group) -> float:
-    name = "GRADSUM_STALL_TIMEOUT"
-    stated: Any = group.job.settings.get(name) or os.environ.get(name, "").strip()
+    stated = group.job.setting("GRADSUM_STALL_TIMEOUT")
     return group.stall_timeout or float(stated or _DEFAULT_STALL_TIMEOUT)
 
 

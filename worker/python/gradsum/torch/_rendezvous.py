@@ -240,6 +240,7 @@ def _new_job(
 
     if not is_world:
         plan |= {"DMLC_NUM_SERVER": 0, "BYTEPS_FORCE_DISTRIBUTED": 0, "DMLC_PORT": 0}
+        plan |= {"GRADSUM_MIN_WORKERS": ""}
     elif _has_servers():
         raise Error(
             "DMLC_NUM_SERVER is set, but DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT are not; they tell "

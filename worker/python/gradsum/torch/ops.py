@@ -1,5 +1,6 @@
 """BytePS's calls for joining a job and for summing tensors."""
 
+import contextlib
 import math
 import os
 from dataclasses import dataclass
@@ -11,20 +12,29 @@ from torch import Tensor
 from gradsum import _lifetime
 from gradsum._group import Group
 from gradsum._job import Settings
-from gradsum._library import Error, Op
-from gradsum.torch import _backward, _rendezvous, _spare_servers, _transfer
+from gradsum._library import Error, Op, Regrouped, Way
+from gradsum.torch import _backward, _regrouping, _rendezvous, _spare_servers, _transfer
 from gradsum.torch._negotiation import Negotiated, Waitable
 from gradsum.torch.compression import EXACT, Compression, Compressor, Wire, wire_of
 
 _group: Group | None = None  # between init() and shutdown()
+_suspended: Group | None = None  # in an elastic job, between suspend() and resume()
 
 
 def init(lazy: bool = True) -> None:
     """For process_sets.init(), which scripts call."""
     global _group
     _backward.listen_for_interrupts()
-    if not is_initialized() or current_group().job.is_leaving:
-        _group = _rendezvous.join_launched()
+    if _suspended:
+        resume(num_workers=0, num_servers=0)
+    elif not is_initialized() or current_group().job.is_leaving:
+        _group = _regrouping.assemble(_rendezvous.join_launched())
+
+
+def regroup() -> None:
+    """Takes the job's new ranks, after Regrouped was raised."""
+    global _group
+    _group = _regrouping.assemble(current_group())
 
 
 def is_initialized() -> bool:
@@ -39,8 +49,8 @@ def current_group() -> Group:
 
 def shutdown() -> None:
     """Leaves the job, once all ranks do. It also runs at exit."""
-    global _group
-    group, _group = _group, None
+    global _group, _suspended
+    group, _group, _suspended = _group or _suspended, None, None
     if group:
         _spare_servers.release()
         _lifetime.leave(group)
@@ -49,13 +59,35 @@ def shutdown() -> None:
 
 
 def suspend() -> None:
-    """Leaves the job. Wrapped models and optimizers go on working after resume()."""
-    shutdown()
+    """Leaves the job. Wrapped models and optimizers go on working after resume().
+
+    An elastic job keeps this machine's place, until the process exits or calls shutdown().
+    """
+    global _group, _suspended
+    if not is_initialized() or not current_group().job.min_size:
+        shutdown()
+        return
+    _suspended, _group = current_group(), None
+    _suspended.job.plan_departure(Way.LEAVE)
+    with contextlib.suppress(Regrouped):
+        _suspended.job.commit()  # so that no rank leaves while another is in its last step
 
 
 def resume(num_workers: int, num_servers: int, global_rank: int = -1) -> None:
-    """Joins a new job at the same address, of `num_workers` machines and `num_servers` servers."""
-    global _group
+    """Joins a new job at the same address, of `num_workers` machines and `num_servers` servers.
+
+    An elastic job goes on instead, once it has at least `num_workers` machines. It numbers the
+    ranks itself, and uses the servers that are there.
+    """
+    global _group, _suspended
+    if _suspended:
+        job = _suspended.job
+        if num_workers > (most := _regrouping.most_ranks(job) // job.local_size):
+            raise ValueError(f"an elastic job has at most its DMLC_NUM_WORKER={most} machines")
+        job.plan_departure(Way.FINALIZE)
+        group, _suspended = _suspended, None
+        _group = _regrouping.assemble(group, max(num_workers * job.local_size, job.min_size))
+        return
     if _lifetime.WORLD in _lifetime.current_jobs():
         raise Error("resume() needs suspend() first, and no process group of gradsum's")
     earlier = _lifetime.latest_world()
@@ -69,11 +101,16 @@ def resume(num_workers: int, num_servers: int, global_rank: int = -1) -> None:
     # The launcher's count no longer holds for a process that has a rank of its own.
     if global_rank >= 0 or os.environ.get("BYTEPS_LOCAL_RANK"):
         settings = {**settings, "GRADSUM_IGNORE_LAUNCHER": 1}
-    _group = _lifetime.join(settings)
+    _group = _regrouping.assemble(_lifetime.join(settings))
 
 
 def size() -> int:
     return current_group().size
+
+
+def max_size() -> int:
+    """The size to which an elastic job can grow."""
+    return _regrouping.most_ranks(current_group().job)
 
 
 def rank() -> int:

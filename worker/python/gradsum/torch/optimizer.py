@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from typing_extensions import Self
 
 from gradsum._library import Op
-from gradsum.torch import ops, process_sets
+from gradsum.torch import process_sets
 from gradsum.torch._averaging import steps
 from gradsum.torch._averaging.gradients import Gradients, Policy
 from gradsum.torch._averaging.parameters import NamedParameters
@@ -183,7 +183,7 @@ def _wrap_for_adasum(
 ) -> AveragingOptimizer:
     """Pickles hold this function's name and arguments."""
     extended = extend(plain, AdasumOptimizer, named)
-    extended._gradients = Gradients(list, compression, policy={"ranks": [ops.rank()]})  # of none
+    extended._gradients = Gradients(list, compression, policy={"ranks": []})  # of none
     extended._combiner = adasum_steps.Combiner(compression, ranks)
     return extended
 
@@ -233,7 +233,7 @@ def DistributedOptimizer(
     process_sets.check_added(process_set)
     policy = Policy(sums=op == Op.SUM, sparse_as_dense=sparse_as_dense)
     if process_set.process_set_id != 0:
-        policy["ranks"] = process_set.ranks if process_set.included() else [ops.rank()]
+        policy["ranks"] = process_set.given_ranks
     if op is not Adasum:
         passes = backward_passes_per_step
         return _wrap(optimizer, named_parameters, compression, passes, policy, is_copy=False)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gradsum._group import Group, create_group
-from gradsum.torch import ops
+from gradsum.torch import _regrouping, ops
 
 _added: dict[int, "ProcessSet"] = {}  # by their ids
 _subgroups: weakref.WeakKeyDictionary[Group, dict[tuple[int, ...], Group]]
@@ -21,7 +21,7 @@ class ProcessSet:
 
     def __init__(self, ranks_or_comm: Iterable[int]) -> None:
         try:
-            self._ranks = sorted(map(operator.index, ranks_or_comm))
+            self.given_ranks = sorted(map(operator.index, ranks_or_comm))
         except TypeError:
             raise ValueError(
                 f"a process set takes a list of ranks, not {ranks_or_comm!r}"
@@ -30,8 +30,10 @@ class ProcessSet:
 
     @property
     def ranks(self) -> list[int]:
-        is_global = self.process_set_id == 0 and ops.is_initialized()
-        return list(range(ops.size())) if is_global else self._ranks
+        """An elastic job may lack some of those that were given."""
+        if self.process_set_id is None or not ops.is_initialized():
+            return self.given_ranks
+        return _existing(self.given_ranks) if self.process_set_id else list(range(ops.size()))
 
     def size(self) -> int | None:
         return None if self.process_set_id is None else len(self.ranks)
@@ -79,10 +81,11 @@ def init(
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     """The set lasts until it is removed, or until shutdown()."""
     added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
-    ranks, world = added.ranks, ops.current_group()
-    if len(set(ranks) & set(range(world.size))) != len(ranks):
-        raise ValueError(f"a process set needs different ranks below {world.size}, not {ranks}")
-    if any(each.ranks == ranks for each in (global_process_set, *_added.values())):
+    ranks, world = added.given_ranks, ops.current_group()
+    most = ops.max_size()
+    if len(set(ranks) & set(range(most))) != len(ranks):
+        raise ValueError(f"a process set needs different ranks below {most}, not {ranks}")
+    if ranks in (list(range(most)), *(each.given_ranks for each in _added.values())):
         raise ValueError(f"there is a process set of the ranks {ranks} already")
     added.process_set_id = next(number for number in itertools.count(1) if number not in _added)
     _added[added.process_set_id] = added
@@ -95,8 +98,8 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     """Returns False for the global set, and for one that has not been added."""
     if not process_set.process_set_id or not _added.pop(process_set.process_set_id, None):
         return False
-    process_set.process_set_id = None
-    if group := _subgroups.get(ops.current_group(), {}).pop(tuple(process_set.ranks), None):
+    ranks, process_set.process_set_id = tuple(process_set.ranks), None
+    if group := _subgroups.get(ops.current_group(), {}).pop(ranks, None):
         group.close()
     return True
 
@@ -104,6 +107,18 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 def _forget_all() -> None:
     while _added:
         _added.popitem()[1].process_set_id = None
+
+
+_regrouping.listeners.append(lambda world: world.before_close.append(_forget_all))
+
+
+def added_sets() -> list[ProcessSet]:
+    return list(_added.values())
+
+
+def _existing(ranks: Sequence[int]) -> list[int]:
+    size = ops.size()
+    return [rank for rank in ranks if rank < size]
 
 
 def check_added(process_set: ProcessSet) -> None:
@@ -128,10 +143,11 @@ def position_of(root_rank: int, process_set: ProcessSet) -> int:
 
 
 def subgroup(ranks: Sequence[int] | None) -> Group:
-    """Only its members call this. None stands for all ranks."""
+    """None stands for all ranks. A rank that is not among them gets a group of its own."""
     world = ops.current_group()
     if ranks is None:
         return world
+    ranks = _existing(ranks) if world.rank in ranks else [world.rank]
     with world.job.lock:
         known = _subgroups.setdefault(world, {})
         if tuple(ranks) not in known:

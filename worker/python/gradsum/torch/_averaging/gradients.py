@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradsum._group import Group
 from gradsum._library import Op
-from gradsum.torch import _backward, _sparse, ops, process_sets
+from gradsum.torch import _backward, _regrouping, _sparse, ops, process_sets
 from gradsum.torch._averaging import absence, agreement, digest
 from gradsum.torch._averaging.parameters import NamedParameters, Parameters
 from gradsum.torch._averaging.place import (
@@ -44,6 +44,20 @@ _namesakes: weakref.WeakKeyDictionary[Group, collections.Counter[int]] = weakref
 _namesakes_outside_jobs: collections.Counter[int] = collections.Counter()
 by_tag: weakref.WeakValueDictionary[str, "Gradients"] = weakref.WeakValueDictionary()
 alive: weakref.WeakSet["Gradients"] = weakref.WeakSet()
+
+
+def namesakes() -> collections.Counter[int]:
+    if not ops.is_initialized():
+        return _namesakes_outside_jobs
+    return _namesakes.setdefault(ops.current_group(), collections.Counter())
+
+
+def _start_over(_: Group) -> None:
+    for wrapper in list(alive):
+        wrapper.start_over()
+
+
+_regrouping.listeners.append(_start_over)
 
 
 class Policy(TypedDict, total=False):
@@ -105,9 +119,7 @@ class Gradients:
     @functools.cached_property
     def tag(self) -> str:
         """A copy takes its number once it trains, so that one rank alone may keep a copy."""
-        counts = _namesakes_outside_jobs
-        if ops.is_initialized():
-            counts = _namesakes.setdefault(ops.current_group(), collections.Counter())
+        counts = namesakes()
         counts[self._description] += 1
         tag = f"gradients {self._description % 2**32:08x}.{counts[self._description]}"
         # Earlier jobs' wrappers make way, each whether or not the others have been collected.
@@ -144,6 +156,17 @@ class Gradients:
 
     def _named(self) -> list[tuple[str, Tensor]]:
         return [(entry.name, p) for p, entry in self.parameters.entries.items()]
+
+    def start_over(self) -> None:
+        """The job has regrouped. What was in flight is undefined, and a newcomer has no history."""
+        self._flights, self._left, self._unsent = {}, {}, set()
+        self._present = self._pass_end = None
+        self._passes_done, self.is_averaged = 0, False
+        for parameter in self.parameters.entries:
+            parameter.grad = None
+
+    def finish_updates(self) -> None:
+        """Makes those of the steps so far that were put off."""
 
     # ---- A backward pass ----
 
@@ -427,6 +450,11 @@ class ModelGradients(Gradients):
 
     _has_landed = False
     _weights_seen: list[int] | None = None
+
+    def start_over(self) -> None:
+        super().start_over()
+        self._has_landed, self._weights_seen = False, None
+        self._stepped_in.clear()
 
     def _land(self, round: Round) -> None:
         super()._land(round)

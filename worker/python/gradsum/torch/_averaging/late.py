@@ -98,6 +98,16 @@ class LateGradients(Gradients):
         if self._comparisons:
             self._comparisons.verify()
 
+    def start_over(self) -> None:
+        for parameter in self.parameters.entries:
+            guard.release(parameter)
+        self._comparisons = self._round = None
+        self._landed, self.owed, self._overdue = {}, {}, set()
+        super().start_over()
+
+    def finish_updates(self) -> None:
+        self.update(self.owed)
+
     # ---- From backward() to step() ----
 
     def _begin_pass(self) -> None:
