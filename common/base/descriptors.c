@@ -1,8 +1,37 @@
 #include "common/base/descriptors.h"
 
 #include <dirent.h>
+#include <fcntl.h>
 #include <inttypes.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <sys/resource.h>
+#include <unistd.h>
+
+/* Linux has no O_CLOFORK. The signal for O_ASYNC, which is never sent without that flag, serves as
+ * a mark that ends with the descriptor. */
+enum {
+    PRIVATE_MARK = SIGURG
+};
+
+static atomic_int highest_private = -1;
+
+int descriptor_mark_private(int fd)
+{
+    for (int seen = highest_private; seen < fd;)
+        atomic_compare_exchange_weak(&highest_private, &seen, fd);
+    if (fd >= 0)
+        fcntl(fd, F_SETSIG, PRIVATE_MARK);
+    return fd;
+}
+
+void descriptors_close_private(void)
+{
+    for (int fd = atomic_exchange(&highest_private, -1); fd >= 0; fd--) {
+        if (fcntl(fd, F_GETSIG) == PRIVATE_MARK)
+            close(fd);
+    }
+}
 
 static uint64_t count_open_descriptors(void)
 {

@@ -265,7 +265,7 @@ static void accept_some(struct task *task)
         int fd = accept4(connector->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (fd < 0 && errno != EAGAIN)
             timer_arm(&connector->tick, tick_seconds);
-        if (fd < 0)
+        if (descriptor_mark_private(fd) < 0)
             return;
         if (connector->inbound_count >= connector->inbound_room + MAX_DATA_STRANGERS)
             evict(connector);

@@ -12,6 +12,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "common/base/descriptors.h"
 #include "common/settings/nccl_list.h"
 
 union address {
@@ -203,7 +204,7 @@ static int open_socket(const char *text, int port, union address *address)
     int fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd >= 0)
         avoid_bbr(fd);
-    return fd;
+    return descriptor_mark_private(fd);
 }
 
 static int close_keeping_errno(int fd)

@@ -9,6 +9,7 @@
 
 #include "common/auth/refusal.h"
 #include "common/base/clock.h"
+#include "common/base/descriptors.h"
 #include "common/base/fifo.h"
 #include "common/base/thread.h"
 #include "common/control/timing.h"
@@ -71,6 +72,8 @@ static void note_connected(struct scheduler_connection *connection, int fd)
     if (!address_of_socket(fd, connection->address))
         snprintf(connection->address, sizeof connection->address, "127.0.0.1");
     address_of_peer(fd, connection->scheduler_address);
+    if (socket_own_port(fd) >= 0)
+        descriptor_mark_private(fd);
 }
 
 static void note_let_in(struct scheduler_connection *connection)

@@ -7,6 +7,7 @@
 #include <zmq.h>
 
 #include "common/base/clock.h"
+#include "common/base/descriptors.h"
 #include "common/net/socket.h"
 
 /* Where ZeroMQ asks whom to let in, by its authentication protocol, ZAP. */
@@ -75,7 +76,9 @@ static enum status make_socket(struct listener *listener, const struct settings 
 {
     TRY(channel_open(&listener->channel, ZMQ_ROUTER, endpoint, &settings->secret, error));
     TRY(channel_monitor(&listener->channel,
-                        ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED | HANDSHAKE_FAILURES, error));
+                        ZMQ_EVENT_LISTENING | ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED |
+                            HANDSHAKE_FAILURES,
+                        error));
     zmq_setsockopt(listener->channel.socket, ZMQ_ROUTER_HANDOVER, &(int){1}, sizeof(int));
     zmq_setsockopt(listener->channel.socket, ZMQ_ROUTER_MANDATORY, &(int){1}, sizeof(int));
     /* Or a persistent scheduler would keep the connections of hosts that have died. */
@@ -170,7 +173,9 @@ static void complain(struct listener *listener, struct channel_event event)
 static void read_events(struct listener *listener)
 {
     for (struct channel_event event; channel_next_event(&listener->channel, &event);) {
-        if (event.kind == ZMQ_EVENT_ACCEPTED)
+        if (event.kind == ZMQ_EVENT_LISTENING)
+            descriptor_mark_private(event.value);
+        else if (event.kind == ZMQ_EVENT_ACCEPTED)
             strangers_add(&listener->strangers, event.value, clock_now());
         else if (event.kind == ZMQ_EVENT_DISCONNECTED)
             strangers_forget(&listener->strangers, event.value);

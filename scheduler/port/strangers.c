@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/descriptors.h"
 #include "common/net/socket.h"
 #include "proto/quotas.h"
 
@@ -47,6 +48,7 @@ void strangers_add(struct strangers *strangers, int fd, double now)
     struct stranger stranger = {fd, identify(strangers, fd), now + STRANGER_SECONDS};
     if (!stranger.inode)
         return;
+    descriptor_mark_private(fd);
     if (strangers->count == strangers->capacity) {
         size_t capacity = 2 * strangers->capacity + MAX_STRANGERS;
         struct stranger *list = realloc(strangers->list, capacity * sizeof *list);

@@ -8,7 +8,7 @@
  *
  * Any thread may call any function, but gradsum_finalize() must be the last call on a context.
  * The library never exits and installs no signal handlers. A context belongs to the process that
- * made it: in a forked child, operations on it are refused.
+ * made it: in a forked child, operations on it are refused, and its sockets are closed.
  *
  * A program that follows a release's user docs, this file among them, keeps working with later
  * releases. One is broken only where users gain, and CHANGELOG.md then gives the upgrade step.

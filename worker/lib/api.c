@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/base/descriptors.h"
 #include "worker/lib/context.h"
 #include "worker/lib/operation.h"
 
@@ -36,6 +37,7 @@ __attribute__((constructor)) static void follow_forks(void)
 {
     note_process();
     pthread_atfork(NULL, NULL, note_process);
+    pthread_atfork(NULL, NULL, descriptors_close_private);
 }
 
 static struct group *group_of(const gradsum_context *context)

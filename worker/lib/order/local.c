@@ -247,7 +247,7 @@ static enum status host(struct local *local, int listener, int *memory_fd, struc
     for (uint32_t met = 1; met < local->size;) {
         TRY(await(local, listener, error));
         int fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
-        if (fd >= 0)
+        if (descriptor_mark_private(fd) >= 0)
             TRY(greet(local, fd, *memory_fd, &met, error));
     }
     return STATUS_OK;
@@ -280,7 +280,7 @@ enum status local_meet(struct local *local, struct error *error)
     int *memory_fd = &local->memory_fd;
     TRY(descriptors_reserve(local->size, error));
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (fd < 0)
+    if (descriptor_mark_private(fd) < 0)
         return FAIL_ERRNO(error, "cannot make a local socket");
     if (local->rank > 0) {
         local->siblings[0].fd = fd;
