@@ -56,7 +56,9 @@ def call(name):
 
 
 def await_call(name):
+    deadline = time.monotonic() + 2 * ranks.PATIENCE
     while not os.path.exists(f"{os.environ['FOLDER']}/{name}"):
+        assert time.monotonic() < deadline
         time.sleep(0.01)
 
 
@@ -223,6 +225,35 @@ def train_alone():
 
 def test_machine_that_waits_for_others_leaves_on_sigterm(run):
     run(train_alone, names="ab", workers=2, ends=[KILLED, 0])
+
+
+def lose_a_parent():
+    """b's child lives until c has heard of the loss. a's loader is terminated along with a."""
+
+    @hvd.elastic.run
+    def train(_):
+        if hvd.size() == 1:
+            return
+        batches = iter(DataLoader(range(99), num_workers=1, multiprocessing_context="fork"))
+        next(batches)
+        hvd.barrier()
+        if me("a"):
+            terminate()
+            os.system(f"kill {batches._workers[0].pid}")  # it takes its parent's for no fault
+            await_call("nobody")
+        if me("b") and hvd.size() == 2:
+            if os.fork() == 0:
+                await_call("heard")
+                os._exit(0)
+            die()
+        hvd.barrier()
+
+    train(hvd.elastic.ObjectState())
+    call("heard")
+
+
+def test_forked_children_hide_no_loss_and_spoil_no_sigterm(run):
+    run(lose_a_parent, names="abc", workers=3, least=1, ends=[0, KILLED, 0])
 
 
 def lose_the_first_state():

@@ -8,7 +8,6 @@ import contextlib
 import contextvars
 import ctypes
 import os
-import queue
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
@@ -191,17 +190,22 @@ class Job:
         """For a call that waits for other ranks. If a signal's handler raises meanwhile, the
         context stays in use for good."""
         self._check_usable()
-        outcome: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        failures: list[str] = []
+
+        def run() -> None:
+            if call() != OK:
+                failures.append(last_error())
+
+        thread = threading.Thread(target=run, name="gradsum", daemon=True)
         try:
-            threading.Thread(
-                target=lambda: outcome.put(None if call() == OK else last_error()), daemon=True
-            ).start()
-            failure = outcome.get()
+            thread.start()
+            while thread.is_alive():
+                thread.join(WAIT_SLICE)
         except BaseException:
             self._vanish()
             raise
-        if failure is not None:
-            raise self.error(failure)
+        if failures:
+            raise self.error(failures[0])
 
     def plan_departure(self, way: Way) -> None:
         with self.lock:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 
@@ -37,6 +38,14 @@ def leaving_on_sigterm(job: Job) -> Iterator[None]:
     signal.signal(signal.SIGTERM, handle)
     try:
         yield
+    except Exception as error:
+        if not _is_told_to_leave:
+            raise
+        # Launchers signal a DataLoader's processes too, which it reports from this handler.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        job.leave_after_crash(repr(error))
+        print(f"gradsum: leaving on SIGTERM without a commit, after {error!r}", file=sys.stderr)
+        raise SystemExit(0) from None
     finally:
         if signal.getsignal(signal.SIGTERM) is handle:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
