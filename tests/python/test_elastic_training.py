@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import signal
+import threading
 import time
 from unittest import mock
 
@@ -31,7 +32,8 @@ def run(tmp_path):
             # With this timeout, only a closed connection can be noticed in time.
             more = {"GRADSUM_SECRET": SECRET, "GRADSUM_TIMEOUT": 600} | more
             job = make_job(cleanup, workers, procs=procs, GRADSUM_MIN_WORKERS=least, **more)
-            job.start_scheduler()
+            if "GRADSUM_HOST_SCHEDULER" not in more:
+                job.start_scheduler()
             variables = [
                 job.variables
                 | {"DMLC_WORKER_ID": i % workers, "BYTEPS_LOCAL_RANK": local, "NAME": name}
@@ -125,7 +127,15 @@ def terminate():
 )
 def test_each_sample_counts_once_through_a_loss_and_a_join(run, lose, procs, status, kept):
     ends = [status] * procs + [0] * 3 * procs
-    logs = run(count_samples, lose, names="abcd", workers=3, procs=procs, ends=ends)
+    logs = run(
+        count_samples,
+        lose,
+        names="abcd",
+        workers=3,
+        procs=procs,
+        ends=ends,
+        GRADSUM_HOST_SCHEDULER=1,
+    )
     assert all(f"steps before the loss: {kept}\n" in log for log in logs[procs:])
 
 
@@ -209,9 +219,11 @@ def test_process_sets_follow_the_new_ranks(run):
     run(use_process_sets, names="abc", workers=3, ends=[KILLED, 0, 0])
 
 
-def train_alone():
+def train_alone(delay):
     state = hvd.elastic.ObjectState(step=0)
-    state.register_reset_callbacks([terminate if me("b") else lambda: None])
+    state.register_reset_callbacks(
+        [threading.Timer(delay, terminate).start if delay else terminate]
+    )
 
     @hvd.elastic.run
     def train(_):
@@ -223,8 +235,9 @@ def train_alone():
     raise AssertionError("it did not leave")
 
 
-def test_machine_that_waits_for_others_leaves_on_sigterm(run):
-    run(train_alone, names="ab", workers=2, ends=[KILLED, 0])
+@pytest.mark.parametrize("delay", [0, 0.3])
+def test_machine_that_waits_for_others_leaves_on_sigterm(run, delay):
+    run(train_alone, delay, names="ab", workers=2, ends=[KILLED, 0])
 
 
 def lose_a_parent():

@@ -57,12 +57,10 @@ void gradsum_departure_begin(struct departure *departure, const char *cause)
 {
     if (atomic_exchange(&departure->has_begun, true))
         return;
-    if (departure->way == DEPARTURE_VANISH) {
-        sem_post(&departure->left);
-        return;
-    }
     departure->is_aborted = cause != NULL;
-    if (cause)
+    if (cause && departure->way == DEPARTURE_GIVE_UP)
+        gradsum_abort_machine(departure->job, cause);
+    else if (cause)
         gradsum_abort(departure->job, cause);
     pthread_t thread;
     if (pthread_create(&thread, NULL, finalize, departure) == 0)
@@ -105,8 +103,9 @@ int gradsum_depart_from_all(int status)
      * come before those that it has inherited. */
     pid_t self = getpid();
     for (struct departure *each = newest; each && each->process == self; each = each->older) {
-        if (status == 0 || !each->is_elastic)
-            gradsum_departure_begin(each, status ? cause : NULL);
+        if (status && each->is_elastic && !each->has_begun)
+            each->way = DEPARTURE_GIVE_UP;
+        gradsum_departure_begin(each, status ? cause : NULL);
     }
 
     /* A failing process must not wait for its peers: they may be waiting for it in Gloo or NCCL. */

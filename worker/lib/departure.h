@@ -16,7 +16,7 @@ GRADSUM_API struct departure *gradsum_departure_create(gradsum_context *job);
 enum departure_way {
     DEPARTURE_FINALIZE, /* with all other ranks; the default */
     DEPARTURE_LEAVE,    /* an elastic job goes on without this machine */
-    DEPARTURE_VANISH    /* the context is not touched again, and the process's end is a loss */
+    DEPARTURE_GIVE_UP   /* likewise, at once: a cause aborts only this machine */
 };
 
 /* For an elastic job, before the departure begins. `job` is its latest context. */
@@ -34,8 +34,8 @@ GRADSUM_API bool gradsum_departure_wait(struct departure *departure, double seco
 GRADSUM_API const char *gradsum_departure_take_failure(struct departure *departure);
 
 /* Leaves every job, as a process must that is about to exit with `status`. Returns the status to
- * exit with, which is 1 in place of 0 if a job has failed. A failing process vanishes from an
- * elastic job, and aborts any other. */
+ * exit with, which is 1 in place of 0 if a job has failed. A failing process aborts the job, or
+ * only its machine if the job is elastic. */
 GRADSUM_API int gradsum_depart_from_all(int status);
 
 /* Has exit() do that, before the handlers that have been registered so far. */

@@ -9,7 +9,7 @@ import contextvars
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from gradsum._library import (
@@ -60,7 +60,6 @@ class Job:
         self.is_leaving = False
         self.is_detached = False
         self._known_failure: str | None = None
-        self.has_vanished = False
         self._join()
         self.rank: int = lib.gradsum_rank(self.context)
         self.size: int = lib.gradsum_size(self.context)
@@ -161,8 +160,28 @@ class Job:
         return str(self.settings.get(name) or os.environ.get(name, "")).strip()
 
     def commit(self) -> None:
-        """Returns on every rank that stays in the job, or raises on every one."""
-        self._call_slowly(lambda: lib.gradsum_commit(self.context))
+        """Returns on every rank that stays in the job, or raises on every one. It cannot be taken
+        back, so the machine gives up if a signal's handler raises meanwhile."""
+        self._check_usable()
+        done, failures = threading.Event(), []
+
+        def commit() -> None:
+            if lib.gradsum_commit(self.context) != OK:
+                failures.append(last_error())
+            done.set()
+
+        threads.run(commit)
+        try:
+            while not done.wait(WAIT_SLICE):
+                pass
+        except BaseException:
+            cause = "it was interrupted in a commit"
+            lib.gradsum_abort_machine(self.context, cause.encode())
+            done.wait()
+            self.leave_after_crash(cause)
+            raise
+        if failures:
+            raise self.error(failures[0])
 
     def regroup(self) -> None:
         """Takes the new ranks, after Regrouped was raised. All groups so far are then retired."""
@@ -173,57 +192,22 @@ class Job:
         for group in retired:
             group.tasks.wait_until_empty()
         with self.lock:
-            context = ctypes.c_void_p(self.context.value)
-
-            def regroup() -> int:
-                status: int = lib.gradsum_regroup(context)
-                self.context = context
-                return status
-
             try:
-                self._call_slowly(regroup)
+                self.call("regroup", self.context)
             finally:
                 self.plan_departure(Way.FINALIZE)
-            self.rank, self.size = lib.gradsum_rank(context), lib.gradsum_size(context)
-
-    def _call_slowly(self, call: Callable[[], int]) -> None:
-        """For a call that waits for other ranks. If a signal's handler raises meanwhile, the
-        context stays in use for good."""
-        self._check_usable()
-        failures: list[str] = []
-
-        def run() -> None:
-            if call() != OK:
-                failures.append(last_error())
-
-        thread = threading.Thread(target=run, name="gradsum", daemon=True)
-        try:
-            thread.start()
-            while thread.is_alive():
-                thread.join(WAIT_SLICE)
-        except BaseException:
-            self._vanish()
-            raise
-        if failures:
-            raise self.error(failures[0])
+            self.rank, self.size = lib.gradsum_rank(self.context), lib.gradsum_size(self.context)
 
     def plan_departure(self, way: Way) -> None:
         with self.lock:
             if not self.is_leaving:
                 lib.gradsum_departure_plan(self._departure, self.context, way)
 
-    def _vanish(self) -> None:
-        with self.lock:
-            self.has_vanished |= not self.is_leaving
-            self.plan_departure(Way.VANISH)
-            self.leave()
-
     def leave_after_crash(self, cause: str) -> None:
-        """An elastic job goes on once this process has ended. Any other fails everywhere."""
-        if self.min_size and not self._known_failure:
-            self._vanish()
-        else:
-            self.leave(cause)
+        """An elastic job goes on without this machine. Any other fails everywhere."""
+        if self.min_size and self.is_ours():
+            self.plan_departure(Way.GIVE_UP)
+        self.leave(cause)
 
     def ignore_failure_at_exit(self) -> None:
         lib.gradsum_departure_take_failure(self._departure)

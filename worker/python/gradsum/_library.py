@@ -42,7 +42,7 @@ class Way(enum.IntEnum):
 
     FINALIZE = 0
     LEAVE = 1
-    VANISH = 2
+    GIVE_UP = 2
 
 
 class Dtype(enum.IntEnum):
@@ -116,6 +116,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     ),
     "finalize": (c_int, c_void_p),
     "abort": (None, c_void_p, c_char_p),
+    "abort_machine": (None, c_void_p, c_char_p),
     "check": (c_int, c_void_p),
     "set_stall_timeout": (c_int, c_void_p, c_double),
     "rank": (c_int, c_void_p),

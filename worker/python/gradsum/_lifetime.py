@@ -17,7 +17,7 @@ from collections.abc import Callable
 
 from gradsum._group import Group
 from gradsum._job import Job, Settings
-from gradsum._library import Error, lib
+from gradsum._library import lib
 from gradsum._tasks import threads
 
 WORLD = "world"  # the key of the job that the environment describes, which has the servers
@@ -30,8 +30,6 @@ _jobs: dict[str, Job] = {}  # by a key that all of a job's ranks know
 def join(settings: Settings, key: str = WORLD) -> Group:
     """Joins a job, and returns the group of all its ranks."""
     if earlier := _jobs.get(key):
-        if earlier.has_vanished and earlier.is_ours():
-            raise Error("a process that left an elastic job by an exception cannot join again")
         earlier.wait_until_left()  # its ports may be needed again
     job = Job(settings)
     if not any(each.is_ours() for each in _jobs.values()):

@@ -87,7 +87,7 @@ def _agree(job: Job) -> None:
     _is_waiting_for_ranks = job.size < job.min_size
     try:
         if _is_waiting_for_ranks and _is_told_to_leave:  # too late for the others to hear of it
-            job.plan_departure(Way.VANISH)
+            job.leave_after_crash("it had SIGTERM")
             raise SystemExit(0)
         job.commit()
     finally:
