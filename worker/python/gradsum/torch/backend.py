@@ -302,3 +302,10 @@ def create(options: Any, pg_options: object) -> ProcessGroup:
     place = _place(*position, seconds, options.group_id, ranks)
     description = _Description(place, ranks, backends, pg_options, device)
     return ProcessGroup(description, lambda: _join(description))
+
+
+def create_apart(store: Store, rank: int, size: int, timeout: timedelta, name: str) -> ProcessGroup:
+    """A group with a job of its own, whose ranks have only the store in common."""
+    place = Rendezvous(store, rank, size, timeout.total_seconds(), name, has_all=False)
+    description = _Description(place, [], {"cpu": NAME, "cuda": NAME}, None, None)
+    return ProcessGroup(description, lambda: _rendezvous.join(place, with_strangers=True))
