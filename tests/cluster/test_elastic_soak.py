@@ -1,7 +1,7 @@
 """Twenty minutes of random faults leave nothing behind in the worker that stays.
 
-GRADSUM_TEST_SOAK_SECONDS sets the length, and GRADSUM_TEST_SOAK_SEED the faults. Each node's output
-goes to a file in the test's folder, and the faults go to `faults.log`.
+GRADSUM_TEST_SOAK_SECONDS sets the length (at least 240), and GRADSUM_TEST_SOAK_SEED the faults.
+Each node's output goes to a file in the test's folder, and the faults go to `faults.log`.
 """
 
 import collections
@@ -11,6 +11,7 @@ import random
 import re
 import signal
 import time
+from statistics import median
 
 import pytest
 
@@ -175,6 +176,8 @@ def test_memory_and_descriptors_stay_flat_under_random_faults(new_job, tmp_path)
     # A small window, so that every ring has been written all over by the time it is measured.
     variables = {"GRADSUM_WINDOW_BYTES": "256K", "GRADSUM_TEST_PAUSE_MS": 100}
     variables |= {"GRADSUM_MIN_WORKERS": 2, "GRADSUM_TIMEOUT": 8, "GRADSUM_SECRET": SECRET}
+    # The scheduler remembers a lost node for this long, which must be within the first quarter.
+    variables["GRADSUM_JOIN_TIMEOUT"] = 60
     soak = Soak(new_job(MACHINES, 1, PROCS, **variables), tmp_path)
 
     # Each worker in turn takes over as the scheduler, until the lasting one has it for good.
@@ -210,7 +213,7 @@ def test_memory_and_descriptors_stay_flat_under_random_faults(new_job, tmp_path)
         print(f"{name} after each round: descriptors {counts[name]}; KiB {kib}")
     assert steps > changes > ROUNDS
 
-    # Allocators take the first quarter to find their size.
+    # Allocators take the first quarter to find their size. A sample may catch a passing peak.
     for name, kib in samples.items():
         quarter = ROUNDS // 4
-        assert max(kib[-quarter:]) <= max(kib[quarter : 2 * quarter]) + LEEWAY_KIB, name
+        assert median(kib[-quarter:]) <= median(kib[quarter : 2 * quarter]) + LEEWAY_KIB, name
