@@ -1,5 +1,6 @@
 #include "scheduler/recovery.h"
 
+#include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -195,6 +196,7 @@ static bool is_awaited(const struct scheduler *scheduler, uint32_t place, double
     if (place >= roster_worker_count(recovery->roster))
         return waited <= timing_longest_silence(settings->timeout, settings->heartbeat_interval) -
                              settings->timeout;
+    assert(recovery->roster->local_size > 0);
     return waited <= timing_longest_silence(settings->timeout, settings->heartbeat_interval) &&
            presence_of(recovery, place / recovery->roster->local_size, &missing) ==
                PRESENCE_AWAITED;
@@ -282,6 +284,7 @@ static enum status seat(struct scheduler *scheduler, const struct attendance *at
     struct membership *membership = &scheduler->membership;
     const struct roster *roster = scheduler->recovery.roster;
     uint64_t min_machines = membership->wishes.min_machines;
+    assert(attendance->workers[0]); /* a majority is present */
     membership->wishes = *attendance->workers[0]->join->wishes;
     membership->wishes.min_machines = min_machines;
     TRY(membership_reseat(membership, attendance->workers, attendance->machine_count, error));

@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "common/node/notice.h"
+#include "common/launch/standing.h"
 
 enum {
     NEWS_LENGTH = 22 /* with the newline */

@@ -7,8 +7,8 @@
 
 #include "common/base/clock.h"
 #include "common/control/timing.h"
+#include "common/launch/standing.h"
 #include "common/net/socket.h"
-#include "common/node/notice.h"
 
 /* ---- Failures ---- */
 

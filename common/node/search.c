@@ -1,5 +1,6 @@
 #include "common/node/search.h"
 
+#include <assert.h>
 #include <stdio.h>
 
 #include "common/base/clock.h"
@@ -32,6 +33,7 @@ static bool is_last(const struct search *search, const struct node *node)
 static bool choose(struct search *search, const struct roster *roster, double join_timeout)
 {
     bool is_server = roster->self >= roster_worker_count(roster);
+    assert(roster->machine_count > 0);
     for (;;) {
         uint32_t turn = search->turn++, machine = turn / 2;
         if (machine >= roster->machine_count &&

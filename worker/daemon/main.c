@@ -7,6 +7,7 @@
 #include "common/launch/gpus.h"
 #include "common/launch/process.h"
 #include "common/launch/registry.h"
+#include "common/launch/standing.h"
 #include "common/launch/supervisor.h"
 #include "common/node/notice.h"
 #include "common/settings/placement.h"

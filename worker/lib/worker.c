@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/node/notice.h"
+#include "common/launch/standing.h"
 #include "scheduler/epoch/geometry.h"
 #include "worker/lib/generations.h"
 
@@ -299,6 +299,7 @@ static enum status connect_groups(struct member *member, struct error *error)
             TRY(group_connect(group, error));
     }
     mailbox_connect(&worker->runtime.mailbox);
+    worker->is_paused &= member->roster->self == 0; /* the others will not hear of its end */
     generations_report_ready(worker);
     member_signal(member, &worker->has_geometry);
     return STATUS_OK;

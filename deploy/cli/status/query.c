@@ -85,14 +85,13 @@ static bool accept_overview(const Gs__Envelope *envelope)
     return true;
 }
 
-static void describe_other_answer(const Gs__Envelope *answer, const struct job_record *target,
-                                  struct error *error)
+static enum status refuse_answer(const Gs__Envelope *answer, const struct job_record *target,
+                                 struct error *error)
 {
     if (answer && answer->body_case == GS__ENVELOPE__BODY_END)
-        error_set(error, STATUS_MISMATCH, "was refused by the scheduler at %s: %s",
-                  address_of(target), answer->end->message);
-    else
-        error_set(error, STATUS_MISMATCH, "got a strange answer from %s", address_of(target));
+        return FAIL(error, STATUS_MISMATCH, "was refused by the scheduler at %s: %s",
+                    address_of(target), answer->end->message);
+    return FAIL(error, STATUS_MISMATCH, "got a strange answer from %s", address_of(target));
 }
 
 static enum status await_answer(struct channel *channel, const struct job_record *target,
@@ -107,10 +106,10 @@ static enum status await_answer(struct channel *channel, const struct job_record
             if (accept_overview(*answer) ||
                 (may_move && *answer && (*answer)->body_case == GS__ENVELOPE__BODY_MOVED))
                 return STATUS_OK;
-            describe_other_answer(*answer, target, error);
+            enum status status = refuse_answer(*answer, target, error);
             message_free(*answer);
             *answer = NULL;
-            return error->status;
+            return status;
         }
         struct channel_event event;
         if (channel_next_event(channel, &event))
