@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import time
 
 import pytest
 
@@ -67,6 +68,18 @@ def test_machine_that_is_told_to_leave_ends_well_and_status_shows_it(new_job, tm
     assert (
         "has left; the job paused for" in run("gradsum", "status", **elastic.job.variables).stdout
     )
+    elastic.finish()
+
+
+def test_new_worker_0_reports_only_the_latest_pause(new_job, tmp_path):
+    elastic = Elastic(new_job(4), tmp_path)
+    elastic.signal(3)
+    elastic.runs_on(0, 1, 2)
+    time.sleep(0.3)
+    killed_at = time.monotonic()
+    elastic.signal(0)
+    log = read_until(elastic.job.nodes["worker 1"].stderr, "paused for")
+    assert float(re.search(r"paused for (\S+) s", log)[1]) < time.monotonic() - killed_at + 0.01
     elastic.finish()
 
 
