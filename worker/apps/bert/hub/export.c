@@ -77,37 +77,53 @@ enum status export_clear(const char *folder, const struct corpus *corpus, struct
     return visit_model_files(folder, 0, path_remove, error);
 }
 
-static json_t *describe_tensor(const struct bert_parameter *parameter, json_int_t offset)
+/* A safetensors file's header. */
+struct header {
+    json_t *entries; /* NULL once memory has run out */
+    json_int_t data_bytes;
+};
+
+static struct header header_start(void)
 {
-    json_t *shape = json_pack(parameter->dimensions == 1 ? "[I]" : "[II]",
-                              (json_int_t)parameter->shape[0], (json_int_t)parameter->shape[1]);
-    return json_pack("{ss so s[II]}", "dtype", "F32", "shape", shape, "data_offsets", offset,
-                     offset + (json_int_t)(parameter->count * sizeof(float)));
+    return (struct header){json_pack("{s{ss}}", "__metadata__", "format", "pt"), 0};
 }
 
-/* The header of a safetensors file, for the caller to free; NULL if memory runs out. */
-static char *describe_tensors(const struct bert_model *model)
+/* Takes `shape`. */
+static void header_add(struct header *header, const char *name, json_t *shape, uint64_t count)
 {
-    json_t *header = json_pack("{s{ss}}", "__metadata__", "format", "pt");
-    json_int_t offset = 0;
-    int failed = 0;
-    for (int i = 0; i < bert_model_parameter_count(model); i++) {
-        const struct bert_parameter *parameter = bert_model_parameter(model, i);
-        failed |= json_object_set_new(header, parameter->name, describe_tensor(parameter, offset));
-        offset += (json_int_t)(parameter->count * sizeof(float));
+    json_int_t start = header->data_bytes;
+    header->data_bytes += (json_int_t)(count * sizeof(float));
+    json_t *entry = json_pack("{ss so s[II]}", "dtype", "F32", "shape", shape, "data_offsets",
+                              start, header->data_bytes);
+    if (json_object_set_new(header->entries, name, entry) != 0) {
+        json_decref(header->entries);
+        header->entries = NULL;
     }
-    char *text = failed ? NULL : json_dumps(header, JSON_COMPACT);
-    json_decref(header);
-    return text;
 }
 
 /* Spaces after the JSON align the tensors for readers that map the file. */
-static enum status write_header(struct new_file *file, const char *header, struct error *error)
+static enum status write_padded(struct new_file *file, const char *text, struct error *error)
 {
-    uint64_t length = strlen(header), padded = round_up(length, 8);
+    uint64_t length = strlen(text), padded = round_up(length, 8);
     TRY(new_file_write(file, &padded, sizeof padded, error));
-    TRY(new_file_write(file, header, length, error));
+    TRY(new_file_write(file, text, length, error));
     return new_file_write(file, "        ", padded - length, error);
+}
+
+/* Frees the header. */
+static enum status header_write(struct header *header, struct new_file *file, struct error *error)
+{
+    char *text = json_dumps(header->entries, JSON_COMPACT);
+    json_decref(header->entries);
+    enum status status = text ? write_padded(file, text, error) : FAIL_MEMORY(error, file->path);
+    free(text);
+    return status;
+}
+
+static json_t *describe_shape(const struct bert_parameter *parameter)
+{
+    return json_pack(parameter->dimensions == 1 ? "[I]" : "[II]", (json_int_t)parameter->shape[0],
+                     (json_int_t)parameter->shape[1]);
 }
 
 static enum status write_tensor(struct new_file *file, struct bert_model *model,
@@ -130,11 +146,29 @@ enum status export_plane(const char *folder, const char *name, struct bert_model
 {
     struct new_file file;
     TRY(new_file_open(&file, folder, name, error));
-    char *header = describe_tensors(model);
-    enum status status = header ? write_header(&file, header, error) : FAIL_MEMORY(error, name);
-    free(header);
+    struct header header = header_start();
+    for (int i = 0; i < bert_model_parameter_count(model); i++) {
+        const struct bert_parameter *parameter = bert_model_parameter(model, i);
+        header_add(&header, parameter->name, describe_shape(parameter), parameter->count);
+    }
+    enum status status = header_write(&header, &file, error);
     for (int i = 0; !status && i < bert_model_parameter_count(model); i++)
         status = write_tensor(&file, model, bert_model_parameter(model, i), plane, error);
+    return new_file_close(&file, status, error);
+}
+
+enum status export_vectors(const char *folder, const char *name, const struct named_vector *vectors,
+                           int count, struct error *error)
+{
+    struct new_file file;
+    TRY(new_file_open(&file, folder, name, error));
+    struct header header = header_start();
+    for (int i = 0; i < count; i++)
+        header_add(&header, vectors[i].name, json_pack("[I]", (json_int_t)vectors[i].count),
+                   vectors[i].count);
+    enum status status = header_write(&header, &file, error);
+    for (int i = 0; !status && i < count; i++)
+        status = new_file_write(&file, vectors[i].values, vectors[i].count * sizeof(float), error);
     return new_file_close(&file, status, error);
 }
 

@@ -19,3 +19,13 @@ enum status export_model(const char *folder, struct bert_model *model,
 /* One safetensors file, with a tensor for each parameter. */
 enum status export_plane(const char *folder, const char *name, struct bert_model *model,
                          enum bert_plane plane, struct error *error);
+
+struct named_vector {
+    const char *name;
+    const float *values;
+    uint64_t count;
+};
+
+/* One safetensors file, of vectors in host memory. */
+enum status export_vectors(const char *folder, const char *name, const struct named_vector *vectors,
+                           int count, struct error *error);

@@ -59,6 +59,14 @@ enum status bert_model_read(struct bert_model *model, const char *name, enum ber
 enum status bert_model_write(struct bert_model *model, const char *name, enum bert_plane plane,
                              const float *values, uint64_t count, struct error *error);
 
+/* A plane is also one array, of the buckets end to end. These copy a range of it that begins and
+ * ends at multiples of 8. */
+uint64_t bert_model_value_count(const struct bert_model *model);
+enum status bert_model_read_values(struct bert_model *model, enum bert_plane plane, uint64_t first,
+                                   float *values, uint64_t count, struct error *error);
+enum status bert_model_write_values(struct bert_model *model, enum bert_plane plane, uint64_t first,
+                                    const float *values, uint64_t count, struct error *error);
+
 /* Draws fresh weights: the same for a seed on every machine and back end. */
 enum status bert_model_initialize(struct bert_model *model, uint64_t seed, struct error *error);
 

@@ -31,14 +31,25 @@ static enum status find(const struct store *store, const char *name, uint64_t co
     return FAIL(error, STATUS_ARGUMENT, "the model has no parameter called \"%s\"", name);
 }
 
+uint64_t bert_model_value_count(const struct bert_model *model)
+{
+    return model->net.store.value_count;
+}
+
+enum status bert_model_read_values(struct bert_model *model, enum bert_plane plane, uint64_t first,
+                                   float *values, uint64_t count, struct error *error)
+{
+    const struct network *net = &model->net;
+    return net->ops->download(net->backend, values, net->store.planes[plane] + first,
+                              count * sizeof *values, error);
+}
+
 enum status bert_model_read(struct bert_model *model, const char *name, enum bert_plane plane,
                             float *values, uint64_t count, struct error *error)
 {
-    const struct network *net = &model->net;
     uint64_t offset;
-    TRY(find(&net->store, name, count, &offset, error));
-    return net->ops->download(net->backend, values, net->store.planes[plane] + offset,
-                              count * sizeof *values, error);
+    TRY(find(&model->net.store, name, count, &offset, error));
+    return bert_model_read_values(model, plane, offset, values, count, error);
 }
 
 static void put(const struct network *net, enum bert_plane plane, uint64_t offset,
@@ -51,14 +62,20 @@ static void put(const struct network *net, enum bert_plane plane, uint64_t offse
                          round_up(count, 8));
 }
 
+enum status bert_model_write_values(struct bert_model *model, enum bert_plane plane, uint64_t first,
+                                    const float *values, uint64_t count, struct error *error)
+{
+    const struct network *net = &model->net;
+    put(net, plane, first, values, count);
+    return net->ops->check(net->backend, error);
+}
+
 enum status bert_model_write(struct bert_model *model, const char *name, enum bert_plane plane,
                              const float *values, uint64_t count, struct error *error)
 {
-    const struct network *net = &model->net;
     uint64_t offset;
-    TRY(find(&net->store, name, count, &offset, error));
-    put(net, plane, offset, values, count);
-    return net->ops->check(net->backend, error);
+    TRY(find(&model->net.store, name, count, &offset, error));
+    return bert_model_write_values(model, plane, offset, values, count, error);
 }
 
 /* A sum of four uniform numbers: a bell of deviation 1, cut off at 3.5 as BERT's truncated normal

@@ -155,6 +155,7 @@ static enum status begin(struct trainer *trainer, struct error *error)
     TRY(origin_start(trainer, error));
     TRY(signals_watch(&trainer->job, error));
     TRY(rescue_prepare(trainer, error));
+    TRY(origin_resume_own(trainer, error));
     if (trainer->job.rank == 0)
         announce(trainer);
     return trainer_begin(trainer, error);
@@ -237,6 +238,7 @@ static void take_down(struct trainer *trainer)
 {
     output_close(&trainer->output);
     trainer_close_exchange(trainer);
+    extras_free(&trainer->extras);
     bert_model_destroy(trainer->model);
     bert_backend_close(trainer->backend);
     bert_batch_free(&trainer->held_out_batch);

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "common/base/clock.h"
+#include "worker/apps/bert/train/checkpoint/own_state.h"
 #include "worker/apps/bert/train/checkpoint/storage.h"
 #include "worker/apps/bert/train/ranks/drift.h"
 #include "worker/apps/bert/train/recovery/regroup.h"
@@ -109,23 +110,31 @@ static enum status check_drift(struct trainer *trainer, struct error *error)
 enum status trainer_save(struct trainer *trainer, const struct checkpoint_order *order,
                          struct error *error)
 {
-    const struct checkpoint_run run = {&trainer->options, &trainer->config, &trainer->feed.training,
-                                       trainer->model, trainer->draft};
+    const struct checkpoint_run run = trainer_checkpoint_run(trainer);
     return checkpoint_save(&run, order, error);
+}
+
+void trainer_save_own(struct trainer *trainer)
+{
+    const struct checkpoint_run run = trainer_checkpoint_run(trainer);
+    const struct checkpoint_order order = trainer_own_order(trainer);
+    own_state_save(&run, &order);
 }
 
 static enum status save_checkpoint(struct trainer *trainer, struct error *error)
 {
     bool is_futile = trainer->skips > 0 && !trainer->has_learnt;
-    if (trainer->job.rank != 0 || is_futile)
+    if (is_futile)
         return STATUS_OK;
+    if (trainer->job.rank != 0) {
+        trainer_save_own(trainer);
+        return STATUS_OK;
+    }
     TRY(output_flush(&trainer->output, error));
     trainer->saved_step = trainer->position.step;
     TRY(output_follow(&trainer->output, error));
-    const struct checkpoint_order order = {.folder = trainer->output.folder,
-                                           .kept = trainer->options.keep_checkpoints,
-                                           .run_id = trainer->run_id,
-                                           .position = &trainer->position};
+    trainer_save_own(trainer);
+    const struct checkpoint_order order = trainer_own_order(trainer);
     return trainer_save(trainer, &order, error);
 }
 

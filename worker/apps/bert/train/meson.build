@@ -1,7 +1,8 @@
 subdir('output')
 bert_train_lib = static_library('bert_train', bert_output_sources,
   'command.c', 'feed.c', 'job.c', 'loop.c', 'options.c', 'origin.c', 'schedule.c', 'step.c',
-  'checkpoint/checkpoint.c', 'checkpoint/run_id.c', 'checkpoint/storage.c', 'checkpoint/state.c',
+  'checkpoint/checkpoint.c', 'checkpoint/extras.c', 'checkpoint/own_state.c',
+  'checkpoint/run_id.c', 'checkpoint/storage.c', 'checkpoint/state.c',
   'ranks/resources.c', 'ranks/drift.c', 'ranks/vocabulary.c',
   'recovery/detach.c', 'recovery/hand_over.c', 'recovery/regroup.c', 'recovery/rescue.c',
   'recovery/signals.c',

@@ -8,7 +8,7 @@
 #include "worker/apps/bert/data/tokenizer/tokenizer.h"
 #include "worker/apps/bert/hub/folder.h"
 #include "worker/apps/bert/hub/import.h"
-#include "worker/apps/bert/train/checkpoint/checkpoint.h"
+#include "worker/apps/bert/train/checkpoint/own_state.h"
 #include "worker/apps/bert/train/checkpoint/storage.h"
 #include "worker/apps/bert/train/ranks/vocabulary.h"
 #include "worker/apps/bert/train/trainer.h"
@@ -93,8 +93,7 @@ enum status origin_configure(struct trainer *trainer, struct error *error)
 
 static enum status try_resuming(struct trainer *trainer, struct origin *origin, struct error *error)
 {
-    const struct checkpoint_run run = {&trainer->options, &trainer->config, &trainer->feed.training,
-                                       trainer->model, trainer->draft};
+    const struct checkpoint_run run = trainer_checkpoint_run(trainer);
     TRY(checkpoint_resume(&run, &origin->position, &origin->optimizer, error));
     if (origin->position.step == 0)
         return STATUS_OK;
@@ -215,11 +214,36 @@ static enum status share_plane(struct trainer *trainer, enum bert_plane plane, s
     return status;
 }
 
+/* A rank that has the state already has the same values, which must outlast a failed broadcast. */
+static enum status share_extra(struct trainer *trainer, struct extra *extra, struct error *error)
+{
+    size_t size = extra->count * sizeof *extra->values;
+    bool is_known = trainer->has_state || extra->is_restored;
+    TRY(job_broadcast(&trainer->job, &is_known, sizeof is_known, error));
+    if (!is_known)
+        return STATUS_OK;
+    float *values = malloc(size);
+    if (!values)
+        return FAIL_MEMORY(error, extra->name);
+    enum status status =
+        job_broadcast(&trainer->job, memcpy(values, extra->values, size), size, error);
+    if (!status && !trainer->has_state) {
+        memcpy(extra->values, values, size);
+        extra->is_restored = true;
+    }
+    free(values);
+    return status;
+}
+
 static enum status share_optimizer(struct trainer *trainer,
                                    const struct bert_optimizer_state *state, struct error *error)
 {
     TRY(share_plane(trainer, BERT_FIRST_MOMENTS, error));
     TRY(share_plane(trainer, BERT_SECOND_MOMENTS, error));
+    for (int i = 0; i < trainer->extras.count; i++) {
+        if (trainer->extras.arrays[i].scope == EXTRA_SHARED)
+            TRY(share_extra(trainer, &trainer->extras.arrays[i], error));
+    }
     return trainer->has_state ? STATUS_OK : bert_model_restore(trainer->model, state, error);
 }
 
@@ -236,6 +260,13 @@ enum status origin_start(struct trainer *trainer, struct error *error)
     TRY(share_plane(trainer, BERT_WEIGHTS, error));
     return origin.kind == FROM_WEIGHTS ? STATUS_OK
                                        : share_optimizer(trainer, &origin.optimizer, error);
+}
+
+enum status origin_resume_own(struct trainer *trainer, struct error *error)
+{
+    const struct checkpoint_run run = trainer_checkpoint_run(trainer);
+    const struct checkpoint_order order = trainer_own_order(trainer);
+    return trainer->position.step > 0 ? own_state_resume(&run, &order, error) : STATUS_OK;
 }
 
 /* What a newcomer needs besides the tensors and the census. */

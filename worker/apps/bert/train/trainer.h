@@ -30,6 +30,7 @@ struct trainer {
     struct bert_config config;
     struct bert_model *model;
     struct exchange *exchange; /* NULL in a job of one */
+    struct extras extras;
 
     struct position position; /* after the last whole step */
     enum model_state model_state;
@@ -86,6 +87,25 @@ static inline struct progress_setup trainer_progress_setup(const struct trainer 
                                    trainer->backend->device == BERT_DEVICE_CUDA};
 }
 
+static inline struct checkpoint_run trainer_checkpoint_run(struct trainer *trainer)
+{
+    return (struct checkpoint_run){&trainer->options, &trainer->config, &trainer->feed.training,
+                                   trainer->model,    &trainer->extras, trainer->draft};
+}
+
+/* For what this rank saves of the last whole step, in the folder that it usually writes to. */
+static inline struct checkpoint_order trainer_own_order(const struct trainer *trainer)
+{
+    const struct output *output = &trainer->output;
+    return (struct checkpoint_order){
+        .folder = output_is_open(output) ? output->folder : trainer->options.output,
+        .kept = trainer->options.keep_checkpoints,
+        .rank = trainer->job.rank,
+        .run_id = trainer->run_id,
+        .position = &trainer->position,
+    };
+}
+
 /* ---- origin.c ---- */
 
 /* Gives every rank the architecture that rank 0 was asked for. */
@@ -95,8 +115,11 @@ enum status origin_configure(struct trainer *trainer, struct error *error);
  * weights of --init-from, or fresh ones. Rank 0 also opens the output. */
 enum status origin_start(struct trainer *trainer, struct error *error);
 
-/* In place of that in a running job: gives rank 0's state to the newcomers. Every rank calls it,
- * but the others keep their own. */
+/* After that, once the run's id is known: gives a resumed rank the state that is its own. */
+enum status origin_resume_own(struct trainer *trainer, struct error *error);
+
+/* In place of origin_start() in a running job: gives rank 0's state to the newcomers. Every rank
+ * calls it, but the others keep their own. */
 enum status origin_share(struct trainer *trainer, struct error *error);
 
 /* ---- step.c ---- */
@@ -122,3 +145,6 @@ enum status trainer_run(struct trainer *trainer, struct error *error);
 
 enum status trainer_save(struct trainer *trainer, const struct checkpoint_order *order,
                          struct error *error);
+
+/* Every rank calls it for each checkpoint. */
+void trainer_save_own(struct trainer *trainer);

@@ -8,26 +8,48 @@
 #include "worker/apps/bert/hub/folder.h"
 #include "worker/apps/bert/hub/import.h"
 #include "worker/apps/bert/train/checkpoint/run_id.h"
-#include "worker/apps/bert/train/checkpoint/state.h"
 #include "worker/apps/bert/train/checkpoint/storage.h"
 #include "worker/apps/bert/train/output/metrics.h"
+
+enum status checkpoint_describe(const struct checkpoint_run *run, const struct position *position,
+                                struct checkpoint_state *state, struct error *error)
+{
+    struct bert_report report;
+    TRY(bert_model_report(run->model, &report, error));
+    *state = (struct checkpoint_state){
+        .position = *position,
+        .optimizer = report.optimizer,
+        .vocabulary_digest = run->corpus->vocabulary_digest,
+        .corpus_digest = run->corpus->digest,
+    };
+    options_describe_recipe(run->options, state->recipe, sizeof state->recipe);
+    return STATUS_OK;
+}
+
+enum status checkpoint_write_moments(const struct checkpoint_run *run, const char *folder,
+                                     struct error *error)
+{
+    TRY(export_plane(folder, FIRST_MOMENTS_FILE, run->model, BERT_FIRST_MOMENTS, error));
+    return export_plane(folder, SECOND_MOMENTS_FILE, run->model, BERT_SECOND_MOMENTS, error);
+}
+
+enum status checkpoint_read_planes(const struct checkpoint_run *run, const char *folder,
+                                   struct error *error)
+{
+    TRY(import_plane(folder, WEIGHTS_FILE, run->model, BERT_WEIGHTS, error));
+    TRY(import_plane(folder, FIRST_MOMENTS_FILE, run->model, BERT_FIRST_MOMENTS, error));
+    return import_plane(folder, SECOND_MOMENTS_FILE, run->model, BERT_SECOND_MOMENTS, error);
+}
 
 static enum status write_files(const struct checkpoint_run *run,
                                const struct checkpoint_order *order, const char *folder,
                                struct error *error)
 {
-    struct bert_report report;
-    TRY(bert_model_report(run->model, &report, error));
-    struct checkpoint_state state = {
-        .position = *order->position,
-        .optimizer = report.optimizer,
-        .vocabulary_digest = run->corpus->vocabulary_digest,
-        .corpus_digest = run->corpus->digest,
-    };
-    options_describe_recipe(run->options, state.recipe, sizeof state.recipe);
+    struct checkpoint_state state;
+    TRY(checkpoint_describe(run, order->position, &state, error));
     TRY(export_model(folder, run->model, run->config, run->corpus, error));
-    TRY(export_plane(folder, FIRST_MOMENTS_FILE, run->model, BERT_FIRST_MOMENTS, error));
-    TRY(export_plane(folder, SECOND_MOMENTS_FILE, run->model, BERT_SECOND_MOMENTS, error));
+    TRY(checkpoint_write_moments(run, folder, error));
+    TRY(extras_save(run->extras, EXTRA_SHARED, folder, error));
     if (order->record)
         TRY(metrics_keep(folder, order->record, error));
     return state_write(folder, &state, error);
@@ -180,9 +202,8 @@ enum status checkpoint_resume(const struct checkpoint_run *run, struct position 
     }
     TRY(check_same_run(run, path, &state, error));
     TRY(match_model(run, path, error));
-    TRY(import_plane(path, WEIGHTS_FILE, run->model, BERT_WEIGHTS, error));
-    TRY(import_plane(path, FIRST_MOMENTS_FILE, run->model, BERT_FIRST_MOMENTS, error));
-    TRY(import_plane(path, SECOND_MOMENTS_FILE, run->model, BERT_SECOND_MOMENTS, error));
+    TRY(checkpoint_read_planes(run, path, error));
+    TRY(extras_load(run->extras, EXTRA_SHARED, path, error));
     TRY(set_aside_later(output, step, error));
 
     char recipe[sizeof state.recipe];

@@ -1,8 +1,10 @@
 /* Saves and restores a run on one rank. A checkpoint is a Hugging Face folder that also holds the
- * optimizer's moments and a state.json. Notices go to stderr. */
+ * optimizer's moments, any shared extras and a state.json. Notices go to stderr. */
 #pragma once
 
 #include "worker/apps/bert/data/corpus.h"
+#include "worker/apps/bert/train/checkpoint/extras.h"
+#include "worker/apps/bert/train/checkpoint/state.h"
 #include "worker/apps/bert/train/options.h"
 #include "worker/apps/bert/train/output/record.h"
 
@@ -11,6 +13,7 @@ struct checkpoint_run {
     const struct bert_config *config;
     const struct corpus *corpus;
     struct bert_model *model;
+    struct extras *extras;
     uint32_t draft; /* as for storage_begin() */
 };
 
@@ -28,7 +31,15 @@ struct checkpoint_order {
 enum status checkpoint_save(const struct checkpoint_run *run, const struct checkpoint_order *order,
                             struct error *error);
 
-/* Loads the weights and moments of the latest checkpoint that is whole. If the output has no
- * checkpoint at all, it succeeds and changes nothing. */
+/* Loads the weights, moments and shared extras of the latest checkpoint that is whole. If the
+ * output has no checkpoint at all, it succeeds and changes nothing. */
 enum status checkpoint_resume(const struct checkpoint_run *run, struct position *position,
                               struct bert_optimizer_state *optimizer, struct error *error);
+
+/* The parts of those two that a rank's own state has too. */
+enum status checkpoint_describe(const struct checkpoint_run *run, const struct position *position,
+                                struct checkpoint_state *state, struct error *error);
+enum status checkpoint_write_moments(const struct checkpoint_run *run, const char *folder,
+                                     struct error *error);
+enum status checkpoint_read_planes(const struct checkpoint_run *run, const char *folder,
+                                   struct error *error);

@@ -8,6 +8,7 @@
 
 #include "worker/apps/bert/data/json_file.h"
 #include "worker/apps/bert/hub/folder.h"
+#include "worker/apps/bert/train/checkpoint/extras.h"
 
 #define STATE_FILE "state.json"
 
@@ -15,9 +16,9 @@ enum {
     STATE_VERSION = 1
 };
 
-/* The tokenizer's files are there for Hugging Face alone. */
+/* Those of these that are written. The tokenizer's files are there for Hugging Face alone. */
 static const char *const checked_files[] = {CONFIG_FILE, WEIGHTS_FILE, FIRST_MOMENTS_FILE,
-                                            SECOND_MOMENTS_FILE};
+                                            SECOND_MOMENTS_FILE, EXTRAS_FILE};
 
 /* JSON's numbers do not hold 64 bits everywhere. */
 static json_t *hexadecimal(uint64_t value)
@@ -75,7 +76,7 @@ static enum status hash_state(const json_t *root, uint64_t *checksum, struct err
 static json_t *pack(const struct checkpoint_state *state)
 {
     /* clang-format off */
-    return json_pack("{si sI sI sI sf sI sI sf sf so so ss s{}}",
+    return json_pack("{si sI sI sI sf sI sI sf sf so so so* ss s{}}",
         "version", STATE_VERSION,
         "step", (json_int_t)state->position.step,
         "sample", (json_int_t)state->position.sample,
@@ -87,6 +88,7 @@ static json_t *pack(const struct checkpoint_state *state)
         "last_norm", (double)state->optimizer.last_norm,
         "vocabulary", hexadecimal(state->vocabulary_digest),
         "corpus", hexadecimal(state->corpus_digest),
+        "shared", state->shared_digest ? hexadecimal(state->shared_digest) : NULL,
         "recipe", state->recipe,
         "files");
     /* clang-format on */
@@ -97,6 +99,8 @@ static enum status add_checksums(json_t *root, const char *folder, struct error 
     uint64_t checksum = 0;
     int failed = 0;
     for (size_t i = 0; i < COUNT_OF(checked_files); i++) {
+        if (!folder_has(folder, checked_files[i]))
+            continue;
         TRY(hash_file(folder, checked_files[i], &checksum, error));
         failed |= json_object_set_new(json_object_get(root, "files"), checked_files[i],
                                       hexadecimal(checksum));
@@ -146,6 +150,7 @@ static void unpack(const json_t *root, struct checkpoint_state *state)
         .optimizer.last_norm = (float)number_at(root, "last_norm"),
         .vocabulary_digest = digest_at(root, "vocabulary"),
         .corpus_digest = digest_at(root, "corpus"),
+        .shared_digest = digest_at(root, "shared"),
     };
     const char *recipe = json_string_value(json_object_get(root, "recipe"));
     snprintf(state->recipe, sizeof state->recipe, "%s", recipe ? recipe : "");
@@ -168,9 +173,12 @@ static enum status verify(json_t *root, const char *folder, struct error *error)
     TRY(hash_state(root, &checksum, error));
     if (checksum != expected)
         return refuse_checksum(folder, STATE_FILE, error);
+    const json_t *files = json_object_get(root, "files");
     for (size_t i = 0; i < COUNT_OF(checked_files); i++) {
+        if (!json_object_get(files, checked_files[i]))
+            continue;
         TRY(hash_file(folder, checked_files[i], &checksum, error));
-        if (checksum != digest_at(json_object_get(root, "files"), checked_files[i]))
+        if (checksum != digest_at(files, checked_files[i]))
             return refuse_checksum(folder, checked_files[i], error);
     }
     return STATUS_OK;

@@ -12,7 +12,8 @@ struct checkpoint_state {
     struct position position;
     struct bert_optimizer_state optimizer;
     uint64_t vocabulary_digest, corpus_digest;
-    char recipe[1024]; /* from options_describe_recipe() */
+    uint64_t shared_digest; /* in a rank's own state, of what all ranks had then; or else 0 */
+    char recipe[1024];      /* from options_describe_recipe() */
 };
 
 /* The folder's other files are complete. */

@@ -4,6 +4,9 @@
 
 #include "common/base/files.h"
 
+/* The folders in it that own_state.c keeps. */
+#define OWN_STATES_PATTERN "rank-*-of-run-????????????????"
+
 /* How long another rank's save is given. */
 #define STORAGE_SAVE_SECONDS 30.0
 

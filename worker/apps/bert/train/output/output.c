@@ -42,6 +42,7 @@ enum status output_clear(const char *folder, const struct corpus *corpus, struct
     TRY(export_clear(folder, corpus, error));
     TRY(storage_prune(folder, 0, error));
     TRY(folder_visit(folder, RUN_ID_FILE, path_remove, error));
+    TRY(folder_visit(folder, OWN_STATES_PATTERN, path_remove, error));
     TRY(folder_visit(folder, "checkpoint-*.damaged*", path_remove, error));
     return folder_visit(board, "events.out.tfevents.*.gradsum", path_remove, error);
 }

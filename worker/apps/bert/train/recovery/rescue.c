@@ -80,6 +80,7 @@ static enum status save(struct trainer *trainer, const struct record *record, st
     }
     if (trainer->model_state == MODEL_TORN)
         TRY(bert_model_roll_back(trainer->model, error));
+    trainer_save_own(trainer);
     return trainer_save(trainer, &order, error);
 }
 
