@@ -44,6 +44,7 @@ struct family {
 
     double seconds_to_save;    /* from a signal that tells the children to stop, to SIGKILL */
     double seconds_of_silence; /* how late a replaceable child's news may be */
+    double heartbeat_interval; /* of the job's nodes */
     bool is_remote;            /* status 255 says that a child's host could not be reached */
     bool *was_told_to_stop;    /* set if this process got such a signal; may be NULL */
 

@@ -46,12 +46,18 @@ static void end_well(struct job_view *job)
     }
     job->has_ended_well = true;
     job->loss = 0;
+    job->condemned_at = 0;
 }
 
 void replacement_hear(struct job_view *job, struct news news)
 {
     if (news.machine < 0 || news.machine >= job->family->count)
         return;
+    if (news.standing == STANDING_MOVED) {
+        if (clock_now() > job->condemned_at + SECONDS_FOR_NEWS)
+            job->condemned_at = 0;
+        return;
+    }
     struct child *child = &job->family->children[news.machine];
     child->standing = news.standing;
     job->has_begun = true;
@@ -89,7 +95,9 @@ static bool excuses_scheduler(struct job_view *job, struct child *child, int sta
         end_well(job);
     if (status == 0 || job->has_ended_well)
         return true;
-    if (job->has_begun && status > 1) {
+    if (job->has_begun) {
+        if (status == 1)
+            job->condemned_at = clock_now();
         plan(job, child, status);
         return true;
     }
@@ -131,5 +139,5 @@ struct child *replacement_next(const struct job_view *job)
         if (child->due_at > 0 && (!next || child->due_at < next->due_at))
             next = child;
     }
-    return next && goes_on(job) ? next : NULL;
+    return next && goes_on(job) && job->condemned_at == 0 ? next : NULL;
 }

@@ -9,7 +9,14 @@ struct job_view {
     const struct family *family;
     bool has_begun, has_ended_well;
     int loss; /* the status of a lost worker, if the job should fail before another has joined */
+
+    /* Since when the scheduler's verdict of failure has stood, or 0. It may have been on the losing
+     * side of a split, so members that go on without it overturn that. */
+    double condemned_at;
 };
+
+/* What a member says sooner after a verdict may be older than that. */
+#define SECONDS_FOR_NEWS 2.0
 
 /* Of two failures, the status to report. */
 static inline int status_prefer(int first, int second)

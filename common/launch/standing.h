@@ -8,6 +8,7 @@
 enum standing {
     STANDING_OUTSIDE,  /* it has not joined yet */
     STANDING_MEMBER,   /* or it was, until it was lost or the job failed */
+    STANDING_MOVED,    /* a member that has lost a scheduler says so with each heartbeat */
     STANDING_LEFT,     /* in good order, while the job went on */
     STANDING_FINISHED, /* it saw the job end well */
 };

@@ -211,8 +211,11 @@ static void hasten_if_done(struct keeper *keeper)
 static void hear_news(struct keeper *keeper)
 {
     for (struct news news; keeper->family->read_news(keeper->family->user, &news);) {
+        bool was_condemned = keeper->job.condemned_at > 0;
         replacement_hear(&keeper->job, news);
-        if (is_calm(keeper))
+        if (news.standing == STANDING_MOVED && !was_condemned)
+            continue;
+        if (is_calm(keeper) && keeper->job.condemned_at == 0)
             keeper->deadline = INFINITY; /* the job may have seemed to be over */
         hasten_if_done(keeper);
     }
@@ -228,6 +231,8 @@ static bool is_excused(struct keeper *keeper, struct child *child, int wait_stat
         return false;
     if (status != 0 && !keeper->job.has_ended_well)
         log_warning("%s", describe_ending(child, wait_status).text);
+    if (keeper->job.condemned_at > 0)
+        hasten(keeper, SECONDS_FOR_NEWS + 3 * fmax(keeper->family->heartbeat_interval, 1));
     return true;
 }
 
@@ -297,9 +302,16 @@ static void obey(struct keeper *keeper, int relay)
     }
 }
 
+static void accept_verdict(struct keeper *keeper)
+{
+    if (keeper->job.condemned_at > 0)
+        keeper->status = status_prefer(keeper->status, 1);
+}
+
 static void pass_deadline(struct keeper *keeper)
 {
     const struct family *family = keeper->family;
+    accept_verdict(keeper);
     bool awaits = awaits_children(keeper, false);
     if (keeper->phase != PHASE_RUNNING || (!awaits && family->children_forward)) {
         keeper->phase = PHASE_OVER;
@@ -352,6 +364,7 @@ static int keep(const struct family *family, int relay)
     }
     watch(&keeper, relay, deaths);
     descendants_kill();
+    accept_verdict(&keeper);
     int status = status_prefer(keeper.job.loss, keeper.status);
     return status == 0 && awaits_children(&keeper, false) ? 128 + SIGKILL : status;
 }

@@ -9,6 +9,7 @@
 #include "common/control/roster.h"
 #include "common/control/session.h"
 #include "common/control/timing.h"
+#include "common/launch/standing.h"
 #include "common/node/scheduler_connection.h"
 
 static const double notice_period = 30;
@@ -330,6 +331,8 @@ static void keep_time(struct control *control, double now)
             send_heartbeat(control, false);
         else if (control->state == CONTROL_ASKING)
             repeat_join(control, now);
+        if (control->has_moved && control->resumes && control->settings->local_rank == 0)
+            standing_announce(control->settings->machine_key, STANDING_MOVED);
     }
     control->next_tick = control->next_heartbeat;
     if (control->target.port && !control->has_joined)

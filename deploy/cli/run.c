@@ -200,18 +200,20 @@ static int run_attempts(struct job *job, struct child *children, int count)
             registry_publish(&job->settings, job->words, LOG_WARNING);
         for (int i = 0; i < count; i++)
             children[i] = describe_node(job, i);
-        int status = supervise(&(struct family){.children = children,
-                                                .count = count,
-                                                .become = become_node,
-                                                .lost = tell_job,
-                                                .read_news = read_news,
-                                                .news_fd = job->news[0],
-                                                .user = job,
-                                                .seconds_to_save = job->settings.stop_timeout,
-                                                .seconds_of_silence = job->settings.timeout,
-                                                .is_remote = job->remote.worker_file != NULL,
-                                                .was_told_to_stop = &was_told_to_stop,
-                                                .children_forward = true});
+        int status =
+            supervise(&(struct family){.children = children,
+                                       .count = count,
+                                       .become = become_node,
+                                       .lost = tell_job,
+                                       .read_news = read_news,
+                                       .news_fd = job->news[0],
+                                       .user = job,
+                                       .seconds_to_save = job->settings.stop_timeout,
+                                       .seconds_of_silence = job->settings.timeout,
+                                       .heartbeat_interval = job->settings.heartbeat_interval,
+                                       .is_remote = job->remote.worker_file != NULL,
+                                       .was_told_to_stop = &was_told_to_stop,
+                                       .children_forward = true});
         close(job->news[0]);
         close(job->news[1]);
         if (status == 0 || was_told_to_stop || restarts == job->max_restarts)

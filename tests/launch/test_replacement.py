@@ -183,6 +183,31 @@ def test_worker_that_was_left_behind_does_not_hold_up_the_end(elastic):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("options", [(), ("--min-workers", "2")], ids=str)
+@pytest.mark.parametrize("way", WAYS)
+def test_verdict_of_a_scheduler_that_was_left_behind_ends_nothing(start, way, options):
+    job = start(*options, way=way, GRADSUM_TIMEOUT=5)
+    scheduler = job.find(SCHEDULER)
+    job.signal(*scheduler, sent=signal.SIGSTOP)
+    job.says("has taken over")
+    job.signal(*scheduler, sent=signal.SIGCONT)
+    job.says("the scheduler exited with status 1")
+    job.says("the job is running already")
+    assert job.finish().count("done at step") == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_moved", [False, True])
+def test_frozen_worker_does_not_keep_a_failed_job_running(elastic, has_moved):
+    job = elastic(GRADSUM_TIMEOUT=5)
+    if has_moved:
+        job.signal(*job.find(SCHEDULER))
+        job.says("the job is running already")
+    job.signal(job.pids[1], job.pids[2], sent=signal.SIGSTOP)
+    assert "only 1 of 3 worker machines are within reach" in job.ends_with(1)
+
+
+@pytest.mark.slow
 def test_news_passes_through_a_second_gradsum_worker(tmp_path):
     words = ["--workers", "2", "--min-workers", "1", "--", "gradsum-worker", "elastic-scenario"]
     with started("gradsum", "run", *words, str(tmp_path / "stop")) as job:

@@ -130,7 +130,8 @@ static bool pass_news_on(const void *user, struct news *none)
     for (enum standing standing; standing_watch_read(machine->standing_watch, &standing);) {
         if (standing == *machine->standing)
             continue;
-        *machine->standing = standing;
+        if (standing != STANDING_MOVED)
+            *machine->standing = standing;
         if (machine->news_outlet >= 0)
             news_write(machine->news_outlet, (struct news){machine->settings.machine, standing});
         else if (settings_distributed(&machine->settings)) /* the key of an outer gradsum-worker */
