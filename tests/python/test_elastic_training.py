@@ -194,6 +194,51 @@ def test_training_is_undisturbed_by_half_a_step_half_a_transfer_and_a_wait(run, 
     run(train_through_faults, kind, names="abcd", workers=3, ends=[KILLED, KILLED, 0, 0])
 
 
+def begin_as_scripts_do():
+    """Of the replacements for a, only e can join."""
+    torch.manual_seed(ord(os.environ["NAME"]))
+    plain, teacher = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), nn.Linear(1, 1)
+    plain.register_buffer("positions", torch.arange(3), persistent=False)
+    model = hvd.parallel.DistributedDataParallel(plain)
+    optimizer, scaler = torch.optim.Adam(model.parameters()), torch.GradScaler("cpu", 8, 2, 0.5, 1)
+    hvd.broadcast_parameters(plain.state_dict(), root_rank=0)
+    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    if me("c"):
+        hvd.broadcast_parameters(teacher.state_dict(), root_rank=0)
+    if me("d"):
+        hvd.broadcast_object(0)
+    state = hvd.elastic.TorchState(model, optimizer, scaler=scaler, step=0)
+    if me("f"):
+        hvd.elastic.run(print)(state)
+    callees = iter(["c", "", "d", "", "f", "", "e"])
+    state.register_reset_callbacks([lambda: call(next(callees, "") or "nobody")])
+
+    @hvd.elastic.run
+    def train(state):
+        while state.step < 4:
+            optimizer.zero_grad()
+            scaler.scale(model(torch.rand(3, 4)).square().mean()).backward()
+            scaler.unscale_(optimizer)
+            if me("a") and state.step == 2:
+                die()
+            hvd.barrier()
+            scaler.step(optimizer)
+            scaler.update()
+            state.step += 1
+            state.commit()
+
+    train(state)
+    found = hvd.allgather_object((plain[0].weight.tolist(), scaler.get_scale()))
+    assert found == [(found[0][0], 8 * 2**4)] * 2
+
+
+def test_replacement_skips_the_first_broadcasts_or_fails_alone(run):
+    logs = run(begin_as_scripts_do, names="abcdef", workers=2, ends=[KILLED, 0, 1, 1, 0, 1])
+    assert 'has missed the broadcast of "bias"' in logs[2]
+    assert "cannot start a broadcast: this rank joined a running job" in logs[3]
+    assert "has come to print(), but the job is in" in logs[5]
+
+
 def use_process_sets():
     fixed = hvd.add_process_set([1, 2])
     weight = nn.Parameter(torch.zeros(()))

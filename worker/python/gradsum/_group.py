@@ -84,6 +84,11 @@ class Group:
                 raise Error(f"cannot start a {name}: its group is from before the job regrouped")
             if not self.is_open:
                 raise Error(f"cannot start a {name}: this process has left the group")
+            if self.job.is_awaited:
+                raise Error(
+                    f"cannot start a {name}: this rank joined a running job, whose other ranks are "
+                    "in elastic.run. Move the call into that function, or its result into the state"
+                )
             self._forget_some_finished()
             # Noted first, since Ctrl-C may come between the call and the next line.
             operation = Operation(self, handle)

@@ -59,6 +59,7 @@ class Job:
         self._departure: int | None = None
         self.is_leaving = False
         self.is_detached = False
+        self.is_awaited = False  # it is a newcomer, and the others wait for it in elastic.run()
         self._known_failure: str | None = None
         self._join()
         self.rank: int = lib.gradsum_rank(self.context)

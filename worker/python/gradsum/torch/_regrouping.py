@@ -24,7 +24,7 @@ def most_ranks(job: Job) -> int:
     return max(job.size, machines * job.local_size)
 
 
-def assemble(group: Group, least: int = 0) -> Group:
+def assemble(group: Group, least: int = 0, *, is_in_run: bool = False) -> Group:
     """Returns the group of the job's latest ranks, once it has as many as any rank asks for."""
     job = group.job
     if not job.min_size:
@@ -33,10 +33,11 @@ def assemble(group: Group, least: int = 0) -> Group:
     deadline = time.monotonic() + patience
     while True:
         try:
-            wishes = torch.tensor([least, time.monotonic() > deadline], device="cpu")
+            wishes = torch.tensor([least, time.monotonic() > deadline, is_in_run], device="cpu")
             _transfer.allreduce(group, wishes, wishes, Op.MAX).wait()
-            least, is_late = wishes.tolist()
+            least, is_late, any_is_in_run = wishes.tolist()
             if group.size >= least:
+                job.is_awaited = bool(any_is_in_run) and not is_in_run
                 return group
             if is_late:
                 raise Error(

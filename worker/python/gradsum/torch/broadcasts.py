@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradsum._group import Group
-from gradsum.torch import _json, _transfer, ops, process_sets
+from gradsum.torch import _json, _owed, _transfer, ops, process_sets
 from gradsum.torch._averaging import agreement, digest
 from gradsum.torch.process_sets import ProcessSet, global_process_set
 
@@ -85,8 +85,9 @@ def broadcast_parameters(
             is_ambiguous = name is None or str(name) in tensors
             tensors[f"{name or 'tensor'} {i}" if is_ambiguous else str(name)] = value
     tensors = dict(sorted(tensors.items(), key=lambda pair: pair[0]))
-    _check_alike(tensors)
-    broadcast_tensors(tensors.values(), root_rank)
+    if not _owed.puts_off_tensors(tensors):
+        _check_alike(tensors)
+        broadcast_tensors(tensors.values(), root_rank)
 
 
 def _pickle(obj: object) -> bytes:
@@ -128,6 +129,8 @@ def broadcast_optimizer_state(
 ) -> None:
     """The other ranks take the root's options and state, of which they may have none so far.
     BytePS's `prefix` and Horovod's `model` are not needed."""
+    if _owed.puts_off_optimizer(optimizer):
+        return
     state = optimizer.state_dict()
     tensors: list[Tensor] = []
     if ops.rank() == root_rank:

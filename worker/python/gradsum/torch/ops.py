@@ -32,9 +32,9 @@ def init(lazy: bool = True) -> None:
 
 
 def regroup() -> None:
-    """Takes the job's new ranks, after Regrouped was raised."""
+    """For elastic.run(): takes the job's new ranks, after Regrouped was raised."""
     global _group
-    _group = _regrouping.assemble(current_group())
+    _group = _regrouping.assemble(current_group(), is_in_run=True)
 
 
 def is_initialized() -> bool:

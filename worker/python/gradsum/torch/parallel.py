@@ -8,6 +8,7 @@ import torch
 from torch._compile import _disable_dynamo
 from typing_extensions import Self
 
+from gradsum.torch import ops
 from gradsum.torch._averaging import steps
 from gradsum.torch._averaging.gradients import ModelGradients
 from gradsum.torch._averaging.parameters import NamedParameters
@@ -37,7 +38,9 @@ class DistributedDataParallel(torch.nn.Module):
         self.device_ids = device_ids
         self.broadcast_buffers = broadcast_buffers
         self._compression = compression
-        broadcast_parameters([*module.named_parameters(), *module.named_buffers()], root_rank=0)
+        # A newcomer gets only what is in a state_dict(), which may lack some buffers.
+        buffers = () if ops.current_group().job.is_awaited else module.named_buffers()
+        broadcast_parameters([*module.named_parameters(), *buffers], root_rank=0)
         self._take_parameters(is_copy=False)
 
     def _take_parameters(self, *, is_copy: bool) -> None:

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from gradsum._library import Regrouped
-from gradsum.torch import _json, ops, process_sets
+from gradsum._library import Error, Regrouped
+from gradsum.torch import _json, _owed, ops, process_sets
 from gradsum.torch._averaging import agreement, gradients
 from gradsum.torch.elastic import _commits
 from gradsum.torch.elastic.state import State
@@ -21,15 +21,18 @@ def run(func: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
 
     @functools.wraps(func)
     def call(state: S, /, *arguments: P.args, **keywords: P.kwargs) -> Any:
-        with _commits.leaving_on_sigterm(ops.current_group().job):
-            return _Run(state, lambda: func(state, *arguments, **keywords)).finish()
+        job = ops.current_group().job
+        job.is_awaited = False
+        name = getattr(func, "__qualname__", "")
+        with _commits.leaving_on_sigterm(job):
+            return _Run(state, name, lambda: func(state, *arguments, **keywords)).finish()
 
     return call
 
 
 class _Run:
-    def __init__(self, state: State, train: Callable[[], Any]) -> None:
-        self._state, self._train = state, train
+    def __init__(self, state: State, name: str, train: Callable[[], Any]) -> None:
+        self._state, self._name, self._train = state, name, train
         self._has_state = ops.rank() == 0
         self._is_done = False
         self._result: Any = None
@@ -60,10 +63,17 @@ class _Run:
 
     def _attempt(self) -> None:
         group = ops.current_group()
-        has_state, is_done = _json.allgather(group, [self._has_state, self._is_done])[0]
+        own = [self._has_state, self._is_done, self._name]
+        has_state, is_done, name = _json.allgather(group, own)[0]
         if not has_state:
             agreement.fail(group, "rank 0 was lost before it had given its state to the others")
+        if name != self._name and group.job.min_size:
+            raise Error(
+                f"this rank has come to {self._name}(), but the job is in {name}(). A replacement "
+                "starts at the top of the script, so put only one function under elastic.run"
+            )
         self._state.sync()
+        _owed.check_received()
         _commits.commit(functools.partial(self._keep, is_done, self._result))
         if not is_done:
             _commits.commit(functools.partial(self._keep, True, self._train()))
