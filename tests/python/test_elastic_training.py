@@ -20,7 +20,7 @@ from python import ranks
 from rigs.lab import SECRET
 
 SAMPLES, BATCH = 37, 3  # one sample is left over, by two ranks and by three
-KILLED = -signal.SIGKILL
+KILLED, CUT_SHORT = -signal.SIGKILL, 128 + signal.SIGTERM
 
 
 @pytest.fixture
@@ -282,7 +282,20 @@ def train_alone(delay):
 
 @pytest.mark.parametrize("delay", [0, 0.3])
 def test_machine_that_waits_for_others_leaves_on_sigterm(run, delay):
-    run(train_alone, delay, names="ab", workers=2, ends=[KILLED, 0])
+    run(train_alone, delay, names="ab", workers=2, ends=[KILLED, CUT_SHORT])
+
+
+def stop_all():
+    @hvd.elastic.run
+    def train(state):
+        terminate()
+        state.commit()
+
+    train(hvd.elastic.ObjectState())
+
+
+def test_job_that_gets_sigterm_everywhere_does_not_seem_to_have_finished(run):
+    run(stop_all, names="ab", workers=2, ends=[CUT_SHORT] * 2)
 
 
 def lose_a_parent():
@@ -311,7 +324,7 @@ def lose_a_parent():
 
 
 def test_forked_children_hide_no_loss_and_spoil_no_sigterm(run):
-    run(lose_a_parent, names="abc", workers=3, least=1, ends=[0, KILLED, 0])
+    run(lose_a_parent, names="abc", workers=3, least=1, ends=[CUT_SHORT, KILLED, 0])
 
 
 def lose_the_first_state():

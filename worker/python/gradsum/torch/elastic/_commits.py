@@ -14,6 +14,9 @@ from gradsum._library import Op, Way
 from gradsum.torch import _transfer, ops
 from gradsum.torch._averaging import gradients
 
+# Unless others are known to go on, a launcher must not take the training for finished.
+_CUT_SHORT = 128 + signal.SIGTERM
+
 _is_told_to_leave = False
 _is_waiting_for_ranks = False
 
@@ -29,7 +32,7 @@ def leaving_on_sigterm(job: Job) -> Iterator[None]:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             os.kill(os.getpid(), signal.SIGTERM)
         elif _is_waiting_for_ranks:
-            raise SystemExit(0)
+            raise SystemExit(_CUT_SHORT)
 
     is_main = threading.current_thread() is threading.main_thread()
     if not (job.min_size and is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL):
@@ -45,7 +48,7 @@ def leaving_on_sigterm(job: Job) -> Iterator[None]:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         job.leave_after_crash(repr(error))
         print(f"gradsum: leaving on SIGTERM without a commit, after {error!r}", file=sys.stderr)
-        raise SystemExit(0) from None
+        raise SystemExit(_CUT_SHORT) from None
     finally:
         if signal.getsignal(signal.SIGTERM) is handle:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -76,7 +79,7 @@ def commit(keep: Callable[[], None], *, is_needed: bool = True) -> None:
         job.plan_departure(Way.LEAVE)
         job.leave()
         job.wait_until_left()
-        raise SystemExit(0)
+        raise SystemExit(_CUT_SHORT if leavers.all() else 0)
     if leavers.any():
         _transfer.barrier(group).wait()  # which their leaving ends
     job.check()
@@ -88,7 +91,7 @@ def _agree(job: Job) -> None:
     try:
         if _is_waiting_for_ranks and _is_told_to_leave:  # too late for the others to hear of it
             job.leave_after_crash("it had SIGTERM")
-            raise SystemExit(0)
+            raise SystemExit(_CUT_SHORT)
         job.commit()
     finally:
         _is_waiting_for_ranks = False
