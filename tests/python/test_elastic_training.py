@@ -6,12 +6,13 @@ import os
 import signal
 import threading
 import time
+import warnings
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import gradsum
 import gradsum.torch as hvd
@@ -210,8 +211,8 @@ def begin_as_scripts_do():
     state = hvd.elastic.TorchState(model, optimizer, scaler=scaler, step=0)
     if me("f"):
         hvd.elastic.run(print)(state)
-    callees = iter(["c", "", "d", "", "f", "", "e"])
-    state.register_reset_callbacks([lambda: call(next(callees, "") or "nobody")])
+    callees = iter("cdfe")
+    state.register_reset_callbacks([lambda: hvd.size() == 1 and call(next(callees))])
 
     @hvd.elastic.run
     def train(state):
@@ -387,6 +388,24 @@ def resize():
 
 def test_suspend_and_resume_change_the_size_of_one_job(run):
     run(resize, names="abcde", workers=3, least=1, ends=[0] * 5)
+
+
+def keep_a_fixed_sampler():
+    train = hvd.elastic.run(lambda _: None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        train(hvd.elastic.ObjectState())
+    sampler = DistributedSampler(range(9), hvd.size(), hvd.rank())
+    with (
+        pytest.warns(UserWarning, match="skip some samples")
+        if me("a")
+        else contextlib.nullcontext()
+    ):
+        train(hvd.elastic.ObjectState(count=len(sampler)))
+
+
+def test_sampler_that_cannot_follow_the_ranks_is_warned_of(run):
+    run(keep_a_fixed_sampler, names="ab", workers=2, ends=[0, 0])
 
 
 def shares(sampler, size, batch):

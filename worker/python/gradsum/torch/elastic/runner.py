@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from gradsum._library import Error, Regrouped
 from gradsum.torch import _json, _owed, ops, process_sets
 from gradsum.torch._averaging import agreement, gradients
-from gradsum.torch.elastic import _commits
+from gradsum.torch.elastic import _commits, sampler
 from gradsum.torch.elastic.state import State
 
 S = TypeVar("S", bound=State)
@@ -23,6 +23,8 @@ def run(func: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
     def call(state: S, /, *arguments: P.args, **keywords: P.kwargs) -> Any:
         job = ops.current_group().job
         job.is_awaited = False
+        if job.min_size and job.rank == 0:
+            sampler.warn_of_fixed_samplers()
         name = getattr(func, "__qualname__", "")
         with _commits.leaving_on_sigterm(job):
             return _Run(state, name, lambda: func(state, *arguments, **keywords)).finish()

@@ -4,12 +4,14 @@ All ranks know the epoch's order, and each step takes the next samples of it. So
 is the same on every rank, says what is done, also of a lost rank's share.
 """
 
+import gc
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, Sampler
+from torch.utils.data import BatchSampler, DistributedSampler, Sampler
 
 from gradsum.torch import ops
 
@@ -89,6 +91,19 @@ class ElasticSampler(Sampler[int]):
             own = order[start + self.rank : end : self.num_replicas].tolist()
             yield own or [int(order[(start + self.rank) % count])]  # too few were left for all
             start = end
+
+
+def warn_of_fixed_samplers() -> None:
+    """Nothing else would show it, since training seems to go on well. The script's loop decides
+    where an epoch goes on, so giving such a sampler the new ranks would not be enough."""
+    if any(issubclass(type(each), DistributedSampler) for each in gc.get_objects()):
+        warnings.warn(
+            "this elastic job has a DistributedSampler, which keeps the ranks that it was made "
+            "with. Once a machine is lost or joins, every epoch will skip some samples and repeat "
+            "others. Train with gradsum.torch.elastic.ElasticSampler, and make a sampler for "
+            "evaluation where it is used; see docs/guides/elastic.md",
+            stacklevel=3,
+        )
 
 
 class _Indices(Iterator[int]):
