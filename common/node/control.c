@@ -35,7 +35,7 @@ struct control {
     enum control_state state;
     bool has_joined, has_moved, was_answered;
     bool resumes;                 /* it has been in the job */
-    struct control_target target; /* without its texts; zeroed for the settings' scheduler */
+    struct control_target target; /* without its host; zeroed for the settings' scheduler */
     double moved_at, woke_at;
     struct session session;
     struct fifo events;
@@ -369,10 +369,9 @@ static void name_scheduler(struct control *control, const struct control_target 
         return;
     }
     endpoint_for_tcp(control->endpoint, control->host, port);
-    const char *hosted =
-        settings->hosting == HOSTING_WORKER_0 && !target->host ? "worker 0" : target->label;
-    snprintf(control->scheduler_label, ENDPOINT_SIZE, "%.100s%sthe scheduler at %.180s:%d",
-             hosted ? hosted : "", hosted ? " with " : "", control->host, port);
+    bool is_hosted = settings->hosting == HOSTING_WORKER_0 && !target->host;
+    snprintf(control->scheduler_label, ENDPOINT_SIZE, "%sthe scheduler at %.180s:%d",
+             is_hosted ? "worker 0 with " : "", control->host, port);
 }
 
 /* There is no connection, and so no other thread but those that send. */

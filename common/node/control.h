@@ -47,7 +47,6 @@ enum status control_open(const struct control_params *params, struct control **c
 struct control_target {
     const char *host;
     int port;
-    const char *label;
     double answer_within, accept_within;
 };
 

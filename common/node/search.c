@@ -14,7 +14,6 @@ static enum status try_tried(struct search *search, struct control *control,
     struct control_target target = {
         .host = node->deputy_port ? node->address : settings->scheduler_host,
         .port = node->deputy_port ? node->deputy_port : settings->scheduler_port,
-        .label = node->label[0] ? node->label : NULL,
         .answer_within = is_patient ? fmax(timing_data_silence(settings->timeout), brief) : brief,
         .accept_within =
             is_patient ? timing_longest_silence(settings->timeout, settings->heartbeat_interval)

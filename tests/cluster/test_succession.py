@@ -74,7 +74,8 @@ def test_elastic_job_outlives_one_scheduler_after_another(new_job, tmp_path):
     elastic.runs_on(2, 3, 0)
     elastic.signal(2)
     elastic.runs_on(3, 0)
-    assert "has taken over" in status_of(elastic.job)["changes"][-1]["news"]
+    news = status_of(elastic.job)["changes"][-1]["news"]
+    assert "has taken over" in news and "with the scheduler" not in news
     elastic.job.nodes.pop("server 0")  # which may have been between two schedulers
     elastic.finish()
 
