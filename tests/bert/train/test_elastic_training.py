@@ -41,6 +41,17 @@ def test_every_loss_is_that_of_an_undisturbed_run(training):
     assert column(run.output(), "loss") == pytest.approx(column(calm, "loss"), rel=1e-6)
 
 
+@pytest.mark.slow
+def test_int8_stays_within_its_rounding_through_a_loss_and_a_join(training):
+    run = training(3, "--wire", "int8", "--learning-rate", 1e-4, servers=1)
+    run.goes_on()
+    run.lose(0)
+    run.replace()
+    run.goes_on()
+    calm = run.undisturbed(run.stop(), workers=3)
+    assert column(run.output(), "loss") == pytest.approx(column(calm, "loss"), rel=1e-3)
+
+
 @pytest.mark.sanitize
 def test_replacements_that_outlive_all_first_machines_have_the_same_bits(training, held_out):
     measured = ("--held-out", held_out, "--held-out-every", 3, "--held-out-samples", 1)
