@@ -1,6 +1,10 @@
 /* The data plane's wire format. A connection opens with a hello each way and a proof each way, and
  * then carries frames: a 64-byte header and, with FRAME_HAS_PAYLOAD, `bytes` of payload padded to a
- * multiple of 64. Numbers are little-endian. */
+ * multiple of 64. Numbers are little-endian.
+ *
+ * On an encrypted connection, a frame is one record for its header and another for its payload, if
+ * that has any bytes. A record is ciphertext without padding, and then a tag. Its nonce is the
+ * count of the records that went the same way before it. */
 #pragma once
 
 #include <stdint.h>
@@ -19,7 +23,8 @@ enum {
     MAX_BRIEF_COUNT = 8192,
     GAUGE_RING_BYTES = 2 << 20,
     GAUGE_CHUNK_BYTES = 256 << 10,
-    EVERYONE = 0xffff, /* as a frame's source or target */
+    RECORDS_PER_KEY = 1 << 18, /* so that no AES key encrypts more than 512 GiB */
+    EVERYONE = 0xffff,         /* as a frame's source or target */
 };
 
 enum purpose {
@@ -31,17 +36,22 @@ enum purpose {
     PURPOSE_GAUGE, /* the callee answers each frame with one as large */
 };
 
+enum hello_flag {
+    HELLO_LEAVES_SOCKET = 1, /* for RDMA or shared memory, which a gauge's callee cannot know */
+    HELLO_ENCRYPTS = 2,      /* the callee's hello decides; it may add this, but not drop it */
+};
+
 struct hello {
     uint32_t magic;
     uint32_t version;
     uint64_t job;
     uint32_t epoch;
     uint8_t purpose;
-    uint8_t leaves_socket; /* for RDMA or shared memory, which a gauge's callee cannot know */
-    uint16_t lane;         /* for a trunk or a gauge, the number that chooses the callee's thread */
-    uint32_t from;         /* indices into the roster */
+    uint8_t flags;
+    uint16_t lane; /* for a trunk or a gauge, the number that chooses the callee's thread */
+    uint32_t from; /* indices into the roster */
     uint32_t to;
-    uint8_t nonce[16]; /* random, so that no proof serves twice */
+    uint8_t nonce[16]; /* random, so that no proof or key serves twice */
 };
 
 /* BLAKE2b of the sender's hello and then the receiver's, keyed with the job's data key. */
@@ -174,6 +184,16 @@ struct frame {
     uint32_t landing;
 };
 
+struct tag {
+    uint8_t bytes[16];
+};
+
+/* A header is checked before its payload is awaited, so an altered size is never acted on. */
+struct header_record {
+    struct frame frame;
+    struct tag tag;
+};
+
 _Static_assert(sizeof(struct hello) == 48, "the hello has no padding");
 _Static_assert(sizeof(struct description) == 24, "a description has no padding");
 _Static_assert(sizeof(struct frame) == FRAME_ALIGNMENT, "a header keeps its payload aligned");
@@ -187,6 +207,13 @@ static inline uint64_t frame_span(uint64_t bytes)
 static inline uint32_t frame_payload_bytes(const struct frame *frame)
 {
     return frame->flags & FRAME_HAS_PAYLOAD ? frame->bytes : 0;
+}
+
+/* What a frame takes on an encrypted connection. */
+static inline uint64_t frame_record_bytes(const struct frame *frame)
+{
+    uint64_t bytes = frame_payload_bytes(frame);
+    return sizeof(struct header_record) + (bytes ? bytes + sizeof(struct tag) : 0);
 }
 
 /* Whether it is a collective or a message so small that waking up would be most of its time. */

@@ -132,7 +132,7 @@ static bool is_well_formed(const Gs__Join *join)
     return join->node && join->node->port <= UINT16_MAX && join->node->deputy_port <= UINT16_MAX &&
            geometry_is_within_limits(join->wishes) && texts_are_sound(join) &&
            is_duration(join->timeout) && is_duration(join->heartbeat_interval) &&
-           (join->is_server || worker_is_sound(join));
+           join->encryption < ENCRYPTION_COUNT && (join->is_server || worker_is_sound(join));
 }
 
 static bool takes_any_name(const struct membership *membership)
@@ -272,6 +272,11 @@ static enum status check_join(const struct membership *membership, const Gs__Joi
         TRY(check_equal(who, "DMLC_NUM_SERVER", join->server_count, self,
                         (uint64_t)membership->settings->server_count, error));
 
+    if ((int)join->encryption != membership->settings->encryption)
+        return FAIL(error, STATUS_SETTING,
+                    "%s has GRADSUM_ENCRYPT=%s, but %s has %s; set it alike for every role", who,
+                    encryption_names[join->encryption], self,
+                    encryption_names[membership->settings->encryption]);
     TRY(check_transport(membership, join, who, error));
 
     const struct peer *first = membership->first_worker;

@@ -34,10 +34,26 @@ bool greeting_prove(const struct greeting *greeting, const struct key *key)
     return say(greeting, &proof, sizeof proof);
 }
 
+/* Never the same as a proof, which is hashed without a personalisation. */
+struct connection_keys greeting_keys(const struct greeting *greeting, const struct key *key)
+{
+    static const uint8_t purpose[crypto_generichash_blake2b_PERSONALBYTES] = "gradsum records";
+    struct hello by_dialler[2];
+    struct key keys[2];
+    by_dialler[!greeting->dialled] = greeting->own;
+    by_dialler[greeting->dialled] = greeting->heard.hello;
+    crypto_generichash_blake2b_salt_personal((uint8_t *)keys, sizeof keys,
+                                             (const uint8_t *)by_dialler, sizeof by_dialler,
+                                             key->bytes, KEY_BYTES, NULL, purpose);
+    return (struct connection_keys){keys[!greeting->dialled], keys[greeting->dialled]};
+}
+
+/* A stranger that echoes a hello could echo its proof too. */
 static enum greeting_news check_proof(const struct greeting *greeting, const struct key *key)
 {
     struct proof expected = proof_by(&greeting->heard.hello, &greeting->own, key);
-    if (sodium_memcmp(&expected, &greeting->heard.proof, sizeof expected) != 0) {
+    if (sodium_memcmp(&expected, &greeting->heard.proof, sizeof expected) != 0 ||
+        memcmp(&greeting->heard.hello, &greeting->own, sizeof greeting->own) == 0) {
         errno = EKEYREJECTED;
         return GREETING_HAS_FAILED;
     }

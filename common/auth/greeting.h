@@ -32,6 +32,9 @@ enum greeting_news greeting_hear(struct greeting *greeting, const struct key *ke
 bool greeting_say_hello(struct greeting *greeting, struct hello hello);
 bool greeting_prove(const struct greeting *greeting, const struct key *key);
 
+/* Once it is done. They follow from both hellos, and so are new for each connection. */
+struct connection_keys greeting_keys(const struct greeting *greeting, const struct key *key);
+
 static inline bool greeting_has_hello(const struct greeting *greeting)
 {
     return greeting->heard_bytes >= sizeof(struct hello);

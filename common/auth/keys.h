@@ -17,7 +17,12 @@ struct key_pair {
 
 struct keys {
     struct key_pair scheduler, node; /* for ZeroMQ's CURVE */
-    struct key data;                 /* for the proofs that open a data connection */
+    struct key data;                 /* for a data connection's proofs and keys */
+};
+
+/* For one end of one data connection. */
+struct connection_keys {
+    struct key sending, receiving;
 };
 
 /* Without a secret, they are keys that anybody can derive. */

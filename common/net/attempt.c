@@ -6,7 +6,9 @@
 
 #include "common/base/descriptors.h"
 #include "common/control/timing.h"
+#include "common/net/encryption.h"
 #include "common/net/socket.h"
+#include "common/net/transport/encrypted.h"
 #include "common/net/transport/tcp.h"
 
 enum {
@@ -60,9 +62,16 @@ static struct hello reply_to(struct hello hello)
     return hello;
 }
 
+static bool say_hello(struct attempt *attempt, struct hello hello)
+{
+    if (encryption_is_asked_on(attempt->params->settings, attempt->greeting.fd))
+        hello.flags |= HELLO_ENCRYPTS;
+    return greeting_say_hello(&attempt->greeting, hello);
+}
+
 bool attempt_answer(struct attempt *attempt)
 {
-    return greeting_say_hello(&attempt->greeting, reply_to(attempt->greeting.heard.hello));
+    return say_hello(attempt, reply_to(attempt->greeting.heard.hello));
 }
 
 /* The socket is no longer the attempt's to watch or close. */
@@ -125,6 +134,19 @@ static bool hear(struct attempt *attempt, size_t count)
     return true;
 }
 
+static enum status open_tcp(struct attempt *attempt, struct error *error)
+{
+    const struct greeting *greeting = &attempt->greeting;
+    const struct conn_params *params = &attempt->route.params;
+    if (!((greeting->own.flags | greeting->heard.hello.flags) & HELLO_ENCRYPTS))
+        return tcp_create(params, release(attempt), &attempt->conn, error);
+    char peer[ADDRESS_SIZE] = "a peer";
+    address_of_peer(greeting->fd, peer);
+    TRY(encryption_check_secret(attempt->params->settings, peer, error));
+    struct connection_keys keys = greeting_keys(greeting, &attempt->params->key);
+    return encrypted_create(params, release(attempt), &keys, &attempt->conn, error);
+}
+
 static enum attempt_news open_transport(struct attempt *attempt, struct error *error)
 {
     const struct route *route = &attempt->route;
@@ -138,9 +160,7 @@ static enum attempt_news open_transport(struct attempt *attempt, struct error *e
         descriptors_reserve(MOST_DESCRIPTORS, error) != STATUS_OK)
         return ATTEMPT_FAILED;
     if (!route->transport)
-        return tcp_create(&route->params, release(attempt), &attempt->conn, error) == STATUS_OK
-                   ? succeed(attempt)
-                   : ATTEMPT_FAILED;
+        return open_tcp(attempt, error) == STATUS_OK ? succeed(attempt) : ATTEMPT_FAILED;
     union offer offer;
     memset(&offer, 0, sizeof offer);
     if (route->transport->open(&route->params, fd, &attempt->conn, &offer, error) != STATUS_OK)
@@ -187,6 +207,7 @@ static enum attempt_news set_up(struct attempt *attempt, struct error *error)
 static bool prove(struct attempt *attempt)
 {
     struct hello expected = reply_to(attempt->greeting.own);
+    expected.flags |= attempt->greeting.heard.hello.flags & HELLO_ENCRYPTS;
     errno = EPROTO;
     return memcmp(&attempt->greeting.heard.hello, &expected, offsetof(struct hello, nonce)) == 0 &&
            greeting_prove(&attempt->greeting, &attempt->params->key);
@@ -208,7 +229,7 @@ static enum attempt_news greet(struct attempt *attempt, struct error *error)
 enum attempt_news attempt_advance(struct attempt *attempt, struct error *error)
 {
     if (attempt->stage == ATTEMPT_CONNECTING) {
-        if (!greeting_say_hello(&attempt->greeting, attempt->greeting.own))
+        if (!say_hello(attempt, attempt->greeting.own))
             return errno == EAGAIN ? ATTEMPT_WAITS : ATTEMPT_BROKE;
         attempt->stage = ATTEMPT_GREETING;
     }

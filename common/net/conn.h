@@ -68,7 +68,7 @@ struct conn_ops {
 struct conn {
     const struct conn_ops *ops;
     const char *peer;    /* the other end's label */
-    const char *route;   /* "TCP", "shared memory", or an RDMA port; NULL within a process */
+    const char *route;   /* such as "TCP", or an RDMA port; NULL within a process */
     struct task *reader; /* set by the owner; posted when frames have arrived */
     bool is_broken;      /* it has reported a fault, and carries nothing more */
 };

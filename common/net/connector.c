@@ -177,7 +177,7 @@ static struct hello hello_for(const struct connector *connector, const struct ro
     if (route->purpose == PURPOSE_TRIAL)
         return hello;
     hello.lane = (uint16_t)route->lane;
-    hello.leaves_socket = route->transport != NULL;
+    hello.flags = route->transport ? HELLO_LEAVES_SOCKET : 0;
     if (route->purpose == PURPOSE_GAUGE)
         return hello;
     hello.job = roster->job;

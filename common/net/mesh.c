@@ -341,8 +341,8 @@ static bool admit(void *owner, const struct hello *hello, struct route *route)
         return admit_lane(mesh, hello, route);
     if (hello->purpose == PURPOSE_GAUGE) {
         *route = mesh->echo_route(mesh, hello->lane);
-        route->transport = hello->leaves_socket ? &verbs_transport : NULL;
-        return mesh->fabric || !hello->leaves_socket;
+        route->transport = hello->flags & HELLO_LEAVES_SOCKET ? &verbs_transport : NULL;
+        return mesh->fabric || !route->transport;
     }
     *route = server_end_route(mesh, hello->lane, hello->from);
     return hello->purpose == PURPOSE_TRUNK && hello->lane < mesh->roster->local_size;

@@ -8,6 +8,11 @@
 #include <stdbool.h>
 #include <sys/socket.h>
 
+#include "common/base/util.h"
+
+/* Below this, a copy costs less than lending the pages. */
+#define LEAST_LENT_BYTES (12 * KIB)
+
 /* Starts zeroed. */
 struct splicer {
     int pipe[2];

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <sys/random.h>
 
+#include "common/net/encryption.h"
 #include "common/net/socket.h"
 #include "common/node/scheduler_connection.h"
 
@@ -53,7 +54,8 @@ static Gs__Rdma open_fabric(const struct settings *settings, const char *label, 
 {
     if (!settings_allow_rdma(settings) || !settings_distributed(settings))
         return GS__RDMA__RDMA_FORBIDDEN;
-    if (mesh_open_fabric(mesh, settings, address, label, problem) == STATUS_OK)
+    if (mesh_open_fabric(mesh, settings, address, label, problem) == STATUS_OK &&
+        encryption_check_rdma(settings, address, problem) == STATUS_OK)
         return settings_require_rdma(settings) ? GS__RDMA__RDMA_REQUIRED : GS__RDMA__RDMA_AVAILABLE;
     return problem->status == STATUS_UNSUPPORTED ? GS__RDMA__RDMA_NO_DEVICE
                                                  : GS__RDMA__RDMA_UNUSABLE;
@@ -91,6 +93,7 @@ void joiner_join(struct joiner *joiner, struct control *control, Gs__Resumption 
     join.rdma = joiner->rdma;
     join.rdma_problem = joiner->rdma_problem.message;
     join.resumption = resumption;
+    join.encryption = (uint32_t)settings->encryption;
     join.shares_memory = settings->ipc;
     join.attempt = settings_attempt(settings);
     join.job_name = (char *)settings->job_name;

@@ -300,6 +300,19 @@ static void check_tuning(struct reader *reader)
                 lookup(reader, "GRADSUM_CHUNK_BYTES"), lookup(reader, "GRADSUM_WINDOW_BYTES"));
 }
 
+static void check_encryption(struct reader *reader)
+{
+    const struct settings *settings = reader->settings;
+    if (settings->encryption == ENCRYPTION_ON && settings_require_rdma(settings))
+        mistake(reader,
+                "GRADSUM_ENCRYPT is 1, but DMLC_ENABLE_RDMA insists on RDMA, which is never "
+                "encrypted; unset one");
+    if (settings->encryption == ENCRYPTION_ON && settings->worker_share == WORKER_SHARE_NCCL)
+        mistake(reader,
+                "GRADSUM_ENCRYPT is 1, but GRADSUM_WORKER_SHARE sends tensors through NCCL, "
+                "which does not encrypt them; unset one");
+}
+
 static void check_trace(struct reader *reader)
 {
     const struct settings *settings = reader->settings;
@@ -415,6 +428,7 @@ static enum status read_trimmed(struct reader *reader)
     check_job(reader);
     check_ranks(reader);
     check_tuning(reader);
+    check_encryption(reader);
     check_trace(reader);
     TRY(verdict(reader));
 

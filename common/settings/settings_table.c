@@ -16,6 +16,7 @@ enum {
 };
 
 const char *const worker_share_names[] = {"cpu", "nccl", NULL};
+const char *const encryption_names[] = {"auto", "1", "0", NULL};
 static const char *const roles[] = {"worker", "server", "scheduler", NULL};
 static const char *const levels[] = {"trace", "debug", "info", "warning", "error", "fatal", NULL};
 static const char *const off[] = {"0", NULL};
@@ -105,6 +106,11 @@ const struct setting settings_table[] = {
      FIELD(SETTING_SECRET, secret), .section = "Security"},
     {"GRADSUM_SECRET_FILE", "A file that holds the secret, in place of `GRADSUM_SECRET`.",
      FIELD(SETTING_TEXT, secret_file)},
+    {"GRADSUM_ENCRYPT",
+     "Whether tensors are [encrypted](../guides/security.md#encryption) on TCP, which needs a "
+     "secret. With `auto` they are where either end's address is globally routable. Set it alike "
+     "for every role.",
+     FIELD(SETTING_CHOICE, encryption), .choices = encryption_names, .fallback = "auto"},
     {"GRADSUM_MACHINE_SECRET",
      "The secret of a job that has no other, for as long as it is one machine without servers. "
      "`gradsum-worker` sets it.",

@@ -22,6 +22,16 @@ enum worker_share {
 
 extern const char *const worker_share_names[]; /* ends with NULL */
 
+/* Which TCP data connections are encrypted. */
+enum encryption {
+    ENCRYPTION_AUTO, /* those with a globally routable address */
+    ENCRYPTION_ON,
+    ENCRYPTION_OFF,
+    ENCRYPTION_COUNT,
+};
+
+extern const char *const encryption_names[]; /* ends with NULL */
+
 enum {
     SETTING_UNSET = -1,
     SETTING_TEXT_SIZE = 256,
@@ -72,6 +82,7 @@ struct settings {
     char secret_file[SETTING_LIST_SIZE]; /* GRADSUM_SECRET_FILE */
     struct secret machine_secret;        /* GRADSUM_MACHINE_SECRET */
     bool secret_from_store;              /* GRADSUM_SECRET_FROM_STORE */
+    int encryption;                      /* GRADSUM_ENCRYPT: an enum encryption */
     char store_host[SETTING_TEXT_SIZE];  /* MASTER_ADDR */
     char store_port[SETTING_TEXT_SIZE];  /* MASTER_PORT */
 

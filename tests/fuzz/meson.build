@@ -34,6 +34,7 @@ fuzz_targets = {
   'offers': [[offers_parts, common_dep],
     ['bind', 'getsockname', 'greeting_hear', 'poller_expect', 'poller_join', 'poller_leave', 'poller_queue',
      'recv', 'recvmsg', 'send', 'sendmsg', 'socket']],
+  'records': [common_dep, ['loop_watch', 'recvmsg']],
   'settings': [[common_dep, launcher_dep,
     declare_dependency(sources: '../../deploy/cli/ssh/hostfile.c')], []],
   'store': [common_dep, ['socket_connect']],

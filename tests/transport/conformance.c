@@ -1,5 +1,5 @@
-/* `conformance tcp|shm|verbs`: what every transport promises. Both ends of a real connection are in
- * this process, and their loops are stepped by hand. */
+/* `conformance tcp|encrypted|shm|verbs`: what every transport promises. Both ends of a real
+ * connection are in this process, and their loops are stepped by hand. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,6 +8,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/pages.h"
+#include "common/net/transport/encrypted.h"
 #include "common/net/transport/shm.h"
 #include "common/net/transport/tcp.h"
 #include "common/net/verbs/fabric.h"
@@ -33,6 +34,7 @@ struct end {
 
 struct rig {
     const struct transport *transport; /* NULL for TCP */
+    bool encrypts;
     struct settings settings;
     struct fabric *fabric;
     char *sources[2]; /* the same random bytes; only the first are registered */
@@ -63,6 +65,7 @@ static void must(enum status status, const struct error *error)
 static void connect_ends(struct rig *rig)
 {
     static const char *const labels[ENDS] = {"the member", "the server"};
+    static const struct connection_keys keys[ENDS] = {{{{1}}, {{2}}}, {{{2}}, {{1}}}};
     struct error error;
     union offer offers[ENDS] = {0};
     int fds[ENDS];
@@ -75,8 +78,9 @@ static void connect_ends(struct rig *rig)
         struct conn_params params = {
             end->loop, {keep_fault, rig},    labels[i], labels[1 - i], RING,
             CHUNK,     .fabric = rig->fabric};
-        must(rig->transport ? rig->transport->open(&params, fds[i], &end->conn, &offers[i], &error)
-                            : tcp_create(&params, fds[i], &end->conn, &error),
+        must(rig->transport  ? rig->transport->open(&params, fds[i], &end->conn, &offers[i], &error)
+             : rig->encrypts ? encrypted_create(&params, fds[i], &keys[i], &end->conn, &error)
+                             : tcp_create(&params, fds[i], &end->conn, &error),
              &error);
     }
     for (int i = 0; rig->transport && i < ENDS; i++)
@@ -345,10 +349,11 @@ static enum status choose_transport(struct rig *rig, const char *name, struct er
 {
     if (strcmp(name, "shm") == 0)
         rig->transport = &shm_transport;
-    if (rig->transport || strcmp(name, "tcp") == 0)
+    rig->encrypts = strcmp(name, "encrypted") == 0;
+    if (rig->transport || rig->encrypts || strcmp(name, "tcp") == 0)
         return STATUS_OK;
     if (strcmp(name, "verbs") != 0)
-        return FAIL(error, STATUS_ARGUMENT, "usage: conformance tcp|shm|verbs");
+        return FAIL(error, STATUS_ARGUMENT, "usage: conformance tcp|encrypted|shm|verbs");
     rig->transport = &verbs_transport;
     TRY(settings_read(&rig->settings, ROLE_WORKER, environ, error));
     TRY(loop_create(&rig->events, error));

@@ -79,7 +79,7 @@ static bool admit(void *owner, const struct hello *hello, struct route *route)
 static void start_end(struct end *end, uint32_t self)
 {
     *end = (struct end){
-        .settings.timeout = PATIENCE_MS / 1e3,
+        .settings = {.timeout = PATIENCE_MS / 1e3, .secret = {5, "right"}},
         .nodes = {{"the member", LOOPBACK, .index = MEMBER},
                   {"the server", LOOPBACK, .index = SERVER}},
         .roster = {.job = 7,
@@ -240,6 +240,59 @@ static void test_a_listener_that_repeats_the_callers_proof_is_named(void **state
     assert_non_null(strstr(member.error.message, "lacks the job's secret"));
 }
 
+/* Behind NAT, only the callee may see that an address is global. */
+static void test_a_callee_that_asks_for_encryption_gets_it(void **state)
+{
+    (void)state;
+    struct end member;
+    start_end(&member, MEMBER);
+    await(member.servers_listener, POLLIN);
+    struct greeting server = {.fd = accept4(member.servers_listener, NULL, NULL, SOCK_NONBLOCK)};
+    assert_int_equal(hear(&server, NULL), GREETING_HAS_HELLO);
+    struct hello hello = server.heard.hello;
+    assert_int_equal(hello.flags, 0);
+    hello.from = SERVER;
+    hello.to = MEMBER;
+    hello.flags = HELLO_ENCRYPTS;
+    assert_true(greeting_say_hello(&server, hello));
+    assert_int_equal(hear(&server, &member.params.key), GREETING_IS_DONE);
+    finish_end(&member);
+    assert_string_equal(member.conn->route, "encrypted TCP");
+    member.conn->ops->destroy(member.conn);
+    loop_destroy(member.params.loop);
+}
+
+static void test_a_request_for_encryption_cannot_be_removed_on_the_way(void **state)
+{
+    (void)state;
+    struct end server;
+    start_end(&server, SERVER);
+    struct greeting member = swap_hellos(&server);
+    member.own.flags = HELLO_ENCRYPTS;
+    assert_true(greeting_prove(&member, &server.params.key));
+    assert_dropped_without_a_word(member.fd);
+    assert_member_still_gets_in(&server);
+}
+
+/* The hellos of a trial or a gauge name no sender. */
+static void test_a_caller_is_not_fooled_by_the_echo_of_its_own_greeting(void **state)
+{
+    (void)state;
+    struct keys keys = keys_of("right");
+    int fds[2];
+    char words[sizeof(struct hello) + sizeof(struct proof)];
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
+    struct greeting caller = {fds[0], .dialled = true};
+    assert_true(greeting_say_hello(&caller, (struct hello){.purpose = PURPOSE_GAUGE}));
+    assert_true(write(fds[1], words, (size_t)read(fds[1], words, sizeof words)) > 0);
+    assert_int_equal(hear(&caller, &keys.data), GREETING_HAS_HELLO);
+    assert_true(greeting_prove(&caller, &keys.data));
+    assert_true(write(fds[1], words, (size_t)read(fds[1], words, sizeof words)) > 0);
+    assert_int_equal(hear(&caller, &keys.data), GREETING_HAS_FAILED);
+    close(fds[0]);
+    close(fds[1]);
+}
+
 /* How the handshake ends for a caller that knows the scheduler's public key, and has these. */
 static int call_with(struct key_pair pair)
 {
@@ -280,6 +333,9 @@ int main(void)
         cmocka_unit_test(test_a_greeting_that_was_overheard_cannot_be_used_again),
         cmocka_unit_test(test_callers_that_stop_half_way_give_up_their_places),
         cmocka_unit_test(test_a_listener_that_repeats_the_callers_proof_is_named),
+        cmocka_unit_test(test_a_callee_that_asks_for_encryption_gets_it),
+        cmocka_unit_test(test_a_request_for_encryption_cannot_be_removed_on_the_way),
+        cmocka_unit_test(test_a_caller_is_not_fooled_by_the_echo_of_its_own_greeting),
         cmocka_unit_test(test_the_scheduler_checks_the_callers_own_key),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

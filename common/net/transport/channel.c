@@ -5,6 +5,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "common/base/pages.h"
+
 struct channel channel_make(const struct conn_ops *ops, const struct conn_params *params, int fd)
 {
     return (struct channel){
@@ -18,6 +20,12 @@ struct channel channel_make(const struct conn_ops *ops, const struct conn_params
 size_t channel_ring_room(const struct channel *channel)
 {
     return channel->ring.size + frame_span(channel->params.chunk_bytes);
+}
+
+/* The kernel may take long to find a huge page, which a flood would time as a slow link. */
+void *channel_map(const struct channel *channel, size_t bytes)
+{
+    return (channel->params.ring_bytes > GAUGE_RING_BYTES ? pages_map_dense : pages_map)(bytes);
 }
 
 void channel_release(struct channel *channel, struct task *task)

@@ -23,6 +23,9 @@ struct outgoing {
 struct channel channel_make(const struct conn_ops *ops, const struct conn_params *params, int fd);
 size_t channel_ring_room(const struct channel *channel);
 
+/* Memory for its frames to pass through, as from pages_map(). */
+void *channel_map(const struct channel *channel, size_t bytes);
+
 /* Closes the socket, and takes it and the transport's `task` off the loop. */
 void channel_release(struct channel *channel, struct task *task);
 

@@ -12,9 +12,6 @@
 #include "common/net/splicer.h"
 #include "common/net/transport/channel.h"
 
-/* Below this, a copy costs less than lending the pages. */
-#define LEAST_LENT_BYTES (12 * KIB)
-
 /* Below this, a copy costs less than the calls that read one frame by itself. */
 #define LEAST_LANDED_BYTES (32 * KIB)
 
@@ -358,9 +355,7 @@ enum status tcp_create(const struct conn_params *params, int fd, struct conn **c
     struct channel *channel = &tcp->channel;
     channel->conn.route = "TCP";
     channel->watch.ready = socket_ready;
-    /* The kernel may take long to find a huge page, which a flood would time as a slow link. */
-    bool is_large = params->ring_bytes > GAUGE_RING_BYTES;
-    channel->ring.bytes = (is_large ? pages_map_dense : pages_map)(channel_ring_room(channel));
+    channel->ring.bytes = channel_map(channel, channel_ring_room(channel));
     tcp->lent_headers = pages_map(lent_header_count(tcp) * sizeof(struct frame));
     enum status status = channel->ring.bytes && tcp->lent_headers
                              ? loop_watch(params->loop, fd, &channel->watch, error)

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "common/launch/gpus.h"
+#include "common/net/encryption.h"
 #include "common/net/socket.h"
 #include "common/net/verbs/memlock.h"
 #include "common/net/verbs/ports.h"
@@ -60,6 +61,8 @@ static bool check_rdma(struct visit *visit, const char *address)
     enum status status = ports_find(&all, &settings, address, &error);
     if (status == STATUS_OK)
         status = ports_choose(&all, &settings, &gpus, &chosen, &error);
+    if (status == STATUS_OK)
+        status = encryption_check_rdma(&settings, address, &error);
     for (uint32_t i = 0; i < all.count; i++)
         report_port(visit, &all.items[i], &chosen);
     if (status != STATUS_OK)
@@ -109,6 +112,25 @@ static uint64_t rate_of_tcp(const char *address)
     return rate;
 }
 
+/* `address` is "" if it is not known. A launcher may yet make the secret of a job without one. */
+static void check_encryption(struct visit *visit, const char *address)
+{
+    const struct settings *settings = visit->settings;
+    struct error error;
+    bool lacks_secret = settings_distributed(settings) && !settings->secret_from_store &&
+                        encryption_check_secret(settings, "its peers", &error) != STATUS_OK;
+    if (visit->hardware.uses_rdma || settings->encryption == ENCRYPTION_OFF)
+        doctor_report(visit, address_is_global(address) ? NOTE : FINE,
+                      "its tensors are not encrypted");
+    else if (!encryption_is_asked_at(settings, address))
+        doctor_report(visit, FINE,
+                      "its tensors are encrypted where an address is globally routable");
+    else if (lacks_secret)
+        doctor_report(visit, PROBLEM, "it %s", error.message);
+    else
+        doctor_report(visit, FINE, "its tensors are encrypted");
+}
+
 static void check_link(struct visit *visit)
 {
     const struct settings *settings = visit->settings;
@@ -126,6 +148,7 @@ static void check_link(struct visit *visit)
     if (visit->rate > 0)
         doctor_report(visit, FINE, "its link is nominally %g Gbit/s, over %s",
                       (double)visit->rate * 8e-9, visit->hardware.uses_rdma ? "RDMA" : "TCP");
+    check_encryption(visit, address);
 }
 
 /* gradsum raises its soft limits itself, so the hard ones count. */

@@ -1,0 +1,204 @@
+/* What only the encrypted transport does. The test is the path between two ends. */
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "common/auth/cipher.h"
+#include "common/auth/greeting.h"
+#include "common/net/encryption.h"
+#include "common/net/transport/encrypted.h"
+#include "tests/unit/unit.h"
+
+enum {
+    PAYLOAD = 100,
+    RECORDS = sizeof(struct header_record) + PAYLOAD + sizeof(struct tag),
+};
+
+static const struct connection_keys dialler_keys = {{{1}}, {{2}}}, callee_keys = {{{2}}, {{1}}};
+static const char zeros[PAYLOAD];
+
+struct end {
+    struct loop *loop;
+    struct conn *conn;
+    int path;
+    struct error fault;
+};
+
+static void keep_fault(void *owner, const struct error *error)
+{
+    ((struct end *)owner)->fault = *error;
+}
+
+static void open_end(struct end *end, const struct connection_keys *keys)
+{
+    int fds[2];
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
+    *end = (struct end){.path = fds[1]};
+    assert_int_equal(loop_create(&end->loop, &end->fault), STATUS_OK);
+    struct conn_params params = {end->loop, {keep_fault, end}, "self", "peer",
+                                 KIB,       .chunk_bytes = KIB};
+    assert_int_equal(encrypted_create(&params, fds[0], keys, &end->conn, &end->fault), STATUS_OK);
+}
+
+static void close_end(struct end *end)
+{
+    end->conn->ops->destroy(end->conn);
+    loop_destroy(end->loop);
+    close(end->path);
+}
+
+/* What the dialler sends for three equal frames. */
+static void overhear(char stream[3][RECORDS])
+{
+    struct end end;
+    open_end(&end, &dialler_keys);
+    for (int i = 0; i < 3; i++)
+        end.conn->ops->send(
+            end.conn, &(struct frame){FRAME_CHUNK, FRAME_HAS_PAYLOAD, .bytes = PAYLOAD}, zeros);
+    loop_step(end.loop);
+    assert_int_equal(read(end.path, stream, 3 * RECORDS), 3 * RECORDS);
+    close_end(&end);
+}
+
+/* How many of the three an end with these keys shows. It must break if they are fewer. */
+static int count_shown(char stream[3][RECORDS], const struct connection_keys *keys)
+{
+    struct end end;
+    const void *payload = NULL;
+    int count = 0;
+    open_end(&end, keys);
+    assert_int_equal(write(end.path, stream, 3 * RECORDS), 3 * RECORDS);
+    loop_step(end.loop);
+    for (; end.conn->ops->peek(end.conn, &payload); end.conn->ops->consume(end.conn), count++)
+        assert_memory_equal(payload, zeros, PAYLOAD);
+    assert_int_equal(end.conn->is_broken, count < 3);
+    assert_true(count == 3 || strstr(end.fault.message, "altered on the way"));
+    close_end(&end);
+    return count;
+}
+
+static void test_a_change_to_any_byte_ends_the_connection_before_that_frame(void **state)
+{
+    (void)state;
+    char stream[3][RECORDS];
+    overhear(stream);
+    assert_int_equal(count_shown(stream, &callee_keys), 3);
+    for (size_t i = 0; i < RECORDS; i++) {
+        stream[1][i] ^= 1;
+        assert_int_equal(count_shown(stream, &callee_keys), 1);
+        stream[1][i] ^= 1;
+    }
+}
+
+static void test_a_frame_cannot_be_sent_back_or_repeated_or_left_out(void **state)
+{
+    (void)state;
+    char stream[3][RECORDS];
+    overhear(stream);
+    assert_int_equal(count_shown(stream, &dialler_keys), 0);
+    for (int other = 0; other <= 2; other += 2) {
+        memcpy(stream[1], stream[other], RECORDS);
+        assert_int_equal(count_shown(stream, &callee_keys), 1);
+    }
+}
+
+/* The record number goes on, so only the key can tell the two apart. */
+static void test_both_ends_change_keys_at_the_same_record(void **state)
+{
+    (void)state;
+    for (int keeps_key = 0; keeps_key < 2; keeps_key++) {
+        struct cipher ends[2];
+        struct header_record record;
+        for (int i = 0; i < 2; i++) {
+            assert_int_equal(cipher_open(&ends[i], &dialler_keys.sending, &(struct error){0}), 0);
+            assert_true(cipher_encrypt(&ends[i], zeros, sizeof record.frame, &record));
+            ends[i].count = RECORDS_PER_KEY;
+        }
+        assert_true(cipher_encrypt(&ends[0], zeros, sizeof record.frame, &record));
+        if (keeps_key) {
+            assert_true(cipher_encrypt(&ends[0], zeros, sizeof record.frame, &record));
+            ends[1].count++;
+        }
+        assert_int_equal(cipher_decrypt(&ends[1], &record.frame, sizeof record.frame, &record.tag),
+                         !keeps_key);
+        for (int i = 0; i < 2; i++)
+            cipher_close(&ends[i]);
+    }
+}
+
+static void test_keys_follow_the_secret_the_direction_and_both_nonces(void **state)
+{
+    (void)state;
+    const struct hello one = {.nonce = {1}}, two = {.nonce = {2}}, three = {.nonce = {3}};
+    const struct key secret = {{7}}, other = {{8}};
+    const struct greeting dialler = {.dialled = true, .own = one, .heard.hello = two};
+    const struct connection_keys all[] = {
+        greeting_keys(&dialler, &secret),
+        greeting_keys(&dialler, &other),
+        greeting_keys(&(struct greeting){.dialled = true, .own = one, .heard.hello = three},
+                      &secret),
+        greeting_keys(&(struct greeting){.dialled = true, .own = three, .heard.hello = two},
+                      &secret),
+    };
+    const struct key *keys = (const struct key *)all;
+    for (size_t i = 0; i < 2 * COUNT_OF(all); i++) {
+        for (size_t j = 0; j < i; j++)
+            assert_memory_not_equal(&keys[i], &keys[j], KEY_BYTES);
+    }
+    struct connection_keys callee =
+        greeting_keys(&(struct greeting){.own = two, .heard.hello = one}, &secret);
+    assert_memory_equal(&callee.receiving, &all[0].sending, KEY_BYTES);
+    assert_memory_equal(&callee.sending, &all[0].receiving, KEY_BYTES);
+}
+
+/* These addresses are only text here. */
+static void test_only_addresses_of_the_internet_are_global(void **state)
+{
+    (void)state;
+    static const char *const global[] = {"9.255.255.255", "11.0.0.0",       "100.63.255.255",
+                                         "100.128.0.0",   "172.15.255.255", "172.32.0.0",
+                                         "192.169.0.0",   "2600::1",        "64:ff9b::b00:1"};
+    static const char *const local[] = {
+        "10.255.255.255", "100.127.255.255", "127.0.0.1", "172.31.255.255",
+        "192.168.1.1",    "198.19.0.1",      "0.0.0.0",   "::1",
+        "fd00::1",        "fe80::1%eth0",    ""};
+    for (size_t i = 0; i < COUNT_OF(global); i++)
+        assert_true(address_is_global(global[i]));
+    for (size_t i = 0; i < COUNT_OF(local); i++)
+        assert_false(address_is_global(local[i]));
+}
+
+static void test_rdma_is_not_chosen_in_place_of_encryption(void **state)
+{
+    (void)state;
+    static const struct {
+        enum encryption encryption;
+        int transport;
+        const char *address;
+        enum status status;
+    } cases[] = {
+        {ENCRYPTION_AUTO, SETTING_UNSET, "10.0.0.1", STATUS_OK},
+        {ENCRYPTION_AUTO, SETTING_UNSET, "11.0.0.1", STATUS_SETTING},
+        {ENCRYPTION_AUTO, 1, "11.0.0.1", STATUS_OK},
+        {ENCRYPTION_OFF, SETTING_UNSET, "11.0.0.1", STATUS_OK},
+        {ENCRYPTION_ON, SETTING_UNSET, "10.0.0.1", STATUS_SETTING},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct settings settings = {.encryption = cases[i].encryption,
+                                    .transport = cases[i].transport};
+        assert_int_equal(encryption_check_rdma(&settings, cases[i].address, &(struct error){0}),
+                         cases[i].status);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_a_change_to_any_byte_ends_the_connection_before_that_frame),
+        cmocka_unit_test(test_a_frame_cannot_be_sent_back_or_repeated_or_left_out),
+        cmocka_unit_test(test_both_ends_change_keys_at_the_same_record),
+        cmocka_unit_test(test_keys_follow_the_secret_the_direction_and_both_nonces),
+        cmocka_unit_test(test_only_addresses_of_the_internet_are_global),
+        cmocka_unit_test(test_rdma_is_not_chosen_in_place_of_encryption),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
