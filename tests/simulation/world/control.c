@@ -12,7 +12,7 @@ struct scheduler_connection {
     uint64_t token; /* first, so that a token can stand for a connection in a search */
     struct scheduler_connection_hooks hooks;
     struct host *host, *callee;
-    bool is_up, is_closed;
+    bool is_up, is_closed, was_listening;
     uint32_t generation;
     struct sequence to_scheduler, from_scheduler;
 };
@@ -87,15 +87,15 @@ static void connect_again(void *subject)
     struct host *host = connection->host, *callee = connection->callee;
     if (connection->is_closed)
         return;
-    if (!is_cut(connection) && has_exited(callee)) {
+    if (!is_cut(connection) && has_exited(callee) && connection->was_listening) {
         connection->hooks.lost(connection->hooks.owner,
                                &(struct error){STATUS_PEER, .message = "the scheduler has exited"});
-    } else if (is_cut(connection) || now() < callee->actor.frozen_until) {
+    } else if (is_cut(connection) || has_exited(callee) || now() < callee->actor.frozen_until) {
         after(timing_retry(job.settings.timeout), &host->actor, connect_again, connection);
     } else {
         if (!callee->scheduler)
             start_scheduler(callee);
-        connection->is_up = true;
+        connection->is_up = connection->was_listening = true;
         job.tally->resumed_sessions += connection->generation > 0;
         connection->hooks.opened(connection->hooks.owner, "10.0.0.1");
     }
@@ -220,7 +220,8 @@ enum status scheduler_connection_open(const struct scheduler_connection_params *
     host->control = *created = allocate(sizeof **created);
     **created = (struct scheduler_connection){
         params->token, params->hooks, host,
-        .callee = params->port == 1 ? &job.daemon : job.hosts[params->port - 2]};
+        .callee = params->port == 1 ? &job.daemon : job.hosts[params->port - 2],
+        .was_listening = params->was_listening};
     if (!tsearch(*created, &connections, compare_tokens))
         return FAIL_MEMORY(error, "a connection");
     soon(&host->actor, connect_again, *created);
