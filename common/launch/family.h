@@ -17,6 +17,7 @@ struct child {
     /* The supervisor's own. */
     pid_t pid;
     bool is_replacement;
+    bool has_moved; /* it has said STANDING_MOVED */
     enum standing standing;
     int futile_starts;
     double serves_since, pause;

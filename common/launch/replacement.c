@@ -8,7 +8,8 @@
 
 static const double first_pause = 1, longest_pause = 60;
 static const double seconds_to_prove =
-    30; /* in the job, after which earlier losses are forgotten */
+    30;                                   /* in the job, after which earlier losses are forgotten */
+static const double seconds_for_news = 2; /* what a member says sooner may be from before */
 
 enum {
     MOST_FUTILE_STARTS = 5,
@@ -25,16 +26,52 @@ bool replacement_is_straggler(const struct job_view *job, const struct child *ch
     return job->has_ended_well && child->replaceable && child->standing <= STANDING_MEMBER;
 }
 
-/* Replacements alone would begin a second job. A first worker's news may be on its way. */
+/* A first worker's news may be on its way. */
+static bool is_in_job(const struct child *child)
+{
+    return child->pid > 0 && !child->auxiliary && child->standing <= STANDING_MEMBER &&
+           !replacement_is_waiting(child);
+}
+
+/* Replacements alone would begin a second job. */
 static bool goes_on(const struct job_view *job)
 {
     for (int i = 0; i < job->family->count && !job->has_ended_well; i++) {
-        const struct child *child = &job->family->children[i];
-        if (child->pid > 0 && !child->auxiliary && child->standing <= STANDING_MEMBER &&
-            !replacement_is_waiting(child))
+        if (is_in_job(&job->family->children[i]))
             return true;
     }
     return false;
+}
+
+/* Then a deputy's verdict may never come here, but they all say so while they go on. */
+static bool have_all_moved(const struct job_view *job)
+{
+    for (int i = 0; i < job->family->count; i++) {
+        if (is_in_job(&job->family->children[i]) && !job->family->children[i].has_moved)
+            return false;
+    }
+    return goes_on(job);
+}
+
+static void doubt(struct job_view *job, bool has_verdict)
+{
+    if (job->doubted_at == 0 || has_verdict)
+        job->doubted_at = clock_now();
+    job->has_verdict |= has_verdict;
+}
+
+static void trust(struct job_view *job)
+{
+    job->doubted_at = 0;
+    job->has_verdict = false;
+}
+
+double replacement_end_of_doubt(const struct job_view *job)
+{
+    if (job->doubted_at == 0)
+        return INFINITY;
+    return job->doubted_at + seconds_for_news + 3 * fmax(job->family->heartbeat_interval, 1) +
+           (job->has_verdict ? 0 : job->family->seconds_of_silence);
 }
 
 static void end_well(struct job_view *job)
@@ -46,19 +83,20 @@ static void end_well(struct job_view *job)
     }
     job->has_ended_well = true;
     job->loss = 0;
-    job->condemned_at = 0;
+    trust(job);
 }
 
 void replacement_hear(struct job_view *job, struct news news)
 {
     if (news.machine < 0 || news.machine >= job->family->count)
         return;
+    struct child *child = &job->family->children[news.machine];
     if (news.standing == STANDING_MOVED) {
-        if (clock_now() > job->condemned_at + SECONDS_FOR_NEWS)
-            job->condemned_at = 0;
+        child->has_moved = true;
+        if (clock_now() > job->doubted_at + seconds_for_news)
+            trust(job);
         return;
     }
-    struct child *child = &job->family->children[news.machine];
     child->standing = news.standing;
     job->has_begun = true;
     if (news.standing == STANDING_MEMBER)
@@ -97,7 +135,7 @@ static bool excuses_scheduler(struct job_view *job, struct child *child, int sta
         return true;
     if (job->has_begun) {
         if (status == 1)
-            job->condemned_at = clock_now();
+            doubt(job, true);
         plan(job, child, status);
         return true;
     }
@@ -117,8 +155,11 @@ static bool excuses_worker(struct job_view *job, struct child *child, int status
     }
     if (!was_waiting && !was_in_job && !goes_on(job))
         return false;
-    if (was_in_job && !job->has_ended_well)
+    if (was_in_job && !job->has_ended_well) {
         job->loss = status_prefer(job->loss, status);
+        if (have_all_moved(job))
+            doubt(job, false);
+    }
     if (goes_on(job))
         plan(job, child, status);
     return true;
@@ -139,5 +180,5 @@ struct child *replacement_next(const struct job_view *job)
         if (child->due_at > 0 && (!next || child->due_at < next->due_at))
             next = child;
     }
-    return next && goes_on(job) && job->condemned_at == 0 ? next : NULL;
+    return next && goes_on(job) && !job->has_verdict ? next : NULL;
 }

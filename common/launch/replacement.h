@@ -10,13 +10,11 @@ struct job_view {
     bool has_begun, has_ended_well;
     int loss; /* the status of a lost worker, if the job should fail before another has joined */
 
-    /* Since when the scheduler's verdict of failure has stood, or 0. It may have been on the losing
-     * side of a split, so members that go on without it overturn that. */
-    double condemned_at;
+    /* Since when the job has seemed to have failed, or 0. Unless members soon say that they go on,
+     * it has. A scheduler's verdict is not enough, for it may be on the losing side of a split. */
+    double doubted_at;
+    bool has_verdict; /* that is why */
 };
-
-/* What a member says sooner after a verdict may be older than that. */
-#define SECONDS_FOR_NEWS 2.0
 
 /* Of two failures, the status to report. */
 static inline int status_prefer(int first, int second)
@@ -28,6 +26,9 @@ void replacement_hear(struct job_view *job, struct news news);
 
 /* For a child that has just ended. True if that is no failure of the job's, at least so far. */
 bool replacement_excuses(struct job_view *job, struct child *child, int status);
+
+/* When a job that is doubted has failed. */
+double replacement_end_of_doubt(const struct job_view *job);
 
 /* The child to start again next, at its `due_at`; or NULL. */
 struct child *replacement_next(const struct job_view *job);

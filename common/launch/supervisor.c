@@ -211,11 +211,10 @@ static void hasten_if_done(struct keeper *keeper)
 static void hear_news(struct keeper *keeper)
 {
     for (struct news news; keeper->family->read_news(keeper->family->user, &news);) {
-        bool was_condemned = keeper->job.condemned_at > 0;
         replacement_hear(&keeper->job, news);
-        if (news.standing == STANDING_MOVED && !was_condemned)
+        if (news.standing == STANDING_MOVED)
             continue;
-        if (is_calm(keeper) && keeper->job.condemned_at == 0)
+        if (is_calm(keeper))
             keeper->deadline = INFINITY; /* the job may have seemed to be over */
         hasten_if_done(keeper);
     }
@@ -231,8 +230,6 @@ static bool is_excused(struct keeper *keeper, struct child *child, int wait_stat
         return false;
     if (status != 0 && !keeper->job.has_ended_well)
         log_warning("%s", describe_ending(child, wait_status).text);
-    if (keeper->job.condemned_at > 0)
-        hasten(keeper, SECONDS_FOR_NEWS + 3 * fmax(keeper->family->heartbeat_interval, 1));
     return true;
 }
 
@@ -256,6 +253,7 @@ static void start_again(struct keeper *keeper, struct child *child)
     log_warning("starting %s again", child->name);
     child->is_replacement = true;
     child->standing = STANDING_OUTSIDE;
+    child->has_moved = false;
     child->due_at = 0;
     if (start_child(keeper->family, (int)(child - keeper->family->children)))
         return;
@@ -302,16 +300,11 @@ static void obey(struct keeper *keeper, int relay)
     }
 }
 
-static void accept_verdict(struct keeper *keeper)
-{
-    if (keeper->job.condemned_at > 0)
-        keeper->status = status_prefer(keeper->status, 1);
-}
-
 static void pass_deadline(struct keeper *keeper)
 {
     const struct family *family = keeper->family;
-    accept_verdict(keeper);
+    if (clock_now() >= replacement_end_of_doubt(&keeper->job))
+        keeper->status = status_prefer(keeper->status, 1);
     bool awaits = awaits_children(keeper, false);
     if (keeper->phase != PHASE_RUNNING || (!awaits && family->children_forward)) {
         keeper->phase = PHASE_OVER;
@@ -329,15 +322,18 @@ static void watch(struct keeper *keeper, int relay, int deaths)
                                    {.fd = deaths, .events = POLLIN},
                                    {.fd = keeper->family->news_fd, .events = POLLIN}};
         struct child *next = is_calm(keeper) ? replacement_next(&keeper->job) : NULL;
+        double deadline = keeper->deadline;
+        if (keeper->phase == PHASE_RUNNING)
+            deadline = fmin(deadline, replacement_end_of_doubt(&keeper->job));
         poll(sources, COUNT_OF(sources),
-             clock_ms_until(fmin(keeper->deadline, next ? next->due_at : INFINITY)));
+             clock_ms_until(fmin(deadline, next ? next->due_at : INFINITY)));
         if (sources[0].revents)
             obey(keeper, relay);
         else if (sources[1].revents)
             reap(keeper, deaths);
         else if (sources[2].revents)
             hear_news(keeper);
-        else if (clock_now() >= keeper->deadline)
+        else if (clock_now() >= deadline)
             pass_deadline(keeper);
         else if (next && clock_now() >= next->due_at)
             start_again(keeper, next);
@@ -364,8 +360,8 @@ static int keep(const struct family *family, int relay)
     }
     watch(&keeper, relay, deaths);
     descendants_kill();
-    accept_verdict(&keeper);
-    int status = status_prefer(keeper.job.loss, keeper.status);
+    int status =
+        status_prefer(keeper.job.loss, status_prefer(keeper.status, keeper.job.has_verdict));
     return status == 0 && awaits_children(&keeper, false) ? 128 + SIGKILL : status;
 }
 

@@ -208,6 +208,16 @@ def test_frozen_worker_does_not_keep_a_failed_job_running(elastic, has_moved):
 
 
 @pytest.mark.slow
+def test_failed_job_ends_although_a_worker_is_frozen_and_the_first_host_is_gone(elastic, tmp_path):
+    job = elastic(way="ssh", GRADSUM_TIMEOUT=5)
+    (tmp_path / "127.0.0.1").touch()
+    job.signal(*job.find(SCHEDULER))
+    job.says(r"\[scheduler on 127.0.0.1\] could not be started", 2)
+    job.signal(job.pids[1], job.pids[2], sent=signal.SIGSTOP)
+    assert "only 1 of 3 worker machines are within reach" in job.ends_with(1)
+
+
+@pytest.mark.slow
 def test_news_passes_through_a_second_gradsum_worker(tmp_path):
     words = ["--workers", "2", "--min-workers", "1", "--", "gradsum-worker", "elastic-scenario"]
     with started("gradsum", "run", *words, str(tmp_path / "stop")) as job:
