@@ -10,6 +10,7 @@
 #include <zmq.h>
 
 #include "common/base/descriptors.h"
+#include "common/control/timing.h"
 #include "proto/quotas.h"
 
 #define MONITOR_ENDPOINT "inproc://monitor"
@@ -151,6 +152,13 @@ enum status channel_open(struct channel *channel, int type, const char *endpoint
     int64_t most_bytes = type == ZMQ_ROUTER ? MAX_REQUEST_BYTES : MAX_ANSWER_BYTES;
     zmq_setsockopt(channel->socket, ZMQ_MAXMSGSIZE, &most_bytes, sizeof most_bytes);
     return secret->size > 0 ? use_curve(channel, type == ZMQ_ROUTER, secret, error) : STATUS_OK;
+}
+
+void channel_limit_waits(struct channel *channel, double timeout)
+{
+    int retry_ms = (int)(timing_retry(timeout) * 1e3), silence_ms = 2 * retry_ms;
+    zmq_setsockopt(channel->socket, ZMQ_CONNECT_TIMEOUT, &retry_ms, sizeof retry_ms);
+    zmq_setsockopt(channel->socket, ZMQ_TCP_MAXRT, &silence_ms, sizeof silence_ms);
 }
 
 /* The queue has no limit, since ZeroMQ's thread would wait for room in it. */

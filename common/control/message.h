@@ -75,6 +75,10 @@ struct __attribute__((packed)) channel_event {
     int32_t value; /* a descriptor, or the cause of a failure */
 };
 
+/* Before connecting. What goes unacknowledged then ends a connection, and ZeroMQ makes a new one at
+ * a steady pace. `timeout` is GRADSUM_TIMEOUT. */
+void channel_limit_waits(struct channel *channel, double timeout);
+
 enum status channel_monitor(struct channel *channel, int kinds, struct error *error);
 
 /* Without waiting; false if there is none. */

@@ -233,14 +233,6 @@ static void *run(void *argument)
     }
 }
 
-/* Heartbeats that go unacknowledged end a connection, and ZeroMQ then makes a new one. */
-static void limit_waits(void *socket, double timeout)
-{
-    int retry_ms = (int)(timing_retry(timeout) * 1e3), silence_ms = 2 * retry_ms;
-    zmq_setsockopt(socket, ZMQ_CONNECT_TIMEOUT, &retry_ms, sizeof retry_ms);
-    zmq_setsockopt(socket, ZMQ_TCP_MAXRT, &silence_ms, sizeof silence_ms);
-}
-
 static enum status start(struct scheduler_connection *connection, struct error *error)
 {
     const struct scheduler_connection_params *params = &connection->params;
@@ -263,7 +255,7 @@ static enum status start(struct scheduler_connection *connection, struct error *
                             ZMQ_EVENT_DISCONNECTED,
                         error));
     zmq_setsockopt(channel->socket, ZMQ_ROUTING_ID, &params->token, sizeof params->token);
-    limit_waits(channel->socket, params->settings->timeout);
+    channel_limit_waits(channel, params->settings->timeout);
     if (zmq_connect(channel->socket, params->endpoint) != 0)
         return FAIL_ERRNO(error, "cannot connect to %s", params->scheduler_label);
 

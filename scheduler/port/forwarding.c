@@ -20,6 +20,7 @@ static enum status aim(struct channel *channel, const struct settings *settings,
     token |= 1; /* ZeroMQ reserves ids whose first byte is 0 */
     zmq_setsockopt(channel->socket, ZMQ_ROUTING_ID, &token, sizeof token);
     zmq_setsockopt(channel->socket, ZMQ_IMMEDIATE, &(int){1}, sizeof(int));
+    channel_limit_waits(channel, settings->timeout);
     return zmq_connect(channel->socket, endpoint) == 0
                ? STATUS_OK
                : FAIL_ERRNO(error, "cannot connect to %s", endpoint);

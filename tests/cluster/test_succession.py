@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -115,3 +116,24 @@ def test_only_the_larger_side_of_a_split_goes_on(netlab, tmp_path):
     stop.touch()
     assert job.wait(timeout=90) == [1, 0, 0, 1]
     assert "only 1 of 3 worker machines are within reach" in job.workers[0].errors
+
+
+@pytest.mark.slow
+def test_deputy_follows_the_first_address_to_another_host(netlab, tmp_path):
+    """As when worker 0's pod is lost with its node, and its replacement takes its name."""
+    lab = netlab(hosts=4)
+    variables = {"DMLC_PS_ROOT_URI": "host2", "GRADSUM_MIN_WORKERS": 1}
+    job = lab.start_job(["elastic-scenario", str(tmp_path / "stop")], 2, variables=variables)
+    wait_until(lambda: all("running" in worker.output for worker in job.workers), *job.nodes)
+
+    def start_forwarder(host):
+        node = lab.start("the scheduler", host, ["gradsum-scheduler"], job.variables)
+        wait_until(lambda: "the job is running already" in node.errors, node, seconds=60)
+
+    job.scheduler.process.kill()
+    job.scheduler.process.wait()
+    start_forwarder(2)
+    lab.netlab("cut", 2)
+    for host in range(lab.hosts):
+        Path(f"/etc/netns/{lab.name}-{host}/hosts").write_text(f"{lab.address(3)} host2\n")
+    start_forwarder(3)
