@@ -30,7 +30,8 @@ struct healing {
 /* What decides when a running job's links are measured again. */
 struct watch_state {
     double pace_heard_at;
-    double low_pace; /* 0 unless the job is behind its plan */
+    double on_pace_at; /* when a machine last was, or began to report anew */
+    double low_pace;   /* 0 unless the job is behind its plan */
     double excused_pace, excused_at;
     uint32_t excuse_count; /* since a link last changed */
     bool has_stale_rates;

@@ -4,6 +4,9 @@
 
 #include "common/control/timing.h"
 
+/* For the queues of other traffic than the job's. */
+static const double round_trip_allowance = 0.01;
+
 static void tell(struct peer *server, const char *cause)
 {
     Gs__Standby message = GS__STANDBY__INIT;
@@ -65,6 +68,22 @@ static void note_failure(const struct scheduler *scheduler, struct peer *server,
     tell(server, cause.message);
 }
 
+/* A window cannot outgrow the buffers that were made at the start. A server whose answers take
+ * longer than it lasts would slow the whole job. The words follow the worker's label. */
+static enum status check_trial(const struct epochs *epochs, const struct peer *server,
+                               const Gs__Trial *trial, struct error *error)
+{
+    if (trial->failure[0])
+        return FAIL(error, STATUS_PEER, "%s", trial->failure);
+    double covered = (double)epochs->roster->window_bytes / epochs->pace + round_trip_allowance;
+    if (epochs->has_geometry && !server->has_served && trial->round_trip > covered)
+        return FAIL(error, STATUS_PEER,
+                    "has a round trip of %.0f ms to %s, which is too long for this job's window; "
+                    "start such a server with the job, or raise GRADSUM_WINDOW_BYTES",
+                    trial->round_trip * 1e3, server->label);
+    return STATUS_OK;
+}
+
 static enum status seat(struct scheduler *scheduler, struct peer *server, double now,
                         struct error *error)
 {
@@ -93,9 +112,14 @@ enum status standby_hear_trial(struct scheduler *scheduler, const struct peer *w
     struct peer *server = membership->standing_by;
     while (server && !(server->standby.trial && server->standby.trial == trial->number))
         server = server->older;
-    if (server && trial->failure[0])
-        note_failure(scheduler, server, worker, trial->failure, now);
-    if (!server || trial->failure[0] || ++server->standby.passed_count < membership->machine_count)
+    if (!server)
+        return STATUS_OK;
+    struct error failure;
+    if (check_trial(&scheduler->epochs, server, trial, &failure) != STATUS_OK) {
+        note_failure(scheduler, server, worker, failure.message, now);
+        return STATUS_OK;
+    }
+    if (++server->standby.passed_count < membership->machine_count)
         return STATUS_OK;
 
     struct epochs *epochs = &scheduler->epochs;

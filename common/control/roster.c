@@ -231,6 +231,7 @@ enum status roster_read(const Gs__Roster *message, uint64_t id, struct roster **
         geometry_asks_for_nccl(message->geometry) && message->machine_count > 1;
     roster->measures = message->measures;
     roster->outage = message->outage;
+    roster->round_trip = message->round_trip;
     snprintf(roster->news, sizeof roster->news, "%s", message->news);
     roster->window_bytes = message->window_bytes;
     return hand_out(roster, read_nodes(roster, message, id, error), created);

@@ -60,10 +60,10 @@ struct roster {
     uint32_t machine_count;
     uint32_t local_size;
     struct geometry geometry;
-    uint64_t window_bytes; /* these four as in the scheduler's message */
+    uint64_t window_bytes; /* these five as in the scheduler's message */
     bool measures;
     char news[NEWS_SIZE];
-    double outage;
+    double outage, round_trip;
 
     uint32_t self;
     uint32_t node_count; /* workers by rank, then servers */

@@ -6,6 +6,9 @@
 
 #include <math.h>
 
+/* From this round trip on, a path is a long one. */
+#define LONG_ROUND_TRIP 0.02
+
 /* How long one try to connect may take. */
 static inline double timing_retry(double timeout)
 {

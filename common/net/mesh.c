@@ -1,8 +1,10 @@
 #include "common/net/mesh.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "common/base/pages.h"
+#include "common/control/timing.h"
 #include "common/net/lazy.h"
 #include "common/net/transport/pipe.h"
 #include "common/net/transport/shm.h"
@@ -72,6 +74,11 @@ static const struct transport *network_to(const struct mesh *mesh, const struct 
     return uses_rdma && peer->uses_rdma ? &verbs_transport : NULL;
 }
 
+static bool may_have_long_paths(const struct roster *roster)
+{
+    return roster && (roster->measures || roster->round_trip >= LONG_ROUND_TRIP);
+}
+
 static struct route route_for(struct mesh *mesh, enum purpose purpose, uint32_t lane,
                               struct conn_params params)
 {
@@ -83,6 +90,7 @@ static struct route route_for(struct mesh *mesh, enum purpose purpose, uint32_t 
         .patience = mesh->patience,
         .transport =
             is_local ? &shm_transport : network_to(mesh, &mesh->roster->nodes[params.peer_index]),
+        .may_be_long = may_have_long_paths(mesh->roster),
         .params = params,
         .made = attach,
         .failed = report_failure,
@@ -100,9 +108,11 @@ static void count_made(struct mesh *mesh)
 
 static void count_first(const struct route *route, struct conn *conn)
 {
+    struct mesh *mesh = route->owner;
     if (conn)
         attach(route, conn);
-    count_made(route->owner);
+    mesh->round_trip = fmax(mesh->round_trip, route->round_trip);
+    count_made(mesh);
 }
 
 static enum status dial_first(struct mesh *mesh, struct route route, struct error *error)
@@ -211,14 +221,15 @@ static enum status dial_trials(struct mesh *mesh, struct error *error)
 /* ---- Trunks ---- */
 
 /* Of a group's lane: hardly more than half for a machine, and for a spare server its part among the
- * spare ones. */
+ * spare ones. On a long path, one message needs all of the window. */
 static double trunk_share(const struct roster *roster, uint32_t server)
 {
     uint64_t spare_rates = 0;
     for (uint32_t i = roster_worker_count(roster); i < roster->node_count; i++)
         spare_rates += roster->nodes[i].rate;
+    double of_machine = roster->round_trip < LONG_ROUND_TRIP ? 0.5 : 1;
     bool is_spare = server >= roster_worker_count(roster) && roster->nodes[server].rate > 0;
-    return is_spare ? (double)roster->nodes[server].rate / (double)spare_rates : 0.5;
+    return is_spare ? (double)roster->nodes[server].rate / (double)spare_rates : of_machine;
 }
 
 static struct conn_params trunk_params_for(struct mesh *mesh, uint32_t thread, uint32_t peer,
@@ -315,6 +326,7 @@ struct route mesh_gauge_route(struct mesh *mesh, uint32_t thread, const struct n
         .peer = *peer,
         .patience = mesh->patience,
         .transport = network_to(mesh, peer),
+        .may_be_long = may_have_long_paths(mesh->roster),
         .params = {mesh->loops[loop], .self = "a node", .peer = "a worker",
                    .ring_bytes = GAUGE_RING_BYTES, .chunk_bytes = GAUGE_CHUNK_BYTES,
                    .fabric = mesh->fabric, .rail = thread, .forgets_payloads = true,
@@ -382,6 +394,7 @@ enum status mesh_connect(struct mesh *mesh, const struct roster *roster, double 
     mesh->patience = patience;
     mesh->trunks = FIFO_OF(struct trunk_end);
     mesh->missing_count = 1;
+    mesh->round_trip = 0;
     if (roster_has_lanes(roster) || roster->measures)
         TRY(dial_all(mesh, error));
     else if (mesh->connector)

@@ -37,6 +37,7 @@ struct mesh {
     const struct roster *roster; /* borrowed; NULL between epochs */
     double patience;
     size_t missing_count;
+    double round_trip;       /* the longest of the epoch's first connections */
     struct mesh_lane *lanes; /* roster_lane_count() of them */
     struct fifo trunks;
     bool was_used[MAX_LOOPS * ORDER_COUNT]; /* by data lane, in any epoch */

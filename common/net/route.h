@@ -13,7 +13,9 @@ struct route {
     struct node peer;
     double patience;                   /* in seconds, for a dial */
     const struct transport *transport; /* NULL for TCP */
+    bool may_be_long;                  /* so that a long round trip is not just the job's queues */
     struct conn_params params;         /* not for a trial */
+    double round_trip;                 /* once it is made: as socket_round_trip() gives it */
 
     /* Takes over `conn`, which is NULL for a trial. Its loop is locked. */
     void (*made)(const struct route *route, struct conn *conn);

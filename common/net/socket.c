@@ -3,10 +3,10 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <ifaddrs.h>
+#include <linux/tcp.h>
 #include <math.h>
 #include <net/if.h>
 #include <netdb.h>
-#include <netinet/tcp.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -279,6 +279,19 @@ void socket_tune(int fd, double timeout)
 {
     set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
     set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)fmin(timeout * 1e3, 2e9));
+}
+
+double socket_round_trip(int fd)
+{
+    struct tcp_info info = {0};
+    getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    return info.tcpi_min_rtt == UINT32_MAX ? 0 : info.tcpi_min_rtt * 1e-6;
+}
+
+/* There CUBIC takes seconds to regain its rate after a loss, or after a pause between steps. */
+void socket_suit_long_path(int fd)
+{
+    try_congestion(fd, "bbr");
 }
 
 enum status socket_set_congestion(int fd, const char *name, struct error *error)

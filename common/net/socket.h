@@ -55,6 +55,12 @@ int socket_connect(const char *address, int port);
  * `timeout` seconds. An idle one is left alone. */
 void socket_tune(int fd, double timeout);
 
+/* The least that the kernel has seen, in seconds, which a busy process does not lengthen; or 0. */
+double socket_round_trip(int fd);
+
+/* Takes BBR, where the system allows it. */
+void socket_suit_long_path(int fd);
+
 /* Chooses the congestion control. With an empty `name` it stays the system's, unless that is BBR.
  */
 enum status socket_set_congestion(int fd, const char *name, struct error *error);

@@ -109,6 +109,7 @@ static void answer_trial(const struct route *route, const char *failure, bool wa
     Gs__Trial answer = GS__TRIAL__INIT;
     answer.number = route->lane;
     answer.was_refused = was_refused;
+    answer.round_trip = route->round_trip;
     answer.failure = (char *)failure;
     control_send(reports->control, ENVELOPE(TRIAL, trial, &answer));
 }

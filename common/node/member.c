@@ -198,11 +198,11 @@ static enum status hear_gauge(struct member *member, const Gs__Gauge *gauge, str
     floods_stop(&member->floods, gauge->number);
     link_meter_stop(&member->meter, gauge->number);
     if (gauge->sharers > 0)
-        link_meter_start(&member->meter, gauge->number, gauge->sharers);
+        link_meter_start(&member->meter, gauge->number, gauge->sharers, gauge->round_trip);
     for (size_t i = 0; i < gauge->n_targets; i++) {
         struct node target = node_read(gauge->targets[i], true);
         TRY(complete_address(member, target.address, error));
-        TRY(floods_start(&member->floods, gauge->number, &target, error));
+        TRY(floods_start(&member->floods, gauge->number, &target, gauge->round_trip, error));
     }
     return STATUS_OK;
 }
@@ -395,6 +395,7 @@ void member_send(struct member *member, const Gs__Envelope *envelope)
 void member_report_ready(struct member *member, Gs__Ready ready)
 {
     ready.epoch = member->roster->epoch;
+    ready.round_trip = member->mesh.round_trip;
     member_send(member, ENVELOPE(READY, ready, &ready));
 }
 

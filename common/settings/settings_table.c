@@ -201,7 +201,7 @@ const struct setting settings_table[] = {
      .workers_only = true},
     {"GRADSUM_TCP_CONGESTION",
      "TCP's congestion control for data. By default the system's, but CUBIC or Reno in place of "
-     "BBR.",
+     "BBR. On a [long path](../guides/long-paths.md) it is BBR, where the system allows that.",
      FIELD(SETTING_TEXT, congestion)},
     {"BYTEPS_SERVER_ENGINE_THREAD",
      "The most threads that a server sums with. By default 4, or one for each 8 Gbit/s of its link "

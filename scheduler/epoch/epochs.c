@@ -151,6 +151,9 @@ bool epochs_note_ready(struct epochs *epochs, const struct membership *membershi
         return false;
     peer->ready_in = epochs->number;
     peer->paces[0] = peer->paces[1] = 0;
+    /* Floods miss a far node, since near ones have filled a link before it has connected. */
+    if (!epochs->has_geometry)
+        epochs->round_trip = fmin(fmax(epochs->round_trip, ready->round_trip), 1);
     if (++epochs->ready_count < membership->peer_count)
         return false;
     if (epochs->has_geometry)

@@ -5,6 +5,8 @@
 
 #include "common/base/log.h"
 #include "common/control/roster.h"
+#include "common/control/timing.h"
+#include "common/settings/settings.h"
 #include "proto/frame.h"
 
 #define ROOMY_WINDOW (768 * KIB)
@@ -15,6 +17,7 @@
 #define FAST_CHUNK (64 * KIB)
 #define MAX_CHUNK (256 * KIB)
 #define MAX_PARTITION (4 * MIB)
+#define SOCKET_BYTES (2560 * KIB) /* that Linux's default buffers have room for */
 
 enum {
     CHUNKS_PER_REDUCER = 4,
@@ -29,6 +32,9 @@ enum {
  * second part is capped, since the servers' memory follows the window. */
 static const double round_trips_per_window = 4;
 static const double scheduling_delay = 0.01;
+
+/* No switch could queue three more round trips of a long path. */
+static const double long_round_trips_per_window = 1.25;
 
 /* An operation's first window travels with nothing to overlap it, so slow links get a small one.
  * So do hundreds of servers, whose window would otherwise be a good part of a whole model. */
@@ -49,8 +55,8 @@ static uint64_t wished_or(uint64_t wished, uint64_t chosen)
     return wished ? wished : chosen;
 }
 
-static uint64_t choose_lanes_per_order(const struct layout *layout,
-                                       const struct measurement *measurement)
+static uint64_t lanes_for_threads(const struct layout *layout,
+                                  const struct measurement *measurement)
 {
     if (measurement->bytes_per_second < fast_bytes_per_second * layout->local_size)
         return 1;
@@ -61,11 +67,26 @@ static uint64_t choose_lanes_per_order(const struct layout *layout,
     return clamp_u64(layout->cpus_per_worker / 2, 1, wanted);
 }
 
+/* A socket's buffers bound what one connection has on its way, and only root can raise their limit.
+ */
+static uint64_t choose_lanes_per_order(const struct layout *layout,
+                                       const struct measurement *measurement)
+{
+    double in_flight = fmin(measurement->bytes_per_second * measurement->round_trip,
+                            (double)(MAX_WINDOW_PER_RANK * layout->local_size));
+    uint64_t for_sockets =
+        divide_up((uint64_t)in_flight, SOCKET_BYTES * layout->reducer_count * layout->local_size);
+    bool is_long = measurement->round_trip >= LONG_ROUND_TRIP;
+    return clamp_u64(is_long ? for_sockets : 1, lanes_for_threads(layout, measurement), MAX_LANES);
+}
+
 static uint64_t choose_window(const struct layout *layout, const struct measurement *measurement,
                               uint64_t lanes_per_order)
 {
     double rate = measurement->bytes_per_second;
-    double in_flight = rate * round_trips_per_window * measurement->round_trip;
+    double in_flight =
+        rate * fmin(round_trips_per_window * measurement->round_trip,
+                    long_round_trips_per_window * measurement->round_trip + LONG_ROUND_TRIP / 2);
     double wanted = fmax(in_flight, fmin(in_flight + rate * scheduling_delay, MAX_DELAY_BYTES));
     double roomy = (double)max_u64(ROOMY_WINDOW, layout->reducer_count * ROOMY_WINDOW_PER_REDUCER);
     roomy = fmin(roomy, fmax(MAX_DELAY_BYTES, rate * longest_large_window_seconds));

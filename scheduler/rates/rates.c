@@ -13,6 +13,9 @@
 static const double behind = 0.87, further_behind = 0.75;
 static const double shortest_excuse = 2, excuse_growth = 3, longest_excuse = 300;
 
+/* On a long path, TCP takes many round trips to reach its rate, and a survey takes more. */
+static const double round_trips_behind = 40, round_trips_of_excuse = 400;
+
 /* A reading counts if it differs by this factor, and a lower one only if it explains the pace. */
 static const double least_change = 1.07, explains = 1.3;
 
@@ -274,12 +277,15 @@ void rates_hear_pace(struct scheduler *scheduler, struct peer *worker, const Gs_
     worker->paces[0] = pace->bytes_per_second;
 
     double limit = behind * planned_pace(&epochs->links), highest = 0;
-    double excuse = shortest_excuse * pow(excuse_growth, watch->excuse_count - 1.0);
+    double excuse = fmax(shortest_excuse, round_trips_of_excuse * epochs->round_trip) *
+                    pow(excuse_growth, watch->excuse_count - 1.0);
     if (now - watch->excused_at > fmin(excuse, longest_excuse))
         watch->excused_pace = 0;
     if (watch->excused_pace > 0)
         limit = fmin(limit, further_behind * watch->excused_pace);
-    if (worker->paces[1] == 0)
+    if (worker->paces[1] == 0 || worker->paces[0] >= limit)
+        watch->on_pace_at = now;
+    if (worker->paces[1] == 0 || now - watch->on_pace_at < round_trips_behind * epochs->round_trip)
         return;
     for (uint32_t i = 0; i < epochs->links.machine_count; i++) {
         const struct peer *machine = epochs->links.seated[i]->first;
@@ -304,6 +310,7 @@ static enum status advance(struct scheduler *scheduler, double now, struct error
     double patience = 2 * timing_longest_silence(settings->timeout, settings->heartbeat_interval);
     bool is_trial =
         !epochs->has_geometry && transport_may_fall_back(membership, membership->nodes[0]);
+    epochs->survey.round_trip = epochs->round_trip;
     survey_advance(&epochs->survey,
                    running_patience + (epochs->has_geometry || is_trial ? 0 : patience), now);
     for (const struct peer *peer = membership->newest; is_trial && peer; peer = peer->older) {

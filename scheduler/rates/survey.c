@@ -39,6 +39,7 @@ static void tell_sources(const struct survey *survey, const struct link *link, b
     Gs__Node *targets[MAX_GAUGE_TARGETS];
     Gs__Gauge message = GS__GAUGE__INIT;
     message.number = link->gauge.number;
+    message.round_trip = survey->round_trip;
     message.targets = targets;
     message.n_targets = floods && link->machine;
     for (struct peer *peer = NULL; floods && (peer = next_peer(membership, peer));) {
@@ -63,6 +64,7 @@ static void tell_targets(const struct survey *survey, const struct link *link, u
     Gs__Gauge message = GS__GAUGE__INIT;
     message.number = link->gauge.number;
     message.sharers = sharers;
+    message.round_trip = survey->round_trip;
     for (struct peer *peer = NULL; (peer = next_peer(survey->membership, peer));) {
         if (peer->metered_in == message.number)
             session_send(&peer->session, ENVELOPE(GAUGE, gauge, &message));

@@ -8,7 +8,8 @@
 struct survey {
     const struct membership *membership;
     const struct links *links;
-    uint32_t number; /* of the latest gauge */
+    double round_trip; /* the job's longest */
+    uint32_t number;   /* of the latest gauge */
     uint32_t waiting_count, open_count;
     uint32_t haste; /* further gauges for each that would be open, while the links have room */
 };

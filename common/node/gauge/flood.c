@@ -30,6 +30,9 @@ static const double first_bytes_per_second = 1e6;
  */
 static const double fabric_round_trip = 10e-6;
 
+/* A flow carries at most a ring in each round trip, so a long path takes several. */
+static const double round_trip_per_flow = 0.0125;
+
 /* One connection. Once it is made, all but the first three belong to its loop. */
 struct flow {
     struct flow *next;
@@ -164,16 +167,19 @@ static enum status add_flow(struct floods *floods, uint32_t number, const struct
 }
 
 enum status floods_start(struct floods *floods, uint32_t number, const struct node *target,
-                         struct error *error)
+                         double round_trip, struct error *error)
 {
     const struct roster *roster = floods->mesh->roster;
+    uint32_t lanes = (uint32_t)roster->geometry.lanes_per_order;
+    double flows = fmin(fmax(round_trip / round_trip_per_flow, lanes), MAX_LANES);
     struct node seated = *target;
     while (seated.index < roster->node_count && roster->nodes[seated.index].id != seated.id)
         seated.index++;
     if (seated.index < roster->node_count)
         seated = roster->nodes[seated.index];
-    for (uint32_t i = 0; i < roster->geometry.lanes_per_order; i++) {
-        uint32_t lane = roster_data_lane(roster, roster_own_local_rank(roster), i, ORDER_CALL);
+    for (uint32_t i = 0; i < (uint32_t)flows; i++) {
+        uint32_t lane =
+            roster_data_lane(roster, roster_own_local_rank(roster), i % lanes, ORDER_CALL);
         TRY(add_flow(floods, number, &seated, roster_lane_thread(roster, lane), error));
     }
     return STATUS_OK;

@@ -11,8 +11,9 @@ struct floods {
     struct flow *flows;
 };
 
-/* Trouble with a connection is a link fault only in an epoch that measures. */
+/* `round_trip` is the job's longest. Trouble with a connection is a link fault only in an epoch
+ * that measures. */
 enum status floods_start(struct floods *floods, uint32_t number, const struct node *target,
-                         struct error *error);
+                         double round_trip, struct error *error);
 void floods_stop(struct floods *floods, uint32_t number);
 void floods_stop_all(struct floods *floods);

@@ -11,6 +11,11 @@ static const double warm_seconds = 0.015, warm_round_trips = 5, warm_bytes = 192
 /* It is timed in blocks, until two in a row agree. If none do, as when a CPU is the limit, the rate
  * over all of them counts. */
 static const double block_seconds = 0.02, block_bytes = 96 << 10, agreement = 0.025;
+
+/* On a long path, bytes come in bursts that are a round trip apart, and TCP's slow start may last
+ * for seconds. While a block is this much faster than the one before, the timing starts over. */
+static const double block_round_trips = 3, longest_round_trips = 40, slow_start_growth = 1.1;
+
 static const double longest_seconds = 1.5;
 static const double shortest_period = 0.001, samples_per_wait = 128;
 
@@ -138,6 +143,7 @@ static struct sample take_sample(struct link_meter *meter)
         received += meter->mesh->traffic[i].received;
     if (!timing->is_flooded && meter->round_trip > 0) {
         timing->is_flooded = true;
+        timing->round_trip = fmin(timing->round_trip, meter->round_trip * 1e-6);
         timing->began = clock_now();
         timing->received = received;
     }
@@ -150,7 +156,8 @@ static bool note_sample(struct timing *timing, struct sample sample, double roun
 {
     double warm_up = warm_seconds + warm_round_trips * round_trip;
     bool is_warm = sample.time >= warm_up && sample.bytes * timing->sharers >= warm_bytes;
-    double longest = longest_seconds + 2 * warm_up;
+    double block = fmax(block_seconds, block_round_trips * timing->round_trip);
+    double longest = fmax(longest_seconds + 2 * warm_up, longest_round_trips * timing->round_trip);
     if (!is_warm && sample.time < longest / 2)
         return false;
     fit_add(&timing->whole, sample);
@@ -158,11 +165,15 @@ static bool note_sample(struct timing *timing, struct sample sample, double roun
     *rate = fit_slope(&timing->whole);
     if (sample.time >= longest)
         return true;
-    if (sample.time - timing->block.first.time < block_seconds ||
+    if (sample.time - timing->block.first.time < block ||
         (sample.bytes - timing->block.first.bytes) * timing->sharers < block_bytes)
         return false;
 
     double before = timing->last_rate, latest = timing->last_rate = fit_slope(&timing->block);
+    if (block > block_seconds && latest > slow_start_growth * before) {
+        timing->whole = timing->block;
+        timing->block_count = 0;
+    }
     timing->block = (struct fit){0};
     if (fabs(latest - before) >= agreement * latest)
         return ++timing->block_count == MOST_BLOCKS;
@@ -191,9 +202,10 @@ void link_meter_init(struct link_meter *meter, struct mesh *mesh, struct control
                                  .timer = {mesh->loops[0], .expired.run = tick}};
 }
 
-void link_meter_start(struct link_meter *meter, uint32_t number, uint32_t sharers)
+void link_meter_start(struct link_meter *meter, uint32_t number, uint32_t sharers,
+                      double round_trip)
 {
-    meter->timing = (struct timing){number, sharers, .began = clock_now()};
+    meter->timing = (struct timing){number, sharers, round_trip, .began = clock_now()};
     meter->round_trip = meter->longest_round_trip = 0;
     timer_arm(&meter->timer, shortest_period);
 }

@@ -18,6 +18,7 @@ struct fit {
 /* Of the gauge that is under way. */
 struct timing {
     uint32_t number, sharers;
+    double round_trip; /* the job's longest, or the first flood's if that is less */
     bool is_flooded;
     double began;
     uint64_t received; /* by then */
@@ -44,7 +45,8 @@ void link_meter_init(struct link_meter *meter, struct mesh *mesh, struct control
 struct route link_meter_route(struct link_meter *meter, uint32_t thread);
 
 /* Sends the scheduler a reading once it has one, unless it is stopped first. */
-void link_meter_start(struct link_meter *meter, uint32_t number, uint32_t sharers);
+void link_meter_start(struct link_meter *meter, uint32_t number, uint32_t sharers,
+                      double round_trip);
 void link_meter_stop(struct link_meter *meter, uint32_t number);
 
 /* Also ends the echoes. Harmless on a zeroed meter. */
