@@ -381,7 +381,7 @@ def resize():
         with pytest.raises(ValueError, match="at most its DMLC_NUM_WORKER=3"):
             hvd.resume(num_workers=4, num_servers=0)
         call("d")
-        with mock.patch("gradsum.torch._regrouping.listeners", [lambda _: call("e")]):
+        with mock.patch("gradsum._regrouping.listeners", [lambda _: call("e")]):
             hvd.resume(num_workers=3, num_servers=0, global_rank=0)
     assert step() == 7
 

@@ -312,7 +312,7 @@ def test_the_calls_do_what_horovods_users_expect():
 
 def wait_for_different_names():
     hvd.init()
-    with mock.patch("gradsum.torch._negotiation._stall_timeout", return_value=0.2):
+    with mock.patch("gradsum._negotiation._stall_timeout", return_value=0.2):
         words = 'rank 0 has submitted allreduce "0", but rank 1 has not; rank 1 has submitted'
         with pytest.raises(hvd.HorovodInternalError, match=words):
             hvd.allreduce(torch.ones(1), name=str(hvd.rank()))

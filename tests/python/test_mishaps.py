@@ -15,7 +15,7 @@ import torch.distributed as dist
 import gradsum
 import gradsum.torch as bps
 from cluster.jobs import make_job
-from gradsum.torch import _backward
+from gradsum import _interrupts
 from python import ranks, training
 
 WRAPPERS = [training.stock_ddp, training.distributed_optimizer, training.cross_barrier]
@@ -183,7 +183,7 @@ def be_interrupted_on_another_thread():
     if dist.get_rank() == 1:
         time.sleep(10 * ranks.PATIENCE)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    _backward._interrupts()
+    _interrupts.listen()
     stepping = ThreadPoolExecutor().submit(step)
     while not stepping.done():
         with contextlib.suppress(KeyboardInterrupt):

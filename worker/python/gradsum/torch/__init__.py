@@ -6,6 +6,22 @@ Horovod's, so that `gradsum.torch` can replace `byteps.torch` or `horovod.torch`
 
 from gradsum import _registration
 from gradsum._library import Error as HorovodInternalError
+from gradsum._queries import (
+    ccl_built,
+    cross_rank,
+    cross_size,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rocm_built,
+    start_timeline,
+    stop_timeline,
+)
 from gradsum.torch import _oldest as _oldest
 from gradsum.torch import _spare_servers, cross_barrier, elastic, ops, parallel
 from gradsum.torch._averaging.agreement import allow_different_weights
@@ -45,22 +61,6 @@ from gradsum.torch.horovod.collectives import (
 )
 from gradsum.torch.horovod.joining import join
 from gradsum.torch.horovod.operations import Adasum, Average, Max, Min, Product, Sum
-from gradsum.torch.horovod.queries import (
-    ccl_built,
-    cross_rank,
-    cross_size,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rocm_built,
-    start_timeline,
-    stop_timeline,
-)
 from gradsum.torch.ops import (
     byteps_push_pull,
     declare,

@@ -1,17 +1,13 @@
 """Waiting inside backward(): at its end, and so that Ctrl-C is heard."""
 
-import contextlib
 import functools
 import math
-import os
-import signal
-import threading
 from collections.abc import Callable
 
 import torch
 
-from gradsum._job import WAIT_SLICE
-from gradsum.torch._negotiation import Waitable
+from gradsum import _interrupts
+from gradsum._negotiation import Waitable
 
 
 def is_running() -> bool:
@@ -44,45 +40,14 @@ def _arrive(callback: Callable[[], None]) -> None:
         callback()
 
 
-class _Interrupts:
-    """On a GPU, backward() ends on a thread of autograd's, while the main thread, which alone runs
-    signal handlers, is stuck in C++. Python's wakeup descriptor shows that Ctrl-C was pressed."""
-
-    def __init__(self) -> None:
-        self._reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        earlier = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        if earlier != -1:
-            signal.set_wakeup_fd(earlier)
-
-    def take(self) -> bool:
-        with contextlib.suppress(BlockingIOError):
-            pressed = signal.SIGINT in os.read(self._reader, 65536)
-            return pressed and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        return False
-
-
-_interrupts = functools.cache(_Interrupts)
-
-
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
-
-
 def listen_for_interrupts() -> None:
-    if _on_main_thread() and torch.backends.cuda.is_built():
-        _interrupts()
+    """On a GPU, backward() ends on a thread of autograd's."""
+    if torch.backends.cuda.is_built():
+        _interrupts.listen()
 
 
 def interruptibly(wait_for: Callable[[float], bool], seconds: float = math.inf) -> bool:
-    if _on_main_thread() or not is_running() or not _interrupts.cache_info().currsize:
-        return wait_for(seconds)
-    _interrupts().take()  # an earlier one, which may have been handled
-    while not wait_for(min(seconds, WAIT_SLICE)):
-        if _interrupts().take():
-            raise KeyboardInterrupt
-        if (seconds := seconds - WAIT_SLICE) <= 0:
-            return False
-    return True
+    return _interrupts.interruptibly(wait_for, seconds) if is_running() else wait_for(seconds)
 
 
 def wait(transfer: Waitable) -> None:

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from gradsum._group import Group, Operation
+from gradsum._host import encode_name
 from gradsum._library import (
     ANY_SOURCE,
-    MAX_NAME_BYTES,
     MEMORY_CUDA,
     MEMORY_HOST,
     WIRES,
@@ -64,7 +64,7 @@ class _Call:
             return [self.source.pointer, sent, self.target.pointer, received, self.block.dtype]
         has_one = self.kind in ("broadcast", "send", "recv")
         sides = [self.block] if has_one else [self.source, self.target]
-        name = [] if self.name is None else [_encode(self.name)]
+        name = [] if self.name is None else [encode_name(self.name)]
         rest = [each for each in (self.op, self.root, self.tag, self.sender) if each is not None]
         pointers = [side and side.pointer for side in sides]
         return [*name, *pointers, self.block.count, self.block.dtype, *rest]
@@ -307,14 +307,6 @@ def _suitable(wire: Wire, source: Buffer, op: Op) -> Wire:
     if not isinstance(wire, Wire):
         raise TypeError(f'wire must be like gradsum.torch.Wire("bf16"), not {wire!r}')
     return wire if source.dtype == Dtype.F32 and op in (Op.SUM, Op.MEAN) else EXACT
-
-
-def _encode(name: str) -> bytes:
-    encoded = name.encode()
-    if len(encoded) <= MAX_NAME_BYTES:
-        return encoded
-    digest = hashlib.sha256(encoded).hexdigest().encode()
-    return encoded[: MAX_NAME_BYTES - len(digest)].decode(errors="ignore").encode() + digest
 
 
 def allreduce(

@@ -1,138 +1,37 @@
 """BytePS's calls for joining a job and for summing tensors."""
 
-import contextlib
 import math
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradsum import _lifetime
-from gradsum._group import Group
-from gradsum._job import Settings
-from gradsum._library import Error, Op, Regrouped, Way
-from gradsum.torch import _backward, _regrouping, _rendezvous, _spare_servers, _transfer
-from gradsum.torch._negotiation import Negotiated, Waitable
+from gradsum import _membership
+from gradsum._library import Error, Op
+from gradsum._membership import current_group as current_group
+from gradsum._membership import declare as declare
+from gradsum._membership import is_initialized as is_initialized
+from gradsum._membership import local_rank as local_rank
+from gradsum._membership import local_size as local_size
+from gradsum._membership import max_size as max_size
+from gradsum._membership import rank as rank
+from gradsum._membership import regroup as regroup
+from gradsum._membership import resume as resume
+from gradsum._membership import shutdown as shutdown
+from gradsum._membership import size as size
+from gradsum._membership import suspend as suspend
+from gradsum._negotiation import Negotiated, Waitable
+from gradsum.torch import _backward, _rendezvous, _spare_servers, _transfer
 from gradsum.torch.compression import EXACT, Compression, Compressor, Wire, wire_of
 
-_group: Group | None = None  # between init() and shutdown()
-_suspended: Group | None = None  # in an elastic job, between suspend() and resume()
+_membership.before_leaving.append(_spare_servers.release)
 
 
 def init(lazy: bool = True) -> None:
     """For process_sets.init(), which scripts call."""
-    global _group
     _backward.listen_for_interrupts()
-    if _suspended:
-        resume(num_workers=0, num_servers=0)
-    elif not is_initialized() or current_group().job.is_leaving:
-        _group = _regrouping.assemble(_rendezvous.join_launched())
-
-
-def regroup() -> None:
-    """For elastic.run(): takes the job's new ranks, after Regrouped was raised."""
-    global _group
-    _group = _regrouping.assemble(current_group(), is_in_run=True)
-
-
-def is_initialized() -> bool:
-    return _group is not None and _group.job.is_ours()
-
-
-def current_group() -> Group:
-    if not _group or not _group.job.is_ours():
-        raise Error("this process is in no job; call gradsum.torch.init() first")
-    return _group
-
-
-def shutdown() -> None:
-    """Leaves the job, once all ranks do. It also runs at exit."""
-    global _group, _suspended
-    group, _group, _suspended = _group or _suspended, None, None
-    if group:
-        _spare_servers.release()
-        _lifetime.leave(group)
-        if group.job.is_leaving:
-            group.job.wait_until_left()
-
-
-def suspend() -> None:
-    """Leaves the job. Wrapped models and optimizers go on working after resume().
-
-    An elastic job keeps this machine's place, until the process exits or calls shutdown().
-    """
-    global _group, _suspended
-    if not is_initialized() or not current_group().job.min_size:
-        shutdown()
-        return
-    _suspended, _group = current_group(), None
-    _suspended.job.plan_departure(Way.LEAVE)
-    with contextlib.suppress(Regrouped):
-        _suspended.job.commit()  # so that no rank leaves while another is in its last step
-
-
-def resume(num_workers: int, num_servers: int, global_rank: int = -1) -> None:
-    """Joins a new job at the same address, of `num_workers` machines and `num_servers` servers.
-
-    An elastic job goes on instead, once it has at least `num_workers` machines. It numbers the
-    ranks itself, and uses the servers that are there.
-    """
-    global _group, _suspended
-    if _suspended:
-        job = _suspended.job
-        if num_workers > (most := _regrouping.most_ranks(job) // job.local_size):
-            raise ValueError(f"an elastic job has at most its DMLC_NUM_WORKER={most} machines")
-        job.plan_departure(Way.FINALIZE)
-        group, _suspended = _suspended, None
-        _group = _regrouping.assemble(group, max(num_workers * job.local_size, job.min_size))
-        return
-    if _lifetime.WORLD in _lifetime.current_jobs():
-        raise Error("resume() needs suspend() first, and no process group of gradsum's")
-    earlier = _lifetime.latest_world()
-    settings: Settings = {
-        **(earlier.settings if earlier else {}),
-        "DMLC_NUM_WORKER": num_workers,
-        "DMLC_NUM_SERVER": num_servers,
-    }
-    if global_rank >= 0:
-        settings = {**settings, "BYTEPS_GLOBAL_RANK": global_rank, "DMLC_WORKER_ID": ""}
-    # The launcher's count no longer holds for a process that has a rank of its own.
-    if global_rank >= 0 or os.environ.get("BYTEPS_LOCAL_RANK"):
-        settings = {**settings, "GRADSUM_IGNORE_LAUNCHER": 1}
-    _group = _regrouping.assemble(_lifetime.join(settings))
-
-
-def size() -> int:
-    return current_group().size
-
-
-def max_size() -> int:
-    """The size to which an elastic job can grow."""
-    return _regrouping.most_ranks(current_group().job)
-
-
-def rank() -> int:
-    return current_group().rank
-
-
-# Where ranks each count as a machine, only the launcher knows which of them share one. A process
-# stays on its machine, so these two also answer between suspend() and resume().
-
-
-def local_size() -> int:
-    job = _lifetime.latest_world() or current_group().job
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or job.local_size)
-
-
-def local_rank() -> int:
-    job = _lifetime.latest_world() or current_group().job
-    return int(os.environ.get("LOCAL_RANK") or job.local_rank)
-
-
-def declare(name: str) -> None:
-    """Has no effect: ranks match tensors by their names, whatever the order of first use."""
+    _membership.init(_rendezvous.join_launched)
 
 
 @dataclass(eq=False)

@@ -2,7 +2,6 @@
 
 import collections
 import ctypes
-import hashlib
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 
+from gradsum._agreement import digest_of
 from gradsum.torch._transfer import as_bytes
 
 _ROW_WORDS = 1021  # a prime, so that it lines up with no layer's width
@@ -17,9 +17,7 @@ _ROW_BYTES = 8 * _ROW_WORDS
 _SMALL_BYTES = 1 << 18
 _BATCH_TENSORS = 32
 
-
-def of_value(value: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "big")
+of_value = digest_of
 
 
 def of_tensors(tensors: Iterable[Tensor | None]) -> list[int]:

@@ -9,9 +9,10 @@ from typing import NoReturn, TypedDict
 import torch
 from torch import Tensor
 
+from gradsum import _regrouping
 from gradsum._group import Group
 from gradsum._library import Op
-from gradsum.torch import _backward, _regrouping, _sparse, ops, process_sets
+from gradsum.torch import _backward, _sparse, ops, process_sets
 from gradsum.torch._averaging import absence, agreement, digest
 from gradsum.torch._averaging.parameters import NamedParameters, Parameters
 from gradsum.torch._averaging.place import (

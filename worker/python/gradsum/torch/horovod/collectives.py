@@ -13,25 +13,16 @@ from typing import Any
 from torch import Tensor
 
 from gradsum._library import Op
+from gradsum._reductions import chosen
 from gradsum.torch import _sparse
 from gradsum.torch._negotiation import Negotiated
 from gradsum.torch.compression import Compression, Compressor, wire_of
 from gradsum.torch.horovod import differentiable, operations
-from gradsum.torch.horovod.operations import Average, Factors, Reduction, Sum, scaled
+from gradsum.torch.horovod.operations import Average, Factors, Reduction, scaled
 from gradsum.torch.ops import synchronize
 from gradsum.torch.process_sets import ProcessSet, global_process_set, group_of, position_of
 
 _only = itemgetter(0)
-
-
-def _reduction(average: bool | None, op: Reduction | None) -> Reduction:
-    if op is None:
-        return Average if average is None or average else Sum
-    if average is not None:
-        raise ValueError("give either op or average, not both")
-    if not isinstance(op, Reduction):
-        raise TypeError(f"op must be Average, Sum, Min, Max, Product or Adasum, not {op!r}")
-    return op
 
 
 def _compressed(
@@ -102,7 +93,7 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Negotiated:
     """`tensor` holds the result once synchronize() has returned."""
-    op, factors = _reduction(average, op), (prescale_factor, postscale_factor)
+    op, factors = chosen(average, op), (prescale_factor, postscale_factor)
     return operations.allreduce(group_of(process_set), [tensor], op, name, factors, _only)
 
 
@@ -116,7 +107,7 @@ def grouped_allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
-    op, group = _reduction(average, op), group_of(process_set)
+    op, group = chosen(average, op), group_of(process_set)
     reduce = functools.partial(differentiable.allreduce, group, op=op, name=name)
     return _compressed(reduce, tensors, compression, (prescale_factor, postscale_factor))
 
@@ -160,7 +151,7 @@ def grouped_allreduce_async_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Negotiated:
-    op, factors = _reduction(average, op), (prescale_factor, postscale_factor)
+    op, factors = chosen(average, op), (prescale_factor, postscale_factor)
     return operations.allreduce(group_of(process_set), tensors, op, name, factors)
 
 

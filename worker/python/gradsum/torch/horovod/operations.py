@@ -1,7 +1,6 @@
 """Starts Horovod's operations. Each takes a list of tensors, and is negotiated first: so names may
 come in any order and with new shapes, and the job outlives a disagreement."""
 
-import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,18 +10,18 @@ from torch import Tensor
 
 from gradsum._group import Group
 from gradsum._library import Op
+from gradsum._reductions import Adasum as Adasum
+from gradsum._reductions import Average as Average
+from gradsum._reductions import Max as Max
+from gradsum._reductions import Min as Min
+from gradsum._reductions import Product as Product
+from gradsum._reductions import Reduction as Reduction
+from gradsum._reductions import Sum as Sum
+from gradsum._reductions import checked_splits
 from gradsum.torch import _buffer, _transfer
 from gradsum.torch._negotiation import Negotiated, Negotiator, Offer, Started, negotiator
 from gradsum.torch.compression import EXACT, Wire
 from gradsum.torch.horovod import adasum
-
-
-class _Other(enum.Enum):
-    ADASUM = "Adasum"
-
-
-Average, Sum, Min, Max, Product, Adasum = Op.MEAN, Op.SUM, Op.MIN, Op.MAX, Op.PRODUCT, _Other.ADASUM
-Reduction = Op | _Other
 
 Factors = tuple[float, float]  # before and after the reduction
 UNSCALED = 1.0, 1.0
@@ -211,7 +210,8 @@ def alltoall(
     group: Group, tensor: Tensor, splits: Tensor | Sequence[int] | None, name: str | None
 ) -> Negotiated:
     """The result is the output, and the number of its rows that came from each rank."""
-    sent = _checked_splits(tensor, splits, group.size)
+    counts = [] if splits is None else torch.as_tensor(splits).tolist()
+    sent = checked_splits(tensor.shape, counts, group.size)
     offer = Offer("alltoall", {"rows": _checked([tensor], skip=1)}, sent)
     rows = tensor.detach()[: sum(sent)]
     like = splits if isinstance(splits, Tensor) else torch.empty(0, dtype=torch.int32, device="cpu")
@@ -223,22 +223,6 @@ def alltoall(
         return Started([transfer], lambda: (output, like.new_tensor(received)))
 
     return negotiator_of(group).submit(name, offer, tensor.device, start)
-
-
-def _checked_splits(tensor: Tensor, splits: Tensor | Sequence[int] | None, size: int) -> list[int]:
-    if not tensor.dim():
-        raise ValueError("alltoall cannot split a tensor that has no dimensions")
-    counts = [] if splits is None else torch.as_tensor(splits).tolist()
-    if not counts and len(tensor) % size:
-        raise ValueError(f"alltoall needs splits: {size} ranks cannot share {len(tensor)} rows")
-    counts = counts or [len(tensor) // size] * size
-    are_counts = len(counts) == size and all(type(each) is int and each >= 0 for each in counts)
-    if not are_counts or sum(counts) > len(tensor):
-        raise ValueError(
-            f"alltoall's splits must be {size} counts that add up to at most the tensor's "
-            f"{len(tensor)} rows, not {counts}"
-        )
-    return counts
 
 
 def barrier(group: Group) -> Negotiated:

@@ -7,12 +7,10 @@ collective, which tells them, and they take in newcomers together until there ar
 import time
 from collections.abc import Callable
 
-import torch
-
+from gradsum import _host
 from gradsum._group import Group
 from gradsum._job import WAIT_SLICE, Job
-from gradsum._library import Error, Op, Regrouped
-from gradsum.torch import _transfer
+from gradsum._library import Error, Regrouped
 
 _DEFAULT_JOIN_TIMEOUT = 600
 
@@ -33,9 +31,10 @@ def assemble(group: Group, least: int = 0, *, is_in_run: bool = False) -> Group:
     deadline = time.monotonic() + patience
     while True:
         try:
-            wishes = torch.tensor([least, time.monotonic() > deadline, is_in_run], device="cpu")
-            _transfer.allreduce(group, wishes, wishes, Op.MAX).wait()
-            least, is_late, any_is_in_run = wishes.tolist()
+            own = [least, time.monotonic() > deadline, is_in_run]
+            operation, wishes = _host.start_maximum(group, own)
+            operation.wait()
+            least, is_late, any_is_in_run = wishes
             if group.size >= least:
                 job.is_awaited = bool(any_is_in_run) and not is_in_run
                 return group

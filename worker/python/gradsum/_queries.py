@@ -2,17 +2,17 @@
 
 import warnings
 
+from gradsum import _membership
 from gradsum._library import has_gpu_module
-from gradsum.torch import ops
 
 
 def cross_size() -> int:
     """The number of machines."""
-    return ops.size() // ops.local_size()
+    return _membership.size() // _membership.local_size()
 
 
 def cross_rank() -> int:
-    return ops.rank() // ops.local_size()
+    return _membership.rank() // _membership.local_size()
 
 
 def _not_used(verbose: bool = False) -> bool:
