@@ -15,6 +15,11 @@ def cross_rank() -> int:
     return _membership.rank() // _membership.local_size()
 
 
+def is_homogeneous() -> bool:
+    """Every machine of a job has the same number of ranks."""
+    return True
+
+
 def _not_used(verbose: bool = False) -> bool:
     """gradsum's collectives use none of these libraries."""
     return False
@@ -26,7 +31,7 @@ def nccl_built(verbose: bool = False) -> bool:
 
 
 cuda_built = nccl_built
-mpi_built = gloo_built = ccl_built = ddl_built = rocm_built = _not_used
+mpi_built = gloo_built = ccl_built = ddl_built = rocm_built = sycl_built = _not_used
 mpi_enabled = gloo_enabled = mpi_threads_supported = _not_used
 
 
