@@ -236,6 +236,19 @@ static enum status hear(struct member *member, const Gs__Envelope *envelope, str
     }
 }
 
+/* What a node says between two schedulers reaches neither. */
+static void restate(struct member *member)
+{
+    if (member->role->restate)
+        member->role->restate(member);
+    pthread_mutex_lock(&member->mutex);
+    bool has_left = member->is_leaving && !member->has_reported_failure;
+    Gs__Goodbye goodbye = member->goodbye;
+    pthread_mutex_unlock(&member->mutex);
+    if (has_left)
+        member_send(member, ENVELOPE(GOODBYE, goodbye, &goodbye));
+}
+
 static enum status join(struct member *member, const char address[ADDRESS_SIZE],
                         struct error *error)
 {
@@ -251,8 +264,7 @@ static enum status join(struct member *member, const char address[ADDRESS_SIZE],
     resumption.cause = member->search.cause.message;
     resumption.lease_ends_at = member->search.lease_ends_at;
     joiner_join(&member->joiner, member->control, &resumption);
-    if (member->role->restate)
-        member->role->restate(member);
+    restate(member);
     return STATUS_OK;
 }
 
@@ -401,8 +413,10 @@ void member_report_ready(struct member *member, Gs__Ready ready)
 
 void member_leave(struct member *member, Gs__Goodbye goodbye)
 {
-    if (goodbye.departs || member->role->role == ROLE_SERVER)
-        member_signal(member, &member->is_leaving);
+    pthread_mutex_lock(&member->mutex);
+    member->goodbye = goodbye;
+    member->is_leaving |= goodbye.departs || member->role->role == ROLE_SERVER;
+    pthread_mutex_unlock(&member->mutex);
     member_send(member, ENVELOPE(GOODBYE, goodbye, &goodbye));
     if (!member->control)
         conclude(member, &(struct error){.status = STATUS_OK});

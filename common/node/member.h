@@ -77,6 +77,7 @@ struct member {
     bool knows_agreement;      /* of the generation in it */
     bool is_leaving;           /* before the job ends, or it has reported a failure */
     bool has_reported_failure;
+    Gs__Goodbye goodbye;      /* if it is leaving, and has not failed */
     struct error own_verdict; /* if it is leaving, and the scheduler is lost */
     bool has_verdict, has_ended;
     struct error verdict;
