@@ -116,4 +116,7 @@ def test_ranks_that_disagree_find_out():
 def test_nodes_that_choose_different_modes_are_refused():
     script = '[ $RANK != 1 ] || export GRADSUM_WORKER_SHARE=cpu; exec "$@"'
     result = Layout(2, 1).attempt(*BENCH, script=script, **SHARED)
-    assert "has GRADSUM_WORKER_SHARE=cpu, but another node has nccl" in result.stderr
+    assert re.search(
+        "WORKER_SHARE=(cpu, but another node has nccl|nccl, but another node has cpu)",
+        result.stderr,
+    )
