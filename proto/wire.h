@@ -2,24 +2,30 @@
  * the table about a format, and never which format it is. */
 #pragma once
 
+#include <math.h>
 #include <stdint.h>
 
+#include "proto/int4_block.h"
 #include "proto/int8_block.h"
+#include "proto/onebit_block.h"
 #include "proto/types.h"
 
 /* A format is a row of units, of which the last is filled up with zeros. */
 struct wire_codec {
     uint32_t unit_count; /* elements that are encoded together */
     uint32_t unit_bytes;
-    enum dtype dtype; /* whose range the format has; a unit of one element is of this type */
-    bool is_random;   /* rounding needs a seed */
-    float error;      /* the most that rounding moves an element beyond what `dtype` would, as a
-                         fraction of the largest in its unit */
+    enum dtype dtype;  /* whose range the format has; a unit of one element is of this type */
+    bool is_random;    /* rounding needs a seed */
+    bool is_for_hosts; /* it has no kernels for GPUs */
+    float error;       /* the most that rounding moves an element beyond what `dtype` would, as a
+                          fraction of the largest in its unit */
 };
 
 /* ROW(format, name, unit_count, the codec's other fields). A row's name also names its kernels:
  * encode_NAME() and decode_NAME() in common/sum/scalar.c, and their vector forms in vector_wire.h.
  * Every format is summed by decoding it, adding in f32 and encoding the result.
+ *
+ * The last two carry the messages of common/sum/feedback, and their kernels are written once.
  *
  * WIRE_EXACT is the elements as they lie in memory, for any type. The order is that of gradsum.h:
  * append only. */
@@ -28,7 +34,11 @@ struct wire_codec {
     ROW(WIRE_BF16, bf16, 1, .unit_bytes = 2, .dtype = DTYPE_BF16)                                  \
     ROW(WIRE_F16, fp16, 1, .unit_bytes = 2, .dtype = DTYPE_F16)                                    \
     ROW(WIRE_INT8, int8, BLOCK_COUNT, .unit_bytes = sizeof(struct int8_block), .dtype = DTYPE_F32, \
-        .is_random = true, .error = 1.0F / 124)
+        .is_random = true, .error = 1.0F / 124)                                                    \
+    ROW(WIRE_ONEBIT, onebit, BLOCK_COUNT, .unit_bytes = sizeof(struct onebit_block),               \
+        .dtype = DTYPE_F32, .is_random = true, .is_for_hosts = true, .error = INFINITY)            \
+    ROW(WIRE_TOPK, topk, BLOCK_COUNT, .unit_bytes = sizeof(struct int4_block), .dtype = DTYPE_F32, \
+        .is_random = true, .is_for_hosts = true, .error = 1.0F / 6.9F)
 
 enum wire_format {
 #define ROW(format, ...) format,

@@ -9,9 +9,10 @@ foreach name, flags : sum_kernel_flags.get(host_machine.cpu_family(), {})
     include_directories: root_include).extract_all_objects(recursive: false)
 endforeach
 
-sum_portable_sources = files('dispatch.c', 'scalar.c')
-sum_headers = files('blocks.h', 'kernels.h', 'sum.h', 'vector.h', 'vector_wire.h')
-sum_lib = static_library('sum', sum_portable_sources, objects: sum_kernel_objects,
+sum_portable_sources = files('dispatch.c', 'int4.c', 'onebit.c', 'scalar.c')
+sum_headers = files('blocks.h', 'int4.h', 'kernels.h', 'onebit.h', 'quads.h', 'sum.h', 'vector.h', 'vector_wire.h')
+sum_lib = static_library('sum', sum_portable_sources,
+  'feedback/feedback.c', 'feedback/signs.c', 'feedback/top_blocks.c', objects: sum_kernel_objects,
   include_directories: root_include)
 sum_dep = declare_dependency(link_with: sum_lib, include_directories: root_include,
   dependencies: math_dep)

@@ -3,7 +3,9 @@
 #include <string.h>
 
 #include "common/sum/blocks.h"
+#include "common/sum/int4.h"
 #include "common/sum/kernels.h"
+#include "common/sum/onebit.h"
 
 union element {
     uint8_t u8;
@@ -265,17 +267,23 @@ CAST_KERNELS(exact, DTYPE_F32)
 CAST_KERNELS(bf16, DTYPE_BF16)
 CAST_KERNELS(fp16, DTYPE_F16)
 
-static void decode_int8(float values[BLOCK_COUNT], const void *block, size_t count)
-{
-    (void)count;
-    block_unpack(values, block);
-}
+/* For a format of whole blocks. */
+#define BLOCK_KERNELS(name, pack, unpack)                                                 \
+    static void decode_##name(float values[BLOCK_COUNT], const void *block, size_t count) \
+    {                                                                                     \
+        (void)count;                                                                      \
+        unpack(values, block);                                                            \
+    }                                                                                     \
+    static void encode_##name(void *block, const float values[BLOCK_COUNT], size_t count, \
+                              uint32_t draw)                                              \
+    {                                                                                     \
+        (void)count;                                                                      \
+        pack(block, values, draw);                                                        \
+    }
 
-static void encode_int8(void *block, const float values[BLOCK_COUNT], size_t count, uint32_t draw)
-{
-    (void)count;
-    block_pack(block, values, draw);
-}
+BLOCK_KERNELS(int8, block_pack, block_unpack)
+BLOCK_KERNELS(onebit, onebit_pack, onebit_unpack)
+BLOCK_KERNELS(topk, int4_pack, int4_unpack)
 
 static const struct {
     decoder *decode;

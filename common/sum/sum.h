@@ -6,8 +6,8 @@
  * - Integer sums and products wrap around. Subnormals are kept, whatever the thread's
  * floating-point mode.
  * - Min and max keep NaN, and order -0 before +0. Every NaN result is the one canonical NaN.
- * - f32 may be read from a wire format and written to one. It is summed in f32 in between. int8 is
- *   rounded at random, without bias; the seed and an element's offset decide how.
+ * - f32 may be read from a wire format and written to one. It is summed in f32 in between. Formats
+ *   of blocks are rounded at random; the seed and an element's offset decide how.
  *
  * Integer means cost a division for each element; everything else runs at the speed of memory.
  * Buffers need no alignment. Any thread may call. */

@@ -4,6 +4,8 @@
 #pragma once
 
 #include "common/sum/blocks.h"
+#include "common/sum/int4.h"
+#include "common/sum/onebit.h"
 #include "common/sum/vector.h"
 
 enum {
@@ -136,6 +138,31 @@ ALWAYS_INLINE void encode_int8(const struct sum_task *task, enum wire_format fro
     for (size_t at = 0; at < blocks; at += BATCH_BLOCKS)
         pack_batch(task, from, at, blocks - at < BATCH_BLOCKS ? blocks - at : BATCH_BLOCKS);
 }
+
+/* For a format whose kernels every instruction set shares. */
+#define SHARED_KERNELS(name, unit)                                                       \
+    ALWAYS_INLINE void decode_##name(vector values[BLOCK_VECTORS], const char *from)     \
+    {                                                                                    \
+        float plain[BLOCK_COUNT];                                                        \
+        unit##_unpack(plain, (const struct unit##_block *)from);                         \
+        decode_exact(values, (const char *)plain);                                       \
+    }                                                                                    \
+    ALWAYS_INLINE void encode_##name(const struct sum_task *task, enum wire_format from, \
+                                     size_t blocks)                                      \
+    {                                                                                    \
+        for (size_t block = 0; block < blocks; block++) {                                \
+            union {                                                                      \
+                vector vectors[BLOCK_VECTORS];                                           \
+                float values[BLOCK_COUNT];                                               \
+            } sums;                                                                      \
+            sum_block(sums.vectors, task, from, block);                                  \
+            unit##_pack((struct unit##_block *)task->output + block, sums.values,        \
+                        block_draw(task->seed, task->offset + block * BLOCK_COUNT));     \
+        }                                                                                \
+    }
+
+SHARED_KERNELS(onebit, onebit)
+SHARED_KERNELS(topk, int4)
 
 ALWAYS_INLINE void load_block(vector values[BLOCK_VECTORS], enum wire_format wire, const char *from)
 {

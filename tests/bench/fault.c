@@ -1,6 +1,6 @@
 /* Linked into gradsum-bench, this spoils one bit of the last element of a result, on the last rank
  * that has one: in the second f32 push_pull, and in each blocking collective but an allreduce. It
- * is the lowest bit, or in int8 the sign. */
+ * is the lowest bit, or in int8 the sign. In onebit it is the last block's sign. */
 #include "gradsum.h"
 
 #define WRAP(name) __typeof__(gradsum_##name) __real_gradsum_##name, __wrap_gradsum_##name
@@ -14,7 +14,8 @@ WRAP(all_to_all);
 
 static void spoil(void *output, uint64_t count, const gradsum_options *options)
 {
-    ((uint32_t *)output)[count - 1] ^= options->wire == GRADSUM_WIRE_INT8 ? 1U << 31 : 1;
+    for (int i = options->wire == GRADSUM_WIRE_ONEBIT ? 64 : 1; i > 0; i--)
+        ((uint32_t *)output)[count - i] ^= options->wire >= GRADSUM_WIRE_INT8 ? 1U << 31 : 1;
 }
 
 static void spoil_last_rank(const gradsum_context *context, void *output, uint64_t count,

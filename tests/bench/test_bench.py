@@ -112,6 +112,26 @@ def test_sums_in_every_wire_format_are_verified(wire):
 
 
 @pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--wire onebit --bytes 200008",
+        "--wire topk --bytes 200008 --named --tensors 7",
+        pytest.param("--wire onebit --model resnet-50 --scale 0.002", marks=pytest.mark.slow),
+    ],
+)
+def test_sums_with_error_feedback_are_verified(words):
+    assert result_of(*JOB, "gradsum-bench", *words.split())["verified"] is True
+
+
+@pytest.mark.sanitize
+def test_one_wrong_block_with_error_feedback_fails_the_run():
+    done = run(*JOB, "faulty-bench", "--bytes", "4352", "--named", "--wire", "onebit")
+    assert done.returncode == 1
+    assert "rank 2 got a wrong sum in a message's 1024 elements from 1024 on" in done.stderr
+
+
+@pytest.mark.sanitize
 @pytest.mark.parametrize("wire", ["exact", "int8"])
 def test_one_wrong_bit_on_one_rank_fails_the_run(wire):
     done = run(*JOB, "faulty-bench", "--bytes", "1M", "--named", "--wire", wire, "--json")
@@ -230,6 +250,7 @@ def test_a_replay_in_words_says_so_too():
         (["--model", "vgg-16", "--comm", "nccl"], 2, "has no priorities; add --schedule fifo"),
         (["--wire", "int8", "--dtype", "f16"], 2, "--wire int8 needs --dtype f32"),
         (["--wire", "int8", "--comm", "nccl"], 2, "--comm nccl has no --wire"),
+        (["--wire", "topk", "--op", "reduce"], 2, "--wire topk needs --op allreduce and --device"),
         (["--op", PAIR, "--wire", "bf16"], 2, "has no --wire, which is for sums"),
         (["--op", "allgather", "--named"], 2, "--op allgather has no --named or --model"),
         (["--op", PAIR, "--bytes", "8000000000G"], 1, "out of memory"),

@@ -58,7 +58,14 @@ def test_a_large_sum_gains_what_the_bound_allows(workers, servers, gain):
 
 @pytest.mark.parametrize(
     ("options", "bytes_sent"),
-    [("--wire bf16", 32), ("--wire fp16", 32), ("--wire int8", 16.5), ("--dtype bf16", 64)],
+    [
+        ("--wire bf16", 32),
+        ("--wire fp16", 32),
+        ("--wire int8", 16.5),
+        ("--dtype bf16", 64),
+        ("--wire onebit", 3),
+        ("--wire topk", 8.5 * (7 / 16 + 1 / 64)),
+    ],
 )
 def test_the_wire_format_decides_the_bytes(options, bytes_sent):
     result = plan(f"--workers 4 --servers 4 --rate 400mbit --bytes 64M {options}")
@@ -66,6 +73,23 @@ def test_the_wire_format_decides_the_bytes(options, bytes_sent):
     assert result["ring_s"] == pytest.approx(1.5 * 64 * MIB / 5e7, rel=1e-3)
     if "wire" in options:
         assert result["ring_16_bit_s"] == pytest.approx(result["ring_s"] / 2, rel=1e-3)
+
+
+def test_local_steps_take_the_longer_of_their_compute_and_their_share_of_a_sum():
+    job = "--workers 4 --servers 0 --rate 1gbit --model bert-base --compute-ms 200"
+    one_sum = 1.5 * 4 * 110_106_428 * 8 / 1e9
+    often, seldom = (plan(f"{job} --sync-every {steps}") for steps in (10, 100))
+    assert often["bound_s"] == pytest.approx(one_sum / 10, rel=1e-5)
+    assert often["predicted_s"] == pytest.approx(one_sum / 10, rel=0.02)
+    assert seldom["predicted_s"] == pytest.approx(0.2, rel=0.01)
+    assert seldom["ring_s"] == plan(job)["ring_s"]
+    assert "of f32 every 10 steps," in run(f"{job} --sync-every 10").stdout
+
+
+def test_error_feedback_on_a_fast_link_is_limited_by_one_core():
+    result = plan("--workers 4 --rate 100gbit --bytes 16G --wire topk --sum-gb-per-s 10")
+    assert result["modes"]["cpu"]["limit"] == "worker_cores"
+    assert 2**34 / result["predicted_s"] == pytest.approx(1e9, rel=0.01)
 
 
 def test_priority_hides_the_forward_pass_and_fifo_cannot():
@@ -271,6 +295,8 @@ def test_rates_are_read_in_their_usual_spellings(rate):
         ("--bytes 6", "--bytes must be a multiple of 4 for f32"),
         ("--bytes 4 --compute-ms 5", "need a --model"),
         ("--bytes 4 --dtype f16 --wire int8", "--wire int8 is for f32, not f16"),
+        ("--bytes 4 --dtype f16 --wire topk", "--wire topk is for f32, not f16"),
+        ("--bytes 4 --sync-every 8", "--sync-every needs --model and --compute-ms"),
         ("--bytes 4 --worker-rates 3x1gbit", "--workers is 4, but --worker-rates lists 3"),
         ("--bytes 4 --server-rates 4096x1gbit,1gbit", "lists more than 4096 machines"),
         ("--bytes 4 --gpus 0 --worker-share nccl", "--worker-share nccl needs GPUs"),

@@ -8,12 +8,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from deploy.cli.compare import methods, table
+from deploy.cli.compare import corpus, methods, table
 from deploy.cli.compare.cluster import Shape
 from deploy.cli.compare.comparison import choose_shapes, judge
 from deploy.cli.compare.options import parse
 
-from compare.comparisons import QUICK, compare, methods_of
+from bert.driver import prepare
+from compare.comparisons import PNG, QUICK, compare, methods_of
 from launch.launchers import run, started
 
 
@@ -208,3 +209,47 @@ def test_runs_are_judged_by_the_bound_and_against_the_fastest_library():
     assert [table.against(results, run, 4) for run in runs[3:]] == ["1.50x", "3.00x"]
     assert [table.against(results, run, 2) for run in runs[3:]] == ["", "1.50x"]
     assert methods.bound_seconds([8] * 4, [8] * 9, 1) == 1
+
+
+def test_local_steps_and_feedback_bring_their_own_runs_and_bounds():
+    chosen = methods.choose(["gloo", "gradsum"], ["exact", "onebit"], False, ["cpu"], [50])
+    assert [(str(each), each.bytes_per_parameter) for each in chosen] == [
+        ("Gloo, exact", 4),
+        ("gradsum, exact", 4),
+        ("gradsum, 50 local steps, exact", 4 / 50),
+        ("Gloo, bf16", 2),
+        ("gradsum, onebit", 12 / 64),
+        ("gradsum, 50 local steps, onebit", 12 / 64 / 50),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--held-out unseen", "--held-out needs --data"),
+        ("--sync-every 8 --steps 7", "too few to time a round of --sync-every 8"),
+        ("--sync-every 8 --comms gloo", "--sync-every needs gradsum"),
+    ],
+)
+def test_a_comparison_of_losses_that_cannot_work_is_refused(words, cause, capsys):
+    with pytest.raises(SystemExit):
+        parse(words.split(), "")
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_held_out_loss_is_plotted_against_time(netlab):
+    corpus.write_text(Path())
+    prepare("text.txt", "corpus", "--vocab", "vocab.txt")
+    words = ["--workers", "2", "--servers", "0", "--rate", "1gbit", "--comms", "gradsum"]
+    words += ["--wires", "exact", "topk", "--sync-every", "4", "--data", "corpus"]
+    words += ["--held-out", "corpus", *QUICK, "--steps", "7", "--", "--held-out-samples", "32"]
+    text, results = compare("gradsum", "compare", *words)
+    assert [run["sync_every"] for run in results["runs"]] == [0, 4, 0, 4]
+    for each in results["runs"]:
+        curve = each["held_out"]
+        assert [point["step"] for point in curve] == list(range(1, 9))
+        assert curve[-1]["s"] - curve[0]["s"] == pytest.approx(sum(each["timed_steps_s"]))
+        assert curve[-1]["mlm_loss"] < curve[0]["mlm_loss"]
+        assert f" {curve[-1]['mlm_loss']:.3f} |" in text
+    assert Path("comparison/loss.png").read_bytes().startswith(PNG)

@@ -12,7 +12,7 @@ offers_parts = declare_dependency(sources: files(
 
 # For each target: what it links, and the functions that it takes the place of.
 fuzz_targets = {
-  'commands': [[commands_parts, launcher_dep, models_dep, scheduler_dep],
+  'commands': [[commands_parts, launcher_dep, models_dep, scheduler_dep, sum_dep],
     ['calloc', 'channel_monitor', 'channel_next_event', 'channel_open', 'chdir', 'dup', 'exit',
      'free', 'getdelim', 'memfd_create', 'message_receive', 'news_direct_to', 'news_write',
      'predict_gradsum', 'putenv', 'writev',

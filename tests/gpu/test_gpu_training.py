@@ -125,6 +125,16 @@ def test_two_gpus_follow_two_cpus_and_leave_a_trace(tmp_path, corpus, narrow, op
     subprocess.run(["gradsum", "trace", "."], cwd=tmp_path, check=True, timeout=60)
 
 
+@pytest.mark.parametrize("wire", ["onebit", pytest.param("topk", marks=pytest.mark.slow)])
+def test_two_gpus_with_error_feedback_follow_two_cpus(tmp_path, corpus, narrow, wire):
+    recipe = (*SMALL, *narrow, "--global-batch", 2, "--wire", wire)
+    cpu, gpu, layout = tmp_path / "cpu", tmp_path / "gpu", Layout(2, 1)
+    layout.succeed(*train_command(corpus, cpu, *recipe))
+    layout.succeed(*train_command(corpus, gpu, *ON_GPU, *recipe))
+    assert column(gpu, "loss") == pytest.approx(column(cpu, "loss"), rel=1e-3)
+    assert column(gpu, "gradient_norm") == pytest.approx(column(cpu, "gradient_norm"), rel=0.02)
+
+
 @pytest.mark.parametrize(
     ("share", "options"),
     [

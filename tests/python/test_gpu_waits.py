@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import gradsum.torch as bps
 from gradsum.torch import _callbacks
 from python import gpu_waits, ranks
 
@@ -35,6 +36,9 @@ def put_pytorch_on_the_doubles():
             call("cudaEventCreate", byref(event := c_void_p()))
             call("cudaEventRecord", event, self.handle)
             return event
+
+        def synchronize(self):
+            call("cudaStreamSynchronize", self.handle)
 
         def wait_event(self, event):
             call("cudaStreamWaitEvent", self.handle, event, 0)
@@ -85,3 +89,28 @@ def on_the_host(future, devices=None):
 def test_waits_hold_the_stream_and_not_the_host_and_a_failure_then_names_its_cause():
     end, _ = ranks.run(gpu_waits.wait_and_then_fail, put_pytorch_on_the_doubles)
     gpu_waits.check_last_words(end)
+
+
+def send_with_feedback():
+    put_pytorch_on_the_doubles()
+
+    def blocking(copy):
+        """As PyTorch's copies between a GPU and the host are."""
+        return lambda *tensors: (copy(*tensors), torch.cuda.current_stream().synchronize())[0]
+
+    torch.Tensor.cpu, torch.Tensor.copy_ = blocking(torch.Tensor.cpu), blocking(torch.Tensor.copy_)
+    bps.init()
+    torch.manual_seed(bps.rank())
+    for name in "onebit", "topk":
+        wires = bps.Wire(name), bps.Wire(name)
+        for values in torch.randn(3, 1000):
+            on_gpu = values.cuda()
+            assert on_gpu.device.type == "cuda"
+            for tensor, wire in zip((on_gpu, values), wires, strict=True):
+                bps.push_pull_inplace(tensor, name=name, wire=wire)
+            assert on_gpu.cpu().equal(values)
+
+
+@pytest.mark.usefixtures("gpu_doubles")
+def test_error_feedback_gives_a_gpu_tensor_the_bits_of_a_cpu_tensor():
+    ranks.succeed(send_with_feedback)

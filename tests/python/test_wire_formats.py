@@ -106,7 +106,7 @@ def test_the_wrappers_and_the_hook_send_gradients_in_their_format():
 
 
 def test_a_wrong_format_or_step_is_refused():
-    with pytest.raises(ValueError, match="one of exact, bf16, fp16, int8, not 'f16'"):
+    with pytest.raises(ValueError, match="one of exact, bf16, fp16, int8, onebit, topk, not 'f16'"):
         bps.Wire("f16")
     with pytest.raises(TypeError, match="step must be a function"):
         bps.Wire("int8", step=3)

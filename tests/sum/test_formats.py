@@ -7,12 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from sum import onebit
 from sum.test_kernels import decode, encode, random_inputs
 
 pytestmark = pytest.mark.sanitize
 
-WIRES = ["f32", "bf16", "f16", "int8"]  # in the order of proto/wire.h
+WIRES = ["f32", "bf16", "f16", "int8", "onebit", "int4"]  # in the order of proto/wire.h
 BLOCK = np.dtype([("scale", "u2"), ("levels", "i1", (16, 4))])
+INT4_BLOCK = np.dtype([("scale", "u2"), ("levels", "u4", (2, 4))])
+NIBBLES = 4 * np.arange(8, dtype="u4")[:, None]
 SPECIALS = {127: np.inf, -127: -np.inf, -128: np.nan}
 
 
@@ -22,16 +25,38 @@ def scramble(bits):
     return bits ^ bits >> 31
 
 
+def draws(seed, offset, blocks):
+    each = [scramble((scramble(seed) + offset + 64 * i) % 2**64) % 2**32 for i in range(blocks)]
+    return np.array(each, "u4")
+
+
 def noise(seed, offset, blocks):
-    draws = [scramble((scramble(seed) + offset + 64 * i) % 2**64) % 2**32 for i in range(blocks)]
-    bits = (np.array(draws, "u4")[:, None] + np.arange(64, dtype="u4")) * np.uint32(0x9E3779B1)
+    bits = (draws(seed, offset, blocks)[:, None] + np.arange(64, dtype="u4")) * np.uint32(
+        0x9E3779B1
+    )
     return (bits ^ bits >> 15) * np.uint32(0x85EBCA6B) >> 9
 
 
+def pack_int4(rows, random_bits):
+    largest = np.abs(rows).max(axis=1)
+    scales = ((largest / np.float32(7)).view("u4") >> 16) + 1
+    levels = ((rows / (scales << 16).view("f4")[:, None] * 2**23).astype("i8") + random_bits) >> 23
+    blocks = np.empty(len(rows), INT4_BLOCK)
+    blocks["scale"] = scales
+    blocks["levels"] = ((levels.reshape(-1, 2, 8, 4) & 15) << NIBBLES).sum(axis=2)
+    blocks[largest < 2.0**-110] = 0, 0
+    blocks[~np.isfinite(largest)] = 0x7FC0, 0
+    return blocks
+
+
 def pack(values, wire, seed=0, offset=0):
-    if wire != "int8":
+    if wire not in ("int8", "onebit", "int4"):
         return encode(values, wire)
     rows = np.pad(values, (0, -len(values) % 64)).reshape(-1, 64)
+    if wire == "onebit":
+        return onebit.pack(rows, draws(seed, offset, len(rows)))
+    if wire == "int4":
+        return pack_int4(rows, noise(seed, offset, len(rows)))
     finite = np.where(np.isfinite(rows), rows, 0)
     scales = decode(np.arange(0x7F80, dtype="u2"), "bf16")
     chosen = np.searchsorted(scales.astype("f8") * 126, np.abs(finite).max(axis=1))
@@ -46,6 +71,13 @@ def pack(values, wire, seed=0, offset=0):
 
 
 def unpack(packed, wire):
+    if wire == "int4":
+        levels = (packed["levels"][:, :, None] << 28 - NIBBLES).view("i4") >> 28
+        return (
+            levels.reshape(-1, 64).astype("f4") * decode(packed["scale"], "bf16")[:, None]
+        ).ravel()
+    if wire == "onebit":
+        return onebit.unpack(packed).ravel()
     if wire != "int8":
         return decode(packed, wire)
     levels = packed["levels"].transpose(0, 2, 1).reshape(-1, 64)
@@ -131,3 +163,29 @@ def test_int8_is_unbiased_and_its_errors_are_unrelated(run):
     # Between elements of a block, and between two seeds.
     varying = np.hstack([one, other])[:, np.tile(one.std(axis=0) > step / 5, 2)]
     assert np.abs(np.triu(np.corrcoef(varying.T), 1)).max() < 6 / trials**0.5
+
+
+def test_onebit_keeps_signs_exactly_and_rounds_the_rest_nearly_without_bias(run):
+    trials, random = 2000, np.random.default_rng(4)
+    signs = random.choice([-1.5, 1.5], 64).astype("f4")
+    values = np.zeros(64, "f4")
+    values[:2] = 1, 0.5  # the hardest kind of block
+    inputs = [each.view("u4") for each in (signs, np.tile(values, trials))]
+    outputs = run([Case([each], each.size, "f32", "onebit") for each in inputs])
+    kept, rounded = (unpack(each, "onebit") for each in outputs)
+
+    assert kept.tolist() == signs.tolist()
+    errors = rounded.reshape(trials, 64) - values
+    assert np.abs(errors.mean(axis=0)).max() < 0.015
+    assert np.linalg.norm(errors, axis=1).mean() / np.linalg.norm(values) < 0.8
+
+
+def test_int4_is_unbiased_and_keeps_zeros(run):
+    trials = 2000
+    values = np.random.default_rng(5).standard_normal(64).astype("f4") ** 3
+    values[5] = 0
+    repeated = np.tile(values, trials).view("u4")
+    (output,) = run([Case([repeated], repeated.size, "f32", "int4")])
+    errors, step = unpack(output, "int4").reshape(trials, 64) - values, np.abs(values).max() / 6.9
+    assert np.abs(errors).max() < step and not errors[:, 5].any()
+    assert np.abs(errors.mean(axis=0)).max() < 4 * step / 2 / trials**0.5

@@ -217,7 +217,12 @@ typedef enum gradsum_wire {
     GRADSUM_WIRE_EXACT = 0,
     GRADSUM_WIRE_BF16 = 1, /* half the bytes; to nearest even */
     GRADSUM_WIRE_FP16 = 2, /* likewise; beyond 65504 lies inf */
-    GRADSUM_WIRE_INT8 = 3  /* 66 bytes for 64 elements; rounded at random, without bias */
+    GRADSUM_WIRE_INT8 = 3, /* 66 bytes for 64 elements; rounded at random, without bias */
+
+    /* These two are for gradients in host memory, with the error feedback below. An operation
+     * only carries its messages, with one bit or four for each element. */
+    GRADSUM_WIRE_ONEBIT = 4, /* 12 bytes for 64 elements */
+    GRADSUM_WIRE_TOPK = 5    /* about 15 */
 } gradsum_wire;
 
 typedef struct gradsum_options {
@@ -330,6 +335,43 @@ GRADSUM_API gradsum_status gradsum_all_to_all_uneven(gradsum_context *context, c
 /* Finishes once every rank has issued it. */
 GRADSUM_API gradsum_status gradsum_barrier(gradsum_context *context, const gradsum_options *options,
                                            gradsum_handle **handle);
+
+/* ---- Error feedback ----
+ *
+ * With GRADSUM_WIRE_ONEBIT and GRADSUM_WIRE_TOPK, a rank sends only a rough message for its tensor,
+ * and keeps the rest to send later. So a single sum is far off, but a tensor's sums add up.
+ *
+ *     gradsum_feedback_encode(&feedback, gradient, &options);
+ *     gradsum_push_pull(job, name, feedback.message, feedback.message, message_count, GRADSUM_F32,
+ *                       GRADSUM_MEAN, &options, NULL);
+ *     gradsum_feedback_decode(&feedback, gradient);
+ *
+ * These calls compute in the caller's thread, on host memory, and need no job. */
+
+/* One tensor on one rank. The arrays are the caller's, and do not overlap. The first two start as
+ * zeros, and are training state: save them in checkpoints, and put them back if a step is undone.
+ */
+typedef struct gradsum_feedback {
+    size_t struct_size; /* sizeof(gradsum_feedback) */
+    gradsum_wire wire;
+    uint64_t count;  /* of the tensor */
+    float *residual; /* `count` elements that this rank has yet to send */
+    float *history;  /* the same on every rank, or the sum fails with GRADSUM_ERROR_MISMATCH */
+    float *message;
+} gradsum_feedback;
+
+/* How many elements the history and the message have. Both are 0 if `wire` has no feedback. */
+GRADSUM_API gradsum_status gradsum_feedback_counts(gradsum_wire wire, uint64_t count,
+                                                   uint64_t *history_count,
+                                                   uint64_t *message_count);
+
+/* Writes the message, and sets the wire format, use count and memory of `options` for its sum. */
+GRADSUM_API gradsum_status gradsum_feedback_encode(const gradsum_feedback *feedback,
+                                                   const float *input, gradsum_options *options);
+
+/* Once the message holds the sum or the mean of all ranks'. If an input held inf or NaN, the output
+ * holds NaN in the 64 elements around it, and the residual becomes zeros. */
+GRADSUM_API gradsum_status gradsum_feedback_decode(const gradsum_feedback *feedback, float *output);
 
 /* ---- Messages ----
  *

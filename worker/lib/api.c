@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "common/base/descriptors.h"
+#include "common/sum/feedback/feedback.h"
 #include "worker/lib/context.h"
 #include "worker/lib/operation.h"
 
@@ -22,6 +23,7 @@ SAME(GRADSUM_PRODUCT, REDUCE_PRODUCT);
 SAME(GRADSUM_ANY_SOURCE, ANY_SOURCE);
 SAME(GRADSUM_MEMORY_CUDA, MEMORY_DEVICE);
 SAME(GRADSUM_WIRE_INT8, WIRE_INT8);
+SAME(GRADSUM_WIRE_TOPK, WIRE_TOPK);
 
 static _Thread_local struct error last_error;
 
@@ -508,4 +510,78 @@ void gradsum_release(gradsum_handle *handle)
 {
     if (handle)
         request_release((struct request *)handle);
+}
+
+static enum status check_wire(gradsum_wire wire, struct error *error)
+{
+    if ((unsigned)wire >= WIRE_COUNT)
+        return FAIL(error, STATUS_ARGUMENT, "%d is not a gradsum_wire", (int)wire);
+    return STATUS_OK;
+}
+
+static enum status count_feedback(gradsum_wire wire, uint64_t count, uint64_t *history_count,
+                                  uint64_t *message_count, struct error *error)
+{
+    TRY(check_wire(wire, error));
+    if (!history_count || !message_count)
+        return FAIL(error, STATUS_ARGUMENT, "gradsum_feedback_counts() needs places for both");
+    struct feedback_layout layout = feedback_layout_of((enum wire_format)wire, count);
+    *history_count = layout.history_count;
+    *message_count = layout.history_count ? layout.message_count : 0;
+    return STATUS_OK;
+}
+
+gradsum_status gradsum_feedback_counts(gradsum_wire wire, uint64_t count, uint64_t *history_count,
+                                       uint64_t *message_count)
+{
+    struct error error;
+    return publish(count_feedback(wire, count, history_count, message_count, &error), &error);
+}
+
+static enum status read_feedback(struct feedback *ours, const gradsum_feedback *given,
+                                 const float *tensor, struct error *error)
+{
+    gradsum_feedback copy = {0};
+    TRY(read_options(&copy, sizeof copy, given, error));
+    TRY(check_wire(copy.wire, error));
+    *ours = (struct feedback){(enum wire_format)copy.wire, copy.count, copy.residual, copy.history,
+                              copy.message};
+    if (!wire_has_feedback(ours->wire))
+        return FAIL(error, STATUS_ARGUMENT, "the wire format %s has no error feedback",
+                    wire_name(ours->wire));
+    if (!copy.history || (copy.count && !(tensor && copy.residual && copy.message)))
+        return FAIL(error, STATUS_ARGUMENT,
+                    "error feedback needs a tensor, a residual, a history and a message");
+    return STATUS_OK;
+}
+
+static enum status encode(const gradsum_feedback *given, const float *input,
+                          gradsum_options *options, struct error *error)
+{
+    struct feedback feedback;
+    TRY(read_feedback(&feedback, given, input, error));
+    if (!options || options->struct_size < offsetof(gradsum_options, shape))
+        return FAIL(error, STATUS_ARGUMENT,
+                    "gradsum_feedback_encode() needs options, from GRADSUM_OPTIONS_INIT");
+    options->use_count = feedback_encode(&feedback, input);
+    options->wire = (gradsum_wire)feedback.wire;
+    options->memory = GRADSUM_MEMORY_HOST;
+    return STATUS_OK;
+}
+
+gradsum_status gradsum_feedback_encode(const gradsum_feedback *feedback, const float *input,
+                                       gradsum_options *options)
+{
+    struct error error;
+    return publish(encode(feedback, input, options, &error), &error);
+}
+
+gradsum_status gradsum_feedback_decode(const gradsum_feedback *feedback, float *output)
+{
+    struct error error;
+    struct feedback ours;
+    enum status status = read_feedback(&ours, feedback, output, &error);
+    if (status == STATUS_OK)
+        feedback_decode(&ours, output);
+    return publish(status, &error);
 }

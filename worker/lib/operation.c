@@ -39,6 +39,9 @@ static enum status check_wire(const struct operation *operation, struct error *e
 {
     if (operation->wire >= WIRE_COUNT)
         return FAIL(error, STATUS_ARGUMENT, "%d is not a gradsum_wire", (int)operation->wire);
+    if (wire_codec(operation->wire)->is_for_hosts && operation->memory == MEMORY_DEVICE)
+        return FAIL(error, STATUS_ARGUMENT, "only host memory can be sent as %s",
+                    wire_name(operation->wire));
     if (!wire_suits(operation->wire, operation->dtype, operation->op) ||
         (operation->wire != WIRE_EXACT && !collective_reduces(operation->collective)))
         return FAIL(error, STATUS_ARGUMENT, "only a sum or a mean of f32 can be sent as %s",

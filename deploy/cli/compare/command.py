@@ -15,6 +15,7 @@ from . import Failure, Record, say, slurm, table
 from .cluster import SSH, Cluster, Rates, Shape, emulated, read_hosts
 from .comparison import RESULTS_VERSION, compare
 from .emulation import NetlabError
+from .methods import Method
 from .options import parse
 
 # Exact sums in another order change a loss by 1e-6 in fp32, and by more with 16-bit activations.
@@ -85,7 +86,7 @@ def open_cluster(options: argparse.Namespace) -> Iterator[Cluster]:
 
 def save(results: Record, path: Path) -> None:
     """An earlier comparison's files go only now, so a command with a mistake costs nothing."""
-    for name in ("table.md", "throughput.png", "scaling.png", "allreduce.png"):
+    for name in ("table.md", "throughput.png", "scaling.png", "allreduce.png", "loss.png"):
         path.with_name(name).unlink(missing_ok=True)
     unfinished = path.with_suffix(".new")
     unfinished.write_text(json.dumps(results, indent=1) + "\n")
@@ -150,7 +151,8 @@ def check(results: Record) -> None:
         if each["comm"] == "gradsum":
             raise Failure(f"gradsum itself failed: {each['reason']}")
     for run in results["runs"]:
-        if run["wire"] == "exact" and not run["loss_gap"] <= MOST_LOSS_GAP:
+        is_exact = run["wire"] == "exact" and not Method.of(run).sync_every
+        if is_exact and not run["loss_gap"] <= MOST_LOSS_GAP:
             raise Failure(
                 f"--comm {run['comm']} on {table.shape_of(run)} did not train as one process does: "
                 f"its loss differs by {run['loss_gap']:.3g}"

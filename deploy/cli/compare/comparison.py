@@ -49,6 +49,7 @@ def choose_shapes(largest: Shape, scaling: list[int] | None) -> list[Shape]:
 def choose_training(cluster: Cluster, largest: Shape, options: argparse.Namespace) -> Training:
     usual = USUAL_TRAINING[options.device]
     given = {name: value for name in usual if (value := getattr(options, name)) is not None}
+    least_steps = 2 * max(options.sync_every, default=0)
     return Training(
         data=str(options.data.absolute()) if options.data else corpus.provide(cluster),
         global_batch=options.global_batch
@@ -56,7 +57,8 @@ def choose_training(cluster: Cluster, largest: Shape, options: argparse.Namespac
         seed=options.seed,
         device=options.device,
         options=options.options,
-        **usual | given,
+        held_out=str(options.held_out.absolute()) if options.held_out else None,
+        **usual | {"steps": max(usual["steps"], least_steps)} | given,
     )
 
 
@@ -111,7 +113,7 @@ def judge(run: Record, results: Record) -> Record:
     alone = results["one_process"]
     rates = results["cluster"]["uneven_bits_per_s" if run["uneven"] else "bits_per_s"]
     perfect_s = alone["step_s"] / (run["workers"] * run["procs"])
-    size = results["training"]["parameters"] * methods.WIRE_BYTES[run["wire"]]
+    size = results["training"]["parameters"] * Method.of(run).bytes_per_parameter
     link_s = None
     if rates:
         workers, spares = rates["workers"][: run["workers"]], rates["servers"][: run["servers"]]
@@ -134,6 +136,7 @@ def plan(shapes: list[Shape], chosen: list[Method]) -> Iterator[tuple[Method, Sh
 def plan_uneven(results: Record, largest: Shape) -> Iterator[tuple[Method, Shape]]:
     """Only the library that was fastest, and gradsum, each with its widest wire."""
     runs = [run for run in results["runs"] if run["workers"] == largest.workers]
+    runs = [run for run in runs if not Method.of(run).sync_every]
     runs.sort(key=lambda run: (-methods.WIRE_BYTES[run["wire"]], -run["spares"], run["step_s"]))
     for ours in (False, True):
         if run := next((run for run in runs if (run["comm"] == "gradsum") == ours), None):
@@ -224,7 +227,7 @@ def compare(
             time_sums(launcher, method, shape, options.bench_bytes, results)
             save(results)
 
-    runs = list(plan(shapes, choose(options.comms, options.wires)))
+    runs = list(plan(shapes, choose(options.comms, options.wires, sync_every=options.sync_every)))
     given_up = set()
     for number, (method, shape) in enumerate(runs, 1):
         if method in given_up:

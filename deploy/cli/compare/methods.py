@@ -9,6 +9,8 @@ from . import Record
 LIBRARIES = {"nccl": "NCCL", "mpi": "Open MPI", "gloo": "Gloo", "gradsum": "gradsum"}
 WORKER_SHARES = ["cpu", "nccl"]
 WIRE_BYTES = {"exact": 4, "bf16": 2, "fp16": 2, "int8": 66 / 64}
+WIRE_BYTES |= {"topk": 34 / 64 * (7 / 16 + 1 / 64), "onebit": 12 / 64}
+WITH_FEEDBACK = ["topk", "onebit"]
 
 
 @dataclass(frozen=True)
@@ -17,18 +19,32 @@ class Method:
     wire: str = "exact"
     spares: bool = False  # it uses the spare machines
     worker_share: str = "cpu"
+    sync_every: int = 0  # local steps between sums; 0 sums every step's gradients
 
     @staticmethod
     def of(run: Record) -> "Method":
-        return Method(run["comm"], run["wire"], run["spares"], run.get("worker_share", "cpu"))
+        later = {key: run[key] for key in ("worker_share", "sync_every") if key in run}
+        return Method(run["comm"], run["wire"], run["spares"], **later)
 
     @property
     def name(self) -> str:
-        return LIBRARIES[self.comm] + " + NCCL" * (self.worker_share == "nccl")
+        local = f", {self.sync_every} local steps" if self.sync_every else ""
+        return LIBRARIES[self.comm] + " + NCCL" * (self.worker_share == "nccl") + local
+
+    @property
+    def bytes_per_parameter(self) -> float:
+        """That a step sums, on average."""
+        return WIRE_BYTES[self.wire] / (self.sync_every or 1)
+
+    @property
+    def trains_differently(self) -> bool:
+        """By more than rounding, so that its speed alone says little."""
+        return self.sync_every > 0 or self.wire in WITH_FEEDBACK
 
     def words(self) -> list[str]:
         """For a file's name."""
-        return [self.comm, *["nccl"] * (self.worker_share == "nccl"), self.wire]
+        local = [f"every{self.sync_every}"] if self.sync_every else []
+        return [self.comm, *["nccl"] * (self.worker_share == "nccl"), self.wire, *local]
 
     def variables(self) -> dict[str, str]:
         name = "GRADSUM_WORKER_SHARE"
@@ -39,7 +55,11 @@ class Method:
 
 
 def choose(
-    comms: Sequence[str], wires: Sequence[str], has_spares: bool, shares: Sequence[str]
+    comms: Sequence[str],
+    wires: Sequence[str],
+    has_spares: bool,
+    shares: Sequence[str],
+    sync_every: Sequence[int] = (),
 ) -> list[Method]:
     """Lossy formats bring the libraries' own 16-bit runs with them."""
     has_smaller = any(WIRE_BYTES[wire] < 2 for wire in wires)
@@ -52,6 +72,9 @@ def choose(
         methods += ours * ("cpu" in shares)
         shareable = [each for each in ours if WIRE_BYTES[each.wire] >= 2]  # NCCL cannot sum int8
         methods += [replace(each, worker_share="nccl") for each in shareable] * ("nccl" in shares)
+        methods += [
+            Method("gradsum", w, has_spares, sync_every=h) for h in sync_every for w in wires
+        ]
     return sorted(methods, key=lambda method: list(WIRE_BYTES).index(method.wire))
 
 

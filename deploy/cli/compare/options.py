@@ -26,7 +26,7 @@ examples:
 
 # The trainer's options that the comparison sets, or that would spoil it.
 OURS = {"data", "model", "seq-len", "global-batch", "steps", "seed", "device", "comm", "wire"}
-OURS |= {"output", "resume", "stop-after", "long-seq-len"}
+OURS |= {"output", "resume", "stop-after", "long-seq-len", "sync-every"}
 MOST_EMULATED_HOSTS = 250
 MOST_MACHINES = 4096
 
@@ -89,6 +89,7 @@ def add_cluster_options(parser: argparse.ArgumentParser) -> None:
 def add_training_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the training").add_argument
     add("--data", type=Path, metavar="DIR", help="a corpus that every worker has (made-up text)")
+    add("--held-out", type=Path, metavar="DIR", help="one to plot the loss on, against time")
     add("--model", metavar="SIZE", help="tiny, mini, base or large (mini; on GPUs, large)")
     add("--seq-len", type=at_least(1), metavar="N", help="(64; 128)")
     add("--global-batch", type=at_least(1), metavar="N", help="(4 for each process; 32)")
@@ -105,7 +106,9 @@ def add_comparison_options(parser: argparse.ArgumentParser) -> None:
     add("--comms", nargs="+", choices=comms, default=comms, metavar="NAME",
         help=f"of {', '.join(comms)} (all)")  # fmt: skip
     add("--wires", nargs="+", choices=wires, default=["exact", "bf16", "int8"], metavar="NAME",
-        help=f"of {', '.join(wires)} (all but fp16)")  # fmt: skip
+        help=f"of {', '.join(wires)} (exact, bf16, int8)")  # fmt: skip
+    add("--sync-every", nargs="+", type=at_least(1), default=[], metavar="H",
+        help="also run gradsum with H local steps between sums, in each format")  # fmt: skip
     add("--worker-shares", nargs="+", choices=WORKER_SHARES, default=WORKER_SHARES, metavar="NAME",
         help="gradsum's GRADSUM_WORKER_SHARE on GPUs: cpu, nccl (both)")  # fmt: skip
     add("--bench-bytes", type=tensor_bytes, metavar="SIZE",
@@ -144,6 +147,12 @@ def check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     for word in options.options:
         if word.startswith("--") and (name := word[2:].partition("=")[0]) in OURS:
             parser.error(f"--{name} cannot follow '--': the comparison decides it")
+    if options.held_out and not options.data:
+        parser.error("--held-out needs --data, with the same vocabulary")
+    if options.sync_every and "gradsum" not in options.comms:
+        parser.error("--sync-every needs gradsum among --comms")
+    if options.steps and options.steps < (most := max(options.sync_every, default=0)):
+        parser.error(f"--steps is {options.steps}, too few to time a round of --sync-every {most}")
     options.is_real = bool(options.worker_hostfile) or slurm.is_allocated()
     check_rates(parser, options)
     if options.server_hostfile and not options.worker_hostfile:
@@ -177,7 +186,7 @@ def parse(words: Sequence[str], version: str) -> argparse.Namespace:
     add_training_options(parser)
     add_comparison_options(parser)
     options = parser.parse_args(words)
-    for name in ("comms", "wires", "worker_shares"):
+    for name in ("comms", "wires", "worker_shares", "sync_every"):
         setattr(options, name, [*dict.fromkeys(getattr(options, name))])
     check(parser, options)
     return options

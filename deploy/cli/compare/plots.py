@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import LogLocator, NullLocator
 
 from . import Record
 from .methods import WIRE_BYTES, Method
@@ -15,6 +15,7 @@ from .table import (
     describe_links,
     describe_sharing,
     describe_training,
+    has_held_out,
     is_uneven,
     lacks_spares,
     name_of,
@@ -25,6 +26,8 @@ COLOURS = {"nccl": "#009e73", "mpi": "#e69f00", "gloo": "#cc79a7", "gradsum": "#
 WITHOUT_SPARES = "#56b4e9"
 OUR_COLOURS = {"cpu": (COLOURS["gradsum"], WITHOUT_SPARES), "nccl": ("#d55e00", "#e69f00")}
 MARKERS = {"nccl": "D", "mpi": "s", "gloo": "^", "gradsum": "o"}
+WIRE_MARKERS = dict(zip(WIRE_BYTES, "osD^vX", strict=True))
+LOCAL_COLOUR = "#444444"
 INK, FAINT = "#222222", "#666666"
 WIRE_TITLES = {wire: wire for wire in WIRE_BYTES} | {"exact": "fp32, exact"}
 
@@ -32,6 +35,8 @@ WIRE_TITLES = {wire: wire for wire in WIRE_BYTES} | {"exact": "fp32, exact"}
 def colour_of(results: Record, run: Record) -> str:
     if run["comm"] != "gradsum":
         return COLOURS[run["comm"]]
+    if Method.of(run).sync_every:
+        return LOCAL_COLOUR
     return OUR_COLOURS[Method.of(run).worker_share][lacks_spares(results, run)]
 
 
@@ -116,7 +121,7 @@ def draw_curves(axes: Axes, results: Record, runs: list[Record]) -> None:
         efficiency = [run["efficiency"] for run in curve]
         style = MARKERS[first["comm"]] + "-"
         axes.plot(workers, efficiency, style, color=colour_of(results, first), label=name, ms=5)
-        if first["bound_s"]:
+        if first["bound_s"] and not Method.of(first).sync_every:
             best = [run["efficiency"] * run["step_s"] / run["bound_s"] for run in curve]
             label = "Bound with spares" if first["spares"] else "Bound of a ring"
             dashes = "_--" if first["spares"] else "_:"
@@ -182,10 +187,37 @@ def allreduce(results: Record) -> Figure:
     return figure
 
 
+def loss(results: Record) -> Figure:
+    """A curve for each method on the whole cluster, with its held-out loss against time."""
+    cluster = results["cluster"]
+    runs = [r for r in results["runs"] if r["workers"] == cluster["workers"] and not is_uneven(r)]
+    title = f"Held-out loss on {cluster['workers']} workers and {cluster['servers']} spare machines"
+    figure = new_figure(results, title, 8.4, max(4.5, 1.8 + 0.22 * len(runs)))
+    axes = figure.subplots()
+    periods = list(dict.fromkeys(Method.of(run).sync_every for run in runs))
+    for run in runs:
+        seconds, losses = ([point[key] for point in run["held_out"]] for key in ("s", "mlm_loss"))
+        dashes = ["-", "--", ":", "-."][periods.index(Method.of(run).sync_every) % 4]
+        style, label = WIRE_MARKERS[run["wire"]] + dashes, f"{name_of(results, run)}, {run['wire']}"
+        axes.plot(seconds, losses, style, color=colour_of(results, run), label=label, ms=4, lw=1.2)
+    last = results["one_process"]["held_out"][-1]["mlm_loss"]
+    axes.axhline(last, color=FAINT, lw=0.8, label="One process, at its end", zorder=1.5)
+    tidy(axes, "y")
+    axes.set_xscale("log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(lambda seconds, _: f"{seconds:g}")
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlabel("Seconds of training, without those of measuring", size=9)
+    axes.set_ylabel("Masked-LM loss", size=9)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
+    return figure
+
+
 def draw(results: Record, folder: Path) -> list[str]:
     """Returns the files' names."""
     plots = {"throughput.png": throughput, "scaling.png": scaling} if results["runs"] else {}
     plots |= {"allreduce.png": allreduce} if results.get("benches") else {}
+    plots |= {"loss.png": loss} if results["runs"] and has_held_out(results) else {}
     for name, plot in plots.items():
         plot(results).savefig(folder / name)
     return list(plots)

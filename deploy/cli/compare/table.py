@@ -105,6 +105,10 @@ def shape_of(run: Record) -> str:
     return str(Shape(run["workers"], run["servers"], run["procs"], is_uneven(run)))
 
 
+def has_held_out(results: Record) -> bool:
+    return bool(results["one_process"].get("held_out"))
+
+
 def rows(results: Record) -> Iterator[list[str]]:
     columns: dict[str, Callable[[Record], str]] = {
         "Machines": shape_of,
@@ -118,9 +122,13 @@ def rows(results: Record) -> Iterator[list[str]]:
         "vs 16-bit": lambda run: against(results, run, 2),
         "Loss gap": lambda run: f"{run['loss_gap']:.0e}",
     }
+    if has_held_out(results):
+        columns["Held-out"] = lambda run: f"{run['held_out'][-1]['mlm_loss']:.3f}"
     yield list(columns)
-    alone = [columns[title](results["one_process"]) for title in ("Step", "Sequences/s")]
-    yield ["1", "one process", "", *alone, "", "100.0%", "", "", ""]
+    alone = {"Machines": "1", "Method": "one process", "Efficiency": "100.0%"}
+    for title in columns.keys() & {"Step", "Sequences/s", "Held-out"}:
+        alone[title] = columns[title](results["one_process"])
+    yield [alone.get(title, "") for title in columns]
     for run in sorted(results["runs"], key=lambda run: (is_uneven(run), run["workers"])):
         yield [cell(run) for cell in columns.values()]
 
@@ -192,6 +200,13 @@ def notes(results: Record) -> Iterator[str]:
     yield "Machines are workers + spare ones. Efficiency is against one process, for each process."
     yield '"vs" is throughput over that of the fastest library with that type on the wire.'
     yield "The loss gap is the largest difference from one process's loss, over all steps."
+    methods = [Method.of(run) for run in results["runs"]]
+    if any(method.sync_every for method in methods):
+        yield "With local steps, a step's time is the mean, since only a few steps wait."
+    if has_held_out(results):
+        yield '"Held-out" is the masked-LM loss on unseen text, after the last step.'
+    elif any(method.trains_differently for method in methods):
+        yield "Some of these train differently. Give --data and --held-out to see their loss."
     for tunings in filter(None, (run.get("tunings_step_s") for run in results["runs"])):
         times = [f"{name}, {tunings[name]:.3f} s" for name in sorted(tunings, key=tunings.get)]
         yield f"Open MPI ran with the fastest of: {'; '.join(times)}."

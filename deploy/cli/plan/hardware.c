@@ -16,9 +16,13 @@ static const struct transport_costs tcp = {3, 2e9}, rdma = {1, 110e9};
 /* A server's threads, as it chooses them. */
 static const double usual_server_threads = 4, rate_of_server_thread = 1e9;
 
+/* The bytes of a tensor that a core takes through error feedback, over those that it sums. */
+static const double feedback_part_of_sum_rate = 0.1;
+
 /* What one machine does for each byte of the tensor. */
 struct work {
     double crossings, core_seconds, copied;
+    double caller_seconds; /* in each process's own thread */
 };
 
 struct job {
@@ -69,11 +73,23 @@ static void add_coding(const struct job *job, double part, struct work *work)
     work->core_seconds += 2 * part / kernel_rate(job, 0.5);
 }
 
+/* Each process brings its whole tensor to the host, and codes it there in one thread. That reads or
+ * writes it, its residual and the residual's copy about eight times. */
+static void add_feedback(const struct job *job, struct work *work)
+{
+    double gpus = job->hardware->gpus;
+    work->crossings += 8 * fmax(gpus, 1) + 2 * gpus;
+    work->copied += gpus;
+    work->caller_seconds += 1 / (feedback_part_of_sum_rate * job->hardware->sum_rate);
+}
+
 /* `ring` is the part of the tensor that NCCL sums, and `share` what this machine's cores do. */
 static struct work work_of_worker(const struct job *job, double ring, double share)
 {
     struct work work = {0};
-    if (job->path.wire != WIRE_EXACT && job->hardware->gpus == 0)
+    if (wire_has_feedback(job->path.wire))
+        add_feedback(job, &work);
+    else if (job->path.wire != WIRE_EXACT && job->hardware->gpus == 0)
         add_coding(job, 1 - ring, &work);
     else
         add_staging(job, (1 - ring) * job->width, &work);
@@ -114,7 +130,8 @@ static void count_worker(const struct job *job, struct work work, double lanes,
     double *seconds = demand->seconds;
     demand->worker_crossings = work.crossings;
     seconds[LIMIT_WORKER_MEMORY] = work.crossings / hardware->worker.memory_rate;
-    seconds[LIMIT_WORKER_CORES] = work.core_seconds / fmin(lanes, hardware->worker.cores);
+    seconds[LIMIT_WORKER_CORES] =
+        fmax(work.caller_seconds, work.core_seconds / fmin(lanes, hardware->worker.cores));
     seconds[LIMIT_GPU_COPIES] = work.copied / (fmax(hardware->gpus, 1) * hardware->copy_rate);
 }
 
@@ -136,8 +153,8 @@ struct demand hardware_demand(const struct hardware *hardware, struct path path,
 {
     uint32_t n = cluster->machine_count;
     struct job job = {hardware, hardware->uses_rdma ? &rdma : &tcp, path, n,
-                      .width = (double)wire_bytes(path.wire, path.dtype, BLOCK_COUNT) /
-                               (double)(BLOCK_COUNT * dtype_size(path.dtype))};
+                      .width =
+                          (double)path_bytes(path, GIB) / (double)(GIB * dtype_size(path.dtype))};
     double total = 0, of_workers = 0, largest = 0;
     for (uint32_t i = 0; i < cluster_size(cluster); i++) {
         total += (double)weights[i];

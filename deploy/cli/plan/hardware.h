@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/control/shares.h"
-#include "proto/wire.h"
+#include "common/sum/feedback/feedback.h"
 
 struct host_limits {
     double memory_rate; /* reads and writes together */
@@ -40,6 +40,12 @@ struct path {
     enum wire_format wire;
     bool by_nccl;
 };
+
+/* What the sum of `count` elements takes on the wire. */
+static inline uint64_t path_bytes(struct path path, uint64_t count)
+{
+    return wire_bytes(path.wire, path.dtype, feedback_layout_of(path.wire, count).message_count);
+}
 
 /* For each byte of the tensor, on the busiest machine of each kind. */
 struct demand {

@@ -11,10 +11,10 @@ void plan_offer_servers(struct plan *plan)
         plan->rates[plan->workers + i] = plan->rate;
 }
 
-/* NCCL adds plain elements, and no blocks of them. */
+/* NCCL adds plain elements, and no blocks of them. Local steps are summed in host memory. */
 bool plan_suits_nccl(const struct plan *plan)
 {
-    return plan->scenario.hardware.gpus > 0 &&
+    return plan->scenario.hardware.gpus > 0 && !plan->scenario.sync_every &&
            wire_codec(plan->scenario.path.wire)->unit_count == 1;
 }
 

@@ -79,10 +79,19 @@ static double step_time(const struct scenario *scenario, const struct pipe *pipe
     return now;
 }
 
+/* As in the trainer: fragments of the model take turns, and each has until the next turn to arrive.
+ * Every step also waits for the sum of its loss. */
+static double local_step_time(const struct scenario *scenario, const struct pipe *pipe)
+{
+    const double most_fragments = 8, steps = (double)scenario->sync_every;
+    double round =
+        sending_time(scenario, pipe, scenario->count) + fmin(steps, most_fragments) * pipe->latency;
+    return fmax(scenario->model->compute_seconds + scenario->round_trip, round / steps);
+}
+
 double predict_bound(const struct scenario *scenario, const struct cluster *cluster)
 {
-    return (double)wire_bytes(scenario->path.wire, scenario->path.dtype, scenario->count) *
-           shares_bound(cluster);
+    return (double)path_bytes(scenario->path, scenario->count) * shares_bound(cluster);
 }
 
 /* A ring loads every worker's link alike. */
@@ -142,7 +151,7 @@ double predict_gradsum(const struct scenario *scenario, const struct cluster *cl
             fmax(ring_latency(scenario, cluster), cluster->server_count ? pipe.latency : 0);
     pipe.latency += scenario->model ? scenario->round_trip : 0;
     pipe.lookahead = (double)(geometry.credit * geometry.partition_bytes) / pipe.bytes_per_second;
-    return step_time(scenario, &pipe);
+    return (scenario->sync_every ? local_step_time : step_time)(scenario, &pipe);
 }
 
 double predict_ring(const struct scenario *scenario, const struct cluster *cluster,

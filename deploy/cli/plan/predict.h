@@ -15,6 +15,7 @@ struct scenario {
     double round_trip;
     const struct model *model; /* NULL for one sum */
     uint64_t count;            /* of all elements */
+    int64_t sync_every;        /* a model's local steps between sums; 0 for none */
     struct path path;
     struct hardware hardware;
 };

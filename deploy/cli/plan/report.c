@@ -1,3 +1,4 @@
+#include <inttypes.h>
 #include <jansson.h>
 #include <stdio.h>
 #include <string.h>
@@ -47,6 +48,8 @@ static void print_scenario(const struct plan *plan)
     printf("%.6g MiB of %s", (double)bytes_of(scenario) / MIB, dtype_name(scenario->path.dtype));
     if (scenario->path.wire != WIRE_EXACT)
         printf(" sent as %s", wire_name(scenario->path.wire));
+    if (scenario->sync_every)
+        printf(" every %" PRId64 " steps", scenario->sync_every);
     const struct hardware *hardware = &scenario->hardware;
     printf(",\non %u worker machines with %u GPU%s, %u core%s and memory of %g GB/s, over %s. "
            "Predicted:\n\n",
@@ -159,6 +162,8 @@ const char *plan_advice(const struct plan *plan)
         return "Use GRADSUM_WORKER_SHARE=nccl, which keeps the workers' share out of their hosts";
     if (plan->scenario.hardware.gpus == 0)
         return "Use GRADSUM_WORKER_SHARE=cpu, the default, since nccl is for GPUs";
+    if (plan->scenario.sync_every)
+        return "Use GRADSUM_WORKER_SHARE=cpu, the default, since local steps sum in host memory";
     if (!plan_suits_nccl(plan))
         return "Use GRADSUM_WORKER_SHARE=cpu, the default, since NCCL cannot sum this format";
     if (!plan_has_choice(plan))
@@ -183,6 +188,9 @@ void plan_print_text(const struct plan *plan)
 {
     print_scenario(plan);
     print_times(plan);
+    if (plan->scenario.sync_every || wire_has_feedback(plan->scenario.path.wire))
+        puts(
+            "Such steps may learn less than exact ones; gradsum compare --held-out measures that.");
     print_parts(plan);
     printf("\n%s.\n", plan_advice(plan));
     for (enum worker_share mode = WORKER_SHARE_CPU; mode < WORKER_SHARE_COUNT; mode++) {
@@ -204,6 +212,8 @@ static json_t *scenario_as_json(const struct plan *plan)
                   plan->servers, "link_bits_per_s", (double)plan->rate * 8, "round_trip_s",
                   scenario->round_trip, "bytes", (json_int_t)bytes_of(scenario), "dtype",
                   dtype_name(scenario->path.dtype), "wire", wire_name(scenario->path.wire));
+    if (scenario->sync_every)
+        json_object_set_new(line, "sync_every", json_integer(scenario->sync_every));
     if (scenario->model)
         json_object_update_new(line, model_as_json(scenario->model));
     return line;
@@ -268,7 +278,8 @@ void plan_print_json(const struct plan *plan)
     const struct outcome *outcome = &plan->outcomes[plan->mode];
     double seconds = outcome->seconds[plan->servers];
     set_real(line, "predicted_s", seconds);
-    set_real(line, "bound_s", predict_bound(scenario, &cluster));
+    set_real(line, "bound_s",
+             predict_bound(scenario, &cluster) / (double)max_u64(scenario->sync_every, 1));
     set_real(line, "ring_s", plan->ring_seconds);
     if (scenario->path.wire != WIRE_EXACT)
         set_real(line, "ring_16_bit_s", predict_ring(scenario, &cluster, WIRE_BF16));

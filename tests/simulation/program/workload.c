@@ -71,7 +71,7 @@ static struct operation draw_operation(enum collective kind, uint32_t workers, u
         kind == COLLECTIVE_SCATTER)
         operation.root = (int)below(workers);
     if (collective_reduces(kind) && operation.dtype == DTYPE_F32 && one_in(3))
-        operation.wire = below(WIRE_COUNT);
+        operation.wire = below(WIRE_INT8 + 1); /* the others are too rough for the oracle */
     return operation;
 }
 

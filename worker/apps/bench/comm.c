@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "worker/apps/bench/coder.h"
 #include "worker/lib/job_check.h"
 
 enum status comm_connect(struct comm *comm, struct error *error)
@@ -84,11 +85,30 @@ static enum status finish_all(struct comm *comm, gradsum_handle **handles, uint6
     return status;
 }
 
+/* It is an allreduce if `name` is NULL. */
+static enum status sum_message(struct comm *comm, const char *name, const struct tensor *tensor,
+                               gradsum_options options, gradsum_handle **handle,
+                               struct error *error)
+{
+    const struct coded_part *part;
+    TRY(coder_encode(comm->coder, tensor, &options, &part, error));
+    uint64_t count = part->message_count;
+    if (name)
+        return job_check(gradsum_push_pull(comm->job, name, part->sent, part->summed, count,
+                                           GRADSUM_F32, GRADSUM_SUM, &options, handle),
+                         error);
+    return job_check(gradsum_allreduce(comm->job, part->sent, part->summed, count, GRADSUM_F32,
+                                       GRADSUM_SUM, &options, handle),
+                     error);
+}
+
 enum status comm_run(struct comm *comm, const struct op_call *calls, int count,
                      const struct tensor *memory, struct error *error)
 {
     if (comm->baseline)
         return baseline_run(comm->baseline, calls, count, memory->stream, error);
+    if (comm->coder)
+        return sum_message(comm, NULL, memory, options_for(memory), NULL, error);
     gradsum_handle *handles[OP_MOST_TOGETHER] = {0};
     enum status status = STATUS_OK;
     for (int i = 0; i < count && status == STATUS_OK; i++)
@@ -108,6 +128,8 @@ enum status comm_gradsum_start(struct comm *comm, const char *name, const struct
 {
     gradsum_options options = options_for(tensor);
     options.priority = priority;
+    if (comm->coder)
+        return sum_message(comm, name, tensor, options, handle, error);
     return job_check(gradsum_push_pull(comm->job, name, tensor->data, tensor->data, tensor->count,
                                        tensor->dtype, GRADSUM_SUM, &options, handle),
                      error);

@@ -20,6 +20,8 @@ struct comm {
     int rank, size, local_size;
     gradsum_context *job;      /* NULL for MPI, which is timed with no gradsum thread beside it */
     struct baseline *baseline; /* NULL for gradsum */
+
+    struct coder *coder; /* NULL unless the wire format has error feedback */
 };
 
 /* Joins the job, and fills in the second group of fields. */

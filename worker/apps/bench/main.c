@@ -3,6 +3,7 @@
 
 #include "common/base/cli.h"
 #include "common/base/log.h"
+#include "common/sum/feedback/feedback.h"
 #include "worker/apps/bench/bench.h"
 #include "worker/apps/bench/pattern.h"
 
@@ -43,6 +44,9 @@ static void check_request(const struct cli_command *command, const struct reques
         if (request->wire != GRADSUM_WIRE_EXACT && !op_traits_of(request->ops[i]).sums)
             cli_refuse(command, "--op %s has no --wire, which is for sums", request->op_name);
     }
+    if (wire_has_feedback((enum wire_format)request->wire) &&
+        (request->ops[0] != OP_ALLREDUCE || request->on_gpu))
+        cli_refuse(command, "--wire %s needs --op allreduce and --device cpu", request->wire_name);
     if (request->ops[0] != OP_ALLREDUCE && (request->named || request->model))
         cli_refuse(command, "--op %s has no --named or --model", request->op_name);
     if (request->tensors > 1 && (!request->named || request->model))

@@ -1,7 +1,9 @@
 #include <stdlib.h>
 
 #include "common/base/clock.h"
+#include "common/sum/feedback/feedback.h"
 #include "worker/apps/bench/bench.h"
+#include "worker/apps/bench/coder.h"
 #include "worker/apps/bench/device.h"
 #include "worker/apps/bench/operands.h"
 #include "worker/apps/bench/pattern.h"
@@ -41,6 +43,8 @@ static enum status time_calls(struct run *run, double *seconds, struct error *er
         TRY(comm_push_pull(comm, memory, error));
     else
         TRY(comm_run(comm, operands.calls, request->op_count, memory, error));
+    if (comm->coder)
+        TRY(coder_decode_all(comm->coder, error));
     *seconds = clock_now() - start;
     /* This also keeps a quick rank's checking from taking the CPU of a slow one. */
     TRY(comm_greatest(comm, seconds, error));
@@ -48,10 +52,21 @@ static enum status time_calls(struct run *run, double *seconds, struct error *er
     return STATUS_OK;
 }
 
+static enum status run_coded_round(struct run *run, double *seconds, struct error *error)
+{
+    bool is_right;
+    TRY(time_calls(run, seconds, error));
+    TRY(coder_check(run->comm->coder, run->comm, &is_right, error));
+    run->wrong |= !is_right;
+    return STATUS_OK;
+}
+
 static enum status run_round(struct run *run, int64_t round, double *seconds, struct error *error)
 {
     struct operands operands = lay_out(run, run->memory.data);
     operands_fill(&operands, round);
+    if (run->comm->coder)
+        return run_coded_round(run, seconds, error);
     if (run->device)
         TRY(device_copy(run->device, &run->device->tensor, &run->memory, error));
     TRY(time_calls(run, seconds, error));
@@ -136,6 +151,8 @@ static enum status run_sizes(struct run *run, bool *verified, struct error *erro
     *verified = true;
     for (uint64_t bytes = request->min_bytes;; bytes *= request->factor) {
         set_size(run, bytes);
+        if (run->comm->coder)
+            coder_clear(run->comm->coder);
         TRY(run_rounds(run, verified, error));
         if (!request->sweeps || bytes > request->max_bytes / request->factor)
             break;
@@ -148,6 +165,8 @@ enum status bench_measure(const struct request *request, struct comm *comm, bool
                           struct error *error)
 {
     struct device device = {0};
+    struct coder coder = {0};
+    comm->coder = wire_has_feedback((enum wire_format)request->wire) ? &coder : NULL;
     struct run run = {request,
                       comm,
                       {.dtype = request->dtype, .wire = request->wire},
@@ -166,6 +185,10 @@ enum status bench_measure(const struct request *request, struct comm *comm, bool
         run.memory.data ? run_sizes(&run, verified, error) : FAIL_MEMORY(error, "the tensor");
     comm_disconnect(comm);
     device_close(&device);
+    if (status != STATUS_OK && comm->coder)
+        gradsum_abort(comm->job, error->message); /* messages may be in flight */
+    coder_clear(&coder);
+    comm->coder = NULL;
     free(run.seconds);
     if (!borrows)
         free(run.memory.data);

@@ -22,6 +22,12 @@ CAST_KERNELS(exact, DTYPE_F32)
 CAST_KERNELS(bf16, DTYPE_BF16)
 CAST_KERNELS(fp16, DTYPE_F16)
 
+/* Their rows say that they are for hosts, so no operation gets here with them. */
+#define onebit_encode NULL
+#define onebit_decode NULL
+#define topk_encode NULL
+#define topk_decode NULL
+
 static const struct {
     cudaError_t (*encode)(const struct coding *task, cudaStream_t stream);
     cudaError_t (*decode)(const struct coding *task, cudaStream_t stream);

@@ -24,7 +24,7 @@ OK, PENDING, REGROUPED = 0, 1, 12
 MEMORY_HOST, MEMORY_CUDA = 0, 1
 ANY_SOURCE = -1
 MAX_NAME_BYTES = 255
-WIRES = ("exact", "bf16", "fp16", "int8")  # in the order of gradsum_wire
+WIRES = ("exact", "bf16", "fp16", "int8", "onebit", "topk")  # in the order of gradsum_wire
 
 
 class Error(RuntimeError):
@@ -95,6 +95,17 @@ class Options(ctypes.Structure):
     )
 
 
+class Feedback(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("wire", c_int),
+        ("count", c_uint64),
+        ("residual", c_void_p),
+        ("history", c_void_p),
+        ("message", c_void_p),
+    )
+
+
 def _operation(*parameters: Any) -> tuple[Any, ...]:
     return (c_int, c_void_p, *parameters, POINTER(Options), POINTER(c_void_p))
 
@@ -138,6 +149,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "barrier": _operation(),
     "send": _operation(*_BUFFERS[1:], c_int, c_int64),
     "recv": _operation(*_BUFFERS[1:], c_int, c_int64, POINTER(c_int)),
+    "feedback_counts": (c_int, c_int, c_uint64, POINTER(c_uint64), POINTER(c_uint64)),
+    "feedback_encode": (c_int, POINTER(Feedback), c_void_p, POINTER(Options)),
+    "feedback_decode": (c_int, POINTER(Feedback), c_void_p),
     "wait_for": (c_int, c_void_p, c_double),
     "stream_wait": (c_int, c_void_p, c_void_p),
     "release": (None, c_void_p),

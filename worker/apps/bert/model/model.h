@@ -67,6 +67,11 @@ enum status bert_model_read_values(struct bert_model *model, enum bert_plane pla
 enum status bert_model_write_values(struct bert_model *model, enum bert_plane plane, uint64_t first,
                                     const float *values, uint64_t count, struct error *error);
 
+/* Sets to zero the padding between parameters, in a host copy of a plane's values from `first` on.
+ */
+void bert_model_clear_padding(const struct bert_model *model, uint64_t first, float *values,
+                              uint64_t count);
+
 /* Draws fresh weights: the same for a seed on every machine and back end. */
 enum status bert_model_initialize(struct bert_model *model, uint64_t seed, struct error *error);
 

@@ -78,6 +78,20 @@ enum status bert_model_write(struct bert_model *model, const char *name, enum be
     return bert_model_write_values(model, plane, offset, values, count, error);
 }
 
+void bert_model_clear_padding(const struct bert_model *model, uint64_t first, float *values,
+                              uint64_t count)
+{
+    const struct store *store = &model->net.store;
+    for (int i = 0; i < store->parameter_count; i++) {
+        const struct parameter *parameter = &store->parameters[i];
+        uint64_t next = i + 1 < store->parameter_count ? parameter[1].offset : store->value_count;
+        uint64_t end = min_u64(next, first + count);
+        for (uint64_t at = max_u64(parameter->offset + parameter->public.count, first); at < end;
+             at++)
+            values[at - first] = 0;
+    }
+}
+
 /* A sum of four uniform numbers: a bell of deviation 1, cut off at 3.5 as BERT's truncated normal
  * is at 2. It needs no logarithm, whose last bit could differ from rank to rank. */
 static float bell(uint64_t bits)

@@ -93,8 +93,9 @@ static enum status open_exchange(struct trainer *trainer, struct error *error)
                                          trainer->model,
                                          options->wire,
                                          options->order == ORDER_FIFO,
-                                         options->comm};
-    return exchange_for(setup.comm)->open(&setup, &trainer->exchange, error);
+                                         options->comm,
+                                         &trainer->extras};
+    return exchange_for(&setup)->open(&setup, &trainer->exchange, error);
 }
 
 static void announce_phase(const struct trainer *trainer, const struct phase *phase, int64_t steps)

@@ -6,7 +6,7 @@ bert_train_lib = static_library('bert_train', bert_output_sources,
   'ranks/resources.c', 'ranks/drift.c', 'ranks/vocabulary.c',
   'recovery/detach.c', 'recovery/hand_over.c', 'recovery/regroup.c', 'recovery/rescue.c',
   'recovery/signals.c',
-  'exchange/allreduce.c', 'exchange/push_pull.c',
+  'exchange/allreduce.c', 'exchange/feedback.c', 'exchange/push_pull.c',
   dependencies: [bert_hub_dep, bert_output_deps, bert_presets_dep, libgradsum_static_dep])
 bert_train_dep = declare_dependency(link_with: bert_train_lib,
   dependencies: [baseline_dep, bert_hub_dep, bert_presets_dep, launcher_dep, libgradsum_static_dep])

@@ -49,6 +49,8 @@ static enum status advance(struct trainer *trainer, struct error *error)
     record->skipped = report.skipped;
     record->loss_scale = report.optimizer.loss_scale;
     trainer->has_learnt |= !report.skipped || report.optimizer.last_norm > 0;
+    if (trainer->exchange && trainer->exchange->ops->keep && !report.skipped)
+        trainer->exchange->ops->keep(trainer->exchange);
     trainer->position = record->position;
     trainer->model_state = MODEL_WHOLE;
     return STATUS_OK;

@@ -100,6 +100,14 @@ class Collectives:
     def allreduce_coalesced(self, tensors: Tensors, how: Reduction) -> Started:
         return self._started([self._allreduce(tensor, how) for tensor in tensors], tensors)
 
+    def push_pull(self, named: dict[str, Tensor], op: Op, wire: Wire) -> Work:
+        """For the DDP hook. It is no operator, and starts outside call order."""
+        transfers = [
+            _transfer.allreduce(self.group, tensor, tensor, op, name, wire=wire)
+            for name, tensor in named.items()
+        ]
+        return Work("push_pull", self._started(transfers, list(named.values())))
+
     def reduce(self, tensors: Tensors, how: Reduction, root: int) -> Started:
         op, scale = how
         transfer = _transfer.reduce(self.group, _only(tensors), op, root, self.wire, scale=scale)

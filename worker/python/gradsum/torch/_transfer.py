@@ -28,6 +28,7 @@ from gradsum._library import (
 from gradsum._tasks import threads
 from gradsum.torch import _callbacks
 from gradsum.torch._buffer import Blocks, Buffer, Scale, reduction_of
+from gradsum.torch._feedback import Message
 from gradsum.torch.compression import EXACT, Wire
 
 _CALLBACK_TAG = -(2**63)
@@ -100,6 +101,11 @@ class Transfer:
         options = Options(ctypes.sizeof(Options), call.priority, MEMORY_HOST)
         options.wire = WIRES.index(call.wire.name)
         options.use_count = call.wire.next_use_count(group, is_named=call.name is not None)
+        if isinstance(call.source, Message):
+            options.wire, options.use_count = (
+                call.source.options.wire,
+                call.source.options.use_count,
+            )
         options.shape = (ctypes.c_int64 * len(call.shape))(*call.shape)
         options.dimensions = len(call.shape)
         if self._stream:
@@ -325,6 +331,12 @@ def allreduce(
     source = Buffer(tensor, reads=True, reduces=True, scale=scale)
     target = source if output is tensor else Buffer(output, reads=False, reduces=True)
     kind, wire = "allreduce" if name is None else "push_pull", _suitable(wire, source, op)
+    if name is None:
+        wire.check_needs_no_name("a sum without a name")
+    elif wire.residuals and group.size == 1:
+        wire = EXACT
+    elif wire.residuals:
+        source = target = Message(wire.residuals, group, name, source, output)
     call = _Call(kind, _shape(tensor), source, target, op, None, name, priority, wire)
     return Transfer(group, call)
 

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from gradsum import _lifetime
 from gradsum._group import Group
+from gradsum._library import Op
 from gradsum._registration import NAME as NAME
 from gradsum.torch import (
     _backward,
@@ -90,6 +92,9 @@ class ProcessGroup(dist.ProcessGroup):
     @property
     def library_group(self) -> Group:
         return self._collectives.group
+
+    def push_pull(self, named: dict[str, Tensor], op: Op, wire: Wire) -> dist.Work:
+        return self._collectives.push_pull(named, op, wire)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
@@ -259,6 +264,7 @@ def _placeholder(place: Rendezvous) -> Any:
 def _wire_from(pg_options: object) -> Wire:
     """Other backends' options are passed over, but not what was surely meant as a format."""
     if isinstance(pg_options, Wire):
+        pg_options.check_needs_no_name("a process group")
         return pg_options
     if isinstance(pg_options, str) or hasattr(pg_options, "compress"):
         raise TypeError(f'pg_options must be like gradsum.torch.Wire("bf16"), not {pg_options!r}')

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradsum._group import Group
 from gradsum._library import WIRES
+from gradsum.torch import _feedback
 
 _COLLECTIVES_PER_STEP = 4099  # a prime, so that counts do not repeat soon after they wrap around
 
@@ -34,12 +35,17 @@ class _Cast:
 
 
 class Wire:
-    """A format in which the library sends sums and means of float32: "exact", "bf16", "fp16" or
-    "int8". Anything else travels exactly. It also serves as a `compression`.
+    """A format in which the library sends sums and means of float32: "exact", "bf16", "fp16",
+    "int8", "onebit" or "topk". Anything else travels exactly. It also serves as a `compression`.
+
+    The last two are for gradients. They keep what each tensor has yet to send, which every rank
+    should save with state_dict().
 
     int8's random rounding follows how often a tensor has been sent. To repeat a run after resuming
     it, give a `step` that returns the number of the training step, the same on every rank.
     """
+
+    residuals: _feedback.Residuals | None = None  # for a format with error feedback
 
     def __init__(self, name: str, step: Callable[[], int] | None = None) -> None:
         if name not in WIRES:
@@ -50,6 +56,24 @@ class Wire:
         self._step = step
         self._latest_step: int | None = None
         self._collectives: Counter[int] = Counter()  # of that step, by the id of their group
+        if any(_feedback.counts_of(name, 0)):
+            self.residuals = _feedback.Residuals(name)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's residuals."""
+        return self.residuals.state_dict() if self.residuals else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Every rank loads the state of the same step: its own, or else that of another rank."""
+        if self.residuals:
+            self.residuals.load_state_dict(state)
+
+    def check_needs_no_name(self, user: str) -> None:
+        if self.residuals:
+            raise ValueError(
+                f"{self.name} keeps a residual for each tensor, which {user} cannot tell apart; "
+                "give it to a wrapper, to the DDP hook, or to a push_pull that has a name"
+            )
 
     def next_use_count(self, group: Group, *, is_named: bool) -> int:
         """For gradsum_options. Collectives have no name to tell them apart, so they are counted:

@@ -17,10 +17,10 @@ from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from gradsum._library import Error
+from gradsum._library import Error, Op
 from gradsum.torch import _backward, backend
 from gradsum.torch._averaging import agreement
-from gradsum.torch.compression import Compression, Compressor, Wire, wire_of
+from gradsum.torch.compression import EXACT, Compression, Compressor, Wire, wire_of
 
 
 class HookState:
@@ -35,7 +35,9 @@ class HookState:
         compression: Compressor = Compression.none,
         timeout: timedelta | None = None,
     ) -> None:
-        self.group = _group_like(process_group or dist.group.WORLD, timeout, wire_of(compression))
+        wire = EXACT if wire_of(compression).residuals else wire_of(compression)
+        self.group = _group_like(process_group or dist.group.WORLD, timeout, wire)
+        self._numbers: dict[Tensor, int] = {}  # of parameters, in the order of the first pass
         self.compression = compression
         # Two of NCCL's communicators can deadlock unless all GPUs run their collectives in one
         # order, and DDP, join() and SyncBatchNorm start theirs whenever they like. So wherever
@@ -81,6 +83,8 @@ def allreduce_hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:
     check_weights = _start_weight_check(state, bucket)
     buffer = bucket.buffer()
     compression = Compression.none if buffer.is_sparse else state.compression
+    if wire_of(compression).residuals and buffer.dtype == torch.float32:
+        return _average_with_feedback(state, bucket, check_weights)
     sent, context = compression.compress(buffer)
     is_staged = state._avoids_nccl and sent.is_cuda
     if is_staged and sent.is_sparse:
@@ -97,6 +101,26 @@ def allreduce_hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:
         return _upload(mean, decompress, buffer) if is_staged else decompress(mean)
 
     work = dist.all_reduce(sent, dist.ReduceOp.AVG, state.group, async_op=True)
+    future: Future[list[Tensor]] = work.get_future()
+    return future.then(finish)
+
+
+def _average_with_feedback(
+    state: HookState, bucket: GradBucket, check_weights: Callable[[], None]
+) -> Future[Tensor]:
+    """Residuals belong to parameters, since DDP rearranges its buckets after its first step."""
+    buffer, numbers = bucket.buffer(), state._numbers
+    named = {
+        f"parameter {numbers.setdefault(p, len(numbers))} of {state.group.group_name}": gradient
+        for p, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True)
+    }
+
+    def finish(done: Future[list[Tensor]]) -> Tensor:
+        done.value()
+        check_weights()
+        return buffer
+
+    work = state.group.push_pull(named, Op.MEAN, wire_of(state.compression))
     future: Future[list[Tensor]] = work.get_future()
     return future.then(finish)
 

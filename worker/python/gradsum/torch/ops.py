@@ -115,7 +115,9 @@ class _PushPull(torch.autograd.Function):
     def forward(
         ctx: Any, tensor: Tensor, average: bool, name: str | None, priority: int, wire: Wire
     ) -> Tensor:
-        ctx.arguments = average, name, priority, wire
+        # A gradient must not get its tensor's residual.
+        backward_name = f"{name}, backward" if wire.residuals else name
+        ctx.arguments = average, backward_name, priority, wire
         handle = push_pull_async(tensor, average, name, priority=priority, wire=wire)
         synchronize(handle)
         return handle.result

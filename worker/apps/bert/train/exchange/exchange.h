@@ -3,8 +3,10 @@
  * One thread uses an exchange. */
 #pragma once
 
+#include "common/sum/feedback/feedback.h"
 #include "worker/apps/baselines/baseline.h"
 #include "worker/apps/bert/model/model.h"
+#include "worker/apps/bert/train/checkpoint/extras.h"
 #include "worker/apps/bert/train/job.h"
 
 /* Each way embeds this in a struct of its own. */
@@ -12,14 +14,15 @@ struct exchange {
     const struct exchange_ops *ops;
 };
 
-/* The job, the back end and the model outlive the exchange. */
+/* The job, the back end, the model and the extras outlive the exchange. */
 struct exchange_setup {
     struct job *job;
-    const struct bert_backend *backend;
+    struct bert_backend *backend;
     const struct bert_model *model;
     gradsum_wire wire;
     bool fifo; /* buckets travel in the order of their starts, even where priority is possible */
     enum comm_kind comm;
+    struct extras *extras;
 };
 
 struct exchange_ops {
@@ -34,13 +37,25 @@ struct exchange_ops {
     /* Later work on the back end sees this bucket's sum. Called once all buckets have started. */
     enum status (*wait)(struct exchange *exchange, int bucket, struct error *error);
 
+    /* May be NULL. The step whose sums were waited for is whole, and its update was not skipped. */
+    void (*keep)(struct exchange *exchange);
+
     /* Called after job_leave() or job_regroup(), and before the model is destroyed. */
     void (*close)(struct exchange *exchange);
 };
 
-extern const struct exchange_ops push_pull_exchange, allreduce_exchange;
+extern const struct exchange_ops push_pull_exchange, feedback_exchange, allreduce_exchange;
 
-static inline const struct exchange_ops *exchange_for(enum comm_kind comm)
+static inline const struct exchange_ops *exchange_for(const struct exchange_setup *setup)
 {
-    return comm == COMM_GRADSUM ? &push_pull_exchange : &allreduce_exchange;
+    if (setup->comm != COMM_GRADSUM)
+        return &allreduce_exchange;
+    return wire_has_feedback((enum wire_format)setup->wire) ? &feedback_exchange
+                                                            : &push_pull_exchange;
+}
+
+/* What the next forward pass needs first goes first. The backward pass starts them in reverse. */
+static inline int32_t exchange_priority(const struct bert_bucket *bucket, bool fifo)
+{
+    return fifo ? bucket->index : -bucket->index;
 }

@@ -34,12 +34,11 @@ static enum status push_pull_open(const struct exchange_setup *setup, struct exc
     return STATUS_OK;
 }
 
-/* What the next forward pass needs first goes first. The backward pass starts them in reverse. */
 static enum status push_pull_start(struct exchange *exchange, const struct bert_bucket *bucket,
                                    int64_t step, struct error *error)
 {
     struct push_pull *self = CONTAINER_OF(exchange, struct push_pull, public);
-    self->options.priority = self->fifo ? bucket->index : -bucket->index;
+    self->options.priority = exchange_priority(bucket, self->fifo);
     self->options.use_count = (uint32_t)(step % UINT32_MAX) + 1;
     return job_check(gradsum_push_pull(self->context, bucket->name, bucket->gradients,
                                        bucket->gradients, bucket->count, GRADSUM_F32, GRADSUM_SUM,

@@ -48,6 +48,9 @@ def tell(group: Group, flights: Iterable[Flight | None], *, is_first: bool) -> N
 
     def describe(flight: Flight) -> list[object]:
         (name, op, priority, wire), sent = flight.route, flight.handle.result
+        if wire.residuals:
+            cause = f"a rank in join() cannot take part in sums of {wire.name}"
+            agreement.fail(group, f"{cause}; give all ranks as many steps, or use int8")
         sparse_dim = sent.sparse_dim() if sent.is_sparse else None
         return [name, op, priority, wire.name, operations.describe(sent), sparse_dim]
 

@@ -31,6 +31,7 @@ def _compressed(
     compression: Compressor,
     factors: Factors,
 ) -> list[Tensor]:
+    wire_of(compression).check_needs_no_name("Horovod's collectives")
     pairs = [compression.compress(scaled(tensor, factors[0])) for tensor in tensors]
     outputs = reduce([sent for sent, _ in pairs], wire=wire_of(compression))
     return [
