@@ -445,3 +445,37 @@ def commit_in_a_plain_job():
 
 def test_elastic_script_runs_in_a_job_that_is_not():
     ranks.succeed(commit_in_a_plain_job)
+
+
+def take_local_steps():
+    """Machine a is lost with a fragment in flight, and c replaces it."""
+    torch.manual_seed(ord(os.environ["NAME"]))
+    model = nn.Linear(4, 16)
+    plain = torch.optim.AdamW(model.parameters(), lr=0.01)
+    optimizer = hvd.LocalSteps(plain, sync_every=16, compression=hvd.Wire("int8"))
+    state = hvd.elastic.TorchState(model, optimizer, sizes=[])
+
+    @hvd.elastic.run
+    def train(state):
+        while 1 not in state.sizes or state.sizes[-20:] != [2] * 20:
+            optimizer.zero_grad()
+            model(torch.randn(3, 4)).square().mean().backward()
+            optimizer.step()
+            state.sizes.append(hvd.size())
+            if me("a") and len(state.sizes) == 7:
+                die()
+            if state.sizes.count(1) == 3:
+                call("c")
+            state.commit()
+        outer = optimizer.state_dict()["local_steps"]
+        assert outer["turns"] == len(state.sizes) // 2
+        first, second = hvd.allgather_object([torch.cat(outer["anchors"]), model.weight])
+        assert torch.equal(first[0], second[0]) and not torch.equal(first[1], second[1])
+        optimizer.finish()
+
+    train(state)
+    assert torch.equal(*hvd.allgather_object(model.weight))
+
+
+def test_local_steps_keep_one_anchor_through_a_loss_and_a_join(run):
+    run(take_local_steps, names="abc", workers=2, least=1, ends=[KILLED, 0, 0])

@@ -86,6 +86,10 @@ static enum status create_model(struct trainer *trainer, struct error *error)
 static enum status open_exchange(struct trainer *trainer, struct error *error)
 {
     const struct train_options *options = &trainer->options;
+    const struct local_steps_setup local = {&trainer->job, trainer->model, &trainer->extras,
+                                            options};
+    if (options->sync_every && job_communicates(&trainer->job))
+        return local_steps_open(&local, &trainer->local_steps, error);
     if (trainer->job.size == 1)
         return STATUS_OK;
     const struct exchange_setup setup = {&trainer->job,

@@ -46,6 +46,7 @@ enum status feed_open(struct feed *feed, const struct train_options *options, in
         .first_phase_steps = options->steps - options->long_steps,
         .rank = rank,
         .ranks = ranks,
+        .steps_alone = options->sync_every > 0,
     };
     TRY(open_corpora(feed, options, error));
     TRY(add_phase(feed, options, options->sequence_length, options->global_batch, error));
@@ -136,12 +137,14 @@ struct plan feed_plan(const struct feed *feed, const struct position *position)
     const struct phase *phase = feed_phase(feed, position->step);
     uint64_t epoch_samples = phase->training.passages.count;
     struct sample_range all = {next_sample(position, epoch_samples), phase->global_batch};
+    struct share share = feed_share(feed, phase, all);
+    struct sample_range averaged = feed->steps_alone ? share.samples : all;
     struct plan plan = {
         .step = position->step,
         .phase = phase,
-        .share = feed_share(feed, phase, all),
-        .masked_total = sampler_count_masks(&phase->training, all),
-        .next_total = all.count,
+        .share = share,
+        .masked_total = sampler_count_masks(&phase->training, averaged),
+        .next_total = averaged.count,
         .after.step = position->step + 1,
         .after.sample = all.first + all.count,
         .after.epoch_samples = epoch_samples,

@@ -19,6 +19,7 @@ struct feed {
     int phase_count;
     int64_t steps, first_phase_steps;
     int rank, ranks;
+    bool steps_alone; /* a rank's loss is the mean over its own share */
 };
 
 /* This rank's part of some samples, in nearly equal micro-batches. */

@@ -97,7 +97,7 @@ static enum status measure_held_out(struct trainer *trainer, struct error *error
 static enum status check_drift(struct trainer *trainer, struct error *error)
 {
     struct error found;
-    TRY(drift_find(&trainer->job, trainer->model, &found, error));
+    TRY(drift_find(&trainer->job, trainer->model, &trainer->extras, &found, error));
     if (!found.status)
         return STATUS_OK;
     condemn_model(trainer);
@@ -171,11 +171,19 @@ static struct step_end step_end_of(const struct trainer *trainer, int64_t step)
 static bool has_work_after(const struct trainer *trainer, int64_t step)
 {
     struct step_end due = step_end_of(trainer, step);
-    return due.measures || due.compares || reported_signal(trainer);
+    return due.measures || due.compares || reported_signal(trainer) ||
+           local_steps_has_turn(trainer->local_steps, step);
+}
+
+static enum status merge_if_finished(struct trainer *trainer, struct error *error)
+{
+    bool is_due = trainer->local_steps && trainer->position.step == trainer->options.steps;
+    return is_due ? local_steps_merge(trainer->local_steps, error) : STATUS_OK;
 }
 
 static enum status end_step(struct trainer *trainer, struct step_end due, struct error *error)
 {
+    TRY(merge_if_finished(trainer, error));
     if (due.measures)
         TRY(measure_held_out(trainer, error));
     TRY(publish(trainer, error));
@@ -197,6 +205,8 @@ static enum status run_step(struct trainer *trainer, struct plan *plan, struct e
         .steps_left = feed_steps_left(&trainer->feed, plan),
         .learning_rate = schedule_update(&trainer->options, plan->step).learning_rate,
     };
+    if (trainer->local_steps)
+        TRY(local_steps_send(trainer->local_steps, plan->step, error));
     TRY(step_compute(trainer, plan, record, error));
     *plan = feed_plan(&trainer->feed, &record->position);
     TRY(publish(trainer, error));
@@ -271,11 +281,15 @@ static bool is_over(const struct trainer *trainer)
 
 enum status trainer_run(struct trainer *trainer, struct error *error)
 {
+    if (trainer->local_steps)
+        TRY(local_steps_begin(trainer->local_steps, error));
     const struct record *last = trainer_last_record(trainer);
     if (last) { /* a regrouping may have cut its end short */
         struct step_end due = step_end_of(trainer, trainer->position.step);
         due.measures &= !record_has_held_out(last);
         TRY(end_step(trainer, due, error));
+    } else {
+        TRY(merge_if_finished(trainer, error)); /* it may have been rescued just before that */
     }
     while (!is_over(trainer) && trainer->job.size < trainer->job.min_size)
         TRY(await_replacements(trainer, error));

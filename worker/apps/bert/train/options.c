@@ -66,6 +66,8 @@ static void settle(const struct cli_command *command, struct train_options *o)
 {
     if (o->model == OPTION_UNSET && !o->model_config && !o->init_from)
         cli_refuse(command, "--model is required, unless --model-config or --init-from gives one");
+    if (o->sync_every && o->comm != COMM_GRADSUM)
+        cli_refuse(command, "--sync-every needs --comm gradsum");
     settle_second_phase(command, o);
     if (o->warmup_steps == OPTION_UNSET)
         o->warmup_steps = (int64_t)min_u64(o->steps / 10, MAX_DEFAULT_WARMUP);
@@ -89,6 +91,7 @@ static const struct train_options unparsed = {
     .clip_norm = 1,
     .held_out_every = 1000,
     .held_out_samples = 2048,
+    .outer_learning_rate = 1,
 };
 
 void options_parse(struct train_options *options, int argc, char **argv)
@@ -175,6 +178,11 @@ void options_parse(struct train_options *options, int argc, char **argv)
          .help = "Update each layer as its sum arrives; clips by the last step's norm"},
         {"order", CLI_CHOICE, &o->order, .help = "Which layer's gradients travel first (priority)",
          .choices = order_names},
+        {"sync-every", CLI_INTEGER, &o->sync_every, "H",
+         "Local steps: ranks send their change in weights every H steps", .min = 1, .max = 1e6},
+        {"outer-learning-rate", CLI_NUMBER, &o->outer_learning_rate, "X",
+         "Of the Nesterov step on their mean change (1)", .max = 10},
+        {"outer-momentum", CLI_NUMBER, &o->outer_momentum, "X", "Of that step (0)", .max = 0.999},
         {0},
     };
     const struct cli_command command = {
@@ -240,6 +248,10 @@ void options_describe_recipe(const struct train_options *options, char *text, si
              o->seed, bert_optimizer_names[o->optimizer], o->learning_rate, o->warmup_steps,
              schedule_names[o->schedule], o->weight_decay, o->clip_norm, o->dropout,
              wire_name(o->wire), on_or_off(o->overlap));
+    size_t used = strlen(text);
+    snprintf(text + used, size - used,
+             "--sync-every %" PRId64 "\n--outer-learning-rate %.15g\n--outer-momentum %.15g\n",
+             o->sync_every, o->outer_learning_rate, o->outer_momentum);
 }
 
 void options_describe(const struct train_options *options, char *text, size_t size)

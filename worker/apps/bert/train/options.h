@@ -51,6 +51,9 @@ struct train_options {
     int comm;            /* enum comm_kind */
     int wire, order;     /* a gradsum_wire and an enum order */
     bool overlap;
+
+    int64_t sync_every; /* 0 without local steps */
+    double outer_learning_rate, outer_momentum;
 };
 
 /* Exits after --help or a mistake. */

@@ -5,6 +5,7 @@
  * Only then does the position move on. A job may fail at any moment, so the model is either that of
  * the position, or can be rolled back to it. In an elastic job the ranks commit first, so that a
  * step is whole on all of them or on none. */
+#include "common/base/clock.h"
 #include "worker/apps/bert/model/backend.h"
 #include "worker/apps/bert/train/schedule.h"
 #include "worker/apps/bert/train/trainer.h"
@@ -156,13 +157,27 @@ static enum status update_all(struct trainer *trainer, struct error *error)
     return STATUS_OK;
 }
 
+static enum status await_fragment(struct trainer *trainer, struct record *record,
+                                  struct error *error)
+{
+    double start = clock_now();
+    TRY(local_steps_await(trainer->local_steps, error));
+    record->times.waiting_seconds += clock_now() - start;
+    return STATUS_OK;
+}
+
 enum status step_settle(struct trainer *trainer, struct record *record, struct error *error)
 {
+    bool has_turn = local_steps_has_turn(trainer->local_steps, record->position.step);
+    if (has_turn)
+        TRY(await_fragment(trainer, record, error));
     TRY(await_buckets(trainer, record, 0, bert_model_bucket_count(trainer->model), error));
     TRY(job_finish_sums(&trainer->job, error));
     TRY(job_commit(&trainer->job, error));
     trainer->model_state = MODEL_UNUSABLE; /* only the device can fail from here on */
     TRY(update_all(trainer, error));
+    if (has_turn)
+        TRY(local_steps_turn(trainer->local_steps, record->position.step, error));
     read_lap(trainer, record);
     return advance(trainer, error);
 }

@@ -7,6 +7,7 @@
 #include "worker/apps/bert/train/checkpoint/checkpoint.h"
 #include "worker/apps/bert/train/exchange/exchange.h"
 #include "worker/apps/bert/train/feed.h"
+#include "worker/apps/bert/train/modes/local_steps.h"
 #include "worker/apps/bert/train/output/output.h"
 
 enum model_state {
@@ -29,7 +30,8 @@ struct trainer {
     struct bert_backend *backend;
     struct bert_config config;
     struct bert_model *model;
-    struct exchange *exchange; /* NULL in a job of one */
+    struct exchange *exchange;       /* NULL unless gradients are summed */
+    struct local_steps *local_steps; /* NULL without them */
     struct extras extras;
 
     struct position position; /* after the last whole step */
@@ -79,6 +81,8 @@ static inline void trainer_close_exchange(struct trainer *trainer)
     if (trainer->exchange)
         trainer->exchange->ops->close(trainer->exchange);
     trainer->exchange = NULL;
+    local_steps_close(trainer->local_steps);
+    trainer->local_steps = NULL;
 }
 
 static inline struct progress_setup trainer_progress_setup(const struct trainer *trainer)

@@ -61,6 +61,7 @@ from gradsum.torch.horovod.collectives import (
 )
 from gradsum.torch.horovod.joining import join
 from gradsum.torch.horovod.operations import Adasum, Average, Max, Min, Product, Sum
+from gradsum.torch.local_steps import LocalSteps
 from gradsum.torch.ops import (
     byteps_push_pull,
     declare,
@@ -96,6 +97,7 @@ __all__ = [
     "DistributedOptimizer",
     "HookState",
     "HorovodInternalError",
+    "LocalSteps",
     "Max",
     "Min",
     "ProcessSet",

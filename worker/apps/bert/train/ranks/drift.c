@@ -25,28 +25,31 @@ static enum status digest_parameter(struct bert_model *model, int index, uint64_
 static enum status compare(const struct bert_model *model, const uint64_t *digests, int ranks,
                            struct error *found)
 {
-    int count = bert_model_parameter_count(model);
+    int parameters = bert_model_parameter_count(model), count = parameters + 1;
     for (int rank = 1; rank < ranks; rank++) {
         for (int i = 0; i < count; i++) {
             if (digests[(size_t)rank * count + i] != digests[i])
                 return FAIL(found, STATUS_MISMATCH, "rank %d's \"%s\" differs from rank 0's", rank,
-                            bert_model_parameter(model, i)->name);
+                            i < parameters ? bert_model_parameter(model, i)->name : "extras");
         }
     }
     return STATUS_OK;
 }
 
-enum status drift_find(struct job *job, struct bert_model *model, struct error *found,
-                       struct error *error)
+enum status drift_find(struct job *job, struct bert_model *model, const struct extras *extras,
+                       struct error *found, struct error *error)
 {
     found->status = STATUS_OK;
     if (job->size == 1)
         return STATUS_OK;
-    int count = bert_model_parameter_count(model);
+    int parameters = bert_model_parameter_count(model), count = parameters + 1;
     uint64_t *own = calloc((size_t)count, sizeof *own);
+    if (!own)
+        return FAIL_MEMORY(error, "comparing ranks");
+    own[parameters] = extras_digest(extras);
     void *all = NULL;
-    enum status status = own ? STATUS_OK : FAIL_MEMORY(error, "comparing ranks");
-    for (int i = 0; !status && i < count; i++)
+    enum status status = STATUS_OK;
+    for (int i = 0; !status && !extras->is_model_own && i < parameters; i++)
         status = digest_parameter(model, i, &own[i], error);
     if (!status)
         status = job_gather(job, own, count * sizeof *own, &all, error);
