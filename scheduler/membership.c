@@ -24,6 +24,7 @@ static const struct {
     {"GRADSUM_LANES", offsetof(Gs__Geometry, lanes_per_order), NULL},
     {"GRADSUM_WORKER_SHARE", offsetof(Gs__Geometry, worker_share), worker_share_names},
     {"GRADSUM_MIN_WORKERS", offsetof(Gs__Geometry, min_machines), NULL},
+    {"GRADSUM_MAX_STALENESS", offsetof(Gs__Geometry, max_staleness), NULL},
 };
 
 void membership_init(struct membership *membership, const struct settings *settings,

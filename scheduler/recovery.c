@@ -287,6 +287,7 @@ static enum status seat(struct scheduler *scheduler, const struct attendance *at
     assert(attendance->workers[0]); /* a majority is present */
     membership->wishes = *attendance->workers[0]->join->wishes;
     membership->wishes.min_machines = min_machines;
+    membership->wishes.max_staleness = roster->geometry.max_staleness;
     TRY(membership_reseat(membership, attendance->workers, attendance->machine_count, error));
     for (uint32_t place = roster_worker_count(roster); place < roster->node_count; place++) {
         struct peer *server = membership_find_server(membership, roster->nodes[place].id);

@@ -72,6 +72,7 @@ Gs__Geometry message_wishes(const struct settings *settings)
     wishes.worker_share = (uint64_t)(settings->worker_share - SETTING_UNSET);
     if (settings->machine_count > 1 && settings->min_machines != SETTING_UNSET)
         wishes.min_machines = (uint64_t)settings->min_machines;
+    wishes.max_staleness = settings->is_asynchronous ? (uint64_t)settings->max_staleness : 0;
     return wishes;
 }
 

@@ -52,7 +52,7 @@ bool geometry_is_within_limits(const Gs__Geometry *geometry)
            is_unset_or_within(geometry->partition_bytes, FRAME_ALIGNMENT, GIB) &&
            geometry->device_partition_bytes <= GIB && geometry->credit <= MAX_CREDIT &&
            geometry->lanes_per_order <= MAX_LANES && geometry->worker_share <= WORKER_SHARE_COUNT &&
-           geometry->min_machines <= MAX_MACHINES;
+           geometry->min_machines <= MAX_MACHINES && geometry->max_staleness <= MAX_STALENESS;
 }
 
 bool geometry_asks_for_nccl(const Gs__Geometry *geometry)
@@ -110,6 +110,7 @@ static struct geometry read_geometry(const Gs__Geometry *geometry)
         .credit = geometry->credit,
         .lanes_per_order = geometry->lanes_per_order,
         .min_machines = geometry->min_machines,
+        .max_staleness = geometry->max_staleness,
     };
 }
 

@@ -31,6 +31,7 @@ struct geometry {
     uint64_t lanes_per_order;  /* for each process */
     uint64_t shares_with_nccl; /* 1 if the workers' share of a GPU tensor goes through NCCL */
     uint64_t min_machines;     /* 0 unless the job is elastic */
+    uint64_t max_staleness;    /* 0 unless training is asynchronous */
 };
 
 struct node {

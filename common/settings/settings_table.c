@@ -55,6 +55,15 @@ const struct setting settings_table[] = {
     {"BYTEPS_FORCE_DISTRIBUTED",
      "Sends a job of one machine through its servers. Set it for every role.",
      FIELD(SETTING_FLAG, force_distributed), .fallback = "0"},
+    {"BYTEPS_ENABLE_ASYNC",
+     "The trainer and the PyTorch wrappers train "
+     "[asynchronously](../guides/slow-links.md#asynchronous-training), on all workers if any has "
+     "it.",
+     FIELD(SETTING_FLAG, is_asynchronous), .fallback = "0", .workers_only = true},
+    {"GRADSUM_MAX_STALENESS",
+     "How many steps a rank may then make that the others have yet to get.",
+     FIELD(SETTING_INTEGER, max_staleness), RANGE(1, MAX_STALENESS), .fallback = "4",
+     .workers_only = true},
     {"GRADSUM_MACHINE_KEY",
      "A token by which a machine's processes find each other. `gradsum-worker` sets it.",
      FIELD(SETTING_TEXT, machine_key), .workers_only = true},
@@ -243,8 +252,6 @@ const struct setting settings_table[] = {
 
     {"DMLC_ENABLE_UCX", "UCX is not supported; unset it, and set DMLC_ENABLE_RDMA=1 for RDMA.",
      .kind = SETTING_REFUSED, .choices = off, .section = "Refused"},
-    {"BYTEPS_ENABLE_ASYNC", "Asynchronous training is not supported.", .kind = SETTING_REFUSED,
-     .choices = off},
     {"DMLC_GROUP_SIZE", "Groups of instances are not supported.", .kind = SETTING_REFUSED,
      .choices = one},
     {0},

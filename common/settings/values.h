@@ -40,6 +40,7 @@ enum {
     MAX_SERVERS = 4096,
     MAX_LOCAL_SIZE = 64,
     MAX_LANES = 16,
+    MAX_STALENESS = 1024,
     MAX_RESTARTS = 1000000,
 };
 
@@ -65,6 +66,8 @@ struct settings {
     int global_rank;        /* BYTEPS_GLOBAL_RANK, or SETTING_UNSET */
     int restart_count;      /* GRADSUM_RESTART_COUNT, or SETTING_UNSET */
     bool force_distributed; /* BYTEPS_FORCE_DISTRIBUTED */
+    bool is_asynchronous;   /* BYTEPS_ENABLE_ASYNC */
+    int max_staleness;      /* GRADSUM_MAX_STALENESS */
 
     char scheduler_host[SETTING_TEXT_SIZE]; /* DMLC_PS_ROOT_URI */
     int scheduler_port;                     /* DMLC_PS_ROOT_PORT */

@@ -127,6 +127,7 @@ static void size_from_window(const struct layout *layout, const Gs__Geometry *wi
 
     geometry->worker_share = wishes->worker_share;
     geometry->min_machines = wishes->min_machines;
+    geometry->max_staleness = wishes->max_staleness;
     uint64_t on_gpus = geometry_device_partition(layout->local_size, layout->reducer_count > 0,
                                                  geometry_asks_for_nccl(wishes));
     geometry->device_partition_bytes =

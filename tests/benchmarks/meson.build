@@ -6,3 +6,7 @@ if has_verbs
   executable('fast-links', 'fast_links/main.c', 'fast_links/nic.c',
     dependencies: [libgradsum_static_dep, engine_dep])
 endif
+if have_bert
+  executable('paced-bert', 'paced_bert.c', meson.project_source_root() / 'worker/apps/bert/main.c',
+    dependencies: bert_train_dep, link_args: '-Wl,--wrap=bert_model_accumulate')
+endif

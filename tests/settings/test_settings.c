@@ -112,7 +112,7 @@ static void test_a_wrong_value_is_named_once(void **state)
         "GRADSUM_RDMA_GID_INDEX=256",
         "DMLC_ENABLE_RDMA=ucx",
         "DMLC_ENABLE_UCX=1",
-        "BYTEPS_ENABLE_ASYNC=1",
+        "GRADSUM_MAX_STALENESS=0",
         "DMLC_GROUP_SIZE=2",
         "GRADSUM_SECRET= ",
         "GRADSUM_SECRET_FILE=/",
@@ -222,7 +222,7 @@ static void test_true_and_false_stand_for_1_and_0(void **state)
         accepted(ROLE_WORKER, ENVIRONMENT(TWO_MACHINES, "DMLC_ENABLE_RDMA=False",
                                           "BYTEPS_ENABLE_ASYNC=False", "BYTEPS_NUMA_ON=False"));
     assert_false(settings_allow_rdma(&off) || off.pin);
-    assert_one_mistake(ROLE_WORKER, ENVIRONMENT("BYTEPS_ENABLE_ASYNC=True"), "is refused");
+    assert_one_mistake(ROLE_WORKER, ENVIRONMENT("DMLC_ENABLE_UCX=True"), "is refused");
 }
 
 static void test_nccls_settings_count_where_ours_are_unset(void **state)

@@ -96,6 +96,10 @@ GRADSUM_API int gradsum_size(const gradsum_context *context);
 GRADSUM_API int gradsum_local_rank(const gradsum_context *context);
 GRADSUM_API int gradsum_local_size(const gradsum_context *context);
 
+/* GRADSUM_MAX_STALENESS if any worker has BYTEPS_ENABLE_ASYNC=1, and otherwise 0. It is for
+ * programs that can train asynchronously, and changes no operation. */
+GRADSUM_API int gradsum_max_staleness(const gradsum_context *context);
+
 /* ---- Elastic jobs ----
  *
  * With GRADSUM_MIN_WORKERS set, the job *regroups* when a machine is lost, leaves or joins. From

@@ -215,10 +215,19 @@ gradsum_status gradsum_check(gradsum_context *context)
     return publish(status == STATUS_OK ? context_check(group_of(context), &error) : status, &error);
 }
 
+static const struct roster *job_roster(const gradsum_context *context)
+{
+    return instance_of(group_of(context))->worker.generations.callers_job->info.roster;
+}
+
+int gradsum_max_staleness(const gradsum_context *context)
+{
+    return (int)job_roster(context)->geometry.max_staleness;
+}
+
 int gradsum_min_size(const gradsum_context *context)
 {
-    const struct roster *job =
-        instance_of(group_of(context))->worker.generations.callers_job->info.roster;
+    const struct roster *job = job_roster(context);
     return (int)(job->geometry.min_machines * job->local_size);
 }
 

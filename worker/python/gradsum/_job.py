@@ -65,6 +65,7 @@ class Job:
         self.rank: int = lib.gradsum_rank(self.context)
         self.size: int = lib.gradsum_size(self.context)
         self.min_size: int = lib.gradsum_min_size(self.context)  # 0 unless it is elastic
+        self.max_staleness: int = lib.gradsum_max_staleness(self.context)  # 0 if it is synchronous
         self.local_rank: int = lib.gradsum_local_rank(self.context)
         self.local_size: int = lib.gradsum_local_size(self.context)
 

@@ -135,6 +135,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "local_rank": (c_int, c_void_p),
     "local_size": (c_int, c_void_p),
     "min_size": (c_int, c_void_p),
+    "max_staleness": (c_int, c_void_p),
     "commit": (c_int, c_void_p),
     "regroup": (c_int, POINTER(c_void_p)),
     "push_pull": _operation(c_char_p, *_BUFFERS, c_int),

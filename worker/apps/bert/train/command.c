@@ -83,9 +83,26 @@ static enum status create_model(struct trainer *trainer, struct error *error)
     }
 }
 
+static enum status check_asynchronous(const struct train_options *options, struct error *error)
+{
+    const char *rival = options->sync_every ? "--sync-every" : NULL;
+    if (options->comm != COMM_GRADSUM)
+        rival = "another --comm than gradsum";
+    if (wire_has_feedback((enum wire_format)options->wire))
+        rival = "a --wire that has error feedback";
+    return rival ? FAIL(error, STATUS_ARGUMENT,
+                        "asynchronous training cannot have %s; drop that, or unset "
+                        "BYTEPS_ENABLE_ASYNC",
+                        rival)
+                 : STATUS_OK;
+}
+
 static enum status open_exchange(struct trainer *trainer, struct error *error)
 {
     const struct train_options *options = &trainer->options;
+    trainer->feed.steps_alone = options->sync_every || trainer->job.max_staleness;
+    if (trainer->job.max_staleness)
+        return check_asynchronous(options, error);
     const struct local_steps_setup local = {&trainer->job, trainer->model, &trainer->extras,
                                             options};
     if (options->sync_every && job_communicates(&trainer->job))

@@ -46,7 +46,6 @@ enum status feed_open(struct feed *feed, const struct train_options *options, in
         .first_phase_steps = options->steps - options->long_steps,
         .rank = rank,
         .ranks = ranks,
-        .steps_alone = options->sync_every > 0,
     };
     TRY(open_corpora(feed, options, error));
     TRY(add_phase(feed, options, options->sequence_length, options->global_batch, error));
@@ -107,11 +106,17 @@ static struct sample_range part_of(struct sample_range whole, uint64_t part, uin
     return (struct sample_range){whole.first + from, to - from};
 }
 
+static struct share share_of(const struct feed *feed, const struct phase *phase,
+                             struct sample_range samples, int rank)
+{
+    struct sample_range own = part_of(samples, (uint64_t)rank, (uint64_t)feed->ranks);
+    return (struct share){own, max_u64(1, divide_up(own.count, (uint64_t)phase->micro_batch))};
+}
+
 struct share feed_share(const struct feed *feed, const struct phase *phase,
                         struct sample_range samples)
 {
-    struct sample_range own = part_of(samples, (uint64_t)feed->rank, (uint64_t)feed->ranks);
-    return (struct share){own, max_u64(1, divide_up(own.count, (uint64_t)phase->micro_batch))};
+    return share_of(feed, phase, samples, feed->rank);
 }
 
 struct sample_range share_micro_batch(const struct share *share, uint64_t index)
@@ -132,14 +137,14 @@ const struct phase *feed_phase(const struct feed *feed, int64_t step)
     return &feed->phases[feed->phase_count == 2 && step >= feed->first_phase_steps];
 }
 
-struct plan feed_plan(const struct feed *feed, const struct position *position)
+struct plan feed_plan_part(const struct feed *feed, const struct position *position, int rank)
 {
     const struct phase *phase = feed_phase(feed, position->step);
     uint64_t epoch_samples = phase->training.passages.count;
     struct sample_range all = {next_sample(position, epoch_samples), phase->global_batch};
-    struct share share = feed_share(feed, phase, all);
+    struct share share = share_of(feed, phase, all, rank);
     struct sample_range averaged = feed->steps_alone ? share.samples : all;
-    struct plan plan = {
+    return (struct plan){
         .step = position->step,
         .phase = phase,
         .share = share,
@@ -150,8 +155,18 @@ struct plan feed_plan(const struct feed *feed, const struct position *position)
         .after.epoch_samples = epoch_samples,
         .after.epochs = position->epochs + (double)all.count / (double)epoch_samples,
     };
-    for (uint64_t i = 0; i < plan.share.micro_batches; i++)
-        loader_expect(phase->loader, share_micro_batch(&plan.share, i));
+}
+
+void feed_expect(const struct plan *plan)
+{
+    for (uint64_t i = 0; i < plan->share.micro_batches; i++)
+        loader_expect(plan->phase->loader, share_micro_batch(&plan->share, i));
+}
+
+struct plan feed_plan(const struct feed *feed, const struct position *position)
+{
+    const struct plan plan = feed_plan_part(feed, position, feed->rank);
+    feed_expect(&plan);
     return plan;
 }
 

@@ -56,6 +56,10 @@ const struct phase *feed_phase(const struct feed *feed, int64_t step);
 /* Plans the step that follows `position`, and has its batches loaded ahead. */
 struct plan feed_plan(const struct feed *feed, const struct position *position);
 
+/* Its two halves, for any rank's part. Any thread may call the first. */
+struct plan feed_plan_part(const struct feed *feed, const struct position *position, int rank);
+void feed_expect(const struct plan *plan);
+
 struct share feed_share(const struct feed *feed, const struct phase *phase,
                         struct sample_range samples);
 struct sample_range share_micro_batch(const struct share *share, uint64_t index);

@@ -11,6 +11,7 @@ static void read_ranks(struct job *job)
     job->local_rank = gradsum_local_rank(job->context);
     job->local_size = gradsum_local_size(job->context);
     job->min_size = gradsum_min_size(job->context);
+    job->max_staleness = job_communicates(job) ? gradsum_max_staleness(job->context) : 0;
 }
 
 static void forget_sums(struct job *job)

@@ -24,6 +24,7 @@ struct job {
     gradsum_context *context;
     int rank, size, local_rank, local_size;
     int min_size;                       /* 0 unless the job is elastic */
+    int max_staleness;                  /* 0 unless training is asynchronous */
     struct job_sum sums[JOB_MOST_SUMS]; /* in flight */
     int sum_count;
 };

@@ -6,6 +6,7 @@
 #include "common/base/clock.h"
 #include "worker/apps/bert/train/checkpoint/own_state.h"
 #include "worker/apps/bert/train/checkpoint/storage.h"
+#include "worker/apps/bert/train/modes/asynchronous.h"
 #include "worker/apps/bert/train/ranks/drift.h"
 #include "worker/apps/bert/train/recovery/regroup.h"
 #include "worker/apps/bert/train/recovery/signals.h"
@@ -59,8 +60,7 @@ static enum status check_skips(struct trainer *trainer, const struct record *rec
                 trainer->has_learnt ? step - trainer->skips + 1 : 1, step, remedy);
 }
 
-/* Reports the latest whole step, unless that has been done. Every rank judges it alike. */
-static enum status publish(struct trainer *trainer, struct error *error)
+enum status trainer_publish(struct trainer *trainer, struct error *error)
 {
     const struct record *record = trainer_record(trainer, trainer->position.step);
     if (trainer->published_step == trainer->position.step)
@@ -186,7 +186,7 @@ static enum status end_step(struct trainer *trainer, struct step_end due, struct
     TRY(merge_if_finished(trainer, error));
     if (due.measures)
         TRY(measure_held_out(trainer, error));
-    TRY(publish(trainer, error));
+    TRY(trainer_publish(trainer, error));
     if (due.compares)
         TRY(check_drift(trainer, error));
     if (due.ends)
@@ -209,7 +209,7 @@ static enum status run_step(struct trainer *trainer, struct plan *plan, struct e
         TRY(local_steps_send(trainer->local_steps, plan->step, error));
     TRY(step_compute(trainer, plan, record, error));
     *plan = feed_plan(&trainer->feed, &record->position);
-    TRY(publish(trainer, error));
+    TRY(trainer_publish(trainer, error));
     TRY(step_collect(trainer, record, error));
     record->sums.signals[signals_first()] = 1;
     TRY(job_start_sum(&trainer->job, &record->sums, sizeof record->sums, error));
@@ -279,6 +279,37 @@ static bool is_over(const struct trainer *trainer)
     return trainer->leaves || step_end_of(trainer, trainer->position.step).ends;
 }
 
+static enum status end_whole_step(struct trainer *trainer, struct error *error)
+{
+    if (reported_signal(trainer))
+        return end_signalled_step(trainer, error);
+    return end_step(trainer, step_end_of(trainer, trainer->position.step), error);
+}
+
+static enum status run_steps(struct trainer *trainer, struct error *error)
+{
+    struct plan plan = feed_plan(&trainer->feed, &trainer->position);
+    while (!is_over(trainer)) {
+        TRY(run_step(trainer, &plan, error));
+        if (trainer->position.step == plan.step && has_work_after(trainer, plan.step))
+            TRY(end_whole_step(trainer, error));
+    }
+    return STATUS_OK;
+}
+
+/* The ranks meet only where a step ends with work, for which they need equal weights. */
+static enum status run_asynchronously(struct trainer *trainer, struct error *error)
+{
+    while (!is_over(trainer)) {
+        int64_t meeting = trainer->position.step + 1;
+        while (!has_work_after(trainer, meeting))
+            meeting++;
+        TRY(asynchronous_run(trainer, meeting, error));
+        TRY(end_whole_step(trainer, error));
+    }
+    return STATUS_OK;
+}
+
 enum status trainer_run(struct trainer *trainer, struct error *error)
 {
     if (trainer->local_steps)
@@ -293,13 +324,6 @@ enum status trainer_run(struct trainer *trainer, struct error *error)
     }
     while (!is_over(trainer) && trainer->job.size < trainer->job.min_size)
         TRY(await_replacements(trainer, error));
-    struct plan plan = feed_plan(&trainer->feed, &trainer->position);
-    while (!is_over(trainer)) {
-        TRY(run_step(trainer, &plan, error));
-        if (trainer->position.step < plan.step || !has_work_after(trainer, plan.step))
-            continue;
-        TRY(reported_signal(trainer) ? end_signalled_step(trainer, error)
-                                     : end_step(trainer, step_end_of(trainer, plan.step), error));
-    }
-    return STATUS_OK;
+    return trainer->job.max_staleness ? run_asynchronously(trainer, error)
+                                      : run_steps(trainer, error);
 }

@@ -16,6 +16,7 @@ struct stepper {
     struct record *record;
     int updated; /* buckets, of the update that was put off */
     bool update_failed;
+    bool is_alone; /* no update is ever put off, and another thread has the position */
 };
 
 static void read_lap(struct trainer *trainer, struct record *record)
@@ -105,7 +106,8 @@ static enum status run_passes(struct stepper *stepper, const struct plan *plan, 
     for (uint64_t i = 0; i < plan->share.micro_batches; i++) {
         const struct bert_batch *batch;
         TRY(loader_take(plan->phase->loader, share_micro_batch(&plan->share, i), &batch, error));
-        bool owed = trainer->position.step < plan->step, last = i == plan->share.micro_batches - 1;
+        bool owed = !stepper->is_alone && trainer->position.step < plan->step;
+        bool last = i == plan->share.micro_batches - 1;
         const struct bert_pass pass = {
             .seed = (uint64_t)trainer->options.seed,
             .step = (uint64_t)plan->step,
@@ -135,6 +137,13 @@ enum status step_compute(struct trainer *trainer, const struct plan *plan, struc
         !job_is_elastic(&trainer->job))
         update_up_to(&stepper, bert_model_bucket_count(trainer->model), &(struct error){0});
     return status;
+}
+
+enum status step_compute_alone(struct trainer *trainer, const struct plan *plan,
+                               struct record *record, struct error *error)
+{
+    struct stepper stepper = {.trainer = trainer, .record = record, .is_alone = true};
+    return run_passes(&stepper, plan, error);
 }
 
 enum status step_collect(struct trainer *trainer, struct record *record, struct error *error)

@@ -133,6 +133,10 @@ enum status origin_share(struct trainer *trainer, struct error *error);
 enum status step_compute(struct trainer *trainer, const struct plan *plan, struct record *record,
                          struct error *error);
 
+/* Only the passes, for asynchronous training. */
+enum status step_compute_alone(struct trainer *trainer, const struct plan *plan,
+                               struct record *record, struct error *error);
+
 /* Waits for the back end, and gives `record` the scores of its passes. */
 enum status step_collect(struct trainer *trainer, struct record *record, struct error *error);
 
@@ -143,6 +147,9 @@ enum status step_settle(struct trainer *trainer, struct record *record, struct e
 
 /* Called once, when the job has a model to start from. */
 enum status trainer_begin(struct trainer *trainer, struct error *error);
+
+/* Reports the latest whole step, unless that has been done. It fails if training has diverged. */
+enum status trainer_publish(struct trainer *trainer, struct error *error);
 
 /* Runs until the last step, --stop-after or a signal. */
 enum status trainer_run(struct trainer *trainer, struct error *error);

@@ -14,11 +14,12 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 import gradsum.torch
+from gradsum.torch import _asynchronous
 from gradsum.torch._averaging.late import Groups, LateGradients
 from gradsum.torch._averaging.parameters import NamedParameters
 from gradsum.torch._averaging.place import stepped_by
 from gradsum.torch.compression import Compression, Compressor
-from gradsum.torch.optimizer import AveragingOptimizer, extend
+from gradsum.torch.optimizer import AveragingOptimizer, DistributedOptimizer, extend
 
 
 def __getattr__(name: str) -> Any:
@@ -124,14 +125,17 @@ def CrossBarrier(
     compression: Compressor = Compression.none,
     backward_passes_per_step: int = 1,
     num_steps: int = 10**6,
-) -> CrossingOptimizer:
+) -> AveragingOptimizer:
     """As DistributedOptimizer(), but step() does not wait, until step number `num_steps`.
 
     It suits any optimizer that updates each parameter from that parameter's gradient alone.
     """
+    named = named_parameters or model.named_parameters()
+    if _asynchronous.is_on():  # there is no barrier to cross
+        return DistributedOptimizer(optimizer, named, compression, backward_passes_per_step)
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("CrossBarrier cannot use LBFGS, which needs all gradients at once")
-    extended = extend(optimizer, CrossingOptimizer, named_parameters or model.named_parameters())
+    extended = extend(optimizer, CrossingOptimizer, named)
     extended._gradients = LateGradients(
         extended._named_parameters, compression, backward_passes_per_step, extended._step_plainly
     )

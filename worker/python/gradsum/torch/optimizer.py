@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from typing_extensions import Self
 
 from gradsum._library import Op
-from gradsum.torch import process_sets
+from gradsum.torch import _asynchronous, process_sets
 from gradsum.torch._averaging import steps
 from gradsum.torch._averaging.gradients import Gradients, Policy
 from gradsum.torch._averaging.parameters import NamedParameters
@@ -42,6 +42,7 @@ class AveragingOptimizer(Optimizer):
     _gradients: Gradients
     _plain: Optimizer
     _named_parameters: Callable[[], NamedParameters]
+    _is_asynchronous = False
 
     def synchronize(self) -> None:
         """Averages the gradients, unless a step's last backward() has."""
@@ -63,6 +64,9 @@ class AveragingOptimizer(Optimizer):
         self._gradients.set_passes(passes)
 
     def step(self, *arguments: Any, **options: Any) -> Any:
+        if self._is_asynchronous:  # parameters may have been added or thawed
+            compression, _, policy = self._gradients.options
+            _asynchronous.enroll(self._named_parameters(), compression, policy.get("ranks"))
         step = super().step
         if getattr(step, "hooked", False):
             loss = step(*arguments, **options)
@@ -153,7 +157,12 @@ def _wrap(
     is_copy: bool,
 ) -> AveragingOptimizer:
     extended = extend(plain, AveragingOptimizer, named)
-    gradients = Gradients(extended._named_parameters, compression, passes, policy, is_copy=is_copy)
+    source = extended._named_parameters
+    if _asynchronous.is_on():
+        ranks = (policy or {}).get("ranks")
+        _asynchronous.enroll(source(), compression, ranks, is_copy=is_copy)
+        source, extended._is_asynchronous = list, True
+    gradients = Gradients(source, compression, passes, policy, is_copy=is_copy)
     extended._gradients = _kept[plain] = gradients
     _wrappers[gradients] = weakref.ref(extended)
     return extended
@@ -230,6 +239,8 @@ def DistributedOptimizer(
         raise ValueError(f"DistributedOptimizer's op is Average, Sum or Adasum, not {op!r}")
     if gradient_predivide_factor != 1 and op != Op.MEAN:
         raise ValueError("gradient_predivide_factor needs op=Average")
+    if op is Adasum and _asynchronous.is_on():
+        raise ValueError("Adasum combines all ranks' steps at once; unset BYTEPS_ENABLE_ASYNC")
     process_sets.check_added(process_set)
     policy = Policy(sums=op == Op.SUM, sparse_as_dense=sparse_as_dense)
     if process_set.process_set_id != 0:

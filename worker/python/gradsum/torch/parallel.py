@@ -1,14 +1,14 @@
 """BytePS's DistributedDataParallel."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._compile import _disable_dynamo
 from typing_extensions import Self
 
-from gradsum.torch import ops
+from gradsum.torch import _asynchronous, ops
 from gradsum.torch._averaging import steps
 from gradsum.torch._averaging.gradients import ModelGradients
 from gradsum.torch._averaging.parameters import NamedParameters
@@ -49,7 +49,12 @@ class DistributedDataParallel(torch.nn.Module):
         def named_parameters() -> NamedParameters:
             return modules["module"].named_parameters() if modules["module"] is not None else ()
 
-        self._gradients = ModelGradients(named_parameters, self._compression, is_copy=is_copy)
+        source: Callable[[], NamedParameters] = named_parameters
+        self._is_asynchronous = _asynchronous.is_on()
+        if self._is_asynchronous:
+            _asynchronous.enroll(source(), self._compression, is_copy=is_copy)
+            source = list
+        self._gradients = ModelGradients(source, self._compression, is_copy=is_copy)
         steps.watch()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -78,7 +83,9 @@ class DistributedDataParallel(torch.nn.Module):
         if not self.module.training:
             return  # evaluation communicates nothing, so one rank may evaluate alone
         self._gradients.is_averaged = False
-        if self.broadcast_buffers and self._gradients.enabled:
+        if self._is_asynchronous:  # parameters may have been added or thawed
+            _asynchronous.enroll(self.module.named_parameters(), self._compression)
+        elif self.broadcast_buffers and self._gradients.enabled:
             buffers = dict(self.module.named_buffers())
             broadcast_tensors((buffers[name] for name in sorted(buffers)), root=0)
 

@@ -90,6 +90,7 @@ class Gradients:
         is_copy: bool = False,
     ) -> None:
         self.set_passes(passes)
+        self._is_idle = source is list  # in a wrapper whose ranks each step by their own gradients
         self._policy = policy or {}
         self._op = Op.SUM if self._policy.get("sums") else Op.MEAN
         self._present: Sequence[int] | None = None  # at the latest meeting, if some were in join()
@@ -129,7 +130,7 @@ class Gradients:
             earlier.tag += "'"
             by_tag[earlier.tag] = earlier
         by_tag[tag] = self
-        absence.is_expected |= "ranks" not in self._policy
+        absence.is_expected |= "ranks" not in self._policy and not self._is_idle
         return tag
 
     @property
@@ -367,7 +368,7 @@ class Gradients:
                 parameter.grad = mean
 
     def synchronize(self) -> None:
-        if self.is_averaged and not self._flights:
+        if self._is_idle or (self.is_averaged and not self._flights):
             return
         round = self._launch()
         self._meet(round.place)

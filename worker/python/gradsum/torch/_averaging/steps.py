@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 
 from gradsum._group import Group
 from gradsum._library import Op
-from gradsum.torch import _backward, _transfer, ops
+from gradsum.torch import _asynchronous, _backward, _transfer, ops
 from gradsum.torch._averaging import gradients
 from gradsum.torch._averaging.gradients import Gradients, ModelGradients
 from gradsum.torch._averaging.parameters import owner_of, was_ever_wrapped
@@ -125,6 +125,7 @@ def before(
     optimizer: Optimizer, arguments: Arguments, keywords: Keywords
 ) -> tuple[Arguments, Keywords]:
     """Returns step()'s arguments, of which the first is the optimizer."""
+    _asynchronous.before_step(optimizer)
     if _equalize(optimizer):
         checked = functools.partial(functools.partial, _call_and_equalize, optimizer)
         if callable(keywords.get("closure")):
@@ -137,3 +138,4 @@ def before(
 def after(optimizer: Optimizer, *_: object) -> None:
     for owner in _owners(optimizer):
         owner.after_step()
+    _asynchronous.after_step(optimizer)

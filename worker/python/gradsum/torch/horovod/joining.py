@@ -5,7 +5,7 @@ import functools
 import torch
 
 from gradsum._group import Group
-from gradsum.torch import _json, broadcasts, ops, optimizer
+from gradsum.torch import _asynchronous, _json, broadcasts, ops, optimizer
 from gradsum.torch._averaging import absence, agreement, gradients
 from gradsum.torch.horovod import operations
 
@@ -13,7 +13,8 @@ from gradsum.torch.horovod import operations
 def join(device: int = -1) -> int:
     """Contributes nothing to the other ranks' allreduces and gradients until all have called it.
     Returns the rank that was last. If that rank has trained meanwhile, all take its weights and its
-    optimizers' state."""
+    optimizers' state. In asynchronous training, all get every rank's changes instead."""
+    _asynchronous.join()
     group = ops.current_group()
     if device < 0:
         device = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
