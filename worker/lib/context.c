@@ -1,5 +1,6 @@
 #include "worker/lib/context.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -217,6 +218,7 @@ static struct group *first_group_in_use(const struct worker *worker)
 static enum status leave_job(struct worker *worker, struct error *error)
 {
     struct group *job = worker->generations.callers_job;
+    assert(job);
     lock(worker);
     for (struct group *group = job; group; group = group->newer) {
         if (group->is_open)

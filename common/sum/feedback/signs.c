@@ -19,7 +19,9 @@ static void take_signs(struct quads *signs, struct quads *block)
     float mean = quads_mean_magnitude(block);
     if (mean < LEAST_MAGNITUDE)
         *block = (struct quads){0};
-    uint32_t scale = nearest_bf16(mean < LEAST_MAGNITUDE ? 0 : isfinite(mean) ? OVERSHOOT * mean : NAN);
+    uint32_t scale = nearest_bf16(mean < LEAST_MAGNITUDE ? 0
+                                  : isfinite(mean)       ? OVERSHOOT * mean
+                                                         : NAN);
     EACH_QUAD (q) {
         signs->at[q] = (quad)(((quad_bits)block->at[q] & SIGN_BIT) | scale);
         block->at[q] -= signs->at[q];

@@ -14,7 +14,7 @@ import gradsum.torch as bps
 from gradsum._library import OK, WIRES, Feedback, Options, last_error, lib
 from gradsum.torch._feedback import counts_of
 from python import ranks, training
-from python.test_elastic_training import KILLED, call, die, me, run
+from python.test_elastic_scripts import KILLED, call, die, me, run
 
 __all__ = ["run"]
 
