@@ -264,7 +264,8 @@ void options_describe(const struct train_options *options, char *text, size_t si
              "--gelu %s\n--cuda-graphs %s\n--fused-gelu %s\n",
              on_or_off(o->resume), o->model == OPTION_UNSET ? "unset" : bert_size_names[o->model],
              o->held_out_every, o->held_out_samples, o->checkpoint_every, o->stop_after,
-             comm_names[o->comm], order_names[o->order], bert_gelu_names[o->gelu],
+             comm_names[o->comm], order_names[o->order],
+             o->gelu == OPTION_UNSET ? "unset" : bert_gelu_names[o->gelu],
              on_or_off(o->cuda_graphs), on_or_off(o->fused_gelu));
     options_describe_recipe(options, text + strlen(text), size - strlen(text));
 }
