@@ -33,12 +33,11 @@ struct rounds {
     pthread_t thread;
     bool has_thread;
 
-    /* The thread's. The first two are equal on all ranks. */
-    int64_t dealt, end;
-    struct tally *tally;
+    struct tally *tally; /* the thread's */
 
     pthread_mutex_t mutex; /* for all the rest */
     pthread_cond_t changed;
+    int64_t dealt, end; /* equal on all ranks; only the thread changes them */
     float *arrays[ARRAY_COUNT];
     int64_t *tickets; /* a ring of this rank's, which the counts below index */
     int64_t received, taken, given, sent;
@@ -226,6 +225,13 @@ enum status rounds_open(const struct rounds_setup *setup, struct rounds **rounds
     return STATUS_OK;
 }
 
+/* How many steps the job makes for each of this rank's. A slow rank's few steps say too little
+ * about the others' many. */
+static float forecast_factor(const struct rounds *self)
+{
+    return fminf((float)self->dealt / (float)self->received, (float)self->setup.job->size);
+}
+
 enum status rounds_take(struct rounds *rounds, int64_t *ticket, struct error *error)
 {
     struct rounds *self = rounds;
@@ -236,8 +242,9 @@ enum status rounds_take(struct rounds *rounds, int64_t *ticket, struct error *er
     float *weights = self->arrays[BEFORE];
     const float *shared = self->arrays[SHARED], *sent = self->arrays[SENT];
     const float *unsent = self->arrays[UNSENT];
+    const float factor = forecast_factor(self);
     for (uint64_t i = 0; i < self->count; i++)
-        weights[i] = shared[i] + (sent[i] + unsent[i]);
+        weights[i] = shared[i] + factor * (sent[i] + unsent[i]);
     pthread_mutex_unlock(&self->mutex);
     if (*ticket >= 0)
         return bert_model_write_values(self->setup.model, BERT_WEIGHTS, 0, weights, self->count,

@@ -1,6 +1,8 @@
 /* The background rounds of asynchronous training. A thread sums whatever changes in weights the
- * ranks have made since the last round, zeros included, and adds them to the *shared* weights. A
- * rank trains on those plus its own changes that have yet to return.
+ * ranks have made since the last round, zeros included, and adds them to the *shared* weights.
+ *
+ * A rank trains on a forecast of those, in which the others have moved as it has since then.
+ * Otherwise all ranks would correct the same error, and together overshoot.
  *
  * The work is numbered *tickets*, one for each of a rank's steps. A rank holds at most the job's
  * staleness of them, and gets a new one for each that a round has merged. So fast ranks take more,
