@@ -250,5 +250,7 @@ int run_main(int argc, char **argv)
     export_job(&job);
     job.makes_secret = !environment_lookup(environ, "GRADSUM_SECRET") &&
                        !environment_lookup(environ, "GRADSUM_SECRET_FILE");
-    return run_job(&job);
+    int status = run_job(&job);
+    remote_free(&job.remote);
+    return status;
 }

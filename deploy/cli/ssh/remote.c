@@ -130,6 +130,12 @@ enum status remote_read(struct remote *remote, int64_t *workers, int64_t *server
     return remote->scheduler_address ? STATUS_OK : place_scheduler(remote, error);
 }
 
+void remote_free(struct remote *remote)
+{
+    free(remote->workers.items);
+    free(remote->servers.items);
+}
+
 void remote_export(const struct remote *remote)
 {
     int port = (int)remote->scheduler_port;

@@ -35,6 +35,8 @@ struct remote {
 enum status remote_read(struct remote *remote, int64_t *workers, int64_t *servers, int64_t *procs,
                         struct error *error);
 
+void remote_free(struct remote *remote);
+
 /* Sets the job's addresses. The scheduler runs on the first worker's host. */
 void remote_export(const struct remote *remote);
 

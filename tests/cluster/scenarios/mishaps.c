@@ -62,8 +62,8 @@ static void refuse_wire_formats(gradsum_context *job, float *values)
     REFUSED(
         gradsum_push_pull(job, "w", values, values, 8, GRADSUM_F32, GRADSUM_SUM, &options, NULL),
         "sent as int8");
-    options.wire = 4;
-    REFUSED(gradsum_barrier(job, &options, NULL), "4 is not a gradsum_wire");
+    options.wire = 6;
+    REFUSED(gradsum_barrier(job, &options, NULL), "6 is not a gradsum_wire");
 
     /* A program built before there were formats has anything at all in that place. */
     options.struct_size = offsetof(gradsum_options, wire);
