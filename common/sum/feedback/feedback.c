@@ -22,6 +22,11 @@ struct feedback_layout feedback_layout_of(enum wire_format wire, uint64_t count)
     return layout;
 }
 
+double feedback_noise_gain(enum wire_format wire)
+{
+    return methods[wire] ? methods[wire]->noise_gain : 1;
+}
+
 /* A history may come from a file, and hold anything. */
 static uint32_t uses_of(const struct feedback *feedback)
 {

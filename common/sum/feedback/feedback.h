@@ -21,6 +21,9 @@ static inline bool wire_has_feedback(enum wire_format wire)
     return feedback_layout_of(wire, 0).history_count > 0;
 }
 
+/* About how many times as large a decoded sum is as the exact one, from noise that has no bias. */
+double feedback_noise_gain(enum wire_format wire);
+
 /* One tensor on one rank. */
 struct feedback {
     enum wire_format wire;

@@ -18,6 +18,8 @@ struct feedback_method {
 
     /* Returns whether the output is finite. */
     bool (*decode)(const struct feedback *feedback, float *output, uint64_t key);
+
+    double noise_gain;
 };
 
 extern const struct feedback_method onebit_method, topk_method;

@@ -3,7 +3,9 @@
 import contextlib
 import json
 
+import numpy
 import pytest
+from safetensors.numpy import load_file
 
 from bert.driver import column, job, read_weights, succeed, train_command
 from bert.train.elastic import Training, on_one_core
@@ -39,6 +41,17 @@ def test_neither_resuming_nor_a_server_changes_a_bit(train, options):
     halves = train("halves", job(3, 1), *options, "--resume")
     assert column(halves, "loss") == column(whole, "loss")
     assert read_weights(halves) == read_weights(whole)
+
+
+def test_adamw_makes_up_for_the_noise_of_one_bit(train):
+    """Its first step moves every weight by the learning rate."""
+
+    def weights_at(rate):
+        output = train(str(rate), job(2, 0), "--wire", "onebit", "--learning-rate", rate, steps=1)
+        return load_file(output / "model.safetensors")["bert.pooler.dense.weight"]
+
+    moves = abs(weights_at(0.02) - weights_at(0.01))
+    assert numpy.median(moves) == pytest.approx(0.015, rel=0.02)
 
 
 @pytest.mark.slow

@@ -58,11 +58,25 @@ static enum status advance(struct trainer *trainer, struct error *error)
     return STATUS_OK;
 }
 
+/* AdamW divides by a gradient's size, so a wire format's noise would shorten its steps. */
+static struct bert_update next_update(const struct trainer *trainer)
+{
+    struct bert_update update = schedule_update(&trainer->options, trainer->position.step);
+    double gain =
+        trainer->exchange ? feedback_noise_gain((enum wire_format)trainer->options.wire) : 1;
+    update.clip_norm *= gain;
+    if (update.optimizer == BERT_ADAMW) {
+        update.learning_rate *= gain;
+        update.weight_decay /= gain;
+    }
+    return update;
+}
+
 /* Takes the update that was put off up to the bucket `end`. */
 static enum status update_up_to(struct stepper *stepper, int end, struct error *error)
 {
     struct trainer *trainer = stepper->trainer;
-    const struct bert_update update = schedule_update(&trainer->options, trainer->position.step);
+    const struct bert_update update = next_update(trainer);
     for (int *bucket = &stepper->updated; *bucket < end; ++*bucket) {
         TRY(await_buckets(trainer, stepper->record, *bucket, *bucket + 1, error));
         trainer->model_state = MODEL_TORN;
@@ -158,7 +172,7 @@ enum status step_collect(struct trainer *trainer, struct record *record, struct 
 /* With --overlap it goes by buckets here too, since that clips differently. */
 static enum status update_all(struct trainer *trainer, struct error *error)
 {
-    const struct bert_update update = schedule_update(&trainer->options, trainer->position.step);
+    const struct bert_update update = next_update(trainer);
     if (!trainer->options.overlap)
         return bert_model_update(trainer->model, &update, error);
     for (int i = 0; i < bert_model_bucket_count(trainer->model); i++)
