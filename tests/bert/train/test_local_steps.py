@@ -116,6 +116,15 @@ def test_a_rank_whose_own_state_is_lost_damaged_or_stale_goes_on_from_rank_0s(tr
     assert column(out, "step") == list(range(1, 11))
 
 
+def test_ranks_keep_their_own_copies_when_they_resume_with_another_format(train, tmp_path):
+    """The next step's loss comes from the copies alone."""
+    train("same", "--stop-after", 5, workers=2)
+    shutil.copytree(tmp_path / "same", tmp_path / "other")
+    train("same", "--stop-after", 1, "--resume", workers=2)
+    train("other", "--stop-after", 1, "--resume", "--wire", "topk", "--sync-every", 3, workers=2)
+    assert column(tmp_path / "other", "loss") == column(tmp_path / "same", "loss")
+
+
 def test_survivors_and_a_newcomer_keep_one_anchor(tmp_path, corpus):
     """The ranks compare their anchors before the checkpoint, and would fail."""
     with contextlib.ExitStack() as cleanup:
@@ -134,6 +143,13 @@ def test_survivors_and_a_newcomer_keep_one_anchor(tmp_path, corpus):
     assert len(own_states(run.output(), steps)) >= 2
 
 
-def test_a_baseline_cannot_take_local_steps(corpus, tmp_path):
-    options = ("--sync-every", 4, "--comm", "gloo")
-    assert "needs --comm gradsum" in refusal(*train_command(corpus, tmp_path, *options))
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--sync-every 4 --comm gloo", "needs --comm gradsum"),
+        ("--outer-learning-rate 0.3", "need --sync-every"),
+        ("--outer-momentum 0.8", "need --sync-every"),
+    ],
+)
+def test_options_that_could_have_no_effect_are_refused(corpus, tmp_path, options, cause):
+    assert cause in refusal(*train_command(corpus, tmp_path, *options.split()))

@@ -41,6 +41,24 @@ static const struct size_defaults *defaults_for(const struct bert_config *config
     return row;
 }
 
+static const struct train_options unparsed = {
+    .sequence_length = 128,
+    .global_batch = 256,
+    .model = OPTION_UNSET,
+    .long_steps = OPTION_UNSET,
+    .dropout = OPTION_UNSET,
+    .gelu = OPTION_UNSET,
+    .learning_rate = OPTION_UNSET,
+    .warmup_steps = OPTION_UNSET,
+    .checkpoint_every = OPTION_UNSET,
+    .keep_checkpoints = 3,
+    .weight_decay = 0.01,
+    .clip_norm = 1,
+    .held_out_every = 1000,
+    .held_out_samples = 2048,
+    .outer_learning_rate = 1,
+};
+
 static void settle_second_phase(const struct cli_command *command, struct train_options *o)
 {
     if (!o->long_length) {
@@ -68,6 +86,9 @@ static void settle(const struct cli_command *command, struct train_options *o)
         cli_refuse(command, "--model is required, unless --model-config or --init-from gives one");
     if (o->sync_every && o->comm != COMM_GRADSUM)
         cli_refuse(command, "--sync-every needs --comm gradsum");
+    if (!o->sync_every && (o->outer_learning_rate != unparsed.outer_learning_rate ||
+                           o->outer_momentum != unparsed.outer_momentum))
+        cli_refuse(command, "--outer-learning-rate and --outer-momentum need --sync-every");
     settle_second_phase(command, o);
     if (o->warmup_steps == OPTION_UNSET)
         o->warmup_steps = (int64_t)min_u64(o->steps / 10, MAX_DEFAULT_WARMUP);
@@ -75,24 +96,6 @@ static void settle(const struct cli_command *command, struct train_options *o)
         o->checkpoint_every =
             o->resume || o->steps >= USUAL_CHECKPOINT_EVERY ? USUAL_CHECKPOINT_EVERY : 0;
 }
-
-static const struct train_options unparsed = {
-    .sequence_length = 128,
-    .global_batch = 256,
-    .model = OPTION_UNSET,
-    .long_steps = OPTION_UNSET,
-    .dropout = OPTION_UNSET,
-    .gelu = OPTION_UNSET,
-    .learning_rate = OPTION_UNSET,
-    .warmup_steps = OPTION_UNSET,
-    .checkpoint_every = OPTION_UNSET,
-    .keep_checkpoints = 3,
-    .weight_decay = 0.01,
-    .clip_norm = 1,
-    .held_out_every = 1000,
-    .held_out_samples = 2048,
-    .outer_learning_rate = 1,
-};
 
 void options_parse(struct train_options *options, int argc, char **argv)
 {

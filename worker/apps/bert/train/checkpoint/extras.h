@@ -27,7 +27,10 @@ struct extra {
 struct extras {
     struct extra arrays[MOST_EXTRAS];
     int count;
-    bool is_model_own; /* the weights and the optimizer's state differ between ranks */
+
+    /* NULL unless the model and its optimizer differ between ranks. It then has the job's weights.
+     */
+    const struct extra *anchor;
 };
 
 /* The array of this name, which the first call fills with zeros. Every rank makes the same calls,

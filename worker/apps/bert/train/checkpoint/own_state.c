@@ -17,7 +17,7 @@ enum {
 
 static bool has_own_state(const struct checkpoint_run *run)
 {
-    return run->extras->is_model_own || extras_have(run->extras, EXTRA_OWN);
+    return run->extras->anchor || extras_have(run->extras, EXTRA_OWN);
 }
 
 static enum status find_folder(char folder[PATH_MAX], const struct checkpoint_order *order,
@@ -28,19 +28,21 @@ static enum status find_folder(char folder[PATH_MAX], const struct checkpoint_or
     return path_join(folder, order->folder, name, error);
 }
 
-/* A run may pass a step twice, with other options. This tells which time a rank's state is from. */
+/* A run may pass a step twice, with other options. The job's weights tell which time a rank's state
+ * is from, whatever options it resumes with. */
 static enum status digest_shared(const struct checkpoint_run *run, uint64_t *digest,
                                  struct error *error)
 {
-    *digest = extras_digest(run->extras);
-    if (run->extras->is_model_own)
-        return STATUS_OK;
     uint64_t count = bert_model_value_count(run->model);
+    if (run->extras->anchor) {
+        *digest = XXH3_64bits(run->extras->anchor->values, count * sizeof(float));
+        return STATUS_OK;
+    }
     float *weights = calloc(count, sizeof *weights);
     if (!weights)
         return FAIL_MEMORY(error, "a copy of the weights");
     enum status status = bert_model_read_values(run->model, BERT_WEIGHTS, 0, weights, count, error);
-    *digest = XXH3_64bits_withSeed(weights, count * sizeof *weights, *digest);
+    *digest = XXH3_64bits(weights, count * sizeof *weights);
     free(weights);
     return status;
 }
@@ -51,7 +53,7 @@ static enum status write_files(const struct checkpoint_run *run, const struct po
     struct checkpoint_state state;
     TRY(checkpoint_describe(run, position, &state, error));
     TRY(digest_shared(run, &state.shared_digest, error));
-    if (run->extras->is_model_own) {
+    if (run->extras->anchor) {
         TRY(export_plane(draft, WEIGHTS_FILE, run->model, BERT_WEIGHTS, error));
         TRY(checkpoint_write_moments(run, draft, error));
     }
@@ -130,7 +132,7 @@ enum status own_state_resume(const struct checkpoint_run *run, const struct chec
                     lack.message);
         return STATUS_OK;
     }
-    if (run->extras->is_model_own) {
+    if (run->extras->anchor) {
         TRY(checkpoint_read_planes(run, path, error));
         TRY(bert_model_restore(run->model, &state.optimizer, error));
     }

@@ -12,7 +12,7 @@ struct checkpoint_state {
     struct position position;
     struct bert_optimizer_state optimizer;
     uint64_t vocabulary_digest, corpus_digest;
-    uint64_t shared_digest; /* in a rank's own state, of what all ranks had then; or else 0 */
+    uint64_t shared_digest; /* in a rank's own state, of the job's weights then; or else 0 */
     char recipe[1024];      /* from options_describe_recipe() */
 };
 

@@ -36,8 +36,8 @@ enum status local_steps_open(const struct local_steps_setup *setup, struct local
         return FAIL_MEMORY(error, "local steps");
     self->setup = *setup;
     uint64_t count = bert_model_value_count(setup->model);
-    setup->extras->is_model_own = true;
     TRY(extras_take(setup->extras, "anchor", count, EXTRA_SHARED, &self->anchor, error));
+    setup->extras->anchor = self->anchor;
     TRY(extras_take(setup->extras, "outer_momentum", count, EXTRA_SHARED, &self->momentum, error));
     TRY(extras_take(setup->extras, "sent", count, EXTRA_OWN, &self->sent, error));
     self->fragments = (struct fragments){

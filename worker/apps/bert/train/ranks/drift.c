@@ -49,7 +49,7 @@ enum status drift_find(struct job *job, struct bert_model *model, const struct e
     own[parameters] = extras_digest(extras);
     void *all = NULL;
     enum status status = STATUS_OK;
-    for (int i = 0; !status && !extras->is_model_own && i < parameters; i++)
+    for (int i = 0; !status && !extras->anchor && i < parameters; i++)
         status = digest_parameter(model, i, &own[i], error);
     if (!status)
         status = job_gather(job, own, count * sizeof *own, &all, error);
