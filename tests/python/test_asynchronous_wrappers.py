@@ -1,8 +1,8 @@
 """The wrappers with BYTEPS_ENABLE_ASYNC=1. Each step adds 1 to its rank's weight, so the weights
 count the changes that have been applied."""
 
+import gc
 import os
-import signal
 import threading
 from unittest import mock
 
@@ -12,8 +12,11 @@ from torch import nn
 
 import gradsum
 import gradsum.torch as bps
-from gradsum.torch import _rounds
+from gradsum.torch import _asynchronous, _rounds
 from python import ranks
+from python.test_elastic_scripts import KILLED, call, die, me, run
+
+__all__ = ["run"]
 
 ASYNCHRONOUS = {"BYTEPS_ENABLE_ASYNC": 1}
 
@@ -115,13 +118,87 @@ def test_the_others_go_on_with_the_changes_of_a_rank_that_just_exits():
     ranks.succeed(exit_early)
 
 
+def drop_models():
+    """Rank 2 drops two models of one kind, as a garbage collector may on one rank first. The others
+    notice that in opposite orders."""
+    bps.init()
+    go_on, first_has_gone_on = _rounds.Rounds._go_on_among, threading.Event()
+    twins = [WRAPPERS[0](Counts()) for _ in range(2)]
+    first = _asynchronous._changes_of[twins[bps.rank() % 2][0].counts].rounds
+
+    def go_on_in_turn(rounds, stages):
+        assert rounds is first or first_has_gone_on.wait(ranks.PATIENCE)
+        go_on(rounds, stages)
+        first_has_gone_on.set()
+
+    mock.patch.object(_rounds.Rounds, "_go_on_among", go_on_in_turn).start()
+    bps.barrier()
+    if bps.rank() == 2:
+        twins.clear()
+        gc.collect()
+    for joins in 1, 2:
+        for steps, twin in zip((1, 5), twins, strict=False):
+            train(*twin, steps)
+        bps.join()
+        for steps, (model, _) in zip((1, 5), twins, strict=False):
+            assert model.counts.tolist() == [joins * steps, joins * steps, 0]
+    bps.shutdown()
+
+
+def test_the_others_keep_training_and_joining_models_that_a_rank_has_dropped():
+    ranks.succeed(drop_models, machines=(0, 1, 2), **ASYNCHRONOUS)
+
+
+def regroup():
+    """Machine a is lost, and c replaces it. The weights count steps, whoever makes them."""
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = bps.DistributedOptimizer(plain_for(model), model.named_parameters())
+    assert not (me("c") and _asynchronous._running)  # their first vote would end the job
+    state = bps.elastic.TorchState(model, optimizer, sizes=[])
+
+    @bps.elastic.run
+    def run_epochs(state):
+        while 1 not in state.sizes or state.sizes[-2:] != [2, 2]:
+            before = model.weight.item()
+            for step in range(3):
+                if me("a") and len(state.sizes) == 2 and step == 2:
+                    die()
+                train(lambda: model.weight.sum(), optimizer, 1)
+            bps.join()
+            assert model.weight.item() - before == pytest.approx(3 * bps.size(), abs=0.1)
+            state.sizes.append(bps.size())
+            if bps.size() == 1:
+                call("c")
+            state.commit()
+
+    run_epochs(state)
+
+
+def test_an_elastic_script_goes_on_after_a_loss_and_a_join(run):
+    run(regroup, names="abc", workers=2, least=1, ends=[KILLED, 0, 0], **ASYNCHRONOUS)
+
+
+def ask_for_what_needs_synchronous_steps():
+    bps.init()
+    with pytest.raises(ValueError, match="asynchronous training cannot have topk"):
+        bps.DistributedOptimizer(plain_for(Counts()), compression=bps.Wire("topk"))
+    with pytest.raises(ValueError, match="asynchronous training cannot have local steps"):
+        bps.LocalSteps(plain_for(Counts()), 8)
+
+
+def test_what_needs_synchronous_steps_is_refused():
+    ranks.succeed(ask_for_what_needs_synchronous_steps, **ASYNCHRONOUS)
+
+
 def go_wrong(how):
     bps.init()
     model, optimizer = WRAPPERS[0](Counts())
     if how == "weights":
         model.counts.data += bps.rank()
     elif bps.rank() == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
+        while not model.counts[0]:  # until rank 0 is where it expects the error
+            train(model, optimizer, 1)
+        die()
     with pytest.raises(
         gradsum.Error, match={"weights": "different weights", "killed": "lost"}[how]
     ):

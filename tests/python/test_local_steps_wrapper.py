@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import gradsum
 import gradsum.torch as bps
 from python import ranks
 
@@ -141,6 +142,24 @@ def keep_turns_through_skipped_steps():
     assert weights(model).isfinite().all()
 
 
+def leave_frozen_weights_alone():
+    model, plain = make()
+    frozen = model[0].requires_grad_(False)
+    before = weights(frozen)
+    optimizer = bps.LocalSteps(plain, 8, bps.Wire("onebit"))
+    train(model, optimizer, bps.rank(), range(20))
+    optimizer.finish()
+    assert torch.equal(weights(frozen), before)
+
+
+def notice_different_outer_steps():
+    model, plain = make()
+    optimizer = bps.LocalSteps(plain, 8, outer_lr=1 - bps.rank() / 4)
+    train(model, optimizer, bps.rank(), range(3))
+    with pytest.raises(gradsum.Error, match="give all the same outer_lr"):
+        optimizer.finish()
+
+
 def check_all():
     bps.init()
     resume_to_the_same_bits()
@@ -148,6 +167,8 @@ def check_all():
     end_at_the_mean()
     end_equal_from_unequal_weights_and_steps()
     keep_turns_through_skipped_steps()
+    leave_frozen_weights_alone()
+    notice_different_outer_steps()
     for options in (0,), (2.5,), (8, bps.Compression.none, 0.7, 1):
         with pytest.raises(ValueError, match="must be"):
             bps.LocalSteps(make()[1], *options)

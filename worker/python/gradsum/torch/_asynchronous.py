@@ -5,6 +5,7 @@ the other ranks' changes are added to the weights at the end of each step.
 """
 
 import contextlib
+import gc
 import itertools
 import multiprocessing.util
 import weakref
@@ -19,6 +20,7 @@ from gradsum._group import Group, create_group
 from gradsum._library import Error
 from gradsum.torch import _flat, _transfer, ops, process_sets
 from gradsum.torch._averaging import agreement, digest
+from gradsum.torch._averaging.gradients import namesakes
 from gradsum.torch._averaging.parameters import NamedParameters
 from gradsum.torch._rounds import Rounds, Stage
 from gradsum.torch.compression import Compressor, wire_of
@@ -42,8 +44,13 @@ def enroll(
     is_copy: bool = False,
 ) -> None:
     """Gives rounds to those parameters that are trainable and have none yet. They start at once,
-    so a rank need never make a step. Those of a copy wait for one: a single rank may keep it."""
-    wire_of(compression).check_needs_no_name("asynchronous training")
+    so a rank need never make a step. Those of a copy wait for one: a single rank may keep it. A
+    newcomer's wait too, since it may start nothing until it has met the others in elastic.run."""
+    if (wire := wire_of(compression)).residuals:
+        raise ValueError(
+            f"asynchronous training cannot have {wire.name}, or any format with error feedback; "
+            "use int8, or unset BYTEPS_ENABLE_ASYNC"
+        )
     new = {p: name for name, p in named if p.requires_grad and p not in _changes_of}
     if not new:
         return
@@ -53,7 +60,9 @@ def enroll(
     for parameter in parameters:
         _changes_of[parameter] = changes
     if not is_copy:
-        changes.start()
+        changes.share()
+        if not ops.current_group().job.is_awaited:
+            changes.start()
 
 
 class Changes:
@@ -72,6 +81,8 @@ class Changes:
         ]
         self._form = _flat.zeros_for(self._views(), "meta")
         self.world: Group | None = None  # in which the latest rounds were started
+        self._members: Sequence[int] = ()  # its ranks that still had these parameters at their end
+        self.label = ""  # their group's name, once all ranks are known to have these parameters
         self.rounds: Rounds | None = None
         self._before: Tensor | None = None  # the weights, during a step
         self._owed: Tensor | None = None  # what a narrow type could not yet take up
@@ -89,20 +100,30 @@ class Changes:
     def _read(self) -> Tensor:
         return _flat.read(self._views(), "cpu").to(self._form.dtype)
 
+    def share(self) -> None:
+        """Two models of one kind need different labels, since their threads make new groups in any
+        order when a rank leaves."""
+        if not self.label:
+            counts, description = namesakes(), digest.of_value((self._name, self._ranks))
+            counts[description] += 1
+            self.label = f"{self._name}, {description % 2**32:08x}.{counts[description]}"
+
     def start(self) -> Rounds:
         world = ops.current_group()
         if self.rounds and self.world is world:
             return self.rounds
-        group = create_group(world.job, process_sets.subgroup(self._ranks).ranks, self._name)
+        if self.world is not world:
+            self._members = process_sets.subgroup(self._ranks).ranks
+        self.share()
+        group = create_group(world.job, self._members, self.label)
         self.rounds = Rounds(group, self._compression, self._form)
         self.world, self._owed = world, None
         weakref.finalize(self, _leave_if_running, weakref.ref(self.rounds)).atexit = False
         _running.add(self.rounds)
         if _finish_for_good not in world.before_close:
             world.before_close.append(_finish_for_good)
-            multiprocessing.util.Finalize(
-                None, _leave_all, exitpriority=1
-            )  # before the job is left
+            # At exit, this runs before the job is left.
+            multiprocessing.util.Finalize(None, _leave_all, exitpriority=1)
         return self.rounds
 
     def before_step(self) -> None:
@@ -133,7 +154,7 @@ class Changes:
             weights = self._read()
             _transfer.broadcast(rounds.group, weights, 0).wait()
             _flat.write(self._views(), weights)
-        self.rounds = None
+        self.rounds, self._members = None, rounds.group.ranks
         rounds.group.close()
 
 
@@ -169,7 +190,11 @@ def _finish(some: list[Changes]) -> None:
 
 def join() -> None:
     """Returns once all ranks have called it, with equal weights. They may then train on."""
-    started = [each for each in list(_alive.values()) if each.world and is_on()]
+    if not is_on():
+        return
+    if any(each.world not in (None, ops.current_group()) for each in list(_alive.values())):
+        gc.collect()  # or some ranks might wait for a model that the others have dropped
+    started = [each for each in list(_alive.values()) if each.label]
     for changes in started:
         changes.start()  # the job may be a new one
     _finish(started)

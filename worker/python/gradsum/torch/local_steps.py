@@ -9,7 +9,7 @@ came back, so after loading it the fragment is simply sent again.
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,14 +18,17 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from gradsum._library import Op
-from gradsum.torch import _flat, _transfer, broadcasts, ops
+from gradsum._library import Error, Op
+from gradsum.torch import _asynchronous, _flat, _transfer, broadcasts, ops
+from gradsum.torch._averaging import digest
 from gradsum.torch._averaging.gradients import Gradients
+from gradsum.torch._averaging.parameters import no_parameters
 from gradsum.torch._averaging.steps import parameters_of
 from gradsum.torch.compression import Compression, Compressor, Wire, wire_of
 from gradsum.torch.optimizer import AveragingOptimizer, extend
 
 _FRAGMENTS = 8
+_BLOCK = 64  # elements that a wire format codes together
 _KEY = "local_steps"  # in the optimizer's state_dict()
 
 
@@ -41,24 +44,48 @@ class _State:
 
 
 class _Mean:
-    """A fragment's mean change in flight, beside whether any rank is still training."""
+    """A fragment's mean change in flight, beside whether any rank is still training. The ranks also
+    compare their anchors, since nothing else would ever bring those together."""
 
     def __init__(
-        self, name: str, change: Tensor, compression: Compressor, wire: Wire, trains: bool
+        self,
+        name: str,
+        anchor: Tensor,
+        parts: Sequence[Tensor],
+        compression: Compressor,
+        wire: Wire,
+        *,
+        trains: bool,
     ) -> None:
+        """The change has a part for each parameter. No two share a block, in which onebit's noise
+        would move one that is frozen."""
         self.group, self._compression = ops.current_group(), compression
-        sent, self._context = compression.compress(change)
+        gaps = [-len(part) % _BLOCK if wire.residuals else 0 for part in parts]
+        zeros = anchor.new_zeros(_BLOCK)
+        pieces = [
+            each for part, gap in zip(parts, gaps, strict=True) for each in (part, zeros[:gap])
+        ]
+        self._counts = [len(piece) for piece in pieces]
+        sent, self._context = compression.compress(torch.cat(pieces))
         self._mean = torch.empty_like(sent)
-        self._trains = flag = torch.tensor(trains, dtype=torch.uint8, device="cpu")
+        own = digest.of_tensors([anchor])[0]
+        self._votes = votes = torch.tensor([trains, own, -own], device="cpu")
         self._transfers = [
-            _transfer.allreduce(self.group, flag, flag, Op.MAX, f"{name}, trains"),
+            _transfer.allreduce(self.group, votes, votes, Op.MAX, f"{name}, votes"),
             _transfer.allreduce(self.group, sent, self._mean, Op.MEAN, name, wire=wire),
         ]
 
     def wait(self) -> tuple[Tensor, bool]:
         for transfer in self._transfers:
             transfer.wait()
-        return self._compression.decompress(self._mean, self._context), bool(self._trains)
+        any_trains, highest, lowest_negated = self._votes.tolist()
+        if highest != -lowest_negated:
+            raise Error(
+                "the ranks' outer steps have led to different weights; give all the same outer_lr "
+                "and outer_momentum, and load their states from the same checkpoint"
+            )
+        pieces = self._compression.decompress(self._mean, self._context).split(self._counts)
+        return torch.cat(pieces[::2]), bool(any_trains)
 
 
 class LocalStepsOptimizer(AveragingOptimizer):
@@ -89,9 +116,9 @@ class LocalStepsOptimizer(AveragingOptimizer):
         # No later mean would make up for the error of a format with feedback.
         wire = Wire("int8", lambda: self._outer.turns) if self._wire.residuals else self._wire
         for index, anchor in enumerate(self._outer.anchors):
-            views, name = self._fragment(index), f"{self._name(index)}, merged"
+            views = self._fragment(index)
             change = anchor - _flat.read(views, anchor.device)
-            anchor -= _Mean(name, change, self._compression, wire, False).wait()[0]
+            anchor -= self._start_mean("last fragment", index, change, wire, trains=False).wait()[0]
             _flat.write(views, anchor)
         self._outer.credit = 0
 
@@ -133,8 +160,13 @@ class LocalStepsOptimizer(AveragingOptimizer):
         views = _flat.views_of(parameters_of(self))
         return [view.tensor_split(_FRAGMENTS)[index] for view in views]
 
-    def _name(self, index: int) -> str:
-        return f"fragment {index} of {self._outer.anchors[index].numel()}, {self._gradients.tag}"
+    def _start_mean(
+        self, kind: str, index: int, change: Tensor, wire: Wire, *, trains: bool
+    ) -> _Mean:
+        anchor = self._outer.anchors[index]
+        name = f"{kind} {index} of {len(anchor)}, {self._gradients.tag}"
+        parts = change.split([view.numel() for view in self._fragment(index)])
+        return _Mean(name, anchor, parts, self._compression, wire, trains=trains)
 
     def _in_flight(self) -> _Mean | None:
         return self._mean if self._mean and self._mean.group.is_open else None
@@ -159,8 +191,8 @@ class LocalStepsOptimizer(AveragingOptimizer):
             self._set_out(trains=True)
 
     def _send(self, change: Tensor, *, trains: bool) -> None:
-        name = self._name(self._outer.turns % _FRAGMENTS)
-        self._mean = _Mean(name, change, self._compression, self._wire, trains)
+        index = self._outer.turns % _FRAGMENTS
+        self._mean = self._start_mean("fragment", index, change, self._wire, trains=trains)
 
     def _set_out(self, *, trains: bool) -> None:
         outer = self._outer
@@ -235,7 +267,9 @@ def _wrap(
     is_copy: bool,
 ) -> LocalStepsOptimizer:
     extended = extend(plain, LocalStepsOptimizer, None)
-    extended._gradients = Gradients(list, compression, policy={"ranks": []}, is_copy=is_copy)
+    extended._gradients = Gradients(
+        no_parameters, compression, policy={"ranks": []}, is_copy=is_copy
+    )
     extended.sync_every, extended._compression, extended._outer = sync_every, compression, _State()
     extended.outer_lr, extended.outer_momentum = outer_lr, outer_momentum
     weak = weakref.proxy(extended)
@@ -261,4 +295,6 @@ def LocalSteps(
             f"outer_lr must not be negative, and outer_momentum must be at least 0 and under 1; "
             f"they are {outer_lr} and {outer_momentum}"
         )
+    if _asynchronous.is_on():
+        raise ValueError("asynchronous training cannot have local steps; unset BYTEPS_ENABLE_ASYNC")
     return _wrap(optimizer, sync_every, compression, outer_lr, outer_momentum, is_copy=False)

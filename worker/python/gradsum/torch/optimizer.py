@@ -14,7 +14,7 @@ from gradsum._library import Op
 from gradsum.torch import _asynchronous, process_sets
 from gradsum.torch._averaging import steps
 from gradsum.torch._averaging.gradients import Gradients, Policy
-from gradsum.torch._averaging.parameters import NamedParameters
+from gradsum.torch._averaging.parameters import NamedParameters, no_parameters
 from gradsum.torch.compression import Compression, Compressor
 from gradsum.torch.horovod import adasum_steps
 from gradsum.torch.horovod.operations import Adasum, Reduction
@@ -161,7 +161,7 @@ def _wrap(
     if _asynchronous.is_on():
         ranks = (policy or {}).get("ranks")
         _asynchronous.enroll(source(), compression, ranks, is_copy=is_copy)
-        source, extended._is_asynchronous = list, True
+        source, extended._is_asynchronous = no_parameters, True
     gradients = Gradients(source, compression, passes, policy, is_copy=is_copy)
     extended._gradients = _kept[plain] = gradients
     _wrappers[gradients] = weakref.ref(extended)
@@ -192,7 +192,7 @@ def _wrap_for_adasum(
 ) -> AveragingOptimizer:
     """Pickles hold this function's name and arguments."""
     extended = extend(plain, AdasumOptimizer, named)
-    extended._gradients = Gradients(list, compression, policy={"ranks": []})  # of none
+    extended._gradients = Gradients(no_parameters, compression, policy={"ranks": []})
     extended._combiner = adasum_steps.Combiner(compression, ranks)
     return extended
 

@@ -11,7 +11,7 @@ from typing_extensions import Self
 from gradsum.torch import _asynchronous, ops
 from gradsum.torch._averaging import steps
 from gradsum.torch._averaging.gradients import ModelGradients
-from gradsum.torch._averaging.parameters import NamedParameters
+from gradsum.torch._averaging.parameters import NamedParameters, no_parameters
 from gradsum.torch.broadcasts import broadcast_parameters, broadcast_tensors
 from gradsum.torch.compression import Compression, Compressor
 from gradsum.torch.optimizer import share_everything
@@ -53,7 +53,7 @@ class DistributedDataParallel(torch.nn.Module):
         self._is_asynchronous = _asynchronous.is_on()
         if self._is_asynchronous:
             _asynchronous.enroll(source(), self._compression, is_copy=is_copy)
-            source = list
+            source = no_parameters
         self._gradients = ModelGradients(source, self._compression, is_copy=is_copy)
         steps.watch()
 

@@ -14,7 +14,7 @@ from gradsum._group import Group
 from gradsum._library import Op
 from gradsum.torch import _backward, _sparse, ops, process_sets
 from gradsum.torch._averaging import absence, agreement, digest
-from gradsum.torch._averaging.parameters import NamedParameters, Parameters
+from gradsum.torch._averaging.parameters import NamedParameters, Parameters, no_parameters
 from gradsum.torch._averaging.place import (
     AGAIN,
     BACKWARD,
@@ -90,7 +90,7 @@ class Gradients:
         is_copy: bool = False,
     ) -> None:
         self.set_passes(passes)
-        self._is_idle = source is list  # in a wrapper whose ranks each step by their own gradients
+        self._is_idle = source is no_parameters
         self._policy = policy or {}
         self._op = Op.SUM if self._policy.get("sums") else Op.MEAN
         self._present: Sequence[int] | None = None  # at the latest meeting, if some were in join()

@@ -11,6 +11,11 @@ from torch import Tensor
 NamedParameters = Iterable[tuple[str, Tensor]]
 
 
+def no_parameters() -> NamedParameters:
+    """The source of a wrapper whose ranks each step by their own gradients."""
+    return []
+
+
 class Owner(Protocol):
     def before_accumulation(self, parameter: Tensor) -> None: ...
 
