@@ -86,6 +86,17 @@ def test_local_steps_take_the_longer_of_their_compute_and_their_share_of_a_sum()
     assert "of f32 every 10 steps," in run(f"{job} --sync-every 10").stdout
 
 
+@pytest.mark.parametrize(
+    ("staleness", "computes", "sums"), [(1, 1, 2), (4, 1 / 4, 1 / 2), (100, 1, 0)]
+)
+def test_asynchronous_steps_share_two_rounds_among_their_staleness(staleness, computes, sums):
+    job = "--workers 4 --servers 0 --rate 1gbit --model bert-base --compute-ms 1000"
+    one_sum = 1.5 * 4 * 110_106_428 * 8 / 1e9
+    result = plan(f"{job} --max-staleness {staleness}")
+    assert result["predicted_s"] == pytest.approx(computes + sums * one_sum, rel=0.02)
+    assert result["bound_s"] == pytest.approx(one_sum / staleness, rel=1e-5)
+
+
 def test_error_feedback_on_a_fast_link_is_limited_by_one_core():
     result = plan("--workers 4 --rate 100gbit --bytes 16G --wire topk --sum-gb-per-s 10")
     assert result["modes"]["cpu"]["limit"] == "worker_cores"
@@ -297,6 +308,8 @@ def test_rates_are_read_in_their_usual_spellings(rate):
         ("--bytes 4 --dtype f16 --wire int8", "--wire int8 is for f32, not f16"),
         ("--bytes 4 --dtype f16 --wire topk", "--wire topk is for f32, not f16"),
         ("--bytes 4 --sync-every 8", "--sync-every needs --model and --compute-ms"),
+        ("--bytes 4 --max-staleness 4", "--max-staleness needs --model and --compute-ms"),
+        ("--model vgg-16 --compute-ms 5 --max-staleness 4 --wire topk", "--max-staleness cannot"),
         ("--bytes 4 --worker-rates 3x1gbit", "--workers is 4, but --worker-rates lists 3"),
         ("--bytes 4 --server-rates 4096x1gbit,1gbit", "lists more than 4096 machines"),
         ("--bytes 4 --gpus 0 --worker-share nccl", "--worker-share nccl needs GPUs"),

@@ -199,7 +199,7 @@ def test_runs_are_judged_by_the_bound_and_against_the_fastest_library():
     }
     timed = [("mpi", "exact", 0, 2), ("gloo", "exact", 0, 1.8), ("gloo", "bf16", 0, 0.9)]
     timed += [("gradsum", "exact", 4, 1.2), ("gradsum", "int8", 4, 0.6)]
-    common = {"workers": 4, "procs": 1, "uneven": False, "losses": [9.0, 8.25]}
+    common = {"spares": False, "workers": 4, "procs": 1, "uneven": False, "losses": [9.0, 8.25]}
     runs = results["runs"] = [
         judge(dict(zip(["comm", "wire", "servers", "step_s"], each, strict=True)) | common, results)
         for each in timed
@@ -223,9 +223,20 @@ def test_local_steps_and_feedback_bring_their_own_runs_and_bounds():
     ]
 
 
+def test_only_the_asynchronous_runs_are_so_whatever_the_user_has_set(monkeypatch):
+    monkeypatch.setenv("BYTEPS_ENABLE_ASYNC", "1")
+    chosen = methods.choose(["gradsum"], ["exact", "topk"], False, ["cpu"], max_staleness=[6])
+    assert [(str(each), each.variables()) for each in chosen] == [
+        ("gradsum, exact", {"BYTEPS_ENABLE_ASYNC": "0"}),
+        ("gradsum, staleness 6, exact", {"BYTEPS_ENABLE_ASYNC": "1", "GRADSUM_MAX_STALENESS": "6"}),
+        ("gradsum, topk", {"BYTEPS_ENABLE_ASYNC": "0"}),
+    ]
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
+        ("--max-staleness 4 --wires topk", "needs a format without error feedback"),
         ("--held-out unseen", "--held-out needs --data"),
         ("--sync-every 8 --steps 7", "too few to time a round of --sync-every 8"),
         ("--sync-every 8 --comms gloo", "--sync-every needs gradsum"),
@@ -242,10 +253,13 @@ def test_held_out_loss_is_plotted_against_time(netlab):
     corpus.write_text(Path())
     prepare("text.txt", "corpus", "--vocab", "vocab.txt")
     words = ["--workers", "2", "--servers", "0", "--rate", "1gbit", "--comms", "gradsum"]
-    words += ["--wires", "exact", "topk", "--sync-every", "4", "--data", "corpus"]
+    words += ["--wires", "exact", "topk", "--sync-every", "4", "--max-staleness", "2"]
+    words += ["--data", "corpus"]
     words += ["--held-out", "corpus", *QUICK, "--steps", "7", "--", "--held-out-samples", "32"]
     text, results = compare("gradsum", "compare", *words)
-    assert [run["sync_every"] for run in results["runs"]] == [0, 4, 0, 4]
+    modes = [(run["sync_every"], run["max_staleness"]) for run in results["runs"]]
+    assert modes == [(0, 0), (4, 0), (0, 2), (0, 0), (4, 0)]
+    assert results["runs"][2]["loss_gap"] > 100 * results["runs"][0]["loss_gap"]
     for each in results["runs"]:
         curve = each["held_out"]
         assert [point["step"] for point in curve] == list(range(1, 9))

@@ -151,7 +151,7 @@ def check(results: Record) -> None:
         if each["comm"] == "gradsum":
             raise Failure(f"gradsum itself failed: {each['reason']}")
     for run in results["runs"]:
-        is_exact = run["wire"] == "exact" and not Method.of(run).sync_every
+        is_exact = run["wire"] == "exact" and not Method.of(run).steps_alone
         if is_exact and not run["loss_gap"] <= MOST_LOSS_GAP:
             raise Failure(
                 f"--comm {run['comm']} on {table.shape_of(run)} did not train as one process does: "

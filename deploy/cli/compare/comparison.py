@@ -49,7 +49,9 @@ def choose_shapes(largest: Shape, scaling: list[int] | None) -> list[Shape]:
 def choose_training(cluster: Cluster, largest: Shape, options: argparse.Namespace) -> Training:
     usual = USUAL_TRAINING[options.device]
     given = {name: value for name in usual if (value := getattr(options, name)) is not None}
-    least_steps = 2 * max(options.sync_every, default=0)
+    least_steps = max(
+        [0, *(2 * h for h in options.sync_every), *(8 * s for s in options.max_staleness)]
+    )
     return Training(
         data=str(options.data.absolute()) if options.data else corpus.provide(cluster),
         global_batch=options.global_batch
@@ -136,7 +138,7 @@ def plan(shapes: list[Shape], chosen: list[Method]) -> Iterator[tuple[Method, Sh
 def plan_uneven(results: Record, largest: Shape) -> Iterator[tuple[Method, Shape]]:
     """Only the library that was fastest, and gradsum, each with its widest wire."""
     runs = [run for run in results["runs"] if run["workers"] == largest.workers]
-    runs = [run for run in runs if not Method.of(run).sync_every]
+    runs = [run for run in runs if not Method.of(run).steps_alone]
     runs.sort(key=lambda run: (-methods.WIRE_BYTES[run["wire"]], -run["spares"], run["step_s"]))
     for ours in (False, True):
         if run := next((run for run in runs if (run["comm"] == "gradsum") == ours), None):
@@ -227,7 +229,8 @@ def compare(
             time_sums(launcher, method, shape, options.bench_bytes, results)
             save(results)
 
-    runs = list(plan(shapes, choose(options.comms, options.wires, sync_every=options.sync_every)))
+    modes = {"sync_every": options.sync_every, "max_staleness": options.max_staleness}
+    runs = list(plan(shapes, choose(options.comms, options.wires, **modes)))
     given_up = set()
     for number, (method, shape) in enumerate(runs, 1):
         if method in given_up:

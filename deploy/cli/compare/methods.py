@@ -20,35 +20,52 @@ class Method:
     spares: bool = False  # it uses the spare machines
     worker_share: str = "cpu"
     sync_every: int = 0  # local steps between sums; 0 sums every step's gradients
+    max_staleness: int = 0  # 0 unless it trains asynchronously
 
     @staticmethod
     def of(run: Record) -> "Method":
-        later = {key: run[key] for key in ("worker_share", "sync_every") if key in run}
+        later = {
+            key: run[key] for key in ("worker_share", "sync_every", "max_staleness") if key in run
+        }
         return Method(run["comm"], run["wire"], run["spares"], **later)
 
     @property
     def name(self) -> str:
-        local = f", {self.sync_every} local steps" if self.sync_every else ""
-        return LIBRARIES[self.comm] + " + NCCL" * (self.worker_share == "nccl") + local
+        name = LIBRARIES[self.comm] + " + NCCL" * (self.worker_share == "nccl")
+        name += f", {self.sync_every} local steps" * bool(self.sync_every)
+        return name + f", staleness {self.max_staleness}" * bool(self.max_staleness)
+
+    @property
+    def steps_alone(self) -> bool:
+        """Whether each rank steps by its own gradients."""
+        return bool(self.sync_every or self.max_staleness)
 
     @property
     def bytes_per_parameter(self) -> float:
-        """That a step sums, on average."""
-        return WIRE_BYTES[self.wire] / (self.sync_every or 1)
+        """The least that a step sums, on average."""
+        return WIRE_BYTES[self.wire] / (self.sync_every or self.max_staleness or 1)
 
     @property
     def trains_differently(self) -> bool:
         """By more than rounding, so that its speed alone says little."""
-        return self.sync_every > 0 or self.wire in WITH_FEEDBACK
+        return self.steps_alone or self.wire in WITH_FEEDBACK
 
     def words(self) -> list[str]:
         """For a file's name."""
-        local = [f"every{self.sync_every}"] if self.sync_every else []
-        return [self.comm, *["nccl"] * (self.worker_share == "nccl"), self.wire, *local]
+        words = [self.comm, *["nccl"] * (self.worker_share == "nccl"), self.wire]
+        words += [f"every{self.sync_every}"] * bool(self.sync_every)
+        return words + [f"staleness{self.max_staleness}"] * bool(self.max_staleness)
 
     def variables(self) -> dict[str, str]:
-        name = "GRADSUM_WORKER_SHARE"
-        return {name: self.worker_share} if os.environ.get(name, "cpu") != self.worker_share else {}
+        """Those that it needs set, or set otherwise than the user has."""
+        found = {}
+        if os.environ.get("GRADSUM_WORKER_SHARE", "cpu") != self.worker_share:
+            found["GRADSUM_WORKER_SHARE"] = self.worker_share
+        if self.max_staleness:
+            found |= {"BYTEPS_ENABLE_ASYNC": "1", "GRADSUM_MAX_STALENESS": str(self.max_staleness)}
+        elif "BYTEPS_ENABLE_ASYNC" in os.environ:
+            found["BYTEPS_ENABLE_ASYNC"] = "0"
+        return found
 
     def __str__(self) -> str:
         return f"{self.name}, {self.wire}"
@@ -60,6 +77,7 @@ def choose(
     has_spares: bool,
     shares: Sequence[str],
     sync_every: Sequence[int] = (),
+    max_staleness: Sequence[int] = (),
 ) -> list[Method]:
     """Lossy formats bring the libraries' own 16-bit runs with them."""
     has_smaller = any(WIRE_BYTES[wire] < 2 for wire in wires)
@@ -74,6 +92,10 @@ def choose(
         methods += [replace(each, worker_share="nccl") for each in shareable] * ("nccl" in shares)
         methods += [
             Method("gradsum", w, has_spares, sync_every=h) for h in sync_every for w in wires
+        ]
+        plain = [wire for wire in wires if wire not in WITH_FEEDBACK]
+        methods += [
+            Method("gradsum", w, has_spares, max_staleness=s) for s in max_staleness for w in plain
         ]
     return sorted(methods, key=lambda method: list(WIRE_BYTES).index(method.wire))
 

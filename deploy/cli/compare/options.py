@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import slurm
-from .methods import LIBRARIES, WIRE_BYTES, WORKER_SHARES
+from .methods import LIBRARIES, WIRE_BYTES, WITH_FEEDBACK, WORKER_SHARES
 
 SUMMARY = """\
 Trains BERT with the same data and seed in one process, over allreduce libraries and over gradsum.
@@ -109,6 +109,8 @@ def add_comparison_options(parser: argparse.ArgumentParser) -> None:
         help=f"of {', '.join(wires)} (exact, bf16, int8)")  # fmt: skip
     add("--sync-every", nargs="+", type=at_least(1), default=[], metavar="H",
         help="also run gradsum with H local steps between sums, in each format")  # fmt: skip
+    add("--max-staleness", nargs="+", type=at_least(1), default=[], metavar="S",
+        help="also run gradsum asynchronously, with this GRADSUM_MAX_STALENESS")  # fmt: skip
     add("--worker-shares", nargs="+", choices=WORKER_SHARES, default=WORKER_SHARES, metavar="NAME",
         help="gradsum's GRADSUM_WORKER_SHARE on GPUs: cpu, nccl (both)")  # fmt: skip
     add("--bench-bytes", type=tensor_bytes, metavar="SIZE",
@@ -149,8 +151,11 @@ def check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
             parser.error(f"--{name} cannot follow '--': the comparison decides it")
     if options.held_out and not options.data:
         parser.error("--held-out needs --data, with the same vocabulary")
-    if options.sync_every and "gradsum" not in options.comms:
-        parser.error("--sync-every needs gradsum among --comms")
+    for name in "sync_every", "max_staleness":
+        if getattr(options, name) and "gradsum" not in options.comms:
+            parser.error(f"--{name.replace('_', '-')} needs gradsum among --comms")
+    if options.max_staleness and set(options.wires) <= set(WITH_FEEDBACK):
+        parser.error("--max-staleness needs a format without error feedback among --wires")
     if options.steps and options.steps < (most := max(options.sync_every, default=0)):
         parser.error(f"--steps is {options.steps}, too few to time a round of --sync-every {most}")
     options.is_real = bool(options.worker_hostfile) or slurm.is_allocated()
@@ -186,7 +191,7 @@ def parse(words: Sequence[str], version: str) -> argparse.Namespace:
     add_training_options(parser)
     add_comparison_options(parser)
     options = parser.parse_args(words)
-    for name in ("comms", "wires", "worker_shares", "sync_every"):
+    for name in ("comms", "wires", "worker_shares", "sync_every", "max_staleness"):
         setattr(options, name, [*dict.fromkeys(getattr(options, name))])
     check(parser, options)
     return options

@@ -27,7 +27,7 @@ WITHOUT_SPARES = "#56b4e9"
 OUR_COLOURS = {"cpu": (COLOURS["gradsum"], WITHOUT_SPARES), "nccl": ("#d55e00", "#e69f00")}
 MARKERS = {"nccl": "D", "mpi": "s", "gloo": "^", "gradsum": "o"}
 WIRE_MARKERS = dict(zip(WIRE_BYTES, "osD^vX", strict=True))
-LOCAL_COLOUR = "#444444"
+LOCAL_COLOUR, ASYNCHRONOUS_COLOUR = "#444444", "#882255"
 INK, FAINT = "#222222", "#666666"
 WIRE_TITLES = {wire: wire for wire in WIRE_BYTES} | {"exact": "fp32, exact"}
 
@@ -35,8 +35,8 @@ WIRE_TITLES = {wire: wire for wire in WIRE_BYTES} | {"exact": "fp32, exact"}
 def colour_of(results: Record, run: Record) -> str:
     if run["comm"] != "gradsum":
         return COLOURS[run["comm"]]
-    if Method.of(run).sync_every:
-        return LOCAL_COLOUR
+    if Method.of(run).steps_alone:
+        return LOCAL_COLOUR if Method.of(run).sync_every else ASYNCHRONOUS_COLOUR
     return OUR_COLOURS[Method.of(run).worker_share][lacks_spares(results, run)]
 
 
@@ -121,7 +121,7 @@ def draw_curves(axes: Axes, results: Record, runs: list[Record]) -> None:
         efficiency = [run["efficiency"] for run in curve]
         style = MARKERS[first["comm"]] + "-"
         axes.plot(workers, efficiency, style, color=colour_of(results, first), label=name, ms=5)
-        if first["bound_s"] and not Method.of(first).sync_every:
+        if first["bound_s"] and not Method.of(first).steps_alone:
             best = [run["efficiency"] * run["step_s"] / run["bound_s"] for run in curve]
             label = "Bound with spares" if first["spares"] else "Bound of a ring"
             dashes = "_--" if first["spares"] else "_:"
@@ -194,10 +194,10 @@ def loss(results: Record) -> Figure:
     title = f"Held-out loss on {cluster['workers']} workers and {cluster['servers']} spare machines"
     figure = new_figure(results, title, 8.4, max(4.5, 1.8 + 0.22 * len(runs)))
     axes = figure.subplots()
-    periods = list(dict.fromkeys(Method.of(run).sync_every for run in runs))
-    for run in runs:
+    modes = [(method.sync_every, method.max_staleness) for method in map(Method.of, runs)]
+    for run, mode in zip(runs, modes, strict=True):
         seconds, losses = ([point[key] for point in run["held_out"]] for key in ("s", "mlm_loss"))
-        dashes = ["-", "--", ":", "-."][periods.index(Method.of(run).sync_every) % 4]
+        dashes = ["-", "--", ":", "-."][sorted(set(modes)).index(mode) % 4]
         style, label = WIRE_MARKERS[run["wire"]] + dashes, f"{name_of(results, run)}, {run['wire']}"
         axes.plot(seconds, losses, style, color=colour_of(results, run), label=label, ms=4, lw=1.2)
     last = results["one_process"]["held_out"][-1]["mlm_loss"]

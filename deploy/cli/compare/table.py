@@ -201,8 +201,8 @@ def notes(results: Record) -> Iterator[str]:
     yield '"vs" is throughput over that of the fastest library with that type on the wire.'
     yield "The loss gap is the largest difference from one process's loss, over all steps."
     methods = [Method.of(run) for run in results["runs"]]
-    if any(method.sync_every for method in methods):
-        yield "With local steps, a step's time is the mean, since only a few steps wait."
+    if any(method.steps_alone for method in methods):
+        yield "With local or asynchronous steps, a step's time is the mean, since only some wait."
     if has_held_out(results):
         yield '"Held-out" is the masked-LM loss on unseen text, after the last step.'
     elif any(method.trains_differently for method in methods):

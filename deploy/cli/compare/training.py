@@ -82,8 +82,8 @@ class Trainer:
             raise Failure(f"it was stopped after {len(steps)} steps")
         seconds = [self.training.global_batch / step["sequences_per_s"] for step in steps]
         timed = slice(self.training.warmup, None)
-        # Only a few of a run's local steps wait for a sum.
-        typical = statistics.fmean if method.sync_every else statistics.median
+        # Where ranks step alone, only some steps wait for a sum.
+        typical = statistics.fmean if method.steps_alone else statistics.median
         step_s = typical(seconds[timed])
         return {
             "step_s": step_s,

@@ -92,8 +92,13 @@ static void settle_count(const struct cli_command *command, struct scenario *sce
     uint64_t width = dtype_size(scenario->path.dtype);
     if ((bytes > 0) == (scenario->model != NULL))
         cli_refuse(command, "give either --model, or --bytes above 0");
-    if (scenario->sync_every && !(scenario->model && scenario->model->compute_seconds > 0))
-        cli_refuse(command, "--sync-every needs --model and --compute-ms");
+    if (scenario_steps_alone(scenario) &&
+        !(scenario->model && scenario->model->compute_seconds > 0))
+        cli_refuse(command, "%s needs --model and --compute-ms",
+                   scenario->sync_every ? "--sync-every" : "--max-staleness");
+    if (scenario->max_staleness && (scenario->sync_every || wire_has_feedback(scenario->path.wire)))
+        cli_refuse(command,
+                   "--max-staleness cannot have --sync-every, or a --wire that has error feedback");
     if (bytes % width != 0 || bytes > INT64_MAX)
         cli_refuse(command, "--bytes must be a multiple of %" PRIu64 " for %s, below 2^63", width,
                    dtype_name(scenario->path.dtype));
@@ -116,7 +121,7 @@ static bool read_command_line(int argc, char **argv, struct plan *plan, struct m
                                 .round_trip_us = -1,
                                 .transport = -1};
     uint64_t bytes = 0;
-    int64_t sync_every = 0;
+    int64_t sync_every = 0, max_staleness = 0;
     int dtype = DTYPE_F32, wire = WIRE_EXACT, mode = -1;
     bool json = false;
     const struct cli_option options[] = {
@@ -160,6 +165,8 @@ static bool read_command_line(int argc, char **argv, struct plan *plan, struct m
          .choices = wire_names()},
         {"sync-every", CLI_INTEGER, &sync_every, "H",
          "Local steps: gradsum sums the model every H steps", .min = 1, .max = 1e6},
+        {"max-staleness", CLI_INTEGER, &max_staleness, "S",
+         "Asynchronous training, with this GRADSUM_MAX_STALENESS", .min = 1, .max = MAX_STALENESS},
         {"json", CLI_FLAG, &json, .help = "Print the plan as one line of JSON"},
         {0},
     };
@@ -180,14 +187,14 @@ static bool read_command_line(int argc, char **argv, struct plan *plan, struct m
     plan->scenario = (struct scenario){
         .model = model_build(&command, &choice, model) ? model : NULL,
         .sync_every = sync_every,
+        .max_staleness = max_staleness,
         .path = {(enum dtype)dtype, .wire = (enum wire_format)wire},
     };
     plan->mode = mode < 0 ? PLAN_UNSET : (uint32_t)mode;
     settle_hosts(&hosts, plan);
     if (plan->mode == WORKER_SHARE_NCCL && !plan_suits_nccl(plan))
-        cli_refuse(
-            &command,
-            "--worker-share nccl needs GPUs, a --wire of exact, bf16 or fp16, and no --sync-every");
+        cli_refuse(&command, "--worker-share nccl needs GPUs, a --wire of exact, bf16 or fp16, and "
+                             "neither --sync-every nor --max-staleness");
     settle_count(&command, &plan->scenario, bytes);
     return json;
 }

@@ -11,10 +11,10 @@ void plan_offer_servers(struct plan *plan)
         plan->rates[plan->workers + i] = plan->rate;
 }
 
-/* NCCL adds plain elements, and no blocks of them. Local steps are summed in host memory. */
+/* NCCL adds plain elements, and no blocks of them. Changes in weights are summed in host memory. */
 bool plan_suits_nccl(const struct plan *plan)
 {
-    return plan->scenario.hardware.gpus > 0 && !plan->scenario.sync_every &&
+    return plan->scenario.hardware.gpus > 0 && !scenario_steps_alone(&plan->scenario) &&
            wire_codec(plan->scenario.path.wire)->unit_count == 1;
 }
 

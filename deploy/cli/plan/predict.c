@@ -89,6 +89,15 @@ static double local_step_time(const struct scenario *scenario, const struct pipe
     return fmax(scenario->model->compute_seconds + scenario->round_trip, round / steps);
 }
 
+/* A step is computed, waits for the round under way, and travels in the next. A rank may have as
+ * many steps in that course as the staleness. */
+static double asynchronous_step_time(const struct scenario *scenario, const struct pipe *pipe)
+{
+    double compute = scenario->model->compute_seconds;
+    double round = sending_time(scenario, pipe, scenario->count) + pipe->latency;
+    return fmax(compute, (compute + 2 * round) / (double)scenario->max_staleness);
+}
+
 double predict_bound(const struct scenario *scenario, const struct cluster *cluster)
 {
     return (double)path_bytes(scenario->path, scenario->count) * shares_bound(cluster);
@@ -151,6 +160,8 @@ double predict_gradsum(const struct scenario *scenario, const struct cluster *cl
             fmax(ring_latency(scenario, cluster), cluster->server_count ? pipe.latency : 0);
     pipe.latency += scenario->model ? scenario->round_trip : 0;
     pipe.lookahead = (double)(geometry.credit * geometry.partition_bytes) / pipe.bytes_per_second;
+    if (scenario->max_staleness)
+        return asynchronous_step_time(scenario, &pipe);
     return (scenario->sync_every ? local_step_time : step_time)(scenario, &pipe);
 }
 

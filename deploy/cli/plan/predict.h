@@ -16,9 +16,16 @@ struct scenario {
     const struct model *model; /* NULL for one sum */
     uint64_t count;            /* of all elements */
     int64_t sync_every;        /* a model's local steps between sums; 0 for none */
+    int64_t max_staleness;     /* 0 unless a model trains asynchronously */
     struct path path;
     struct hardware hardware;
 };
+
+/* The most steps that one sum serves, or 0 if ranks do not step by their own gradients. */
+static inline int64_t scenario_steps_alone(const struct scenario *scenario)
+{
+    return scenario->sync_every ? scenario->sync_every : scenario->max_staleness;
+}
 
 static inline double usual_round_trip(bool uses_rdma)
 {

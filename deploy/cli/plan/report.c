@@ -50,6 +50,8 @@ static void print_scenario(const struct plan *plan)
         printf(" sent as %s", wire_name(scenario->path.wire));
     if (scenario->sync_every)
         printf(" every %" PRId64 " steps", scenario->sync_every);
+    if (scenario->max_staleness)
+        printf(" asynchronously, with a staleness of %" PRId64, scenario->max_staleness);
     const struct hardware *hardware = &scenario->hardware;
     printf(",\non %u worker machines with %u GPU%s, %u core%s and memory of %g GB/s, over %s. "
            "Predicted:\n\n",
@@ -162,8 +164,8 @@ const char *plan_advice(const struct plan *plan)
         return "Use GRADSUM_WORKER_SHARE=nccl, which keeps the workers' share out of their hosts";
     if (plan->scenario.hardware.gpus == 0)
         return "Use GRADSUM_WORKER_SHARE=cpu, the default, since nccl is for GPUs";
-    if (plan->scenario.sync_every)
-        return "Use GRADSUM_WORKER_SHARE=cpu, the default, since local steps sum in host memory";
+    if (scenario_steps_alone(&plan->scenario))
+        return "Use GRADSUM_WORKER_SHARE=cpu, the default, since this mode sums in host memory";
     if (!plan_suits_nccl(plan))
         return "Use GRADSUM_WORKER_SHARE=cpu, the default, since NCCL cannot sum this format";
     if (!plan_has_choice(plan))
@@ -188,7 +190,7 @@ void plan_print_text(const struct plan *plan)
 {
     print_scenario(plan);
     print_times(plan);
-    if (plan->scenario.sync_every || wire_has_feedback(plan->scenario.path.wire))
+    if (scenario_steps_alone(&plan->scenario) || wire_has_feedback(plan->scenario.path.wire))
         puts(
             "Such steps may learn less than exact ones; gradsum compare --held-out measures that.");
     print_parts(plan);
@@ -214,6 +216,8 @@ static json_t *scenario_as_json(const struct plan *plan)
                   dtype_name(scenario->path.dtype), "wire", wire_name(scenario->path.wire));
     if (scenario->sync_every)
         json_object_set_new(line, "sync_every", json_integer(scenario->sync_every));
+    if (scenario->max_staleness)
+        json_object_set_new(line, "max_staleness", json_integer(scenario->max_staleness));
     if (scenario->model)
         json_object_update_new(line, model_as_json(scenario->model));
     return line;
@@ -279,7 +283,8 @@ void plan_print_json(const struct plan *plan)
     double seconds = outcome->seconds[plan->servers];
     set_real(line, "predicted_s", seconds);
     set_real(line, "bound_s",
-             predict_bound(scenario, &cluster) / (double)max_u64(scenario->sync_every, 1));
+             predict_bound(scenario, &cluster) /
+                 (double)max_u64(scenario_steps_alone(scenario), 1));
     set_real(line, "ring_s", plan->ring_seconds);
     if (scenario->path.wire != WIRE_EXACT)
         set_real(line, "ring_16_bit_s", predict_ring(scenario, &cluster, WIRE_BF16));
