@@ -68,14 +68,18 @@ def test_an_altered_packet_ends_its_connection_and_the_sums_stay_right(sitelab):
     def results():
         return [json.loads(line) for line in job.workers[0].output.split("\n")[:-1]]
 
-    def has_noticed_three():
-        relay.send_signal(signal.SIGUSR1)
-        return job.scheduler.errors.count("altered on the way; connecting anew") >= 3
+    def go_on():
+        wanted = len(results()) + 3
+        wait_until(lambda: len(results()) >= wanted, *job.nodes, seconds=PATIENCE)
 
-    wait_until(results, *job.nodes, seconds=PATIENCE)
-    wait_until(has_noticed_three, *job.nodes, seconds=PATIENCE)
-    wanted = len(results()) + 3
-    wait_until(lambda: len(results()) >= wanted, *job.nodes, seconds=PATIENCE)
+    go_on()
+    for _ in range(20):  # a packet that TCP has sent twice may go unread
+        relay.send_signal(signal.SIGUSR1)
+        go_on()
+        if job.scheduler.errors.count("altered on the way; connecting anew") >= 3:
+            break
+    else:
+        pytest.fail(job.scheduler.errors)
     assert all(result["verified"] for result in results())
 
 
