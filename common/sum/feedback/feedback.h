@@ -7,12 +7,7 @@
  * and the bits are the same on every CPU. */
 #pragma once
 
-#include "proto/wire.h"
-
-struct feedback_layout {
-    uint64_t message_count;
-    uint64_t history_count; /* 0 for a format without feedback, whose message is the tensor */
-};
+#include "common/sum/feedback/arrays.h"
 
 struct feedback_layout feedback_layout_of(enum wire_format wire, uint64_t count);
 
@@ -23,13 +18,6 @@ static inline bool wire_has_feedback(enum wire_format wire)
 
 /* About how many times as large a decoded sum is as the exact one, from noise that has no bias. */
 double feedback_noise_gain(enum wire_format wire);
-
-/* One tensor on one rank. */
-struct feedback {
-    enum wire_format wire;
-    uint64_t count; /* of the tensor and of the residual */
-    float *residual, *history, *message;
-};
 
 /* Returns a digest of the history, which is never 0, as the use count of the message's sum. Ranks
  * whose histories differ thus fail to sum, and a run that resumes rounds as it would have. */

@@ -4,7 +4,7 @@
 #include <math.h>
 
 #include "common/base/util.h"
-#include "common/sum/feedback/feedback.h"
+#include "common/sum/feedback/arrays.h"
 #include "common/sum/quads.h"
 #include "common/sum/scramble.h"
 

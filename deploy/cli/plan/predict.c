@@ -160,9 +160,9 @@ double predict_gradsum(const struct scenario *scenario, const struct cluster *cl
             fmax(ring_latency(scenario, cluster), cluster->server_count ? pipe.latency : 0);
     pipe.latency += scenario->model ? scenario->round_trip : 0;
     pipe.lookahead = (double)(geometry.credit * geometry.partition_bytes) / pipe.bytes_per_second;
-    if (scenario->max_staleness)
-        return asynchronous_step_time(scenario, &pipe);
-    return (scenario->sync_every ? local_step_time : step_time)(scenario, &pipe);
+    if (!scenario->model || !scenario_steps_alone(scenario))
+        return step_time(scenario, &pipe);
+    return (scenario->sync_every ? local_step_time : asynchronous_step_time)(scenario, &pipe);
 }
 
 double predict_ring(const struct scenario *scenario, const struct cluster *cluster,

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "common/base/log.h"
+#include "proto/wire.h"
 #include "worker/lib/job_check.h"
 
 enum {
@@ -86,16 +87,16 @@ static bool is_part_right(const struct coded_part *part, const float *exact, int
     return at >= count;
 }
 
-enum status coder_check(struct coder *coder, const struct comm *comm, bool *is_right,
+enum status coder_check(struct coder *coder, gradsum_context *job, bool *is_right,
                         struct error *error)
 {
     *is_right = true;
     for (uint64_t i = 0; i < coder->part_count; i++) {
         const struct coded_part *part = &coder->parts[i];
-        TRY(job_check(gradsum_allreduce(comm->job, part->sent, part->sent, part->message_count,
+        TRY(job_check(gradsum_allreduce(job, part->sent, part->sent, part->message_count,
                                         GRADSUM_F32, GRADSUM_SUM, NULL, NULL),
                       error));
-        *is_right = *is_right && is_part_right(part, part->sent, comm->rank);
+        *is_right = *is_right && is_part_right(part, part->sent, gradsum_rank(job));
     }
     return STATUS_OK;
 }

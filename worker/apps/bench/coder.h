@@ -2,7 +2,8 @@
  * every round of one size sends the same parts in the same order. */
 #pragma once
 
-#include "worker/apps/bench/comm.h"
+#include "common/base/status.h"
+#include "worker/apps/bench/tensor.h"
 
 struct coded_part {
     gradsum_feedback feedback;
@@ -26,5 +27,5 @@ enum status coder_encode(struct coder *coder, const struct tensor *part, gradsum
 enum status coder_decode_all(struct coder *coder, struct error *error);
 
 /* Compares the messages' sums with exact ones. It logs the first wrong stretch. */
-enum status coder_check(struct coder *coder, const struct comm *comm, bool *is_right,
+enum status coder_check(struct coder *coder, gradsum_context *job, bool *is_right,
                         struct error *error);

@@ -2,15 +2,7 @@
 #pragma once
 
 #include "worker/apps/baselines/baseline.h"
-
-/* The caller owns `data`. */
-struct tensor {
-    void *data;
-    uint64_t count;
-    gradsum_dtype dtype;
-    void *stream; /* for data on a GPU, which is ready; else NULL */
-    gradsum_wire wire;
-};
+#include "worker/apps/bench/tensor.h"
 
 struct comm {
     enum comm_kind kind;

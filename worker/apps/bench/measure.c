@@ -56,7 +56,7 @@ static enum status run_coded_round(struct run *run, double *seconds, struct erro
 {
     bool is_right;
     TRY(time_calls(run, seconds, error));
-    TRY(coder_check(run->comm->coder, run->comm, &is_right, error));
+    TRY(coder_check(run->comm->coder, run->comm->job, &is_right, error));
     run->wrong |= !is_right;
     return STATUS_OK;
 }

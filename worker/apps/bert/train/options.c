@@ -97,6 +97,10 @@ static void settle(const struct cli_command *command, struct train_options *o)
             o->resume || o->steps >= USUAL_CHECKPOINT_EVERY ? USUAL_CHECKPOINT_EVERY : 0;
 }
 
+static const char example[] =
+    "gradsum run --workers 2 --servers 1 -- gradsum-bert train --data corpus \\\n"
+    "      --output model --model tiny --seq-len 128 --global-batch 32 --steps 400";
+
 void options_parse(struct train_options *options, int argc, char **argv)
 {
     struct train_options *o = options;
@@ -193,8 +197,7 @@ void options_parse(struct train_options *options, int argc, char **argv)
         .usage = "--data DIR --output DIR --model SIZE --steps N [OPTION...]",
         .summary = "Pretrains BERT on the masked-LM and next-sentence tasks. The global batch is\n"
                    "fixed, so any number of workers trains the same model. Defaults are in ().",
-        .example = "gradsum run --workers 2 --servers 1 -- gradsum-bert train --data corpus \\\n"
-                   "      --output model --model tiny --seq-len 128 --global-batch 32 --steps 400",
+        .example = example,
         .options = table,
     };
     preset_parse(&command, argc, argv);

@@ -26,7 +26,7 @@ from gradsum.torch._rounds import Rounds, Stage
 from gradsum.torch.compression import Compressor, wire_of
 
 # A parameter's Changes outlive its wrappers, so none is lost when a script replaces an optimizer.
-_changes_of = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_changes_of = WeakIdKeyDictionary()
 _numbers = itertools.count()
 _alive: weakref.WeakValueDictionary[int, "Changes"] = weakref.WeakValueDictionary()  # oldest first
 _running: weakref.WeakSet[Rounds] = weakref.WeakSet()
@@ -118,7 +118,8 @@ class Changes:
         group = create_group(world.job, self._members, self.label)
         self.rounds = Rounds(group, self._compression, self._form)
         self.world, self._owed = world, None
-        weakref.finalize(self, _leave_if_running, weakref.ref(self.rounds)).atexit = False
+        on_drop = weakref.finalize(self, _leave_if_running, weakref.ref(self.rounds))
+        on_drop.atexit = False  # type: ignore[misc]
         _running.add(self.rounds)
         if _finish_for_good not in world.before_close:
             world.before_close.append(_finish_for_good)
