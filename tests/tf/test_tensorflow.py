@@ -74,13 +74,21 @@ def test_ctrl_c_ends_a_wait_for_another_rank(ranks, mode):
             "other (float32[]) where rank 1 has nothing", ["differ", "frozen"], marks=slow
         ),
         pytest.param("but rank 1 with {'op': 'SUM'", ["differ", "op"], marks=slow),
-        pytest.param("differ between ranks", ["forget_the_wrapper"], marks=slow),
+        ("Nothing averages", ["forget_the_wrapper", "session"]),
+        pytest.param("Nothing averages", ["forget_the_wrapper", "fit"], marks=slow),
+        pytest.param("Nothing averages", ["forget_the_wrapper", "second compile"], marks=slow),
+        pytest.param('bias" differ', ["forget_the_wrapper", "second optimizer"], marks=slow),
         pytest.param("the end of an epoch", ["have_more_steps"], marks=slow),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, list) else "",
 )
 def test_a_disagreement_raises_on_every_rank(ranks, words, mishap):
     ranks.fail_with(words, f"mishaps.{mishap[0]}", *mishap[1:], size=2)
+
+
+@slow
+def test_a_forgotten_wrapper_raises_on_pytorch_too(ranks):
+    ranks.fail_with("Nothing averages", "fitting.without_the_wrapper", size=2, keras="torch")
 
 
 @slow

@@ -1,5 +1,6 @@
 """fit() against one process on the joint batch, for whichever Keras gradsum.keras has found."""
 
+import gc
 import tempfile
 from unittest import mock
 
@@ -122,11 +123,38 @@ def check_sync_batch_norm():
         layers = [keras.Input((3,)), keras.layers.Dense(1, kernel_initializer="ones"), layer]
         (model := keras.Sequential(layers)).compile(optimizer, "mse")
         fit(model, [(x.astype("float32"), y) for x, y in batches])
-        return model.get_weights()
+        return model
 
     wanted = trained(keras.layers.BatchNormalization(), sgd(), data.joint_batches())
     found = trained(SyncBatchNormalization(), hvd.DistributedOptimizer(sgd()), data.own_batches())
-    data.assert_close(found, wanted)
+    data.assert_close(found.get_weights(), wanted.get_weights())
+    with tempfile.TemporaryDirectory() as folder:
+        found.save(path := f"{folder}/model" + ".keras" * IS_KERAS_3)  # or else a SavedModel
+        assert isinstance(hvd.load_model(path).layers[-1], SyncBatchNormalization)
+
+
+def check_changes_of_optimizer():
+    """Only some ranks collect the one that was replaced. Then an earlier one comes back."""
+    wanted, found = model_from(0), model_from(0)
+    plain, kept = sgd(), hvd.DistributedOptimizer(sgd())
+    accumulating = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
+    gc.disable()
+    for stage in "mean", "sum", "kept", "accumulation", "kept":
+        passes = 2 if stage == "accumulation" else 1
+        if stage == "kept":
+            wanted.compile(plain, "mse")
+            found.compile(kept, "mse")
+        else:
+            options = {"mean": {}, "sum": {"op": hvd.Sum}, "accumulation": accumulating}[stage]
+            rate = 0.03 / (hvd.size() if stage == "sum" else 1)
+            wanted.compile(keras.optimizers.SGD(0.03), "mse")
+            found.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(rate), **options), "mse")
+        if hvd.rank():
+            gc.collect()
+        fit(wanted, data.joint_batches(passes))
+        fit(found, data.own_batches(passes))
+    gc.enable()
+    data.assert_trained_alike(found.get_weights(), wanted.get_weights())
 
 
 def check_xla():
@@ -147,6 +175,7 @@ def the_rest():
     check_fit(steps_per_execution=2)
     check_loss_scaling(scaler_is_outside=False)
     check_schedules()
+    check_changes_of_optimizer()
     assert hvd.allreduce(numpy.float32(hvd.rank())) == hvd.broadcast(hvd.rank(), 1) == 1
     if IS_KERAS_3:
         check_fit(lambda: sgd(gradient_accumulation_steps=2))
@@ -155,6 +184,10 @@ def the_rest():
     if keras.backend.backend() == "tensorflow":
         check_sync_batch_norm()
         check_xla()
+
+
+def without_the_wrapper():
+    together(sgd(), data.own_batches())
 
 
 def in_a_session():

@@ -15,6 +15,7 @@ import training
 
 import gradsum.tensorflow as hvd
 from gradsum import _interrupts, _membership
+from gradsum.keras import callbacks
 
 
 def train(mode, batches):
@@ -78,8 +79,40 @@ def forget_the_broadcast():
     )
 
 
-def forget_the_wrapper():
-    fitting.together(fitting.sgd(), data.own_batches())
+def forget_the_wrapper(where):
+    own = data.own_batches()
+    if where == "session":
+        hook = hvd.BroadcastGlobalVariablesHook(0)
+        training.train_in_session(own, lambda each: each, clips=False, hooks=lambda: [hook])
+    elif where == "fit":
+        fitting.without_the_wrapper()
+    elif where == "second compile":
+        model, _ = fitting.together(hvd.DistributedOptimizer(fitting.sgd()), own)
+        model.compile(fitting.keras.optimizers.SGD(1e-5), "mse")
+        fitting.fit(model, own, [callbacks.BroadcastGlobalVariablesCallback(0)])
+    else:
+        model = TwoOptimizers(fitting.model_from(0).layers)
+        model.compile(None)
+        fitting.fit(model, own, [callbacks.BroadcastGlobalVariablesCallback(0)])
+
+
+class TwoOptimizers(fitting.keras.Sequential):
+    """That of the bias is not wrapped."""
+
+    def __init__(self, layers):
+        super().__init__(layers)
+        self.parts = {
+            (0, 2): hvd.DistributedOptimizer(fitting.sgd()),
+            (2, 3): fitting.sgd(),
+        }.items()
+
+    def train_step(self, batch):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(self(batch[0]) - batch[1]))
+        pairs = list(zip(tape.gradient(loss, self.weights), self.weights, strict=True))
+        for part, optimizer in self.parts:
+            optimizer.apply_gradients(pairs[slice(*part)])
+        return {"loss": loss}
 
 
 def have_more_steps():

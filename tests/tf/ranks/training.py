@@ -1,5 +1,6 @@
 """Training loops in plain TensorFlow, each against one process on the joint batch."""
 
+import tempfile
 import threading
 from unittest import mock
 
@@ -94,7 +95,13 @@ def check_session(clips, passes=1):
     assert sent.call_count == (3 if clips else 2) * data.STEPS
 
 
+def check_first_use_in_a_later_trace():
+    step = tf.function(lambda sums: hvd.allreduce(1, op=hvd.Sum) if sums else 1)
+    assert [step(False), step(True)] == [1, 3]
+
+
 def every_mode():
+    check_first_use_in_a_later_trace()
     check_tape("eager")
     check_tape("function")
     check_session(clips=True)
@@ -166,6 +173,35 @@ def check_local_variables():
         tape.register_local_source(own)
         means = tape.gradient(loss, [shared, own])
         assert means[0] == 3 and means[1].numpy().tolist() == [hvd.rank()] * (hvd.rank() + 1)
+
+
+def check_uneven_rounding():
+    """TensorFlow's threads may add slices in another order on each rank."""
+    table = tf.Variable(tf.ones([2000, 2]))
+    for _ in range(2):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.gather(table, [1, 1]))
+        table.scatter_sub(hvd.DistributedGradientTape(tape).gradient(loss, table))
+        table.assign(table * (1 + 1e-6 * hvd.rank()))
+    numpy.testing.assert_allclose(table[:2, 0], [1, -3], rtol=1e-4)
+
+
+def check_checkpoint():
+    """The optimizer's state is restored before it has been made."""
+
+    def step(root):
+        root.optimizer.apply_gradients([(root.weight**2, root.weight)])
+
+    first, second = (
+        tf.train.Checkpoint(weight=tf.Variable(1.0), optimizer=hvd.DistributedOptimizer(optimizer))
+        for optimizer in (v1.train.AdamOptimizer(0.3), v1.train.AdamOptimizer(0.3))
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        step(first)
+        second.restore(first.save(f"{folder}/state"))
+        step(first)
+        step(second)
+    assert first.weight == second.weight
 
 
 def check_overlap():
@@ -258,6 +294,8 @@ def options():
     check_gradients_that_ranks_lack()
     check_sums_and_sets()
     check_local_variables()
+    check_uneven_rounding()
+    check_checkpoint()
     check_overlap()
     check_no_copies()
     check_xla()

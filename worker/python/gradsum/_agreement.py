@@ -14,7 +14,8 @@ FIRST = 2**31 - 1  # as a priority
 
 _BYTES_PER_STEP = 1 << 20
 _LONGEST_PERIOD = 100
-_LOWEST = -(2**63)
+
+ANY = -(2**63), 2**63  # as a number to compare, it agrees with every other
 
 
 def fail(group: Group, cause: str) -> NoReturn:
@@ -31,17 +32,19 @@ def digest_of(value: object) -> int:
 
 class Comparison:
     """Numbers that are being compared among all ranks. With a name it is not in the order of the
-    collectives. A rank that `abstains` has no say."""
+    collectives. A rank that `abstains` has no say. A pair stands for the numbers from its first to
+    its second, of which ranks must have one in common."""
 
     def __init__(
         self,
         group: Group,
-        numbers: Sequence[int],
+        numbers: Sequence[int | tuple[int, int]],
         name: str | None = None,
         *,
         abstains: bool = False,
     ) -> None:
-        both = [_LOWEST if abstains else sign * each for each in numbers for sign in (1, -1)]
+        ranges = (ANY if abstains else n if isinstance(n, tuple) else (n, n) for n in numbers)
+        both = [bound for low, high in ranges for bound in (low, -high)]
         self.transfer, self._extremes = _host.start_maximum(group, both, name, FIRST)
 
     def differing(self) -> list[int]:
@@ -52,12 +55,15 @@ class Comparison:
 
 
 def describe_drift(
-    differing: list[int], name_of: Callable[[int], str], module: str, broadcast: str
+    differing: list[int], name_of: Callable[[int], str], module: str, broadcast: str | None
 ) -> str:
+    """Without a `broadcast` to recommend, the cause is that no wrapper has their gradients."""
     others = f" and {len(differing) - 1} more" if len(differing) > 1 else ""
+    remedy = f"Give every rank the same weights, as {broadcast} does, and the same optimizer state"
+    if not broadcast:
+        remedy = "Nothing averages their gradients. Wrap their optimizer in DistributedOptimizer"
     return (
-        f'the weights of "{name_of(differing[0])}"{others} differ between ranks. Give every rank '
-        f"the same weights, as {broadcast} does, and the same optimizer state; or, if "
+        f'the weights of "{name_of(differing[0])}"{others} differ between ranks. {remedy}; or, if '
         f"they are meant to differ, call {module}.allow_different_weights()"
     )
 

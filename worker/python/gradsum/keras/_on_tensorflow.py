@@ -15,6 +15,7 @@ from gradsum.tensorflow._graph import unconverted as unconverted
 
 plugin = gradsum.tensorflow
 allow_different_weights = weights.allow_different_weights
+watch, is_wrapped = weights.watch, weights.is_wrapped
 
 
 def _run(fetches: Any) -> Any:
@@ -37,12 +38,8 @@ def broadcast_variables(variables: Sequence[Any], root_rank: int) -> None:
     _run(plugin.broadcast_variables(variables, root_rank))
 
 
-def is_averaged(variables: Sequence[Any]) -> bool:
-    return any(weights.notes_on(variable).schedules for variable in variables)
-
-
 def compare(variables: Sequence[Any]) -> None:
-    _run(weights.compare(_membership.current_group, variables, "a model"))
+    _run(weights.compare(_membership.current_group, variables, "a model", only_unwrapped=True))
 
 
 def scale(variables: Sequence[Any], factor: float) -> None:

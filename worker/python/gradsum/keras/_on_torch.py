@@ -1,5 +1,6 @@
 """What gradsum.keras needs of its back end, for PyTorch."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from gradsum.torch._averaging.parameters import owner_of
 plugin = gradsum.torch
 unconverted = torch.compiler.disable
 
+_IS_WRAPPED = "_gradsum_is_wrapped"
+
 
 class Averager:
     """From the second step on, gradients leave as backward() produces them."""
@@ -25,7 +28,8 @@ class Averager:
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self._named: dict[Tensor, str] = {}
+        self._names: dict[Tensor, str] = {}
+        self._held: dict[Tensor, str] = {}  # those whose hooks report to this optimizer
         self._local: set[Tensor] = set()
         self._gradients: gradients.Gradients | None = None
         self._totals: dict[Tensor, Tensor] = {}
@@ -44,6 +48,7 @@ class Averager:
         """Calls `update` with averaged gradients, or `count_pass` if more passes are to come."""
         parameters = [variable.value for variable in variables]
         for parameter, gradient in zip(parameters, given, strict=True):
+            setattr(parameter, _IS_WRAPPED, True)
             if gradient is not None and parameter in self._totals:
                 self._totals[parameter] += gradient
             elif gradient is not None:
@@ -53,9 +58,9 @@ class Averager:
             return count_pass()
         for parameter in parameters:
             parameter.grad = self._scaled(parameter, self._totals.pop(parameter, None))
-        shared = {v.value: v.path for v in variables if v.value not in self._local}
+        shared = [variable for variable in variables if variable.value not in self._local]
         averaging = self._follow(shared)
-        averaging.equalize(dict.fromkeys(shared, ""))
+        averaging.equalize({variable.value: "" for variable in shared})
         result = update([parameter.grad for parameter in parameters])
         averaging.after_step()
         return result
@@ -66,12 +71,18 @@ class Averager:
             divisor *= len(self.policy.process_set.ranks)
         return total if total is None or divisor == 1 else total / divisor
 
-    def _follow(self, shared: dict[Tensor, str]) -> gradients.Gradients:
-        for parameter, name in shared.items():
-            if parameter not in self._named:
-                self._named[parameter] = f"{len(self._named)}: {name}"
+    def _follow(self, shared: Sequence[Any]) -> gradients.Gradients:
+        held = self._held
+        if self._gradients and (lost := [p for p in held if owner_of(p) is not self._gradients]):
+            for parameter in lost:  # to another optimizer, from which they are taken back below
+                del held[parameter]
+            self._gradients.refresh()
+        new = [variable for variable in shared if variable.value not in self._names]
+        for variable in new:
+            self._names[variable.value] = f"{len(self._names)}: {variable.path}"
+        held.update((variable.value, self._names[variable.value]) for variable in shared)
         if not self._gradients:
-            policy, named = self.policy, self._named
+            policy = self.policy
             _process_sets.check_added(policy.process_set)
             options = gradients.Policy(
                 sums=policy.op == Sum, sparse_as_dense=policy.sparse_as_dense
@@ -79,9 +90,13 @@ class Averager:
             if policy.process_set.process_set_id != 0:
                 options["ranks"] = policy.process_set.given_ranks
             self._gradients = gradients.Gradients(
-                lambda: [(name, p) for p, name in named.items()], policy.compression, policy=options
+                lambda: [(name, p) for p, name in held.items()], policy.compression, policy=options
             )
-            self._gradients.enabled = policy.passes == 1
+            # Hooks may serve the next optimizer's first step, which a sum would spoil.
+            self._gradients.enabled = policy.passes == 1 and policy.op != Sum
+        for variable in new:
+            # Ranks collect a replaced optimizer at different times, so its hooks must outlive it.
+            weakref.finalize(variable, lambda _: None, self._gradients)
         self._gradients.refresh()
         return self._gradients
 
@@ -103,15 +118,23 @@ def broadcast_variables(variables: Sequence[Any], root_rank: int) -> None:
     plugin.broadcast_parameters([variable.value for variable in variables], root_rank)
 
 
-def is_averaged(variables: Sequence[Any]) -> bool:
-    return any(owner_of(variable.value) for variable in variables)
+def watch(variables: Iterable[Any]) -> None:
+    for variable in variables:
+        setattr(variable.value, _IS_WRAPPED, False)
+
+
+def is_wrapped(variable: Any) -> bool:
+    """Whether a wrapper has had its gradient since watch()."""
+    return getattr(variable.value, _IS_WRAPPED, False)
 
 
 def compare(variables: Sequence[Any]) -> None:
     group = _membership.current_group()
     digests = agreement.weight_digests(variable.value for variable in variables)
     if differing := agreement.Comparison(group, digests).differing():
-        _agreement.fail(group, agreement.describe_drift(differing, lambda i: variables[i].path))
+        names = [variable.path for variable in variables]
+        cause = _agreement.describe_drift(differing, names.__getitem__, "gradsum.keras", None)
+        _agreement.fail(group, cause)
 
 
 def scale(variables: Sequence[Any], factor: float) -> None:

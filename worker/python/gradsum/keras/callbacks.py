@@ -30,7 +30,7 @@ class _ForEitherKeras(_Callback):
 
 
 def _variables_of(optimizer: Any) -> list[Any]:
-    variables = optimizer.variables
+    variables = getattr(optimizer, "variables", ())  # a model may have no optimizer
     return list(variables() if inspect.ismethod(variables) else variables)
 
 
@@ -48,7 +48,7 @@ class BroadcastGlobalVariablesCallback(_ForEitherKeras):
         self._local = [local_variables] if hasattr(local_variables, "assign") else local_variables
         self._local = list(self._local or ())
         self._schedule = _agreement.Schedule()
-        self._is_averaged = False
+        self._unaveraged: list[Any] | None = None  # so far in this fit()
 
     def register_local_var(self, var: Any) -> None:
         self._local.append(var)
@@ -68,6 +68,8 @@ class BroadcastGlobalVariablesCallback(_ForEitherKeras):
             averager.awaits_broadcast = awaits
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        self._schedule, self._unaveraged = _agreement.Schedule(), None
+        backend.watch(self.model.trainable_weights if self.model.built else ())
         if self.broadcast_done:
             return
         optimizer, parts = self.model.optimizer, self._state()
@@ -86,15 +88,16 @@ class BroadcastGlobalVariablesCallback(_ForEitherKeras):
                 backend.broadcast_variables(part, self.root_rank)
             self.broadcast_done = True
             self._await_broadcast(False)
-        elif not self._is_averaged:
+        else:
             self._check_weights()
 
     def _check_weights(self) -> None:
-        trained = self._shared(self.model.trainable_weights)
-        self._is_averaged = bool(averager_of(self.model.optimizer)) or backend.is_averaged(trained)
-        size = sum(4 * int(numpy.prod(each.shape)) for each in trained)
-        if not self._is_averaged and self._schedule.count_step(_membership.current_group(), size):
-            backend.compare(trained)
+        if self._unaveraged is None:
+            self._unaveraged = self._shared(self.model.trainable_weights)
+        self._unaveraged = left = [v for v in self._unaveraged if not backend.is_wrapped(v)]
+        size = sum(4 * int(numpy.prod(each.shape)) for each in left)
+        if left and self._schedule.count_step(_membership.current_group(), size):
+            backend.compare(left)
 
 
 class MetricAverageCallback(_ForEitherKeras):

@@ -68,13 +68,16 @@ def check_not_compiled() -> None:
 
 
 @functools.cache
-def _turn() -> tf.Variable:
+def _turn() -> tf.Tensor:
+    """A variable's handle. A tf.function may make a tf.Variable only in its first trace."""
     with tf.init_scope(), tf.device("CPU:0"):
-        return tf.Variable(0, trainable=False, dtype=tf.int64, name="gradsum_turn")
+        handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name="gradsum_turn")
+        tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(0, tf.int64))
+        return handle
 
 
 def _take_turn() -> tf.Operation:
-    return tf.raw_ops.AssignAddVariableOp(resource=_turn().handle, value=tf.constant(1, tf.int64))
+    return tf.raw_ops.AssignAddVariableOp(resource=_turn(), value=tf.constant(1, tf.int64))
 
 
 @contextlib.contextmanager

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import numpy
 import tensorflow as tf
 
-from gradsum import _membership
+from gradsum import _agreement, _membership
 from gradsum._process_sets import ProcessSet, global_process_set, group_of, position_of
 from gradsum.tensorflow import _graph, _operations, _transfer, collectives
+from gradsum.tensorflow._averaging import weights
 from gradsum.tensorflow._graph import unconverted
 
 T = TypeVar("T")
@@ -34,6 +35,8 @@ def broadcast_variables(
 
     def start(name: str | None, *inputs: tf.Tensor) -> _graph.Pending:
         root = position_of(root_rank, among)
+        for variable in variables if among is global_process_set else ():
+            weights.notes_on(variable).has_met_slices = False
         pending = _operations.broadcast(group_of(among), name, inputs, root)
         return pending._replace(outputs=lambda: [*pending.outputs(), True])
 
@@ -71,7 +74,10 @@ def broadcast_global_variables(root_rank: int) -> tf.Operation:
 
 
 class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
-    """Broadcasts once the session has initialized or restored its variables."""
+    """Broadcasts once the session has initialized or restored its variables.
+
+    It also ends the job if the weights drift apart because nothing averages their gradients.
+    """
 
     def __init__(self, root_rank: int, device: str = "") -> None:
         self.root_rank = root_rank
@@ -80,9 +86,26 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
     def begin(self) -> None:
         if self.bcast_op is None or self.bcast_op.graph is not tf.compat.v1.get_default_graph():
             self.bcast_op = broadcast_global_variables(self.root_rank)
+            self._trained = tf.compat.v1.trainable_variables()
+            self._global_step = tf.compat.v1.train.get_global_step()
+            self._comparison = weights.compare(
+                _membership.current_group, self._trained, "a session", only_unwrapped=True
+            )
 
     def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
         session.run(self.bcast_op)
+        weights.watch(self._trained)
+        self._schedule = _agreement.Schedule()
+        self._step = None if self._global_step is None else session.run(self._global_step)
+
+    def after_run(self, run_context: Any, run_values: object) -> None:
+        """Only runs that advance the global step count, since one rank may have others."""
+        if self._step is None or all(map(weights.is_wrapped, self._trained)):
+            return
+        earlier, self._step = self._step, run_context.session.run(self._global_step)
+        size = sum(map(weights.bytes_of, self._trained))
+        if self._step != earlier and self._schedule.count_step(_membership.current_group(), size):
+            run_context.session.run(self._comparison)
 
 
 def _gather_pickles(data: bytes, name: str | None, among: ProcessSet) -> list[Any]:

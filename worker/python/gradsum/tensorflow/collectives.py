@@ -14,6 +14,7 @@ from gradsum._library import Op
 from gradsum._process_sets import ProcessSet, global_process_set, group_of, position_of
 from gradsum._reductions import Average, Max, Min, Product, Reduction, Sum, chosen
 from gradsum.tensorflow import _graph, _operations, _transfer
+from gradsum.tensorflow._averaging import weights
 from gradsum.tensorflow._graph import unconverted
 from gradsum.tensorflow.compression import Compression, Compressor, wire_of
 from gradsum.tensorflow.job import rank_op, size_op
@@ -133,6 +134,7 @@ def grouped_allreduce(
     sparse = [each for each in tensors if isinstance(each, tf.IndexedSlices)]
     if sparse and how not in (Average, Sum):
         raise NotImplementedError(f"gradsum does not support the {how.name} of IndexedSlices")
+    weights.script_reduces_slices |= bool(sparse)
     dense = _checked([each for each in tensors if not isinstance(each, tf.IndexedSlices)], how)
     reduced = iter(
         _compressed(

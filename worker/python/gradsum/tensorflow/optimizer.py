@@ -20,9 +20,13 @@ from gradsum.tensorflow.compression import Compression, Compressor
 Pairs = list[tuple[Any, Any]]  # gradients and their variables
 
 
-class _Optimizer(tf.compat.v1.train.Optimizer):
+class _Optimizer(tf.__internal__.tracking.DelegatingTrackableMixin, tf.compat.v1.train.Optimizer):
+    """To a tf.train.Checkpoint it is the plain one."""
+
     def __init__(self, plain: Any, name: str | None, use_locking: bool, policy: Policy) -> None:
-        super().__init__(use_locking, name or f"Distributed{type(plain).__name__}")
+        super().__init__(plain)
+        name = name or f"Distributed{type(plain).__name__}"
+        tf.compat.v1.train.Optimizer.__init__(self, use_locking, name)
         self._optimizer = plain
         self._averager = Averager(policy)
 
@@ -60,8 +64,8 @@ class _Optimizer(tf.compat.v1.train.Optimizer):
     def variables(self) -> Any:
         return self._optimizer.variables()
 
-    def _trackable_children(self, *arguments: Any, **options: Any) -> Any:
-        return self._optimizer._trackable_children(*arguments, **options)
+    def _create_or_restore_slot_variable(self, *arguments: Any, **options: Any) -> Any:
+        return self._optimizer._create_or_restore_slot_variable(*arguments, **options)
 
 
 def _unzip(pairs: Iterable[Any]) -> tuple[list[Any], list[Any]]:

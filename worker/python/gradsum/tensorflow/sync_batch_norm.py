@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.saved_model.save_context import in_save_context
 
 from gradsum._reductions import Sum
 from gradsum.tensorflow import collectives
@@ -21,6 +22,8 @@ def _moments(inputs: tf.Tensor, axes: list[int], mask: tf.Tensor | None) -> list
 
     def totals(*terms: tf.Tensor) -> list[tf.Tensor]:
         own = [tf.reduce_sum(each, axes, keepdims=True) for each in terms]
+        if in_save_context():  # a SavedModel's graphs run outside the job
+            return own
         return collectives.grouped_allreduce(own, op=Sum)
 
     count, total = totals(weights, weights * inputs)
@@ -29,6 +32,7 @@ def _moments(inputs: tf.Tensor, axes: list[int], mask: tf.Tensor | None) -> list
     return [mean, tf.math.divide_no_nan(squares, count)]
 
 
+@tf.keras.utils.register_keras_serializable("gradsum")
 class SyncBatchNormalization(_BatchNormalization):
     """The ranks' batches may differ in size."""
 

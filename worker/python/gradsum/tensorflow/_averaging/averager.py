@@ -43,7 +43,8 @@ class Averager:
         self._is_last_pass: Any = None  # from reduce(), for the apply() that follows
 
     def keep_local(self, variable: Any) -> None:
-        self._local.append(weights.notes_on(variable))
+        self._local.append(notes := weights.notes_on(variable))
+        notes.is_local = True
 
     def is_local(self, source: Any) -> bool:
         is_known = self._local and weights.is_variable(source)
@@ -124,8 +125,9 @@ class Averager:
         variables = list(filter(weights.is_variable, sources))
         devices = [getattr(getattr(each, "handle", each), "device", "") for each in sources]
         is_due = functools.partial(self._is_comparison_due, variables, tag)
-        key = f"{tag} {id(weights.notes_on(variables[0])) if variables else 0}"
-        round = Round(policy, tag, slots, devices, peers, self._accumulations[key], is_due)
+        notes = list(map(weights.notes_on, variables))
+        accumulation = self._accumulations[f"{tag} {id(notes[0]) if notes else 0}"]
+        round = Round(policy, tag, slots, devices, peers, accumulation, is_due, notes)
 
         means, is_last_pass, compares = (_now if tf.executing_eagerly() else _nodes)(
             round, gradients
@@ -145,7 +147,7 @@ class Averager:
             return False
         schedules = weights.notes_on(variables[0]).schedules
         schedule = schedules.setdefault(tag, _agreement.Schedule(_FIRST_COMPARED_STEP))
-        return schedule.count_step(group, sum(map(_bytes, variables)))
+        return schedule.count_step(group, sum(map(weights.bytes_of, variables)))
 
 
 def _once(policy: Policy) -> Policy:
@@ -195,10 +197,6 @@ def _divided(gradient: Gradient, divisor: tf.Tensor) -> Gradient:
 
 def _identity(gradient: Gradient) -> Gradient:
     return _with_values(gradient, tf.identity)
-
-
-def _bytes(tensor: Any) -> int:
-    return int((tf.TensorShape(tensor.shape).num_elements() or 0) * tf.as_dtype(tensor.dtype).size)
 
 
 def _slots(sources: Sequence[Any]) -> list[Slot]:
@@ -275,10 +273,10 @@ def _batches(order: list[int], dense: dict[int, tf.Tensor]) -> Iterator[list[int
     batch: list[int] = []
     size = 0
     for i in order:
-        if batch and size + _bytes(dense[i]) > _NODE_BYTES:
+        if batch and size + weights.bytes_of(dense[i]) > _NODE_BYTES:
             yield batch
             batch, size = [], 0
         batch.append(i)
-        size += _bytes(dense[i])
+        size += weights.bytes_of(dense[i])
     if batch:
         yield batch

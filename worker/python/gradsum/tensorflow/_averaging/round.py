@@ -21,6 +21,7 @@ from gradsum._library import Error, Op
 from gradsum._negotiation import Offer, Started, Waitable
 from gradsum._policy import Policy
 from gradsum.tensorflow import _graph, _negotiation, _transfer
+from gradsum.tensorflow._averaging.weights import Notes
 from gradsum.tensorflow.compression import Format, wire_of
 
 KIND = "gradients"
@@ -93,6 +94,7 @@ class Round:
     group_of: Callable[[], Group | None]  # None if this rank sums with nobody
     accumulation: Accumulation = field(default_factory=Accumulation)
     is_comparison_due: Callable[[Group], bool] = lambda _: False
+    notes: Sequence[Notes] = ()  # on the variables
     fixed_forms: str | None = None  # those that a graph has outputs for
     priorities: dict[int, int] = field(default_factory=dict)
     _alone: _Traffic = field(default_factory=_Traffic)
@@ -146,6 +148,8 @@ class Round:
     def conclude(self, name: str | None, sparse: dict[int, tf.IndexedSlices]) -> _graph.Pending:
         """The outputs are an Outcome."""
         group, totals = self.group_of(), self.accumulation.totals
+        for each in self.notes:
+            each.is_averaged = True
         if not self._is_last_pass:
             self.accumulation.passes += 1
             return _ended([totals.get(i) for i in range(len(self.slots))], is_last_pass=False)
@@ -208,6 +212,8 @@ class Round:
         """It runs in the same order on every rank, so it may start collectives `among` them."""
         forms = "".join(map(max, zip(*(each.forms for each in reports), strict=True)))
         self._check_outputs(forms, "on another rank")
+        for notes in self.notes if SPARSE in forms else ():
+            notes.has_met_slices = True
         rows: dict[int, list[int]] = collections.defaultdict(lambda: [0] * among.size)
         for report in reports:
             positions = (i for i, form in enumerate(report.forms) if form == SPARSE)
