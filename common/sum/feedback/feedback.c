@@ -22,9 +22,9 @@ struct feedback_layout feedback_layout_of(enum wire_format wire, uint64_t count)
     return layout;
 }
 
-double feedback_noise_gain(enum wire_format wire)
+double feedback_noise_gain(enum wire_format wire, int roundings)
 {
-    return methods[wire] ? methods[wire]->noise_gain : 1;
+    return methods[wire] ? 1 + roundings * methods[wire]->growth : 1;
 }
 
 /* A history may come from a file, and hold anything. */

@@ -16,8 +16,10 @@ static inline bool wire_has_feedback(enum wire_format wire)
     return feedback_layout_of(wire, 0).history_count > 0;
 }
 
-/* About how many times as large a decoded sum is as the exact one, from noise that has no bias. */
-double feedback_noise_gain(enum wire_format wire);
+/* About how many times as large a decoded sum is as the exact one, from noise that has no bias.
+ * `roundings` counts the levels at which it was put into the format: ranks, machines and servers.
+ */
+double feedback_noise_gain(enum wire_format wire, int roundings);
 
 /* Returns a digest of the history, which is never 0, as the use count of the message's sum. Ranks
  * whose histories differ thus fail to sum, and a run that resumes rounds as it would have. */

@@ -19,7 +19,7 @@ struct feedback_method {
     /* Returns whether the output is finite. */
     bool (*decode)(const struct feedback *feedback, float *output, uint64_t key);
 
-    double noise_gain;
+    double growth; /* of a sum's size, by the noise of each rounding */
 };
 
 extern const struct feedback_method onebit_method, topk_method;

@@ -59,5 +59,4 @@ static bool decode(const struct feedback *feedback, float *output, uint64_t key)
     return is_finite;
 }
 
-/* A rank's rounding and a server's each make a sum about a quarter larger. */
-const struct feedback_method onebit_method = {layout, encode, decode, .noise_gain = 1.5};
+const struct feedback_method onebit_method = {layout, encode, decode, .growth = 0.25};

@@ -112,4 +112,4 @@ static bool decode(const struct feedback *feedback, float *output, uint64_t key)
     return is_finite;
 }
 
-const struct feedback_method topk_method = {layout, encode, decode, .noise_gain = 1};
+const struct feedback_method topk_method = {layout, encode, decode, .growth = 0};

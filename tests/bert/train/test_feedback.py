@@ -58,14 +58,12 @@ def test_adamw_makes_up_for_the_noise_of_one_bit(train):
 @pytest.mark.parametrize("wire", ["onebit", "topk"])
 @pytest.mark.parametrize("procs", [1, 2])
 def test_the_loss_falls_most_of_the_way_that_an_exact_runs_does(train, wire, procs):
-    """A machine of several ranks rounds their sum to one bit once more."""
-    share = 0.75 if (wire, procs) == ("onebit", 2) else 0.85
     exact, lossy = (
         column(train(each, job(2, 0, procs=procs), "--wire", each, steps=200), "loss")
         for each in ("exact", wire)
     )
     assert lossy != exact
-    assert exact[0] - sum(lossy[-50:]) / 50 > share * (exact[0] - sum(exact[-50:]) / 50) > 0
+    assert exact[0] - sum(lossy[-50:]) / 50 > 0.85 * (exact[0] - sum(exact[-50:]) / 50) > 0
 
 
 @pytest.mark.parametrize(

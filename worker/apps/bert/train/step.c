@@ -62,8 +62,10 @@ static enum status advance(struct trainer *trainer, struct error *error)
 static struct bert_update next_update(const struct trainer *trainer)
 {
     struct bert_update update = schedule_update(&trainer->options, trainer->position.step);
-    double gain =
-        trainer->exchange ? feedback_noise_gain((enum wire_format)trainer->options.wire) : 1;
+    const struct job *job = &trainer->job;
+    int roundings =
+        trainer->exchange ? 1 + (job->local_size > 1) + (job->size > job->local_size) : 0;
+    double gain = feedback_noise_gain((enum wire_format)trainer->options.wire, roundings);
     update.clip_norm *= gain;
     if (update.optimizer == BERT_ADAMW) {
         update.learning_rate *= gain;
