@@ -100,8 +100,15 @@ static uint64_t choose_window(const struct layout *layout, const struct measurem
     return max_u64((uint64_t)fmin(wanted, (double)most), least);
 }
 
-static uint64_t choose_chunk(const struct layout *layout, uint64_t window, uint64_t lanes_per_order)
+/* A long path's window is large for its distance, and not its rate. A large chunk would add its own
+ * time on each link to the round trip. */
+static uint64_t choose_chunk(const struct layout *layout, const struct measurement *measurement,
+                             uint64_t window, uint64_t lanes_per_order)
 {
+    if (measurement->round_trip >= LONG_ROUND_TRIP) {
+        const struct measurement near = {.bytes_per_second = measurement->bytes_per_second};
+        window = min_u64(window, choose_window(layout, &near, lanes_per_order));
+    }
     uint64_t lane_window = window / (layout->local_size * lanes_per_order);
     uint64_t wanted = lane_window / (max_u64(layout->reducer_count, 1) * CHUNKS_PER_REDUCER);
     uint64_t chunk = MIN_CHUNK;
@@ -111,9 +118,11 @@ static uint64_t choose_chunk(const struct layout *layout, uint64_t window, uint6
 }
 
 static void size_from_window(const struct layout *layout, const Gs__Geometry *wishes,
-                             uint64_t window, uint64_t lanes_per_order, Gs__Geometry *geometry)
+                             const struct measurement *measurement, uint64_t window,
+                             uint64_t lanes_per_order, Gs__Geometry *geometry)
 {
-    uint64_t chunk = wished_or(wishes->chunk_bytes, choose_chunk(layout, window, lanes_per_order));
+    uint64_t chunk =
+        wished_or(wishes->chunk_bytes, choose_chunk(layout, measurement, window, lanes_per_order));
     geometry->lanes_per_order = lanes_per_order;
     geometry->window_bytes = round_down(window, FRAME_ALIGNMENT);
     geometry->chunk_bytes = round_down(chunk, FRAME_ALIGNMENT);
@@ -137,18 +146,18 @@ static void size_from_window(const struct layout *layout, const Gs__Geometry *wi
 void geometry_choose(const struct layout *layout, const Gs__Geometry *wishes,
                      const struct measurement *measurement, Gs__Geometry *geometry)
 {
+    const struct measurement unknown = {0};
+    measurement = measurement ? measurement : &unknown;
     if (layout->reducer_count == 0) {
-        size_from_window(layout, wishes, MIB, 1, geometry);
+        size_from_window(layout, wishes, measurement, MIB, 1, geometry);
         return;
     }
 
-    const struct measurement unknown = {0};
-    measurement = measurement ? measurement : &unknown;
     uint64_t lanes_per_order =
         wished_or(wishes->lanes_per_order, choose_lanes_per_order(layout, measurement));
     uint64_t window =
         wished_or(wishes->window_bytes, choose_window(layout, measurement, lanes_per_order));
-    size_from_window(layout, wishes, window, lanes_per_order, geometry);
+    size_from_window(layout, wishes, measurement, window, lanes_per_order, geometry);
 }
 
 void geometry_narrow(const struct layout *layout, const Gs__Geometry *wishes,
@@ -157,7 +166,7 @@ void geometry_narrow(const struct layout *layout, const Gs__Geometry *wishes,
     Gs__Geometry suited = *geometry;
     uint64_t window = wished_or(wishes->window_bytes,
                                 choose_window(layout, measurement, geometry->lanes_per_order));
-    size_from_window(layout, wishes, min_u64(window, geometry->window_bytes),
+    size_from_window(layout, wishes, measurement, min_u64(window, geometry->window_bytes),
                      geometry->lanes_per_order, &suited);
     geometry->window_bytes = suited.window_bytes;
     geometry->chunk_bytes = min_u64(suited.chunk_bytes, geometry->chunk_bytes);

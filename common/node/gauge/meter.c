@@ -8,6 +8,9 @@
 /* A flood is timed once it has outlasted TCP's slow start and a switch's burst allowance. */
 static const double warm_seconds = 0.015, warm_round_trips = 5, warm_bytes = 192 << 10;
 
+/* For this many of the job's round trips, what is left of an earlier flood may take up the link. */
+static const double draining_round_trips = 2;
+
 /* It is timed in blocks, until two in a row agree. If none do, as when a CPU is the limit, the rate
  * over all of them counts. */
 static const double block_seconds = 0.02, block_bytes = 96 << 10, agreement = 0.025;
@@ -154,7 +157,7 @@ static struct sample take_sample(struct link_meter *meter)
 static bool note_sample(struct timing *timing, struct sample sample, double round_trip,
                         double *rate)
 {
-    double warm_up = warm_seconds + warm_round_trips * round_trip;
+    double warm_up = warm_seconds + fmax(warm_round_trips * round_trip, timing->draining_seconds);
     bool is_warm = sample.time >= warm_up && sample.bytes * timing->sharers >= warm_bytes;
     double block = fmax(block_seconds, block_round_trips * timing->round_trip);
     double longest = fmax(longest_seconds + 2 * warm_up, longest_round_trips * timing->round_trip);
@@ -205,7 +208,8 @@ void link_meter_init(struct link_meter *meter, struct mesh *mesh, struct control
 void link_meter_start(struct link_meter *meter, uint32_t number, uint32_t sharers,
                       double round_trip)
 {
-    meter->timing = (struct timing){number, sharers, round_trip, .began = clock_now()};
+    meter->timing = (struct timing){number, sharers, round_trip, .began = clock_now(),
+                                    .draining_seconds = draining_round_trips * round_trip};
     meter->round_trip = meter->longest_round_trip = 0;
     timer_arm(&meter->timer, shortest_period);
 }

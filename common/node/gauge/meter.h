@@ -19,6 +19,7 @@ struct fit {
 struct timing {
     uint32_t number, sharers;
     double round_trip; /* the job's longest, or the first flood's if that is less */
+    double draining_seconds;
     bool is_flooded;
     double began;
     uint64_t received; /* by then */
