@@ -110,11 +110,12 @@ static void judge_training(void)
     job.tally->quorums_lacked += lacked_quorum;
 }
 
-/* Once the daemon is lost, a further loss may leave the workers without a common verdict. */
+/* Once the daemon is lost, a further loss may leave the workers without a common verdict. A worker
+ * that is still starting has no roster with which to look for a deputy. */
 static void judge_after_takeover(void)
 {
     for (uint32_t rank = 0; rank < job.shape.workers; rank++) {
-        if (job.hosts[rank]->is_struck)
+        if (job.hosts[rank]->is_struck || !job.hosts[rank]->worker.has_geometry)
             return;
     }
     for (uint32_t rank = 0; rank < job.shape.workers; rank++) {
