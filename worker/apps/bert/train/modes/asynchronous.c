@@ -14,7 +14,7 @@ struct filling {
     struct ticket_sums sums;
     int parts;
     double seconds, latest_round;
-    double signals[SIGNAL_LIMIT]; /* so far, since the last step's record must show them */
+    double signals[SIGNAL_LIMIT]; /* of all rounds, so that the last step's record has them */
 };
 
 static enum status complete_step(struct filling *filling, struct error *error)
