@@ -2,9 +2,9 @@
  * then carries frames: a 64-byte header and, with FRAME_HAS_PAYLOAD, `bytes` of payload padded to a
  * multiple of 64. Numbers are little-endian.
  *
- * On an encrypted connection, a frame is one record for its header and another for its payload, if
- * that has any bytes. A record is ciphertext without padding, and then a tag. Its nonce is the
- * count of the records that went the same way before it. */
+ * On an encrypted connection, a frame is a struct header_record and then its payload's ciphertext,
+ * without padding. A header's nonce is the count of those that went the same way before it. A
+ * payload has a key of its own, so the same ciphertext can go to many peers. */
 #pragma once
 
 #include <stdint.h>
@@ -23,8 +23,7 @@ enum {
     MAX_BRIEF_COUNT = 8192,
     GAUGE_RING_BYTES = 2 << 20,
     GAUGE_CHUNK_BYTES = 256 << 10,
-    RECORDS_PER_KEY = 1 << 18, /* so that no AES key encrypts more than 512 GiB */
-    EVERYONE = 0xffff,         /* as a frame's source or target */
+    EVERYONE = 0xffff, /* as a frame's source or target */
 };
 
 enum purpose {
@@ -188,10 +187,17 @@ struct tag {
     uint8_t bytes[16];
 };
 
+/* What it takes to decrypt one payload and to check it. The nonce is zero. */
+struct payload_key {
+    uint8_t bytes[16];
+    struct tag tag;
+};
+
 /* A header is checked before its payload is awaited, so an altered size is never acted on. */
 struct header_record {
     struct frame frame;
-    struct tag tag;
+    struct payload_key key; /* zeros if there is no payload */
+    struct tag tag;         /* of the two before it, which are encrypted */
 };
 
 _Static_assert(sizeof(struct hello) == 48, "the hello has no padding");
@@ -209,11 +215,15 @@ static inline uint32_t frame_payload_bytes(const struct frame *frame)
     return frame->flags & FRAME_HAS_PAYLOAD ? frame->bytes : 0;
 }
 
+static inline bool frame_lands(const struct frame *frame)
+{
+    return frame->type == FRAME_RESULT && frame->landing;
+}
+
 /* What a frame takes on an encrypted connection. */
 static inline uint64_t frame_record_bytes(const struct frame *frame)
 {
-    uint64_t bytes = frame_payload_bytes(frame);
-    return sizeof(struct header_record) + (bytes ? bytes + sizeof(struct tag) : 0);
+    return sizeof(struct header_record) + frame_payload_bytes(frame);
 }
 
 /* Whether it is a collective or a message so small that waking up would be most of its time. */

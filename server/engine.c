@@ -21,6 +21,7 @@ struct engine {
     /* A member sends a chunk only when it has every result more than `ring_bytes` older, so by the
      * time a result's place comes round again, everyone has it. */
     char *results;
+    char *ciphertexts; /* of the same, in the same places; untouched unless a member encrypts */
     size_t result_bytes;
     size_t next_result;
 };
@@ -162,6 +163,7 @@ static const void *combine(struct engine *engine, const struct frame *frame)
 static void answer(struct engine *engine)
 {
     struct frame frame = *engine->frames[0];
+    struct ciphertext shared = {.bytes = engine->ciphertexts + engine->next_result};
     const void *result = combine(engine, &frame);
     uint8_t pairing = FRAME_PAIRING;
     for (uint32_t i = 0; i < engine->params.member_count; i++)
@@ -173,7 +175,7 @@ static void answer(struct engine *engine)
         frame.flags = pairing | (frame_returns_to(&frame, i) ? FRAME_HAS_PAYLOAD : 0);
         frame.landing = engine->frames[i]->landing;
         member->ops->consume(member);
-        member->ops->send(member, &frame, result);
+        conn_send_shared(member, &frame, result, &shared);
     }
     engine->summoned = false;
     if (description_is_brief(&frame.description))
@@ -205,6 +207,7 @@ void engine_destroy(struct engine *engine)
     free(engine->payloads);
     fabric_withdraw(engine->params.fabric, engine->results);
     pages_unmap(engine->results, engine->result_bytes);
+    pages_unmap(engine->ciphertexts, engine->result_bytes);
     free(engine);
 }
 
@@ -221,13 +224,15 @@ enum status engine_create(const struct engine_params *params, struct engine **cr
         .frames = calloc(params->member_count, sizeof *engine->frames),
         .payloads = calloc(params->member_count, sizeof *engine->payloads),
         .results = pages_map_dense(result_bytes),
+        .ciphertexts = pages_map_dense(result_bytes),
         .result_bytes = result_bytes,
     };
     if (params->port && engine->results)
         pages_prefer_node(engine->results, result_bytes, params->port->numa_node);
-    enum status status = engine->frames && engine->payloads && engine->results
-                             ? fabric_register(params->fabric, engine->results, result_bytes, error)
-                             : FAIL_MEMORY(error, "a summing engine");
+    enum status status =
+        engine->frames && engine->payloads && engine->results && engine->ciphertexts
+            ? fabric_register(params->fabric, engine->results, result_bytes, error)
+            : FAIL_MEMORY(error, "a summing engine");
     if (status != STATUS_OK) {
         engine_destroy(engine);
         return status;

@@ -5,8 +5,8 @@
 #include <sodium.h>
 
 enum {
-    AES_KEY_BYTES = 16,
     NONCE_BYTES = 12,
+    HEADER_TEXT_BYTES = offsetof(struct header_record, tag),
 };
 
 static void start_library(void)
@@ -14,15 +14,35 @@ static void start_library(void)
     gcry_check_version(NULL);
 }
 
+/* Number 0 is for the headers. One such key tells nothing of the others. */
+static struct payload_key derive_key(const struct cipher *cipher, uint64_t number)
+{
+    static const char context[crypto_kdf_CONTEXTBYTES] = "records";
+    struct payload_key key = {0};
+    crypto_kdf_derive_from_key(key.bytes, sizeof key.bytes, number, context, cipher->key.bytes);
+    return key;
+}
+
+static bool set_key(gcry_cipher_hd_t handle, const struct payload_key *key)
+{
+    return gcry_cipher_setkey(handle, key->bytes, sizeof key->bytes) == 0;
+}
+
 /* Of Debian 12's AEADs, only this one uses VAES without AVX-512, which doubles its speed. */
+static gcry_error_t open_handle(gcry_cipher_hd_t *handle, const struct payload_key *key)
+{
+    gcry_error_t cause = gcry_cipher_open(handle, GCRY_CIPHER_AES128, GCRY_CIPHER_MODE_OCB, 0);
+    return cause || !key ? cause : gcry_cipher_setkey(*handle, key->bytes, sizeof key->bytes);
+}
+
 enum status cipher_open(struct cipher *cipher, const struct key *key, struct error *error)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start_library);
     *cipher = (struct cipher){.key = *key};
-    gcry_error_t cause =
-        gcry_cipher_open(&cipher->handle, GCRY_CIPHER_AES128, GCRY_CIPHER_MODE_OCB, 0);
-    if (cause)
+    const struct payload_key for_headers = derive_key(cipher, 0);
+    gcry_error_t cause = open_handle(&cipher->for_headers, &for_headers);
+    if (cause || (cause = open_handle(&cipher->for_payloads, NULL)))
         return FAIL(error, STATUS_SYSTEM, "cannot encrypt, as libgcrypt refuses AES-OCB: %s",
                     gcry_strerror(cause));
     return STATUS_OK;
@@ -30,37 +50,49 @@ enum status cipher_open(struct cipher *cipher, const struct key *key, struct err
 
 void cipher_close(struct cipher *cipher)
 {
-    gcry_cipher_close(cipher->handle);
+    gcry_cipher_close(cipher->for_headers);
+    gcry_cipher_close(cipher->for_payloads);
     sodium_memzero(cipher, sizeof *cipher);
 }
 
-static bool change_key(const struct cipher *cipher, uint64_t index)
+static bool begin(gcry_cipher_hd_t handle, uint64_t number)
 {
-    static const char context[crypto_kdf_CONTEXTBYTES] = "records";
-    uint8_t key[AES_KEY_BYTES];
-    crypto_kdf_derive_from_key(key, sizeof key, index, context, cipher->key.bytes);
-    return gcry_cipher_setkey(cipher->handle, key, sizeof key) == 0;
-}
-
-static bool begin_record(struct cipher *cipher)
-{
-    uint64_t number = cipher->count++;
     uint8_t nonce[NONCE_BYTES] = {0};
     memcpy(nonce, &number, sizeof number);
-    return (number % RECORDS_PER_KEY != 0 || change_key(cipher, number / RECORDS_PER_KEY)) &&
-           gcry_cipher_setiv(cipher->handle, nonce, sizeof nonce) == 0 &&
-           gcry_cipher_final(cipher->handle) == 0;
+    return gcry_cipher_setiv(handle, nonce, sizeof nonce) == 0 && gcry_cipher_final(handle) == 0;
 }
 
-bool cipher_encrypt(struct cipher *cipher, const void *clear, size_t bytes, void *record)
+bool cipher_encrypt_header(struct cipher *cipher, struct header_record *record)
 {
-    return begin_record(cipher) &&
-           gcry_cipher_encrypt(cipher->handle, record, bytes, clear, bytes) == 0 &&
-           gcry_cipher_gettag(cipher->handle, (char *)record + bytes, sizeof(struct tag)) == 0;
+    gcry_cipher_hd_t handle = cipher->for_headers;
+    return begin(handle, cipher->header_count++) &&
+           gcry_cipher_encrypt(handle, record, HEADER_TEXT_BYTES, NULL, 0) == 0 &&
+           gcry_cipher_gettag(handle, &record->tag, sizeof record->tag) == 0;
 }
 
-bool cipher_decrypt(struct cipher *cipher, void *text, size_t bytes, const struct tag *tag)
+bool cipher_decrypt_header(struct cipher *cipher, struct header_record *record)
 {
-    return begin_record(cipher) && gcry_cipher_decrypt(cipher->handle, text, bytes, NULL, 0) == 0 &&
-           gcry_cipher_checktag(cipher->handle, tag, sizeof *tag) == 0;
+    gcry_cipher_hd_t handle = cipher->for_headers;
+    return begin(handle, cipher->header_count++) &&
+           gcry_cipher_decrypt(handle, record, HEADER_TEXT_BYTES, NULL, 0) == 0 &&
+           gcry_cipher_checktag(handle, &record->tag, sizeof record->tag) == 0;
+}
+
+bool cipher_encrypt_payload(struct cipher *cipher, void *output, const void *input, size_t bytes,
+                            struct payload_key *key)
+{
+    gcry_cipher_hd_t handle = cipher->for_payloads;
+    *key = derive_key(cipher, ++cipher->payload_count);
+    return set_key(handle, key) && begin(handle, 0) &&
+           gcry_cipher_encrypt(handle, output, bytes, input, bytes) == 0 &&
+           gcry_cipher_gettag(handle, &key->tag, sizeof key->tag) == 0;
+}
+
+bool cipher_decrypt_payload(struct cipher *cipher, void *output, const void *input, size_t bytes,
+                            const struct payload_key *key)
+{
+    gcry_cipher_hd_t handle = cipher->for_payloads;
+    return set_key(handle, key) && begin(handle, 0) &&
+           gcry_cipher_decrypt(handle, output, bytes, input, bytes) == 0 &&
+           gcry_cipher_checktag(handle, &key->tag, sizeof key->tag) == 0;
 }

@@ -40,9 +40,21 @@ struct reporter {
 struct conn;
 struct fabric;
 
+/* A payload that goes to several peers. The first encrypted connection that sends it fills this in,
+ * and the others send the same bytes. */
+struct ciphertext {
+    char *bytes; /* room for the payload, which is borrowed for as long as that */
+    struct payload_key key;
+    bool is_made;
+};
+
 struct conn_ops {
     /* Copies the header and borrows the payload. Frames leave together when the loop is idle. */
     void (*send)(struct conn *conn, const struct frame *frame, const void *payload);
+
+    /* The same. NULL in a transport that has no use for `shared`. */
+    void (*send_shared)(struct conn *conn, const struct frame *frame, const void *payload,
+                        struct ciphertext *shared);
 
     /* A chunk's `landing`, so that its result is put straight into `output`; 0 if that cannot be.
      * NULL in a transport that never can. Exposed memory may be written at any time. Other memory
@@ -72,6 +84,15 @@ struct conn {
     struct task *reader; /* set by the owner; posted when frames have arrived */
     bool is_broken;      /* it has reported a fault, and carries nothing more */
 };
+
+static inline void conn_send_shared(struct conn *conn, const struct frame *frame,
+                                    const void *payload, struct ciphertext *shared)
+{
+    if (conn->ops->send_shared)
+        conn->ops->send_shared(conn, frame, payload, shared);
+    else
+        conn->ops->send(conn, frame, payload);
+}
 
 /* Frames may come before their reader, which looks for them when it starts. */
 static inline void conn_wake_reader(struct conn *conn, struct loop *loop)

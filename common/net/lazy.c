@@ -50,6 +50,15 @@ static void send_frame(struct conn *conn, const struct frame *frame, const void 
         FAULT(params->faults, STATUS_MEMORY, "%s ran out of memory", params->self);
 }
 
+static void send_shared(struct conn *conn, const struct frame *frame, const void *payload,
+                        struct ciphertext *shared)
+{
+    if (lazy_of(conn)->made)
+        conn_send_shared(lazy_of(conn)->made, frame, payload, shared);
+    else
+        send_frame(conn, frame, payload);
+}
+
 static uint32_t locate(struct conn *conn, void *output, size_t bytes, bool lasts)
 {
     struct conn *made = lazy_of(conn)->made;
@@ -86,7 +95,8 @@ static void destroy(struct conn *conn)
     free(lazy);
 }
 
-static const struct conn_ops lazy_ops = {send_frame, locate, peek, consume, halt, destroy};
+static const struct conn_ops lazy_ops = {send_frame, send_shared, locate, peek,
+                                         consume,    halt,        destroy};
 
 struct conn *lazy_create(const struct route *route, struct loop *home,
                          void (*dial)(struct route *route))

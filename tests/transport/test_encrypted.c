@@ -2,7 +2,6 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "common/auth/cipher.h"
 #include "common/auth/greeting.h"
 #include "common/net/encryption.h"
 #include "common/net/transport/encrypted.h"
@@ -10,7 +9,7 @@
 
 enum {
     PAYLOAD = 100,
-    RECORDS = sizeof(struct header_record) + PAYLOAD + sizeof(struct tag),
+    RECORDS = sizeof(struct header_record) + PAYLOAD,
 };
 
 static const struct connection_keys dialler_keys = {{{1}}, {{2}}}, callee_keys = {{{2}}, {{1}}};
@@ -46,6 +45,19 @@ static void close_end(struct end *end)
     close(end->path);
 }
 
+/* Sends what `end` has queued, and returns it in `frames`. */
+static void overhear_frames(struct end *end, void *frames, size_t count)
+{
+    loop_step(end->loop);
+    assert_int_equal(read(end->path, frames, count * RECORDS), count * RECORDS);
+}
+
+static void deliver(struct end *end, const void *frames, size_t count)
+{
+    assert_int_equal(write(end->path, frames, count * RECORDS), count * RECORDS);
+    loop_step(end->loop);
+}
+
 /* What the dialler sends for three equal frames. */
 static void overhear(char stream[3][RECORDS])
 {
@@ -54,8 +66,7 @@ static void overhear(char stream[3][RECORDS])
     for (int i = 0; i < 3; i++)
         end.conn->ops->send(
             end.conn, &(struct frame){FRAME_CHUNK, FRAME_HAS_PAYLOAD, .bytes = PAYLOAD}, zeros);
-    loop_step(end.loop);
-    assert_int_equal(read(end.path, stream, 3 * RECORDS), 3 * RECORDS);
+    overhear_frames(&end, stream, 3);
     close_end(&end);
 }
 
@@ -66,8 +77,7 @@ static int count_shown(char stream[3][RECORDS], const struct connection_keys *ke
     const void *payload = NULL;
     int count = 0;
     open_end(&end, keys);
-    assert_int_equal(write(end.path, stream, 3 * RECORDS), 3 * RECORDS);
-    loop_step(end.loop);
+    deliver(&end, stream, 3);
     for (; end.conn->ops->peek(end.conn, &payload); end.conn->ops->consume(end.conn), count++)
         assert_memory_equal(payload, zeros, PAYLOAD);
     assert_int_equal(end.conn->is_broken, count < 3);
@@ -101,28 +111,120 @@ static void test_a_frame_cannot_be_sent_back_or_repeated_or_left_out(void **stat
     }
 }
 
-/* The record number goes on, so only the key can tell the two apart. */
-static void test_both_ends_change_keys_at_the_same_record(void **state)
+static void test_equal_payloads_look_different(void **state)
 {
     (void)state;
-    for (int keeps_key = 0; keeps_key < 2; keeps_key++) {
-        struct cipher ends[2];
-        struct header_record record;
-        for (int i = 0; i < 2; i++) {
-            assert_int_equal(cipher_open(&ends[i], &dialler_keys.sending, &(struct error){0}), 0);
-            assert_true(cipher_encrypt(&ends[i], zeros, sizeof record.frame, &record));
-            ends[i].count = RECORDS_PER_KEY;
-        }
-        assert_true(cipher_encrypt(&ends[0], zeros, sizeof record.frame, &record));
-        if (keeps_key) {
-            assert_true(cipher_encrypt(&ends[0], zeros, sizeof record.frame, &record));
-            ends[1].count++;
-        }
-        assert_int_equal(cipher_decrypt(&ends[1], &record.frame, sizeof record.frame, &record.tag),
-                         !keeps_key);
-        for (int i = 0; i < 2; i++)
-            cipher_close(&ends[i]);
+    char stream[3][RECORDS];
+    overhear(stream);
+    const size_t start = sizeof(struct header_record);
+    assert_memory_not_equal(stream[0] + start, zeros, PAYLOAD);
+    assert_memory_not_equal(stream[0] + start, stream[1] + start, PAYLOAD);
+}
+
+static void test_a_shared_payload_is_encrypted_once_for_peers_with_different_keys(void **state)
+{
+    (void)state;
+    const struct connection_keys keys[2][2] = {{dialler_keys, callee_keys},
+                                               {{{{3}}, {{4}}}, {{{4}}, {{3}}}}};
+    const struct frame result = {FRAME_RESULT, FRAME_HAS_PAYLOAD, .bytes = PAYLOAD};
+    char room[PAYLOAD], frames[2][RECORDS];
+    struct ciphertext shared = {.bytes = room};
+    for (int i = 0; i < 2; i++) {
+        struct end server, member;
+        const void *payload = NULL;
+        open_end(&server, &keys[i][0]);
+        open_end(&member, &keys[i][1]);
+        conn_send_shared(server.conn, &result, zeros, &shared);
+        overhear_frames(&server, frames[i], 1);
+        deliver(&member, frames[i], 1);
+        assert_non_null(member.conn->ops->peek(member.conn, &payload));
+        assert_memory_equal(payload, zeros, PAYLOAD);
+        close_end(&server);
+        close_end(&member);
     }
+    const size_t start = sizeof(struct header_record);
+    assert_memory_not_equal(frames[0], frames[1], start);
+    assert_memory_equal(frames[0] + start, frames[1] + start, PAYLOAD);
+}
+
+/* A member has sent both halves of a tensor, whose results are to take their place. */
+struct in_place {
+    struct end member;
+    char input[PAYLOAD], tensor[2][PAYLOAD];
+    char results[2][RECORDS]; /* zeros, as a server sends them */
+};
+
+static void start_in_place(struct in_place *sum, uint32_t chunk_bytes)
+{
+    struct end server;
+    open_end(&sum->member, &dialler_keys);
+    open_end(&server, &callee_keys);
+    struct conn *conn = sum->member.conn;
+    memset(sum->input, 7, PAYLOAD);
+    for (int i = 0; i < 2; i++) {
+        struct frame frame = {FRAME_CHUNK, FRAME_HAS_PAYLOAD, .bytes = chunk_bytes};
+        memcpy(sum->tensor[i], sum->input, PAYLOAD);
+        frame.landing = conn->ops->locate(conn, sum->tensor[i], frame.bytes, true);
+        assert_true(frame.landing);
+        conn->ops->send(conn, &frame, sum->tensor[i]);
+        frame.type = FRAME_RESULT;
+        frame.bytes = PAYLOAD;
+        server.conn->ops->send(server.conn, &frame, zeros);
+    }
+    overhear_frames(&server, sum->results, 2);
+    close_end(&server);
+}
+
+static bool take_result(struct in_place *sum)
+{
+    struct conn *conn = sum->member.conn;
+    bool is_shown = conn->ops->peek(conn, &(const void *){NULL});
+    if (is_shown)
+        conn->ops->consume(conn);
+    return is_shown;
+}
+
+static void test_a_result_lands_only_when_it_is_taken(void **state)
+{
+    (void)state;
+    struct in_place sum;
+    start_in_place(&sum, PAYLOAD);
+    deliver(&sum.member, sum.results, 2);
+    for (int i = 0; i < 2; i++) {
+        assert_memory_equal(sum.tensor[i], sum.input, PAYLOAD);
+        assert_true(take_result(&sum));
+        assert_memory_equal(sum.tensor[i], zeros, PAYLOAD);
+    }
+    assert_false(take_result(&sum) || sum.member.conn->is_broken);
+    close_end(&sum.member);
+}
+
+static void test_an_altered_result_leaves_the_input_intact(void **state)
+{
+    (void)state;
+    for (size_t i = 0; i < RECORDS; i++) {
+        struct in_place sum;
+        start_in_place(&sum, PAYLOAD);
+        sum.results[1][i] ^= 1;
+        deliver(&sum.member, sum.results, 2);
+        assert_true(take_result(&sum));
+        assert_false(take_result(&sum) || take_result(&sum));
+        assert_non_null(strstr(sum.member.fault.message, "altered on the way"));
+        assert_memory_equal(sum.tensor[1], sum.input, PAYLOAD);
+        close_end(&sum.member);
+    }
+}
+
+static void test_a_result_of_another_size_does_not_land(void **state)
+{
+    (void)state;
+    struct in_place sum;
+    start_in_place(&sum, PAYLOAD / 2);
+    deliver(&sum.member, sum.results, 1);
+    assert_false(take_result(&sum));
+    assert_non_null(strstr(sum.member.fault.message, "nobody asked for"));
+    assert_memory_equal(sum.tensor[0], sum.input, PAYLOAD);
+    close_end(&sum.member);
 }
 
 static void test_keys_follow_the_secret_the_direction_and_both_nonces(void **state)
@@ -195,7 +297,11 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_change_to_any_byte_ends_the_connection_before_that_frame),
         cmocka_unit_test(test_a_frame_cannot_be_sent_back_or_repeated_or_left_out),
-        cmocka_unit_test(test_both_ends_change_keys_at_the_same_record),
+        cmocka_unit_test(test_equal_payloads_look_different),
+        cmocka_unit_test(test_a_shared_payload_is_encrypted_once_for_peers_with_different_keys),
+        cmocka_unit_test(test_a_result_lands_only_when_it_is_taken),
+        cmocka_unit_test(test_an_altered_result_leaves_the_input_intact),
+        cmocka_unit_test(test_a_result_of_another_size_does_not_land),
         cmocka_unit_test(test_keys_follow_the_secret_the_direction_and_both_nonces),
         cmocka_unit_test(test_only_addresses_of_the_internet_are_global),
         cmocka_unit_test(test_rdma_is_not_chosen_in_place_of_encryption),

@@ -11,28 +11,50 @@
 #include "common/net/splicer.h"
 #include "common/net/transport/channel.h"
 
-/* A ring of records, laid out as in ring.h. It holds more than a window, so the peer has read a
- * record by the time its place comes round, and the socket needs no copy. */
+enum {
+    FRAMES_PER_SEND = 64
+};
+
+/* What the socket has yet to take of a frame. */
+struct unsent {
+    struct iovec header, payload;
+    size_t span; /* of the whole frame, in a ring */
+};
+
+/* Two rings of what has been encrypted. Each holds more than a window, so the peer has read a frame
+ * by the time its place comes round, and the socket needs no copy. */
 struct outbox {
-    char *bytes;
-    size_t size;
-    size_t first, end; /* of the bytes that wait */
-    size_t turn;       /* where those end that lie from `first` on, if `end` has come round */
+    struct header_record *headers;
+    char *payloads; /* laid out as in ring.h */
+    uint64_t sent_count;
+    size_t next_payload;
+
+    struct fifo unsent;
+    size_t unsent_span;
+};
+
+/* Where a result is to be decrypted to. If that holds the chunk's input, its ciphertext is what
+ * brings the input back after a result that was altered. */
+struct landing {
+    struct iovec output;
+    void *input; /* NULL if it lies elsewhere */
+    struct ciphertext sent;
 };
 
 struct encrypted {
     struct channel channel;
     struct cipher sending, receiving;
 
-    /* A read takes a payload to its place in the ring, and what follows it into `trailer`. */
-    struct frame arriving;
-    size_t due_bytes; /* of its payload's record, until that has arrived; else 0 */
-    size_t got_bytes; /* of that record and the next header's */
-    struct {
-        struct tag tag;
-        struct header_record next;
-    } trailer;
+    /* A read takes what is due of a payload, and then the next header. */
+    struct header_record arriving, next;
+    size_t due_bytes; /* the payload's, until all of it has arrived; else 0 */
+    size_t got_bytes; /* of both */
     bool is_closing;
+
+    struct fifo landings; /* in the order of their results */
+    char *held;           /* the ciphertext of a result that lands; it stays in the cache */
+    bool is_holding;      /* it is the newest whole frame's, and nothing is read until it is gone */
+    bool has_landed;
 
     struct task flush;
     struct outbox outbox;
@@ -48,81 +70,122 @@ static struct encrypted *encrypted_of(struct conn *conn)
 
 static char *arriving_payload(const struct encrypted *self)
 {
-    return self->channel.ring.bytes + self->channel.ring.partial + sizeof(struct frame);
+    const struct ring *ring = &self->channel.ring;
+    return frame_lands(&self->arriving.frame) ? self->held
+                                              : ring->bytes + ring->partial + sizeof(struct frame);
 }
 
-static bool decrypt(struct encrypted *self, void *text, size_t bytes, const struct tag *tag)
+static void report_altered(struct encrypted *self)
 {
-    if (!cipher_decrypt(&self->receiving, text, bytes, tag))
-        channel_break(&self->channel, "carry a frame that was altered on the way");
-    return !self->channel.conn.is_broken;
+    channel_break(&self->channel, "carry a frame that was altered on the way");
 }
 
-static void show_frame(struct encrypted *self)
+static bool decrypt_payload(struct encrypted *self, void *output)
+{
+    return cipher_decrypt_payload(&self->receiving, output, arriving_payload(self),
+                                  self->arriving.frame.bytes, &self->arriving.key);
+}
+
+static void finish_frame(struct encrypted *self)
 {
     struct ring *ring = &self->channel.ring;
-    memcpy(ring->bytes + ring->partial, &self->arriving, sizeof self->arriving);
-    ring_push(ring);
-}
-
-static void take_payload(struct encrypted *self)
-{
-    if (decrypt(self, arriving_payload(self), self->arriving.bytes, &self->trailer.tag))
-        show_frame(self);
+    const struct frame *frame = &self->arriving.frame;
+    self->is_holding = frame_lands(frame);
+    if (self->due_bytes > 0 && !self->is_holding &&
+        !decrypt_payload(self, arriving_payload(self))) {
+        report_altered(self);
+        return;
+    }
     self->got_bytes -= self->due_bytes;
     self->due_bytes = 0;
+    memcpy(ring->bytes + ring->partial, frame, sizeof *frame);
+    ring_push(ring);
 }
 
 static void take_header(struct encrypted *self)
 {
-    struct frame *frame = &self->arriving;
-    *frame = self->trailer.next.frame;
+    const struct frame *frame = &self->arriving.frame;
+    self->arriving = self->next;
     self->got_bytes = 0;
-    if (!decrypt(self, frame, sizeof *frame, &self->trailer.next.tag))
-        return;
-    if (frame->bytes > self->channel.params.chunk_bytes)
+    if (!cipher_decrypt_header(&self->receiving, &self->arriving))
+        report_altered(self);
+    else if (frame->bytes > self->channel.params.chunk_bytes)
         channel_break(&self->channel, "carry an oversized frame");
     else if (!ring_has_room(&self->channel.ring, frame))
         channel_break(&self->channel, "overrun the window");
-    else if (!(self->due_bytes = frame_record_bytes(frame) - sizeof(struct header_record)))
-        show_frame(self);
+    else if (!(self->due_bytes = frame_payload_bytes(frame)))
+        finish_frame(self);
 }
 
-/* Up to the end of the next header, since only that says where its payload goes. */
-static ssize_t read_some(struct encrypted *self)
+/* Up to the end of the next header, since only that says where its payload goes. A short read has
+ * emptied the socket, but only a further one sees the end of the stream. */
+static bool read_some(struct encrypted *self)
 {
-    size_t payload_bytes = self->due_bytes ? self->arriving.bytes : 0;
-    size_t in_payload = min_u64(self->got_bytes, payload_bytes);
-    size_t in_trailer = self->got_bytes - in_payload + (self->due_bytes ? 0 : sizeof(struct tag));
+    size_t in_payload = min_u64(self->got_bytes, self->due_bytes);
+    size_t in_header = self->got_bytes - in_payload;
     struct iovec parts[] = {
-        {arriving_payload(self) + in_payload, payload_bytes - in_payload},
-        {(char *)&self->trailer + in_trailer, sizeof self->trailer - in_trailer},
+        {arriving_payload(self) + in_payload, self->due_bytes - in_payload},
+        {(char *)&self->next + in_header, sizeof self->next - in_header},
     };
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = COUNT_OF(parts)};
-    return recvmsg(self->channel.fd, &message, 0);
+    ssize_t got = recvmsg(self->channel.fd, &message, 0);
+    if (got == 0)
+        errno = ECONNRESET;
+    if (got <= 0) {
+        if (errno != EAGAIN)
+            channel_break_on_errno(&self->channel);
+        return false;
+    }
+    conn_count_received(&self->channel.params, (size_t)got);
+    self->got_bytes += (size_t)got;
+    bool is_short = self->got_bytes < self->due_bytes + sizeof self->next;
+    if (self->due_bytes > 0 && self->got_bytes >= self->due_bytes)
+        finish_frame(self);
+    return !is_short || self->is_closing;
 }
 
-/* A short read has emptied the socket, but only a further one sees the end of the stream. */
 static void receive(struct encrypted *self)
 {
-    for (bool has_more = true; has_more && !self->channel.conn.is_broken;) {
-        ssize_t got = read_some(self);
-        if (got == 0)
-            errno = ECONNRESET;
-        if (got <= 0) {
-            if (errno != EAGAIN)
-                channel_break_on_errno(&self->channel);
-            return;
-        }
-        conn_count_received(&self->channel.params, (size_t)got);
-        self->got_bytes += (size_t)got;
-        bool has_header = self->got_bytes == self->due_bytes + sizeof(struct header_record);
-        if (self->due_bytes > 0 && self->got_bytes >= self->due_bytes)
-            take_payload(self);
-        if (has_header)
+    while (!self->channel.conn.is_broken && !self->is_holding) {
+        if (self->due_bytes == 0 && self->got_bytes == sizeof self->next)
             take_header(self);
-        has_more = has_header || self->is_closing;
+        else if (!read_some(self))
+            break;
     }
+}
+
+static uint32_t encrypted_locate(struct conn *conn, void *output, size_t bytes, bool lasts)
+{
+    struct landing *landing = lasts ? fifo_push(&encrypted_of(conn)->landings) : NULL;
+    if (landing)
+        *landing = (struct landing){.output = {output, bytes}};
+    return landing != NULL;
+}
+
+static bool land(struct encrypted *self)
+{
+    const struct landing *landing = fifo_front(&self->landings);
+    if (!landing || landing->output.iov_len != frame_payload_bytes(&self->arriving.frame)) {
+        channel_break(&self->channel, "carry a result that nobody asked for");
+        return false;
+    }
+    if (decrypt_payload(self, landing->output.iov_base))
+        return true;
+    if (landing->input)
+        cipher_decrypt_payload(&self->receiving, landing->input, landing->sent.bytes,
+                               landing->output.iov_len, &landing->sent.key);
+    report_altered(self);
+    return false;
+}
+
+static const struct frame *encrypted_peek(struct conn *conn, const void **payload)
+{
+    struct encrypted *self = encrypted_of(conn);
+    const struct frame *frame = channel_peek(conn, payload);
+    if (!frame || !frame_lands(frame) || self->has_landed)
+        return frame;
+    self->has_landed = !conn->is_broken && land(self);
+    return self->has_landed ? frame : NULL;
 }
 
 /* As in tcp.c, a ring whose payloads are not read again starts over when it is empty. */
@@ -134,69 +197,125 @@ static void encrypted_consume(struct conn *conn)
     if (self->channel.params.forgets_payloads && ring->whole_count == 0 &&
         (self->due_bytes == 0 || self->got_bytes == 0))
         ring->partial = ring->oldest = 0;
+    if (!self->has_landed)
+        return;
+    fifo_pop(&self->landings);
+    self->is_holding = self->has_landed = false;
+    receive(self);
 }
 
 /* ---- Sending ---- */
 
-static size_t waiting_bytes(const struct outbox *outbox)
-{
-    return outbox->turn + outbox->end - outbox->first;
-}
-
 /* Tries to send `*wanted` bytes. */
 static ssize_t send_some(const struct encrypted *self, size_t *wanted)
 {
-    const struct outbox *outbox = &self->outbox;
-    *wanted = (outbox->turn ? outbox->turn : outbox->end) - outbox->first;
-    struct iovec records = {outbox->bytes + outbox->first, *wanted};
-    struct msghdr message = {.msg_iov = &records, .msg_iovlen = 1};
-    if (*wanted < LEAST_LENT_BYTES)
+    struct iovec vectors[2 * FRAMES_PER_SEND];
+    struct msghdr message = {.msg_iov = vectors};
+    size_t count = min_u64(self->outbox.unsent.count, FRAMES_PER_SEND);
+    for (size_t i = 0; i < count; i++) {
+        const struct unsent *frame = fifo_at(&self->outbox.unsent, i);
+        vectors[message.msg_iovlen++] = frame->header;
+        vectors[message.msg_iovlen++] = frame->payload;
+        *wanted += frame->header.iov_len + frame->payload.iov_len;
+    }
+    if (*wanted < count * LEAST_LENT_BYTES)
         return sendmsg(self->channel.fd, &message, MSG_NOSIGNAL | MSG_EOR);
     return splicer_send(loop_splicer(self->channel.params.loop), self->channel.fd, &message,
                         wanted);
 }
 
+/* Returns how many of the bytes lie past its end. */
+static size_t skip(struct iovec *part, size_t bytes)
+{
+    size_t skipped = min_u64(bytes, part->iov_len);
+    *part = (struct iovec){(char *)part->iov_base + skipped, part->iov_len - skipped};
+    return bytes - skipped;
+}
+
+static void drop_sent(struct outbox *outbox, size_t bytes)
+{
+    for (struct unsent *frame; (frame = fifo_front(&outbox->unsent)); fifo_pop(&outbox->unsent)) {
+        bytes = skip(&frame->payload, skip(&frame->header, bytes));
+        if (frame->header.iov_len + frame->payload.iov_len > 0)
+            break;
+        outbox->unsent_span -= frame->span;
+    }
+}
+
 static void flush(struct task *task)
 {
     struct encrypted *self = CONTAINER_OF(task, struct encrypted, flush);
-    struct outbox *outbox = &self->outbox;
-    while (waiting_bytes(outbox) > 0 && !self->socket_full && !self->channel.conn.is_broken) {
+    while (self->outbox.unsent.count > 0 && !self->socket_full && !self->channel.conn.is_broken) {
         size_t wanted = 0;
         ssize_t sent = send_some(self, &wanted);
         if (sent > 0)
-            outbox->first += (size_t)sent;
+            drop_sent(&self->outbox, (size_t)sent);
         else if (errno != EAGAIN)
             channel_break_on_errno(&self->channel);
-        if (outbox->first == outbox->turn)
-            outbox->first = outbox->turn = 0;
         self->socket_full = sent < (ssize_t)wanted;
     }
+}
+
+static size_t header_count(const struct encrypted *self)
+{
+    return self->channel.ring.size / sizeof(struct frame);
+}
+
+/* The socket may hold on to a header's page, so that never holds a header in the clear. */
+static bool encrypt_frame(struct cipher *cipher, const struct frame *frame, const void *payload,
+                          struct header_record *header, struct ciphertext *text)
+{
+    struct header_record record = {.frame = *frame};
+    if (frame_payload_bytes(frame) > 0) {
+        if (!text->is_made &&
+            !cipher_encrypt_payload(cipher, text->bytes, payload, frame->bytes, &text->key))
+            return false;
+        text->is_made = true;
+        record.key = text->key;
+    }
+    if (!cipher_encrypt_header(cipher, &record))
+        return false;
+    *header = record;
+    return true;
+}
+
+static void encrypted_send_shared(struct conn *conn, const struct frame *frame, const void *payload,
+                                  struct ciphertext *text)
+{
+    struct encrypted *self = encrypted_of(conn);
+    struct outbox *outbox = &self->outbox;
+    const struct conn_params *params = &self->channel.params;
+    outbox->unsent_span += frame_wire_bytes(frame);
+    if (outbox->unsent_span > self->channel.ring.size)
+        channel_break(&self->channel, "overrun the window");
+    if (!channel_may_send(&self->channel, frame))
+        return;
+    struct header_record *header = &outbox->headers[outbox->sent_count++ % header_count(self)];
+    struct unsent *unsent = NULL;
+    if (!encrypt_frame(&self->sending, frame, payload, header, text) ||
+        !(unsent = fifo_push(&outbox->unsent))) {
+        FAULT(params->faults, STATUS_SYSTEM, "%s cannot encrypt a frame", params->self);
+        conn->is_broken = true;
+        return;
+    }
+    *unsent = (struct unsent){{header, sizeof *header},
+                              {text->bytes, frame_payload_bytes(frame)},
+                              frame_wire_bytes(frame)};
+    loop_post(params->loop, &self->flush);
 }
 
 static void encrypted_send(struct conn *conn, const struct frame *frame, const void *payload)
 {
     struct encrypted *self = encrypted_of(conn);
     struct outbox *outbox = &self->outbox;
-    const struct conn_params *params = &self->channel.params;
-    if (waiting_bytes(outbox) + frame_record_bytes(frame) > outbox->size)
-        channel_break(&self->channel, "overrun the window");
-    if (!channel_may_send(&self->channel, frame))
+    struct ciphertext own = {.bytes = outbox->payloads + outbox->next_payload};
+    encrypted_send_shared(conn, frame, payload, &own);
+    outbox->next_payload = ring_after(&self->channel.ring, outbox->next_payload, frame);
+    if (frame->type != FRAME_CHUNK || !frame->landing || !own.is_made)
         return;
-    char *records = outbox->bytes + outbox->end;
-    if (!cipher_encrypt(&self->sending, frame, sizeof *frame, records) ||
-        (frame_payload_bytes(frame) > 0 &&
-         !cipher_encrypt(&self->sending, payload, frame->bytes,
-                         records + sizeof(struct header_record)))) {
-        FAULT(params->faults, STATUS_SYSTEM, "%s cannot encrypt a frame", params->self);
-        conn->is_broken = true;
-        return;
-    }
-    outbox->end += frame_record_bytes(frame);
-    if (outbox->end >= outbox->size) {
-        outbox->turn = outbox->end;
-        outbox->end = 0;
-    }
-    loop_post(params->loop, &self->flush);
+    struct landing *landing = fifo_at(&self->landings, self->landings.count - 1);
+    landing->input = payload == landing->output.iov_base ? landing->output.iov_base : NULL;
+    landing->sent = own;
 }
 
 /* ---- The connection ---- */
@@ -216,26 +335,26 @@ static void socket_ready(struct watch *watch, uint32_t events)
     }
 }
 
-/* Tags add at most a quarter to what frames take in a ring. */
-static size_t with_tags(size_t ring_bytes)
-{
-    return ring_bytes / sizeof(struct frame) * sizeof(struct header_record);
-}
-
 static void encrypted_destroy(struct conn *conn)
 {
     struct encrypted *self = encrypted_of(conn);
     channel_release(&self->channel, &self->flush);
     cipher_close(&self->sending);
     cipher_close(&self->receiving);
-    pages_unmap(self->outbox.bytes, with_tags(channel_ring_room(&self->channel)));
+    fifo_free(&self->landings);
+    fifo_free(&self->outbox.unsent);
+    pages_unmap(self->held, self->channel.params.chunk_bytes);
+    pages_unmap(self->outbox.headers, header_count(self) * sizeof(struct header_record));
+    pages_unmap(self->outbox.payloads, channel_ring_room(&self->channel));
     pages_unmap(self->channel.ring.bytes, channel_ring_room(&self->channel));
     free(self);
 }
 
 static const struct conn_ops encrypted_ops = {
     .send = encrypted_send,
-    .peek = channel_peek,
+    .send_shared = encrypted_send_shared,
+    .locate = encrypted_locate,
+    .peek = encrypted_peek,
     .consume = encrypted_consume,
     .destroy = encrypted_destroy,
 };
@@ -247,9 +366,10 @@ static enum status prepare(struct encrypted *self, const struct connection_keys 
     channel->conn.route = "encrypted TCP";
     channel->watch.ready = socket_ready;
     channel->ring.bytes = channel_map(channel, channel_ring_room(channel));
-    self->outbox.size = with_tags(channel->ring.size);
-    self->outbox.bytes = channel_map(channel, with_tags(channel_ring_room(channel)));
-    if (!channel->ring.bytes || !self->outbox.bytes)
+    self->outbox.payloads = channel_map(channel, channel_ring_room(channel));
+    self->outbox.headers = pages_map(header_count(self) * sizeof(struct header_record));
+    self->held = pages_map(channel->params.chunk_bytes);
+    if (!channel->ring.bytes || !self->outbox.payloads || !self->outbox.headers || !self->held)
         return FAIL_MEMORY(error, "a connection's ring");
     TRY(cipher_open(&self->sending, &keys->sending, error));
     TRY(cipher_open(&self->receiving, &keys->receiving, error));
@@ -265,7 +385,9 @@ enum status encrypted_create(const struct conn_params *params, int fd,
         close(fd);
         return FAIL_MEMORY(error, "a connection");
     }
-    *self = (struct encrypted){channel_make(&encrypted_ops, params, fd), .flush.run = flush};
+    *self = (struct encrypted){channel_make(&encrypted_ops, params, fd),
+                               .landings = FIFO_OF(struct landing), .flush.run = flush,
+                               .outbox.unsent = FIFO_OF(struct unsent)};
     enum status status = prepare(self, keys, error);
     if (status != STATUS_OK)
         encrypted_destroy(&self->channel.conn);

@@ -1,5 +1,6 @@
 /* The TCP transport whose frames are encrypted. A frame is shown to its reader only after all of it
- * has proved genuine, so no result is ever read straight into a tensor. */
+ * has proved genuine. A result is decrypted straight into its tensor, and if it then proves
+ * altered, the input that lay there is put back. */
 #pragma once
 
 #include "common/auth/keys.h"

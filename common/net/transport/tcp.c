@@ -79,11 +79,6 @@ static bool ring_parse(struct tcp *tcp)
     return true;
 }
 
-static bool is_landing(const struct frame *frame)
-{
-    return frame->type == FRAME_RESULT && frame->landing;
-}
-
 /* While results are to land, a read ends with the next header. */
 static size_t read_bytes(const struct tcp *tcp)
 {
@@ -103,7 +98,7 @@ static bool can_land(const struct tcp *tcp)
     const struct ring *ring = &tcp->channel.ring;
     const struct frame *frame = ring_frame(ring, ring->partial);
     int waiting = 0;
-    return tcp->fill == ring->partial + sizeof *frame && is_landing(frame) &&
+    return tcp->fill == ring->partial + sizeof *frame && frame_lands(frame) &&
            ring_has_room(ring, frame) && ioctl(tcp->channel.fd, FIONREAD, &waiting) == 0 &&
            (size_t)waiting >= frame->bytes;
 }
@@ -187,7 +182,8 @@ static const struct frame *tcp_peek(struct conn *conn, const void **payload)
     struct tcp *tcp = tcp_of(conn);
     const struct ring *ring = &tcp->channel.ring;
     const struct frame *oldest = ring_frame(ring, ring->oldest);
-    bool is_due = (ring->whole_count > 0 || tcp->is_held) && is_landing(oldest) && !tcp->has_landed;
+    bool is_due =
+        (ring->whole_count > 0 || tcp->is_held) && frame_lands(oldest) && !tcp->has_landed;
     return is_due && !land(tcp, oldest) ? NULL : ring_peek(ring, payload);
 }
 

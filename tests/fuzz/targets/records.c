@@ -60,10 +60,11 @@ static void encrypt_frames(struct input part)
         struct frame *frame = &frames[frame_count];
         *frame = (struct frame){.position = (uint32_t)frame_count, .bytes = take_byte(&part)};
         frame->flags = take_byte(&part);
-        REQUIRE(cipher_encrypt(&cipher, frame, sizeof *frame, sent + size));
-        REQUIRE(frame_payload_bytes(frame) == 0 ||
-                cipher_encrypt(&cipher, payloads + frame_count, frame->bytes,
-                               sent + size + sizeof(struct header_record)));
+        struct header_record record = {.frame = *frame};
+        REQUIRE(cipher_encrypt_payload(&cipher, sent + size + sizeof record, payloads + frame_count,
+                                       frame_payload_bytes(frame), &record.key));
+        REQUIRE(cipher_encrypt_header(&cipher, &record));
+        memcpy(sent + size, &record, sizeof record);
         ends[frame_count] = size += frame_record_bytes(frame);
     }
     cipher_close(&cipher);
