@@ -155,7 +155,7 @@ static enum attempt_news open_transport(struct attempt *attempt, struct error *e
     if (route->purpose == PURPOSE_TRIAL)
         return succeed(attempt);
     if (route->may_be_long && route->round_trip >= LONG_ROUND_TRIP)
-        socket_suit_long_path(fd);
+        socket_suit_long_path(fd, route->round_trip, route->params.ring_bytes);
     if (socket_set_congestion(fd, attempt->params->settings->congestion, error) != STATUS_OK)
         return ATTEMPT_FAILED;
     /* The room that was made for the epoch is one socket for each of its lanes' connections. */

@@ -5,7 +5,14 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "common/base/clock.h"
 #include "common/base/pages.h"
+#include "common/net/socket.h"
+
+/* Every ten seconds, BBR all but stops for 200 ms and a round trip, to time the path with empty
+ * queues. One such connection holds up its whole lane, on every machine. The window keeps the
+ * queues short as it is, so BBR is started anew before that time comes. */
+static const double bbr_restart_seconds = 8;
 
 struct channel channel_make(const struct conn_ops *ops, const struct conn_params *params, int fd)
 {
@@ -14,6 +21,7 @@ struct channel channel_make(const struct conn_ops *ops, const struct conn_params
         .params = *params,
         .fd = fd,
         .ring = ring_make(params->ring_bytes),
+        .bbr_started_at = socket_uses_bbr(fd) ? clock_now() : 0,
     };
 }
 
@@ -33,6 +41,14 @@ void channel_release(struct channel *channel, struct task *task)
     loop_cancel(channel->params.loop, task);
     loop_unwatch(channel->params.loop, channel->fd);
     close(channel->fd);
+}
+
+void channel_keep_bbr_going(struct channel *channel)
+{
+    if (channel->bbr_started_at == 0 || clock_now() < channel->bbr_started_at + bbr_restart_seconds)
+        return;
+    socket_restart_bbr(channel->fd);
+    channel->bbr_started_at = clock_now();
 }
 
 static void report_link_fault(struct channel *channel, enum link_fault_kind kind, const char *cause)

@@ -12,6 +12,7 @@ struct channel {
     int fd;
     struct watch watch;
     struct ring ring;
+    double bbr_started_at; /* 0 if the socket does not use it */
 };
 
 struct outgoing {
@@ -28,6 +29,9 @@ void *channel_map(const struct channel *channel, size_t bytes);
 
 /* Closes the socket, and takes it and the transport's `task` off the loop. */
 void channel_release(struct channel *channel, struct task *task);
+
+/* For a transport whose frames go through the socket, before it sends some. */
+void channel_keep_bbr_going(struct channel *channel);
 
 /* Reports a link fault, once. The words follow "saw its connection to PEER". */
 void channel_break(struct channel *channel, const char *cause);
