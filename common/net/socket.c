@@ -304,6 +304,13 @@ double socket_round_trip(int fd)
     return info.tcpi_min_rtt == UINT32_MAX ? 0 : info.tcpi_min_rtt * 1e-6;
 }
 
+double socket_resent_part(int fd)
+{
+    struct tcp_info info = {0};
+    getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    return info.tcpi_total_retrans / (info.tcpi_data_segs_out + 1.0);
+}
+
 /* There CUBIC takes seconds to regain its rate after a loss, or after a pause between steps.
  *
  * An operation starts with a whole window. If every worker sent its part as fast as it could, a

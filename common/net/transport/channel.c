@@ -14,6 +14,9 @@
  * queues short as it is, so BBR is started anew before that time comes. */
 static const double bbr_restart_seconds = 8;
 
+/* A path that drops more is congested, and would suffer from the haste with which BBR starts. */
+static const double most_resent_part = 0.0005;
+
 struct channel channel_make(const struct conn_ops *ops, const struct conn_params *params, int fd)
 {
     return (struct channel){
@@ -47,7 +50,8 @@ void channel_keep_bbr_going(struct channel *channel)
 {
     if (channel->bbr_started_at == 0 || clock_now() < channel->bbr_started_at + bbr_restart_seconds)
         return;
-    socket_restart_bbr(channel->fd);
+    if (socket_resent_part(channel->fd) <= most_resent_part)
+        socket_restart_bbr(channel->fd);
     channel->bbr_started_at = clock_now();
 }
 
