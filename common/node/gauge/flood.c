@@ -19,6 +19,9 @@ enum {
  * the delay for a loss, and waste the link on copies. */
 static const double first_queue_seconds = 0.002, queue_growth = 0.04, longest_queue_seconds = 0.01;
 
+/* An echo may be late by a round trip without any queue. But no switch could hold a long one. */
+static const double longest_jitter = 0.01;
+
 /* Until it has formed, a window grows by time and not by bytes, or a switch's burst allowance would
  * make it overshoot. It never shrinks, which would slow the frames that the target is timing. */
 static const double doubling_seconds = 0.005;
@@ -73,7 +76,8 @@ static void take_echo(struct flow *flow, const struct frame *echo)
     flow->open_bytes -= min_u64(frame_span(echo->bytes), flow->open_bytes);
     flow->round_trip = fmax(fmin(flow->round_trip, seconds), flow->least_round_trip);
     double growth = fmin(seconds / doubling_seconds, 1);
-    if (seconds < 2 * flow->round_trip + queue)
+    double jitter = fmin(flow->round_trip, fmax(flow->least_round_trip, longest_jitter));
+    if (seconds < flow->round_trip + jitter + queue)
         flow->window_bytes =
             min_u64(flow->window_bytes + (uint64_t)(growth * echo->bytes), GAUGE_RING_BYTES);
     if (++flow->echo_count == PINGS)
@@ -125,7 +129,8 @@ static void ignore(void *owner, const struct error *error)
 static double least_round_trip(const struct roster *roster)
 {
     double rate = (double)roster->nodes[roster->self].rate;
-    return roster->measures ? 0 : (double)roster->window_bytes / fmax(rate, 1) / 2;
+    double queued = (double)roster->window_bytes / fmax(rate, 1) - roster->round_trip;
+    return roster->measures ? 0 : fmax(queued, 0) / 2;
 }
 
 /* While the job runs, a link's rate is in doubt, and tensors need their part of it. */
