@@ -33,7 +33,9 @@ static const double first_bytes_per_second = 1e6;
  */
 static const double fabric_round_trip = 10e-6;
 
-/* A flow carries at most a ring in each round trip, so a long path takes several. */
+/* A flow carries at most a ring in each round trip, so a long path takes several. They share a
+ * first window. Their pieces are smaller too, or one's time at its flow's pace would look like a
+ * queue. */
 static const double round_trip_per_flow = 0.0125;
 
 /* One connection. Once it is made, all but the first three belong to its loop. */
@@ -44,6 +46,7 @@ struct flow {
 
     struct conn_params params;
     const char *zeros;
+    uint32_t split; /* the flows that the path's length calls for */
     struct conn *conn;
     struct task reader;
     double began;
@@ -82,7 +85,8 @@ static void take_echo(struct flow *flow, const struct frame *echo)
             min_u64(flow->window_bytes + (uint64_t)(growth * echo->bytes), GAUGE_RING_BYTES);
     if (++flow->echo_count == PINGS)
         flow->window_bytes = max_u64(
-            min_u64((uint64_t)(flow->round_trip * first_bytes_per_second), FAR_WINDOW_BYTES),
+            min_u64((uint64_t)(flow->round_trip * first_bytes_per_second), FAR_WINDOW_BYTES) /
+                flow->split,
             flow->first_window_bytes);
 }
 
@@ -98,7 +102,8 @@ static void progress(struct task *task)
         send_piece(flow, 0);
     uint64_t span = flow->window_bytes;
     if (span > LEAST_SPLIT_BYTES)
-        span = clamp_u64(span / PIECES_PER_WINDOW, LEAST_SPLIT_BYTES / 2, GAUGE_CHUNK_BYTES);
+        span = clamp_u64(span / PIECES_PER_WINDOW / flow->split, LEAST_SPLIT_BYTES / 2,
+                         GAUGE_CHUNK_BYTES);
     uint64_t bytes = round_down(span - sizeof(struct frame), FRAME_ALIGNMENT);
     while (flow->echo_count >= PINGS && flow->open_bytes + frame_span(bytes) <= flow->window_bytes)
         send_piece(flow, bytes);
@@ -142,7 +147,7 @@ static uint64_t first_window(const struct route *route, const struct roster *ros
 }
 
 static enum status add_flow(struct floods *floods, uint32_t number, const struct node *target,
-                            uint32_t thread, struct error *error)
+                            uint32_t thread, uint32_t split, struct error *error)
 {
     struct mesh *mesh = floods->mesh;
     struct flow *flow = malloc(sizeof *flow);
@@ -162,6 +167,7 @@ static enum status add_flow(struct floods *floods, uint32_t number, const struct
                           *target,
                           route.params,
                           mesh->zeros,
+                          split,
                           .reader.run = progress,
                           .round_trip = INFINITY,
                           .least_round_trip = least_round_trip(mesh->roster),
@@ -176,16 +182,16 @@ enum status floods_start(struct floods *floods, uint32_t number, const struct no
 {
     const struct roster *roster = floods->mesh->roster;
     uint32_t lanes = (uint32_t)roster->geometry.lanes_per_order;
-    double flows = fmin(fmax(round_trip / round_trip_per_flow, lanes), MAX_LANES);
+    uint32_t split = (uint32_t)fmin(fmax(round_trip / round_trip_per_flow, 1), MAX_LANES);
     struct node seated = *target;
     while (seated.index < roster->node_count && roster->nodes[seated.index].id != seated.id)
         seated.index++;
     if (seated.index < roster->node_count)
         seated = roster->nodes[seated.index];
-    for (uint32_t i = 0; i < (uint32_t)flows; i++) {
+    for (uint32_t i = 0; i < max_u64(split, lanes); i++) {
         uint32_t lane =
             roster_data_lane(roster, roster_own_local_rank(roster), i % lanes, ORDER_CALL);
-        TRY(add_flow(floods, number, &seated, roster_lane_thread(roster, lane), error));
+        TRY(add_flow(floods, number, &seated, roster_lane_thread(roster, lane), split, error));
     }
     return STATUS_OK;
 }
