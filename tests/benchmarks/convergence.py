@@ -121,14 +121,15 @@ def parse_folders(description: str | None) -> argparse.ArgumentParser:
 def main() -> int:
     parser = parse_folders(__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seq-len", type=int, default=32, help="for all runs (default 32)")
     parser.add_argument("modes", nargs="*")
     given = parser.parse_args()
     put_on_path()
     prepare_corpora(given.text, given.results)
 
     def runs_of(mode: str) -> list[Result]:
-        options = (*shlex.split(mode), "--steps", given.steps, "--seed")
-        name = f"{mode or 'exact'} steps {given.steps} seed"
+        options = (*shlex.split(mode), "--seq-len", given.seq_len, "--steps", given.steps, "--seed")
+        name = f"{mode or 'exact'} length {given.seq_len} steps {given.steps} seed"
         return [train(given.results, f"{name} {seed}", (*options, seed)) for seed in given.seeds]
 
     print("| Mode | Held-out loss by seed | Mean | Above exact | MB sent | Times fewer |")

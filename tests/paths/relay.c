@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "common/base/clock.h"
@@ -95,6 +96,7 @@ int main(int argc, char **argv)
     if (argc > 4 && capture < 0)
         err(1, "cannot open %s", argv[4]);
     mallopt(M_TRIM_THRESHOLD, INT_MAX);
+    setpriority(PRIO_PROCESS, 0, PRIO_MIN); /* a path gets no longer when the CPUs are busy */
     signal(SIGUSR1, ask_to_alter);
     puts("ready");
     fflush(stdout);
