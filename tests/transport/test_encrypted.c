@@ -1,4 +1,5 @@
 /* What only the encrypted transport does. The test is the path between two ends. */
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -27,15 +28,21 @@ static void keep_fault(void *owner, const struct error *error)
     ((struct end *)owner)->fault = *error;
 }
 
-static void open_end(struct end *end, const struct connection_keys *keys)
+static void open_sized_end(struct end *end, const struct connection_keys *keys, uint64_t ring_bytes,
+                           uint64_t chunk_bytes)
 {
     int fds[2];
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
     *end = (struct end){.path = fds[1]};
     assert_int_equal(loop_create(&end->loop, &end->fault), STATUS_OK);
-    struct conn_params params = {end->loop, {keep_fault, end}, "self", "peer",
-                                 KIB,       .chunk_bytes = KIB};
+    struct conn_params params = {end->loop, {keep_fault, end}, "self",
+                                 "peer",    ring_bytes,        .chunk_bytes = chunk_bytes};
     assert_int_equal(encrypted_create(&params, fds[0], keys, &end->conn, &end->fault), STATUS_OK);
+}
+
+static void open_end(struct end *end, const struct connection_keys *keys)
+{
+    open_sized_end(end, keys, KIB, KIB);
 }
 
 static void close_end(struct end *end)
@@ -145,6 +152,40 @@ static void test_a_shared_payload_is_encrypted_once_for_peers_with_different_key
     const size_t start = sizeof(struct header_record);
     assert_memory_not_equal(frames[0], frames[1], start);
     assert_memory_equal(frames[0] + start, frames[1] + start, PAYLOAD);
+}
+
+static long count_page_faults(void)
+{
+    struct rusage usage;
+    assert_int_equal(getrusage(RUSAGE_THREAD, &usage), 0);
+    return usage.ru_minflt;
+}
+
+/* A connection has room for a window of the smallest frames' headers, which large ones never need.
+ */
+static void test_headers_of_large_frames_take_no_more_memory_as_time_passes(void **state)
+{
+    (void)state;
+    enum {
+        CHUNK = 16 * KIB,
+        WARM_COUNT = 1000,
+        COUNT = 8000,
+    };
+    static char room[CHUNK], wire[2 * CHUNK];
+    const struct frame result = {FRAME_RESULT, FRAME_HAS_PAYLOAD, .bytes = CHUNK};
+    struct ciphertext shared = {room, .is_made = true};
+    struct end server;
+    long before = 0;
+    open_sized_end(&server, &callee_keys, MIB, CHUNK);
+    for (int i = 0; i < WARM_COUNT + COUNT; i++) {
+        before = i == WARM_COUNT ? count_page_faults() : before;
+        conn_send_shared(server.conn, &result, room, &shared);
+        loop_step(server.loop);
+        assert_int_equal(read(server.path, wire, sizeof wire), frame_record_bytes(&result));
+    }
+    size_t header_pages = COUNT * sizeof(struct header_record) / (size_t)getpagesize();
+    assert_in_range(count_page_faults() - before, 0, header_pages / 2);
+    close_end(&server);
 }
 
 /* A member has sent both halves of a tensor, whose results are to take their place. */
@@ -299,6 +340,7 @@ int main(void)
         cmocka_unit_test(test_a_frame_cannot_be_sent_back_or_repeated_or_left_out),
         cmocka_unit_test(test_equal_payloads_look_different),
         cmocka_unit_test(test_a_shared_payload_is_encrypted_once_for_peers_with_different_keys),
+        cmocka_unit_test(test_headers_of_large_frames_take_no_more_memory_as_time_passes),
         cmocka_unit_test(test_a_result_lands_only_when_it_is_taken),
         cmocka_unit_test(test_an_altered_result_leaves_the_input_intact),
         cmocka_unit_test(test_a_result_of_another_size_does_not_land),

@@ -21,13 +21,15 @@ struct unsent {
     size_t span; /* of the whole frame, in a ring */
 };
 
-/* Two rings of what has been encrypted. Each holds more than a window, so the peer has read a frame
- * by the time its place comes round, and the socket needs no copy. */
+/* What has been encrypted. A lap of the ring is more than a window, so the peer has read a frame by
+ * the time its place comes round, and the socket needs no copy. */
 struct outbox {
-    struct header_record *headers;
     char *payloads; /* laid out as in ring.h */
-    uint64_t sent_count;
     size_t next_payload;
+
+    /* Laps take these in turn and fill them from the start, so most pages are never touched. */
+    struct header_record *headers[2];
+    size_t lap, next_header;
 
     struct fifo unsent;
     size_t unsent_span;
@@ -257,9 +259,23 @@ static void flush(struct task *task)
     }
 }
 
-static size_t header_count(const struct encrypted *self)
+/* For a lap of the smallest frames. */
+static size_t header_room(const struct encrypted *self)
 {
-    return self->channel.ring.size / sizeof(struct frame);
+    return self->channel.ring.size / sizeof(struct frame) * sizeof(struct header_record);
+}
+
+/* Moves past the frame's place, and returns that of its header. */
+static struct header_record *take_place(struct encrypted *self, const struct frame *frame)
+{
+    struct outbox *outbox = &self->outbox;
+    struct header_record *header = &outbox->headers[outbox->lap % 2][outbox->next_header++];
+    outbox->next_payload = ring_after(&self->channel.ring, outbox->next_payload, frame);
+    if (outbox->next_payload == 0) {
+        outbox->lap++;
+        outbox->next_header = 0;
+    }
+    return header;
 }
 
 /* The socket may hold on to a header's page, so that never holds a header in the clear. */
@@ -291,7 +307,7 @@ static void encrypted_send_shared(struct conn *conn, const struct frame *frame, 
         channel_break(&self->channel, "overrun the window");
     if (!channel_may_send(&self->channel, frame))
         return;
-    struct header_record *header = &outbox->headers[outbox->sent_count++ % header_count(self)];
+    struct header_record *header = take_place(self, frame);
     struct unsent *unsent = NULL;
     if (!encrypt_frame(&self->sending, frame, payload, header, text) ||
         !(unsent = fifo_push(&outbox->unsent))) {
@@ -308,10 +324,8 @@ static void encrypted_send_shared(struct conn *conn, const struct frame *frame, 
 static void encrypted_send(struct conn *conn, const struct frame *frame, const void *payload)
 {
     struct encrypted *self = encrypted_of(conn);
-    struct outbox *outbox = &self->outbox;
-    struct ciphertext own = {.bytes = outbox->payloads + outbox->next_payload};
+    struct ciphertext own = {.bytes = self->outbox.payloads + self->outbox.next_payload};
     encrypted_send_shared(conn, frame, payload, &own);
-    outbox->next_payload = ring_after(&self->channel.ring, outbox->next_payload, frame);
     if (frame->type != FRAME_CHUNK || !frame->landing || !own.is_made)
         return;
     struct landing *landing = fifo_at(&self->landings, self->landings.count - 1);
@@ -345,7 +359,8 @@ static void encrypted_destroy(struct conn *conn)
     fifo_free(&self->landings);
     fifo_free(&self->outbox.unsent);
     pages_unmap(self->held, self->channel.params.chunk_bytes);
-    pages_unmap(self->outbox.headers, header_count(self) * sizeof(struct header_record));
+    pages_unmap(self->outbox.headers[0], header_room(self));
+    pages_unmap(self->outbox.headers[1], header_room(self));
     pages_unmap(self->outbox.payloads, channel_ring_room(&self->channel));
     pages_unmap(self->channel.ring.bytes, channel_ring_room(&self->channel));
     free(self);
@@ -368,9 +383,11 @@ static enum status prepare(struct encrypted *self, const struct connection_keys 
     channel->watch.ready = socket_ready;
     channel->ring.bytes = channel_map(channel, channel_ring_room(channel));
     self->outbox.payloads = channel_map(channel, channel_ring_room(channel));
-    self->outbox.headers = pages_map(header_count(self) * sizeof(struct header_record));
+    self->outbox.headers[0] = pages_map(header_room(self));
+    self->outbox.headers[1] = pages_map(header_room(self));
     self->held = pages_map(channel->params.chunk_bytes);
-    if (!channel->ring.bytes || !self->outbox.payloads || !self->outbox.headers || !self->held)
+    if (!channel->ring.bytes || !self->outbox.payloads || !self->outbox.headers[0] ||
+        !self->outbox.headers[1] || !self->held)
         return FAIL_MEMORY(error, "a connection's ring");
     TRY(cipher_open(&self->sending, &keys->sending, error));
     TRY(cipher_open(&self->receiving, &keys->receiving, error));
