@@ -1,7 +1,8 @@
 /* Records, from a peer that has the key, over a path that may alter them. The input has three
  * parts: a size and flags for each frame; edits of the stream, each a place and what happens there;
  * and the sizes of the pieces in which it arrives. Only frames that arrived as they were sent may
- * be shown.
+ * be shown. A frame with the flag LANDS is the result of a sum in place, whose input must be intact
+ * unless that frame is shown.
  */
 #include <errno.h>
 #include <sys/epoll.h>
@@ -17,11 +18,14 @@ enum {
     MOST_FRAMES = 128,
     MOST_BYTES = MOST_FRAMES * 512,
     NO_SOCKET = -1,
+    LANDS = 0x80,
+    INPUT = 0xee,
 };
 
 static const struct connection_keys keys = {{{1}}, {{2}}};
 static struct frame frames[MOST_FRAMES];
 static uint8_t payloads[MOST_FRAMES + 256], sent[MOST_BYTES], stream[MOST_BYTES];
+static uint8_t tensors[MOST_FRAMES][256];
 static size_t frame_count, ends[MOST_FRAMES], size;
 static struct input unread;
 
@@ -60,6 +64,8 @@ static void encrypt_frames(struct input part)
         struct frame *frame = &frames[frame_count];
         *frame = (struct frame){.position = (uint32_t)frame_count, .bytes = take_byte(&part)};
         frame->flags = take_byte(&part);
+        frame->landing = frame->flags & LANDS && frame_payload_bytes(frame) > 0;
+        frame->type = frame->landing ? FRAME_RESULT : FRAME_CHUNK;
         struct header_record record = {.frame = *frame};
         REQUIRE(cipher_encrypt_payload(&cipher, sent + size + sizeof record, payloads + frame_count,
                                        frame_payload_bytes(frame), &record.key));
@@ -90,12 +96,29 @@ static size_t edit_stream(struct input part)
     return intact;
 }
 
+/* As many as a window holds. The loop never runs, so they stay in the outbox. */
+static void send_chunks(struct conn *conn)
+{
+    size_t open_bytes = 0, window = CONTAINER_OF(conn, struct channel, conn)->ring.size;
+    memset(tensors, INPUT, sizeof tensors);
+    for (size_t i = 0; i < frame_count; i++) {
+        struct frame chunk = frames[i];
+        if (!chunk.landing || chunk.bytes > CHUNK ||
+            (open_bytes += frame_wire_bytes(&chunk)) > window)
+            continue;
+        chunk.type = FRAME_CHUNK;
+        REQUIRE(conn->ops->locate(conn, tensors[i], chunk.bytes, true));
+        conn->ops->send(conn, &chunk, tensors[i]);
+    }
+}
+
 static size_t take_frames(struct conn *conn, size_t taken, size_t intact)
 {
     const void *payload = NULL;
     for (const struct frame *frame; (frame = conn->ops->peek(conn, &payload)); taken++) {
         REQUIRE(taken < frame_count && ends[taken] <= intact && frame->bytes <= CHUNK);
         REQUIRE(digest_of(frame, sizeof *frame) == digest_of(&frames[taken], sizeof *frame));
+        payload = frame->landing ? tensors[taken] : payload;
         REQUIRE(memcmp(payload, payloads + taken, frame_payload_bytes(frame)) == 0);
         conn->ops->consume(conn);
     }
@@ -118,17 +141,21 @@ bool fuzz(struct input input)
                                        CHUNK,
                                        .forgets_payloads = input.size % 2};
     REQUIRE(encrypted_create(&params, NO_SOCKET, &keys, &conn, &error) == STATUS_OK);
+    send_chunks(conn);
 
     struct watch *watch = &CONTAINER_OF(conn, struct channel, conn)->watch;
+    unread = (struct input){stream, 0};
     for (struct input rest = {stream, size}; rest.size > 0;) {
         uint8_t piece = input.size > 0 ? take_byte(&input) : UINT8_MAX;
-        unread = take_bytes(&rest, piece);
+        unread.size += take_bytes(&rest, piece).size;
         watch->ready(watch, EPOLLIN);
         if (piece % 2 || rest.size == 0)
             taken = take_frames(conn, taken, intact);
     }
     bool is_broken = conn->is_broken;
     REQUIRE(is_broken == (taken < frame_count));
+    for (size_t i = taken * sizeof tensors[0]; i < sizeof tensors; i++)
+        REQUIRE(((const uint8_t *)tensors)[i] == INPUT);
     conn->ops->destroy(conn);
     return !is_broken;
 }
