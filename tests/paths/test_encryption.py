@@ -59,11 +59,11 @@ def test_a_job_within_one_host_needs_no_secret_at_a_global_address(netlab):
     assert [node.process.wait(PATIENCE) for node in nodes] == [0] * 3
 
 
-def test_an_altered_packet_ends_its_connection_and_the_sums_stay_right(sitelab):
-    lab = sitelab(hosts=4)
+def alter_packets(lab, workers, options, news, **variables):
+    """Until the scheduler has logged `news` three times. Every result must be right."""
     relay = move_away(lab, [1], round_trip=0)
-    words = ["gradsum-bench", "--json", "--each", "--min-time", "600", "--bytes", "1M"]
-    job = lab.start_job(words, 2, 1, variables={"GRADSUM_ENCRYPT": 1})
+    words = ["gradsum-bench", "--json", "--each", "--min-time", "600", *options]
+    job = lab.start_job(words, workers, 1, variables={"GRADSUM_ENCRYPT": 1, **variables})
 
     def results():
         return [json.loads(line) for line in job.workers[0].output.split("\n")[:-1]]
@@ -73,14 +73,29 @@ def test_an_altered_packet_ends_its_connection_and_the_sums_stay_right(sitelab):
         wait_until(lambda: len(results()) >= wanted, *job.nodes, seconds=PATIENCE)
 
     go_on()
-    for _ in range(20):  # a packet that TCP has sent twice may go unread
+    for _ in range(100):  # a packet may go the other way, or go unread if TCP has sent it twice
         relay.send_signal(signal.SIGUSR1)
         go_on()
-        if job.scheduler.errors.count("altered on the way; connecting anew") >= 3:
+        if len(re.findall(news, job.scheduler.errors)) >= 3:
             break
     else:
         pytest.fail(job.scheduler.errors)
     assert all(result["verified"] for result in results())
+
+
+def test_an_altered_packet_ends_its_connection_and_the_sums_stay_right(sitelab):
+    alter_packets(sitelab(hosts=4), 2, ["--bytes", "1M"], "altered on the way; connecting anew")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--named"]], ids=["allreduce", "named"])
+def test_a_sum_in_place_is_right_after_an_altered_result_has_overwritten_it(sitelab, options):
+    """Results are decrypted into the tensor, except those of its last window. There is one worker,
+    since a second would pass on its own copy of the result, and the input would not be needed."""
+    news = r"worker.* saw its connection to .*server.* altered on the way"
+    options = ["--bytes", "4000004", *options]
+    lab = sitelab(hosts=3, rate="200mbit")  # so that packets mostly go both ways at once
+    alter_packets(lab, 1, options, news, GRADSUM_WINDOW_BYTES="128K")
 
 
 @pytest.mark.sanitize
