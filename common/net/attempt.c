@@ -9,6 +9,7 @@
 #include "common/net/encryption.h"
 #include "common/net/socket.h"
 #include "common/net/transport/encrypted.h"
+#include "common/net/transport/long_path.h"
 #include "common/net/transport/tcp.h"
 
 enum {
@@ -154,8 +155,9 @@ static enum attempt_news open_transport(struct attempt *attempt, struct error *e
     attempt->route.round_trip = socket_round_trip(fd);
     if (route->purpose == PURPOSE_TRIAL)
         return succeed(attempt);
-    if (route->may_be_long && route->round_trip >= LONG_ROUND_TRIP)
-        socket_suit_long_path(fd, route->round_trip, route->params.ring_bytes);
+    attempt->route.params.is_long = route->may_be_long && route->round_trip >= LONG_ROUND_TRIP;
+    if (route->params.is_long)
+        long_path_choose_congestion(fd);
     if (socket_set_congestion(fd, attempt->params->settings->congestion, error) != STATUS_OK)
         return ATTEMPT_FAILED;
     /* The room that was made for the epoch is one socket for each of its lanes' connections. */

@@ -119,6 +119,7 @@ struct conn_params {
     uint32_t rail;           /* which of its NICs to take, modulo their number */
     uint32_t peer_index;     /* in the roster */
     bool forgets_payloads;   /* its reader has no use for one that it has consumed */
+    bool is_long;            /* its path, as the handshake has shown */
     struct traffic *traffic; /* NULL if the peer is on the same link */
 };
 

@@ -3,7 +3,6 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <ifaddrs.h>
-#include <limits.h>
 #include <linux/tcp.h>
 #include <math.h>
 #include <net/if.h>
@@ -15,9 +14,6 @@
 
 #include "common/base/descriptors.h"
 #include "common/settings/nccl_list.h"
-
-/* In a round trip. The votes' window is so small that spreading it would only delay them. */
-#define LEAST_PACED_BYTES (256 * KIB)
 
 union address {
     struct sockaddr any;
@@ -183,23 +179,9 @@ static void set_option(int fd, int level, int name, int value)
     setsockopt(fd, level, name, &value, sizeof value);
 }
 
-static bool try_congestion(int fd, const char *name)
+bool socket_try_congestion(int fd, const char *name)
 {
     return setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, (socklen_t)strlen(name)) == 0;
-}
-
-bool socket_uses_bbr(int fd)
-{
-    char name[32] = "";
-    getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &(socklen_t){sizeof name - 1});
-    return strcmp(name, "bbr") == 0;
-}
-
-/* The kernel ignores a change to the one in use. */
-void socket_restart_bbr(int fd)
-{
-    if (try_congestion(fd, "reno"))
-        try_congestion(fd, "bbr");
 }
 
 /* The lane's window already keeps the queues short. BBR paces each connection at the rate that it
@@ -207,8 +189,10 @@ void socket_restart_bbr(int fd)
  * go before the connection is made: one that began with it keeps a timer for each packet. */
 static void avoid_bbr(int fd)
 {
-    if (socket_uses_bbr(fd) && !try_congestion(fd, "cubic"))
-        try_congestion(fd, "reno"); /* which needs no privilege */
+    char current[32] = "";
+    getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, current, &(socklen_t){sizeof current - 1});
+    if (starts_with(current, "bbr") && !socket_try_congestion(fd, "cubic"))
+        socket_try_congestion(fd, "reno"); /* which needs no privilege */
 }
 
 static int open_socket(const char *text, int port, union address *address)
@@ -304,27 +288,9 @@ double socket_round_trip(int fd)
     return info.tcpi_min_rtt == UINT32_MAX ? 0 : info.tcpi_min_rtt * 1e-6;
 }
 
-double socket_resent_part(int fd)
-{
-    struct tcp_info info = {0};
-    getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
-    return info.tcpi_total_retrans / (info.tcpi_data_segs_out + 1.0);
-}
-
-/* There CUBIC takes seconds to regain its rate after a loss, or after a pause between steps.
- *
- * An operation starts with a whole window. If every worker sent its part as fast as it could, a
- * switch would have no room for it all, and each operation would begin with a loss. */
-void socket_suit_long_path(int fd, double round_trip, uint64_t window_bytes)
-{
-    try_congestion(fd, "bbr");
-    double rate = (double)max_u64(window_bytes, LEAST_PACED_BYTES) / round_trip;
-    set_option(fd, SOL_SOCKET, SO_MAX_PACING_RATE, (int)fmin(rate, INT_MAX));
-}
-
 enum status socket_set_congestion(int fd, const char *name, struct error *error)
 {
-    if (name[0] && !try_congestion(fd, name))
+    if (name[0] && !socket_try_congestion(fd, name))
         return FAIL_ERRNO(error, "cannot use GRADSUM_TCP_CONGESTION=%s", name);
     return STATUS_OK;
 }

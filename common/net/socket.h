@@ -58,16 +58,8 @@ void socket_tune(int fd, double timeout);
 /* The least that the kernel has seen, in seconds, which a busy process does not lengthen; or 0. */
 double socket_round_trip(int fd);
 
-/* Of all the packets that it has sent. */
-double socket_resent_part(int fd);
-
-/* Takes BBR, where the system allows it, and spreads the socket's window over a round trip. */
-void socket_suit_long_path(int fd, double round_trip, uint64_t window_bytes);
-
-bool socket_uses_bbr(int fd);
-
-/* BBR forgets the rates and times that it has seen, but keeps its congestion window. */
-void socket_restart_bbr(int fd);
+/* False if the system does not allow that congestion control. */
+bool socket_try_congestion(int fd, const char *name);
 
 /* Chooses the congestion control. With an empty `name` it stays the system's, unless that is BBR.
  */

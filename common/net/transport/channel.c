@@ -5,17 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "common/base/clock.h"
 #include "common/base/pages.h"
-#include "common/net/socket.h"
-
-/* Every ten seconds, BBR all but stops for 200 ms and a round trip, to time the path with empty
- * queues. One such connection holds up its whole lane, on every machine. The window keeps the
- * queues short as it is, so BBR is started anew before that time comes. */
-static const double bbr_restart_seconds = 8;
-
-/* A path that drops more is congested, and would suffer from the haste with which BBR starts. */
-static const double most_resent_part = 0.0005;
 
 struct channel channel_make(const struct conn_ops *ops, const struct conn_params *params, int fd)
 {
@@ -24,7 +14,8 @@ struct channel channel_make(const struct conn_ops *ops, const struct conn_params
         .params = *params,
         .fd = fd,
         .ring = ring_make(params->ring_bytes),
-        .bbr_started_at = socket_uses_bbr(fd) ? clock_now() : 0,
+        .long_path =
+            params->is_long ? long_path_make(fd, params->ring_bytes) : (struct long_path){0},
     };
 }
 
@@ -44,15 +35,6 @@ void channel_release(struct channel *channel, struct task *task)
     loop_cancel(channel->params.loop, task);
     loop_unwatch(channel->params.loop, channel->fd);
     close(channel->fd);
-}
-
-void channel_keep_bbr_going(struct channel *channel)
-{
-    if (channel->bbr_started_at == 0 || clock_now() < channel->bbr_started_at + bbr_restart_seconds)
-        return;
-    if (socket_resent_part(channel->fd) <= most_resent_part)
-        socket_restart_bbr(channel->fd);
-    channel->bbr_started_at = clock_now();
 }
 
 static void report_link_fault(struct channel *channel, enum link_fault_kind kind, const char *cause)

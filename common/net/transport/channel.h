@@ -4,6 +4,7 @@
 
 #include "common/base/fifo.h"
 #include "common/net/conn.h"
+#include "common/net/transport/long_path.h"
 #include "common/net/transport/ring.h"
 
 struct channel {
@@ -12,7 +13,7 @@ struct channel {
     int fd;
     struct watch watch;
     struct ring ring;
-    double bbr_started_at; /* 0 if the socket does not use it */
+    struct long_path long_path;
 };
 
 struct outgoing {
@@ -29,9 +30,6 @@ void *channel_map(const struct channel *channel, size_t bytes);
 
 /* Closes the socket, and takes it and the transport's `task` off the loop. */
 void channel_release(struct channel *channel, struct task *task);
-
-/* For a transport whose frames go through the socket, before it sends some. */
-void channel_keep_bbr_going(struct channel *channel);
 
 /* Reports a link fault, once. The words follow "saw its connection to PEER". */
 void channel_break(struct channel *channel, const char *cause);

@@ -247,7 +247,7 @@ static void drop_sent(struct outbox *outbox, size_t bytes)
 static void flush(struct task *task)
 {
     struct encrypted *self = CONTAINER_OF(task, struct encrypted, flush);
-    channel_keep_bbr_going(&self->channel);
+    long_path_tend(&self->channel.long_path);
     while (self->outbox.unsent.count > 0 && !self->socket_full && !self->channel.conn.is_broken) {
         size_t wanted = 0;
         ssize_t sent = send_some(self, &wanted);

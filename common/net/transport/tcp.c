@@ -264,7 +264,7 @@ static ssize_t send_some(struct tcp *tcp, size_t *wanted)
 static void flush(struct task *task)
 {
     struct tcp *tcp = CONTAINER_OF(task, struct tcp, flush);
-    channel_keep_bbr_going(&tcp->channel);
+    long_path_tend(&tcp->channel.long_path);
     while (tcp->outbox.count > 0 && !tcp->socket_full && !tcp->channel.conn.is_broken) {
         size_t wanted = 0;
         ssize_t sent = send_some(tcp, &wanted);
