@@ -9,10 +9,12 @@ unshaped   encrypted against clear, in turns, where the CPU is the limit
 It needs root and a build in $GRADSUM_BUILD or build/. Settings in the environment reach the jobs.
 """
 
+import json
 import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -20,7 +22,6 @@ from benchmarks.links import (
     COUNT,
     Shape,
     bench,
-    median_of,
     new_parser,
     print_head,
     print_row,
@@ -44,11 +45,17 @@ SITES = {
 }
 
 
-def time_sum(lab: Lab, shape: Shape, iterations: int, *flags: str, encrypts: bool) -> float:
+class Times(NamedTuple):
+    median: float
+    least: float
+
+
+def time_sum(lab: Lab, shape: Shape, iterations: int, *flags: str, encrypts: bool) -> Times:
     words, variables = bench(shape, iterations, *flags), {"GRADSUM_ENCRYPT": int(encrypts)}
     job = lab.start_job(words, shape.workers, shape.servers, variables=variables)
     job.finish(timeout=120 + 10 * (iterations + 1) * shape.bound)
-    return median_of(job.workers[0])
+    result = json.loads(job.workers[0].output.splitlines()[-1])
+    return Times(result["median_s"], result["min_s"])
 
 
 def report(shape: Shape, what: str, seconds: float, target: float) -> bool:
@@ -63,7 +70,7 @@ def measure_long(names: list[str], iterations: int) -> Iterator[bool]:
     for shape, far, words in map(SITES.__getitem__, names):
         with shape.lab() as lab:
             move_away(lab, far, ROUND_TRIP)
-            seconds = time_sum(lab, shape, iterations, encrypts=True)
+            seconds = time_sum(lab, shape, iterations, encrypts=True).median
         yield report(shape, words, seconds, LEAST_SHARE_FAR)
 
 
@@ -71,22 +78,29 @@ def measure_encrypted(iterations: int) -> Iterator[bool]:
     print_head("Workers + spare", "Operation", "Size", "Bound", "Encrypted", "Target")
     for shape, flags in ((Shape(4, 4), []), (Shape(4, 4), ["--named"]), (Shape(4, 0), [])):
         with shape.lab() as lab:
-            seconds = time_sum(lab, shape, iterations, *flags, encrypts=True)
+            seconds = time_sum(lab, shape, iterations, *flags, encrypts=True).median
         name = "Named push_pull" if flags else "Allreduce"
         yield report(shape, name, seconds, LEAST_SHARE_ENCRYPTED)
 
 
 def measure_unshaped(turns: int) -> Iterator[bool]:
-    print_head("Workers + spare", "Size", "Clear", "Encrypted", "Share of the rate", "Target")
+    """A job that its CPUs hold back measures its links again, which only its best time escapes."""
+    titles = "Clear", "Encrypted", "Share of the rate", "The same for the best times"
+    print_head("Workers + spare", "Size", *titles, "Target")
     for shape in (Shape(4, 0, rate="none"), Shape(4, 4, rate="none")):
         with shape.lab() as lab:
-            times = [
+            jobs = [
                 [time_sum(lab, shape, 7, encrypts=encrypts) for encrypts in (False, True)]
                 for _ in range(turns)
             ]
-        clear, encrypted = (statistics.median(each) for each in zip(*times, strict=True))
-        met = clear / encrypted >= LEAST_SHARE_OF_CLEAR
-        cells = f"{clear * 1e3:.0f} ms", f"{encrypted * 1e3:.0f} ms", f"{clear / encrypted:.1%}"
+        clear, encrypted = (
+            Times(*map(statistics.median, zip(*each, strict=True)))
+            for each in zip(*jobs, strict=True)
+        )
+        share = clear.median / encrypted.median
+        met = share >= LEAST_SHARE_OF_CLEAR
+        cells = [f"{times.median * 1e3:.0f} ms" for times in (clear, encrypted)]
+        cells += f"{share:.1%}", f"{clear.least / encrypted.least:.1%}"
         print_row(shape, shape.size, *cells, f"{LEAST_SHARE_OF_CLEAR:.0%}: {verdict(met)}")
         yield met
 
