@@ -20,7 +20,7 @@ static const double period = 8;
 
 /* A path that drops more is congested, and would suffer from the haste with which BBR starts. Each
  * period's packets count for less than the next one's. */
-static const double most_resent_part = 0.0005, decay = 0.7;
+static const double most_resent_part = 0.002, decay = 0.7;
 
 /* CUBIC takes seconds to regain its rate after a loss, or after a pause between steps. */
 void long_path_choose_congestion(int fd)
