@@ -23,16 +23,15 @@ static struct payload_key derive_key(const struct cipher *cipher, uint64_t numbe
     return key;
 }
 
-static bool set_key(gcry_cipher_hd_t handle, const struct payload_key *key)
+static gcry_error_t set_key(gcry_cipher_hd_t handle, const struct payload_key *key)
 {
-    return gcry_cipher_setkey(handle, key->bytes, sizeof key->bytes) == 0;
+    return gcry_cipher_setkey(handle, key->bytes, sizeof key->bytes);
 }
 
 /* Of Debian 12's AEADs, only this one uses VAES without AVX-512, which doubles its speed. */
-static gcry_error_t open_handle(gcry_cipher_hd_t *handle, const struct payload_key *key)
+static gcry_error_t open_handle(gcry_cipher_hd_t *handle)
 {
-    gcry_error_t cause = gcry_cipher_open(handle, GCRY_CIPHER_AES128, GCRY_CIPHER_MODE_OCB, 0);
-    return cause || !key ? cause : gcry_cipher_setkey(*handle, key->bytes, sizeof key->bytes);
+    return gcry_cipher_open(handle, GCRY_CIPHER_AES128, GCRY_CIPHER_MODE_OCB, 0);
 }
 
 enum status cipher_open(struct cipher *cipher, const struct key *key, struct error *error)
@@ -41,8 +40,10 @@ enum status cipher_open(struct cipher *cipher, const struct key *key, struct err
     pthread_once(&once, start_library);
     *cipher = (struct cipher){.key = *key};
     const struct payload_key for_headers = derive_key(cipher, 0);
-    gcry_error_t cause = open_handle(&cipher->for_headers, &for_headers);
-    if (cause || (cause = open_handle(&cipher->for_payloads, NULL)))
+    gcry_error_t cause = open_handle(&cipher->for_headers);
+    cause = cause ? cause : open_handle(&cipher->for_payloads);
+    cause = cause ? cause : set_key(cipher->for_headers, &for_headers);
+    if (cause)
         return FAIL(error, STATUS_SYSTEM, "cannot encrypt, as libgcrypt refuses AES-OCB: %s",
                     gcry_strerror(cause));
     return STATUS_OK;
@@ -83,7 +84,7 @@ bool cipher_encrypt_payload(struct cipher *cipher, void *output, const void *inp
 {
     gcry_cipher_hd_t handle = cipher->for_payloads;
     *key = derive_key(cipher, ++cipher->payload_count);
-    return set_key(handle, key) && begin(handle, 0) &&
+    return set_key(handle, key) == 0 && begin(handle, 0) &&
            gcry_cipher_encrypt(handle, output, bytes, input, bytes) == 0 &&
            gcry_cipher_gettag(handle, &key->tag, sizeof key->tag) == 0;
 }
@@ -92,7 +93,7 @@ bool cipher_decrypt_payload(struct cipher *cipher, void *output, const void *inp
                             const struct payload_key *key)
 {
     gcry_cipher_hd_t handle = cipher->for_payloads;
-    return set_key(handle, key) && begin(handle, 0) &&
+    return set_key(handle, key) == 0 && begin(handle, 0) &&
            gcry_cipher_decrypt(handle, output, bytes, input, bytes) == 0 &&
            gcry_cipher_checktag(handle, &key->tag, sizeof key->tag) == 0;
 }
